@@ -1,0 +1,44 @@
+// AVX-512 with VNNI: Zen 4, Cascade Lake and later.
+#include <immintrin.h>
+
+#include "kernels/kernels.h"
+
+namespace forecheck::avx512 {
+
+constexpr char kName[] = "avx512";
+constexpr int kLanes = 16;
+// Tiles are as large as 32 registers allow.
+constexpr int kQuantTileRows = 8;
+constexpr int kFloatTileRows = 12;
+constexpr int kAttentionVectors = 4;
+
+#include "kernels/vectors.h"
+
+// The masked forms, with every lane on, avoid a false warning in the headers of GCC 12.
+constexpr __mmask16 kAll = 0xffff;
+
+FORECHECK_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+FORECHECK_INLINE Words widen(Halves v) { return Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(v))); }
+FORECHECK_INLINE Floats from_f16(Halves v) { return _mm512_maskz_cvtph_ps(kAll, __m256i(v)); }
+FORECHECK_INLINE Halves to_f16(Floats v) { return Halves(_mm512_maskz_cvtps_ph(kAll, v, _MM_FROUND_TO_NEAREST_INT)); }
+FORECHECK_INLINE void store_bytes(void* target, Ints v) { store(target, _mm512_maskz_cvtepi32_epi8(kAll, __m512i(v))); }
+
+// The instruction wants unsigned weights. They are stored offset, and a sum starts with the correction.
+template <int kOffset>
+struct OffsetDot {
+  static constexpr int kStoredOffset = kOffset;
+  static int32_t start(int32_t input_sum) { return -kOffset * input_sum; }
+  FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
+    // As an intrinsic, GCC copies the sum to another register before and after.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+    return sum;
+  }
+  FORECHECK_INLINE Ints finish(Ints sum) { return sum; }
+};
+
+using ByteDot = OffsetDot<128>;
+using NibbleDot = OffsetDot<8>;
+
+#include "kernels/table.h"
+
+}  // namespace forecheck::avx512

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace forecheck {
+
+// The kernel paths that this CPU can run, fastest first.
+std::vector<const Kernels*> supported_kernels();
+
+}  // namespace forecheck

@@ -1,0 +1,66 @@
+// The portable path: 128-bit vectors, which the compiler maps to whatever the baseline CPU has.
+#include "kernels/kernels.h"
+
+namespace forecheck::generic {
+
+constexpr char kName[] = "generic";
+constexpr int kLanes = 4;
+constexpr int kQuantTileRows = 4;
+constexpr int kFloatTileRows = 6;
+constexpr int kAttentionVectors = 2;
+
+#include "kernels/vectors.h"
+
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+// Rounds twice, everywhere alike: the build forbids the compiler to fuse.
+FORECHECK_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+FORECHECK_INLINE Words widen(Halves v) { return __builtin_convertvector(v, Words); }
+
+FORECHECK_INLINE Floats from_f16(Halves v) {
+  const Words bits = widen(v), absolute = bits & 0x7fffu;
+  const Words normal = (absolute << 13) + ((127u - 15u) << 23);
+  const Words subnormal = Words(to_floats(Ints(absolute)) * 0x1p-24f);
+  const Words finite = Ints(absolute) < 0x400 ? subnormal : normal;
+  return Floats((Ints(absolute) < 0x7c00 ? finite : normal | 0x7f800000u) | (bits & 0x8000u) << 16);
+}
+
+FORECHECK_INLINE Halves to_f16(Floats v) {
+  const Words absolute = Words(magnitude(v));
+  const Words normal = (absolute - ((127u - 15u) << 23) + 0xfffu + (absolute >> 13 & 1u)) >> 13;
+  // Beside 0.5, a float's last place is worth that of a subnormal half, so the addition rounds it.
+  const Words subnormal = Words(Floats(absolute) + 0.5f) - Words(splat(0.5f));
+  const Words number = Floats(absolute) < 0x1p-14f ? subnormal : lesser(normal, Words(splat(0x7c00)));
+  return __builtin_convertvector((v == v ? number : Words(splat(0x7e00))) | (Words(v) >> 16 & 0x8000u), Halves);
+}
+
+FORECHECK_INLINE void store_bytes(void* target, Ints v) {
+  for (int lane = 0; lane < kLanes; lane++) static_cast<int8_t*>(target)[lane] = int8_t(v[lane]);
+}
+
+FORECHECK_INLINE Shorts even_bytes(Ints v) { return Shorts(UnsignedShorts(v) << 8) >> 8; }
+FORECHECK_INLINE Shorts odd_bytes(Ints v) { return Shorts(v) >> 8; }
+FORECHECK_INLINE Shorts pair_products(Ints a, Ints b) { return even_bytes(a) * even_bytes(b) + odd_bytes(a) * odd_bytes(b); }
+FORECHECK_INLINE Ints add_pairs(Shorts v) { return (Ints(Words(v) << 16) >> 16) + (Ints(v) >> 16); }
+
+struct ByteDot {
+  static constexpr int kStoredOffset = 0;
+  static int32_t start(int32_t) { return 0; }
+  FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) { return sum + add_pairs(pair_products(weights, inputs)); }
+  FORECHECK_INLINE Ints finish(Ints sum) { return sum; }
+};
+
+// A whole block sums in two 16-bit halves, each of which carries half the offset's correction.
+struct NibbleDot {
+  static constexpr int kStoredOffset = 8;
+  static int32_t start(int32_t input_sum) { return int32_t(uint16_t(-4 * input_sum) * 0x10001u); }
+  FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
+    return Ints(UnsignedShorts(sum) + UnsignedShorts(pair_products(weights, inputs)));
+  }
+  FORECHECK_INLINE Ints finish(Ints sum) { return add_pairs(Shorts(sum)); }
+};
+
+#include "kernels/table.h"
+
+}  // namespace forecheck::generic

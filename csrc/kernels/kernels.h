@@ -1,0 +1,78 @@
+// What the runtime may ask of an instruction set. Plain data only: this header is compiled with
+// every set's flags, so an inline function here could reach a CPU that cannot run it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace forecheck {
+
+// A matrix is stored as strips of kStripRows outputs, and a strip as blocks of kBlockColumns inputs.
+constexpr int kStripRows = 32;
+constexpr int kBlockColumns = 32;
+// The cache is stored as pages of kPageSlots tokens.
+constexpr int kPageSlots = 64;
+// Every row of floats has room up to a multiple of this, so kernels need no scalar tail.
+constexpr int kRowPadding = 32;
+// No kernel takes more queries at once.
+constexpr int kMaxQueries = 6;
+
+enum class Format { q8_0, q4_0, bf16, f16, f32 };
+constexpr int kFormatCount = 5;
+
+using Half = uint16_t;
+
+// One strip of weights against all the rows of a batch.
+struct StripProduct {
+  const std::byte* weights;  // [blocks]
+  const std::byte* inputs;   // what `prepare` wrote
+  int blocks;
+  int rows;
+  float* out;  // [rows, kStripRows]
+  size_t out_stride;
+};
+
+struct MatrixKernels {
+  size_t block_bytes;
+  size_t input_bytes;  // one row's share of a block
+  // Writes one row of a strip. False if a value is not finite once stored.
+  bool (*pack)(const std::byte* source, Format source_format, int columns, std::byte* strip, int row);
+  // Reads one row of a strip.
+  void (*unpack)(const std::byte* strip, int row, int blocks, float* out);
+  // Converts row `row` of a batch of `rows` into the layout that `multiply` reads.
+  void (*prepare)(const float* x, int columns, int row, int rows, std::byte* inputs);
+  void (*multiply)(const StripProduct&);
+};
+
+// One key-value head of one layer. In a page it is keys [padded_dim, kPageSlots], then values
+// [kPageSlots, padded_dim], so that neither product needs a sum across lanes.
+struct CachedHead {
+  Half* const* pages;
+  size_t offset;
+  int dim;
+  int padded_dim;
+};
+
+// A query sees slots [0, trunk) and then those of its branch, which ascend.
+struct Query {
+  const float* vector;  // [dim]
+  float* out;           // [dim]
+  int trunk;
+  const int* branch;
+  int branch_length;
+};
+
+struct Kernels {
+  const char* name;
+  MatrixKernels matrix[kFormatCount];
+  void (*add)(const float* a, const float* b, int width, float* out);
+  void (*rms_norm)(const float* x, const float* weight, float epsilon, int width, float* out);
+  void (*silu_gate)(const float* gate, const float* up, int width, float* out);
+  // `angles` is cosines [dim / 2], then sines. Element i pairs with element i + dim / 2.
+  void (*rotate)(const float* x, const float* angles, int dim, int width, float* out);
+  void (*store)(const CachedHead&, int slot, const float* key, const float* value);
+  // `scratch` is [kMaxQueries, scratch_stride], where a row has a float for each slot of each page.
+  void (*attend)(const CachedHead&, const Query*, int count, float scale, float* scratch, size_t scratch_stride);
+};
+
+}  // namespace forecheck

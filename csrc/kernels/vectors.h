@@ -1,0 +1,41 @@
+// Vector types in the compiler's own notation. An instruction set defines kLanes, includes this
+// file, and adds the few operations that the notation cannot express.
+#pragma once
+
+#define FORECHECK_INLINE static inline __attribute__((always_inline))
+#define FORECHECK_UNROLL _Pragma("GCC unroll 32")
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+template <class T>
+FORECHECK_INLINE T load(const void* source) {
+  T value;
+  __builtin_memcpy(&value, source, sizeof value);
+  return value;
+}
+
+template <class T>
+FORECHECK_INLINE void store(void* target, T value) {
+  __builtin_memcpy(target, &value, sizeof value);
+}
+
+// Subtracting zero keeps the sign of a zero, so it compiles to a bare broadcast.
+FORECHECK_INLINE Floats splat(float value) { return value - Floats{}; }
+FORECHECK_INLINE Ints splat(int32_t value) { return value - Ints{}; }
+
+template <class T>
+FORECHECK_INLINE T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+FORECHECK_INLINE T greater(T a, T b) {
+  return a > b ? a : b;
+}
+
+FORECHECK_INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
+FORECHECK_INLINE Ints truncate(Floats v) { return __builtin_convertvector(v, Ints); }
+FORECHECK_INLINE Floats magnitude(Floats v) { return Floats(Words(v) & 0x7fffffffu); }

@@ -1,0 +1,61 @@
+#include "runtime/attention.h"
+
+#include <algorithm>
+
+#include "runtime/support.h"
+
+namespace forecheck {
+namespace {
+
+// Queries that read the same keys, so that one walk through the cache serves them all. A key
+// head's queries are numbered by row, and then by head within its group.
+struct Tile {
+  int64_t first;
+  int count;
+};
+
+std::vector<Tile> make_tiles(const std::vector<Row>& rows, int64_t group) {
+  std::vector<Tile> tiles;
+  for (size_t start = 0, end = 0; start < rows.size(); start = end) {
+    while (end < rows.size() && rows[end].sequence == rows[start].sequence) end++;
+    const int64_t total = (end - start) * group, count = divide_up<int64_t>(total, kMaxQueries);
+    for (int64_t i = 0; i < count; i++)
+      tiles.push_back({int64_t(start) * group + total * i / count, int(total * (i + 1) / count - total * i / count)});
+  }
+  return tiles;
+}
+
+}  // namespace
+
+void Attention::operator()(const Pass& pass, const Value& out) const {
+  const int heads = keys.width / head_dim, group = queries.width / keys.width, rows = int(pass.rows.size());
+  // A key is a column of its page, so storing one touches a cache line for each dimension.
+  pass.pool.for_each(heads, [&](int head, int) {
+    for (int r = 0; r < rows; r++)
+      kernels.store(pass.rows[r].sequence->head(first_head + head), pass.rows[r].slot, pass.at(keys, r) + head * head_dim,
+                    pass.at(values, r) + head * head_dim);
+  });
+
+  int slots = 0;
+  for (const Row& row : pass.rows) slots = std::max(slots, row.slot + 1);
+  // The padding keeps the rows from falling on the same cache sets.
+  const size_t stride = round_up(slots, kPageSlots) + kRowPadding;
+  pass.scratch.reserve(pass.pool.threads() * kMaxQueries * stride * sizeof(float));
+
+  const std::vector<Tile> tiles = make_tiles(pass.rows, group);
+  require(heads * tiles.size() <= INT32_MAX, "the batch has too many queries");
+  pass.pool.for_each(int(heads * tiles.size()), [&](int item, int thread) {
+    const int head = int(item / tiles.size());
+    const Tile& tile = tiles[item % tiles.size()];
+    Query members[kMaxQueries];
+    for (int i = 0; i < tile.count; i++) {
+      const int r = int((tile.first + i) / group), column = int(head * group + (tile.first + i) % group) * head_dim;
+      const Row& row = pass.rows[r];
+      members[i] = {pass.at(queries, r) + column, pass.at(out, r) + column, row.trunk, row.branch.data(), int(row.branch.size())};
+    }
+    kernels.attend(pass.rows[tile.first / group].sequence->head(first_head + head), members, tile.count, scale,
+                   pass.scratch.data<float>() + thread * kMaxQueries * stride, stride);
+  });
+}
+
+}  // namespace forecheck

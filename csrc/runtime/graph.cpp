@@ -1,0 +1,124 @@
+#include "runtime/graph.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/attention.h"
+#include "runtime/support.h"
+
+namespace forecheck {
+
+Value Graph::value(int number) const {
+  require(number >= 0 && size_t(number) < values_.size(), "no such value in this graph");
+  return values_[number];
+}
+
+template <class Run>
+int Graph::record(const std::vector<Value>& inputs, int width, bool wanted_only, Run run) {
+  const Value out{int(strides_.size()), 0, width, wanted_only};
+  // The second padding serves a slice that starts anywhere.
+  strides_.push_back(round_up(width, kRowPadding) + kRowPadding);
+  Operation operation{{}, out.buffer, [out, run = std::move(run)](const Pass& pass) {
+                        if (pass.count(out) > 0) run(pass, out);
+                      }};
+  for (const Value& input : inputs) operation.reads.push_back(input.buffer);
+  operations_.push_back(std::move(operation));
+  values_.push_back(out);
+  return int(values_.size()) - 1;
+}
+
+int Graph::embed(std::shared_ptr<Matrix> table) {
+  require(table != nullptr, "embed needs a matrix");
+  token_limit_ = token_limit_ ? std::min(token_limit_, table->rows()) : table->rows();
+  return record({}, table->columns(), false, [table](const Pass& pass, const Value& out) {
+    pass.for_rows(out, [&](int row) { table->read_row(pass.rows[row].token, pass.at(out, row)); });
+  });
+}
+
+int Graph::linear(int x_number, std::shared_ptr<Matrix> weights) {
+  const Value x = value(x_number);
+  require(weights && weights->columns() == x.width, "linear needs a matrix with a column for each input");
+  return record({x}, weights->rows(), x.wanted_only, [x, weights](const Pass& pass, const Value& out) {
+    const MatrixKernels& kernels = weights->kernels();
+    const int rows = pass.count(x), blocks = weights->blocks();
+    pass.scratch.reserve(kernels.input_bytes * blocks * rows);
+    std::byte* inputs = pass.scratch.data();
+    pass.for_rows(x, [&](int row) { kernels.prepare(pass.at(x, row), x.width, row, rows, inputs); });
+    pass.pool.for_each(weights->strips(), [&](int strip, int) {
+      kernels.multiply({weights->strip(strip), inputs, blocks, rows, pass.at(out, 0) + strip * kStripRows, pass.stride(out)});
+    });
+  });
+}
+
+int Graph::columns(int x_number, int start, int width) {
+  const Value x = value(x_number);
+  require(start >= 0 && width > 0 && width <= x.width - start, "the columns lie outside the value");
+  values_.push_back({x.buffer, x.offset + start, width, x.wanted_only});
+  return int(values_.size()) - 1;
+}
+
+int Graph::elementwise(Binary kernel, int a_number, int b_number) {
+  const Value a = value(a_number), b = value(b_number);
+  require(a.width == b.width && a.wanted_only == b.wanted_only, "the two values must have one shape");
+  return record({a, b}, a.width, a.wanted_only, [kernel, a, b](const Pass& pass, const Value& out) {
+    pass.for_rows(out, [&](int row) { kernel(pass.at(a, row), pass.at(b, row), out.width, pass.at(out, row)); });
+  });
+}
+
+int Graph::add(int a, int b) { return elementwise(kernels_.add, a, b); }
+
+int Graph::silu_gate(int gate, int up) { return elementwise(kernels_.silu_gate, gate, up); }
+
+int Graph::rms_norm(int x_number, std::vector<float> weight, float epsilon) {
+  const Value x = value(x_number);
+  require(weight.size() == size_t(x.width), "rms_norm needs a weight for each column");
+  weight.resize(round_up(x.width, kRowPadding));
+  return record({x}, x.width, x.wanted_only, [kernel = kernels_.rms_norm, x, weight, epsilon](const Pass& pass, const Value& out) {
+    pass.for_rows(out, [&](int row) { kernel(pass.at(x, row), weight.data(), epsilon, x.width, pass.at(out, row)); });
+  });
+}
+
+int Graph::angles(std::vector<float> frequencies) {
+  require(!frequencies.empty() && frequencies.size() <= kMaxSize / 2, "angles needs 1 to 2^23 frequencies");
+  const int half = int(frequencies.size());
+  return record({}, 2 * half, false, [frequencies, half](const Pass& pass, const Value& out) {
+    pass.for_rows(out, [&](int row) {
+      for (int i = 0; i < half; i++) {
+        // The product is rounded to a float, as it was when the model was trained.
+        const double angle = float(pass.rows[row].position()) * frequencies[i];
+        pass.at(out, row)[i] = float(std::cos(angle));
+        pass.at(out, row)[half + i] = float(std::sin(angle));
+      }
+    });
+  });
+}
+
+int Graph::rotate(int x_number, int angles_number) {
+  const Value x = value(x_number), angles = value(angles_number);
+  require(angles.width % 2 == 0 && x.width % angles.width == 0 && x.wanted_only == angles.wanted_only,
+          "rotate needs whole heads as wide as the angles");
+  return record({x, angles}, x.width, x.wanted_only, [kernel = kernels_.rotate, x, angles](const Pass& pass, const Value& out) {
+    pass.for_rows(out, [&](int row) { kernel(pass.at(x, row), pass.at(angles, row), angles.width, x.width, pass.at(out, row)); });
+  });
+}
+
+int Graph::attend(int queries_number, int keys_number, int values_number, int head_dim, float scale) {
+  const Value queries = value(queries_number), keys = value(keys_number), values = value(values_number);
+  require(!queries.wanted_only && !keys.wanted_only && !values.wanted_only, "attend needs every row of the batch");
+  require(head_dim > 0 && keys.width == values.width && keys.width % head_dim == 0 && queries.width % keys.width == 0,
+          "attend needs whole heads, and the same number of query heads for each key head");
+  require(scale > 0, "attend needs a positive scale");
+  const Attention attention{kernels_, queries, keys, values, head_dim, scale, int(layout_.heads.size())};
+  for (int head = 0; head < keys.width / head_dim; head++) layout_.add_head(head_dim);
+  return record({queries, keys, values}, queries.width, false, attention);
+}
+
+int Graph::wanted_rows(int x_number) {
+  const Value x = value(x_number);
+  require(!x.wanted_only, "this value holds only the wanted rows already");
+  return record({x}, x.width, true, [x](const Pass& pass, const Value& out) {
+    pass.for_rows(out, [&](int row) { std::copy_n(pass.at(x, pass.wanted[row]), x.width, pass.at(out, row)); });
+  });
+}
+
+}  // namespace forecheck

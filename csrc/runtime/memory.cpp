@@ -1,0 +1,46 @@
+#include "runtime/memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdint>
+#include <new>
+#include <utility>
+
+#include "runtime/support.h"
+
+namespace forecheck {
+
+constexpr size_t kHugePage = 2 << 20;
+
+Memory::Memory(size_t bytes) : bytes_(round_up(bytes ? bytes : 1, size_t(sysconf(_SC_PAGESIZE)))) {
+  // A huge page must be aligned, so map extra and trim both ends.
+  const size_t slack = bytes_ >= kHugePage ? kHugePage : 0;
+  void* mapped = mmap(nullptr, bytes_ + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) throw std::bad_alloc();
+  const size_t lead = slack ? -reinterpret_cast<uintptr_t>(mapped) % kHugePage : 0;
+  start_ = static_cast<std::byte*>(mapped) + lead;
+  if (lead) munmap(mapped, lead);
+  if (slack) munmap(data() + bytes_, slack - lead);
+#ifdef MADV_HUGEPAGE
+  madvise(start_, bytes_, MADV_HUGEPAGE);
+#endif
+}
+
+Memory::Memory(Memory&& other) noexcept { *this = std::move(other); }
+
+Memory& Memory::operator=(Memory&& other) noexcept {
+  std::swap(start_, other.start_);
+  std::swap(bytes_, other.bytes_);
+  return *this;
+}
+
+Memory::~Memory() {
+  if (start_) munmap(start_, bytes_);
+}
+
+void Memory::reserve(size_t bytes) {
+  if (bytes > bytes_) *this = Memory(bytes);
+}
+
+}  // namespace forecheck

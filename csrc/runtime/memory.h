@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+
+namespace forecheck {
+
+// Zeroed memory straight from the system, in huge pages where it has them.
+class Memory {
+ public:
+  Memory() = default;
+  explicit Memory(size_t bytes);
+  Memory(Memory&& other) noexcept;
+  Memory& operator=(Memory&& other) noexcept;
+  ~Memory();
+
+  // Makes room for `bytes`. The contents are lost if it has to grow.
+  void reserve(size_t bytes);
+
+  template <class T = std::byte>
+  T* data() const {
+    return static_cast<T*>(start_);
+  }
+
+ private:
+  void* start_ = nullptr;
+  size_t bytes_ = 0;
+};
+
+}  // namespace forecheck

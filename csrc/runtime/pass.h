@@ -1,0 +1,58 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/memory.h"
+#include "runtime/sequence.h"
+#include "runtime/thread_pool.h"
+
+namespace forecheck {
+
+// Some columns of a buffer of floats, with a row for each row of the batch or only for the wanted ones.
+struct Value {
+  int buffer, offset, width;
+  bool wanted_only;
+};
+
+struct Row {
+  int token;
+  Sequence* sequence;
+  int slot;
+  int trunk;  // with `branch`, the slots that this row sees
+  std::vector<int> branch;
+
+  int position() const { return trunk + int(branch.size()) - 1; }
+};
+
+// Everything that an operation may touch while a batch runs.
+struct Pass {
+  struct Buffer {
+    float* data;
+    size_t stride;
+  };
+
+  ThreadPool& pool;
+  Memory& scratch;
+  std::vector<Row> rows;
+  std::vector<int> wanted;
+  std::vector<Buffer> buffers;
+
+  int count(const Value& value) const { return int(value.wanted_only ? wanted.size() : rows.size()); }
+  size_t stride(const Value& value) const { return buffers[value.buffer].stride; }
+  float* at(const Value& value, int row) const { return buffers[value.buffer].data + row * stride(value) + value.offset; }
+
+  // Calls `body(item)` for each item, on the pool only if there are enough floats in all to repay waking it.
+  template <class Body>
+  void share(int items, size_t floats, const Body& body) const {
+    constexpr size_t kWorthSharing = 8192;
+    if (floats >= kWorthSharing) return pool.for_each(items, [&](int item, int) { body(item); });
+    for (int item = 0; item < items; item++) body(item);
+  }
+
+  template <class Body>
+  void for_rows(const Value& value, const Body& body) const {
+    share(count(value), size_t(count(value)) * value.width, body);
+  }
+};
+
+}  // namespace forecheck

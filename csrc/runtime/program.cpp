@@ -1,0 +1,91 @@
+#include "runtime/program.h"
+
+#include "runtime/support.h"
+
+namespace forecheck {
+
+Program::Program(const Graph& graph, int output, std::shared_ptr<ThreadPool> pool)
+    : operations_(graph.operations()),
+      strides_(graph.strides()),
+      layout_(graph.layout()),
+      token_limit_(graph.token_limit()),
+      output_(graph.value(output)),
+      pool_(std::move(pool)) {
+  require(pool_ != nullptr, "a program needs a thread pool");
+  require(output_.wanted_only && output_.offset == 0, "the output must be a whole value of the wanted rows");
+  place_buffers();
+}
+
+// A buffer's place is reused after its last read, so that every layer works in the same warm memory.
+void Program::place_buffers() {
+  std::vector<std::vector<int>> ending_at(operations_.size());
+  std::vector<size_t> last_use(strides_.size());
+  for (size_t i = 0; i < operations_.size(); i++) {
+    last_use[operations_[i].writes] = i;
+    for (int buffer : operations_[i].reads) last_use[buffer] = i;
+  }
+  for (size_t buffer = 0; buffer < strides_.size(); buffer++)
+    if (int(buffer) != output_.buffer) ending_at[last_use[buffer]].push_back(int(buffer));
+
+  std::map<size_t, std::vector<size_t>> free_by_stride;
+  starts_.resize(strides_.size());
+  for (size_t i = 0; i < operations_.size(); i++) {
+    if (const int buffer = operations_[i].writes; buffer != output_.buffer) {
+      std::vector<size_t>& free = free_by_stride[strides_[buffer]];
+      if (free.empty()) {
+        free.push_back(row_floats_);
+        row_floats_ += strides_[buffer];
+      }
+      starts_[buffer] = free.back();
+      free.pop_back();
+    }
+    for (int buffer : ending_at[i]) free_by_stride[strides_[buffer]].push_back(starts_[buffer]);
+  }
+}
+
+void Program::run(const std::vector<Request>& batch, float* out) {
+  require(batch.size() <= kMaxSize, "a batch has at most 2^24 rows");
+  const std::lock_guard turn(pool_->turn());
+  Pass pass{*pool_, scratch_, {}, {}, {}};
+  std::map<int64_t, int> lengths_before;
+  try {
+    for (const auto& [token, name, parent, wanted] : batch) {
+      require(token >= 0 && token < token_limit_, "a token id is outside the vocabulary");
+      Sequence& sequence = sequences_.try_emplace(name, layout_).first->second;
+      lengths_before.try_emplace(name, sequence.length());
+      if (wanted) pass.wanted.push_back(int(pass.rows.size()));
+      Row& row = pass.rows.emplace_back(Row{token, &sequence, sequence.append(parent.value_or(Sequence::kNoParent)), 0, {}});
+      row.trunk = sequence.history(row.slot, row.branch);
+    }
+    execute(pass, out);
+  } catch (...) {
+    for (const auto& [name, length] : lengths_before) trim(name, length, {});
+    throw;
+  }
+}
+
+void Program::execute(Pass& pass, float* out) {
+  activations_.reserve(row_floats_ * pass.rows.size() * sizeof(float));
+  for (size_t buffer = 0; buffer < strides_.size(); buffer++)
+    pass.buffers.push_back({activations_.data<float>() + starts_[buffer] * pass.rows.size(), strides_[buffer]});
+  pass.buffers[output_.buffer].data = out;
+  for (const Graph::Operation& operation : operations_) operation.run(pass);
+}
+
+void Program::keep(int64_t sequence, int length, const std::vector<int>& branch) {
+  const std::lock_guard turn(pool_->turn());
+  trim(sequence, length, branch);
+}
+
+void Program::trim(int64_t name, int length, const std::vector<int>& branch) {
+  if (length == 0 && branch.empty()) sequences_.erase(name);
+  else sequences_.try_emplace(name, layout_).first->second.keep(length, branch, *pool_);
+}
+
+int Program::length(int64_t sequence) const {
+  const std::lock_guard turn(pool_->turn());
+  const auto found = sequences_.find(sequence);
+  return found == sequences_.end() ? 0 : found->second.length();
+}
+
+}  // namespace forecheck

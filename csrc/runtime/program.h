@@ -1,0 +1,51 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include "runtime/graph.h"
+
+namespace forecheck {
+
+// A recorded graph, ready to run batches, with the sequences that it has cached.
+// Calls from several threads take turns.
+class Program {
+ public:
+  // A token, its sequence, its parent's slot, and whether its output is wanted.
+  using Request = std::tuple<int, int64_t, std::optional<int>, bool>;
+
+  // `output` must hold the wanted rows only.
+  Program(const Graph& graph, int output, std::shared_ptr<ThreadPool> pool);
+
+  int output_width() const { return output_.width; }
+  size_t output_stride() const { return strides_[output_.buffer]; }
+
+  // Appends each row to its sequence. `out` is [wanted rows, output_stride].
+  // If this throws, the sequences are as they were.
+  void run(const std::vector<Request>& batch, float* out);
+  // As `Sequence::keep`. A sequence begins when it is first named, and ends when nothing is kept.
+  void keep(int64_t sequence, int length, const std::vector<int>& branch);
+  int length(int64_t sequence) const;
+
+ private:
+  void place_buffers();
+  void execute(Pass& pass, float* out);
+  void trim(int64_t sequence, int length, const std::vector<int>& branch);
+
+  const std::vector<Graph::Operation> operations_;
+  const std::vector<size_t> strides_;
+  const PageLayout layout_;
+  const int token_limit_;
+  const Value output_;
+  const std::shared_ptr<ThreadPool> pool_;
+  // Each buffer's start in `activations_`, and their total, in floats for each row of the batch.
+  std::vector<size_t> starts_;
+  size_t row_floats_ = 0;
+  Memory activations_, scratch_;
+  std::map<int64_t, Sequence> sequences_;
+};
+
+}  // namespace forecheck

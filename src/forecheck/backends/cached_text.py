@@ -1,0 +1,51 @@
+"""Which tokens a backend holds for one sequence."""
+
+import itertools
+from collections.abc import Sequence
+
+from forecheck.backends.protocol import Backend, Row
+
+# Rows of a prefill pass: enough to hide the weights' loading, and few enough to stay in the CPU's cache.
+PREFILL_ROWS = 128
+
+_sequence_numbers = itertools.count()
+
+
+class CachedText:
+    """`tokens` never lists a token that the backend lacks, wherever an exception strikes.
+
+    The backend may hold more, such as a rejected draft. `rows` drops that before the next pass.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.sequence = next(_sequence_numbers)
+        self.tokens: list[int] = []
+
+    def rewind_for(self, tokens: Sequence[int]) -> None:
+        """Keeps the prefix shared with `tokens`, short of their last, whose logits are needed."""
+        limit = min(len(self.tokens), len(tokens) - 1)
+        del self.tokens[next((i for i in range(limit) if self.tokens[i] != tokens[i]), limit) :]
+
+    def rows(self, tokens: Sequence[int], wants_logits: bool) -> list[Row]:
+        """Rows that continue the text with `tokens`. Only the last may want logits."""
+        start = len(self.tokens)
+        self.backend.keep(self.sequence, start)
+        last = start + len(tokens) - 1
+        return [
+            Row(token, self.sequence, slot - 1 if slot else None, wants_logits and slot == last)
+            for slot, token in enumerate(tokens, start)
+        ]
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Records that a pass has run the rows for `tokens`."""
+        self.tokens.extend(tokens)
+
+    def keep_branch(self, tokens: Sequence[int], slots: Sequence[int]) -> None:
+        """Makes one branch of a draft part of the text, and drops the rest of the draft."""
+        self.backend.keep(self.sequence, len(self.tokens), slots)
+        self.tokens.extend(tokens)
+
+    def clear(self) -> None:
+        self.tokens.clear()
+        self.backend.keep(self.sequence, 0)

@@ -1,0 +1,68 @@
+"""Loads models onto the C++ core."""
+
+import os
+from collections.abc import Sequence
+
+from forecheck import checks
+from forecheck.backends.native import _core, llama
+from forecheck.backends.native.weights import Weights, vocabulary_format
+from forecheck.backends.protocol import Logits, Row
+from forecheck.checkpoints.checkpoint import Checkpoint
+from forecheck.checkpoints.config import ModelConfig
+from forecheck.errors import ModelError, OptionError
+
+MAX_THREADS = 1024
+
+
+class NativeBackend:
+    def __init__(self, program: _core.Program, vocab_size: int) -> None:
+        self._program = program
+        self.vocab_size = vocab_size
+
+    def run(self, rows: Sequence[Row]) -> Logits:
+        try:
+            return self._program.run(rows)
+        except MemoryError:
+            raise ModelError("The cache ran out of memory. Use a shorter prompt or free some memory.") from None
+
+    def keep(self, sequence: int, length: int, branch: Sequence[int] = ()) -> None:
+        self._program.keep(sequence, length, branch)
+
+
+class NativeRuntime:
+    """A kernel path and a thread pool, which a target and its draft share."""
+
+    def __init__(self, threads: int) -> None:
+        paths = _core.kernel_paths()
+        forced = os.environ.get("FORECHECK_ISA")
+        self.kernel_path = checks.choice("On this CPU, FORECHECK_ISA", forced, paths) if forced else paths[0]
+        self.threads = threads
+        try:
+            self._pool = _core.ThreadPool(threads)
+        except RuntimeError as cause:
+            raise OptionError(f"Cannot start {threads} threads ({cause}). Ask for fewer.") from None
+
+    def weight_bytes(self, config: ModelConfig, weights_format: str) -> int:
+        def size(parameters: int, packed_as: str) -> int:
+            return parameters * _core.packed_bytes(self.kernel_path, packed_as, 32, 32) // (32 * 32)
+
+        vocabulary = config.vocabulary_parameters
+        rest = size(config.parameters - vocabulary, weights_format)
+        return rest + size(vocabulary, vocabulary_format(weights_format))
+
+    def cache_bytes_per_token(self, config: ModelConfig) -> int:
+        """A key and a value of 16 bits for each dimension."""
+        return 4 * config.layers * config.kv_heads * config.head_dim
+
+    def load(self, checkpoint: Checkpoint, weights_format: str) -> NativeBackend:
+        try:
+            graph = _core.Graph(self.kernel_path)
+            weights = Weights(checkpoint.tensors(), self.kernel_path, weights_format)
+            logits = llama.record(graph, weights, checkpoint.config)
+            weights.fill(self.threads)
+        except MemoryError:
+            raise ModelError(
+                f"{checkpoint.name} does not fit in memory as {weights_format}. "
+                "Use smaller weights or a smaller model."
+            ) from None
+        return NativeBackend(_core.Program(graph, logits, self._pool), checkpoint.config.vocab_size)

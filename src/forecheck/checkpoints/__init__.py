@@ -1,0 +1,1 @@
+"""Hub ids and folders in; one description of a model out."""

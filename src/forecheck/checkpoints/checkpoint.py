@@ -1,0 +1,93 @@
+"""Everything that the engine needs to know of a model, whatever files it came from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tokenizers
+
+from forecheck import checks
+from forecheck.checkpoints.config import ModelConfig, parse_config
+from forecheck.checkpoints.source import Source, damaged
+from forecheck.checkpoints.tensors import Tensors
+from forecheck.errors import ModelError
+from forecheck.files import read_text
+
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    config: ModelConfig
+    tokenizer: tokenizers.Tokenizer
+    chat_template: str | None
+    named_tokens: dict[str, str]  # "bos_token" and the like, to their spellings
+    end_tokens: frozenset[int]
+    sampling_defaults: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    def tensors(self) -> Tensors:
+        """Downloads the weights if need be, so call it after every cheaper check."""
+        return Tensors(self.name, self.source.weight_files())
+
+
+def open_checkpoint(name: str) -> Checkpoint:
+    source = Source(name)
+    source.require("config.json")
+    raw_config, generation = source.json("config.json"), source.json("generation_config.json")
+    config = parse_config(raw_config, name)
+    tokenizer, settings = _read_tokenizer(source), source.json("tokenizer_config.json")
+    named_tokens = _named_tokens(source.json("special_tokens_map.json")) | _named_tokens(settings)
+
+    # Chat models often name their end-of-turn token in only one of the three places.
+    end_tokens = [tokenizer.token_to_id(named_tokens["eos_token"])] if "eos_token" in named_tokens else []
+    for listed in (raw_config.get("eos_token_id"), generation.get("eos_token_id")):
+        end_tokens += listed if isinstance(listed, list) else [listed]
+
+    defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0
+    return Checkpoint(
+        source=source,
+        config=config,
+        tokenizer=tokenizer,
+        chat_template=_chat_template(source, settings),
+        named_tokens=named_tokens,
+        end_tokens=frozenset(filter(checks.is_integer, end_tokens)),
+        sampling_defaults=defaults,
+    )
+
+
+def _read_tokenizer(source: Source) -> tokenizers.Tokenizer:
+    path = source.require("tokenizer.json")
+    text = read_text(path, ModelError)
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(text)
+    except Exception as cause:  # The library raises nothing narrower.
+        raise damaged(path, cause) from None
+    # Some files keep these from training, and would cut or pad a prompt in silence.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    spellings = {
+        key: value.get("content") if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key.endswith("_token")
+    }
+    return {key: spelling for key, spelling in spellings.items() if isinstance(spelling, str)}
+
+
+def _chat_template(source: Source, settings: dict[str, Any]) -> str | None:
+    if (path := source.folder / "chat_template.jinja").is_file():
+        return read_text(path, ModelError)
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        named = (entry for entry in template if isinstance(entry, dict))
+        template = next((entry.get("template") for entry in named if entry.get("name") == "default"), None)
+    return template if isinstance(template, str) and template else None

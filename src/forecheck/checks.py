@@ -1,0 +1,52 @@
+"""Checks on the values that users pass, with errors that say what is allowed."""
+
+import math
+import reprlib
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import TypeGuard, TypeVar
+
+from forecheck.errors import OptionError
+
+Choice = TypeVar("Choice", bound=str)
+
+
+def refusal(name: str, allowed: str, value: object) -> OptionError:
+    return OptionError(f"{name} must be {allowed}, not {reprlib.repr(value)}.")
+
+
+def is_integer(value: object) -> TypeGuard[int]:
+    """NumPy's integers count, and booleans do not."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
+    if not is_integer(value) or not low <= value <= high:
+        raise refusal(name, "a whole number" + _describe_range(low, high), value)
+    return int(value)
+
+
+def number(name: str, value: object, low: float, high: float, *, above_low: bool = False) -> float:
+    """NaN fails the comparison, so it is refused too."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        try:
+            converted = float(value)
+        except OverflowError:
+            converted = math.nan
+        if low <= converted <= high and not (above_low and converted == low):
+            return converted
+    allowed = f" above {low:g} and at most {high:g}" if above_low else _describe_range(low, high)
+    raise refusal(name, "a number" + allowed, value)
+
+
+def choice(name: str, value: object, choices: Collection[Choice]) -> Choice:
+    for option in choices:
+        if isinstance(value, str) and value == option:
+            return option
+    raise refusal(name, "one of " + ", ".join(choices), value)
+
+
+def _describe_range(low: float, high: float) -> str:
+    if math.isinf(high):
+        return "" if math.isinf(low) else f" of at least {low:.10g}"
+    return f" of at most {high:.10g}" if math.isinf(low) else f" from {low:.10g} to {high:.10g}"

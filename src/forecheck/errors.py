@@ -1,0 +1,21 @@
+"""The errors that bad input raises. An engine stays usable after any of them."""
+
+
+class ForecheckError(Exception):
+    """The base of every error that Forecheck raises on purpose."""
+
+
+class ModelError(ForecheckError):
+    """A model is missing, damaged, unsupported, or too large for this machine."""
+
+
+class OptionError(ForecheckError, ValueError):
+    """An option has the wrong type or is out of range."""
+
+
+class PromptError(ForecheckError, ValueError):
+    """A prompt, or a file of prompts, cannot be used."""
+
+
+class ContextLengthError(PromptError):
+    """A prompt leaves no room in the context for an answer."""
