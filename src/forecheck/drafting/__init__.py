@@ -1,0 +1,1 @@
+"""Guesses at what the target will write. Drafters propose, and never decide."""

@@ -1,0 +1,86 @@
+"""Drafting with a small model."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from forecheck.backends.cached_text import PREFILL_ROWS, CachedText
+from forecheck.backends.protocol import Logits, Row
+from forecheck.drafting.tree import Guess
+from forecheck.sampling.penalties import Penalties
+from forecheck.sampling.rules import Match, Proposal
+
+
+class ModelDrafter:
+    """Keeps a draft model's cache in step with one request."""
+
+    def __init__(self, cache: CachedText, context: int, penalties: Penalties, rule: Match) -> None:
+        self._cache = cache
+        self._context = context
+        self._penalties = penalties
+        self._rule = rule
+        self._start = 0  # where in the request's tokens the cache begins
+        self._slots: dict[Guess, int] = {}
+
+    def read_prompt(self, tokens: Sequence[int]) -> None:
+        self._slide(len(tokens))
+        self._cache.rewind_for(self._readable(tokens[self._start :]))
+        self._catch_up(tokens, leave=0)
+
+    def expand(self, tokens: Sequence[int], guesses: Sequence[Guess]) -> list[Proposal | None]:
+        """What follows each guess, from one pass. None where the model's output is not finite.
+
+        A tree's root comes first, and every guess after its parent.
+        """
+        cache, pending, rows = self._cache, [], []
+        if not guesses[0].depth:
+            self._slide(len(tokens))
+            pending = self._catch_up(tokens, leave=PREFILL_ROWS // 4)
+            rows = cache.rows(pending, wants_logits=True)
+            self._slots = {guesses[0]: len(cache.tokens) + len(pending) - 1}
+        for guess in guesses[1:] if pending else guesses:
+            self._slots[guess] = len(cache.tokens) + len(pending) + len(self._slots) - 1
+            rows.append(Row(*self._readable([guess.token]), cache.sequence, self._slots[guess.parent], True))
+        logits = cache.backend.run(rows)
+        cache.extend(pending)
+        return [self._propose(row, guess, len(tokens)) for row, guess in zip(logits, guesses, strict=True)]
+
+    def keep(self, accepted: Sequence[Guess]) -> None:
+        """Keeps the accepted guesses that the model has read, and forgets the rest of the tree."""
+        if read := [guess for guess in accepted if guess in self._slots]:
+            tokens = self._readable([guess.token for guess in read])
+            self._cache.keep_branch(tokens, [self._slots[guess] for guess in read])
+        self._slots = {}
+
+    def _propose(self, logits: Logits, guess: Guess, length: int) -> Proposal | None:
+        scores = self._penalties.apply(_resized(logits, self._penalties.vocab_size), guess.guessed_tokens())
+        return self._rule.propose(scores, length + guess.depth) if math.isfinite(scores.max()) else None
+
+    def _slide(self, length: int) -> None:
+        """Past its context the model rereads the last half, so the cost per token stays constant."""
+        if length - self._start > self._context:
+            self._start = length - self._context // 2
+            self._cache.clear()
+
+    def _catch_up(self, tokens: Sequence[int], leave: int) -> list[int]:
+        """Reads the tokens that the cache lacks until at most `leave` remain, and returns those."""
+        unread = self._readable(tokens[self._start + len(self._cache.tokens) :])
+        while len(unread) > leave:
+            count = min(PREFILL_ROWS, len(unread) - min(leave, 1))
+            chunk, unread = unread[:count], unread[count:]
+            self._cache.backend.run(self._cache.rows(chunk, wants_logits=False))
+            self._cache.extend(chunk)
+        return unread
+
+    def _readable(self, tokens: Sequence[int]) -> list[int]:
+        """Any id will do for one that only the target's padded vocabulary has."""
+        size = self._cache.backend.vocab_size
+        return [token if token < size else 0 for token in tokens]
+
+
+def _resized(logits: Logits, size: int) -> Logits:
+    """One row's logits over the target's vocabulary, which may be padded differently."""
+    if logits.size >= size:
+        return logits[:size]
+    return np.concatenate([logits, np.full(size - logits.size, -np.inf, np.float32)])

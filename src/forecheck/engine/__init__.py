@@ -1,0 +1,1 @@
+"""`Engine`, the state of a request, and the one loop."""

@@ -1,0 +1,38 @@
+"""Lends caches to requests."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from forecheck.backends.cached_text import CachedText
+from forecheck.backends.protocol import Backend
+
+
+class Caches:
+    """Keeps the cache of the request that ended last, for the next one to reuse.
+
+    Requests that overlap get one each, so a stream left open blocks nothing.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._idle: list[CachedText] = []
+
+    @contextmanager
+    def borrow(self) -> Iterator[CachedText]:
+        cache = self._take() or CachedText(self.backend)
+        try:
+            yield cache
+        finally:
+            self.clear()
+            self._idle.append(cache)
+
+    def clear(self) -> None:
+        while cache := self._take():
+            cache.clear()
+
+    def _take(self) -> CachedText | None:
+        # One atomic step and no lock, since the garbage collector may close a stream at any point.
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None

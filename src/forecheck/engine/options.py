@@ -1,0 +1,85 @@
+"""The options of one request, as users pass them and once they are checked."""
+
+import difflib
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+
+from forecheck import checks
+from forecheck.errors import OptionError
+from forecheck.sampling.settings import Sampling, check_sampling
+
+MAX_SPECULATION = 64
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `generate` and `stream`. None asks for the default."""
+
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    speculation: Literal["auto", "off"] | int | None
+    accept: Literal["match"] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_tokens: int | None
+    stops: tuple[str, ...]
+    ignore_eos: bool
+    sampling: Sampling
+    seed: int
+    logprobs: int | None
+    chain_length: int | None  # None leaves it to the planner
+
+
+def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Settings:
+    for name in options.keys() - Options.__optional_keys__:
+        close = difflib.get_close_matches(name, Options.__optional_keys__, n=1)
+        raise OptionError(f"There is no option {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+    given = {**defaults, **{name: value for name, value in options.items() if value is not None}}
+
+    def optional_integer(name: str, *bounds: int) -> int | None:
+        return checks.integer(name, given[name], *bounds) if name in given else None
+
+    if not isinstance(given.get("ignore_eos", False), bool | np.bool_):
+        raise checks.refusal("ignore_eos", "True or False", given["ignore_eos"])
+    checks.choice("accept", given.get("accept", "match"), ["match"])
+    seed = optional_integer("seed")
+    return Settings(
+        max_tokens=optional_integer("max_tokens", 1),
+        stops=_check_stops(given.get("stop", ())),
+        ignore_eos=bool(given.get("ignore_eos")),
+        sampling=check_sampling(given, vocab_size),
+        seed=secrets.randbits(64) if seed is None else seed,
+        logprobs=optional_integer("logprobs", 0, vocab_size),
+        chain_length=_check_speculation(given.get("speculation", "auto")),
+    )
+
+
+def _check_stops(given: object) -> tuple[str, ...]:
+    stops = [given] if isinstance(given, str) else given
+    if not isinstance(stops, list | tuple | set) or not all(isinstance(stop, str) and stop for stop in stops):
+        raise checks.refusal("stop", "a string or a list of strings, none of them empty", given)
+    return tuple(stops)
+
+
+def _check_speculation(given: object) -> int | None:
+    if isinstance(given, str) and given in ("auto", "off"):
+        return None if given == "auto" else 0
+    if checks.is_integer(given) and 0 <= given <= MAX_SPECULATION:
+        return int(given)
+    raise checks.refusal("speculation", f"'auto', 'off' or a length from 1 to {MAX_SPECULATION}", given)

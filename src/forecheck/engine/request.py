@@ -1,0 +1,68 @@
+"""The state of one answer in progress."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from forecheck.backends.cached_text import CachedText
+from forecheck.backends.protocol import Logits
+from forecheck.drafting.planner import Planner
+from forecheck.drafting.tree import Guess
+from forecheck.engine.answer import Answer
+from forecheck.engine.results import Chunk, Stats
+from forecheck.sampling.logprobs import token_logprob
+from forecheck.sampling.penalties import Penalties
+from forecheck.sampling.rules import Match
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]  # the prompt, and then the answer so far
+    cache: CachedText  # the target's
+    planner: Planner
+    penalties: Penalties
+    rule: Match
+    answer: Answer
+    logprobs: int | None
+    chunks: deque[Chunk] = field(default_factory=deque)  # written, and not yet read
+
+    cached_tokens: int = 0
+    target_passes: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    draft_seconds: float = 0.0
+    started: float = field(default_factory=time.perf_counter)
+    first_token_time: float = 0.0
+
+    def write(self, token: int, logits: Logits, guess: Guess | None) -> None:
+        """Adds the token that was chosen from `logits`. `guess` is the checked guess that it bore out."""
+        now = time.perf_counter()
+        if not self.answer.length:
+            self.first_token_time = now
+        self.tokens.append(token)
+        self.penalties.record(token)
+        self.accepted += guess is not None
+        text = self.answer.push(token)
+        self.chunks.append(
+            Chunk(
+                text=text,
+                token_id=token,
+                origin=guess.origin if guess else "target",
+                logprob=None if self.logprobs is None else token_logprob(logits, token, self.logprobs),
+                finish_reason=self.answer.finish_reason,
+                stats=self._stats(now) if self.answer.finish_reason else None,
+            )
+        )
+
+    def _stats(self, now: float) -> Stats:
+        return Stats(
+            prompt_tokens=len(self.tokens) - self.answer.length,
+            cached_tokens=self.cached_tokens,
+            generated_tokens=self.answer.length,
+            target_passes=self.target_passes,
+            drafted=self.drafted,
+            accepted=self.accepted,
+            prefill_seconds=self.first_token_time - self.started,
+            decode_seconds=now - self.first_token_time,
+            draft_seconds=self.draft_seconds,
+        )

@@ -1,0 +1,73 @@
+"""What an engine hands back."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from forecheck.drafting.tree import Origin
+from forecheck.sampling.logprobs import TokenLogprob
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt, reused from an earlier request
+    generated_tokens: int
+    target_passes: int  # after the prefill
+    drafted: int  # guesses that the target checked
+    accepted: int
+    prefill_seconds: float  # up to the first token, the draft's prefill included
+    decode_seconds: float  # from the first token to the last, drafting included
+    draft_seconds: float  # the part of decode_seconds that went on drafting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """One token of a stream. Its text is empty while a character or a possible stop string is unfinished."""
+
+    text: str
+    token_id: int
+    origin: Origin
+    logprob: TokenLogprob | None
+    finish_reason: FinishReason | None  # on the last chunk only
+    stats: Stats | None  # on the last chunk only
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    text: str
+    token_ids: list[int]  # with the end token, or the token that completed a stop string
+    finish_reason: FinishReason
+    logprobs: list[TokenLogprob] | None
+    stats: Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    """What an engine chose when it loaded."""
+
+    model: str
+    weights: str
+    backend: str
+    kernel_path: str
+    threads: int
+    context: int
+    has_chat_template: bool
+    draft: str | None
+    draft_weights: str | None
+    draft_note: str | None  # why `draft="auto"` found no model
+
+
+def join_chunks(stream: Iterable[Chunk]) -> Result:
+    chunks = list(stream)
+    last = chunks[-1]
+    assert last.finish_reason and last.stats
+    return Result(
+        text="".join(chunk.text for chunk in chunks),
+        token_ids=[chunk.token_id for chunk in chunks],
+        finish_reason=last.finish_reason,
+        logprobs=[chunk.logprob for chunk in chunks if chunk.logprob] or None,
+        stats=last.stats,
+    )

@@ -1,0 +1,1 @@
+"""From logits to a token: penalties, filters, keyed noise and the accept rules."""

@@ -1,0 +1,46 @@
+"""Biases and penalties, which depend on the tokens so far."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forecheck.sampling.settings import Sampling
+
+
+class Penalties:
+    """The repetition penalty counts the prompt too, as in transformers. The other two count only
+    the answer, as in OpenAI's API."""
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+        self._sampling = sampling
+        self._biased = np.array(list(sampling.logit_bias), np.intp)
+        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        self._penalises = bool(
+            sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+        )
+        self._seen = np.zeros(vocab_size, np.bool_)
+        self._seen[list(prompt)] = True
+        self._answer_counts = np.zeros(vocab_size, np.int32)
+
+    def record(self, token: int) -> None:
+        self._seen[token] = True
+        self._answer_counts[token] += 1
+
+    def apply(self, logits: NDArray[np.float32], guessed: Sequence[int] = ()) -> NDArray[np.float32]:
+        """Scores [vocabulary] for the token after the recorded ones and then `guessed`."""
+        if not self._penalises and not self._biased.size:
+            return logits
+        scores = logits.copy()
+        scores[self._biased] += self._biases
+        if self._penalises:
+            sampling, path = self._sampling, np.array(guessed, np.intp)
+            seen = self._seen.copy()
+            seen[path] = True
+            ids = np.flatnonzero(seen)
+            counts = self._answer_counts[ids] + np.bincount(ids.searchsorted(path), minlength=ids.size)
+            chosen, penalty = scores[ids], sampling.repetition_penalty
+            chosen = np.where(chosen > 0, chosen / penalty, chosen * penalty)
+            scores[ids] = chosen - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+        return scores

@@ -1,0 +1,70 @@
+"""Renders a model's chat template as transformers does, in a sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from forecheck.errors import ModelError, PromptError
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self._source = source
+        self._named_tokens = named_tokens
+
+    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        """The conversation, up to the point where the assistant's answer begins."""
+        template = self._template
+        try:
+            return template.render(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None, **self._named_tokens
+            )
+        except Exception as cause:  # A template is a program, and may fail as any program does.
+            raise PromptError(f"The model's chat template refuses these messages: {cause}") from None
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        """Compiled on first use, so that a model with a broken template still completes text."""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
+        try:
+            return environment.from_string(self._source)
+        except jinja2.TemplateSyntaxError as cause:
+            raise ModelError(
+                f"The model's chat template is broken at line {cause.lineno} ({cause.message}). "
+                "Pass the prompt as a string, or use --raw."
+            ) from None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _format_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

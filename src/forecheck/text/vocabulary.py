@@ -1,0 +1,22 @@
+"""Whether two models mean the same text by the same ids."""
+
+from tokenizers import Tokenizer
+
+
+def first_difference(target: Tokenizer, draft: Tokenizer) -> str | None:
+    """Describes the lowest id on which the tokenizers disagree, if there is one.
+
+    Either may have extra ids at the end. Releases of one family also rename their reserved
+    tokens, which does no harm so long as no spelling moves to another id.
+    """
+    target_ids, draft_ids = target.get_vocab(), draft.get_vocab()
+    if target_ids == draft_ids:
+        return None
+    reserved = target.get_added_tokens_decoder().keys() & draft.get_added_tokens_decoder().keys()
+    for token in range(max(target_ids.values()) + 1):
+        ours, theirs = target.id_to_token(token), draft.id_to_token(token)
+        if ours == theirs or ours is None or theirs is None:
+            continue
+        if token not in reserved or ours in draft_ids or theirs in target_ids:
+            return f"id {token} is {ours!r} in the target and {theirs!r} in the draft"
+    return None
