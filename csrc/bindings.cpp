@@ -97,8 +97,7 @@ NB_MODULE(_core, module) {
   nb::class_<Program>(module, "Program")
       .def(nb::init<const Graph&, int, std::shared_ptr<ThreadPool>>())
       .def("run", &run)
-      .def("keep", &Program::keep, WithoutGil())
-      .def("length", &Program::length, WithoutGil());
+      .def("keep", &Program::keep, WithoutGil());
 }
 
 }  // namespace forecheck

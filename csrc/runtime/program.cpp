@@ -82,10 +82,4 @@ void Program::trim(int64_t name, int length, const std::vector<int>& branch) {
   else sequences_.try_emplace(name, layout_).first->second.keep(length, branch, *pool_);
 }
 
-int Program::length(int64_t sequence) const {
-  const std::lock_guard turn(pool_->turn());
-  const auto found = sequences_.find(sequence);
-  return found == sequences_.end() ? 0 : found->second.length();
-}
-
 }  // namespace forecheck

@@ -28,7 +28,6 @@ class Program {
   void run(const std::vector<Request>& batch, float* out);
   // As `Sequence::keep`. A sequence begins when it is first named, and ends when nothing is kept.
   void keep(int64_t sequence, int length, const std::vector<int>& branch);
-  int length(int64_t sequence) const;
 
  private:
   void place_buffers();

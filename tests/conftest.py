@@ -1,0 +1,32 @@
+import pytest
+
+from forecheck import Engine
+from support.models import SMALL, write_tiny
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random Llama with grouped queries, and widths that are no multiple of a block."""
+    return write_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def sibling(tmp_path_factory):
+    """The tiny model with disturbed weights: a draft that is right about half the time."""
+    return write_tiny(tmp_path_factory.mktemp("sibling"), disturbance=0.15)
+
+
+@pytest.fixture(scope="session")
+def shared_engine(tiny, sibling):
+    return Engine(tiny, sibling)
+
+
+@pytest.fixture
+def engine(shared_engine):
+    shared_engine.clear_cache()
+    return shared_engine
+
+
+@pytest.fixture(scope="session")
+def real_engine():
+    return Engine(SMALL, draft=None)

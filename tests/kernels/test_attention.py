@@ -1,0 +1,86 @@
+"""Attention against float64, and its independence of batches, trees and storage."""
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from support.operations import PATHS, chain, program
+
+pytestmark = pytest.mark.parametrize("path", PATHS)
+every_shape = pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(1, 1, 2), (6, 2, 12), (4, 4, 64), (7, 1, 100)])
+
+
+def attention(path, inputs, heads, kv_heads, dim, threads=2):
+    def operation(graph, x):
+        widths, starts = [heads, kv_heads, kv_heads], [0, heads, heads + kv_heads]
+        parts = [graph.columns(x, start * dim, width * dim) for start, width in zip(starts, widths, strict=True)]
+        return graph.attend(*parts, dim, dim**-0.5)
+
+    return program(path, inputs, operation, threads)
+
+
+def reference(inputs, heads, kv_heads, dim):
+    queries, keys, values = np.split(inputs.reshape(len(inputs), -1, dim), [heads, heads + kv_heads], axis=1)
+    keys, values = (
+        x.clip(-65504, 65504).astype(np.float16).astype(np.float64).repeat(heads // kv_heads, axis=1)
+        for x in (keys, values)
+    )
+    scores = np.einsum("qhd,khd->hqk", queries, keys) * dim**-0.5
+    weights = softmax(np.where(np.tri(len(inputs)), scores, -np.inf), axis=-1)
+    return np.einsum("hqk,khd->qhd", weights, values).reshape(len(inputs), -1)
+
+
+def random_inputs(count, heads, kv_heads, dim):
+    return np.random.default_rng(0).normal(size=(count, (heads + 2 * kv_heads) * dim)).astype(np.float32)
+
+
+@every_shape
+@pytest.mark.parametrize("size", [0, 1e-6, 1, 1e5])
+def test_matches_float64(path, heads, kv_heads, dim, size):
+    inputs = random_inputs(150, heads, kv_heads, dim) * np.float32(size)
+    actual = attention(path, inputs, heads, kv_heads, dim).run(chain(range(150)))
+    np.testing.assert_allclose(actual, reference(inputs, heads, kv_heads, dim), rtol=0, atol=1e-5 * size)
+
+
+@every_shape
+@pytest.mark.parametrize("trunk", [1, 50, 64, 120])
+def test_a_tree_equals_each_of_its_branches_alone(path, heads, kv_heads, dim, trunk):
+    inputs, random = random_inputs(200, heads, kv_heads, dim), np.random.default_rng(trunk)
+    tree, single = (attention(path, inputs, heads, kv_heads, dim, threads) for threads in (3, 1))
+
+    def alone(tokens):
+        single.keep(0, 0, [])
+        single.run(chain(tokens[:-1]))
+        return single.run(chain(tokens[-1:], start=len(tokens) - 1)).tobytes()
+
+    # Token i goes in slot i. The tree grows over two passes, beside another sequence.
+    tree.run(chain(range(trunk)))
+    paths, rows = {trunk - 1: list(range(trunk))}, []
+    for slot in range(trunk, trunk + 30):
+        parent = int(random.integers(max(trunk - 1, slot - 5), slot))
+        paths[slot] = [*paths[parent], slot]
+        rows.append((slot, 0, parent, True))
+    outputs = np.vstack([tree.run(rows[:11]), tree.run(chain(range(9), sequence=1) + rows[11:])[9:]])
+    for slot, output in enumerate(outputs, trunk):
+        assert output.tobytes() == alone(paths[slot])
+
+    kept = paths[trunk + 29]
+    tree.keep(0, trunk, kept[trunk:])
+    assert tree.run(chain([199], start=len(kept))).tobytes() == alone([*kept, 199])
+
+
+def test_a_dropped_row_leaves_no_trace_even_if_it_was_nan(path):
+    inputs = random_inputs(3, 1, 1, 16)
+    inputs[2] = 3e38
+
+    def operation(graph, x):
+        doubled = graph.add(x, x)
+        normed = graph.rms_norm(doubled, [1.0] * 48, 1e-5)  # infinity times zero, for the last token
+        return graph.attend(*(graph.columns(normed, start, 16) for start in (0, 16, 32)), 16, 0.25)
+
+    clean, soiled = program(path, inputs, operation), program(path, inputs, operation)
+    outputs = soiled.run(chain([0, 2, 2, 2]))
+    assert np.isfinite(outputs[0]).all()
+    assert np.isnan(outputs[1:]).all()
+    soiled.keep(0, 1, [])
+    assert soiled.run(chain([1], start=1)).tobytes() == clean.run(chain([0, 1]))[1].tobytes()

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from support.operations import PATHS, apply
+
+pytestmark = pytest.mark.parametrize("path", PATHS)
+
+
+def rows_of_every_size(width):
+    sizes = np.array([0, 1e-20, 1e-4, 1, 30, 200, 1e4, 1e15])[:, None]
+    return (np.random.default_rng(0).normal(size=(len(sizes), width)) * sizes).astype(np.float32)
+
+
+@pytest.mark.parametrize("width", [1, 15, 72, 4096])
+def test_rms_norm_of_a_slice(path, width):
+    inputs, weight = rows_of_every_size(width + 9), np.linspace(-2, 3, width, dtype=np.float32)
+    actual = apply(path, inputs, lambda graph, x: graph.rms_norm(graph.columns(x, 3, width), weight.tolist(), 1e-5))
+    x = inputs[:, 3 : 3 + width].astype(np.float64)
+    np.testing.assert_allclose(actual, x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) * weight, rtol=2e-6)
+
+
+def test_silu_gate(path):
+    inputs = rows_of_every_size(2 * 301)
+    actual = apply(path, inputs, lambda g, x: g.silu_gate(g.columns(x, 0, 301), g.columns(x, 301, 301)))
+    gate, up = np.split(inputs.astype(np.float64), 2, axis=1)
+    np.testing.assert_allclose(actual, gate * expit(gate) * up, rtol=1e-6, atol=1e-22)
+
+
+def test_add(path):
+    inputs = rows_of_every_size(2 * 37)
+    actual = apply(path, inputs, lambda graph, x: graph.add(graph.columns(x, 0, 37), graph.columns(x, 37, 37)))
+    np.testing.assert_array_equal(actual, inputs[:, :37] + inputs[:, 37:])
+
+
+@pytest.mark.parametrize("dim", [2, 12, 64])
+def test_rotation_is_a_complex_product(path, dim):
+    inputs = np.random.default_rng(0).normal(size=(3000, 3 * dim)).astype(np.float32)
+    frequencies = np.geomspace(1, 1e-5, dim // 2, dtype=np.float32)
+    actual = apply(path, inputs, lambda graph, x: graph.rotate(x, graph.angles(frequencies.tolist())))
+
+    def as_complex(x):
+        halves = x.reshape(len(x), 3, 2, dim // 2).astype(np.float64)
+        return halves[:, :, 0] + 1j * halves[:, :, 1]
+
+    angles = (np.arange(len(inputs), dtype=np.float32)[:, None, None] * frequencies).astype(np.float64)
+    np.testing.assert_allclose(as_complex(actual), as_complex(inputs) * np.exp(1j * angles), atol=2e-6)

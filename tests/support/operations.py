@@ -1,0 +1,29 @@
+"""Feeds chosen numbers through single operations of the core."""
+
+import numpy as np
+
+from forecheck.backends.native import _core
+
+PATHS = _core.kernel_paths()
+
+
+def matrix(path, weights_format, values):
+    values = np.ascontiguousarray(values, np.float32)
+    packed = _core.Matrix(path, weights_format, *values.shape)
+    assert packed.fill(0, values.view(np.uint8), "f32")
+    return packed
+
+
+def program(path, inputs, operation, threads=2, input_format="f32"):
+    """A program in which token i stands for row i of `inputs`."""
+    graph = _core.Graph(path)
+    out = operation(graph, graph.embed(matrix(path, input_format, inputs)))
+    return _core.Program(graph, graph.wanted_rows(out), _core.ThreadPool(threads))
+
+
+def chain(tokens, sequence=0, start=0):
+    return [(token, sequence, slot - 1 if slot else None, True) for slot, token in enumerate(tokens, start)]
+
+
+def apply(path, inputs, operation, **options):
+    return program(path, inputs, operation, **options).run(chain(range(len(inputs))))
