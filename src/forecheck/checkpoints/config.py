@@ -23,6 +23,7 @@ _FIXED_SETTINGS = {
 
 @dataclass(frozen=True)
 class ModelConfig:
+    architecture: str
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -84,6 +85,7 @@ def _parse_llama(raw: Mapping[str, Any], name: str) -> ModelConfig:
     if head_dim % 2 or head_dim * heads > _MAX_SIZE:
         raise checks.refusal("head_dim", f"even and at most {_MAX_SIZE // heads}", head_dim)
     return ModelConfig(
+        architecture=raw["model_type"],
         vocab_size=size("vocab_size"),
         hidden_size=hidden_size,
         intermediate_size=size("intermediate_size"),

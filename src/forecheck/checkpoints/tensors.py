@@ -40,6 +40,7 @@ class Tensor:
 
     def vector(self) -> NDArray[np.float32]:
         ((_, stored),) = self.chunks()
+        values: NDArray[np.float32]
         if self.format == "bf16":
             values = (stored[0].view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         else:

@@ -3,29 +3,47 @@
 from collections.abc import Sequence
 
 from forecheck.drafting.model import ModelDrafter
+from forecheck.drafting.sources import Source
 from forecheck.drafting.tree import Guess
+
+# A prediction that matches fewer tokens than this has lost its place, and gives way to the model.
+_TRUSTED_MATCH = 2
 
 
 class ChainPlanner:
-    """Checks one chain of `length` guesses in every pass. A length of 0 is plain decoding."""
+    """Checks one chain of `length` guesses in every pass, from one drafter. It never reads the clock.
 
-    def __init__(self, length: int, model: ModelDrafter | None) -> None:
+    Without any drafter it is plain decoding.
+    """
+
+    def __init__(self, length: int, model: ModelDrafter | None, sources: Sequence[Source]) -> None:
         self._length = length
         self._model = model
+        self._sources = sources
 
     def read_prompt(self, tokens: Sequence[int]) -> None:
         if self._model:
             self._model.read_prompt(tokens)
 
     def plan(self, tokens: Sequence[int], root: Guess, depth: int) -> list[Guess]:
-        tip = root
-        while self._model and tip.depth < min(self._length, depth):
-            (proposal,) = self._model.expand(tokens, [tip])
-            if proposal is None:
-                break
-            tip = tip.child(int(proposal.ids[proposal.confidences.argmax()]), "model")
-        return [*tip.path, tip][1:]
+        length = min(self._length, depth)
+        offers = [(source.continuation(tokens, length), source.origin) for source in self._sources]
+        for offer, origin in sorted(offers, key=lambda offer: -offer[0].match):
+            tip = root
+            if self._model is None or offer.match >= _TRUSTED_MATCH:
+                for token in offer.tokens:
+                    tip = tip.child(token, origin)
+            if tip is not root:
+                return tip.branch()
+        return self._model_chain(self._model, tokens, root, length) if self._model else []
 
     def learn(self, root: Guess, accepted: Sequence[Guess], last_token: int) -> None:
         if self._model:
             self._model.keep(accepted)
+
+    @staticmethod
+    def _model_chain(model: ModelDrafter, tokens: Sequence[int], tip: Guess, length: int) -> list[Guess]:
+        while tip.depth < length and model.expand(tokens, [tip])[0]:
+            assert tip.favourite is not None
+            tip = tip.child(tip.favourite, "model")
+        return tip.branch()

@@ -7,15 +7,17 @@ import numpy as np
 
 from forecheck.backends.cached_text import PREFILL_ROWS, CachedText
 from forecheck.backends.protocol import Logits, Row
+from forecheck.drafting.costs import CostCurve
 from forecheck.drafting.tree import Guess
 from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.rules import Match, Proposal
+from forecheck.sampling.rules import Proposal, Rule
 
 
 class ModelDrafter:
     """Keeps a draft model's cache in step with one request."""
 
-    def __init__(self, cache: CachedText, context: int, penalties: Penalties, rule: Match) -> None:
+    def __init__(self, cache: CachedText, costs: CostCurve, context: int, penalties: Penalties, rule: Rule) -> None:
+        self.costs = costs
         self._cache = cache
         self._context = context
         self._penalties = penalties
@@ -31,7 +33,7 @@ class ModelDrafter:
     def expand(self, tokens: Sequence[int], guesses: Sequence[Guess]) -> list[Proposal | None]:
         """What follows each guess, from one pass. None where the model's output is not finite.
 
-        A tree's root comes first, and every guess after its parent.
+        A tree's root comes first, and every guess after its parent. Sets `favourite` and `draw` on each.
         """
         cache, pending, rows = self._cache, [], []
         if not guesses[0].depth:
@@ -41,10 +43,14 @@ class ModelDrafter:
             self._slots = {guesses[0]: len(cache.tokens) + len(pending) - 1}
         for guess in guesses[1:] if pending else guesses:
             self._slots[guess] = len(cache.tokens) + len(pending) + len(self._slots) - 1
-            rows.append(Row(*self._readable([guess.token]), cache.sequence, self._slots[guess.parent], True))
+            (token,) = self._readable([guess.token])
+            rows.append(Row(token, cache.sequence, self._slots[guess.parent], True))
         logits = cache.backend.run(rows)
         cache.extend(pending)
         return [self._propose(row, guess, len(tokens)) for row, guess in zip(logits, guesses, strict=True)]
+
+    def has_read(self, guess: Guess) -> bool:
+        return guess in self._slots
 
     def keep(self, accepted: Sequence[Guess]) -> None:
         """Keeps the accepted guesses that the model has read, and forgets the rest of the tree."""
@@ -54,8 +60,15 @@ class ModelDrafter:
         self._slots = {}
 
     def _propose(self, logits: Logits, guess: Guess, length: int) -> Proposal | None:
-        scores = self._penalties.apply(_resized(logits, self._penalties.vocab_size), guess.guessed_tokens())
-        return self._rule.propose(scores, length + guess.depth) if math.isfinite(scores.max()) else None
+        scores = self._penalties.apply(
+            _resized(logits, self._penalties.vocab_size), [step.token for step in guess.branch()]
+        )
+        if not math.isfinite(scores.max()):
+            return None
+        ids, confidences, draw = proposal = self._rule.propose(scores, length + guess.depth)
+        guess.draw = draw
+        guess.favourite = draw.token if draw else int(ids[confidences.argmax()])
+        return proposal
 
     def _slide(self, length: int) -> None:
         """Past its context the model rereads the last half, so the cost per token stays constant."""

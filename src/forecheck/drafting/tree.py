@@ -5,7 +5,7 @@ from typing import Literal
 
 from forecheck.sampling.rules import Draw
 
-Origin = Literal["target", "model"]
+Origin = Literal["target", "model", "lookup", "prediction", "drafter"]
 
 
 @dataclass(eq=False, slots=True)
@@ -17,7 +17,14 @@ class Guess:
     path: tuple["Guess", ...] = ()  # its ancestors, the root first
     children: dict[int, "Guess"] = field(default_factory=dict)
     draw: Draw | None = None  # the child that was sampled, if one was
-    row: int | None = None  # in the target's pass, if it is checked
+    row: int | None = None  # among the logits of the target's pass, if it is checked
+
+    # The evidence for it, and what the planner makes of that.
+    match: int | None = None  # for a copied token: how long a match led to it
+    confidence: float | None = None  # the draft model's, if that has read the parent
+    favourite: int | None = None  # the draft model's first choice of child
+    chance: float = 1.0  # of being right, if its parent is
+    reach: float = 1.0  # the chance that it and all its ancestors are right
 
     @property
     def depth(self) -> int:
@@ -33,9 +40,17 @@ class Guess:
             self.children[token] = Guess(token, origin, (*self.path, self))
         return self.children[token]
 
-    def guessed_tokens(self) -> list[int]:
-        """The tokens from below the root down to this one."""
-        return [guess.token for guess in (*self.path, self)[1:]]
+    def branch(self) -> list["Guess"]:
+        """The guesses from below the root down to this one."""
+        return [*self.path, self][1:]
 
     def checked_children(self) -> list["Guess"]:
-        return [child for child in self.children.values() if child.row is not None]
+        """The likeliest first."""
+        return sorted((child for child in self.children.values() if child.row), key=lambda child: -child.chance)
+
+    def checked_chain(self) -> list["Guess"]:
+        """This guess, followed by its likeliest checked descendants."""
+        chain = [self]
+        while children := chain[-1].checked_children():
+            chain.append(children[0])
+        return chain

@@ -10,9 +10,7 @@ from forecheck.text.stops import StopScanner
 class Answer:
     """It takes one token at a time, so it cannot tell how many of them a pass produced."""
 
-    def __init__(
-        self, detokenizer: Detokenizer, stops: StopScanner, end_tokens: Collection[int], limit: int
-    ) -> None:
+    def __init__(self, detokenizer: Detokenizer, stops: StopScanner, end_tokens: Collection[int], limit: int) -> None:
         self._detokenizer = detokenizer
         self._stops = stops
         self._end_tokens = end_tokens

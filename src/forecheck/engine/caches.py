@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from forecheck.backends.cached_text import CachedText
 from forecheck.backends.protocol import Backend
+from forecheck.drafting.costs import TimedBackend
 
 
 class Caches:
@@ -14,7 +15,7 @@ class Caches:
     """
 
     def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+        self.backend = TimedBackend(backend)
         self._idle: list[CachedText] = []
 
     @contextmanager

@@ -1,24 +1,17 @@
 """The public face of the engine."""
 
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Sequence
 from typing import Unpack
 
 from forecheck import checks
-from forecheck.drafting.chain import ChainPlanner
-from forecheck.drafting.model import ModelDrafter
+from forecheck.drafting.costs import CostCurve
 from forecheck.engine import loop
-from forecheck.engine.answer import Answer
 from forecheck.engine.loading import ModelName, load_models
+from forecheck.engine.opening import open_request
 from forecheck.engine.options import Options, Settings, check_options
-from forecheck.engine.request import Request
-from forecheck.engine.results import Chunk, EngineInfo, Result, join_chunks
+from forecheck.engine.results import Chunk, EngineInfo, Result
 from forecheck.errors import ContextLengthError
-from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.rules import Match
-from forecheck.text.detokenizer import Detokenizer
 from forecheck.text.prompts import Prompt, PromptEncoder
-from forecheck.text.stops import StopScanner
 
 
 class Engine:
@@ -59,7 +52,7 @@ class Engine:
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         """The whole answer to a string, a list of token ids or a list of chat messages."""
-        return join_chunks(self.stream(prompt, **options))
+        return Result.from_chunks(self.stream(prompt, **options))
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
         """The answer, token by token. Bad input raises here, and closing the generator cancels."""
@@ -70,45 +63,27 @@ class Engine:
                 f"The prompt has {len(tokens)} tokens, and the context holds {self.info.context}, the answer "
                 "included. Shorten the prompt, or raise the context if the model allows."
             )
-        return self._decode(tokens, settings)
+        return self._answer(tokens, settings)
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The token ids that the model would read for this prompt."""
         return self._encoder.encode(prompt)
 
-    def clear_cache(self) -> None:
-        """Frees what is kept of the last request, so that the next one starts cold."""
-        self._models.target.clear()
-        if self._models.draft:
-            self._models.draft.clear()
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """The text of these tokens, special ones included."""
+        last = self._checkpoint.config.vocab_size - 1
+        checked = [checks.integer("A token id", token, 0, last) for token in token_ids]
+        return str(self._checkpoint.tokenizer.decode(checked, skip_special_tokens=False))
 
-    def _decode(self, tokens: list[int], settings: Settings) -> Generator[Chunk, None, None]:
-        with self._open_request(tokens, settings) as request:
+    def clear_cache(self) -> None:
+        """Forgets earlier requests and their timings, so that the next one starts cold."""
+        for caches in filter(None, [self._models.target, self._models.draft]):
+            caches.clear()
+            caches.backend.costs = CostCurve()
+
+    def _answer(self, tokens: list[int], settings: Settings) -> Generator[Chunk, None, None]:
+        with open_request(self._models, tokens, settings) as request:
             while not request.answer.finish_reason:
                 loop.step(self._models.target.backend, [request])
                 while request.chunks:
                     yield request.chunks.popleft()
-
-    @contextmanager
-    def _open_request(self, tokens: list[int], settings: Settings) -> Iterator[Request]:
-        models, checkpoint = self._models, self._checkpoint
-        penalties = Penalties(settings.sampling, tokens, checkpoint.config.vocab_size)
-        rule = Match(settings.sampling, settings.seed)
-        room = self.info.context - len(tokens)
-        answer = Answer(
-            Detokenizer(checkpoint.tokenizer, tokens),
-            StopScanner(settings.stops),
-            end_tokens=() if settings.ignore_eos else checkpoint.end_tokens,
-            limit=min(room, settings.max_tokens or room),
-        )
-        with ExitStack() as borrowed:
-            cache = borrowed.enter_context(models.target.borrow())
-            cache.rewind_for(tokens)
-            model = None
-            if models.draft and settings.chain_length != 0:
-                draft_cache = borrowed.enter_context(models.draft.borrow())
-                model = ModelDrafter(draft_cache, models.draft_context, penalties, rule)
-            planner = ChainPlanner(4 if settings.chain_length is None else settings.chain_length, model)
-            yield Request(
-                tokens, cache, planner, penalties, rule, answer, settings.logprobs, cached_tokens=len(cache.tokens)
-            )

@@ -1,12 +1,15 @@
 """Chooses and loads an engine's models. Whatever can be refused is refused before weights are fetched."""
 
+import logging
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from forecheck import checks, machine
 from forecheck.backends.native.backend import MAX_THREADS, NativeRuntime
 from forecheck.backends.native.weights import FORMATS
 from forecheck.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from forecheck.drafting.siblings import pick_sibling
 from forecheck.engine.caches import Caches
 from forecheck.engine.results import EngineInfo
 from forecheck.errors import ModelError, OptionError
@@ -20,6 +23,14 @@ _DRAFT_WEIGHTS = "q4_0"
 _WORKING_BYTES = 200 << 20
 # A model that leaves room for fewer tokens than this is taken not to fit.
 _SMALLEST_CONTEXT = 512
+
+_log = logging.getLogger("forecheck")
+
+
+class _Member(NamedTuple):
+    checkpoint: Checkpoint
+    weights: str
+    shares_weights: bool  # a draft that is the target itself
 
 
 @dataclass(frozen=True)
@@ -42,27 +53,42 @@ def load_models(
     if context is not None:
         context = checks.integer("For this model, context", context, 2, target.config.context)
 
-    helper = None if draft in (None, "auto") else _open_draft(_name("draft", draft), target)
-    drafts_for_itself = helper is not None and helper.source.folder.samefile(target.source.folder)
-    draft_weights = weights if drafts_for_itself else _DRAFT_WEIGHTS
-    loads = [(target, weights)] + ([(helper, draft_weights)] if helper and not drafts_for_itself else [])
-    context = _fit_context(runtime, loads, [target, helper] if helper else [target], context)
-    backends = [runtime.load(*load) for load in loads]
+    members = [_Member(target, weights, shares_weights=False)]
+    fitted = _fit_context(runtime, members, context)
 
+    draft_backend, draft_note = None, None
+    if draft is not None:
+        is_auto = isinstance(draft, str) and draft == "auto"
+        try:
+            helper = _open_draft(pick_sibling(target) if is_auto else _name("draft", draft), target, weights)
+            fitted_with_draft = _fit_context(runtime, [*members, helper], context)
+            draft_backend = None if helper.shares_weights else runtime.load(helper.checkpoint, helper.weights)
+            members, fitted = [*members, helper], fitted_with_draft
+        except ModelError as cause:
+            if not is_auto:
+                raise
+            draft_note = str(cause)
+    backend = runtime.load(target, weights)
+
+    drafting = members[1] if len(members) > 1 else None
     info = EngineInfo(
         model=target.name,
         weights=weights,
         backend="native",
         kernel_path=runtime.kernel_path,
         threads=threads,
-        context=context,
+        context=fitted,
         has_chat_template=target.chat_template is not None,
-        draft=helper.name if helper else None,
-        draft_weights=draft_weights if helper else None,
-        draft_note=None,
+        draft=drafting.checkpoint.name if drafting else None,
+        draft_weights=drafting.weights if drafting else None,
+        draft_note=draft_note,
     )
-    draft_caches = Caches(backends[-1]) if helper else None
-    return Models(target, Caches(backends[0]), draft_caches, helper.config.context if helper else 0, info)
+    if draft_note:
+        _log.warning("Drafting by lookup alone. %s", draft_note)
+    _log.info("Loaded %s", info)
+    if drafting is None:
+        return Models(target, Caches(backend), None, 0, info)
+    return Models(target, Caches(backend), Caches(draft_backend or backend), drafting.checkpoint.config.context, info)
 
 
 def _name(argument: str, value: object) -> str:
@@ -79,31 +105,37 @@ def _check_defaults(checkpoint: Checkpoint) -> None:
         raise ModelError(f"Correct the generation_config.json of {checkpoint.name}: {cause}") from None
 
 
-def _open_draft(name: str, target: Checkpoint) -> Checkpoint:
+def _open_draft(name: str, target: Checkpoint, target_weights: str) -> _Member:
     draft = open_checkpoint(name)
+    if draft.source.folder.samefile(target.source.folder):
+        return _Member(draft, target_weights, shares_weights=True)
     if difference := first_difference(target.tokenizer, draft.tokenizer):
         raise ModelError(
             f"{name} cannot draft for {target.name}, because its tokenizer differs: {difference}. "
             "Use a smaller model of the same family, or no draft."
         )
-    return draft
+    return _Member(draft, _DRAFT_WEIGHTS, shares_weights=False)
 
 
-def _fit_context(
-    runtime: NativeRuntime, loads: list[tuple[Checkpoint, str]], cached: list[Checkpoint], context: int | None
-) -> int:
-    """The context asked for, or else the model's own as far as memory allows."""
-    target, weights = loads[0]
-    fixed = _WORKING_BYTES + sum(runtime.weight_bytes(model.config, packed_as) for model, packed_as in loads)
-    per_token = sum(runtime.cache_bytes_per_token(model.config) for model in cached)
+def _fit_context(runtime: NativeRuntime, members: list[_Member], context: int | None) -> int:
+    """The context asked for, or else the target's own as far as memory allows."""
+    target, weights, _ = members[0]
+    packed = (runtime.weight_bytes(model.config, packed_as) for model, packed_as, shared in members if not shared)
+    fixed = _WORKING_BYTES + sum(packed)
+    per_token = sum(runtime.cache_bytes_per_token(member.checkpoint.config) for member in members)
     available = machine.available_memory()
     room = (available - fixed) // per_token
     wanted = context or min(_SMALLEST_CONTEXT, target.config.context)
-    if room < wanted:
-        remedies = ["a smaller model"] + ["no draft"] * (len(loads) > 1) + ["weights q4_0"] * (weights != "q4_0")
-        remedies += [f"a context of at most {room}"] * (room > 1)
-        raise ModelError(
-            f"{target.name} needs {(fixed + wanted * per_token) / 1e9:.1f} GB of memory as {weights} with a "
-            f"context of {wanted}, but {available / 1e9:.1f} GB is available. Use {', or '.join(remedies[::-1])}."
-        )
-    return context or min(room, target.config.context)
+    if room >= wanted:
+        return context or min(room, target.config.context)
+    remedies = {
+        f"a context of at most {room}": room > 1,
+        "no draft": len(members) > 1,
+        "q4_0 weights": weights != "q4_0",
+        "a smaller model": True,
+    }
+    raise ModelError(
+        f"{' with '.join(member.checkpoint.name for member in members)} needs "
+        f"{(fixed + wanted * per_token) / 1e9:.1f} GB of memory as {weights} at a context of {wanted}, but "
+        f"{available / 1e9:.1f} GB is available. Use {', or '.join(filter(remedies.get, remedies))}."
+    )

@@ -50,7 +50,7 @@ def _plan(request: Request) -> _Plan:
         request.draft_seconds += time.perf_counter() - started
         request.target_passes += 1
         request.drafted += len(guesses)
-    elif depth > 1:
+    elif depth > 0:
         request.planner.read_prompt(tokens)
 
     rows, root.row = cache.rows(pending, wants_logits=True), 0
@@ -62,7 +62,7 @@ def _plan(request: Request) -> _Plan:
 
 def _accept(request: Request, root: Guess, logits: Logits) -> list[Guess]:
     """Writes the target's tokens for as long as a checked guess foresaw them. Returns those guesses."""
-    accepted, node = [], root
+    node = root
     while True:
         row = logits[node.row]
         scores = request.penalties.apply(row)
@@ -70,11 +70,10 @@ def _accept(request: Request, root: Guess, logits: Logits) -> list[Guess]:
             raise ModelError("The model's output is not finite. Its weights or its config.json are corrupt.")
         checked = {child.token: child for child in node.checked_children()}
         token = request.rule.choose(scores, len(request.tokens), list(checked), node.draw)
-        request.write(token, row, checked.get(token))
+        request.write(token, row, checked)
         if token not in checked or request.answer.finish_reason:
-            return accepted
+            return node.branch()
         node = checked[token]
-        accepted.append(node)
 
 
 def _commit(request: Request, root: Guess, accepted: list[Guess]) -> None:

@@ -4,15 +4,19 @@ import difflib
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 import numpy as np
 
 from forecheck import checks
+from forecheck.drafting.sources import Drafter
 from forecheck.errors import OptionError
 from forecheck.sampling.settings import Sampling, check_sampling
+from forecheck.text.prompts import require_unicode
 
 MAX_SPECULATION = 64
+
+Accept = Literal["match", "rejection", "threshold"]
 
 
 class Options(TypedDict, total=False):
@@ -32,7 +36,10 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
     speculation: Literal["auto", "off"] | int | None
-    accept: Literal["match"] | None
+    accept: Accept | None
+    threshold: float | None
+    prediction: str | None
+    drafter: Drafter | None
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,10 @@ class Settings:
     seed: int
     logprobs: int | None
     chain_length: int | None  # None leaves it to the planner
+    accept: Accept
+    threshold: float | None
+    prediction: str
+    drafter: Drafter | None
 
 
 def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Settings:
@@ -57,7 +68,11 @@ def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
 
     if not isinstance(given.get("ignore_eos", False), bool | np.bool_):
         raise checks.refusal("ignore_eos", "True or False", given["ignore_eos"])
-    checks.choice("accept", given.get("accept", "match"), ["match"])
+    if not isinstance(prediction := given.get("prediction", ""), str):
+        raise checks.refusal("prediction", "a string", prediction)
+    if "drafter" in given and not isinstance(given["drafter"], Drafter):
+        raise checks.refusal("drafter", "an object with a method propose(tokens, limit)", given["drafter"])
+    accept: Accept = checks.choice("accept", given.get("accept", "match"), get_args(Accept))
     seed = optional_integer("seed")
     return Settings(
         max_tokens=optional_integer("max_tokens", 1),
@@ -67,6 +82,10 @@ def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         seed=secrets.randbits(64) if seed is None else seed,
         logprobs=optional_integer("logprobs", 0, vocab_size),
         chain_length=_check_speculation(given.get("speculation", "auto")),
+        accept=accept,
+        threshold=_check_threshold(given.get("threshold"), accept),
+        prediction=require_unicode(prediction, "The prediction"),
+        drafter=given.get("drafter"),
     )
 
 
@@ -83,3 +102,11 @@ def _check_speculation(given: object) -> int | None:
     if checks.is_integer(given) and 0 <= given <= MAX_SPECULATION:
         return int(given)
     raise checks.refusal("speculation", f"'auto', 'off' or a length from 1 to {MAX_SPECULATION}", given)
+
+
+def _check_threshold(given: object, accept: Accept) -> float | None:
+    if accept == "threshold":
+        return checks.number("With accept='threshold', threshold", given, 0, 1, above_low=True)
+    if given is not None:
+        raise OptionError("threshold belongs to the lossy rule. Add accept='threshold', or leave it out.")
+    return None

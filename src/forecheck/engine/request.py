@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from forecheck.backends.cached_text import CachedText
@@ -12,7 +13,7 @@ from forecheck.engine.answer import Answer
 from forecheck.engine.results import Chunk, Stats
 from forecheck.sampling.logprobs import token_logprob
 from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.rules import Match
+from forecheck.sampling.rules import Rule, Threshold
 
 
 @dataclass(eq=False)
@@ -21,12 +22,12 @@ class Request:
     cache: CachedText  # the target's
     planner: Planner
     penalties: Penalties
-    rule: Match
+    rule: Rule
     answer: Answer
     logprobs: int | None
+    cached_tokens: int
     chunks: deque[Chunk] = field(default_factory=deque)  # written, and not yet read
 
-    cached_tokens: int = 0
     target_passes: int = 0
     drafted: int = 0
     accepted: int = 0
@@ -34,8 +35,10 @@ class Request:
     started: float = field(default_factory=time.perf_counter)
     first_token_time: float = 0.0
 
-    def write(self, token: int, logits: Logits, guess: Guess | None) -> None:
-        """Adds the token that was chosen from `logits`. `guess` is the checked guess that it bore out."""
+    def write(self, token: int, logits: Logits, checked: Mapping[int, Guess]) -> None:
+        """Adds the token that was chosen from `logits`. `checked` has the guesses at it, likeliest first."""
+        guess, likeliest = checked.get(token), next(iter(checked.values()), None)
+        discarded = likeliest.checked_chain() if likeliest and not guess else []
         now = time.perf_counter()
         if not self.answer.length:
             self.first_token_time = now
@@ -48,6 +51,7 @@ class Request:
                 text=text,
                 token_id=token,
                 origin=guess.origin if guess else "target",
+                discarded=tuple(wrong.token for wrong in discarded),
                 logprob=None if self.logprobs is None else token_logprob(logits, token, self.logprobs),
                 finish_reason=self.answer.finish_reason,
                 stats=self._stats(now) if self.answer.finish_reason else None,
@@ -65,4 +69,5 @@ class Request:
             prefill_seconds=self.first_token_time - self.started,
             decode_seconds=now - self.first_token_time,
             draft_seconds=self.draft_seconds,
+            lossy=isinstance(self.rule, Threshold),
         )

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 from forecheck.drafting.tree import Origin
+from forecheck.errors import ForecheckError
 from forecheck.sampling.logprobs import TokenLogprob
 
 FinishReason = Literal["stop", "length"]
@@ -21,6 +22,7 @@ class Stats:
     prefill_seconds: float  # up to the first token, the draft's prefill included
     decode_seconds: float  # from the first token to the last, drafting included
     draft_seconds: float  # the part of decode_seconds that went on drafting
+    lossy: bool  # whether the accept rule may have changed the text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +31,8 @@ class Chunk:
 
     text: str
     token_id: int
-    origin: Origin
+    origin: Origin  # who guessed it, or "target" if nobody did
+    discarded: tuple[int, ...]  # the likeliest run of wrong guesses that was checked in its place
     logprob: TokenLogprob | None
     finish_reason: FinishReason | None  # on the last chunk only
     stats: Stats | None  # on the last chunk only
@@ -42,6 +45,21 @@ class Result:
     finish_reason: FinishReason
     logprobs: list[TokenLogprob] | None
     stats: Stats
+
+    @classmethod
+    def from_chunks(cls, stream: Iterable[Chunk]) -> Self:
+        """Joins a whole stream."""
+        chunks = list(stream)
+        last = chunks[-1] if chunks else None
+        if not (last and last.finish_reason and last.stats):
+            raise ForecheckError("These chunks stop short of the end of their stream.")
+        return cls(
+            text="".join(chunk.text for chunk in chunks),
+            token_ids=[chunk.token_id for chunk in chunks],
+            finish_reason=last.finish_reason,
+            logprobs=[chunk.logprob for chunk in chunks if chunk.logprob] or None,
+            stats=last.stats,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,16 +76,3 @@ class EngineInfo:
     draft: str | None
     draft_weights: str | None
     draft_note: str | None  # why `draft="auto"` found no model
-
-
-def join_chunks(stream: Iterable[Chunk]) -> Result:
-    chunks = list(stream)
-    last = chunks[-1]
-    assert last.finish_reason and last.stats
-    return Result(
-        text="".join(chunk.text for chunk in chunks),
-        token_ids=[chunk.token_id for chunk in chunks],
-        finish_reason=last.finish_reason,
-        logprobs=[chunk.logprob for chunk in chunks if chunk.logprob] or None,
-        stats=last.stats,
-    )

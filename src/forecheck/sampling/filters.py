@@ -25,6 +25,16 @@ class Candidates(NamedTuple):
         weights /= weights.sum()
         return weights
 
+    def probabilities_of(self, ids: NDArray[np.intp]) -> NDArray[np.float64]:
+        """Zero for an id that is no candidate."""
+        return values_at(self.ids, self.probabilities(), ids)
+
+
+def values_at(ids: NDArray[np.intp], values: NDArray[np.float64], wanted: NDArray[np.intp]) -> NDArray[np.float64]:
+    """Reads a sparse vector, given as ascending `ids` and their `values`."""
+    places = np.minimum(ids.searchsorted(wanted), ids.size - 1)
+    return np.where(ids[places] == wanted, values[places], 0.0)
+
 
 def within(scores: NDArray[np.float32], temperature: float, reach: float) -> Candidates:
     """The tokens whose score, over a positive temperature, is at most `reach` below the best."""

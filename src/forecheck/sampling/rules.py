@@ -5,7 +5,7 @@ the same under every rule, and for any tree of guesses.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +14,11 @@ from forecheck.sampling.filters import Candidates, filtered, within
 from forecheck.sampling.noise import gumbel
 from forecheck.sampling.settings import Sampling
 
-Scores = NDArray[np.float32]
+Scores = NDArray[np.float32]  # [vocabulary]
 
 # A draft ignores tokens this far below its best: they are hardly ever right, and there are many.
-_DRAFT_REACH = 9.0
+_GREEDY_REACH = 8.0
+_SAMPLED_REACH = 12.0
 
 
 class Draw(NamedTuple):
@@ -35,6 +36,14 @@ class Proposal(NamedTuple):
     draw: Draw | None = None
 
 
+class Rule(Protocol):
+    def choose(self, scores: Scores, position: int, guesses: Sequence[int], draw: Draw | None) -> int:
+        """The token at `position`, given the target's scores and the guesses checked there, best first."""
+
+    def propose(self, scores: Scores, position: int) -> Proposal:
+        """What to guess at `position`, given a draft model's scores."""
+
+
 class Match:
     """The target's pick is the best of its filtered scores plus keyed noise, whatever was guessed."""
 
@@ -43,19 +52,70 @@ class Match:
         self._seed = seed
 
     def choose(self, scores: Scores, position: int, guesses: Sequence[int], draw: Draw | None) -> int:
-        """The token at `position`, given the target's scores [vocabulary] and the guesses checked there."""
         ids, tempered = filtered(scores, self._sampling)
         return int(ids[0] if ids.size == 1 else ids[np.argmax(tempered + gumbel(self._seed, position, ids))])
 
     def propose(self, scores: Scores, position: int) -> Proposal:
-        """A draft model's view of `position`, given its scores [vocabulary]."""
         temperature = self._sampling.temperature
         if temperature == 0:
-            candidates = within(scores, 1, _DRAFT_REACH)
+            candidates = within(scores, 1, _GREEDY_REACH)
         else:
             # The target will add the same noise. What is left in doubt is the draft's own error,
             # which has the scale of the logits, as it does for a greedy guess.
-            ids, tempered = filtered(scores, self._sampling, _DRAFT_REACH + 3)
+            ids, tempered = filtered(scores, self._sampling, _SAMPLED_REACH)
             noisy = tempered + gumbel(self._seed, position, ids)
             candidates = Candidates(ids, (noisy - noisy.max()) * temperature)
         return Proposal(candidates.ids, candidates.probabilities())
+
+
+class Rejection:
+    """Speculative sampling (Leviathan et al., arXiv 2211.17192, section 2.3).
+
+    It is exact so long as every draw is judged whenever its parent is accepted, so a planner must
+    check each guess that has a draw. A copied guess needs no case of its own: as a point mass, it
+    stands exactly when a sample of what remains lands on it.
+    """
+
+    def __init__(self, sampling: Sampling, seed: int) -> None:
+        self._sampling = sampling
+        # Not keyed by position: a discarded draw steers later plans, and so must not come up again.
+        self._random = np.random.default_rng([abs(seed), seed < 0])
+
+    def choose(self, scores: Scores, position: int, guesses: Sequence[int], draw: Draw | None) -> int:
+        candidates = filtered(scores, self._sampling)
+        ids, target = candidates.ids, candidates.probabilities()
+        if draw is None:
+            return self._sample(ids, target)
+        draft, drawn = draw.distribution.probabilities_of(ids), ids == draw.token
+        if self._random.random() * draft[drawn].sum() < target[drawn].sum():
+            return draw.token
+        residual = np.maximum(target - draft, 0)
+        # Nothing is left only if the two differ by rounding alone.
+        return self._sample(ids, residual if residual.any() else target)
+
+    def propose(self, scores: Scores, position: int) -> Proposal:
+        candidates = filtered(scores, self._sampling, _SAMPLED_REACH)
+        probabilities = candidates.probabilities()
+        return Proposal(candidates.ids, probabilities, Draw(self._sample(candidates.ids, probabilities), candidates))
+
+    def _sample(self, ids: NDArray[np.intp], weights: NDArray[np.float64]) -> int:
+        totals = np.cumsum(weights)
+        return int(ids[(totals / totals[-1]).searchsorted(self._random.random(), side="right")])
+
+
+class Threshold(Match):
+    """Lossy: a guess also stands if the target finds it at least `threshold` times as likely as its best."""
+
+    def __init__(self, sampling: Sampling, seed: int, threshold: float) -> None:
+        super().__init__(sampling, seed)
+        self._threshold = threshold
+
+    def choose(self, scores: Scores, position: int, guesses: Sequence[int], draw: Draw | None) -> int:
+        pick = super().choose(scores, position, guesses, draw)
+        if not guesses or pick in guesses:
+            return pick
+        # Greedy decoding has no distribution of its own, so it is judged by the model's.
+        floor = np.log(self._threshold)
+        ids, tempered = filtered(scores, self._sampling) if self._sampling.temperature else within(scores, 1, -floor)
+        close = ids[tempered >= floor]
+        return next((guess for guess in guesses if guess in close), pick)

@@ -50,7 +50,7 @@ class LiteralSpecials:
         return self._spelling.sub(lambda found: f"{prefix}{self._ids[found[0]]:08d}", text)
 
     @cached_property
-    def _alias_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _alias_tokenizer(self) -> tuple[Tokenizer, dict[int | None, int]]:
         tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
         tokenizer.encode_special_tokens = True
         aliases = {

@@ -62,7 +62,6 @@ class NativeRuntime:
             weights.fill(self.threads)
         except MemoryError:
             raise ModelError(
-                f"{checkpoint.name} does not fit in memory as {weights_format}. "
-                "Use smaller weights or a smaller model."
+                f"{checkpoint.name} does not fit in memory as {weights_format}. Use smaller weights or a smaller model."
             ) from None
         return NativeBackend(_core.Program(graph, logits, self._pool), checkpoint.config.vocab_size)

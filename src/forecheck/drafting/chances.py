@@ -1,0 +1,85 @@
+"""How likely a guess is to be right, calibrated on the request in hand."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from forecheck.drafting.tree import Guess
+
+# Guesses that share a calibration: their origin, whether a long match backs them, and the draft
+# model's view ("unseen", "favourite" or "other").
+_Kind = tuple[str, bool, str]
+
+_LONG_MATCH = 4
+_CEILING = 0.995
+
+
+@dataclass(slots=True)
+class _Correction:
+    """What this request has taught us to add to the log-odds of one kind of guess."""
+
+    shift: float = 0.0
+    variance: float = 0.25
+
+    def update(self, chance: float, was_right: bool) -> None:
+        # One step of a Kalman filter. The variance grows again, since a text's character changes.
+        self.variance = 1 / (1 / self.variance + chance * (1 - chance))
+        self.shift += self.variance * (was_right - chance)
+        self.variance = min(self.variance + 0.01, 1.0)
+
+
+class Chances:
+    def __init__(self) -> None:
+        self._corrections: defaultdict[_Kind, _Correction] = defaultdict(_Correction)
+        self.hit_rate = 0.7  # of the draft model's first choice
+        self._hit_weight = 8.0
+        self._misses = 0  # in a row
+
+    def rate_children(self, parent: Guess) -> None:
+        """Sets the children's chances. At most one of them is right, so together they stay below 1."""
+        children = parent.children.values()
+        chances = [self._chance(child) for child in children]
+        scale = _CEILING / max(sum(chances), _CEILING)
+        for child, chance in zip(children, chances, strict=True):
+            child.chance = chance * scale
+
+    def learn(self, parent: Guess, token: int) -> None:
+        """`token` followed `parent`. That settles every child, the unchecked ones too."""
+        for child in parent.children.values():
+            self._corrections[_kind(child)].update(self._chance(child), child.token == token)
+        if parent.favourite is not None:
+            self.learn_hit(parent.favourite == token)
+
+    def learn_hit(self, was_right: bool) -> None:
+        # A long memory is steadier, but a run of misses means that the text has changed.
+        self._hit_weight = min(self._hit_weight + 1, 24 if self._misses < 4 else 5)
+        self._misses = 0 if was_right else self._misses + 1
+        self.hit_rate += (was_right - self.hit_rate) / self._hit_weight
+
+    def _chance(self, guess: Guess) -> float:
+        log_odds = _prior_log_odds(guess) + self._corrections[_kind(guess)].shift
+        return 0.5 + 0.5 * math.tanh(log_odds / 2)
+
+
+def _kind(guess: Guess) -> _Kind:
+    view = "unseen" if guess.confidence is None else "favourite" if guess.token == guess.parent.favourite else "other"
+    return guess.origin, (guess.match or 0) >= _LONG_MATCH, view
+
+
+def _prior_log_odds(guess: Guess) -> float:
+    """They need only be a fair start. Those of lookup and the model are rounded logistic fits to SmolLM2."""
+    if guess.origin == "drafter":
+        return 1.0
+    # Someone vouched for a prediction, which is worth a token of match.
+    log_match = math.log(min((guess.match or 0) + (guess.origin != "lookup"), 32))
+    copying = -1.6 + 1.6 * log_match
+    if guess.confidence is None:
+        return copying
+    confidence = min(max(guess.confidence, 1e-3), 1 - 1e-3)
+    belief = math.log(confidence / (1 - confidence))
+    if guess.origin == "prediction":
+        return copying + 1 + 0.5 * belief
+    if guess.parent.draw and guess.parent.draw.token == guess.token:
+        return 1.2 + 0.4 * belief
+    # The model has read all that lookup has, so a match adds little to its view.
+    return 0.2 + belief + 0.2 * log_match

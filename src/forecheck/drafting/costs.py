@@ -1,0 +1,76 @@
+"""What a pass costs on this machine, learnt from the passes that run anyway."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forecheck.backends.protocol import Backend, Logits, Row
+
+MAX_ROWS = 48
+
+# Every curve is a roofline: flat while memory is the limit, and proportional to the rows past a
+# knee, with a softer or sharper bend between. These are the candidates.
+_KNEES, _BENDS = (grid.ravel() for grid in np.meshgrid(np.geomspace(0.5, 128, 33), [1, 1.5, 2, 3, 5]))
+_PRIOR_MISFIT = 0.5 * np.log(_KNEES / 8) ** 2
+_NOISE = 0.1  # of one timing, relative
+_MEMORY = 0.99
+
+
+def _log_shapes(rows: float | NDArray[np.int64]) -> NDArray[np.float64]:
+    shapes: NDArray[np.float64] = np.log1p((rows / _KNEES) ** _BENDS) / _BENDS
+    return shapes
+
+
+_LOG_SHAPES = _log_shapes(np.arange(MAX_ROWS + 1)[:, None])  # [rows, candidates]
+_SHAPES = np.exp(_LOG_SHAPES)
+
+
+class CostCurve:
+    """Each candidate shape follows the machine's changing speed with a level of its own, and is
+    trusted by how well it foresaw the timings. So a few sizes of pass tell the cost of all: the
+    prefill gives the slope, and the first small pass the floor."""
+
+    def __init__(self) -> None:
+        self._levels: NDArray[np.float64] | None = None  # [candidates], log seconds
+        self._misfit = np.zeros(_KNEES.size)
+
+    def observe(self, rows: int, seconds: float) -> None:
+        levels = math.log(max(seconds, 1e-9)) - (_LOG_SHAPES[rows] if rows <= MAX_ROWS else _log_shapes(rows))
+        if self._levels is None:
+            self._levels = levels
+            return
+        surprise = levels - self._levels
+        # Heavy tails, so that one interrupted pass overturns nothing.
+        self._misfit = _MEMORY * self._misfit + 2 * np.log1p((surprise / _NOISE) ** 2 / 3)
+        # An interruption only ever makes a pass slower, so good news is believed sooner.
+        self._levels += 0.3 * np.minimum(surprise, 0.5)
+
+    def seconds(self) -> list[float]:
+        """The expected time of a pass of 0 to MAX_ROWS rows. It rises, and never more slowly."""
+        if self._levels is None:
+            return [0.0] * (MAX_ROWS + 1)
+        misfit = self._misfit + _PRIOR_MISFIT
+        trust = np.exp(misfit.min() - misfit)
+        # Not a matrix product, which would wake BLAS's threads to fight ours for the cores.
+        return (_SHAPES * (np.exp(self._levels) * trust / trust.sum())).sum(axis=1).tolist()  # type: ignore[no-any-return]
+
+
+class TimedBackend:
+    """A backend whose passes feed a cost curve."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.vocab_size = backend.vocab_size
+        self.costs = CostCurve()
+
+    def run(self, rows: Sequence[Row]) -> Logits:
+        started = time.perf_counter()
+        logits = self._backend.run(rows)
+        self.costs.observe(len(rows), time.perf_counter() - started)
+        return logits
+
+    def keep(self, sequence: int, length: int, branch: Sequence[int] = ()) -> None:
+        self._backend.keep(sequence, length, branch)

@@ -1,0 +1,71 @@
+"""Drafting from text that the answer is expected to resemble."""
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from forecheck.drafting.sources import Continuation
+from forecheck.drafting.tree import Origin
+
+_KEY_LENGTHS = (1, 3)
+# How many occurrences of a key are tried, on each side of the last sure place.
+_NEIGHBOURS = 16
+_LONGEST_MATCH = 32
+# A match this long is taken for the right place, and not for a coincidence.
+_SURE_MATCH = 4
+
+
+class Prediction:
+    """Follows the answer through the expected tokens, and finds its place again after an edit.
+
+    Code repeats itself, so the longest match alone would often jump to a lookalike. Nearness to
+    the last sure place counts too, and ahead of it more than behind.
+    """
+
+    origin: Origin = "prediction"
+
+    def __init__(self, expected: Sequence[int], prompt_length: int) -> None:
+        self._expected = expected
+        self._prompt_length = prompt_length
+        self._ends: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for length in _KEY_LENGTHS:
+            for end in range(length, len(expected) + 1):
+                self._ends[tuple(expected[end - length : end])].append(end)
+        self._sure = 0  # a place in the expected tokens
+        self._followed = prompt_length  # how many tokens of the request have been seen
+
+    def continuation(self, tokens: Sequence[int], limit: int) -> Continuation:
+        expected = self._expected
+        for token in tokens[self._followed :]:
+            if self._sure == len(expected) or token != expected[self._sure]:
+                break
+            self._sure += 1
+        self._followed = len(tokens)
+
+        recent = tokens[max(self._prompt_length, len(tokens) - _LONGEST_MATCH) :]
+        matches = {self._sure: self._match(recent, self._sure)}
+        if matches[self._sure] < len(recent):
+            matches |= {place: self._match(recent, place) for place in self._candidates(recent)}
+        place = max(matches, key=lambda place: matches[place] - self._remoteness(place))
+        if matches[place] >= _SURE_MATCH:
+            self._sure = place
+        return Continuation(expected[place : place + limit], matches[place])
+
+    def _candidates(self, recent: Sequence[int]) -> set[int]:
+        places: set[int] = set()
+        for length in _KEY_LENGTHS:
+            ends = self._ends.get(tuple(recent[-length:]), [])
+            middle = bisect.bisect(ends, self._sure)
+            places.update(ends[max(0, middle - _NEIGHBOURS) : middle + _NEIGHBOURS])
+        return places
+
+    def _match(self, recent: Sequence[int], place: int) -> int:
+        """How many of the recent tokens agree with those before `place`."""
+        limit = min(len(recent), place)
+        return next((n for n in range(limit) if recent[-1 - n] != self._expected[place - 1 - n]), limit)
+
+    def _remoteness(self, place: int) -> float:
+        """In tokens of match that it takes to outweigh the distance."""
+        distance = place - self._sure
+        return 0.15 * math.log2(1 + abs(distance)) + (0.5 if distance < 0 else 0)

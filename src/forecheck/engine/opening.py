@@ -1,0 +1,68 @@
+"""Puts a request together from its settings."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from forecheck.drafting.auto import AutoPlanner
+from forecheck.drafting.chain import ChainPlanner
+from forecheck.drafting.lookup import Lookup
+from forecheck.drafting.model import ModelDrafter
+from forecheck.drafting.planner import Planner
+from forecheck.drafting.prediction import Prediction
+from forecheck.drafting.sources import Source, UserSource
+from forecheck.engine.answer import Answer
+from forecheck.engine.loading import Models
+from forecheck.engine.options import Settings
+from forecheck.engine.request import Request
+from forecheck.sampling.penalties import Penalties
+from forecheck.sampling.rules import Match, Rejection, Rule, Threshold
+from forecheck.text.detokenizer import Detokenizer
+from forecheck.text.stops import StopScanner
+
+
+@contextmanager
+def open_request(models: Models, tokens: list[int], settings: Settings) -> Iterator[Request]:
+    """A request that holds its caches until the block ends."""
+    checkpoint, room = models.checkpoint, models.info.context - len(tokens)
+    penalties, rule = Penalties(settings.sampling, tokens, checkpoint.config.vocab_size), _rule(settings)
+    answer = Answer(
+        Detokenizer(checkpoint.tokenizer, tokens),
+        StopScanner(settings.stops),
+        end_tokens=() if settings.ignore_eos else checkpoint.end_tokens,
+        limit=min(room, settings.max_tokens or room),
+    )
+    with ExitStack() as borrowed:
+        cache, model = borrowed.enter_context(models.target.borrow()), None
+        cache.rewind_for(tokens)
+        if models.draft and settings.chain_length != 0 and settings.drafter is None:
+            draft_cache = borrowed.enter_context(models.draft.borrow())
+            model = ModelDrafter(draft_cache, models.draft.backend.costs, models.draft_context, penalties, rule)
+        planner = _planner(models, settings, model, len(tokens))
+        yield Request(tokens, cache, planner, penalties, rule, answer, settings.logprobs, len(cache.tokens))
+
+
+def _rule(settings: Settings) -> Rule:
+    if settings.threshold is not None:
+        return Threshold(settings.sampling, settings.seed, settings.threshold)
+    # At temperature 0 the two exact rules are one.
+    if settings.accept == "rejection" and settings.sampling.temperature > 0:
+        return Rejection(settings.sampling, settings.seed)
+    return Match(settings.sampling, settings.seed)
+
+
+def _planner(models: Models, settings: Settings, model: ModelDrafter | None, prompt_length: int) -> Planner:
+    length, checkpoint = settings.chain_length, models.checkpoint
+    if length == 0:
+        return ChainPlanner(0, None, [])
+    # The first to guess a token gets the credit for it.
+    sources: list[Source] = []
+    if settings.prediction:
+        expected = checkpoint.tokenizer.encode(settings.prediction, add_special_tokens=False).ids
+        sources.append(Prediction([i for i in expected if i < checkpoint.config.vocab_size], prompt_length))
+    if settings.drafter is not None:
+        sources.append(UserSource(settings.drafter, checkpoint.config.vocab_size))
+    elif length is None or model is None:
+        sources.append(Lookup())
+    if length is None:
+        return AutoPlanner(models.target.backend.costs, model, sources)
+    return ChainPlanner(length, model, sources)
