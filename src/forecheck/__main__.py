@@ -1,0 +1,3 @@
+from forecheck.cli.main import main
+
+main()

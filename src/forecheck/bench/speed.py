@@ -1,0 +1,103 @@
+"""Times plain decoding, a fixed chain and the planner, in turn on each prompt."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from forecheck import Engine
+
+OVERALL = "overall"
+# A difference smaller than this is within the noise of a short run.
+_NOISE = 1.05
+
+
+@dataclass(frozen=True)
+class TaskReport:
+    task: str
+    prompts: int
+    plain_speed: float  # tokens per second after the first
+    auto_speed: float
+    auto_speedup: float
+    auto_tokens_per_pass: float
+    first_token_seconds: float  # mean, with speculation
+    # The fixed chain, beside the model of Leviathan et al. (arXiv 2211.17192, theorem 3.8).
+    acceptance_rate: float  # of a guess whose predecessors were accepted
+    draft_cost: float  # of one guess, relative to a plain step
+    predicted_speedup: float
+    chain_speedup: float
+    same_text: bool
+    recommendation: str
+
+
+def expected_tokens(acceptance_rate: float, length: float) -> float:
+    """Tokens per pass, if each guess of a chain stands with the same chance."""
+    return length + 1 if acceptance_rate == 1 else (1 - acceptance_rate ** (length + 1)) / (1 - acceptance_rate)
+
+
+def measure(
+    engine: Engine,
+    prompts: Sequence[tuple[str, list[int]]],
+    chain_length: int,
+    options: dict[str, Any],
+    on_prompt: Callable[[], object] = lambda: None,
+) -> list[TaskReport]:
+    """A report for each task among the (task, tokens) prompts, and then one for them all."""
+    modes: dict[str, Any] = {"plain": "off", "chain": chain_length, "auto": "auto"}
+    engine.generate(prompts[0][1][:1], max_tokens=8, ignore_eos=True)  # wakes the threads and the memory
+    totals: dict[str, dict[str, Counter[str]]] = {}
+    for index, (task, tokens) in enumerate(prompts):
+        # Whoever goes first changes, so that a drift in the machine's speed favours nobody.
+        order = [list(modes)[(index + turn) % len(modes)] for turn in range(len(modes))]
+        runs = {mode: _run(engine, tokens, options | {"speculation": modes[mode]}) for mode in order}
+        for mode, (token_ids, counts) in runs.items():
+            counts["differs"] = token_ids != runs["plain"][0]
+            totals.setdefault(task, {}).setdefault(mode, Counter()).update(counts)
+        on_prompt()
+    overall = {mode: sum((task[mode] for task in totals.values()), Counter[str]()) for mode in modes}
+    named = [*totals.items(), (OVERALL, overall)]
+    return [_report(task, chain_length, **counts) for task, counts in named]
+
+
+def _run(engine: Engine, tokens: list[int], options: dict[str, Any]) -> tuple[list[int], dict[str, Any]]:
+    engine.clear_cache()
+    chunks = list(engine.stream(tokens, **options))
+    stats = chunks[-1].stats
+    assert stats
+    counts = {"prompts": 1, "decoded": len(chunks) - 1, "rejections": sum(bool(c.discarded) for c in chunks)}
+    return [chunk.token_id for chunk in chunks], vars(stats) | counts
+
+
+def _report(task: str, chain_length: int, plain: Counter[str], chain: Counter[str], auto: Counter[str]) -> TaskReport:
+    plain_speed, chain_speed, auto_speed = (
+        _ratio(run["decoded"], run["decode_seconds"]) for run in (plain, chain, auto)
+    )
+    acceptance_rate = _ratio(chain["accepted"], chain["accepted"] + chain["rejections"])
+    draft_cost = _ratio(chain["draft_seconds"], chain["drafted"]) * plain_speed
+    # Lookup does not always have a guess, so the mean length may fall short of the one asked for.
+    length = _ratio(chain["drafted"], chain["target_passes"])
+    return TaskReport(
+        task=task,
+        prompts=plain["prompts"],
+        plain_speed=plain_speed,
+        auto_speed=auto_speed,
+        auto_speedup=_ratio(auto_speed, plain_speed),
+        auto_tokens_per_pass=_ratio(auto["decoded"], auto["target_passes"]),
+        first_token_seconds=auto["prefill_seconds"] / auto["prompts"],
+        acceptance_rate=acceptance_rate,
+        draft_cost=draft_cost,
+        predicted_speedup=expected_tokens(acceptance_rate, length) / (length * draft_cost + 1),
+        chain_speedup=_ratio(chain_speed, plain_speed),
+        same_text=not chain["differs"] and not auto["differs"],
+        recommendation=_recommend({"auto": auto_speed, "off": plain_speed, str(chain_length): chain_speed}),
+    )
+
+
+def _recommend(speeds: dict[str, float]) -> str:
+    """A value for `speculation`: the default, unless another clearly beat it."""
+    best = max(speeds, key=speeds.__getitem__)
+    return best if speeds[best] > _NOISE * speeds["auto"] else "auto"
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0

@@ -1,0 +1,1 @@
+"""The `forecheck` command. It reaches the engine through the public interface alone."""

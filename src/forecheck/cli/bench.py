@@ -1,0 +1,78 @@
+"""`forecheck bench`."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from tqdm import tqdm
+
+from forecheck.bench.plot import check_plot, save_plot
+from forecheck.bench.prompts import read_prompts
+from forecheck.bench.speed import TaskReport, measure
+from forecheck.cli.flags import Json, ModelFlags, Prompts, Raw
+from forecheck.cli.terminal import printable
+
+
+def bench(
+    model: ModelFlags,
+    prompts: Prompts = None,
+    max_tokens: Annotated[int, typer.Option(min=2, help="For each answer.")] = 128,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
+    seed: Annotated[int, typer.Option(help="The same for every run, so that they write the same text.")] = 0,
+    speculation: Annotated[int, typer.Option(min=1, max=64, help="The length of the fixed chain.")] = 4,
+    raw: Raw = False,
+    as_json: Json = False,
+    plot: Annotated[Path | None, typer.Option(help="Draw the speed-ups in this PNG, SVG or PDF file.")] = None,
+) -> None:
+    """Measure the speed with and without speculation, on this machine."""
+    chosen = read_prompts(prompts)
+    if plot:
+        check_plot(plot)
+    engine = model.load()
+    encoded = [(prompt.task, prompt.encode(engine, raw)) for prompt in chosen]
+    options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    with tqdm(total=len(encoded), unit="prompt", leave=False, disable=None) as progress:
+        reports = measure(engine, encoded, speculation, options, progress.update)
+
+    if as_json:
+        *tasks, overall = map(dataclasses.asdict, reports)
+        settings = options | {"speculation": speculation}
+        print(json.dumps({"engine": vars(engine.info), "settings": settings, "tasks": tasks, "overall": overall}))
+    else:
+        _print_table(reports, speculation)
+    if plot:
+        save_plot(reports, speculation, printable(f"{engine.info.model} ({engine.info.weights})"), plot)
+
+
+def _print_table(reports: Sequence[TaskReport], length: int) -> None:
+    columns = {
+        "plain\ntok/s": "{plain_speed:.1f}",
+        "auto\ntok/s": "{auto_speed:.1f}",
+        "auto\ngain": "{auto_speedup:.2f}x",
+        "accept\nrate": "{acceptance_rate:.0%}",
+        "draft\ncost": "{draft_cost:.3f}",
+        "chain\npredicted": "{predicted_speedup:.2f}x",
+        "chain\nmeasured": "{chain_speedup:.2f}x",
+        "use": "{recommendation}",
+    }
+    table = Table("task", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in columns:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for report in reports:
+        table.add_row(Text(printable(report.task)), *(cell.format(**vars(report)) for cell in columns.values()))
+    overall = reports[-1]
+    console = Console(highlight=False, markup=False)
+    console.print(table)
+    console.print(
+        f"\nAccept rate and draft cost are those of a fixed chain of {length}, and give its predicted gain by "
+        f"the formula of Leviathan et al. The first token took {overall.first_token_seconds:.2f} s on average. "
+        + ("Every run wrote the plain text." if overall.same_text else "SOME RUNS DIFFERED: try `forecheck verify`.")
+    )
+    console.print(f"Recommendation: --speculation {overall.recommendation}")

@@ -1,0 +1,60 @@
+"""`forecheck generate`."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from forecheck import OptionError, PromptError, Result
+from forecheck.cli.display import Display
+from forecheck.cli.flags import AnswerFlags, DisplayFlags, Json, ModelFlags, Raw
+from forecheck.files import decode_text, read_text
+
+
+def generate(
+    model: ModelFlags,
+    answer: AnswerFlags,
+    display: DisplayFlags,
+    prompt: Annotated[str | None, typer.Argument(help="Default: --prompt-file, or standard input.")] = None,
+    prompt_file: Annotated[Path | None, typer.Option(help="Read the prompt from this file.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    raw: Raw = False,
+    logprobs: Annotated[int | None, typer.Option(help="With --json: logprobs, and this many best tokens.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write one answer."""
+    text, options = _read_prompt(prompt, prompt_file), answer.options()
+    if not (text if raw else text.strip()):
+        raise PromptError("The prompt is empty. Give it as an argument, with --prompt-file, or on standard input.")
+    if logprobs is not None and not as_json:
+        raise OptionError("Logprobs are only shown in JSON. Add --json.")
+    if raw and system is not None:
+        raise OptionError("--system needs the chat template, so it cannot go with --raw.")
+
+    engine = model.load()
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    # Whether a file ends with a line break is its editor's choice, not part of the message.
+    messages.append({"role": "user", "content": text.rstrip("\n") if prompt is None else text})
+    is_chat = system is not None or (engine.info.has_chat_template and not raw)
+    screen, chunks = Display(engine, display, writes_answer=not as_json), []
+    for chunk in engine.stream(messages if is_chat else text, logprobs=logprobs, **options):
+        screen.show(chunk)
+        chunks.append(chunk)
+    if as_json:
+        fields = dataclasses.asdict(Result.from_chunks(chunks))
+        print(json.dumps({name: value for name, value in fields.items() if value is not None}))
+
+
+def _read_prompt(prompt: str | None, file: Path | None) -> str:
+    if prompt is not None and file is not None:
+        raise OptionError("Give the prompt as an argument or with --prompt-file, not both.")
+    if prompt is not None:
+        return prompt
+    if file is not None:
+        return read_text(file)
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    return decode_text(sys.stdin.buffer.read(), "Standard input")
