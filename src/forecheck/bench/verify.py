@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from forecheck import Engine, Result, TokenLogprob
+from forecheck import Chunk, Engine, PromptError, Result, TokenLogprob
+from forecheck.bench.fit import Pick, fit_p_value
 
-# Each statistical test wrongly fails about this often.
+# A test of the distribution wrongly fails about this often.
 SIGNIFICANCE = 1e-4
 _TEMPERATURE = 0.8
 # With this filter alone, the reported top logprobs give the exact distribution of each pick.
@@ -54,8 +55,10 @@ def verify(
     yield _check_equality("greedy equality", engine, prompts, common | {"temperature": 0})
     if rules[0]["accept"] != "rejection":  # It promises a distribution, and no particular text.
         yield _check_equality("seeded equality", engine, prompts, common | {"temperature": _TEMPERATURE, "seed": seed})
+    info = engine.info
+    draft = Engine(info.draft, None, weights=info.draft_weights, threads=info.threads) if info.draft else None
     for options in rules:
-        yield _check_distribution(engine, prompts, max_tokens, samples, seed, options)
+        yield _check_distribution(engine, draft, prompts, samples, options | {"max_tokens": max_tokens, "seed": seed})
 
 
 def _check_equality(name: str, engine: Engine, prompts: Sequence[list[int]], options: dict[str, Any]) -> Check:
@@ -79,47 +82,51 @@ def _check_equality(name: str, engine: Engine, prompts: Sequence[list[int]], opt
 
 
 def _check_distribution(
-    engine: Engine, prompts: Sequence[list[int]], max_tokens: int, samples: int, seed: int, rule: dict[str, Any]
+    engine: Engine, draft: Engine | None, prompts: Sequence[list[int]], samples: int, options: dict[str, Any]
 ) -> Check:
+    name = f"distribution under {options['accept']}"
     runs: list[Result] = []
-    picks: list[TokenLogprob] = []
-    options = rule | _ONLY_TOP_K
+    picks: list[Pick] = []
     while len(picks) < samples:
-        prompt, speculation = prompts[len(runs) // 2 % len(prompts)], (4, "auto")[len(runs) % 2]
-        options |= {"seed": seed + len(runs), "speculation": speculation}
-        runs.append(engine.generate(prompt, max_tokens=max_tokens, ignore_eos=True, **options))
-        picks += runs[-1].logprobs or []
-    p_value = fit_p_value(picks, _TEMPERATURE, _TOP_K, seed)
-    verdict = "fit" if p_value >= SIGNIFICANCE else "do not fit"
-    finding = f"{verdict} the target's probabilities (p = {p_value:.2g})"
-    return _conclude(f"distribution under {rule['accept']}", p_value >= SIGNIFICANCE, finding, runs)
+        text, is_chain = list(prompts[len(runs) // 2 % len(prompts)]), len(runs) % 2 == 0
+        changes = _ONLY_TOP_K | {"seed": options["seed"] + len(runs), "speculation": 4 if is_chain else "auto"}
+        chunks = list(engine.stream(text, ignore_eos=True, **options | changes))
+        runs.append(Result.from_chunks(chunks))
+        for chunk in chunks:
+            target = _distribution(chunk)
+            if chunk.token_id not in target:
+                return Check(name, False, f"{_describe(engine, chunk.logprob)} is outside the top {_TOP_K}")
+            guessed = _guessed_distribution(draft, text, chunk, is_chain)
+            favoured = [guessed.get(token, 0) > probability for token, probability in target.items()]
+            picks.append(Pick(np.array(list(target.values())), np.array(favoured), list(target).index(chunk.token_id)))
+            text.append(chunk.token_id)
+    p_value = fit_p_value(picks, options["seed"])
+    passed = p_value >= SIGNIFICANCE
+    finding = f"{'fit' if passed else 'do not fit'} the target's probabilities (p = {p_value:.2g})"
+    return _conclude(name, passed, finding, runs)
 
 
-def fit_p_value(picks: Sequence[TokenLogprob], temperature: float, top_k: int, seed: int) -> float:
-    """How plausible it is that each pick was drawn from its own top-k distribution.
+def _distribution(chunk: Chunk) -> dict[int, float]:
+    """What the chunk's token should have been drawn from, worked out from its logprobs."""
+    assert chunk.logprob
+    top = chunk.logprob.top
+    last = top[:_TOP_K][-1][1]
+    weights = {
+        token: math.exp(max(logprob - top[0][1], -500) / _TEMPERATURE) for token, logprob in top if logprob >= last
+    }
+    total = sum(weights.values())
+    return {token: weight / total for token, weight in weights.items()}
 
-    Every position has a different distribution, so two tests pool them. A pick's rank, with ties
-    broken at random, is uniform (Kolmogorov-Smirnov). And the picks are, in sum, as surprising as
-    expected (a z-test), which is the keener test of a rule that favours likely tokens.
-    """
-    random, ranks, excess, variance = np.random.default_rng(abs(seed)), [], 0.0, 0.0
-    for pick in picks:
-        ids, logprobs = map(np.array, zip(*pick.top, strict=True))
-        scores = logprobs[logprobs >= logprobs[:top_k][-1]] / temperature
-        scores -= np.logaddexp.reduce(scores)
-        if pick.token_id not in ids[: scores.size]:
-            return 0.0
-        probabilities, index = np.exp(scores), ids.tolist().index(pick.token_id)
-        ranks.append(probabilities[:index].sum() + random.random() * probabilities[index])
-        deviations = scores - (probabilities * scores).sum()
-        excess += deviations[index]
-        variance += (probabilities * deviations**2).sum()
-    count = len(ranks)
-    distance = np.abs(np.sort(ranks) - (np.arange(count) + 0.5) / count).max() + 0.5 / count
-    rank_p = 2 * math.exp(-2 * count * distance**2)
-    # The 1 keeps a single rare pick in otherwise certain text from looking like proof.
-    surprise_p = math.erfc(abs(excess) / math.sqrt(2 * (variance + 1)))
-    return min(1.0, 2 * min(rank_p, surprise_p))
+
+def _guessed_distribution(draft: Engine | None, text: list[int], chunk: Chunk, is_chain: bool) -> dict[int, float]:
+    """What the drafter expected after `text`, where that is known whichever token was written."""
+    if draft:
+        try:
+            return _distribution(next(draft.stream(text, max_tokens=1, speculation="off", **_ONLY_TOP_K)))
+        except PromptError:  # The draft's context or vocabulary is smaller than the target's.
+            return {}
+    guesses = chunk.discarded[:1] if chunk.origin == "target" else (chunk.token_id,)
+    return dict.fromkeys(guesses, 1.0) if is_chain else {}
 
 
 def _conclude(name: str, passed: bool, finding: str, runs: Sequence[Result]) -> Check:

@@ -38,16 +38,14 @@ class Tensor:
                     raise damaged(self.path, f"it ends inside {self.name}")
                 yield first, chunk
 
-    def vector(self) -> NDArray[np.float32]:
+    def vector(self) -> list[float]:
         ((_, stored),) = self.chunks()
-        values: NDArray[np.float32]
         if self.format == "bf16":
-            values = (stored[0].view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-        else:
-            values = stored[0].view(np.float16 if self.format == "f16" else np.float32).astype(np.float32)
+            stored = (stored.view(np.uint16).astype(np.uint32) << 16).view(np.uint8)
+        values = stored.view(np.float16 if self.format == "f16" else np.float32).ravel()
         if not np.isfinite(values).all():
             raise damaged(self.path, f"{self.name} holds NaN or infinity")
-        return values
+        return list(map(float, values.tolist()))
 
 
 class Tensors:

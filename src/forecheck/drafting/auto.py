@@ -85,7 +85,8 @@ class AutoPlanner:
             tip.match = max(match, tip.match or 0)
             self._chances.rate_children(parent)
             tip.reach = parent.reach * tip.chance
-            if tip.reach < _LOWEST_PRICE:
+            # A prediction is laid out whole, so that it is credited with whatever others guess too.
+            if tip.reach < _LOWEST_PRICE and source.origin != "prediction":
                 break
         _update_reaches(tree)
 
@@ -114,7 +115,7 @@ class AutoPlanner:
                 if proposal:
                     self._graft(place, proposal, tree)
                 else:
-                    self._chances.learn_hit(False)
+                    self._chances.learn_model(False, False)
             _update_reaches(tree)
 
     def _promising_places(self, model: ModelDrafter, tree: list[Guess], depth: int) -> tuple[list[Guess], list[float]]:
@@ -124,15 +125,14 @@ class AutoPlanner:
             for guess in tree
             if guess.depth < depth and not model.has_read(guess)
         }
-        hit_rate, reaches = self._chances.hit_rate, sorted((guess.reach for guess in tree[1:]), reverse=True)
+        shares = (min(_OPTIMISM * self._chances.first_hits, 0.9), 0.8 * self._chances.other_hits)
+        reaches = sorted((guess.reach for guess in tree[1:]), reverse=True)
         price = self._prices[min(self._affordable(reaches), len(self._prices) - 1)]
         best = sorted(unexplained, key=unexplained.__getitem__, reverse=True)[:_PLACES]
-        best = best[:1] + [guess for guess in best[1:] if unexplained[guess] * hit_rate > price]
+        best = best[:1] + [guess for guess in best[1:] if unexplained[guess] * max(shares) > price]
         # The model can read a guess only after its ancestors.
         needed = {step for guess in best for step in (*guess.path, guess)}
         places = [guess for guess in unexplained if guess in needed]
-        # For the first choice, and for the second, which catches some of its misses.
-        shares = (min(_OPTIMISM * hit_rate, 0.9), 0.65 * hit_rate * (1 - hit_rate))
         return places, [unexplained[guess] * share for guess in places for share in shares]
 
     def _graft(self, place: Guess, proposal: Proposal, tree: list[Guess]) -> None:

@@ -27,15 +27,19 @@ class ChainPlanner:
 
     def plan(self, tokens: Sequence[int], root: Guess, depth: int) -> list[Guess]:
         length = min(self._length, depth)
-        offers = [(source.continuation(tokens, length), source.origin) for source in self._sources]
-        for offer, origin in sorted(offers, key=lambda offer: -offer[0].match):
-            tip = root
-            if self._model is None or offer.match >= _TRUSTED_MATCH:
+        offers = {source.origin: source.continuation(tokens, length) for source in self._sources}
+        tip = root
+        for origin, offer in sorted(offers.items(), key=lambda item: -item[1].match):
+            if tip is root and (self._model is None or offer.match >= _TRUSTED_MATCH):
                 for token in offer.tokens:
                     tip = tip.child(token, origin)
-            if tip is not root:
-                return tip.branch()
-        return self._model_chain(self._model, tokens, root, length) if self._model else []
+        chain = self._model_chain(self._model, tokens, root, length) if self._model and tip is root else tip.branch()
+        # A prediction is credited with whatever others guessed too.
+        for guess, token in zip(chain, offers["prediction"].tokens if "prediction" in offers else (), strict=False):
+            if guess.token != token:
+                break
+            guess.origin = "prediction"
+        return chain
 
     def learn(self, root: Guess, accepted: Sequence[Guess], last_token: int) -> None:
         if self._model:

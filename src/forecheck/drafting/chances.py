@@ -20,19 +20,23 @@ class _Correction:
 
     shift: float = 0.0
     variance: float = 0.25
+    drift: float = 0.0  # the recent errors' mean
 
     def update(self, chance: float, was_right: bool) -> None:
-        # One step of a Kalman filter. The variance grows again, since a text's character changes.
+        """One step of a Kalman filter. Errors that all lean one way mean that the text has changed."""
+        error = was_right - chance
+        self.drift += 0.3 * (error - self.drift)
         self.variance = 1 / (1 / self.variance + chance * (1 - chance))
-        self.shift += self.variance * (was_right - chance)
-        self.variance = min(self.variance + 0.01, 1.0)
+        self.variance = min(self.variance + 0.005 + 4 * self.drift**4, 2.0)
+        self.shift += self.variance * error
 
 
 class Chances:
     def __init__(self) -> None:
         self._corrections: defaultdict[_Kind, _Correction] = defaultdict(_Correction)
-        self.hit_rate = 0.7  # of the draft model's first choice
-        self._hit_weight = 8.0
+        # How often the draft model's first choice is right, and how often another that it offered.
+        self.first_hits, self.other_hits = 0.7, 0.15
+        self._memory = 8.0
         self._misses = 0  # in a row
 
     def rate_children(self, parent: Guess) -> None:
@@ -48,13 +52,15 @@ class Chances:
         for child in parent.children.values():
             self._corrections[_kind(child)].update(self._chance(child), child.token == token)
         if parent.favourite is not None:
-            self.learn_hit(parent.favourite == token)
+            is_offered = token in parent.children and parent.children[token].origin == "model"
+            self.learn_model(parent.favourite == token, is_offered and parent.favourite != token)
 
-    def learn_hit(self, was_right: bool) -> None:
+    def learn_model(self, first_was_right: bool, other_was_right: bool) -> None:
         # A long memory is steadier, but a run of misses means that the text has changed.
-        self._hit_weight = min(self._hit_weight + 1, 24 if self._misses < 4 else 5)
-        self._misses = 0 if was_right else self._misses + 1
-        self.hit_rate += (was_right - self.hit_rate) / self._hit_weight
+        self._memory = min(self._memory + 1, 24 if self._misses < 3 else 4)
+        self._misses = 0 if first_was_right or other_was_right else self._misses + 1
+        self.first_hits += (first_was_right - self.first_hits) / self._memory
+        self.other_hits += (other_was_right - self.other_hits) / self._memory
 
     def _chance(self, guess: Guess) -> float:
         log_odds = _prior_log_odds(guess) + self._corrections[_kind(guess)].shift

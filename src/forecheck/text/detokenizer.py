@@ -18,7 +18,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._restart(self._whole_characters(prompt))
+        self._restart(prompt)
 
     def push(self, token: int) -> str:
         """The text that this token completes. Special tokens have none."""
@@ -28,18 +28,17 @@ class Detokenizer:
         fresh = complete[self._sent :]
         self._sent += len(fresh)
         if fresh and complete == decoded:
-            self._restart(self._window[self._context_length :])
+            self._restart(self._window)
         return fresh
 
-    def _restart(self, context: Sequence[int]) -> None:
-        self._window = list(context)
-        self._context_length = len(context)
-        self._sent = len(self._decode(self._window).rstrip(_INCOMPLETE))
-
-    def _whole_characters(self, prompt: Sequence[int]) -> Sequence[int]:
-        """The prompt's last tokens, from the start of a character."""
-        tails = [prompt[-length:] for length in range(1, _CONTEXT_TOKENS + 1)]
-        return next((tail for tail in tails if not self._decode(tail).startswith(_INCOMPLETE)), tails[-1])
+    def _restart(self, tokens: Sequence[int]) -> None:
+        """Keeps as context the fewest last tokens that do not begin inside a character."""
+        for length in range(1, _CONTEXT_TOKENS + 1):
+            self._window = list(tokens[-length:])
+            decoded = self._decode(self._window)
+            if not decoded.startswith(_INCOMPLETE):
+                break
+        self._sent = len(decoded.rstrip(_INCOMPLETE))
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))

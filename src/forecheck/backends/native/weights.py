@@ -30,7 +30,7 @@ class Weights:
         self._unfilled: list[tuple[Matrix, int, Tensor]] = []
 
     def vector(self, name: str, width: int) -> list[float]:
-        return self._tensors.get(f"{name}.weight", width).vector().tolist()  # type: ignore[no-any-return]
+        return self._tensors.get(f"{name}.weight", width).vector()
 
     def matrix(self, rows_by_name: Mapping[str, int], columns: int) -> Matrix:
         """The named tensors stacked into one matrix, so that one product serves them all."""
