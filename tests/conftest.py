@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 
 from forecheck import Engine
 from support.models import SMALL, write_tiny
+from support.scripts import toy_engine
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +33,8 @@ def engine(shared_engine):
 @pytest.fixture(scope="session")
 def real_engine():
     return Engine(SMALL, draft=None)
+
+
+@pytest.fixture
+def toy(tiny, sibling):
+    return functools.partial(toy_engine, (tiny, sibling))

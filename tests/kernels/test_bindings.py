@@ -37,7 +37,7 @@ def test_a_bad_row_is_refused_and_changes_nothing(row):
 def test_a_bad_keep_is_refused(length, branch):
     model = attending()
     model.run(chain([1, 2, 3]))
-    with pytest.raises(ValueError, match="keep|kept"):
+    with pytest.raises(ValueError, match=r"keep|kept"):
         model.keep(0, length, branch)
 
 

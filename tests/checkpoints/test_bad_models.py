@@ -1,0 +1,173 @@
+"""A model that cannot be used gets an error that names the cause."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from forecheck import Engine, ModelError, machine
+from support.models import SMALL, edited_copy, write_tiny
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def test_a_missing_folder(tmp_path):
+    with pytest.raises(ModelError, match="no folder"):
+        Engine(tmp_path / "absent")
+
+
+def test_a_file_in_place_of_a_folder(tiny):
+    with pytest.raises(ModelError, match="Name the folder"):
+        Engine(tiny / "model.safetensors")
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (None, "has no"),
+        (lambda data: b"", "truncated or corrupt"),
+        (lambda data: data[: len(data) // 2], "truncated or corrupt"),
+        (lambda data: data[:-3], "truncated or corrupt"),
+        (lambda data: b"[" * 100_000, "truncated or corrupt"),
+        (lambda data: LFS_POINTER, "git lfs pull"),
+    ],
+)
+def test_a_damaged_file(copy, file, damage, cause):
+    path = copy / file
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    with pytest.raises(ModelError, match=cause) as raised:
+        Engine(copy)
+    assert file in str(raised.value)
+
+
+def test_pickled_weights_are_never_loaded(copy):
+    torch.save(load_file(copy / "model.safetensors"), copy / "pytorch_model.bin")
+    (copy / "model.safetensors").unlink()
+    with pytest.raises(ModelError, match="convert them to safetensors"):
+        Engine(copy)
+
+
+def test_a_missing_shard(tmp_path):
+    shard = sorted(write_tiny(tmp_path, shard_size="100KB").glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(ModelError, match=shard.name):
+        Engine(tmp_path)
+
+
+@pytest.mark.parametrize("shard", ["../model.safetensors", "weights.bin", "*.safetensors", 5])
+def test_an_index_names_only_safetensors_in_its_folder(copy, shard):
+    (copy / "model.safetensors").rename(copy.parent / "model.safetensors")
+    (copy / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"lm_head.weight": shard}}))
+    with pytest.raises(ModelError, match="no safetensors file in this folder"):
+        Engine(copy)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "mamba"}, "architecture 'mamba'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope type 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope type 'dynamic'"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor"),
+        ({"rope_scaling": 4}, "rope_scaling"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"hidden_size": -72}, "hidden_size"),
+        ({"hidden_size": "72"}, "hidden_size"),
+        ({"hidden_size": 96}, "shape"),
+        ({"head_dim": 13}, "head_dim"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
+        ({"num_hidden_layers": 4_000_000, "intermediate_size": 4_000_000}, "GB of memory"),
+    ],
+    ids=str,
+)
+def test_an_unusable_config(tiny, tmp_path, changes, cause):
+    with pytest.raises(ModelError, match=cause):
+        Engine(edited_copy(tiny, tmp_path, **changes))
+
+
+def test_a_bad_sampling_default(tiny, tmp_path):
+    with pytest.raises(ModelError, match=r"generation_config\.json.*top_p"):
+        Engine(edited_copy(tiny, tmp_path, "generation_config.json", top_p=7))
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.1.mlp.up_proj.weight"])
+@pytest.mark.parametrize(
+    ("spoil", "cause"), [(lambda tensor: tensor / 0, "NaN"), (lambda tensor: tensor.to(torch.int8), "as i8")]
+)
+def test_a_bad_tensor(copy, name, spoil, cause):
+    tensors = load_file(copy / "model.safetensors")
+    save_file(tensors | {name: spoil(tensors[name])}, copy / "model.safetensors")
+    with pytest.raises(ModelError, match=f"{name}.*{cause}"):
+        Engine(copy)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_files_as_windows_editors_save_them(copy, engine, encoding):
+    for path in copy.glob("*.json"):
+        path.write_bytes(path.read_text("utf-8").replace("\n", "\r\n").encode(encoding))
+    options = {"seed": 0, "max_tokens": 10}
+    assert Engine(copy, None).generate("hello", **options).text == engine.generate("hello", **options).text
+
+
+def test_a_draft_with_another_tokenizer(tiny):
+    with pytest.raises(ModelError, match=r"tokenizer differs: id \d+ is"):
+        Engine(SMALL, tiny)
+
+
+def test_a_draft_with_two_ids_swapped(tiny, copy):
+    content = json.loads((copy / "tokenizer.json").read_text("utf-8"))
+    vocabulary = content["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (copy / "tokenizer.json").write_text(json.dumps(content))
+    with pytest.raises(ModelError, match="is 'a' in the target and 'b' in the draft"):
+        Engine(tiny, copy)
+
+
+def test_a_draft_may_rename_a_reserved_token(tiny, copy):
+    path = copy / "tokenizer.json"
+    path.write_bytes(path.read_bytes().replace(b"<|other_end|>", b"<|reserved|>"))
+    assert Engine(tiny, copy).info.draft == str(copy)
+
+
+def test_a_model_that_cannot_fit(monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 500_000_000)
+    with pytest.raises(ModelError, match=r"needs 0\.8 GB .* 0\.5 GB is available.*q4_0"):
+        Engine(SMALL, None, weights="f32")
+    assert Engine(SMALL, None).info.context < 8192
+    with pytest.raises(ModelError, match="a context of at most"):
+        Engine(SMALL, None, context=8192)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems ignore the limit")
+def test_a_cache_that_runs_out_of_memory_leaves_the_engine_usable(tmp_path):
+    folder = write_tiny(tmp_path, num_hidden_layers=40, head_dim=256, max_position_embeddings=8192)
+    program = """
+import resource, sys, psutil, forecheck
+engine = forecheck.Engine(sys.argv[1], None)
+before = engine.generate([5] * 200, max_tokens=5, seed=0).token_ids
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 30_000_000, -1))
+try:
+    engine.generate([6] * 8000)
+except forecheck.ModelError as error:
+    print(error, engine.generate([5] * 200, max_tokens=5, seed=0).token_ids == before)
+"""
+    output = subprocess.run([sys.executable, "-c", program, folder], capture_output=True, text=True, check=True).stdout
+    assert "ran out of memory" in output
+    assert output.endswith("True\n")

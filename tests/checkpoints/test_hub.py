@@ -1,0 +1,108 @@
+"""Downloads, through the real Hub client, from a stand-in on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from support.models import write_tiny
+
+COMMIT = "c0ffee" + "0" * 34
+UNWANTED = ["pytorch_model.bin", "modeling_llama.py", "consolidated.safetensors", "onnx/config.json", "README.md"]
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Has owner/open and owner/gated."""
+
+    def do_GET(self):
+        files, path = self.server.files, unquote(urlsplit(self.path).path)
+        if "/owner/open" not in path and "/owner/gated" not in path:
+            return self.answer(401, b"{}", {"X-Error-Code": "RepoNotFound"})
+        if "/tree/" in path:
+            entries = [
+                {"type": "file", "path": name, "size": len(data), "oid": tag(data)} for name, data in files.items()
+            ]
+            return self.answer(200, json.dumps(entries).encode())
+        if path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in files]
+            return self.answer(200, json.dumps({"id": "owner/open", "sha": COMMIT, "siblings": siblings}).encode())
+        if "/gated/" in path:
+            return self.answer(403, b"{}", {"X-Error-Code": "GatedRepo"})
+        name = path.split("/", 5)[5]
+        self.server.fetched.add(name)
+        return self.answer(200, files[name], {"X-Repo-Commit": COMMIT, "ETag": tag(files[name])})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers=None):
+        self.server.requests += 1
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def tag(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    folder = write_tiny(tmp_path / "model", shard_size="100KB")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.model = {path.name: path.read_bytes() for path in folder.iterdir()}
+        server.files = server.model | dict.fromkeys(UNWANTED, b"unwanted")
+        server.fetched, server.requests = set(), 0
+
+        def generate(model, **variables):
+            environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+            environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
+            environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"} | variables
+            command = [sys.executable, "-m", "forecheck", "generate", "hi", "--model", model, "--max-tokens", "2"]
+            return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+
+        server.generate = generate
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_the_needed_files_are_fetched_and_only_once(hub):
+    assert hub.generate("owner/open").returncode == 0
+    assert hub.fetched == hub.model.keys()
+    hub.requests = 0
+    assert hub.generate("owner/open").returncode == 0
+    assert hub.requests == 0
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
+    hub.files["config.json"] = b'{"model_type": "mamba"}'
+    assert "'mamba'" in hub.generate("owner/open").stderr
+    assert not any(name.endswith(".safetensors") for name in hub.fetched)
+
+
+@pytest.mark.parametrize(
+    ("model", "variables", "remedy"),
+    [
+        ("owner/gated", {}, "is gated. Accept its licence"),
+        ("owner/absent", {}, "Check the name"),
+        ("owner/open", {"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE"),
+        ("owner/a--b", {}, "no valid Hub id"),
+    ],
+)
+def test_a_failed_download(hub, model, variables, remedy):
+    finished = hub.generate(model, **variables)
+    assert finished.returncode == 2
+    assert remedy in finished.stderr
+    assert "Traceback" not in finished.stderr

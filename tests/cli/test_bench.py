@@ -1,0 +1,89 @@
+import json
+import random
+
+import pytest
+
+from forecheck import PromptError
+from forecheck.bench.prompts import read_prompts
+from forecheck.bench.speed import measure
+from support.commands import forecheck
+from support.scripts import ToyModel, reciting
+
+RECORDS = [
+    {"question_id": 7, "category": "[red]qa\x1b", "turns": ["Why\u2028so?", "unused"]},
+    {"prompt": "한국어\nline two", "task": "$x^$"},
+    {"messages": [{"role": "user", "content": "hi"}]},
+]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("a.jsonl", LINES.encode()),
+        ("a.txt", LINES.strip().encode("utf-8-sig")),
+        ("a.jsonl", LINES.replace("\n", " \r\n\r\n").encode("utf-16")),
+        ("a.json", json.dumps(RECORDS, indent=2).encode()),
+    ],
+    ids=range(4),
+)
+def test_json_prompts_as_people_save_them(tmp_path, name, saved):
+    (tmp_path / name).write_bytes(saved)
+    assert [(prompt.id, prompt.task, prompt.content) for prompt in read_prompts(tmp_path / name)] == [
+        ("7", "[red]qa\x1b", "Why\u2028so?"),
+        ("2", "$x^$", "한국어\nline two"),
+        ("3", "prompts", [{"role": "user", "content": "hi"}]),
+    ]
+
+
+def test_text_prompts(tmp_path):
+    (tmp_path / "a.txt").write_bytes("{x} is what?\r\n\r\n[1, 2] é \r\n".encode("utf-16"))
+    assert [prompt.content for prompt in read_prompts(tmp_path / "a.txt")] == ["{x} is what?", "[1, 2] é"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (LINES + '\n{"prompt": "cut', "line 5, is not valid JSON"),
+        (LINES + '{"answer": 4}', "line 4, has no prompt"),
+        (LINES + '{"turns": []}', "line 4, has no prompt"),
+        (LINES + "plain words", "line 4, is not valid JSON"),
+        (" \n", "no prompts"),
+        ("[]", "no prompts"),
+    ],
+    ids=range(6),
+)
+def test_the_line_that_cannot_be_read_is_named(tmp_path, content, cause):
+    (tmp_path / "a.jsonl").write_text(content, "utf-8")
+    with pytest.raises(PromptError, match=cause):
+        read_prompts(tmp_path / "a.jsonl")
+
+
+def test_the_acceptance_rate_is_that_of_a_single_guess(toy):
+    chance = random.Random(0)
+    text = chance.choices(range(10, 260), k=500)
+    right = [chance.random() < 0.7 for _ in text]
+    draft = ToyModel(lambda history: {text[len(history) % 500] if right[len(history) % 500] else 5: 1.0})
+    task, overall = measure(toy(reciting(text), draft), [("toy", text[:1])], 4, {"temperature": 0, "max_tokens": 499})
+    assert task.acceptance_rate == overall.acceptance_rate == pytest.approx(sum(right) / 500, abs=0.03)
+    tokens_per_pass = sum(task.acceptance_rate**power for power in range(5))
+    assert task.predicted_speedup == pytest.approx(tokens_per_pass / (1 + 4 * task.draft_cost), rel=0.02)
+    assert task.same_text
+
+
+def test_the_command(tiny, sibling, tmp_path):
+    (tmp_path / "a.jsonl").write_text(LINES, "utf-8")
+    arguments = ["bench", "-m", tiny, "--draft", sibling, "--prompts", tmp_path / "a.jsonl", "--max-tokens", 16]
+    table, _ = forecheck(*arguments, "--plot", tmp_path / "plot.png")
+    assert "[red]qa\\x1b" in table
+    assert "Recommendation: --speculation" in table
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    report = json.loads(forecheck(*arguments, "--json")[0])
+    assert [task["task"] for task in report["tasks"]] == ["[red]qa\x1b", "$x^$", "prompts"]
+    assert (report["overall"]["prompts"], report["overall"]["same_text"]) == (3, True)
+    assert "ends in .png" in forecheck(*arguments, "--plot", "plot.docx", status=2)[1]
+
+
+def test_a_prompt_that_does_not_fit_is_named_before_any_is_run(tiny, tmp_path):
+    (tmp_path / "a.txt").write_text("short\n" + "x" * 600)
+    assert "line 2: The prompt has" in forecheck("bench", "-m", tiny, "--prompts", tmp_path / "a.txt", status=2)[1]

@@ -1,0 +1,79 @@
+"""`verify` passes the engine as it is, and fails it when a fault is put in."""
+
+import json
+
+import numpy as np
+import pytest
+
+from forecheck.bench.verify import verify
+from forecheck.sampling import rules
+from support.commands import forecheck
+from support.models import SMALL
+from support.scripts import ids_of, reciting
+
+PROMPTS = [ids_of("hello world"), ids_of("once upon a time")]
+
+
+def failures(engine):
+    checks = list(verify(engine, PROMPTS, max_tokens=32, samples=3000, seed=0, rule=None))
+    assert len(checks) == 4
+    return {check.name for check in checks if not check.passed}
+
+
+@pytest.fixture(autouse=True)
+def no_clock(monkeypatch):
+    """The planner then drafts alike in every run, so that the samples repeat."""
+    monkeypatch.setattr("forecheck.drafting.costs.CostCurve.seconds", lambda self: [1 + 0.03 * n for n in range(49)])
+
+
+def test_the_engine_passes(engine):
+    assert failures(engine) == set()
+
+
+def test_a_rule_that_keeps_every_plausible_draw_is_caught(engine, monkeypatch):
+    def lenient(self, scores, position, guesses, draw, exact=rules.Rejection.choose):
+        return (
+            draw.token
+            if draw and scores[draw.token] > scores.max() - 1
+            else exact(self, scores, position, guesses, draw)
+        )
+
+    monkeypatch.setattr(rules.Rejection, "choose", lenient)
+    assert failures(engine) == {"distribution under rejection"}
+
+
+def test_a_sampler_that_is_biased_with_and_without_a_draft_is_caught(engine, monkeypatch):
+    monkeypatch.setattr(rules, "gumbel", lambda *key, exact=rules.gumbel: 0.85 * exact(*key))
+    assert failures(engine) == {"distribution under match"}
+
+
+def test_noise_that_depends_on_the_draft_is_caught(engine, monkeypatch):
+    def drifting(self, scores, position, guesses, draw, exact=rules.Match.choose):
+        return exact(self, scores, position + 1000 * bool(guesses), guesses, draw)
+
+    monkeypatch.setattr(rules.Match, "choose", drifting)
+    assert "seeded equality" in failures(engine)
+
+
+def test_one_wrong_bit_in_a_checked_row_is_caught(engine, monkeypatch):
+    backend = engine._models.target.backend
+
+    def run(rows, exact=backend.run):
+        logits = exact(rows)
+        logits[1:] = np.nextafter(logits[1:], np.float32(np.inf))
+        return logits
+
+    monkeypatch.setattr(backend, "run", run)
+    assert failures(engine) >= {"greedy equality", "seeded equality"}
+
+
+def test_a_check_without_guesses_does_not_pass(toy):
+    checks = verify(toy(reciting(list(range(10, 260)))), [[10]], 8, 100, 0, {"accept": "match"})
+    assert "no guess was checked" in next(check for check in checks if not check.passed).detail
+
+
+def test_the_command_on_a_real_model():
+    arguments = ["verify", "-m", SMALL, "--max-tokens", 12, "--samples", 100]
+    assert [line[:4] for line in forecheck(*arguments)[0].splitlines()] == ["pass"] * 4
+    report = json.loads(forecheck(*arguments, "--accept", "threshold", "--threshold", 0.01, "--json", status=1)[0])
+    assert not report["passed"]

@@ -1,0 +1,121 @@
+"""Speculation, threads, chunking and caches change no bit of the output."""
+
+import threading
+
+import pytest
+
+from forecheck import Engine
+from forecheck.backends.native.weights import FORMATS
+from forecheck.engine import loop
+from support.models import MEDIUM, SMALL
+from support.operations import PATHS
+from support.scripts import Replay, fix_costs, ids_of, outcome, wrong_at
+
+# With the answer it crosses the edge of a cache page.
+PROMPT = ids_of("hello world, said the owl to the cat; hello world, said the cat")
+GREEDY = {"temperature": 0, "max_tokens": 40, "ignore_eos": True, "logprobs": 5}
+SEEDED = GREEDY | {"temperature": 0.9, "seed": 7}
+PENALISED = SEEDED | {"repetition_penalty": 1.5, "frequency_penalty": 1.0, "presence_penalty": -2.0, "top_k": 8}
+FILTERED = SEEDED | {"top_p": 0.9, "min_p": 0.02}
+every_sampler = pytest.mark.parametrize(
+    "options", [GREEDY, SEEDED, PENALISED, FILTERED], ids=["greedy", "seeded", "penalised", "filtered"]
+)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("weights", FORMATS)
+def test_every_length_format_path_and_thread_count(tiny, sibling, monkeypatch, weights, path):
+    monkeypatch.setenv("FORECHECK_ISA", path)
+    engines = [Engine(tiny, sibling, weights=weights, threads=threads) for threads in (1, 2)]
+    for options in (GREEDY, SEEDED):
+        plain = engines[0].generate(PROMPT, speculation="off", **options)
+        for engine in engines:
+            for length in range(1, 17):
+                result = engine.generate(PROMPT, speculation=length, **options)
+                assert outcome(result) == outcome(plain)
+                assert 0 < result.stats.accepted < result.stats.drafted
+
+
+@every_sampler
+@pytest.mark.parametrize("length", range(1, 17))
+def test_a_rejection_at_every_offset(engine, options, length):
+    plain = engine.generate(PROMPT, speculation="off", **options)
+    for offset in range(length + 1):
+        drafter = Replay(PROMPT + plain.token_ids, wrong_at(offset))
+        result = engine.generate(PROMPT, speculation=length, drafter=drafter, **options)
+        assert outcome(result) == outcome(plain)
+        assert result.stats.target_passes == -(-39 // (offset + 1))
+
+
+@every_sampler
+@pytest.mark.parametrize("row_cost", [0, 0.03, 0.2])
+def test_trees_of_every_source(engine, options, row_cost):
+    plain = engine.generate(PROMPT, speculation="off", **options)
+    result = fix_costs(engine, row_cost).generate(PROMPT, prediction=plain.text[::2] + plain.text[20:], **options)
+    assert outcome(result) == outcome(plain)
+    assert result.stats.accepted > 0
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 7, 16, 49, 1000])
+def test_any_prefill_chunking(engine, monkeypatch, chunk):
+    expected = engine.generate(PROMPT * 3, **SEEDED)
+    engine.clear_cache()
+    monkeypatch.setattr(loop, "PREFILL_ROWS", chunk)
+    assert outcome(engine.generate(PROMPT * 3, **SEEDED)) == outcome(expected)
+
+
+def test_a_generated_token_equals_a_prefilled_one(engine):
+    whole = engine.generate(PROMPT, **SEEDED)
+    engine.clear_cache()
+    rest = engine.generate(PROMPT + whole.token_ids[:25], **SEEDED | {"max_tokens": 15})
+    assert rest.logprobs == whole.logprobs[25:]
+
+
+@pytest.mark.skipif("avx512" not in PATHS, reason="needs both paths")
+@pytest.mark.parametrize("weights", FORMATS)
+def test_avx2_and_avx512_agree(tiny, monkeypatch, weights):
+    outcomes = []
+    for path in ("avx2", "avx512"):
+        monkeypatch.setenv("FORECHECK_ISA", path)
+        outcomes.append(outcome(Engine(tiny, None, weights=weights).generate(PROMPT, **SEEDED)))
+    assert outcomes[0] == outcomes[1]
+
+
+def test_a_bias_against_a_token_that_is_drafted_again_and_again(engine):
+    free = engine.generate(PROMPT, speculation="off", **GREEDY)
+    options = GREEDY | {"logit_bias": {free.token_ids[3]: -100}}
+    plain = engine.generate(PROMPT, speculation="off", **options)
+    result = engine.generate(PROMPT, speculation=6, drafter=Replay([free.token_ids[3]] * 200), **options)
+    assert outcome(result) == outcome(plain)
+    assert free.token_ids[3] not in result.token_ids
+
+
+def test_a_seed_repeats_beside_unseeded_requests_on_a_loaded_machine(engine):
+    expected, unseeded, done = engine.generate(PROMPT, speculation="off", **SEEDED), [], threading.Event()
+
+    def disturb():
+        while not done.is_set() or len(unseeded) < 3:
+            unseeded.append(tuple(engine.generate(PROMPT, **SEEDED | {"seed": None}).token_ids))
+
+    others = [threading.Thread(target=disturb) for _ in range(3)]
+    for thread in others:
+        thread.start()
+    try:
+        results = [engine.generate(PROMPT, speculation=length, **SEEDED) for length in ["auto", 3] * 5]
+    finally:
+        done.set()
+        for thread in others:
+            thread.join()
+    assert all(outcome(result) == outcome(expected) for result in results)
+    assert len(set(unseeded)) == len(unseeded)
+
+
+def test_a_real_pair():
+    prompt = [{"role": "user", "content": "Write a Python function that reverses the words of a sentence."}]
+    alone, engine = Engine(MEDIUM, None, threads=1), Engine(MEDIUM, SMALL, threads=2)
+    for options in (GREEDY, SEEDED):
+        plain = alone.generate(prompt, speculation="off", **options)
+        for speculation in (1, 2, 5, 16, "auto"):
+            result = fix_costs(engine).generate(prompt, speculation=speculation, **options)
+            assert outcome(result) == outcome(plain)
+            assert 0 < result.stats.accepted < result.stats.drafted

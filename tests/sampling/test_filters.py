@@ -1,0 +1,80 @@
+"""Penalties, filters and noise, against transformers and SciPy."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import special, stats
+
+from forecheck.sampling.filters import filtered
+from forecheck.sampling.logprobs import token_logprob
+from forecheck.sampling.noise import gumbel
+from forecheck.sampling.penalties import Penalties
+from forecheck.sampling.rules import Match
+from forecheck.sampling.settings import Sampling
+from support.statistics import reference_distribution
+
+SIZE = 300
+tokens = st.lists(st.integers(0, 9), max_size=12)
+samplings = st.builds(
+    Sampling,
+    temperature=st.sampled_from([0.05, 0.7, 1.0, 4.0]),
+    top_k=st.sampled_from([0, 1, 7, 1000]),
+    top_p=st.sampled_from([0.01, 0.5, 0.93, 1.0]),
+    min_p=st.sampled_from([0.0, 0.04, 1.0]),
+    repetition_penalty=st.sampled_from([0.5, 1.0, 1.7]),
+    frequency_penalty=st.sampled_from([-1.0, 0.0, 0.6]),
+    presence_penalty=st.sampled_from([-2.0, 0.0, 1.1]),
+    logit_bias=st.dictionaries(st.integers(0, 9), st.sampled_from([-np.inf, -3.0, 5.0])),
+)
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(samplings, tokens, tokens, tokens, st.integers(0, 1000))
+def test_the_distribution_is_that_of_transformers(sampling, prompt, answer, guessed, seed):
+    logits = (np.random.default_rng(seed).normal(size=SIZE) * 3).astype(np.float32)
+    penalties, untouched = Penalties(sampling, prompt, SIZE), logits.copy()
+    for token in answer:
+        penalties.record(token)
+    actual = filtered(penalties.apply(logits, guessed), sampling).probabilities_of(np.arange(SIZE))
+    np.testing.assert_allclose(actual, reference_distribution(logits, prompt, answer + guessed, sampling), atol=1e-4)
+    np.testing.assert_array_equal(logits, untouched)
+
+
+@pytest.mark.parametrize("varied", ["id", "position", "seed"])
+def test_noise_is_gumbel_and_uncorrelated(varied):
+    if varied == "id":
+        noise = gumbel(1, 5, np.arange(20000))
+    else:
+        keys = [(1, i) if varied == "position" else (i - 2000, 1) for i in range(4000)]
+        noise = np.concatenate([gumbel(*key, np.array([0])) for key in keys])
+    assert stats.kstest(noise, stats.gumbel_r.cdf).pvalue > 0.001
+    assert stats.pearsonr(noise[1:], noise[:-1]).pvalue > 0.001
+
+
+def test_noise_does_not_depend_on_the_other_ids():
+    assert gumbel(1, 5, np.array([3, 900])).tolist() == gumbel(1, 5, np.arange(1000))[[3, 900]].tolist()
+
+
+def test_match_draws_from_the_softmax():
+    scores, rule = np.array([0, 1, -2, 2.5, 1, -4], np.float32), Match(Sampling(temperature=1.5), seed=0)
+    counts = Counter(rule.choose(scores, position, [], None) for position in range(10000))
+    expected = special.softmax(scores.astype(float) / 1.5) * 10000
+    assert stats.chisquare([counts[i] for i in range(6)], expected).pvalue > 0.001
+
+
+def test_logprobs_are_sorted_with_ties_by_id():
+    logits = np.array([1, 3, 3, -2, 1, 0], np.float32)
+    expected, entry = special.log_softmax(logits.astype(float)), token_logprob(logits, 3, 3)
+    assert [token for token, _ in entry.top] == [1, 2, 0]
+    assert [entry.logprob, *(logprob for _, logprob in entry.top)] == pytest.approx(expected[[3, 1, 2, 0]])
+    assert token_logprob(logits, 3, 0).top == []
+
+
+def test_logprobs_come_before_penalties_and_filters(engine):
+    options = {"max_tokens": 1, "logprobs": 4}
+    shaped = engine.generate("hello", temperature=0.3, top_k=2, logit_bias={9: 50}, repetition_penalty=2, **options)
+    assert shaped.token_ids == [9]
+    assert shaped.logprobs[0].top == engine.generate("hello", **options).logprobs[0].top

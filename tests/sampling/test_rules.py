@@ -1,0 +1,108 @@
+"""The exact rules give the target's joint distribution through the whole engine. The lossy one does not.
+
+The planner's costs are fixed, so that every run is the same and no test can fail by chance.
+"""
+
+import numpy as np
+import pytest
+
+from forecheck import Engine
+from forecheck.backends.cached_text import CachedText
+from forecheck.sampling.settings import Sampling
+from support.models import MEDIUM, SMALL
+from support.scripts import Replay, ToyModel, fix_costs, ids_of, outcome
+from support.statistics import fit, joint_distribution
+
+A, B, C = ids_of("abc")
+PROMPT = ids_of("abcabbacab")
+FITS, MISFITS = 1e-3, 1e-6
+LOSSY = {"accept": "threshold", "threshold": 0.1}
+
+
+def markov(seed):
+    """Three symbols, whose chances depend on the last two."""
+    table = np.random.default_rng(seed).dirichlet([3, 3, 3], size=(3, 3))
+    return ToyModel(lambda history: dict(zip((A, B, C), table[history[-2] - A, history[-1] - A], strict=True)))
+
+
+def p_value(engine, prompt, sampling, samples, length, **options):
+    """Of the first `length` tokens. One more is written, so that each but the first can be a guess."""
+    options |= vars(sampling) | {"max_tokens": length + 1, "ignore_eos": True}
+    results = [engine.generate(prompt, seed=seed, **options) for seed in range(samples)]
+    accepted, drafted = (sum(getattr(result.stats, name) for result in results) for name in ("accepted", "drafted"))
+    assert accepted > samples / 4
+    assert accepted < drafted or results[0].stats.lossy
+
+    text = CachedText(engine._models.target.backend)
+
+    def logits_after(tokens):
+        return text.backend.run(text.rows(tokens, wants_logits=True))[0]
+
+    joint = joint_distribution(logits_after, prompt, length, sampling)
+    return fit([tuple(result.token_ids[:length]) for result in results], joint)
+
+
+SCENES = {
+    "planner": (Sampling(), True, {"prediction": "abcabc"}),
+    "planner, top-k": (Sampling(temperature=0.7, top_k=2), True, {}),
+    "planner, top-p and min-p": (Sampling(temperature=1.3, top_p=0.8, min_p=0.3), True, {}),
+    "planner, penalties": (Sampling(repetition_penalty=1.3, frequency_penalty=0.5, logit_bias={B: 0.5}), True, {}),
+    "chain": (Sampling(presence_penalty=0.7), True, {"speculation": 3}),
+    "lookup": (Sampling(top_p=0.9), False, {}),
+    "own drafter": (Sampling(), False, {"drafter": Replay([A, B] * 20)}),
+}
+
+
+@pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.parametrize("rule", [{"accept": "match"}, {"accept": "rejection"}, LOSSY], ids=lambda rule: rule["accept"])
+def test_toy_models(toy, scene, rule):
+    sampling, has_draft, options = SCENES[scene]
+    engine = fix_costs(toy(markov(1), markov(2) if has_draft else None))
+    if rule is LOSSY:
+        assert p_value(engine, PROMPT, sampling, 1500, 4, **options, **rule) < MISFITS
+    else:
+        assert p_value(engine, PROMPT, sampling, 1500, 4, **options, **rule) > FITS
+
+
+@pytest.fixture(scope="module")
+def real_pair():
+    return fix_costs(Engine(MEDIUM, SMALL), row=0.08, draft=0.2)
+
+
+@pytest.mark.parametrize("rule", [{"accept": "match"}, {"accept": "rejection"}, LOSSY], ids=lambda rule: rule["accept"])
+def test_a_real_pair(real_pair, rule):
+    p = p_value(real_pair, real_pair.encode("She opened the door and"), Sampling(top_k=3), 300, 3, **rule)
+    assert p < MISFITS if rule is LOSSY else p > FITS
+
+
+@pytest.mark.parametrize("row_cost", [0.03, 0.3])
+@pytest.mark.parametrize("way", [{}, {"speculation": 1}, {"speculation": 1, "drafter": Replay([A] * 600)}])
+def test_a_lopsided_draft_leaves_a_fair_coin_fair(toy, way, row_cost):
+    """Judging a greedy guess as if it were drawn would give 0.556. Pruning by the drawn token skews it too."""
+    engine = toy(ToyModel(lambda history: {A: 0.5, B: 0.5}), ToyModel(lambda history: {A: 0.9, B: 0.1}))
+    fix_costs(engine, row_cost)
+    text = "".join(
+        engine.generate("a", accept="rejection", seed=seed, max_tokens=100, **way).text for seed in range(80)
+    )
+    assert text.count("a") / 8000 == pytest.approx(0.5, abs=0.017)
+
+
+def test_rejection_accepts_the_overlap_of_the_two_distributions(toy):
+    engine = toy(ToyModel(lambda history: {A: 0.5, B: 0.3, C: 0.2}), ToyModel(lambda history: {A: 0.2, B: 0.2, C: 0.6}))
+    runs = [engine.generate("a", accept="rejection", speculation=1, seed=seed).stats for seed in range(8)]
+    assert sum(run.accepted for run in runs) / sum(run.drafted for run in runs) == pytest.approx(0.6, abs=0.03)
+
+
+def test_a_seed_repeats_under_rejection_with_a_fixed_length(engine):
+    options = {"accept": "rejection", "speculation": 3, "max_tokens": 50, "ignore_eos": True}
+    first, again, other = (outcome(engine.generate("hello", seed=seed, **options)) for seed in (1, 1, -1))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(("threshold", "text"), [(0.49, "abbbba"), (0.51, "aaaaaa"), (1, "aaaaaa")])
+def test_the_threshold_is_relative_to_the_best_token(toy, threshold, text):
+    engine = toy(ToyModel(lambda history: {A: 0.6, B: 0.3, C: 0.1}))
+    options = {"temperature": 0, "max_tokens": 6, "speculation": 4, "drafter": Replay([B] * 20)}
+    result = engine.generate("a", accept="threshold", threshold=threshold, **options)
+    assert (result.text, result.stats.lossy) == (text, True)
+    assert not engine.generate("a", **options).stats.lossy

@@ -1,0 +1,48 @@
+"""Runs the installed command, as a user does."""
+
+import contextlib
+import os
+import pty
+import select
+import subprocess
+import sys
+from pathlib import Path
+
+FORECHECK = str(Path(sys.executable).with_name("forecheck"))
+
+
+def forecheck(*arguments, stdin=b"", status=0, **variables):
+    command = [FORECHECK, *map(str, arguments)]
+    finished = subprocess.run(command, input=stdin, capture_output=True, timeout=300, env=os.environ | variables)
+    output, messages = finished.stdout.decode(), finished.stderr.decode()
+    assert finished.returncode == status, messages
+    assert "Traceback" not in messages
+    return output, messages
+
+
+class Terminal(contextlib.AbstractContextManager):
+    """The command on a pseudo-terminal."""
+
+    def __init__(self, *arguments):
+        self.keyboard, screen = pty.openpty()
+        environment = os.environ | {"TERM": "xterm", "PYTHONUTF8": "1"}
+        streams = dict.fromkeys(["stdin", "stdout", "stderr"], screen)
+        self.process = subprocess.Popen([FORECHECK, *map(str, arguments)], env=environment, **streams)
+        os.close(screen)
+        self.unread = b""
+
+    def type(self, text):
+        os.write(self.keyboard, text.encode())
+
+    def until(self, text):
+        """What is shown up to the next appearance of `text`."""
+        while text.encode() not in self.unread:
+            assert select.select([self.keyboard], [], [], 60)[0], self.unread
+            self.unread += os.read(self.keyboard, 4096)
+        shown, _, self.unread = self.unread.partition(text.encode())
+        return shown.decode()
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+        os.close(self.keyboard)

@@ -1,0 +1,89 @@
+"""Drafters and models that do what a test tells them."""
+
+from collections import defaultdict
+from unittest import mock
+
+import numpy as np
+
+from forecheck import Engine
+from forecheck.backends.native.backend import NativeRuntime
+from forecheck.drafting.costs import MAX_ROWS, CostCurve
+from support.models import VOCAB_SIZE, byte_tokenizer
+
+
+class Replay:
+    """Drafts a known text, and errs wherever `errs(position, offset in the draft)` says."""
+
+    def __init__(self, text, errs=lambda position, offset: False):
+        self.text, self.errs = text, errs
+
+    def propose(self, tokens, limit):
+        guesses = enumerate(self.text[len(tokens) : len(tokens) + limit])
+        return [token ^ 1 if self.errs(len(tokens) + offset, offset) else token for offset, token in guesses]
+
+
+def wrong_at(wrong_offset):
+    return lambda position, offset: offset == wrong_offset
+
+
+class ToyModel:
+    """A backend whose next token has the probabilities `predict(history)`, a mapping from ids."""
+
+    vocab_size = VOCAB_SIZE
+
+    def __init__(self, predict):
+        self.predict = predict
+        self.histories = defaultdict(list)  # by sequence, then slot
+        self.passes = []  # the rows of each
+
+    def run(self, rows):
+        self.passes.append(len(rows))
+        logits = []
+        for token, sequence, parent, wanted in rows:
+            slots = self.histories[sequence]
+            slots.append((*(() if parent is None else slots[parent]), token))
+            if wanted:
+                probabilities = self.predict(slots[-1])
+                logits.append(np.full(VOCAB_SIZE, -200, np.float32))
+                logits[-1][list(probabilities)] = np.log(list(probabilities.values()))
+        return np.array(logits)
+
+    def keep(self, sequence, length, branch=()):
+        slots = self.histories[sequence]
+        slots[:] = slots[:length] + [slots[slot] for slot in branch]
+
+
+def reciting(text):
+    """A model that writes `text`, counted from the start of the prompt."""
+    return ToyModel(lambda history: {text[len(history) % len(text)]: 0.95, 4: 0.05})
+
+
+def toy_engine(folders, target, draft=None, **arguments):
+    """An engine with the tokenizer of the tiny checkpoints, and toys in place of their weights."""
+    toys = dict(zip(map(str, folders), (target, draft), strict=False))
+    with mock.patch.object(NativeRuntime, "load", lambda self, checkpoint, weights: toys[checkpoint.name]):
+        return Engine(folders[0], folders[1] if draft else None, **arguments)
+
+
+def fix_costs(engine, row=0.03, draft=0.05):
+    """Gives the planner these costs, relative to a plain pass, in place of the clock's."""
+
+    def fixed(first, each):
+        curve = CostCurve()
+        curve.observe = lambda rows, seconds: None
+        curve.seconds = lambda: [first * (1 + each * (rows - 1)) for rows in range(MAX_ROWS + 1)]
+        return curve
+
+    engine._models.target.backend.costs = fixed(1.0, row)
+    if engine._models.draft:
+        engine._models.draft.backend.costs = fixed(draft, row)
+    return engine
+
+
+def ids_of(text):
+    return byte_tokenizer().encode(text).ids
+
+
+def outcome(result):
+    """Everything that speculation must leave alone."""
+    return result.text, result.token_ids, result.finish_reason, result.logprobs, result.stats.generated_tokens

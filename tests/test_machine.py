@@ -1,0 +1,58 @@
+"""Threads and memory follow the affinity mask and a container's limits. The containers are files in a folder."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from forecheck import machine
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="affinity and control groups are Linux's")
+
+
+@pytest.fixture
+def system(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(8)))
+
+    def write(groups, **files):
+        for name, content in {"proc/self/cgroup": groups, **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(content + "\n")
+        return tmp_path
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("own", "parent", "threads"),
+    [("max", "max", 8), ("150000", "max", 1), ("50000", "max", 1), ("max", "300000", 3), ("2000000", "max", 8)],
+)
+def test_version_2_quotas(system, own, parent, threads):
+    files = {"sys/fs/cgroup/pod/box/cpu.max": f"{own} 100000", "sys/fs/cgroup/pod/cpu.max": f"{parent} 100000"}
+    assert machine.default_threads(system("0::/pod/box", **files)) == threads
+
+
+@pytest.mark.parametrize(("quota", "threads"), [("-1", 8), ("250000", 2)])
+def test_version_1_quotas_where_the_group_is_mounted_as_the_root(system, quota, threads):
+    folder = "sys/fs/cgroup/cpu,cpuacct"
+    files = {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": "100000"}
+    assert machine.default_threads(system("4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc", **files)) == threads
+
+
+def test_hardware_threads_of_one_core_count_once(system):
+    files = {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}
+    assert machine.default_threads(system("0::/", **files)) == 4
+
+
+def test_a_memory_limit(system):
+    files = {"sys/fs/cgroup/memory.max": "9000", "sys/fs/cgroup/memory.stat": "anon 2000\nfile 6000"}
+    assert machine.available_memory(system("0::/", **files)) == 7000
+
+
+def test_real_affinity(tiny):
+    program = (
+        "import os, sys, forecheck; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
+        "print(forecheck.Engine(sys.argv[1], None).info.threads, 'torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, tiny]) == b"1 False\n"

@@ -1,0 +1,43 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from forecheck.text.detokenizer import Detokenizer
+from forecheck.text.stops import StopScanner
+from support.models import byte_tokenizer
+from support.sentencepiece import sentencepiece_tokenizer
+
+quick = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+texts = st.lists(st.sampled_from(["hello", " world", " ", "\n", "🙂", "한", "é", "x"]), max_size=12).map("".join)
+
+
+@pytest.mark.parametrize("tokenizer", [byte_tokenizer(), sentencepiece_tokenizer()], ids=["bytes", "sentencepiece"])
+@quick
+@given(prompt=texts, answer=texts)
+def test_the_pieces_join_into_the_text_after_the_prompt(tokenizer, prompt, answer):
+    # After a special token, no tokenizer adds a leading space of its own.
+    before, after = tokenizer.encode("x" + prompt).ids, tokenizer.encode("<s>" + answer).ids[1:]
+    detokenizer = Detokenizer(tokenizer, before)
+    assert "".join(map(detokenizer.push, after)) == answer
+
+
+@quick
+@given(st.lists(st.integers(0, 267), max_size=30))
+def test_any_bytes_decode_as_they_would_at_once(tokens):
+    tokenizer = byte_tokenizer()
+    assert "".join(map(Detokenizer(tokenizer, [0]).push, tokens)) == tokenizer.decode(tokens).rstrip("\ufffd")
+
+
+def test_an_answer_may_finish_the_last_character_of_its_prompt():
+    tokenizer = byte_tokenizer()
+    tokens = tokenizer.encode("a🙂b").ids
+    assert "".join(map(Detokenizer(tokenizer, tokens[:3]).push, tokens[3:])) == "🙂b"
+
+
+@quick
+@given(st.text("ab", max_size=20), st.text("ab", min_size=1, max_size=5), st.integers(1, 4))
+def test_a_stop_string_cuts_as_partition_does(text, stop, piece):
+    scanner, released = StopScanner([stop]), ""
+    for start in range(0, len(text), piece):
+        released += "" if scanner.stopped else scanner.push(text[start : start + piece])
+    assert (released + scanner.flush(), scanner.stopped) == (text.partition(stop)[0], stop in text)
