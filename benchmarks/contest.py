@@ -1,0 +1,103 @@
+"""Runs contestants in turn, prompt by prompt, and reports their speeds as ratios."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forecheck import Engine
+from forecheck.bench.prompts import read_prompts
+
+TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Edits are so easy to draft that they would flatter the overall figure.
+EDITS = "edit"
+
+
+@dataclass(frozen=True)
+class Run:
+    token_ids: list[int]
+    prompt_tokens: int
+    prefill_seconds: float
+    decode_seconds: float  # from the first token to the last
+
+
+Contestant = Callable[[list[int]], Run]
+Prompts = list[tuple[str, list[int]]]  # each one's task and tokens
+
+
+def common_arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default=TARGET)
+    parser.add_argument("--draft", default=DRAFT)
+    parser.add_argument("--weights", default="q8_0")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--prompts", type=Path, help="as for `forecheck bench`; the built-in edits are added")
+    parser.add_argument("--ids", help="only the prompts with these ids, separated by commas")
+    return parser
+
+
+def load(arguments: argparse.Namespace) -> tuple[Engine, Prompts]:
+    engine = Engine(arguments.model, arguments.draft, weights=arguments.weights, threads=arguments.threads)
+    print(engine.info)
+    prompts = read_prompts(arguments.prompts)
+    if arguments.ids:
+        prompts = [prompt for prompt in prompts if prompt.id in arguments.ids.split(",")]
+    if arguments.prompts:
+        prompts += [prompt for prompt in read_prompts(None) if prompt.task == EDITS]
+    return engine, [(prompt.task, prompt.encode(engine)) for prompt in prompts]
+
+
+def forecheck(engine: Engine, **options: Any) -> Contestant:
+    def run(tokens: list[int]) -> Run:
+        engine.clear_cache()
+        result = engine.generate(tokens, **options)
+        return Run(result.token_ids, len(tokens), result.stats.prefill_seconds, result.stats.decode_seconds)
+
+    return run
+
+
+def compete(contestants: Mapping[str, Contestant], prompts: Prompts, warm_up: list[int]) -> dict[str, list[Run]]:
+    names = list(contestants)
+    for contestant in contestants.values():
+        contestant(warm_up)
+    runs: dict[str, list[Run]] = {name: [] for name in names}
+    for index, (task, tokens) in enumerate(prompts):
+        print(f"prompt {index + 1} of {len(prompts)} ({task})", file=sys.stderr)
+        first = index % len(names)
+        for name in names[first:] + names[:first]:
+            runs[name].append(contestants[name](tokens))
+    return runs
+
+
+def warm_up_prompt(engine: Engine) -> list[int]:
+    return engine.encode([{"role": "user", "content": "Name three rivers in one sentence."}])
+
+
+def decode_speed(runs: Sequence[Run]) -> float:
+    return sum(len(run.token_ids) - 1 for run in runs) / sum(run.decode_seconds for run in runs)
+
+
+def print_decoding(runs: Mapping[str, list[Run]], prompts: Prompts, baseline: str) -> None:
+    """Tokens per second by task, each with its ratio to the baseline's."""
+    tasks = [task for task, _ in prompts]
+    groups = {"overall": [i for i, task in enumerate(tasks) if task != EDITS]}
+    groups |= {name: [i for i, task in enumerate(tasks) if task == name] for name in tasks}
+    rows = []
+    for group, members in groups.items():
+        speeds = {name: decode_speed([runs[name][i] for i in members]) for name in runs if members}
+        rows.append([group, *(f"{speed:.1f} ({speed / speeds[baseline]:.2f}x)" for speed in speeds.values())])
+    print_table(["Decoding, tokens/s", *runs], rows)
+
+
+def count_equal(runs: Sequence[Run], plain: Sequence[Run]) -> str:
+    return f"{sum(a.token_ids == b.token_ids for a, b in zip(runs, plain, strict=True))} of {len(runs)}"
+
+
+def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print()
+    for row in [heading, ["---"] * len(heading), *rows]:
+        print("|", " | ".join(map(str, row)), "|", flush=True)

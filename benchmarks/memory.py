@@ -1,0 +1,27 @@
+"""Peak resident memory, loading included, beside the packed weights and the cache in use. Linux only."""
+
+import resource
+
+import contest
+from forecheck.backends.native.backend import NativeRuntime
+from forecheck.checkpoints.checkpoint import open_checkpoint
+
+
+def main() -> None:
+    arguments = contest.common_arguments(__doc__).parse_args()
+    engine, prompts = contest.load(arguments)
+    tokens = max((tokens for _, tokens in prompts), key=len)
+    answer = engine.generate(tokens, temperature=0, max_tokens=arguments.max_tokens).token_ids
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    runtime, weights, cache = NativeRuntime(1), 0, 0
+    for name, packed_as in [(arguments.model, arguments.weights), (arguments.draft, engine.info.draft_weights or "")]:
+        config = open_checkpoint(name).config
+        weights += runtime.weight_bytes(config, packed_as)
+        cache += runtime.cache_bytes_per_token(config) * len(tokens + answer)
+    megabytes = [round(size / 1e6) for size in (weights, cache, peak)]
+    contest.print_table(["Tokens", "Packed weights, MB", "Cache, MB", "Peak, MB"], [[len(tokens + answer), *megabytes]])
+
+
+if __name__ == "__main__":
+    main()
