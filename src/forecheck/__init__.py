@@ -1,11 +1,15 @@
 """Speculative decoding for language models. The names below are the whole public interface."""
 
-from forecheck.drafting.sources import Drafter
-from forecheck.engine.engine import Engine
-from forecheck.engine.options import Options
-from forecheck.engine.results import Chunk, EngineInfo, Result, Stats
-from forecheck.errors import ContextLengthError, ForecheckError, ModelError, OptionError, PromptError
-from forecheck.sampling.logprobs import TokenLogprob
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from forecheck.drafting.sources import Drafter
+    from forecheck.engine.engine import Engine
+    from forecheck.engine.options import Options
+    from forecheck.engine.results import Chunk, EngineInfo, Result, Stats
+    from forecheck.errors import ContextLengthError, ForecheckError, ModelError, OptionError, PromptError
+    from forecheck.sampling.logprobs import TokenLogprob
 
 __all__ = [
     "Chunk",
@@ -22,3 +26,17 @@ __all__ = [
     "Stats",
     "TokenLogprob",
 ]
+
+_HOMES = ("errors", "drafting.sources", "engine.results", "engine.engine")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Imports on first use, so that the command can take charge of Ctrl-C before the slow imports."""
+        for home in _HOMES if name in __all__ else ():
+            if hasattr(module := import_module(f"forecheck.{home}"), name):
+                return getattr(module, name)
+        raise AttributeError(f"module 'forecheck' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

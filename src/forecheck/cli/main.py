@@ -34,7 +34,7 @@ def _forecheck(
     """Speculative decoding: the model's own output, sooner."""
 
 
-def main() -> None:
+def run() -> None:
     terminal.prepare_streams()
     # The load line already says what the library would log.
     logging.getLogger("forecheck").addHandler(logging.NullHandler())
