@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <string>
@@ -22,7 +23,22 @@ namespace {
 
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Output = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Releases the GIL. Python ends a daemon thread that asks for it back during shutdown, by an
+// unwinding that would abort the process here. Such a thread waits for the exit instead.
+class WithoutGil {
+ public:
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
 
 std::vector<std::string> kernel_paths() {
   std::vector<std::string> names;
@@ -45,10 +61,12 @@ Format find_format(const std::string& name) {
 
 bool fill(Matrix& matrix, int first_row, const Bytes& rows, const std::string& source) {
   const Format format = find_format(source);
-  require(format == Format::bf16 || format == Format::f16 || format == Format::f32, "the source must be bf16, f16 or f32");
-  require(rows.shape(1) == size_t(matrix.columns()) * (format == Format::f32 ? 4 : 2), "a source row has the wrong length");
+  require(format == Format::bf16 || format == Format::f16 || format == Format::f32,
+          "the source must be bf16, f16 or f32");
+  require(rows.shape(1) == size_t(matrix.columns()) * (format == Format::f32 ? 4 : 2),
+          "a source row has the wrong length");
   require(rows.shape(0) <= size_t(matrix.rows()), "the rows do not fit the matrix");
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   return matrix.fill(first_row, int(rows.shape(0)), reinterpret_cast<const std::byte*>(rows.data()), format);
 }
 
@@ -57,7 +75,7 @@ Output run(Program& program, const std::vector<Program::Request>& batch) {
   float* out = new float[wanted * program.output_stride() + 1];
   const nb::capsule owner(out, [](void* data) noexcept { delete[] static_cast<float*>(data); });
   {
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     program.run(batch, out);
   }
   return Output(out, {wanted, size_t(program.output_width())}, owner, {int64_t(program.output_stride()), 1});
@@ -97,7 +115,7 @@ NB_MODULE(_core, module) {
   nb::class_<Program>(module, "Program")
       .def(nb::init<const Graph&, int, std::shared_ptr<ThreadPool>>())
       .def("run", &run)
-      .def("keep", &Program::keep, WithoutGil());
+      .def("keep", &Program::keep, nb::call_guard<WithoutGil>());
 }
 
 }  // namespace forecheck

@@ -41,13 +41,17 @@ FORECHECK_INLINE void store_bytes(void* target, Ints v) {
 
 FORECHECK_INLINE Shorts even_bytes(Ints v) { return Shorts(UnsignedShorts(v) << 8) >> 8; }
 FORECHECK_INLINE Shorts odd_bytes(Ints v) { return Shorts(v) >> 8; }
-FORECHECK_INLINE Shorts pair_products(Ints a, Ints b) { return even_bytes(a) * even_bytes(b) + odd_bytes(a) * odd_bytes(b); }
+FORECHECK_INLINE Shorts pair_products(Ints a, Ints b) {
+  return even_bytes(a) * even_bytes(b) + odd_bytes(a) * odd_bytes(b);
+}
 FORECHECK_INLINE Ints add_pairs(Shorts v) { return (Ints(Words(v) << 16) >> 16) + (Ints(v) >> 16); }
 
 struct ByteDot {
   static constexpr int kStoredOffset = 0;
   static int32_t start(int32_t) { return 0; }
-  FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) { return sum + add_pairs(pair_products(weights, inputs)); }
+  FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
+    return sum + add_pairs(pair_products(weights, inputs));
+  }
   FORECHECK_INLINE Ints finish(Ints sum) { return sum; }
 };
 

@@ -25,8 +25,8 @@ static void store_key_value(const CachedHead& head, int slot, const float* key, 
 // totals[q] += factors[q][first + i] * cached[i], for each i < count in order. Meanwhile it
 // fetches as much of `ahead`.
 template <int kQueries, int kVectors>
-FORECHECK_INLINE void add_weighted(Floats (*totals)[kVectors], const float* const* factors, int first, const Half* cached,
-                                   int stride, int count, const Half* ahead) {
+FORECHECK_INLINE void add_weighted(Floats (*totals)[kVectors], const float* const* factors, int first,
+                                   const Half* cached, int stride, int count, const Half* ahead) {
   for (int i = 0; i < count; i++) {
     Floats vectors[kVectors];
     FORECHECK_UNROLL
@@ -65,7 +65,8 @@ static float weigh_history(const Query& query, float scale, float* scores) {
   for (int i = 0; i < query.branch_length; i++) scores[query.trunk + i] = scores[query.branch[i]];
   const int length = query.trunk + query.branch_length;
   Floats best = splat(-kInfinity);
-  for (int i = 0; i < length; i += kLanes) best = greater(best, first_lanes(load<Floats>(scores + i), length - i, -kInfinity));
+  for (int i = 0; i < length; i += kLanes)
+    best = greater(best, first_lanes(load<Floats>(scores + i), length - i, -kInfinity));
   const float top = largest_lane(best);
   return ordered_sum(length, [=](int i) {
     const Floats weights = exp_negative((load<Floats>(scores + i) - top) * scale);
@@ -76,19 +77,22 @@ static float weigh_history(const Query& query, float scale, float* scores) {
 
 // Dimensions [d, d + kVectors * kLanes) of each query's output.
 template <int kQueries, int kVectors>
-static void mix_values(const CachedHead& head, const Query* queries, const float* const* weights, const float* sums, int d) {
+static void mix_values(const CachedHead& head, const Query* queries, const float* const* weights, const float* sums,
+                       int d) {
   int shared = queries[0].trunk;
   for (int q = 1; q < kQueries; q++) shared = lesser(shared, queries[q].trunk);
   Floats totals[kQueries][kVectors] = {};
   for (int slot = 0; slot < shared; slot += kPageSlots) {
     const Half* ahead = slot_value(head, slot + kPageSlots < shared ? slot + kPageSlots : slot) + d;
-    add_weighted<kQueries>(totals, weights, slot, slot_value(head, slot) + d, head.padded_dim, lesser(kPageSlots, shared - slot), ahead);
+    add_weighted<kQueries>(totals, weights, slot, slot_value(head, slot) + d, head.padded_dim,
+                           lesser(kPageSlots, shared - slot), ahead);
   }
   FORECHECK_UNROLL
   for (int q = 0; q < kQueries; q++) {
     const Query& query = queries[q];
     for (int position = shared; position < query.trunk + query.branch_length; position++) {
-      const Half* value = slot_value(head, position < query.trunk ? position : query.branch[position - query.trunk]) + d;
+      const Half* value =
+          slot_value(head, position < query.trunk ? position : query.branch[position - query.trunk]) + d;
       add_weighted<1>(totals + q, weights + q, position, value, 0, 1, value);
     }
     float out[kVectors * kLanes];
@@ -100,7 +104,8 @@ static void mix_values(const CachedHead& head, const Query* queries, const float
 }
 
 template <int kQueries = kMaxQueries>
-static void attend(const CachedHead& head, const Query* queries, int count, float scale, float* scratch, size_t scratch_stride) {
+static void attend(const CachedHead& head, const Query* queries, int count, float scale, float* scratch,
+                   size_t scratch_stride) {
   if constexpr (kQueries > 1)
     if (count < kQueries) return attend<kQueries - 1>(head, queries, count, scale, scratch, scratch_stride);
   float* scores[kQueries];

@@ -188,7 +188,8 @@ struct Unquantised {
       for (int v = 0; v < kTileVectors; v++) weights[v] = Type::read(&block.values[c][output + v * kLanes]);
       FORECHECK_UNROLL
       for (int r = 0; r < kRows; r++)
-        for (int v = 0; v < kTileVectors; v++) totals[r][v] = fused(weights[v], splat(inputs[r].values[c]), totals[r][v]);
+        for (int v = 0; v < kTileVectors; v++)
+          totals[r][v] = fused(weights[v], splat(inputs[r].values[c]), totals[r][v]);
     }
   }
 };

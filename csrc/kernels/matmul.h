@@ -48,7 +48,8 @@ struct Matmul {
   }
 
   static void unpack(const std::byte* strip, int row, int blocks, float* out) {
-    for (int b = 0; b < blocks; b++) Weights::unpack(reinterpret_cast<const Block*>(strip)[b], row, out + b * kBlockColumns);
+    for (int b = 0; b < blocks; b++)
+      Weights::unpack(reinterpret_cast<const Block*>(strip)[b], row, out + b * kBlockColumns);
   }
 
   // Inputs are [tile][block][row of the tile]: the order in which `multiply` reads them.
@@ -56,7 +57,8 @@ struct Matmul {
     const Tiling tiling(rows, Weights::kTileRows);
     const int blocks = divide_up(columns, kBlockColumns), tile = tiling.tile_of(row), first = tiling.first_row(tile);
     Input* input = reinterpret_cast<Input*>(inputs) + size_t(first) * blocks + (row - first);
-    for (int b = 0; b < blocks; b++, input += tiling.width(tile)) Weights::prepare(read_segment<F32>(x, columns, b), *input);
+    for (int b = 0; b < blocks; b++, input += tiling.width(tile))
+      Weights::prepare(read_segment<F32>(x, columns, b), *input);
   }
 
   // One walk along the strip, and the memory that it fetches for later.
@@ -77,12 +79,14 @@ struct Matmul {
     Floats totals[kRows][kTileVectors] = {};
     uintptr_t ahead = sweep.ahead;
     for (int b = 0; b < sweep.blocks; b++, ahead += sweep.ahead_step) {
-      for (int i = 0; i < sweep.ahead_step; i += kCacheLine) __builtin_prefetch(reinterpret_cast<void*>(ahead + i), 0, 2);
+      for (int i = 0; i < sweep.ahead_step; i += kCacheLine)
+        __builtin_prefetch(reinterpret_cast<void*>(ahead + i), 0, 2);
       Weights::template accumulate<kRows>(sweep.weights[b], sweep.output, sweep.inputs + b * kRows, totals);
     }
     FORECHECK_UNROLL
     for (int r = 0; r < kRows; r++)
-      for (int v = 0; v < kTileVectors; v++) store(sweep.out + r * sweep.out_stride + sweep.output + v * kLanes, totals[r][v]);
+      for (int v = 0; v < kTileVectors; v++)
+        store(sweep.out + r * sweep.out_stride + sweep.output + v * kLanes, totals[r][v]);
   }
 
   static void multiply(const StripProduct& product) {
@@ -91,14 +95,16 @@ struct Matmul {
     const int sweeps = tiling.count * (kStripRows / kTileOutputs), step = divide_up(sizeof(Block), sweeps);
     // Only a strip's first sweep would touch memory. So several sweeps share the fetching of the
     // next strip, and the memory bus stays busy throughout.
-    uintptr_t ahead = reinterpret_cast<uintptr_t>(product.weights) + (sweeps == 1 ? kPrefetchBytes : product.blocks * sizeof(Block));
+    uintptr_t ahead =
+        reinterpret_cast<uintptr_t>(product.weights) + (sweeps == 1 ? kPrefetchBytes : product.blocks * sizeof(Block));
     for (int tile = 0; tile < tiling.count; tile++) {
       const size_t first = tiling.first_row(tile);
       for (int output = 0; output < kStripRows; output += kTileOutputs, ahead += size_t(step) * product.blocks)
-        run<Weights::kTileRows>(tiling.width(tile),
-                                {reinterpret_cast<const Block*>(product.weights),
-                                 reinterpret_cast<const Input*>(product.inputs) + first * product.blocks, product.blocks, output,
-                                 product.out + first * product.out_stride, product.out_stride, ahead, step});
+        run<Weights::kTileRows>(
+            tiling.width(tile),
+            {reinterpret_cast<const Block*>(product.weights),
+             reinterpret_cast<const Input*>(product.inputs) + first * product.blocks, product.blocks, output,
+             product.out + first * product.out_stride, product.out_stride, ahead, step});
     }
   }
 

@@ -18,7 +18,8 @@ static void silu_gate(const float* gate, const float* up, int width, float* out)
   }
 }
 
-static void rotate(const float* __restrict x, const float* __restrict angles, int dim, int width, float* __restrict out) {
+static void rotate(const float* __restrict x, const float* __restrict angles, int dim, int width,
+                   float* __restrict out) {
   const int half = dim / 2;
   for (int head = 0; head < width; head += dim)
     for (int i = 0; i < half; i++) {

@@ -32,8 +32,8 @@ void Attention::operator()(const Pass& pass, const Value& out) const {
   // A key is a column of its page, so storing one touches a cache line for each dimension.
   pass.pool.for_each(heads, [&](int head, int) {
     for (int r = 0; r < rows; r++)
-      kernels.store(pass.rows[r].sequence->head(first_head + head), pass.rows[r].slot, pass.at(keys, r) + head * head_dim,
-                    pass.at(values, r) + head * head_dim);
+      kernels.store(pass.rows[r].sequence->head(first_head + head), pass.rows[r].slot,
+                    pass.at(keys, r) + head * head_dim, pass.at(values, r) + head * head_dim);
   });
 
   int slots = 0;
@@ -51,7 +51,8 @@ void Attention::operator()(const Pass& pass, const Value& out) const {
     for (int i = 0; i < tile.count; i++) {
       const int r = int((tile.first + i) / group), column = int(head * group + (tile.first + i) % group) * head_dim;
       const Row& row = pass.rows[r];
-      members[i] = {pass.at(queries, r) + column, pass.at(out, r) + column, row.trunk, row.branch.data(), int(row.branch.size())};
+      members[i] = {pass.at(queries, r) + column, pass.at(out, r) + column, row.trunk, row.branch.data(),
+                    int(row.branch.size())};
     }
     kernels.attend(pass.rows[tile.first / group].sequence->head(first_head + head), members, tile.count, scale,
                    pass.scratch.data<float>() + thread * kMaxQueries * stride, stride);

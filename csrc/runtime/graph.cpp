@@ -45,7 +45,8 @@ int Graph::linear(int x_number, std::shared_ptr<Matrix> weights) {
     std::byte* inputs = pass.scratch.data();
     pass.for_rows(x, [&](int row) { kernels.prepare(pass.at(x, row), x.width, row, rows, inputs); });
     pass.pool.for_each(weights->strips(), [&](int strip, int) {
-      kernels.multiply({weights->strip(strip), inputs, blocks, rows, pass.at(out, 0) + strip * kStripRows, pass.stride(out)});
+      kernels.multiply(
+          {weights->strip(strip), inputs, blocks, rows, pass.at(out, 0) + strip * kStripRows, pass.stride(out)});
     });
   });
 }
@@ -73,9 +74,12 @@ int Graph::rms_norm(int x_number, std::vector<float> weight, float epsilon) {
   const Value x = value(x_number);
   require(weight.size() == size_t(x.width), "rms_norm needs a weight for each column");
   weight.resize(round_up(x.width, kRowPadding));
-  return record({x}, x.width, x.wanted_only, [kernel = kernels_.rms_norm, x, weight, epsilon](const Pass& pass, const Value& out) {
-    pass.for_rows(out, [&](int row) { kernel(pass.at(x, row), weight.data(), epsilon, x.width, pass.at(out, row)); });
-  });
+  return record({x}, x.width, x.wanted_only,
+                [kernel = kernels_.rms_norm, x, weight, epsilon](const Pass& pass, const Value& out) {
+                  pass.for_rows(out, [&](int row) {
+                    kernel(pass.at(x, row), weight.data(), epsilon, x.width, pass.at(out, row));
+                  });
+                });
 }
 
 int Graph::angles(std::vector<float> frequencies) {
@@ -97,9 +101,12 @@ int Graph::rotate(int x_number, int angles_number) {
   const Value x = value(x_number), angles = value(angles_number);
   require(angles.width % 2 == 0 && x.width % angles.width == 0 && x.wanted_only == angles.wanted_only,
           "rotate needs whole heads as wide as the angles");
-  return record({x, angles}, x.width, x.wanted_only, [kernel = kernels_.rotate, x, angles](const Pass& pass, const Value& out) {
-    pass.for_rows(out, [&](int row) { kernel(pass.at(x, row), pass.at(angles, row), angles.width, x.width, pass.at(out, row)); });
-  });
+  return record({x, angles}, x.width, x.wanted_only,
+                [kernel = kernels_.rotate, x, angles](const Pass& pass, const Value& out) {
+                  pass.for_rows(out, [&](int row) {
+                    kernel(pass.at(x, row), pass.at(angles, row), angles.width, x.width, pass.at(out, row));
+                  });
+                });
 }
 
 int Graph::attend(int queries_number, int keys_number, int values_number, int head_dim, float scale) {

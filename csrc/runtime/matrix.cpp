@@ -5,12 +5,16 @@
 namespace forecheck {
 
 size_t Matrix::packed_bytes(const Kernels& kernels, Format format, int rows, int columns) {
-  require(rows > 0 && rows <= kMaxSize && columns > 0 && columns <= kMaxSize, "a matrix has 1 to 2^24 rows and columns");
+  require(rows > 0 && rows <= kMaxSize && columns > 0 && columns <= kMaxSize,
+          "a matrix has 1 to 2^24 rows and columns");
   return kernels.matrix[int(format)].block_bytes * divide_up(rows, kStripRows) * divide_up(columns, kBlockColumns);
 }
 
 Matrix::Matrix(const Kernels& kernels, Format format, int rows, int columns)
-    : kernels_(kernels.matrix[int(format)]), rows_(rows), columns_(columns), memory_(packed_bytes(kernels, format, rows, columns)) {}
+    : kernels_(kernels.matrix[int(format)]),
+      rows_(rows),
+      columns_(columns),
+      memory_(packed_bytes(kernels, format, rows, columns)) {}
 
 int Matrix::blocks() const { return divide_up(columns_, kBlockColumns); }
 int Matrix::strips() const { return divide_up(rows_, kStripRows); }
@@ -25,6 +29,8 @@ bool Matrix::fill(int first_row, int count, const std::byte* source, Format sour
   return finite;
 }
 
-void Matrix::read_row(int row, float* out) const { kernels_.unpack(strip(row / kStripRows), row % kStripRows, blocks(), out); }
+void Matrix::read_row(int row, float* out) const {
+  kernels_.unpack(strip(row / kStripRows), row % kStripRows, blocks(), out);
+}
 
 }  // namespace forecheck

@@ -39,7 +39,9 @@ struct Pass {
 
   int count(const Value& value) const { return int(value.wanted_only ? wanted.size() : rows.size()); }
   size_t stride(const Value& value) const { return buffers[value.buffer].stride; }
-  float* at(const Value& value, int row) const { return buffers[value.buffer].data + row * stride(value) + value.offset; }
+  float* at(const Value& value, int row) const {
+    return buffers[value.buffer].data + row * stride(value) + value.offset;
+  }
 
   // Calls `body(item)` for each item, on the pool only if there are enough floats in all to repay waking it.
   template <class Body>

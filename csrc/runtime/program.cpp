@@ -54,7 +54,8 @@ void Program::run(const std::vector<Request>& batch, float* out) {
       Sequence& sequence = sequences_.try_emplace(name, layout_).first->second;
       lengths_before.try_emplace(name, sequence.length());
       if (wanted) pass.wanted.push_back(int(pass.rows.size()));
-      Row& row = pass.rows.emplace_back(Row{token, &sequence, sequence.append(parent.value_or(Sequence::kNoParent)), 0, {}});
+      Row& row =
+          pass.rows.emplace_back(Row{token, &sequence, sequence.append(parent.value_or(Sequence::kNoParent)), 0, {}});
       row.trunk = sequence.history(row.slot, row.branch);
     }
     execute(pass, out);
@@ -78,8 +79,10 @@ void Program::keep(int64_t sequence, int length, const std::vector<int>& branch)
 }
 
 void Program::trim(int64_t name, int length, const std::vector<int>& branch) {
-  if (length == 0 && branch.empty()) sequences_.erase(name);
-  else sequences_.try_emplace(name, layout_).first->second.keep(length, branch, *pool_);
+  if (length == 0 && branch.empty())
+    sequences_.erase(name);
+  else
+    sequences_.try_emplace(name, layout_).first->second.keep(length, branch, *pool_);
 }
 
 }  // namespace forecheck

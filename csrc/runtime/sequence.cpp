@@ -9,7 +9,8 @@ namespace forecheck {
 static void move_slot(const CachedHead& head, int from, int to) {
   const Half* source = head.pages[from / kPageSlots] + head.offset;
   Half* target = head.pages[to / kPageSlots] + head.offset;
-  for (int d = 0; d < head.dim; d++) target[d * kPageSlots + to % kPageSlots] = source[d * kPageSlots + from % kPageSlots];
+  for (int d = 0; d < head.dim; d++)
+    target[d * kPageSlots + to % kPageSlots] = source[d * kPageSlots + from % kPageSlots];
   std::copy_n(source + (kPageSlots + from % kPageSlots) * head.padded_dim, head.padded_dim,
               target + (kPageSlots + to % kPageSlots) * head.padded_dim);
 }
@@ -37,7 +38,8 @@ void Sequence::keep(int kept, const std::vector<int>& branch, ThreadPool& pool) 
   require(kept >= 0 && kept <= length(), "cannot keep more slots than the sequence has");
   int parent = kept - 1;
   for (int slot : branch) {
-    require(slot >= kept && slot < length() && parents_[slot] == parent, "a kept branch must descend from the last kept slot");
+    require(slot >= kept && slot < length() && parents_[slot] == parent,
+            "a kept branch must descend from the last kept slot");
     parent = slot;
   }
   if (parent != kept + int(branch.size()) - 1)

@@ -33,7 +33,8 @@ int ThreadPool::Share::claim(bool from_front) {
   for (uint64_t seen = range.load();;) {
     const uint32_t first = uint32_t(seen), end = uint32_t(seen >> 32);
     if (first >= end) return -1;
-    if (range.compare_exchange_weak(seen, from_front ? seen + 1 : seen - (uint64_t(1) << 32))) return from_front ? first : end - 1;
+    if (range.compare_exchange_weak(seen, from_front ? seen + 1 : seen - (uint64_t(1) << 32)))
+      return from_front ? first : end - 1;
   }
 }
 
@@ -49,8 +50,10 @@ ThreadPool::ThreadPool(int threads) : threads_(threads), process_(getpid()), cre
 }
 
 ThreadPool::~ThreadPool() {
-  if (getpid() == process_) stop();
-  else static_cast<void>(crew_.release());
+  if (getpid() == process_)
+    stop();
+  else
+    static_cast<void>(crew_.release());
 }
 
 void ThreadPool::stop() {
@@ -81,7 +84,8 @@ void ThreadPool::run(int count, const void* body, Call call) {
   }
   announce();
   drain(0);
-  while (!spin([this] { return unfinished_ == 0; })) {}
+  while (!spin([this] { return unfinished_ == 0; })) {
+  }
 }
 
 // The body is read only after a claim, and the caller cannot move on before that item is counted.

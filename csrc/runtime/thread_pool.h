@@ -32,7 +32,8 @@ class ThreadPool {
   // Calls `body(item, thread)`, which must not throw, for each item below `count`.
   template <class Body>
   void for_each(int count, const Body& body) {
-    run(count, &body, [](const void* erased, int item, int thread) { (*static_cast<const Body*>(erased))(item, thread); });
+    run(count, &body,
+        [](const void* erased, int item, int thread) { (*static_cast<const Body*>(erased))(item, thread); });
   }
 
  private:
