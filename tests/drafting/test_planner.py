@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from forecheck.bench.speed import expected_tokens
+from forecheck.drafting.auto import AutoPlanner
 from forecheck.drafting.costs import CostCurve
 from support.scripts import Replay, ToyModel, fix_costs, ids_of, reciting
 
@@ -24,15 +25,15 @@ def guessing(is_right, confidence=0.9):
     return ToyModel(predict)
 
 
-def speedup(toy, draft, row=0.03, draft_cost=0.05, **options):
+def speedup(toy, draft, row=0.03, draft_cost=0.05, length=LENGTH, **options):
     """By the made-up costs. Also the chunks."""
     target = reciting(TEXT)
     engine = fix_costs(toy(target, draft), row, draft_cost)
-    chunks = list(engine.stream(TEXT[:1], temperature=0, max_tokens=LENGTH, **options))
-    assert [chunk.token_id for chunk in chunks] == TEXT[1:]
+    chunks = list(engine.stream(TEXT[:1], temperature=0, max_tokens=length, **options))
+    assert [chunk.token_id for chunk in chunks] == TEXT[1 : length + 1]
     cost = sum(1 + row * (rows - 1) for rows in target.passes)
     cost += sum(draft_cost * (1 + row * (rows - 1)) for rows in (draft.passes if draft else []))
-    return LENGTH / cost, chunks
+    return length / cost, chunks
 
 
 @pytest.mark.parametrize(("rate", "length", "published"), [(0.7, 3, 2.53), (0.8, 5, 3.69), (0.9, 10, 6.86)])
@@ -46,10 +47,12 @@ def test_tokens_per_pass_follow_the_paper(toy, rate, length, published):
     assert expected_tokens(rate, length) == pytest.approx(published, abs=0.005)
 
 
-@pytest.mark.parametrize(("row", "draft_cost"), [(0.01, 0.05), (0.05, 0.1), (0.3, 0.1), (1.0, 0.05), (0.03, 1.0)])
-def test_a_draft_that_is_always_wrong_costs_little(toy, row, draft_cost):
-    assert speedup(toy, guessing(lambda position: False), row, draft_cost)[0] > 0.95
-    assert speedup(toy, None, row, drafter=Replay(TEXT, lambda position, offset: True))[0] > 0.95
+@pytest.mark.parametrize("length", [128, LENGTH])
+@pytest.mark.parametrize("row", [0.01, 0.05, 0.3, 1.0])
+@pytest.mark.parametrize("draft_cost", [0.05, 0.1, 0.2, 1.0])
+def test_a_draft_that_is_always_wrong_costs_little(toy, row, draft_cost, length):
+    assert speedup(toy, guessing(lambda position: False), row, draft_cost, length)[0] > 0.95
+    assert speedup(toy, None, row, length=length, drafter=Replay(TEXT, lambda position, offset: True))[0] > 0.95
 
 
 @pytest.mark.parametrize("kind", ["model", "drafter"])
@@ -127,3 +130,26 @@ def test_loading_runs_no_pass(toy):
     target, draft = reciting(TEXT), reciting(TEXT)
     toy(target, draft)
     assert target.passes == draft.passes == []
+
+
+def test_a_short_bad_patch_does_not_end_the_drafting_where_rows_are_dear(toy):
+    _, chunks = speedup(toy, guessing(lambda position: not 100 < position < 110), row=0.25, draft_cost=0.15)
+    assert sum(chunk.origin == "model" for chunk in chunks[200:]) > 100
+
+
+def test_every_place_that_was_drawn_at_is_checked(toy, monkeypatch):
+    """The rejection rule's exactness rests on this, and the bias without it is too small to sample."""
+    drawn_at = []
+
+    def plan(self, tokens, root, depth, real=AutoPlanner.plan):
+        chosen, tree = real(self, tokens, root, depth), list(root.children.values())
+        for guess in tree:
+            tree.extend(guess.children.values())
+        drawn_at.extend(guess in chosen for guess in tree if guess.draw)
+        return chosen
+
+    monkeypatch.setattr(AutoPlanner, "plan", plan)
+    target, draft = ToyModel(lambda history: {9: 0.5, 10: 0.5}), ToyModel(lambda history: {9: 0.8, 10: 0.2})
+    fix_costs(toy(target, draft), row=0.15, draft=0.01).generate([9], accept="rejection", seed=0)
+    assert len(drawn_at) > 100
+    assert all(drawn_at)

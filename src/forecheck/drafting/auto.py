@@ -6,7 +6,7 @@ worth more than its price, which maximises tokens per second.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -28,6 +28,8 @@ _PLACES = 6
 _OPTIMISM = 1.2
 # A drafter that does not pay still gets this share of the time, to show when it would again.
 _PROBING_SHARE = 0.01
+# A model must first read the text that it missed, and gets up to this share for that.
+_READING_SHARE = 0.025
 
 
 class AutoPlanner:
@@ -40,9 +42,11 @@ class AutoPlanner:
         self._recent_tokens, self._recent_time = 4.0, 2.0
         self._planned_time = 0.0
         self._last_accepted = 0
+        self._predicted: Iterable[int] = ()
         self._rate = 0.0  # tokens per second
         self._prices: list[float] = []  # of the first guess's row, the second's, and so on
-        self._probe_seconds = 0.0  # saved up while the model or the user's drafter has been idle
+        self._idle_seconds = 0.0  # since the model or the user's drafter last ran
+        self._reading_budget = 0.0  # seconds
         self._drafter_seconds, self._drafter_worth = 0.0, 1.0  # of a recent call to the user's drafter
 
     def read_prompt(self, tokens: Sequence[int]) -> None:
@@ -53,7 +57,8 @@ class AutoPlanner:
         seconds = self._target_costs.seconds()  # by rows
         self._rate = max(1.0, self._recent_tokens / self._recent_time) / seconds[1]
         self._prices = [max(_LOWEST_PRICE, self._rate * (more - less)) for less, more in pairwise(seconds[1:])]
-        self._probe_seconds += _PROBING_SHARE * seconds[1]
+        self._idle_seconds += seconds[1]
+        self._reading_budget += _READING_SHARE * seconds[1]
         tree, depth, drafting = [root], min(depth, len(self._prices)), 0.0  # parents come before children
         for source in self._sources if depth else ():
             if source.origin == "drafter":
@@ -62,6 +67,7 @@ class AutoPlanner:
                 self._consult(source, tokens, tree, depth)
         if self._model and depth:
             drafting += self._run_model(self._model, tokens, tree, depth)
+        root.credit(self._predicted, "prediction")
         chosen = self._choose(tree)
         self._planned_time = (seconds[min(len(chosen) + 1, MAX_ROWS)] + drafting) / seconds[1]
         return chosen
@@ -78,6 +84,8 @@ class AutoPlanner:
 
     def _consult(self, source: Source, tokens: Sequence[int], tree: list[Guess], depth: int) -> None:
         offer, tip = source.continuation(tokens, depth), tree[0]
+        if source.origin == "prediction":
+            self._predicted = offer.tokens
         for match, token in enumerate(offer.tokens, offer.match):
             if token not in tip.children:
                 tree.append(tip.child(token, source.origin))
@@ -85,20 +93,22 @@ class AutoPlanner:
             tip.match = max(match, tip.match or 0)
             self._chances.rate_children(parent)
             tip.reach = parent.reach * tip.chance
-            # A prediction is laid out whole, so that it is credited with whatever others guess too.
-            if tip.reach < _LOWEST_PRICE and source.origin != "prediction":
+            if tip.reach < _LOWEST_PRICE:
                 break
         _update_reaches(tree)
 
     def _consult_if_it_pays(self, source: Source, tokens: Sequence[int], tree: list[Guess], depth: int) -> float:
         """A user's drafter may take any time. Returns the seconds that it took."""
-        if self._drafter_worth < self._rate * self._drafter_seconds and self._probe_seconds < self._drafter_seconds:
+        if self._drafter_worth < self._rate * self._drafter_seconds and not self._may_probe(self._drafter_seconds):
             return 0.0
         before, started = self._surplus(tree), time.perf_counter()
         self._consult(source, tokens, tree, min(depth, 4 + 2 * self._last_accepted))
-        self._drafter_seconds, self._probe_seconds = time.perf_counter() - started, 0.0
+        self._drafter_seconds, self._idle_seconds = time.perf_counter() - started, 0.0
         self._drafter_worth += 0.25 * (self._surplus(tree) - before - self._drafter_worth)
         return self._drafter_seconds
+
+    def _may_probe(self, seconds: float) -> bool:
+        return seconds <= _PROBING_SHARE * self._idle_seconds
 
     def _run_model(self, model: ModelDrafter, tokens: Sequence[int], tree: list[Guess], depth: int) -> float:
         """Grows the tree by a level at a time, while that pays. Returns the seconds that it should take."""
@@ -106,10 +116,12 @@ class AutoPlanner:
         while True:
             places, hopes = self._promising_places(model, tree, depth)
             if self._surplus(tree, hopes) - self._surplus(tree) <= self._rate * seconds[min(len(places), MAX_ROWS)]:
-                if model.has_read(tree[0]) or self._probe_seconds < seconds[1]:
+                reading = model.unread(tokens) * (seconds[-1] - seconds[1]) / MAX_ROWS
+                if model.has_read(tree[0]) or not self._may_probe(seconds[1]) or reading > self._reading_budget:
                     return spent
+                self._reading_budget -= reading
                 places = tree[:1]
-            self._probe_seconds = 0.0
+            self._idle_seconds = 0.0
             spent += seconds[min(len(places), MAX_ROWS)]
             for place, proposal in zip(places, model.expand(tokens, places), strict=True):
                 if proposal:
@@ -125,7 +137,8 @@ class AutoPlanner:
             for guess in tree
             if guess.depth < depth and not model.has_read(guess)
         }
-        shares = (min(_OPTIMISM * self._chances.first_hits, 0.9), 0.8 * self._chances.other_hits)
+        chances = self._chances
+        shares = [chances.trust * hits for hits in (min(_OPTIMISM * chances.first_hits, 0.9), 0.8 * chances.other_hits)]
         reaches = sorted((guess.reach for guess in tree[1:]), reverse=True)
         price = self._prices[min(self._affordable(reaches), len(self._prices) - 1)]
         best = sorted(unexplained, key=unexplained.__getitem__, reverse=True)[:_PLACES]
@@ -141,7 +154,7 @@ class AutoPlanner:
         tree.extend([place.child(token, "model") for token in choices if token not in place.children])
         beliefs = values_at(ids, confidences, np.array(list(place.children))).tolist()
         for child, confidence in zip(place.children.values(), beliefs, strict=True):
-            child.confidence = confidence
+            child.confidence, child.is_choice = confidence, child.token in choices
         self._chances.rate_children(place)
 
     def _affordable(self, reaches: Sequence[float]) -> int:

@@ -34,11 +34,8 @@ class ChainPlanner:
                 for token in offer.tokens:
                     tip = tip.child(token, origin)
         chain = self._model_chain(self._model, tokens, root, length) if self._model and tip is root else tip.branch()
-        # A prediction is credited with whatever others guessed too.
-        for guess, token in zip(chain, offers["prediction"].tokens if "prediction" in offers else (), strict=False):
-            if guess.token != token:
-                break
-            guess.origin = "prediction"
+        if "prediction" in offers:
+            root.credit(offers["prediction"].tokens, "prediction")
         return chain
 
     def learn(self, root: Guess, accepted: Sequence[Guess], last_token: int) -> None:

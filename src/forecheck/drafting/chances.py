@@ -12,6 +12,9 @@ _Kind = tuple[str, bool, str]
 
 _LONG_MATCH = 4
 _CEILING = 0.995
+# How often a useless draft is right, and how often a draft turns useful or useless, per token.
+_LUCKY_HITS = 0.03
+_SWITCHING = 0.01
 
 
 @dataclass(slots=True)
@@ -37,7 +40,8 @@ class Chances:
         # How often the draft model's first choice is right, and how often another that it offered.
         self.first_hits, self.other_hits = 0.7, 0.15
         self._memory = 8.0
-        self._misses = 0  # in a row
+        # The chance that the draft model is of any use on the text at hand. Those rates suppose that it is.
+        self.trust = 0.9
 
     def rate_children(self, parent: Guess) -> None:
         """Sets the children's chances. At most one of them is right, so together they stay below 1."""
@@ -52,19 +56,23 @@ class Chances:
         for child in parent.children.values():
             self._corrections[_kind(child)].update(self._chance(child), child.token == token)
         if parent.favourite is not None:
-            is_offered = token in parent.children and parent.children[token].origin == "model"
-            self.learn_model(parent.favourite == token, is_offered and parent.favourite != token)
+            is_choice = token in parent.children and parent.children[token].is_choice
+            self.learn_model(parent.favourite == token, is_choice and parent.favourite != token)
 
     def learn_model(self, first_was_right: bool, other_was_right: bool) -> None:
-        # A long memory is steadier, but a run of misses means that the text has changed.
-        self._memory = min(self._memory + 1, 24 if self._misses < 3 else 4)
-        self._misses = 0 if first_was_right or other_was_right else self._misses + 1
-        self.first_hits += (first_was_right - self.first_hits) / self._memory
-        self.other_hits += (other_was_right - self.other_hits) / self._memory
+        """A hidden Markov model, so that three misses in a row stop the drafting, and two hits resume it."""
+        if_useful, if_useless = min(max(self.first_hits + self.other_hits, 0.3), 0.9), _LUCKY_HITS
+        if not (first_was_right or other_was_right):
+            if_useful, if_useless = 1 - if_useful, 1 - if_useless
+        trust = self.trust * if_useful / (self.trust * if_useful + (1 - self.trust) * if_useless)
+        self._memory = min(self._memory + 1, 24)
+        self.first_hits += trust * (first_was_right - self.first_hits) / self._memory
+        self.other_hits += trust * (other_was_right - self.other_hits) / self._memory
+        self.trust = trust + _SWITCHING * (1 - 2 * trust)
 
     def _chance(self, guess: Guess) -> float:
         log_odds = _prior_log_odds(guess) + self._corrections[_kind(guess)].shift
-        return 0.5 + 0.5 * math.tanh(log_odds / 2)
+        return (0.5 + 0.5 * math.tanh(log_odds / 2)) * (self.trust if guess.origin == "model" else 1)
 
 
 def _kind(guess: Guess) -> _Kind:

@@ -49,6 +49,9 @@ class ModelDrafter:
         cache.extend(pending)
         return [self._propose(row, guess, len(tokens)) for row, guess in zip(logits, guesses, strict=True)]
 
+    def unread(self, tokens: Sequence[int]) -> int:
+        return len(tokens) - self._start - len(self._cache.tokens)
+
     def has_read(self, guess: Guess) -> bool:
         return guess in self._slots
 

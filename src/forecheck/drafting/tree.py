@@ -1,5 +1,6 @@
 """The guesses for one pass."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -22,6 +23,7 @@ class Guess:
     # The evidence for it, and what the planner makes of that.
     match: int | None = None  # for a copied token: how long a match led to it
     confidence: float | None = None  # the draft model's, if that has read the parent
+    is_choice: bool = False  # whether the draft model offered it, first or not
     favourite: int | None = None  # the draft model's first choice of child
     chance: float = 1.0  # of being right, if its parent is
     reach: float = 1.0  # the chance that it and all its ancestors are right
@@ -39,6 +41,15 @@ class Guess:
         if token not in self.children:
             self.children[token] = Guess(token, origin, (*self.path, self))
         return self.children[token]
+
+    def credit(self, tokens: Iterable[int], origin: Origin) -> None:
+        """Gives `origin` the credit for those of its `tokens` that are in the tree, whoever put them there."""
+        guess = self
+        for token in tokens:
+            if token not in guess.children:
+                return
+            guess = guess.children[token]
+            guess.origin = origin
 
     def branch(self) -> list["Guess"]:
         """The guesses from below the root down to this one."""
