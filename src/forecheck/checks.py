@@ -6,6 +6,8 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import TypeGuard, TypeVar
 
+import numpy as np
+
 from forecheck.errors import OptionError
 
 Choice = TypeVar("Choice", bound=str)
@@ -37,6 +39,12 @@ def number(name: str, value: object, low: float, high: float, *, above_low: bool
             return converted
     allowed = f" above {low:g} and at most {high:g}" if above_low else _describe_range(low, high)
     raise refusal(name, "a number" + allowed, value)
+
+
+def boolean(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise refusal(name, "true or false", value)
+    return bool(value)
 
 
 def choice(name: str, value: object, choices: Collection[Choice]) -> Choice:

@@ -92,6 +92,8 @@ def test_an_index_names_only_safetensors_in_its_folder(copy, shard):
         ({"head_dim": 13}, "head_dim"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ({"num_hidden_layers": 1}, "has a tensor model.layers.1"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 4_000_000, "intermediate_size": 4_000_000}, "GB of memory"),
     ],

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -35,7 +36,12 @@ class Hub(BaseHTTPRequestHandler):
         if "/gated/" in path:
             return self.answer(403, b"{}", {"X-Error-Code": "GatedRepo"})
         name = path.split("/", 5)[5]
+        if name not in files:
+            return self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound"})
         self.server.fetched.add(name)
+        if self.command == "GET" and name.endswith(".safetensors") and self.server.stalls:
+            self.server.stalled.set()
+            return self.server.closing.wait(120)
         return self.answer(200, files[name], {"X-Repo-Commit": COMMIT, "ETag": tag(files[name])})
 
     do_HEAD = do_GET
@@ -64,17 +70,26 @@ def hub(tmp_path):
         server.model = {path.name: path.read_bytes() for path in folder.iterdir()}
         server.files = server.model | dict.fromkeys(UNWANTED, b"unwanted")
         server.fetched, server.requests = set(), 0
+        server.stalls, server.stalled, server.closing = False, threading.Event(), threading.Event()
 
-        def generate(model, **variables):
+        def start(model, **variables):
             environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
             environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
             environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"} | variables
             command = [sys.executable, "-m", "forecheck", "generate", "hi", "--model", model, "--max-tokens", "2"]
-            return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+            return subprocess.Popen(
+                command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+            )
 
-        server.generate = generate
+        def generate(model, **variables):
+            process = start(model, **variables)
+            messages = process.communicate(timeout=120)[1]
+            return subprocess.CompletedProcess(process.args, process.returncode, None, messages)
+
+        server.start, server.generate = start, generate
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
+        server.closing.set()
         server.shutdown()
 
 
@@ -106,3 +121,26 @@ def test_a_failed_download(hub, model, variables, remedy):
     assert finished.returncode == 2
     assert remedy in finished.stderr
     assert "Traceback" not in finished.stderr
+
+
+def test_a_model_with_pickled_weights_alone(hub):
+    hub.files = {name: data for name, data in hub.files.items() if "safetensors" not in name}
+    assert "convert them to safetensors" in hub.generate("owner/open").stderr
+    assert "pytorch_model.bin" not in hub.fetched
+
+
+def test_a_partly_cached_model_is_completed_and_still_works_offline(hub, tmp_path):
+    assert hub.generate("owner/open").returncode == 0
+    (settings,) = (tmp_path / "home").rglob("snapshots/*/generation_config.json")
+    settings.unlink()
+    assert hub.generate("owner/open", HF_HUB_OFFLINE="1").returncode == 0
+    assert hub.generate("owner/open").returncode == 0
+    assert settings.exists()
+
+
+def test_ctrl_c_does_not_wait_for_a_download(hub):
+    hub.stalls = True
+    with hub.start("owner/open", HF_HUB_DOWNLOAD_TIMEOUT="100") as process:
+        assert hub.stalled.wait(60)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130

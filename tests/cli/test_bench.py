@@ -48,10 +48,11 @@ def test_text_prompts(tmp_path):
         (LINES + '{"answer": 4}', "line 4, has no prompt"),
         (LINES + '{"turns": []}', "line 4, has no prompt"),
         (LINES + "plain words", "line 4, is not valid JSON"),
+        ('{\n"prompt":\n}', r"line 1, is not valid JSON .* in line 3"),
         (" \n", "no prompts"),
         ("[]", "no prompts"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_the_line_that_cannot_be_read_is_named(tmp_path, content, cause):
     (tmp_path / "a.jsonl").write_text(content, "utf-8")
@@ -87,3 +88,12 @@ def test_the_command(tiny, sibling, tmp_path):
 def test_a_prompt_that_does_not_fit_is_named_before_any_is_run(tiny, tmp_path):
     (tmp_path / "a.txt").write_text("short\n" + "x" * 600)
     assert "line 2: The prompt has" in forecheck("bench", "-m", tiny, "--prompts", tmp_path / "a.txt", status=2)[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"), [("a.txt", "# mine\n" + LINES, "line 1"), ("a.csv", "a,b", "table")]
+)
+def test_what_is_not_plain_text_is_not_taken_for_it(tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content, "utf-8")
+    with pytest.raises(PromptError, match=cause):
+        read_prompts(tmp_path / name)

@@ -27,6 +27,7 @@ def test_standard_output_holds_the_answer_alone(tiny, sibling, engine):
     first, *_, last = messages.splitlines()
     assert re.search(f"q8_0 weights, {engine.info.kernel_path} kernels, 1 thread,.* draft {sibling}", first)
     assert re.match(r"20 tokens, [\d.]+ tokens/s, \d+ of \d+ guesses accepted \(\d+%\), [\d.]+ tokens per pass", last)
+    assert "Cut off" in last
 
 
 def test_json_and_every_sampling_flag(tiny, engine):
@@ -103,7 +104,7 @@ def test_a_prediction_file_and_colours(tiny, tmp_path):
         *arguments, "--prediction", tmp_path / "expected.txt", "--speculation", 4, "--show-discarded"
     )
     assert output == plain
-    spans = re.findall(r"\x1b\[([\d;]+)m(.*?)\x1b\[0m", messages.splitlines()[1])
+    spans = re.findall(r"\x1b\[([\d;]+)m(.*?)\x1b\[0m", messages.splitlines()[2])
     assert "".join(text for style, text in spans if style != "31;9") == plain
     assert sum(style == "35" for style, _ in spans) >= 10
     assert any(style == "31;9" and "XY" in text for style, text in spans)
@@ -124,3 +125,8 @@ def test_the_lossy_rule_is_labelled(tiny):
     )
     assert "LOSSY" in messages
     assert json.loads(output)["stats"]["lossy"]
+
+
+def test_closed_standard_error_leaves_the_json_clean(tiny):
+    command = ["sh", "-c", '"$@" 2>&-', "sh", FORECHECK, "generate", "hi", "-m", tiny, "--max-tokens", "2", "--json"]
+    assert json.loads(subprocess.check_output(command))["stats"]["prompt_tokens"] > 0

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from forecheck.bench.verify import verify
+from forecheck.bench.verify import SAMPLES, verify
 from forecheck.sampling import rules
 from support.commands import forecheck
 from support.models import SMALL
@@ -15,7 +15,7 @@ PROMPTS = [ids_of("hello world"), ids_of("once upon a time")]
 
 
 def failures(engine):
-    checks = list(verify(engine, PROMPTS, max_tokens=32, samples=3000, seed=0, rule=None))
+    checks = list(verify(engine, PROMPTS, max_tokens=32, samples=SAMPLES, seed=0, rule=None))
     assert len(checks) == 4
     return {check.name for check in checks if not check.passed}
 
@@ -77,3 +77,12 @@ def test_the_command_on_a_real_model():
     assert [line[:4] for line in forecheck(*arguments)[0].splitlines()] == ["pass"] * 4
     report = json.loads(forecheck(*arguments, "--accept", "threshold", "--threshold", 0.01, "--json", status=1)[0])
     assert not report["passed"]
+
+
+def test_resampling_from_the_target_instead_of_the_residual_is_caught(engine, monkeypatch):
+    def careless(self, scores, position, guesses, draw, exact=rules.Rejection.choose):
+        token = exact(self, scores, position, guesses, draw)
+        return token if draw and token == draw.token else exact(self, scores, position, guesses, None)
+
+    monkeypatch.setattr(rules.Rejection, "choose", careless)
+    assert failures(engine) == {"distribution under rejection"}

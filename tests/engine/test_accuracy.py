@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from forecheck import Engine
-from support.models import SMALL, VOCAB_SIZE, write_tiny
+from support.models import SMALL, VOCAB_SIZE, edited_copy, write_tiny
 from support.operations import PATHS
 
 LLAMA3_ROPE = {
@@ -50,7 +50,6 @@ def load_reference(name):
 def test_real_model(weights, limit):
     engine, reference = Engine(SMALL, None, weights=weights), load_reference(SMALL)
     errors = [logprob_errors(engine, reference, prompt, top=0, max_tokens=64, seed=0) for prompt in PROMPTS]
-    print(weights, np.concatenate(errors).mean())
     assert np.concatenate(errors).mean() < limit
 
 
@@ -93,3 +92,11 @@ def test_four_bit_weights_stay_close():
         Engine(SMALL, None, weights="q4_0"), load_reference(SMALL), PROMPTS[2], 0, max_tokens=64, seed=0
     )
     assert errors.mean() < 0.6
+
+
+def test_a_stored_head_overrules_a_config_that_ties_it(tiny, tmp_path):
+    folder = edited_copy(tiny, tmp_path, tie_word_embeddings=True)
+    assert (
+        logprob_errors(Engine(folder, None, weights="f32"), load_reference(folder), [5, 6], max_tokens=9, seed=0).max()
+        < 0.02
+    )

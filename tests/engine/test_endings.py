@@ -98,3 +98,8 @@ def test_an_answer_fills_the_context(tiny, sibling, room):
 def test_a_prompt_too_long_is_refused_with_both_counts(engine, length):
     with pytest.raises(ContextLengthError, match=f"{length} tokens.* 512"):
         engine.stream([5] * length)
+
+
+def test_a_stop_string_may_spell_a_special_token(toy):
+    result = every_way(toy, ids_of("ab<|turn|>cd"), stop="<|turn|>", ignore_eos=True)
+    assert (result.text, result.finish_reason) == ("ab", "stop")

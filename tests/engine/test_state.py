@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -11,7 +13,7 @@ from forecheck.backends.native.backend import NativeBackend
 from forecheck.engine import loop
 from forecheck.engine.opening import open_request
 from forecheck.engine.options import check_options
-from support.models import END, VOCAB_SIZE, edited_copy, write_tiny
+from support.models import END, SMALL, VOCAB_SIZE, edited_copy, write_tiny
 from support.scripts import Replay, ToyModel, fix_costs, ids_of, outcome, reciting, wrong_at
 
 PROMPT = ids_of("hello world, and hello again")
@@ -211,3 +213,13 @@ def test_a_target_that_is_not_finite_is_an_error(toy):
     with pytest.raises(ModelError, match="not finite"):
         engine.generate([5])
     assert engine.generate([6], max_tokens=2).token_ids == [9, 9]
+
+
+def test_python_may_exit_while_a_daemon_thread_is_in_a_pass():
+    program = """
+import sys, threading, forecheck
+stream = forecheck.Engine(sys.argv[1], None).stream("Once", ignore_eos=True, speculation="off")
+next(stream)
+threading.Thread(target=list, args=[stream], daemon=True).start()
+"""
+    assert subprocess.run([sys.executable, "-c", program, SMALL]).returncode == 0

@@ -1,5 +1,6 @@
 """Draws a speed report. It needs the `plot` extra."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -44,6 +45,8 @@ def save_plot(reports: Sequence[TaskReport], chain_length: int, title: str, path
     axes.set_title(title, parse_math=False)
     figure.legend(loc="outside lower center", ncols=len(series), frameon=False)
     try:
-        figure.savefig(path, dpi=150)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # A box in a label harms no figure.
+            figure.savefig(path, dpi=150)
     except OSError as cause:
         raise OptionError(f"--plot cannot write {path}: {cause.strerror}.") from None

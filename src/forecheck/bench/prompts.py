@@ -45,8 +45,11 @@ def _parse(text: str, name: str) -> list[BenchPrompt]:
     lines = {number: line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if not lines:
         raise PromptError(f"{name} holds no prompts. Put one on each line, as text or JSON.")
-    looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
-    if not looks_like_json and not name.lower().endswith((".jsonl", ".ndjson", ".json")):
+    if name.lower().endswith((".csv", ".tsv")):
+        raise PromptError(f"{name} is a table. Save its prompts one on each line, as text or JSON.")
+    opens_as_json = re.match(r'\s*(\[\s*["{]|\{\s*")', text)
+    is_mostly_json = 2 * sum(bool(re.match(r'\{\s*"', line)) for line in lines.values()) >= len(lines)
+    if not (opens_as_json or is_mostly_json or name.lower().endswith((".jsonl", ".ndjson", ".json"))):
         return [BenchPrompt(line, _NO_TASK, str(number), f"{name}, line {number}") for number, line in lines.items()]
 
     prompts: list[BenchPrompt] = []
@@ -58,7 +61,8 @@ def _parse(text: str, name: str) -> list[BenchPrompt]:
             record, position = json.JSONDecoder().raw_decode(text, start.start())
         except (ValueError, RecursionError) as cause:
             reason = getattr(cause, "msg", "too deep or too large").removesuffix(" at")
-            raise PromptError(f"{name}, line {number}, is not valid JSON ({reason}).") from None
+            where = f" in line {line}" if (line := getattr(cause, "lineno", number)) != number else ""
+            raise PromptError(f"{name}, line {number}, is not valid JSON ({reason}{where}).") from None
         prompts.append(_from_record(record, f"{name}, line {number}", default_id=len(prompts) + 1))
         number += text.count("\n", start.start(), position)
     return prompts or _parse("", name)

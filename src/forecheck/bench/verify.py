@@ -11,8 +11,9 @@ import numpy as np
 from forecheck import Chunk, Engine, PromptError, Result, TokenLogprob
 from forecheck.bench.fit import Pick, fit_p_value
 
-# A test of the distribution wrongly fails about this often.
-SIGNIFICANCE = 1e-4
+SAMPLES = 2000
+# A distribution fails below the first p-value. Below the second, the sample is doubled, twice at most.
+_SIGNIFICANCE, _DOUBT = 1e-4, 0.1
 _TEMPERATURE = 0.8
 # With this filter alone, the reported top logprobs give the exact distribution of each pick.
 _TOP_K = 20
@@ -85,25 +86,41 @@ def _check_distribution(
     engine: Engine, draft: Engine | None, prompts: Sequence[list[int]], samples: int, options: dict[str, Any]
 ) -> Check:
     name = f"distribution under {options['accept']}"
+    answers = _sample(engine, prompts, options)
     runs: list[Result] = []
     picks: list[Pick] = []
-    while len(picks) < samples:
-        text, is_chain = list(prompts[len(runs) // 2 % len(prompts)]), len(runs) % 2 == 0
-        changes = _ONLY_TOP_K | {"seed": options["seed"] + len(runs), "speculation": 4 if is_chain else "auto"}
-        chunks = list(engine.stream(text, ignore_eos=True, **options | changes))
-        runs.append(Result.from_chunks(chunks))
-        for chunk in chunks:
-            target = _distribution(chunk)
-            if chunk.token_id not in target:
-                return Check(name, False, f"{_describe(engine, chunk.logprob)} is outside the top {_TOP_K}")
-            guessed = _guessed_distribution(draft, text, chunk, is_chain)
-            favoured = [guessed.get(token, 0) > probability for token, probability in target.items()]
-            picks.append(Pick(np.array(list(target.values())), np.array(favoured), list(target).index(chunk.token_id)))
-            text.append(chunk.token_id)
-    p_value = fit_p_value(picks, options["seed"])
-    passed = p_value >= SIGNIFICANCE
+    for wanted in (samples, 2 * samples, 4 * samples):
+        while len(picks) < wanted:
+            text, chunks, is_chain = next(answers)
+            runs.append(Result.from_chunks(chunks))
+            for chunk in chunks:
+                target, guessed = _distribution(chunk), _guessed_distribution(draft, text, chunk, is_chain)
+                if chunk.token_id not in target:
+                    return Check(name, False, f"{_describe(engine, chunk.logprob)} is outside the top {_TOP_K}")
+                favoured = np.array([guessed.get(token, 0) > chance for token, chance in target.items()])
+                picks.append(Pick(np.array(list(target.values())), favoured, list(target).index(chunk.token_id)))
+                text.append(chunk.token_id)
+        p_value = fit_p_value(picks, options["seed"])
+        if not _SIGNIFICANCE <= p_value < _DOUBT:
+            break
+    passed = p_value >= _SIGNIFICANCE
     finding = f"{'fit' if passed else 'do not fit'} the target's probabilities (p = {p_value:.2g})"
     return _conclude(name, passed, finding, runs)
+
+
+def _sample(
+    engine: Engine, prompts: Sequence[list[int]], options: dict[str, Any]
+) -> Iterator[tuple[list[int], list[Chunk], bool]]:
+    """Endless prompts with their answers, and whether each was drafted as a chain or by the planner."""
+    seeds = itertools.count(options["seed"])
+    for prompt in itertools.cycle(prompts):
+        for is_chain in (True, False):
+            changes: dict[str, Any] = {"seed": next(seeds), "speculation": 4 if is_chain else "auto"}
+            yield (
+                list(prompt),
+                list(engine.stream(prompt, ignore_eos=True, **options | _ONLY_TOP_K | changes)),
+                is_chain,
+            )
 
 
 def _distribution(chunk: Chunk) -> dict[int, float]:

@@ -96,7 +96,7 @@ def _parse_llama(raw: Mapping[str, Any], name: str) -> ModelConfig:
         context=checks.integer("max_position_embeddings", raw.get("max_position_embeddings", 2048), 2),
         norm_epsilon=checks.number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0, 1),
         rope_frequencies=_rope_frequencies(raw, head_dim, name),
-        tied_head=bool(raw.get("tie_word_embeddings", False)),
+        tied_head=checks.boolean("tie_word_embeddings", raw.get("tie_word_embeddings", False)),
     )
 
 

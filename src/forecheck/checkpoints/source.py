@@ -20,7 +20,6 @@ _OPTIONAL = [
     "tokenizer_config.json",
     _INDEX,
 ]
-_AGAIN = "Download or copy the model again."
 
 
 class Source:
@@ -40,7 +39,7 @@ class Source:
         elif not _HUB_ID.fullmatch(name):
             raise ModelError(f"There is no folder {name!r}, and it is not a Hub id such as owner/model.")
         else:
-            self.folder = _cached_folder(name) or _download(name, _REQUIRED + _OPTIONAL)
+            self.folder = _hub_folder(name)
 
     def require(self, file: str) -> Path:
         if not (self.folder / file).is_file():
@@ -53,8 +52,9 @@ class Source:
 
     def weight_files(self) -> list[Path]:
         names = _weight_names(self.folder)
-        if self._on_hub and not _has_files(self.folder, names):
-            _download(self.name, names, revision=self.folder.name)
+        for name in names:
+            if self._on_hub and not _has_files(self.folder, [name]):
+                _download_weights(self.name, name, revision=self.folder.name)
         if names == [_WEIGHTS] and not _has_files(self.folder, names):
             raise ModelError(
                 f"{self.name} has no {_WEIGHTS}. Pickled weights (.bin, .pt) can run code, so they are "
@@ -67,7 +67,7 @@ def damaged(path: Path, reason: object) -> ModelError:
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
             return ModelError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    return ModelError(f"{path} is truncated or corrupt ({reason}). {_AGAIN}")
+    return ModelError(f"{path} is truncated or corrupt ({reason}). Download or copy the model again.")
 
 
 def _exists(test: Callable[[], bool]) -> bool:
@@ -105,35 +105,56 @@ def _weight_names(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def _cached_folder(repository: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache  # Slow to import, and folders do not need it.
+def _hub_folder(repository: str) -> Path:
+    # The library is slow to import, and folders do not need it.
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     try:
         config = try_to_load_from_cache(repository, "config.json")
     except ValueError as cause:
         raise ModelError(f"There is no folder {repository!r}, and it is no valid Hub id.") from cause
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    complete = _has_files(folder, [*_REQUIRED, "tokenizer_config.json", *_weight_names(folder)])
-    return folder if complete else None
+    cached = Path(config).parent if isinstance(config, str) else None
+    if cached and not _has_files(cached, [*_REQUIRED, *_weight_names(cached)]):
+        cached = None
+    if cached and _lacks_no_settings(cached):
+        return cached
+    try:
+        return Path(snapshot_download(repository, allow_patterns=_REQUIRED + _OPTIONAL))
+    except Exception as cause:  # The HTTP client's errors share no base with the Hub's own.
+        if cached:
+            return cached
+        raise ModelError(_explain_download(repository, _first_failure(cause))) from cause
 
 
-def _download(repository: str, files: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
+def _lacks_no_settings(folder: Path) -> bool:
+    """Another program may have cached only some of a model's files. In doubt, the Hub is asked."""
+    settings = _read_json(folder / "tokenizer_config.json")
+    has_template = "chat_template" in settings or _has_files(folder, ["chat_template.jinja"])
+    return bool(settings) and has_template and _has_files(folder, ["generation_config.json"])
+
+
+def _download_weights(repository: str, file: str, revision: str) -> None:
+    """On this thread, so that Ctrl-C stops it at once. The caller reports a file that does not exist."""
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=files))
-    except Exception as cause:  # The HTTP client's errors share no base with the Hub's own.
-        raise ModelError(_explain_download(repository, cause)) from cause
+        hf_hub_download(repository, file, revision=revision)
+    except Exception as cause:
+        failure = _first_failure(cause)
+        if not (isinstance(failure, errors.HfHubHTTPError) and failure.response.status_code == 404):
+            raise ModelError(_explain_download(repository, failure)) from cause
+
+
+def _first_failure(error: BaseException) -> BaseException:
+    """After a failed request the library tries its cache, and reports that miss instead."""
+    from huggingface_hub import errors
+
+    return (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
 
 
 def _explain_download(repository: str, error: BaseException) -> str:
     from huggingface_hub import errors
 
-    # After a failed request the library tries its cache, and reports that miss instead.
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
     if isinstance(error, errors.GatedRepoError):
         return (
             f"{repository} is gated. Accept its licence at https://huggingface.co/{repository}, "

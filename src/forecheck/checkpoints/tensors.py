@@ -1,7 +1,7 @@
 """Reads safetensors a few rows at a time, so that loading never holds a second copy of a model."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from forecheck.errors import ModelError
 _ITEM_BYTES = {"bf16": 2, "f16": 2, "f32": 4}
 # Small enough to be packed while it is still in the core's cache.
 _CHUNK_BYTES = 1 << 19
+_MISMATCH = "Check that config.json and the weights belong together."
 
 
 @dataclass(frozen=True)
@@ -55,17 +56,27 @@ class Tensors:
         self._model = model
         self._by_name = {tensor.name: tensor for path in paths for tensor in _read_header(path)}
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._by_name
+    def differs(self, name: str, other: str) -> bool:
+        """Whether `name` is stored, and is no copy of `other`."""
+        first, second = self._by_name.get(name), self._by_name.get(other)
+        if first is None or second is None or (first.format, first.shape) != (second.format, second.shape):
+            return first is not None
+        pairs = zip(first.chunks(), second.chunks(), strict=True)
+        return not all(np.array_equal(ours, theirs) for (_, ours), (_, theirs) in pairs)
+
+    def refuse_others(self, used: Collection[str]) -> None:
+        """A weight that the architecture has no use for means that the model is not what it seems."""
+        for name in sorted(self._by_name.keys() - used):
+            if name.endswith((".weight", ".bias")):
+                raise ModelError(f"{self._model} has a tensor {name} that its config does not call for. {_MISMATCH}")
 
     def get(self, name: str, *shape: int) -> Tensor:
-        remedy = "Check that config.json and the weights belong together."
         if (tensor := self._by_name.get(name)) is None:
-            raise ModelError(f"{self._model} lacks the tensor {name}. {remedy}")
+            raise ModelError(f"{self._model} lacks the tensor {name}. {_MISMATCH}")
         if tensor.format not in _ITEM_BYTES:
             raise ModelError(f"{self._model} stores {name} as {tensor.format}. Use bf16, f16 or f32 weights.")
         if tensor.shape != shape:
-            raise ModelError(f"In {self._model}, {name} has the shape {tensor.shape}, not {shape}. {remedy}")
+            raise ModelError(f"In {self._model}, {name} has the shape {tensor.shape}, not {shape}. {_MISMATCH}")
         return tensor
 
 

@@ -26,7 +26,7 @@ def bench(
     max_tokens: Annotated[int, typer.Option(min=2, help="For each answer.")] = 128,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
     seed: Annotated[int, typer.Option(help="The same for every run, so that they write the same text.")] = 0,
-    speculation: Annotated[int, typer.Option(min=1, max=64, help="The length of the fixed chain.")] = 4,
+    chain: Annotated[int, typer.Option(min=1, max=64, help="The length of the fixed chain.")] = 4,
     raw: Raw = False,
     as_json: Json = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the speed-ups in this PNG, SVG or PDF file.")] = None,
@@ -39,16 +39,18 @@ def bench(
     encoded = [(prompt.task, prompt.encode(engine, raw)) for prompt in chosen]
     options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     with tqdm(total=len(encoded), unit="prompt", leave=False, disable=None) as progress:
-        reports = measure(engine, encoded, speculation, options, progress.update)
+        reports = measure(engine, encoded, chain, options, progress.update)
 
     if as_json:
         *tasks, overall = map(dataclasses.asdict, reports)
-        settings = options | {"speculation": speculation}
+        settings = options | {"chain": chain}
         print(json.dumps({"engine": vars(engine.info), "settings": settings, "tasks": tasks, "overall": overall}))
     else:
-        _print_table(reports, speculation)
+        _print_table(reports, chain)
     if plot:
-        save_plot(reports, speculation, printable(f"{engine.info.model} ({engine.info.weights})"), plot)
+        save_plot(reports, chain, printable(f"{engine.info.model} ({engine.info.weights})"), plot)
+    if not reports[-1].same_text:
+        raise typer.Exit(1)
 
 
 def _print_table(reports: Sequence[TaskReport], length: int) -> None:

@@ -1,7 +1,6 @@
 """Shows an answer as it streams."""
 
 import sys
-from typing import TextIO
 
 from forecheck import Chunk, Engine
 from forecheck.cli.flags import DisplayFlags
@@ -11,34 +10,33 @@ _STYLES = {"model": "32", "lookup": "36", "prediction": "35", "target": "39", "d
 
 
 class Display:
-    """Standard output gets the bare answer unless it is a terminal. Colours then go to standard error."""
+    """Standard output gets the bare answer unless it is a terminal. A coloured copy then follows on standard error."""
 
     def __init__(self, engine: Engine, flags: DisplayFlags, writes_answer: bool = True) -> None:
         self._engine = engine
         self._shows_discarded = flags.show_discarded
         self._is_coloured = flags.show_speculation or flags.show_discarded
-        on_screen = writes_answer and sys.stdout.isatty()
-        self._pipe = sys.stdout if writes_answer and not on_screen else None
-        self._screen: TextIO | None = sys.stdout if on_screen else sys.stderr if self._is_coloured else None
+        self._writes_answer = writes_answer
+        self._is_on_screen = writes_answer and sys.stdout.isatty()
+        self._copy = ""
         self._line_is_open = False
 
     def show(self, chunk: Chunk) -> None:
-        if self._pipe:
-            print(chunk.text, end="", file=self._pipe, flush=True)
-        if self._screen:
-            print(self._render(chunk), end="", file=self._screen, flush=True)
-        if chunk.text and (self._pipe or self._screen):
-            self._line_is_open = not chunk.text.endswith("\n")
+        if self._writes_answer:
+            print(self._render(chunk) if self._is_on_screen else chunk.text, end="", flush=True)
+            self._line_is_open = not chunk.text.endswith("\n") if chunk.text else self._line_is_open
+        if self._is_coloured and not self._is_on_screen:
+            self._copy += self._render(chunk)
         if chunk.stats:
             self.end_line()
             if self._is_coloured:
-                names = [name for name in _STYLES if name != "discarded" or self._shows_discarded]
-                print(*(_styled(name, name) for name in names), file=sys.stderr)
-            report(closing_line(chunk.stats))
+                legend = [_styled(name, name) for name in _STYLES if name != "discarded" or self._shows_discarded]
+                print(self._copy + "\n" * bool(self._copy) + " ".join(legend), file=sys.stderr)
+            report(closing_line(chunk.stats, was_cut_off=chunk.finish_reason == "length"))
 
     def end_line(self) -> None:
         if self._line_is_open:
-            print(file=self._screen or sys.stderr, flush=True)
+            print(file=sys.stdout if self._is_on_screen else sys.stderr, flush=True)
         self._line_is_open = False
 
     def _render(self, chunk: Chunk) -> str:

@@ -19,9 +19,8 @@ Json = Annotated[bool, typer.Option("--json", help="Write one JSON object to sta
 Raw = Annotated[bool, typer.Option("--raw", help="Do not apply the model's chat template.")]
 Prompts = Annotated[
     Path | None,
-    typer.Option("--prompts", "--prompt-file", help="One prompt a line, as text or JSON. Default: a built-in set."),
+    typer.Option(help="One prompt a line, as text or JSON. Default: a built-in set."),
 ]
-Accept = Annotated[str | None, _flag("Speculation", "match (default), rejection, or threshold (lossy).")]
 Threshold = Annotated[float | None, _flag("Speculation", "Keep guesses at least this likely, relative to the best.")]
 
 
@@ -57,7 +56,7 @@ class AnswerFlags:
     presence_penalty: Annotated[float | None, _flag("Sampling", "From -2 to 2.")] = None
     logit_bias: Annotated[list[str] | None, _flag("Sampling", "May be repeated.", metavar="ID=BIAS")] = None
     speculation: Annotated[str, _flag("Speculation", "auto, off, or a fixed length.")] = "auto"
-    accept: Accept = None
+    accept: Annotated[str | None, _flag("Speculation", "match (default), rejection, or threshold (lossy).")] = None
     threshold: Threshold = None
     prediction: Annotated[Path | None, _flag("Speculation", "A file that the answer should resemble.")] = None
 

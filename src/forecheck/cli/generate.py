@@ -55,6 +55,6 @@ def _read_prompt(prompt: str | None, file: Path | None) -> str:
         return prompt
     if file is not None:
         return read_text(file)
-    if sys.stdin is None or sys.stdin.isatty():
+    if sys.stdin.isatty():
         return ""
     return decode_text(sys.stdin.buffer.read(), "Standard input")

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from forecheck import EngineInfo, Stats
@@ -24,6 +25,9 @@ def report(text: str) -> None:
 
 def prepare_streams() -> None:
     """A pipe gets UTF-8 whatever the locale, and a terminal a stand-in for what it cannot show."""
+    for name, mode in [("stdin", "r"), ("stdout", "w"), ("stderr", "w")]:
+        if getattr(sys, name) is None:  # It was closed before the start.
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     if isinstance(sys.stdin, io.TextIOWrapper):
@@ -61,7 +65,7 @@ def load_line(info: EngineInfo) -> str:
     return f"{line}. {info.draft_note}" if info.draft_note else line
 
 
-def closing_line(stats: Stats) -> str:
+def closing_line(stats: Stats, was_cut_off: bool) -> str:
     parts = [f"{stats.generated_tokens} token" + "s" * (stats.generated_tokens != 1)]
     if stats.target_passes:
         decoded = stats.generated_tokens - 1
@@ -73,4 +77,6 @@ def closing_line(stats: Stats) -> str:
         ]
     cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
     parts.append(f"prompt of {stats.prompt_tokens}{cached} in {stats.prefill_seconds:.2f} s")
-    return ", ".join(parts) + ". LOSSY: not what the model would write alone" * stats.lossy
+    notes = [". Cut off by the token limit or the context"] * was_cut_off
+    notes += [". LOSSY: not what the model would write alone"] * stats.lossy
+    return ", ".join(parts) + "".join(notes)

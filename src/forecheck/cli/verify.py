@@ -7,7 +7,7 @@ import typer
 
 from forecheck.bench import verify as checks
 from forecheck.bench.prompts import read_prompts
-from forecheck.cli.flags import Accept, Json, ModelFlags, Prompts, Raw, Threshold
+from forecheck.cli.flags import Json, ModelFlags, Prompts, Raw, Threshold
 from forecheck.cli.terminal import printable, report
 
 
@@ -15,9 +15,9 @@ def verify(
     model: ModelFlags,
     prompts: Prompts = None,
     max_tokens: Annotated[int, typer.Option(min=4, help="For each answer.")] = 32,
-    samples: Annotated[int, typer.Option(min=100, help="Tokens in each test of the distribution.")] = 1000,
+    samples: Annotated[int, typer.Option(min=100, help="Tokens in each test of the distribution.")] = checks.SAMPLES,
     seed: Annotated[int, typer.Option(help="For the sampled answers.")] = 0,
-    accept: Accept = None,
+    accept: Annotated[str | None, typer.Option(help="Check this rule only. Default: match and rejection.")] = None,
     threshold: Threshold = None,
     raw: Raw = False,
     as_json: Json = False,

@@ -1,6 +1,6 @@
 """The public face of the engine."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable
 from typing import Unpack
 
 from forecheck import checks
@@ -69,8 +69,10 @@ class Engine:
         """The token ids that the model would read for this prompt."""
         return self._encoder.encode(prompt)
 
-    def decode(self, token_ids: Sequence[int]) -> str:
+    def decode(self, token_ids: Iterable[int]) -> str:
         """The text of these tokens, special ones included."""
+        if not isinstance(token_ids, Iterable):
+            raise checks.refusal("token_ids", "a list of ids", token_ids)
         last = self._checkpoint.config.vocab_size - 1
         checked = [checks.integer("A token id", token, 0, last) for token in token_ids]
         return str(self._checkpoint.tokenizer.decode(checked, skip_special_tokens=False))

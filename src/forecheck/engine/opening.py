@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.drafting.auto import AutoPlanner
 from forecheck.drafting.chain import ChainPlanner
 from forecheck.drafting.lookup import Lookup
@@ -28,7 +29,7 @@ def open_request(models: Models, tokens: list[int], settings: Settings) -> Itera
     answer = Answer(
         Detokenizer(checkpoint.tokenizer, tokens),
         StopScanner(settings.stops),
-        end_tokens=() if settings.ignore_eos else checkpoint.end_tokens,
+        end_tokens=_end_tokens(checkpoint, settings),
         limit=min(room, settings.max_tokens or room),
     )
     with ExitStack() as borrowed:
@@ -39,6 +40,13 @@ def open_request(models: Models, tokens: list[int], settings: Settings) -> Itera
             model = ModelDrafter(draft_cache, models.draft.backend.costs, models.draft_context, penalties, rule)
         planner = _planner(models, settings, model, len(tokens))
         yield Request(tokens, cache, planner, penalties, rule, answer, settings.logprobs, len(cache.tokens))
+
+
+def _end_tokens(checkpoint: Checkpoint, settings: Settings) -> set[int]:
+    """A special token has no text, so a stop string that spells one is matched by its id."""
+    added = checkpoint.tokenizer.get_added_tokens_decoder() if settings.stops else {}
+    spelled = {i for i, token in added.items() if token.special and token.content in settings.stops}
+    return spelled if settings.ignore_eos else spelled | checkpoint.end_tokens
 
 
 def _rule(settings: Settings) -> Rule:

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, get_args
 
-import numpy as np
-
 from forecheck import checks
 from forecheck.drafting.sources import Drafter
 from forecheck.errors import OptionError
@@ -66,8 +64,6 @@ def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
     def optional_integer(name: str, *bounds: int) -> int | None:
         return checks.integer(name, given[name], *bounds) if name in given else None
 
-    if not isinstance(given.get("ignore_eos", False), bool | np.bool_):
-        raise checks.refusal("ignore_eos", "True or False", given["ignore_eos"])
     if not isinstance(prediction := given.get("prediction", ""), str):
         raise checks.refusal("prediction", "a string", prediction)
     if "drafter" in given and not isinstance(given["drafter"], Drafter):
@@ -77,7 +73,7 @@ def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
     return Settings(
         max_tokens=optional_integer("max_tokens", 1),
         stops=_check_stops(given.get("stop", ())),
-        ignore_eos=bool(given.get("ignore_eos")),
+        ignore_eos=checks.boolean("ignore_eos", given.get("ignore_eos", False)),
         sampling=check_sampling(given, vocab_size),
         seed=secrets.randbits(64) if seed is None else seed,
         logprobs=optional_integer("logprobs", 0, vocab_size),

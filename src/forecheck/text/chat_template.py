@@ -40,9 +40,9 @@ class ChatTemplate:
         environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
         try:
             return environment.from_string(self._source)
-        except jinja2.TemplateSyntaxError as cause:
+        except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as cause:
             raise ModelError(
-                f"The model's chat template is broken at line {cause.lineno} ({cause.message}). "
+                f"The model's chat template is broken at line {getattr(cause, 'lineno', 1)} ({cause}). "
                 "Pass the prompt as a string, or use --raw."
             ) from None
 

@@ -28,8 +28,7 @@ def record(graph: Graph, weights: Weights, config: ModelConfig) -> int:
         gated = graph.silu_gate(graph.columns(both, 0, inner), graph.columns(both, inner, inner))
         return graph.linear(gated, weights.matrix({f"{name}.down_proj": width}, inner))
 
-    embedding = weights.vocabulary_matrix("model.embed_tokens", config.vocab_size, width)
-    head = embedding if config.tied_head else weights.vocabulary_matrix("lm_head", config.vocab_size, width)
+    embedding, head = weights.embedding_and_head("model.embed_tokens", "lm_head", config)
     angles = graph.angles(config.rope_frequencies)
     hidden = graph.embed(embedding)  # [rows, width]
     for index in range(config.layers):
