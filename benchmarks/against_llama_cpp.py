@@ -32,7 +32,7 @@ def compare_answers(arguments: argparse.Namespace) -> None:
     with ExitStack() as servers:
         contestants = {}
         for name, flags in peers.items():
-            print(f"{name}: {flags or 'its defaults'}")
+            print(f"{name}: {flags or 'no speculation'}")
             contestants[name] = servers.enter_context(
                 peer.llama_server(
                     arguments.programs, arguments.gguf, arguments.threads, arguments.max_tokens, shlex.split(flags)

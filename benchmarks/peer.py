@@ -23,7 +23,8 @@ def llama_server(
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [programs / "llama-server", "-m", model, "-t", threads, "-c", 4096, "-np", 1, "--cache-ram", 0]
-    command += ["--host", "127.0.0.1", "--port", port, *flags]
+    # Mapped weights could be paged out while the server waits for its turn.
+    command += ["--load-mode", "none", "--host", "127.0.0.1", "--port", port, *flags]
 
     def ask(route: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
