@@ -22,7 +22,7 @@ class WrongDrafter:
 def write_wrong_model(draft: str, folder: Path) -> Path:
     """The draft with its vocabulary's rows shifted by one: it costs as much, and guesses nonsense."""
     checkpoint = open_checkpoint(draft)
-    shutil.copytree(checkpoint.source.folder, folder, dirs_exist_ok=True)
+    shutil.copytree(checkpoint.path, folder, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text())
     name = "model.embed_tokens.weight" if config["tie_word_embeddings"] else "lm_head.weight"
     tensor = checkpoint.tensors().get(name, config["vocab_size"], config["hidden_size"])

@@ -16,9 +16,9 @@ def main() -> None:
 
     runtime, weights, cache = NativeRuntime(1), 0, 0
     for name, packed_as in [(arguments.model, arguments.weights), (arguments.draft, engine.info.draft_weights or "")]:
-        config = open_checkpoint(name).config
-        weights += runtime.weight_bytes(config, packed_as)
-        cache += runtime.cache_bytes_per_token(config) * len(tokens + answer)
+        checkpoint = open_checkpoint(name)
+        weights += runtime.weight_bytes(checkpoint, packed_as)
+        cache += runtime.cache_bytes_per_token(checkpoint) * len(tokens + answer)
     megabytes = [round(size / 1e6) for size in (weights, cache, peak)]
     contest.print_table(["Tokens", "Packed weights, MB", "Cache, MB", "Peak, MB"], [[len(tokens + answer), *megabytes]])
 

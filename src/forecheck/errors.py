@@ -9,6 +9,10 @@ class ModelError(ForecheckError):
     """A model is missing, damaged, unsupported, or too large for this machine."""
 
 
+class UnsupportedModelError(ModelError):
+    """The native backend lacks a model's architecture or one of its settings. PyTorch may have it."""
+
+
 class OptionError(ForecheckError, ValueError):
     """An option has the wrong type or is out of range."""
 

@@ -1,6 +1,9 @@
 """Everything that the engine needs to know of a model, whatever files it came from."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -17,28 +20,27 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    source: Source
-    config: ModelConfig
+    name: str
+    path: Path  # its folder, or its GGUF file
+    raw_config: Mapping[str, Any]  # config.json, or GGUF metadata in the same terms
+    gguf_format: str | None  # such as "q4_k_m", for a GGUF file
     tokenizer: tokenizers.Tokenizer
     chat_template: str | None
     named_tokens: dict[str, str]  # "bos_token" and the like, to their spellings
     end_tokens: frozenset[int]
     sampling_defaults: dict[str, Any]
+    tensors: Callable[[], Tensors]  # downloads the weights if need be, so call it after every cheaper check
 
-    @property
-    def name(self) -> str:
-        return self.source.name
-
-    def tensors(self) -> Tensors:
-        """Downloads the weights if need be, so call it after every cheaper check."""
-        return Tensors(self.name, self.source.weight_files())
+    @cached_property
+    def config(self) -> ModelConfig:
+        """Raises UnsupportedModelError for a sound model that the native backend cannot run."""
+        return parse_config(self.raw_config, self.name)
 
 
 def open_checkpoint(name: str) -> Checkpoint:
     source = Source(name)
     source.require("config.json")
     raw_config, generation = source.json("config.json"), source.json("generation_config.json")
-    config = parse_config(raw_config, name)
     tokenizer, settings = _read_tokenizer(source), source.json("tokenizer_config.json")
     named_tokens = _named_tokens(source.json("special_tokens_map.json")) | _named_tokens(settings)
 
@@ -51,13 +53,16 @@ def open_checkpoint(name: str) -> Checkpoint:
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0
     return Checkpoint(
-        source=source,
-        config=config,
+        name=name,
+        path=source.folder,
+        raw_config=raw_config,
+        gguf_format=None,
         tokenizer=tokenizer,
         chat_template=_chat_template(source, settings),
         named_tokens=named_tokens,
         end_tokens=frozenset(filter(checks.is_integer, end_tokens)),
         sampling_defaults=defaults,
+        tensors=lambda: Tensors(name, source.weight_files()),
     )
 
 

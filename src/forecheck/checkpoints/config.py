@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from forecheck import checks
-from forecheck.errors import ModelError, OptionError
+from forecheck.errors import ModelError, OptionError, UnsupportedModelError
 
 _MAX_SIZE = 1 << 22
 # Settings that the architecture's file implements with this one value only.
@@ -48,7 +48,7 @@ class ModelConfig:
 
 def parse_config(raw: Mapping[str, Any], name: str) -> ModelConfig:
     if raw.get("model_type") != "llama":
-        raise ModelError(
+        raise UnsupportedModelError(
             f"{name} has the architecture {raw.get('model_type')!r}, which is not supported. "
             "Use a model whose model_type is 'llama'."
         )
@@ -73,7 +73,7 @@ def _parse_llama(raw: Mapping[str, Any], name: str) -> ModelConfig:
     raw = {**raw, **_without_nulls(rope)}
     for key, supported in _FIXED_SETTINGS.items():
         if raw.get(key, supported) != supported:
-            raise ModelError(
+            raise UnsupportedModelError(
                 f"{name} sets {key} to {raw[key]!r:.60}, which is not supported. "
                 "Use a plain Llama model with float weights."
             )
@@ -117,7 +117,7 @@ def _rope_frequencies(raw: Mapping[str, Any], head_dim: int, name: str) -> tuple
             kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
             frequencies *= kept + (1 - kept) / positive("factor")
         case other:
-            raise ModelError(
+            raise UnsupportedModelError(
                 f"{name} has the rope type {other!r}, which is not supported. "
                 "Use a model with default, linear or llama3 rope."
             )

@@ -107,7 +107,7 @@ def _check_defaults(checkpoint: Checkpoint) -> None:
 
 def _open_draft(name: str, target: Checkpoint, target_weights: str) -> _Member:
     draft = open_checkpoint(name)
-    if draft.source.folder.samefile(target.source.folder):
+    if draft.path.samefile(target.path):
         return _Member(draft, target_weights, shares_weights=True)
     if difference := first_difference(target.tokenizer, draft.tokenizer):
         raise ModelError(
@@ -120,9 +120,9 @@ def _open_draft(name: str, target: Checkpoint, target_weights: str) -> _Member:
 def _fit_context(runtime: NativeRuntime, members: list[_Member], context: int | None) -> int:
     """The context asked for, or else the target's own as far as memory allows."""
     target, weights, _ = members[0]
-    packed = (runtime.weight_bytes(model.config, packed_as) for model, packed_as, shared in members if not shared)
+    packed = (runtime.weight_bytes(model, packed_as) for model, packed_as, shared in members if not shared)
     fixed = _WORKING_BYTES + sum(packed)
-    per_token = sum(runtime.cache_bytes_per_token(member.checkpoint.config) for member in members)
+    per_token = sum(runtime.cache_bytes_per_token(member.checkpoint) for member in members)
     available = machine.available_memory()
     room = (available - fixed) // per_token
     wanted = context or min(_SMALLEST_CONTEXT, target.config.context)

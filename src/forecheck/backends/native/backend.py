@@ -8,7 +8,6 @@ from forecheck.backends.native import _core, llama
 from forecheck.backends.native.weights import Weights, vocabulary_format
 from forecheck.backends.protocol import Logits, Row
 from forecheck.checkpoints.checkpoint import Checkpoint
-from forecheck.checkpoints.config import ModelConfig
 from forecheck.errors import ModelError, OptionError
 
 MAX_THREADS = 1024
@@ -42,16 +41,17 @@ class NativeRuntime:
         except RuntimeError as cause:
             raise OptionError(f"Cannot start {threads} threads ({cause}). Ask for fewer.") from None
 
-    def weight_bytes(self, config: ModelConfig, weights_format: str) -> int:
+    def weight_bytes(self, checkpoint: Checkpoint, weights_format: str) -> int:
         def size(parameters: int, packed_as: str) -> int:
             return parameters * _core.packed_bytes(self.kernel_path, packed_as, 32, 32) // (32 * 32)
 
-        vocabulary = config.vocabulary_parameters
-        rest = size(config.parameters - vocabulary, weights_format)
+        vocabulary = checkpoint.config.vocabulary_parameters
+        rest = size(checkpoint.config.parameters - vocabulary, weights_format)
         return rest + size(vocabulary, vocabulary_format(weights_format))
 
-    def cache_bytes_per_token(self, config: ModelConfig) -> int:
+    def cache_bytes_per_token(self, checkpoint: Checkpoint) -> int:
         """A key and a value of 16 bits for each dimension."""
+        config = checkpoint.config
         return 4 * config.layers * config.kv_heads * config.head_dim
 
     def load(self, checkpoint: Checkpoint, weights_format: str) -> NativeBackend:
