@@ -87,7 +87,7 @@ def test_bad_input_exits_with_2(tiny, arguments, stdin, cause):
 
 @pytest.mark.parametrize(("ending", "status"), [("interrupt", 130), ("closed pipe", 0)])
 def test_ending_early_is_quiet(ending, status):
-    command = [FORECHECK, "generate", "Count.", "-m", SMALL, "--ignore-eos", "--temperature", "0"]
+    command = [FORECHECK, "generate", "Count.", "-m", SMALL, "--draft", "none", "--ignore-eos", "--temperature", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout.read(1)
         process.send_signal(signal.SIGINT) if ending == "interrupt" else process.stdout.close()
@@ -130,3 +130,8 @@ def test_the_lossy_rule_is_labelled(tiny):
 def test_closed_standard_error_leaves_the_json_clean(tiny):
     command = ["sh", "-c", '"$@" 2>&-', "sh", FORECHECK, "generate", "hi", "-m", tiny, "--max-tokens", "2", "--json"]
     assert json.loads(subprocess.check_output(command))["stats"]["prompt_tokens"] > 0
+
+
+def test_a_warning_of_the_library_is_shown_once(tiny):
+    messages = forecheck("generate", "hello", "-m", tiny, "--max-tokens", 2)[1]
+    assert messages.count("No draft is known") == messages.count("warning: Drafting by lookup alone") == 1

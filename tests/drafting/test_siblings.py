@@ -13,7 +13,7 @@ from support.models import MEDIUM, SMALL, edited_copy
 
 def test_smollm2_is_known_by_its_tokenizer():
     medium = open_checkpoint(MEDIUM)
-    large = dataclasses.replace(medium, config=dataclasses.replace(medium.config, layers=170))
+    large = dataclasses.replace(medium, raw_config={**medium.raw_config, "num_hidden_layers": 170})
     assert siblings.pick_sibling(large) == SMALL
     assert siblings.pick_sibling(dataclasses.replace(large, chat_template=None)) == "HuggingFaceTB/SmolLM2-135M"
     with pytest.raises(ModelError, match="no member small enough"):
@@ -27,6 +27,7 @@ def test_smollm2_is_known_by_its_tokenizer():
         ("qwen2", {"<|im_end|>": 151645}, 7.6e9, "Qwen/Qwen2.5-0.5B-Instruct"),
         ("qwen3", {"<|im_end|>": 151645}, 4.0e9, "Qwen/Qwen3-0.6B"),
         ("gemma3_text", {"<end_of_turn>": 106}, 3.9e9, "google/gemma-3-270m-it"),
+        ("gpt2", {"<|endoftext|>": 50256}, 774e6, "distilbert/distilgpt2"),
     ],
 )
 def test_other_families(architecture, vocabulary, parameters, draft):

@@ -26,7 +26,7 @@ Threshold = Annotated[float | None, _flag("Speculation", "Keep guesses at least 
 
 @dataclass
 class ModelFlags:
-    model: Annotated[str, _flag("Model", "A Hugging Face Hub id or a folder.", "--model", "-m")]
+    model: Annotated[str, _flag("Model", "A Hub id, a folder, a GGUF file or hub/repo:file.gguf.", "--model", "-m")]
     draft: Annotated[str, _flag("Model", "auto, none (lookup only), or a small model.")] = "auto"
     weights: Annotated[str | None, _flag("Model", "q8_0 (default), q4_0, bf16, f16 or f32.")] = None
     backend: Annotated[str, _flag("Model", "auto or native.")] = "auto"

@@ -36,8 +36,7 @@ def _forecheck(
 
 def run() -> None:
     terminal.prepare_streams()
-    # The load line already says what the library would log.
-    logging.getLogger("forecheck").addHandler(logging.NullHandler())
+    logging.getLogger("forecheck").addHandler(terminal.Warnings())
     try:
         app(prog_name="forecheck")
     except ForecheckError as error:

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import logging
 import os
 import re
 import sys
@@ -21,6 +22,19 @@ def printable(text: str) -> str:
 
 def report(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+class Warnings(logging.Handler):
+    """Shows each of the library's warnings once, though a command may load a model twice."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._shown:
+            self._shown.add(message)
+            report(f"warning: {message}")
 
 
 def prepare_streams() -> None:
@@ -59,10 +73,9 @@ def ending_quietly(command: Callable[..., None]) -> Callable[..., None]:
 def load_line(info: EngineInfo) -> str:
     draft = f"draft {info.draft} ({info.draft_weights})" if info.draft else "no draft model, lookup only"
     threads = f"{info.threads} thread" + "s" * (info.threads != 1)
-    line = (
+    return (
         f"{info.model}: {info.weights} weights, {info.kernel_path} kernels, {threads}, context {info.context}, {draft}"
     )
-    return f"{line}. {info.draft_note}" if info.draft_note else line
 
 
 def closing_line(stats: Stats, was_cut_off: bool) -> str:

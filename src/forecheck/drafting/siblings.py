@@ -25,6 +25,7 @@ FAMILIES = (
     Family("qwen2", ("<|im_end|>", 151645), "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-0.5B", 494e6),
     Family("qwen3", ("<|im_end|>", 151645), "Qwen/Qwen3-0.6B", "Qwen/Qwen3-0.6B-Base", 596e6),
     Family("gemma3_text", ("<end_of_turn>", 106), "google/gemma-3-270m-it", "google/gemma-3-270m", 268e6),
+    Family("gpt2", ("<|endoftext|>", 50256), "distilbert/distilgpt2", "distilbert/distilgpt2", 82e6),
 )
 
 

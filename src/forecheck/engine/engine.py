@@ -18,9 +18,9 @@ class Engine:
     """A language model that writes faster by checking guesses, and writes what it would have alone.
 
     Args:
-        model: A Hugging Face Hub id or a local folder.
+        model: A Hugging Face Hub id, a folder, a GGUF file, or "hub/repo:file.gguf".
         draft: A smaller model with the same tokenizer, "auto" to pick one, or None for no draft model.
-        weights: "q8_0" (the default), "q4_0", "bf16", "f16" or "f32".
+        weights: "q8_0" (the default), "q4_0", "bf16", "f16" or "f32". A GGUF file runs as stored.
         backend: "auto" or "native".
         device: "cpu".
         threads: By default, one for each core that this process may use.
@@ -38,9 +38,7 @@ class Engine:
         threads: int | None = None,
         context: int | None = None,
     ) -> None:
-        checks.choice("backend", backend, ["auto", "native"])
-        checks.choice("device", "cpu" if device is None else device, ["cpu"])
-        self._models = load_models(model, draft, weights, threads, context)
+        self._models = load_models(model, draft, weights, backend, device, threads, context)
         self._checkpoint = checkpoint = self._models.checkpoint
         self._encoder = PromptEncoder(
             checkpoint.tokenizer, checkpoint.chat_template, checkpoint.named_tokens, checkpoint.config.vocab_size

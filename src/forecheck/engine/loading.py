@@ -18,7 +18,8 @@ from forecheck.text.vocabulary import first_difference
 
 ModelName = str | os.PathLike[str]
 
-_DRAFT_WEIGHTS = "q4_0"
+_DEFAULT_WEIGHTS, _DRAFT_WEIGHTS = "q8_0", "q4_0"
+_AS_STORED = "stored"
 # For activations, logits and the interpreter.
 _WORKING_BYTES = 200 << 20
 # A model that leaves room for fewer tokens than this is taken not to fit.
@@ -32,6 +33,11 @@ class _Member(NamedTuple):
     weights: str
     shares_weights: bool  # a draft that is the target itself
 
+    @property
+    def format(self) -> str:
+        """As users know it."""
+        return str(self.checkpoint.gguf_format) if self.weights == _AS_STORED else self.weights
+
 
 @dataclass(frozen=True)
 class Models:
@@ -43,12 +49,25 @@ class Models:
 
 
 def load_models(
-    model: ModelName, draft: ModelName | None, weights: str | None, threads: int | None, context: int | None
+    model: ModelName,
+    draft: ModelName | None,
+    weights: str | None,
+    backend_name: str,
+    device: str | None,
+    threads: int | None,
+    context: int | None,
 ) -> Models:
-    weights = checks.choice("weights", "q8_0" if weights is None else weights, FORMATS)
     threads = machine.default_threads() if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
     runtime = NativeRuntime(threads)
     target = open_checkpoint(_name("model", model))
+    if target.gguf_format and (backend_name == "torch" or device not in (None, "cpu")):
+        raise OptionError(
+            f"{target.name} is a GGUF file, which runs on the native backend and the CPU only. "
+            "Leave out backend and device, or use the model's safetensors."
+        )
+    checks.choice("backend", backend_name, ["auto", "native"])
+    checks.choice("device", "cpu" if device is None else device, ["cpu"])
+    weights = _target_weights(target, weights)
     _check_defaults(target)
     if context is not None:
         context = checks.integer("For this model, context", context, 2, target.config.context)
@@ -73,14 +92,14 @@ def load_models(
     drafting = members[1] if len(members) > 1 else None
     info = EngineInfo(
         model=target.name,
-        weights=weights,
+        weights=members[0].format,
         backend="native",
         kernel_path=runtime.kernel_path,
         threads=threads,
         context=fitted,
         has_chat_template=target.chat_template is not None,
         draft=drafting.checkpoint.name if drafting else None,
-        draft_weights=drafting.weights if drafting else None,
+        draft_weights=drafting.format if drafting else None,
         draft_note=draft_note,
     )
     if draft_note:
@@ -94,15 +113,25 @@ def load_models(
 def _name(argument: str, value: object) -> str:
     name = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(name, str) or not name or "\0" in name:
-        raise checks.refusal(argument, "a Hub id or a folder", value)
+        raise checks.refusal(argument, "a Hub id, a folder or a GGUF file", value)
     return name
+
+
+def _target_weights(target: Checkpoint, asked: str | None) -> str:
+    if target.gguf_format is None:
+        return checks.choice("weights", _DEFAULT_WEIGHTS if asked is None else asked, FORMATS)
+    if asked not in (None, target.gguf_format):
+        checks.choice("weights", asked, FORMATS)
+        _log.warning("weights=%s does not apply: %s runs as stored, in %s.", asked, target.name, target.gguf_format)
+    return _AS_STORED
 
 
 def _check_defaults(checkpoint: Checkpoint) -> None:
     try:
         check_sampling(checkpoint.sampling_defaults, checkpoint.config.vocab_size)
     except OptionError as cause:
-        raise ModelError(f"Correct the generation_config.json of {checkpoint.name}: {cause}") from None
+        place = "sampling metadata" if checkpoint.gguf_format else "generation_config.json"
+        raise ModelError(f"Correct the {place} of {checkpoint.name}: {cause}") from None
 
 
 def _open_draft(name: str, target: Checkpoint, target_weights: str) -> _Member:
@@ -131,11 +160,12 @@ def _fit_context(runtime: NativeRuntime, members: list[_Member], context: int | 
     remedies = {
         f"a context of at most {room}": room > 1,
         "no draft": len(members) > 1,
-        "q4_0 weights": weights != "q4_0",
+        "q4_0 weights": weights not in ("q4_0", _AS_STORED),
+        "a file with fewer bits per weight": weights == _AS_STORED,
         "a smaller model": True,
     }
     raise ModelError(
         f"{' with '.join(member.checkpoint.name for member in members)} needs "
-        f"{(fixed + wanted * per_token) / 1e9:.1f} GB of memory as {weights} at a context of {wanted}, but "
+        f"{(fixed + wanted * per_token) / 1e9:.1f} GB of memory as {members[0].format} at a context of {wanted}, but "
         f"{available / 1e9:.1f} GB is available. Use {', or '.join(filter(remedies.get, remedies))}."
     )
