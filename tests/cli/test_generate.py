@@ -104,7 +104,7 @@ def test_a_prediction_file_and_colours(tiny, tmp_path):
         *arguments, "--prediction", tmp_path / "expected.txt", "--speculation", 4, "--show-discarded"
     )
     assert output == plain
-    spans = re.findall(r"\x1b\[([\d;]+)m(.*?)\x1b\[0m", messages.splitlines()[2])
+    spans = re.findall(r"\x1b\[([\d;]+)m(.*?)\x1b\[0m", messages.splitlines()[3])
     assert "".join(text for style, text in spans if style != "31;9") == plain
     assert sum(style == "35" for style, _ in spans) >= 10
     assert any(style == "31;9" and "XY" in text for style, text in spans)
