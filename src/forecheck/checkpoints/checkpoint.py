@@ -10,6 +10,7 @@ import tokenizers
 
 from forecheck import checks
 from forecheck.checkpoints.config import ModelConfig, parse_config
+from forecheck.checkpoints.safetensors import read_safetensors
 from forecheck.checkpoints.source import Source, damaged
 from forecheck.checkpoints.tensors import Tensors
 from forecheck.errors import ModelError
@@ -62,7 +63,7 @@ def open_checkpoint(name: str) -> Checkpoint:
         named_tokens=named_tokens,
         end_tokens=frozenset(filter(checks.is_integer, end_tokens)),
         sampling_defaults=defaults,
-        tensors=lambda: Tensors(name, source.weight_files()),
+        tensors=lambda: read_safetensors(name, source.weight_files(), raw_config.get("model_type")),
     )
 
 

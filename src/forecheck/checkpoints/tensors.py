@@ -1,60 +1,93 @@
-"""Reads safetensors a few rows at a time, so that loading never holds a second copy of a model."""
+"""Reads tensors a few rows at a time, so that loading never holds a second copy of a model.
 
-import json
+Whatever the file, tensors have transformers' names and conventions, and a matrix is [outputs, inputs].
+"""
+
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from forecheck.checkpoints.source import damaged
 from forecheck.errors import ModelError
 
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
 _ITEM_BYTES = {"bf16": 2, "f16": 2, "f32": 4}
 # Small enough to be packed while it is still in the core's cache.
 _CHUNK_BYTES = 1 << 19
-_MISMATCH = "Check that config.json and the weights belong together."
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """Plain rows of floats. Subclasses read the other ways in which files store a tensor."""
+
     name: str
     path: Path
     offset: int
     format: str
     shape: tuple[int, ...]
 
-    def chunks(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        """Each first row's number, with stored bytes [rows, row bytes] that the next chunk overwrites."""
-        rows = self.shape[0] if len(self.shape) > 1 else 1
-        row_bytes = self.shape[-1] * _ITEM_BYTES[self.format]
-        buffer = np.empty((min(rows, max(1, _CHUNK_BYTES // row_bytes)), row_bytes), np.uint8)
+    @property
+    def decodable(self) -> bool:
+        return self.format in _ITEM_BYTES
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if len(self.shape) > 1 else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return self.shape[-1] * _ITEM_BYTES[self.format]
+
+    def chunks(self) -> Iterator[tuple[int, Bytes]]:
+        """Each first row's number, with stored bytes [rows, row bytes] that the next chunk may overwrite."""
+        return self._read(rows_together=1)
+
+    def float_chunks(self) -> Iterator[tuple[int, Floats]]:
+        """The same rows, decoded [rows, columns]."""
+        for first, stored in self.chunks():
+            yield first, self._decode(stored)
+
+    def vector(self) -> list[float]:
+        ((_, values),) = self.float_chunks()
+        if not np.isfinite(values).all():
+            raise damaged(self.path, f"{self.name} holds NaN or infinity")
+        return list(map(float, values.ravel().tolist()))
+
+    def _decode(self, stored: Bytes) -> Floats:
+        if self.format == "bf16":
+            return (stored.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        return stored.view(np.float16 if self.format == "f16" else np.float32).astype(np.float32, copy=False)
+
+    def _read(self, rows_together: int) -> Iterator[tuple[int, Bytes]]:
+        step = max(1, _CHUNK_BYTES // (self.row_bytes * rows_together)) * rows_together
+        buffer = np.empty((min(self.rows, step), self.row_bytes), np.uint8)
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            for first in range(0, rows, len(buffer)):
-                chunk = buffer[: rows - first]
+            for first in range(0, self.rows, step):
+                chunk = buffer[: self.rows - first]
                 if file.readinto(chunk.data) != chunk.nbytes:
                     raise damaged(self.path, f"it ends inside {self.name}")
                 yield first, chunk
-
-    def vector(self) -> list[float]:
-        ((_, stored),) = self.chunks()
-        if self.format == "bf16":
-            stored = (stored.view(np.uint16).astype(np.uint32) << 16).view(np.uint8)
-        values = stored.view(np.float16 if self.format == "f16" else np.float32).ravel()
-        if not np.isfinite(values).all():
-            raise damaged(self.path, f"{self.name} holds NaN or infinity")
-        return list(map(float, values.tolist()))
 
 
 class Tensors:
     """The tensors of one model's files, by name."""
 
-    def __init__(self, model: str, paths: Iterable[Path]) -> None:
+    def __init__(self, model: str, tensors: Iterable[Tensor], mismatch_remedy: str) -> None:
         self._model = model
-        self._by_name = {tensor.name: tensor for path in paths for tensor in _read_header(path)}
+        self._by_name = {tensor.name: tensor for tensor in tensors}
+        self._remedy = mismatch_remedy
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._by_name
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._by_name.values())
 
     def differs(self, name: str, other: str) -> bool:
         """Whether `name` is stored, and is no copy of `other`."""
@@ -68,31 +101,13 @@ class Tensors:
         """A weight that the architecture has no use for means that the model is not what it seems."""
         for name in sorted(self._by_name.keys() - used):
             if name.endswith((".weight", ".bias")):
-                raise ModelError(f"{self._model} has a tensor {name} that its config does not call for. {_MISMATCH}")
+                raise ModelError(f"{self._model} has a tensor {name} that its config does not call for. {self._remedy}")
 
     def get(self, name: str, *shape: int) -> Tensor:
         if (tensor := self._by_name.get(name)) is None:
-            raise ModelError(f"{self._model} lacks the tensor {name}. {_MISMATCH}")
-        if tensor.format not in _ITEM_BYTES:
+            raise ModelError(f"{self._model} lacks the tensor {name}. {self._remedy}")
+        if not tensor.decodable:
             raise ModelError(f"{self._model} stores {name} as {tensor.format}. Use bf16, f16 or f32 weights.")
         if tensor.shape != shape:
-            raise ModelError(f"In {self._model}, {name} has the shape {tensor.shape}, not {shape}. {_MISMATCH}")
+            raise ModelError(f"In {self._model}, {name} has the shape {tensor.shape}, not {shape}. {self._remedy}")
         return tensor
-
-
-def _read_header(path: Path) -> list[Tensor]:
-    # The library checks the header against the file. It gives no offsets, and NumPy no bf16.
-    try:
-        with path.open("rb") as file, safe_open(path, "numpy"):
-            header_bytes = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(header_bytes))
-    except SafetensorError as cause:
-        raise damaged(path, cause) from None
-    except OSError as cause:
-        raise ModelError(f"Cannot read {path}: {cause.strerror or cause}.") from None
-    start = 8 + header_bytes
-    return [
-        Tensor(name, path, start + entry["data_offsets"][0], entry["dtype"].lower(), tuple(entry["shape"]))
-        for name, entry in header.items()
-        if name != "__metadata__"
-    ]
