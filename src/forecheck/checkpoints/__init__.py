@@ -1,1 +1,1 @@
-"""Hub ids and folders in; one description of a model out."""
+"""Hub ids, folders and GGUF files in; one description of a model out."""

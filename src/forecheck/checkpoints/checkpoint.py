@@ -11,9 +11,9 @@ import tokenizers
 from forecheck import checks
 from forecheck.checkpoints.config import ModelConfig, parse_config
 from forecheck.checkpoints.safetensors import read_safetensors
-from forecheck.checkpoints.source import Source, damaged
+from forecheck.checkpoints.source import GgufSource, Source, damaged, names_gguf
 from forecheck.checkpoints.tensors import Tensors
-from forecheck.errors import ModelError
+from forecheck.errors import ModelError, UnsupportedModelError
 from forecheck.files import read_text
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -34,11 +34,47 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> ModelConfig:
-        """Raises UnsupportedModelError for a sound model that the native backend cannot run."""
-        return parse_config(self.raw_config, self.name)
+        """Raises UnsupportedModelError for a sound model that only another backend could run."""
+        try:
+            return parse_config(self.raw_config, self.name)
+        except UnsupportedModelError as cause:
+            if self.gguf_format is None:
+                raise
+            raise ModelError(str(cause)) from None
 
 
 def open_checkpoint(name: str) -> Checkpoint:
+    return _open_gguf(name) if names_gguf(name) else _open_folder(name)
+
+
+def _open_gguf(name: str) -> Checkpoint:
+    # These import the `gguf` package, which folders do not need.
+    from forecheck.checkpoints.gguf import config, shards, tensors, vocabulary
+
+    source = GgufSource(name)
+    header = shards.first_shard(source)
+    # The first shard is enough to refuse most models, so the others are fetched last.
+    architecture = config.architecture(header.metadata)
+    words = vocabulary.Vocabulary(header.metadata)
+    tokenizer = words.tokenizer()
+    stored = shards.stored_tensors(source, header)
+    raw_config = config.translate(header.metadata, stored, words.size)
+    weights = tensors.translate(name, architecture, stored, raw_config)
+    return Checkpoint(
+        name=name,
+        path=header.metadata.path,
+        raw_config=raw_config,
+        gguf_format=config.format_label(header.metadata, stored),
+        tokenizer=tokenizer,
+        chat_template=words.chat_template,
+        named_tokens=words.named_tokens,
+        end_tokens=words.end_tokens,
+        sampling_defaults=config.sampling_defaults(header.metadata),
+        tensors=lambda: weights,
+    )
+
+
+def _open_folder(name: str) -> Checkpoint:
     source = Source(name)
     source.require("config.json")
     raw_config, generation = source.json("config.json"), source.json("generation_config.json")

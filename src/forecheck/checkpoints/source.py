@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from forecheck.checkpoints import hub
 from forecheck.errors import ModelError
 from forecheck.files import read_text
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+GGUF_MAGIC = b"GGUF"
+
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _REQUIRED = ["config.json", "tokenizer.json"]
@@ -30,19 +32,20 @@ class Source:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        path = Path(name).expanduser() if name.startswith("~/") else Path(name)
+        path = _local_path(name)
         self._on_hub = not _exists(path.is_dir)
         if not self._on_hub:
             self.folder = path
         elif _exists(path.is_file):
-            raise ModelError(f"{name} is a file. Name the folder that holds config.json and the safetensors.")
-        elif not _HUB_ID.fullmatch(name):
+            raise ModelError(f"{name} is a file, but not GGUF. Name the folder that holds config.json, or a GGUF file.")
+        elif not hub.HUB_ID.fullmatch(name):
             raise ModelError(f"There is no folder {name!r}, and it is not a Hub id such as owner/model.")
         else:
             self.folder = _hub_folder(name)
 
     def require(self, file: str) -> Path:
         if not (self.folder / file).is_file():
+            self._refuse_gguf_folder()
             raise ModelError(f"{self.name} has no {file}. Name a complete model in the Hugging Face format.")
         return self.folder / file
 
@@ -54,20 +57,88 @@ class Source:
         names = _weight_names(self.folder)
         for name in names:
             if self._on_hub and not _has_files(self.folder, [name]):
-                _download_weights(self.name, name, revision=self.folder.name)
+                hub.download(self.name, name, revision=self.folder.name)
         if names == [_WEIGHTS] and not _has_files(self.folder, names):
+            self._refuse_gguf_folder()
             raise ModelError(
                 f"{self.name} has no {_WEIGHTS}. Pickled weights (.bin, .pt) can run code, so they are "
                 "never loaded: convert them to safetensors."
             )
         return [self.require(name) for name in names]
 
+    def _refuse_gguf_folder(self) -> None:
+        """Such a folder holds one model at several sizes, and the choice is the user's."""
+        files = hub.list_files(self.name) if self._on_hub else (path.name for path in self.folder.glob("*.gguf"))
+        if choices := _gguf_choices(self.name + ":" if self._on_hub else self.name.rstrip("/") + "/", files):
+            raise ModelError(f"{self.name} holds GGUF files. {choices}")
+
+
+class GgufSource:
+    """A GGUF file, named by its path or as `owner/repository:file.gguf`. A cached one needs no network."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.path, self._repository, self._file = _local_path(name), "", ""
+        if _exists(self.path.is_file):
+            return
+        if (parts := _split_hub_name(name)) is None:
+            raise ModelError(f"There is no file {name!r}. For a file on the Hub, write owner/repository:file.gguf.")
+        self._repository, self._file = parts
+        is_plain = self._file.lower().endswith(".gguf") and not {"", ".", ".."} & set(re.split(r"[/\\]", self._file))
+        found = (hub.cached_file(*parts) or hub.download(*parts)) if is_plain else None
+        if found is None:
+            choices = _gguf_choices(f"{self._repository}:", hub.list_files(self._repository))
+            remedy = choices or "Write owner/repository:file.gguf, with the file's whole name."
+            raise ModelError(f"{self._repository} has no GGUF file {self._file!r}. {remedy}")
+        self.path = found
+
+    def shard(self, file: str) -> Path:
+        """A file beside the named one, and from the same revision."""
+        path = self.path.with_name(file)
+        if self._repository and not path.is_file():
+            *folders, _ = self._file.split("/")
+            hub.download(self._repository, "/".join([*folders, file]), revision=path.parents[len(folders)].name)
+        if not path.is_file():
+            raise ModelError(f"{self.name} is split, and its shard {file} is missing. Put all shards in one folder.")
+        return path
+
+
+def names_gguf(name: str) -> bool:
+    """A file is also known by its first bytes, since some programs name theirs by a hash."""
+    path = _local_path(name)
+    if _exists(path.is_file):
+        return name.lower().endswith(".gguf") or _exists(lambda: _starts_with(path, GGUF_MAGIC))
+    return not _exists(path.is_dir) and (name.lower().endswith(".gguf") or _split_hub_name(name) is not None)
+
 
 def damaged(path: Path, reason: object) -> ModelError:
-    with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            return ModelError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if _starts_with(path, b"version https://git-lfs"):
+        return ModelError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     return ModelError(f"{path} is truncated or corrupt ({reason}). Download or copy the model again.")
+
+
+def _starts_with(path: Path, start: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(start)) == start
+
+
+def _local_path(name: str) -> Path:
+    return Path(name).expanduser() if name.startswith("~/") else Path(name)
+
+
+def _split_hub_name(name: str) -> tuple[str, str] | None:
+    repository, colon, file = name.partition(":")
+    return (repository, file) if colon and "/" in repository and hub.HUB_ID.fullmatch(repository) else None
+
+
+def _gguf_choices(prefix: str, files: Iterable[str]) -> str | None:
+    """Leaves out vision encoders and all shards but the first, and leads with the commonest size."""
+    models = [file for file in files if file.endswith(".gguf") and not re.search(r"mmproj|-(?!00001)\d{5}-of-", file)]
+    if not models:
+        return None
+    first, *others = sorted(models, key=lambda file: ("q4_k_m" not in file.lower(), file))
+    listed = ", ".join(others[:5]) + (", ..." if others[5:] else "")
+    return f"Name one, such as {prefix}{first}" + (f" (there is also {listed})." if others else ".")
 
 
 def _exists(test: Callable[[], bool]) -> bool:
@@ -106,14 +177,10 @@ def _weight_names(folder: Path) -> list[str]:
 
 
 def _hub_folder(repository: str) -> Path:
-    # The library is slow to import, and folders do not need it.
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import snapshot_download
 
-    try:
-        config = try_to_load_from_cache(repository, "config.json")
-    except ValueError as cause:
-        raise ModelError(f"There is no folder {repository!r}, and it is no valid Hub id.") from cause
-    cached = Path(config).parent if isinstance(config, str) else None
+    config = hub.cached_file(repository, "config.json")
+    cached = config.parent if config else None
     if cached and not _has_files(cached, [*_REQUIRED, *_weight_names(cached)]):
         cached = None
     if cached and _lacks_no_settings(cached):
@@ -123,7 +190,7 @@ def _hub_folder(repository: str) -> Path:
     except Exception as cause:  # The HTTP client's errors share no base with the Hub's own.
         if cached:
             return cached
-        raise ModelError(_explain_download(repository, _first_failure(cause))) from cause
+        raise hub.download_failure(repository, cause) from cause
 
 
 def _lacks_no_settings(folder: Path) -> bool:
@@ -131,44 +198,3 @@ def _lacks_no_settings(folder: Path) -> bool:
     settings = _read_json(folder / "tokenizer_config.json")
     has_template = "chat_template" in settings or _has_files(folder, ["chat_template.jinja"])
     return bool(settings) and has_template and _has_files(folder, ["generation_config.json"])
-
-
-def _download_weights(repository: str, file: str, revision: str) -> None:
-    """On this thread, so that Ctrl-C stops it at once. The caller reports a file that does not exist."""
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        hf_hub_download(repository, file, revision=revision)
-    except Exception as cause:
-        failure = _first_failure(cause)
-        if not (isinstance(failure, errors.HfHubHTTPError) and failure.response.status_code == 404):
-            raise ModelError(_explain_download(repository, failure)) from cause
-
-
-def _first_failure(error: BaseException) -> BaseException:
-    """After a failed request the library tries its cache, and reports that miss instead."""
-    from huggingface_hub import errors
-
-    return (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
-
-
-def _explain_download(repository: str, error: BaseException) -> str:
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.GatedRepoError):
-        return (
-            f"{repository} is gated. Accept its licence at https://huggingface.co/{repository}, "
-            "then run `hf auth login` or set HF_TOKEN."
-        )
-    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
-        return (
-            f"{repository} is no folder, and the Hub has no such model open to you "
-            f"(HTTP {error.response.status_code}). Check the name. For a private model, run `hf auth login`."
-        )
-    if isinstance(error, OSError) and error.filename:
-        return f"Cannot save {repository}: {error.strerror}. Set HF_HOME to a writable folder with room."
-    reason = str(error).strip().partition("\n")[0][:160].rstrip(".") or type(error).__name__
-    return (
-        f"{repository} is no folder, and downloading it failed ({reason}). "
-        "Check the connection and HF_HUB_OFFLINE, or name a local folder."
-    )

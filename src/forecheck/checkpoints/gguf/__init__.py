@@ -1,0 +1,1 @@
+"""GGUF files, described in the terms of a Hugging Face folder."""

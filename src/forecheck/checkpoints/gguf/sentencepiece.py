@@ -1,0 +1,73 @@
+"""SentencePiece's BPE, as in Llama 2, Mistral and Gemma. A file has each token's score, and no merges."""
+
+from typing import Any
+
+import numpy as np
+from gguf import TokenType
+from numpy.typing import NDArray
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from forecheck.checkpoints.gguf.metadata import Metadata
+from forecheck.checkpoints.source import damaged
+
+SPACE = "▁"
+# Finding a token's merges takes the square of its length. Gemma's vocabulary needs a fifth of this.
+_MAX_WORK = 1 << 26
+
+
+def build(metadata: Metadata, ids: dict[str, int], types: NDArray[Any], unknown: str | None) -> Tokenizer:
+    merges = _merges(metadata, ids, types)
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    mark_spaces = normalizers.Replace(" ", SPACE)
+    if not metadata.get("tokenizer.ggml.add_space_prefix", bool, True):
+        tokenizer.normalizer = mark_spaces
+    else:
+        decoding.append(decoders.Strip(" ", 1, 0))
+        if _spells_its_own_spaces(metadata, ids):
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme="first", split=False)
+        else:
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), mark_spaces])
+    tokenizer.decoder = decoders.Sequence(decoding)
+    return tokenizer
+
+
+def _spells_its_own_spaces(metadata: Metadata, ids: dict[str, int]) -> bool:
+    """Llama 2 adds a space after every special token. Mistral's later tokenizers leave that to the template.
+
+    No key records the difference, so they are known by their instruction marker.
+    """
+    return "[INST]" in ids or " [INST]" in metadata.get("tokenizer.chat_template", str, "")
+
+
+def _merges(metadata: Metadata, ids: dict[str, int], types: NDArray[Any]) -> list[tuple[str, str]]:
+    """Every way to join two tokens into a third, the best score first.
+
+    Among equals SentencePiece joins the leftmost pair, which makes a run of spaces grow from its left end.
+    """
+    spellings = sorted(ids, key=ids.__getitem__)
+    lengths = np.fromiter(map(len, spellings), np.int64, len(spellings))
+    if lengths @ lengths > _MAX_WORK:
+        raise damaged(metadata.path, f"its tokens are up to {lengths.max():,} characters long")
+    scores = _scores(metadata, spellings, types)
+    joinable = np.flatnonzero(np.isin(types, (TokenType.NORMAL, TokenType.USER_DEFINED)))
+    ranked = joinable[np.lexsort((-lengths[joinable], -scores[joinable]))]
+    return [
+        (left, right)
+        for spelling in map(spellings.__getitem__, ranked.tolist())
+        for cut in range(len(spelling) - 1, 0, -1)
+        if (left := spelling[:cut]) in ids and (right := spelling[cut:]) in ids
+    ]
+
+
+def _scores(metadata: Metadata, spellings: list[str], types: NDArray[Any]) -> NDArray[np.float64]:
+    stored = metadata.numbers("tokenizer.ggml.scores", len(metadata.strings("tokenizer.ggml.tokens")))
+    scores = stored[: len(spellings)].astype(np.float64)
+    if len(np.unique(scores[types == TokenType.NORMAL])) == 1:
+        # A file made from tokenizer.json alone has no scores. Ids follow them, but for runs of spaces, which rank last.
+        scores = -np.array(
+            [i if spelling.strip(SPACE) else len(spellings) for i, spelling in enumerate(spellings)], float
+        )
+    # SentencePiece takes these before it joins anything. The converter overwrites their scores.
+    scores[types == TokenType.USER_DEFINED] = np.inf
+    return scores

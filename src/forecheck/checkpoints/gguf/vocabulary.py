@@ -1,0 +1,107 @@
+"""Rebuilds a model's tokenizer.json, and what goes with it, from the tokens in its GGUF file."""
+
+import re
+
+import numpy as np
+from gguf import TokenType
+from tokenizers import AddedToken, Tokenizer, processors
+
+from forecheck.checkpoints.gguf import byte_level, sentencepiece
+from forecheck.checkpoints.gguf.metadata import Metadata
+from forecheck.checkpoints.source import damaged
+from forecheck.errors import ModelError
+
+_NAMED_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+# The converter keeps only one of a model's end tokens, so the others are known by their spelling.
+_END_SPELLINGS = (
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<｜end▁of▁sentence｜>",  # noqa: RUF001
+)
+# These count only as control tokens: to Qwen and Gemma, `</s>` is HTML.
+_AMBIGUOUS_END_SPELLINGS = ("</s>", "<eos>", "<EOT>", "▁<EOT>")
+_PADDING = re.compile(r"\[PAD\d+\]")
+
+
+class Vocabulary:
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata = metadata
+        model = metadata.get("tokenizer.ggml.model", str)
+        if model not in ("gpt2", "llama"):
+            raise ModelError(
+                f"{metadata.path} has a tokenizer of the kind {model!r:.40}, which is not supported. "
+                "Use a file with byte-level BPE or SentencePiece, or the model's safetensors."
+            )
+        self._is_sentencepiece = model == "llama"
+        self._spellings = list(metadata.strings("tokenizer.ggml.tokens"))
+        self.size = len(self._spellings)
+        self._types = metadata.numbers("tokenizer.ggml.token_type", self.size).copy()
+        self._drop_padding()
+        self._ids = dict(zip(self._spellings, range(self.size), strict=False))
+        if len(self._ids) != len(self._spellings):
+            twice = next(spelling for i, spelling in enumerate(self._spellings) if self._ids[spelling] != i)
+            raise damaged(metadata.path, f"it has the token {twice!r:.40} twice")
+        if self._is_sentencepiece:
+            self._restore_spaces()
+
+        named = {name: self._token(key) for name, key in _NAMED_KEYS.items()}
+        self.named_tokens = {f"{name}_token": self._spellings[i] for name, i in named.items() if i is not None}
+        self.chat_template = metadata.get("tokenizer.chat_template", str, "") or None
+        self.end_tokens = self._end_tokens()
+        # Some files give these the type of ordinary text, and a template's output would be split into pieces.
+        self._types[[i for i in (named["bos"], *self.end_tokens) if i is not None]] = TokenType.CONTROL
+
+    def tokenizer(self) -> Tokenizer:
+        if self._is_sentencepiece:
+            tokenizer = sentencepiece.build(self._metadata, self._ids, self._types, self.named_tokens.get("unk_token"))
+            adds_bos = True
+        else:
+            tokenizer, adds_bos = byte_level.build(self._metadata, self._ids)
+        added = self._of_type(TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+        tokenizer.add_tokens(
+            [
+                AddedToken(self._spellings[i], normalized=False, special=bool(self._types[i] != TokenType.USER_DEFINED))
+                for i in added
+            ]
+        )
+        bos = self.named_tokens.get("bos_token")
+        if bos and self._metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos):
+            # The template's own name for the token, since a spelling may hold what its syntax reserves.
+            start = {"id": "bos", "ids": [self._ids[bos]], "tokens": [bos]}
+            tokenizer.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[start])
+        return tokenizer
+
+    def _drop_padding(self) -> None:
+        """The converter invents a token for each spare row of the embedding."""
+        while self._spellings and _PADDING.fullmatch(self._spellings[-1]):
+            self._spellings.pop()
+        self._types = self._types[: len(self._spellings)]
+
+    def _restore_spaces(self) -> None:
+        """The converter spells an added token, such as Gemma's runs of spaces, with spaces for their mark."""
+        for i in self._of_type(TokenType.USER_DEFINED):
+            if (marked := self._spellings[i].replace(" ", sentencepiece.SPACE)) not in self._ids:
+                self._ids[marked] = self._ids.pop(self._spellings[i])
+                self._spellings[i] = marked
+
+    def _end_tokens(self) -> frozenset[int]:
+        control = set(self._of_type(TokenType.CONTROL))
+        found = [self._token(key) for key in ("eos", "eot", "eom")] + list(map(self._ids.get, _END_SPELLINGS))
+        found += [i for i in map(self._ids.get, _AMBIGUOUS_END_SPELLINGS) if i in control]
+        return frozenset(i for i in found if i is not None)
+
+    def _token(self, name: str) -> int | None:
+        """An id outside the vocabulary stands for none: converters have written both -1 and 2**32 - 1."""
+        default = _SENTENCEPIECE_IDS.get(name, -1) if self._is_sentencepiece else -1
+        token = self._metadata.get(f"tokenizer.ggml.{name}_token_id", int, default)
+        return token if 0 <= token < len(self._spellings) else None
+
+    def _of_type(self, *types: TokenType) -> list[int]:
+        return list(map(int, np.flatnonzero(np.isin(self._types, types))))
