@@ -13,7 +13,6 @@
 
 #include "isa/dispatch.h"
 #include "runtime/program.h"
-#include "runtime/support.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -46,28 +45,10 @@ std::vector<std::string> kernel_paths() {
   return names;
 }
 
-const Kernels& find_kernels(const std::string& path) {
-  for (const Kernels* kernels : supported_kernels())
-    if (path == kernels->name) return *kernels;
-  throw std::invalid_argument("this CPU has no such kernel path");
-}
-
-Format find_format(const std::string& name) {
-  const char* const names[kFormatCount] = {"q8_0", "q4_0", "bf16", "f16", "f32"};
-  const auto found = std::find(std::begin(names), std::end(names), name);
-  require(found != std::end(names), "no such weights format");
-  return Format(found - names);
-}
-
 bool fill(Matrix& matrix, int first_row, const Bytes& rows, const std::string& source) {
   const Format format = find_format(source);
-  require(format == Format::bf16 || format == Format::f16 || format == Format::f32,
-          "the source must be bf16, f16 or f32");
-  require(rows.shape(1) == size_t(matrix.columns()) * (format == Format::f32 ? 4 : 2),
-          "a source row has the wrong length");
-  require(rows.shape(0) <= size_t(matrix.rows()), "the rows do not fit the matrix");
   const WithoutGil released;
-  return matrix.fill(first_row, int(rows.shape(0)), reinterpret_cast<const std::byte*>(rows.data()), format);
+  return matrix.fill(first_row, rows.shape(0), rows.shape(1), reinterpret_cast<const std::byte*>(rows.data()), format);
 }
 
 Output run(Program& program, const std::vector<Program::Request>& batch) {
@@ -102,14 +83,20 @@ NB_MODULE(_core, module) {
   nb::class_<Graph>(module, "Graph")
       .def("__init__", [](Graph* self, const std::string& path) { new (self) Graph(find_kernels(path)); })
       .def("embed", &Graph::embed)
+      .def("embed_positions", &Graph::embed_positions)
       .def("linear", &Graph::linear)
       .def("columns", &Graph::columns)
       .def("add", &Graph::add)
+      .def("affine", &Graph::affine)
+      .def("centre", &Graph::centre)
       .def("rms_norm", &Graph::rms_norm)
+      .def("gelu", &Graph::gelu)
       .def("silu_gate", &Graph::silu_gate)
+      .def("gelu_gate", &Graph::gelu_gate)
       .def("angles", &Graph::angles)
       .def("rotate", &Graph::rotate)
-      .def("attend", &Graph::attend)
+      .def("attend", &Graph::attend, "queries"_a, "keys"_a, "values"_a, "head_dim"_a, "scale"_a,
+           "window"_a = nb::none())
       .def("wanted_rows", &Graph::wanted_rows);
 
   nb::class_<Program>(module, "Program")

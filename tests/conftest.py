@@ -20,6 +20,17 @@ def sibling(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_of(tmp_path_factory):
+    """Writes each architecture once. With a disturbance, it is a draft for the one without."""
+
+    @functools.cache
+    def folder(architecture, disturbance=0.0):
+        return write_tiny(tmp_path_factory.mktemp(architecture), architecture, disturbance=disturbance)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
 def shared_engine(tiny, sibling):
     return Engine(tiny, sibling)
 

@@ -8,6 +8,7 @@ namespace forecheck::avx512 {
 constexpr char kName[] = "avx512";
 constexpr int kLanes = 16;
 // Tiles are as large as 32 registers allow.
+constexpr int kTileVectors = 2;
 constexpr int kQuantTileRows = 8;
 constexpr int kFloatTileRows = 12;
 constexpr int kAttentionVectors = 4;
@@ -23,21 +24,21 @@ FORECHECK_INLINE Floats from_f16(Halves v) { return _mm512_maskz_cvtph_ps(kAll, 
 FORECHECK_INLINE Halves to_f16(Floats v) { return Halves(_mm512_maskz_cvtps_ph(kAll, v, _MM_FROUND_TO_NEAREST_INT)); }
 FORECHECK_INLINE void store_bytes(void* target, Ints v) { store(target, _mm512_maskz_cvtepi32_epi8(kAll, __m512i(v))); }
 
-// The instruction wants unsigned weights. They are stored offset, and a sum starts with the correction.
-template <int kOffset>
-struct OffsetDot {
-  static constexpr int kStoredOffset = kOffset;
-  static int32_t start(int32_t input_sum) { return -kOffset * input_sum; }
+// The instruction wants unsigned weights.
+struct ByteDot : WideSums {
+  static constexpr int kZero = 128;
   FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
+#if defined(__AVX512VNNI__) && !defined(__clang__)
     // As an intrinsic, GCC copies the sum to another register before and after.
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
     return sum;
+#else
+    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs)));
+#endif
   }
-  FORECHECK_INLINE Ints finish(Ints sum) { return sum; }
 };
 
-using ByteDot = OffsetDot<128>;
-using NibbleDot = OffsetDot<8>;
+using SmallDot = ByteDot;
 
 #include "kernels/table.h"
 

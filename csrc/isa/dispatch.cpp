@@ -1,7 +1,11 @@
 #include "isa/dispatch.h"
 
-#ifdef FORECHECK_X86
+#include <stdexcept>
+
+#if defined(FORECHECK_X86)
 #include <cpuid.h>
+#elif defined(FORECHECK_ARM) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace forecheck {
@@ -9,7 +13,13 @@ namespace forecheck {
 namespace avx512 {
 extern const Kernels kKernels;
 }
+namespace avxvnni {
+extern const Kernels kKernels;
+}
 namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace neon {
 extern const Kernels kKernels;
 }
 namespace generic {
@@ -18,17 +28,31 @@ extern const Kernels kKernels;
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> paths;
-#ifdef FORECHECK_X86
+#if defined(FORECHECK_X86)
+  // Not every compiler has a name for F16C or AVX-VNNI.
   unsigned eax, ebx, ecx, edx;
   const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  const bool has_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
   const bool has_avx2 = has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
     paths.push_back(&avx512::kKernels);
+  if (has_avx2 && has_vnni) paths.push_back(&avxvnni::kKernels);
   if (has_avx2) paths.push_back(&avx2::kKernels);
+#elif defined(FORECHECK_ARM) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) paths.push_back(&neon::kKernels);
+#elif defined(FORECHECK_ARM) && defined(__ARM_FEATURE_DOTPROD)
+  // Elsewhere, only if the compiler's own baseline has dot products, as on macOS.
+  paths.push_back(&neon::kKernels);
 #endif
   paths.push_back(&generic::kKernels);
   return paths;
+}
+
+const Kernels& find_kernels(const std::string& path) {
+  for (const Kernels* kernels : supported_kernels())
+    if (path == kernels->name) return *kernels;
+  throw std::invalid_argument("this CPU has no such kernel path");
 }
 
 }  // namespace forecheck

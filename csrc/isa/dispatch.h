@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -8,5 +9,6 @@ namespace forecheck {
 
 // The kernel paths that this CPU can run, fastest first.
 std::vector<const Kernels*> supported_kernels();
+const Kernels& find_kernels(const std::string& path);
 
 }  // namespace forecheck

@@ -5,6 +5,7 @@ namespace forecheck::generic {
 
 constexpr char kName[] = "generic";
 constexpr int kLanes = 4;
+constexpr int kTileVectors = 2;
 constexpr int kQuantTileRows = 4;
 constexpr int kFloatTileRows = 6;
 constexpr int kAttentionVectors = 2;
@@ -46,23 +47,18 @@ FORECHECK_INLINE Shorts pair_products(Ints a, Ints b) {
 }
 FORECHECK_INLINE Ints add_pairs(Shorts v) { return (Ints(Words(v) << 16) >> 16) + (Ints(v) >> 16); }
 
-struct ByteDot {
-  static constexpr int kStoredOffset = 0;
-  static int32_t start(int32_t) { return 0; }
+struct ByteDot : WideSums {
+  static constexpr int kZero = 0;
   FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
     return sum + add_pairs(pair_products(weights, inputs));
   }
-  FORECHECK_INLINE Ints finish(Ints sum) { return sum; }
 };
 
-// A whole block sums in two 16-bit halves, each of which carries half the offset's correction.
-struct NibbleDot {
-  static constexpr int kStoredOffset = 8;
-  static int32_t start(int32_t input_sum) { return int32_t(uint16_t(-4 * input_sum) * 0x10001u); }
-  FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
-    return Ints(UnsignedShorts(sum) + UnsignedShorts(pair_products(weights, inputs)));
+struct SmallDot : NarrowSums {
+  FORECHECK_INLINE Ints add(Ints partial, Ints weights, Ints inputs) {
+    return Ints(UnsignedShorts(partial) + UnsignedShorts(pair_products(weights, inputs)));
   }
-  FORECHECK_INLINE Ints finish(Ints sum) { return add_pairs(Shorts(sum)); }
+  FORECHECK_INLINE Ints end(Ints sum, Ints partial) { return sum + add_pairs(Shorts(partial)); }
 };
 
 #include "kernels/table.h"

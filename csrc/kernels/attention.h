@@ -42,14 +42,16 @@ FORECHECK_INLINE void add_weighted(Floats (*totals)[kVectors], const float* cons
   }
 }
 
-// Scores every slot below `slots`, seen or not: picking afterwards is cheaper than masking.
+// Scores every slot from `first` to `slots`, seen or not: picking afterwards is cheaper than masking.
 template <int kQueries>
-static void score_slots(const CachedHead& head, const Query* queries, int slots, float* const* scores) {
+static void score_slots(const CachedHead& head, const Query* queries, int first, int slots, float* const* scores) {
+  constexpr int kSlots = kAttentionVectors * kLanes;
   const float* vectors[kQueries];
   for (int q = 0; q < kQueries; q++) vectors[q] = queries[q].vector;
-  for (int slot = 0; slot < slots; slot += kAttentionVectors * kLanes) {
+  for (int slot = first - first % kSlots; slot < slots; slot += kSlots) {
     const int page = slot / kPageSlots, column = slot % kPageSlots;
-    const Half* ahead = (page + 1) * kPageSlots < slots ? page_keys(head, page + 1) : slot_value(head, 0);
+    const Half* ahead =
+        (page + 1) * kPageSlots < slots ? page_keys(head, page + 1) : slot_value(head, first - first % kPageSlots);
     Floats totals[kQueries][kAttentionVectors] = {};
     add_weighted<kQueries>(totals, vectors, 0, page_keys(head, page) + column, kPageSlots, head.dim, ahead + column);
     FORECHECK_UNROLL
@@ -63,7 +65,8 @@ static void score_slots(const CachedHead& head, const Query* queries, int slots,
 // Turns scores by slot into unnormalised weights by position. Returns their sum.
 static float weigh_history(const Query& query, float scale, float* scores) {
   for (int i = 0; i < query.branch_length; i++) scores[query.trunk + i] = scores[query.branch[i]];
-  const int length = query.trunk + query.branch_length;
+  const int length = query.trunk + query.branch_length - query.first;
+  scores += query.first;
   Floats best = splat(-kInfinity);
   for (int i = 0; i < length; i += kLanes)
     best = greater(best, first_lanes(load<Floats>(scores + i), length - i, -kInfinity));
@@ -75,26 +78,35 @@ static float weigh_history(const Query& query, float scale, float* scores) {
   });
 }
 
+// Adds one query's values at positions [begin, end), as far as its history goes.
+template <int kVectors>
+FORECHECK_INLINE void mix_alone(const CachedHead& head, const Query& query, const float* weights, int begin, int end,
+                                int d, Floats (*totals)[kVectors]) {
+  for (int position = begin; position < lesser(end, query.trunk + query.branch_length); position++) {
+    const Half* value = slot_value(head, position < query.trunk ? position : query.branch[position - query.trunk]) + d;
+    add_weighted<1>(totals, &weights, position, value, 0, 1, value);
+  }
+}
+
 // Dimensions [d, d + kVectors * kLanes) of each query's output.
 template <int kQueries, int kVectors>
 static void mix_values(const CachedHead& head, const Query* queries, const float* const* weights, const float* sums,
                        int d) {
-  int shared = queries[0].trunk;
-  for (int q = 1; q < kQueries; q++) shared = lesser(shared, queries[q].trunk);
+  // The slots that all the queries see, which are read once.
+  int begin = 0, end = queries[0].trunk;
+  for (int q = 0; q < kQueries; q++) begin = greater(begin, queries[q].first), end = lesser(end, queries[q].trunk);
   Floats totals[kQueries][kVectors] = {};
-  for (int slot = 0; slot < shared; slot += kPageSlots) {
-    const Half* ahead = slot_value(head, slot + kPageSlots < shared ? slot + kPageSlots : slot) + d;
-    add_weighted<kQueries>(totals, weights, slot, slot_value(head, slot) + d, head.padded_dim,
-                           lesser(kPageSlots, shared - slot), ahead);
+  FORECHECK_UNROLL
+  for (int q = 0; q < kQueries; q++) mix_alone(head, queries[q], weights[q], queries[q].first, begin, d, totals + q);
+  for (int slot = begin, next; slot < end; slot = next) {
+    next = lesser(end, slot - slot % kPageSlots + kPageSlots);
+    const Half* ahead = slot_value(head, next < end ? next : slot) + d;
+    add_weighted<kQueries>(totals, weights, slot, slot_value(head, slot) + d, head.padded_dim, next - slot, ahead);
   }
   FORECHECK_UNROLL
   for (int q = 0; q < kQueries; q++) {
     const Query& query = queries[q];
-    for (int position = shared; position < query.trunk + query.branch_length; position++) {
-      const Half* value =
-          slot_value(head, position < query.trunk ? position : query.branch[position - query.trunk]) + d;
-      add_weighted<1>(totals + q, weights + q, position, value, 0, 1, value);
-    }
+    mix_alone(head, query, weights[q], greater(begin, end), INT32_MAX, d, totals + q);
     float out[kVectors * kLanes];
     FORECHECK_UNROLL
     for (int v = 0; v < kVectors; v++) store(out + v * kLanes, totals[q][v] / sums[q]);
@@ -110,13 +122,14 @@ static void attend(const CachedHead& head, const Query* queries, int count, floa
     if (count < kQueries) return attend<kQueries - 1>(head, queries, count, scale, scratch, scratch_stride);
   float* scores[kQueries];
   float sums[kQueries];
-  int slots = 0;
+  int first = queries[0].first, slots = 0;
   for (int q = 0; q < kQueries; q++) {
     const Query& query = queries[q];
     scores[q] = scratch + q * scratch_stride;
+    first = lesser(first, query.first);
     slots = greater(slots, query.branch_length ? query.branch[query.branch_length - 1] + 1 : query.trunk);
   }
-  score_slots<kQueries>(head, queries, slots, scores);
+  score_slots<kQueries>(head, queries, first, slots, scores);
   for (int q = 0; q < kQueries; q++) sums[q] = weigh_history(queries[q], scale, scores[q]);
   int d = 0;
   for (; d + kAttentionVectors * kLanes <= head.dim; d += kAttentionVectors * kLanes)

@@ -4,12 +4,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 namespace forecheck {
 
-// A matrix is stored as strips of kStripRows outputs, and a strip as blocks of kBlockColumns inputs.
+// A matrix is stored as strips of kStripRows outputs, and a strip as blocks of one or more
+// segments of kSegmentColumns inputs.
 constexpr int kStripRows = 32;
-constexpr int kBlockColumns = 32;
+constexpr int kSegmentColumns = 32;
 // The cache is stored as pages of kPageSlots tokens.
 constexpr int kPageSlots = 64;
 // Every row of floats has room up to a multiple of this, so kernels need no scalar tail.
@@ -17,8 +19,8 @@ constexpr int kRowPadding = 32;
 // No kernel takes more queries at once.
 constexpr int kMaxQueries = 6;
 
-enum class Format { q8_0, q4_0, bf16, f16, f32 };
-constexpr int kFormatCount = 5;
+enum class Format { bf16, f16, f32, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k };
+constexpr int kFormatCount = 11;
 
 using Half = uint16_t;
 
@@ -26,19 +28,22 @@ using Half = uint16_t;
 struct StripProduct {
   const std::byte* weights;  // [blocks]
   const std::byte* inputs;   // what `prepare` wrote
-  int blocks;
+  int segments;
   int rows;
   float* out;  // [rows, kStripRows]
   size_t out_stride;
 };
 
 struct MatrixKernels {
-  size_t block_bytes;
-  size_t input_bytes;  // one row's share of a block
-  // Writes one row of a strip. False if a value is not finite once stored.
-  bool (*pack)(const std::byte* source, Format source_format, int columns, std::byte* strip, int row);
+  int block_columns;
+  size_t block_bytes;  // of one row, in a file and in a strip alike
+  size_t input_bytes;  // of one row's segment
+  // These write one row of a strip: from floats or q8_0, and from the format's own blocks. A format
+  // may lack either. False if a value is not finite once stored.
+  bool (*convert)(const std::byte* source, Format source_format, int columns, std::byte* strip, int row);
+  bool (*repack)(const std::byte* source, int blocks, std::byte* strip, int row);
   // Reads one row of a strip.
-  void (*unpack)(const std::byte* strip, int row, int blocks, float* out);
+  void (*unpack)(const std::byte* strip, int row, int segments, float* out);
   // Converts row `row` of a batch of `rows` into the layout that `multiply` reads.
   void (*prepare)(const float* x, int columns, int row, int rows, std::byte* inputs);
   void (*multiply)(const StripProduct&);
@@ -53,21 +58,27 @@ struct CachedHead {
   int padded_dim;
 };
 
-// A query sees slots [0, trunk) and then those of its branch, which ascend.
+// A query's history is slots [0, trunk) and then those of its branch, which ascend. It sees the
+// positions from `first` on.
 struct Query {
   const float* vector;  // [dim]
   float* out;           // [dim]
   int trunk;
   const int* branch;
   int branch_length;
+  int first;
 };
 
 struct Kernels {
   const char* name;
   MatrixKernels matrix[kFormatCount];
   void (*add)(const float* a, const float* b, int width, float* out);
+  void (*affine)(const float* x, const float* scale, const float* shift, int width, float* out);
+  void (*centre)(const float* x, int width, float* out);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int width, float* out);
+  void (*gelu)(const float* x, int width, float* out);
   void (*silu_gate)(const float* gate, const float* up, int width, float* out);
+  void (*gelu_gate)(const float* gate, const float* up, int width, float* out);
   // `angles` is cosines [dim / 2], then sines. Element i pairs with element i + dim / 2.
   void (*rotate)(const float* x, const float* angles, int dim, int width, float* out);
   void (*store)(const CachedHead&, int slot, const float* key, const float* value);

@@ -1,9 +1,11 @@
 // Matrix products for any weight format. Tiles divide rows and outputs, never a sum: each output
-// adds its blocks in order, so it is the same in a batch of any size.
+// adds its segments in order, so it is the same in a batch of any size.
 #pragma once
 
 constexpr int kCacheLine = 64;
 constexpr int kPrefetchBytes = 4096;
+
+enum class Filling { converted, repacked, either };
 
 // Splits a batch's rows into the fewest tiles, as evenly as it can.
 struct Tiling {
@@ -15,98 +17,105 @@ struct Tiling {
   int tile_of(int row) const { return greater(row / (narrow + 1), (row - wide_count) / narrow); }
 };
 
-// Reads block `index` of a row of `columns` values, with zeros past its end.
-template <class Type>
-FORECHECK_INLINE Segment read_segment(const void* row, int columns, int index) {
-  constexpr size_t kSize = sizeof(typename Type::Element);
-  const std::byte* source = static_cast<const std::byte*>(row) + index * kBlockColumns * kSize;
-  std::byte padded[kBlockColumns * kSize];
-  if (const int left = columns - index * kBlockColumns; left < kBlockColumns) {
-    __builtin_memset(padded, 0, sizeof padded);
-    __builtin_memcpy(padded, source, left * kSize);
-    source = padded;
-  }
-  Segment segment;
-  for (int v = 0; v < kBlockVectors; v++) segment.vectors[v] = Type::read(source + v * kLanes * kSize);
-  return segment;
-}
-
 template <class Weights>
 struct Matmul {
   using Block = typename Weights::Block;
   using Input = typename Weights::Input;
+  static constexpr unsigned kSegments = Weights::kSegments;
 
-  static bool pack(const std::byte* source, Format source_format, int columns, std::byte* strip, int row) {
+  static bool convert(const std::byte* source, Format source_format, int columns, std::byte* strip, int row) {
     bool finite = true;
-    for (int b = 0; b < divide_up(columns, kBlockColumns); b++) {
-      const Segment segment = source_format == Format::bf16  ? read_segment<BF16>(source, columns, b)
-                              : source_format == Format::f16 ? read_segment<F16>(source, columns, b)
-                                                             : read_segment<F32>(source, columns, b);
-      finite &= segment.poison() == 0 && Weights::pack(segment, reinterpret_cast<Block*>(strip)[b], row);
+    for (int s = 0; s < divide_up(columns, kSegmentColumns); s++) {
+      const Segment segment = source_format == Format::bf16   ? read_segment<BF16>(source, columns, s)
+                              : source_format == Format::f16  ? read_segment<F16>(source, columns, s)
+                              : source_format == Format::q8_0 ? Q8_0::decode(source + s * Q8_0::kSourceBytes)
+                                                              : read_segment<F32>(source, columns, s);
+      finite &= segment.poison() == 0 && Weights::pack(segment, reinterpret_cast<Block*>(strip)[s], row);
     }
     return finite;
   }
 
-  static void unpack(const std::byte* strip, int row, int blocks, float* out) {
+  static bool repack(const std::byte* source, int blocks, std::byte* strip, int row) {
+    bool finite = true;
     for (int b = 0; b < blocks; b++)
-      Weights::unpack(reinterpret_cast<const Block*>(strip)[b], row, out + b * kBlockColumns);
+      finite &= Weights::repack(source + b * Weights::kSourceBytes, reinterpret_cast<Block*>(strip)[b], row);
+    return finite;
   }
 
-  // Inputs are [tile][block][row of the tile]: the order in which `multiply` reads them.
+  static void unpack(const std::byte* strip, int row, int segments, float* out) {
+    for (int s = 0; s < segments; s++)
+      Weights::unpack(reinterpret_cast<const Block*>(strip)[s / kSegments], s % kSegments, row,
+                      out + s * kSegmentColumns);
+  }
+
+  // Inputs are [tile][segment][row of the tile]: the order in which `multiply` reads them.
   static void prepare(const float* x, int columns, int row, int rows, std::byte* inputs) {
     const Tiling tiling(rows, Weights::kTileRows);
-    const int blocks = divide_up(columns, kBlockColumns), tile = tiling.tile_of(row), first = tiling.first_row(tile);
-    Input* input = reinterpret_cast<Input*>(inputs) + size_t(first) * blocks + (row - first);
-    for (int b = 0; b < blocks; b++, input += tiling.width(tile))
-      Weights::prepare(read_segment<F32>(x, columns, b), *input);
+    const int segments = divide_up(columns, kSegmentColumns), tile = tiling.tile_of(row);
+    const int first = tiling.first_row(tile);
+    Input* input = reinterpret_cast<Input*>(inputs) + size_t(first) * segments + (row - first);
+    for (int s = 0; s < segments; s++, input += tiling.width(tile))
+      Weights::prepare(read_segment<F32>(x, columns, s), *input);
   }
 
   // One walk along the strip, and the memory that it fetches for later.
   struct Sweep {
     const Block* weights;
     const Input* inputs;
-    int blocks, output;
+    int segments, output;
     float* out;
     size_t out_stride;
     uintptr_t ahead;
     int ahead_step;
   };
 
+  // Flattened, so that a tile's arrays become registers.
   template <int kRows>
+  __attribute__((flatten, noinline)) static void run_tile(const Sweep& sweep) {
+    Floats totals[kRows][kTileVectors] = {};
+    uintptr_t ahead = sweep.ahead;
+    for (int s = 0; s < sweep.segments; s++, ahead += sweep.ahead_step) {
+      for (int i = 0; i < sweep.ahead_step; i += kCacheLine)
+        __builtin_prefetch(reinterpret_cast<void*>(ahead + i), 0, 2);
+      Weights::template accumulate<kRows>(sweep.weights[s / kSegments], s % kSegments, sweep.output,
+                                          sweep.inputs + s * kRows, totals);
+    }
+    for_tile<kRows>(
+        [&](int r, int v) { store(sweep.out + r * sweep.out_stride + sweep.output + v * kLanes, totals[r][v]); });
+  }
+
+  template <int kRows = Weights::kTileRows>
   static void run(int rows, const Sweep& sweep) {
     if constexpr (kRows > 1)
       if (rows < kRows) return run<kRows - 1>(rows, sweep);
-    Floats totals[kRows][kTileVectors] = {};
-    uintptr_t ahead = sweep.ahead;
-    for (int b = 0; b < sweep.blocks; b++, ahead += sweep.ahead_step) {
-      for (int i = 0; i < sweep.ahead_step; i += kCacheLine)
-        __builtin_prefetch(reinterpret_cast<void*>(ahead + i), 0, 2);
-      Weights::template accumulate<kRows>(sweep.weights[b], sweep.output, sweep.inputs + b * kRows, totals);
-    }
-    FORECHECK_UNROLL
-    for (int r = 0; r < kRows; r++)
-      for (int v = 0; v < kTileVectors; v++)
-        store(sweep.out + r * sweep.out_stride + sweep.output + v * kLanes, totals[r][v]);
+    run_tile<kRows>(sweep);
   }
 
   static void multiply(const StripProduct& product) {
-    constexpr int kTileOutputs = kTileVectors * kLanes;
+    constexpr int kTileOutputs = kTileVectors * kLanes, kSegmentBytes = sizeof(Block) / kSegments;
     const Tiling tiling(product.rows, Weights::kTileRows);
-    const int sweeps = tiling.count * (kStripRows / kTileOutputs), step = divide_up(sizeof(Block), sweeps);
+    const int sweeps = tiling.count * (kStripRows / kTileOutputs), step = divide_up(kSegmentBytes, sweeps);
     // Only a strip's first sweep would touch memory. So several sweeps share the fetching of the
     // next strip, and the memory bus stays busy throughout.
-    uintptr_t ahead =
-        reinterpret_cast<uintptr_t>(product.weights) + (sweeps == 1 ? kPrefetchBytes : product.blocks * sizeof(Block));
+    uintptr_t ahead = reinterpret_cast<uintptr_t>(product.weights) +
+                      (sweeps == 1 ? kPrefetchBytes : size_t(product.segments) * kSegmentBytes);
     for (int tile = 0; tile < tiling.count; tile++) {
       const size_t first = tiling.first_row(tile);
-      for (int output = 0; output < kStripRows; output += kTileOutputs, ahead += size_t(step) * product.blocks)
-        run<Weights::kTileRows>(
-            tiling.width(tile),
+      for (int output = 0; output < kStripRows; output += kTileOutputs, ahead += size_t(step) * product.segments)
+        run(tiling.width(tile),
             {reinterpret_cast<const Block*>(product.weights),
-             reinterpret_cast<const Input*>(product.inputs) + first * product.blocks, product.blocks, output,
+             reinterpret_cast<const Input*>(product.inputs) + first * product.segments, product.segments, output,
              product.out + first * product.out_stride, product.out_stride, ahead, step});
     }
   }
 
-  static constexpr MatrixKernels kKernels = {sizeof(Block), sizeof(Input), pack, unpack, prepare, multiply};
+  // `kWays` says how a matrix of this format may be filled.
+  template <Filling kWays>
+  static constexpr MatrixKernels kernels() {
+    MatrixKernels table = {
+        kSegments * kSegmentColumns, Weights::kSourceBytes, sizeof(Input), nullptr, nullptr, unpack, prepare, multiply};
+    if constexpr (kWays != Filling::repacked) table.convert = convert;
+    if constexpr (kWays != Filling::converted) table.repack = repack;
+    return table;
+  }
 };

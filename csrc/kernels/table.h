@@ -3,7 +3,11 @@
 
 // clang-format off: each file builds on those above it.
 #include "kernels/arithmetic.h"
-#include "kernels/formats.h"
+#include "kernels/segment.h"
+#include "kernels/scales.h"
+#include "kernels/block_formats.h"
+#include "kernels/quantised.h"
+#include "kernels/unquantised.h"
 #include "kernels/matmul.h"
 #include "kernels/rowwise.h"
 #include "kernels/attention.h"
@@ -13,15 +17,25 @@ extern const Kernels kKernels;
 const Kernels kKernels = {
     kName,
     {
-        Matmul<Quantised<Q8Codes>>::kKernels,
-        Matmul<Quantised<Q4Codes>>::kKernels,
-        Matmul<Unquantised<BF16>>::kKernels,
-        Matmul<Unquantised<F16>>::kKernels,
-        Matmul<Unquantised<F32>>::kKernels,
+        Matmul<Unquantised<BF16>>::kernels<Filling::converted>(),
+        Matmul<Unquantised<F16>>::kernels<Filling::converted>(),
+        Matmul<Unquantised<F32>>::kernels<Filling::converted>(),
+        Matmul<Quantised<Q8_0>>::kernels<Filling::either>(),
+        Matmul<Quantised<Q4_0>>::kernels<Filling::either>(),
+        Matmul<Quantised<Q4_1>>::kernels<Filling::repacked>(),
+        Matmul<Quantised<Q5_0>>::kernels<Filling::repacked>(),
+        Matmul<Quantised<Q5_1>>::kernels<Filling::repacked>(),
+        Matmul<Quantised<Q4_K>>::kernels<Filling::repacked>(),
+        Matmul<Quantised<Q5_K>>::kernels<Filling::repacked>(),
+        Matmul<Quantised<Q6_K>>::kernels<Filling::repacked>(),
     },
     add,
+    affine,
+    centre,
     rms_norm,
-    silu_gate,
+    gelu,
+    gate<silu>,
+    gate<gelu_tanh>,
     rotate,
     store_key_value,
     attend<>,

@@ -1,5 +1,5 @@
-// Vector types in the compiler's own notation. An instruction set defines kLanes, includes this
-// file, and adds the few operations that the notation cannot express.
+// Vector types in the compiler's own notation. An instruction set defines kLanes and its tile sizes,
+// includes this file, and adds the few operations that the notation cannot express.
 #pragma once
 
 #define FORECHECK_INLINE static inline __attribute__((always_inline))
@@ -39,3 +39,28 @@ FORECHECK_INLINE T greater(T a, T b) {
 FORECHECK_INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 FORECHECK_INLINE Ints truncate(Floats v) { return __builtin_convertvector(v, Ints); }
 FORECHECK_INLINE Floats magnitude(Floats v) { return Floats(Words(v) & 0x7fffffffu); }
+
+// Calls `body(r, v)` for each of a tile's rows and output vectors.
+template <int kRows, class Body>
+FORECHECK_INLINE void for_tile(const Body& body) {
+  FORECHECK_UNROLL
+  for (int r = 0; r < kRows; r++) {
+    FORECHECK_UNROLL
+    for (int v = 0; v < kTileVectors; v++) body(r, v);
+  }
+}
+
+// An instruction set has two dot products, which `add` the products of 4 weights and 4 signed inputs
+// to each lane: ByteDot for 8-bit weights, of which kZero stands for 0, and SmallDot for unsigned
+// weights of up to 6 bits. A partial sum runs from `begin` to `end`, for at most `steps` additions.
+struct WideSums {
+  static constexpr int steps(int) { return 8; }
+  FORECHECK_INLINE Ints begin(Ints sum) { return sum; }
+  FORECHECK_INLINE Ints end(Ints, Ints partial) { return partial; }
+};
+
+// A lane holds two 16-bit sums.
+struct NarrowSums {
+  static constexpr int steps(int weight_bits) { return 128 >> weight_bits; }
+  FORECHECK_INLINE Ints begin(Ints) { return Ints{}; }
+};

@@ -51,8 +51,12 @@ void Attention::operator()(const Pass& pass, const Value& out) const {
     for (int i = 0; i < tile.count; i++) {
       const int r = int((tile.first + i) / group), column = int(head * group + (tile.first + i) % group) * head_dim;
       const Row& row = pass.rows[r];
-      members[i] = {pass.at(queries, r) + column, pass.at(out, r) + column, row.trunk, row.branch.data(),
-                    int(row.branch.size())};
+      members[i] = {pass.at(queries, r) + column,
+                    pass.at(out, r) + column,
+                    row.trunk,
+                    row.branch.data(),
+                    int(row.branch.size()),
+                    std::max(0, row.position() + 1 - window)};
     }
     kernels.attend(pass.rows[tile.first / group].sequence->head(first_head + head), members, tile.count, scale,
                    pass.scratch.data<float>() + thread * kMaxQueries * stride, stride);

@@ -10,6 +10,7 @@ struct Attention {
   Value queries, keys, values;
   int head_dim;
   float scale;
+  int window;      // how many positions a row sees, its own included
   int first_head;  // in the page layout
 
   void operator()(const Pass& pass, const Value& out) const;

@@ -27,6 +27,13 @@ int Graph::record(const std::vector<Value>& inputs, int width, bool wanted_only,
   return int(values_.size()) - 1;
 }
 
+template <class Run>
+int Graph::rowwise(const Value& x, Run run) {
+  return record({x}, x.width, x.wanted_only, [x, run = std::move(run)](const Pass& pass, const Value& out) {
+    pass.for_rows(out, [&](int row) { run(pass.at(x, row), pass.at(out, row)); });
+  });
+}
+
 int Graph::embed(std::shared_ptr<Matrix> table) {
   require(table != nullptr, "embed needs a matrix");
   token_limit_ = token_limit_ ? std::min(token_limit_, table->rows()) : table->rows();
@@ -35,18 +42,27 @@ int Graph::embed(std::shared_ptr<Matrix> table) {
   });
 }
 
+int Graph::embed_positions(std::shared_ptr<Matrix> table) {
+  require(table != nullptr, "embed_positions needs a matrix");
+  return record({}, table->columns(), false, [table](const Pass& pass, const Value& out) {
+    pass.for_rows(out, [&](int row) {
+      table->read_row(std::min(pass.rows[row].position(), table->rows() - 1), pass.at(out, row));
+    });
+  });
+}
+
 int Graph::linear(int x_number, std::shared_ptr<Matrix> weights) {
   const Value x = value(x_number);
   require(weights && weights->columns() == x.width, "linear needs a matrix with a column for each input");
   return record({x}, weights->rows(), x.wanted_only, [x, weights](const Pass& pass, const Value& out) {
     const MatrixKernels& kernels = weights->kernels();
-    const int rows = pass.count(x), blocks = weights->blocks();
-    pass.scratch.reserve(kernels.input_bytes * blocks * rows);
+    const int rows = pass.count(x), segments = weights->segments();
+    pass.scratch.reserve(kernels.input_bytes * segments * rows);
     std::byte* inputs = pass.scratch.data();
     pass.for_rows(x, [&](int row) { kernels.prepare(pass.at(x, row), x.width, row, rows, inputs); });
     pass.pool.for_each(weights->strips(), [&](int strip, int) {
       kernels.multiply(
-          {weights->strip(strip), inputs, blocks, rows, pass.at(out, 0) + strip * kStripRows, pass.stride(out)});
+          {weights->strip(strip), inputs, segments, rows, pass.at(out, 0) + strip * kStripRows, pass.stride(out)});
     });
   });
 }
@@ -56,6 +72,11 @@ int Graph::columns(int x_number, int start, int width) {
   require(start >= 0 && width > 0 && width <= x.width - start, "the columns lie outside the value");
   values_.push_back({x.buffer, x.offset + start, width, x.wanted_only});
   return int(values_.size()) - 1;
+}
+
+int Graph::elementwise(Unary kernel, int x_number) {
+  const Value x = value(x_number);
+  return rowwise(x, [kernel, width = x.width](const float* row, float* out) { kernel(row, width, out); });
 }
 
 int Graph::elementwise(Binary kernel, int a_number, int b_number) {
@@ -68,18 +89,33 @@ int Graph::elementwise(Binary kernel, int a_number, int b_number) {
 
 int Graph::add(int a, int b) { return elementwise(kernels_.add, a, b); }
 
+int Graph::centre(int x) { return elementwise(kernels_.centre, x); }
+
+int Graph::gelu(int x) { return elementwise(kernels_.gelu, x); }
+
 int Graph::silu_gate(int gate, int up) { return elementwise(kernels_.silu_gate, gate, up); }
+
+int Graph::gelu_gate(int gate, int up) { return elementwise(kernels_.gelu_gate, gate, up); }
+
+int Graph::affine(int x_number, std::vector<float> scale, std::vector<float> shift) {
+  const Value x = value(x_number);
+  require(scale.size() == size_t(x.width) && shift.size() == scale.size(),
+          "affine needs a scale and a shift for each column");
+  scale.resize(round_up(x.width, kRowPadding));
+  shift.resize(scale.size());
+  return rowwise(x, [kernel = kernels_.affine, scale, shift, width = x.width](const float* row, float* out) {
+    kernel(row, scale.data(), shift.data(), width, out);
+  });
+}
 
 int Graph::rms_norm(int x_number, std::vector<float> weight, float epsilon) {
   const Value x = value(x_number);
-  require(weight.size() == size_t(x.width), "rms_norm needs a weight for each column");
-  weight.resize(round_up(x.width, kRowPadding));
-  return record({x}, x.width, x.wanted_only,
-                [kernel = kernels_.rms_norm, x, weight, epsilon](const Pass& pass, const Value& out) {
-                  pass.for_rows(out, [&](int row) {
-                    kernel(pass.at(x, row), weight.data(), epsilon, x.width, pass.at(out, row));
-                  });
-                });
+  require(!weight.empty() && x.width % weight.size() == 0, "rms_norm needs a weight for each column of a row or head");
+  const int run = int(weight.size());
+  weight.resize(round_up(run, kRowPadding));
+  return rowwise(x, [kernel = kernels_.rms_norm, weight, epsilon, run, width = x.width](const float* row, float* out) {
+    for (int start = 0; start < width; start += run) kernel(row + start, weight.data(), epsilon, run, out + start);
+  });
 }
 
 int Graph::angles(std::vector<float> frequencies) {
@@ -109,13 +145,15 @@ int Graph::rotate(int x_number, int angles_number) {
                 });
 }
 
-int Graph::attend(int queries_number, int keys_number, int values_number, int head_dim, float scale) {
+int Graph::attend(int queries_number, int keys_number, int values_number, int head_dim, float scale,
+                  std::optional<int> window) {
   const Value queries = value(queries_number), keys = value(keys_number), values = value(values_number);
   require(!queries.wanted_only && !keys.wanted_only && !values.wanted_only, "attend needs every row of the batch");
   require(head_dim > 0 && keys.width == values.width && keys.width % head_dim == 0 && queries.width % keys.width == 0,
           "attend needs whole heads, and the same number of query heads for each key head");
-  require(scale > 0, "attend needs a positive scale");
-  const Attention attention{kernels_, queries, keys, values, head_dim, scale, int(layout_.heads.size())};
+  require(scale > 0 && window.value_or(1) > 0, "attend needs a positive scale and window");
+  const Attention attention{
+      kernels_, queries, keys, values, head_dim, scale, window.value_or(kMaxSize), int(layout_.heads.size())};
   for (int head = 0; head < keys.width / head_dim; head++) layout_.add_head(head_dim);
   return record({queries, keys, values}, queries.width, false, attention);
 }

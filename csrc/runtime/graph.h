@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "runtime/matrix.h"
@@ -22,16 +23,26 @@ class Graph {
   explicit Graph(const Kernels& kernels) : kernels_(kernels) {}
 
   int embed(std::shared_ptr<Matrix> table);
+  // A position past the table's end, which only a draft reaches, gets the last row.
+  int embed_positions(std::shared_ptr<Matrix> table);
   int linear(int x, std::shared_ptr<Matrix> weights);
   int columns(int x, int start, int width);
   int add(int a, int b);
+  int affine(int x, std::vector<float> scale, std::vector<float> shift);
+  // Subtracts each row's mean.
+  int centre(int x);
+  // Normalises each run of columns that is as long as `weight`: the whole row, or each head.
   int rms_norm(int x, std::vector<float> weight, float epsilon);
+  // Both GELUs are the tanh form.
+  int gelu(int x);
   int silu_gate(int gate, int up);
+  int gelu_gate(int gate, int up);
   // The cosines and sines of each row's position times `frequencies`.
   int angles(std::vector<float> frequencies);
   int rotate(int x, int angles);
-  // Caches the keys and values, and lets each row's queries attend to its history.
-  int attend(int queries, int keys, int values, int head_dim, float scale);
+  // Caches the keys and values, and lets each row's queries attend to its history: all of it, or the
+  // last `window` positions.
+  int attend(int queries, int keys, int values, int head_dim, float scale, std::optional<int> window);
   // Drops the rows whose logits nobody asked for.
   int wanted_rows(int x);
 
@@ -42,11 +53,16 @@ class Graph {
   int token_limit() const { return token_limit_; }
 
  private:
+  using Unary = void (*)(const float*, int, float*);
   using Binary = void (*)(const float*, const float*, int, float*);
 
   // Adds an operation that calls `run(pass, out)` on a new buffer.
   template <class Run>
   int record(const std::vector<Value>& inputs, int width, bool wanted_only, Run run);
+  // Adds one that calls `run(x, out)` on each row.
+  template <class Run>
+  int rowwise(const Value& x, Run run);
+  int elementwise(Unary kernel, int x);
   int elementwise(Binary kernel, int a, int b);
 
   const Kernels& kernels_;

@@ -1,9 +1,13 @@
 #pragma once
 
+#include <string>
+
 #include "kernels/kernels.h"
 #include "runtime/memory.h"
 
 namespace forecheck {
+
+Format find_format(const std::string& name);
 
 // Weights [rows, columns], packed for one kernel path.
 class Matrix {
@@ -12,23 +16,25 @@ class Matrix {
 
   static size_t packed_bytes(const Kernels& kernels, Format format, int rows, int columns);
 
-  // Packs `count` rows of floats. False if a value is not finite once stored.
-  // Threads may fill different rows at once.
-  bool fill(int first_row, int count, const std::byte* source, Format source_format);
+  // Packs `count` rows, which are in this format, or in one that it converts from. False if a value
+  // is not finite once stored. Threads may fill different rows at once.
+  bool fill(int first_row, size_t count, size_t row_bytes, const std::byte* source, Format source_format);
   // `out` needs its padding.
   void read_row(int row, float* out) const;
 
-  const MatrixKernels& kernels() const { return kernels_; }
+  const MatrixKernels& kernels() const { return kernels_.matrix[int(format_)]; }
   int rows() const { return rows_; }
   int columns() const { return columns_; }
-  int blocks() const;
+  int segments() const;
   int strips() const;
-  std::byte* strip(int index) const;
+  std::byte* strip(int index) const { return memory_.data() + strip_bytes_ * index; }
 
  private:
-  const MatrixKernels& kernels_;
+  const Kernels& kernels_;
+  Format format_;
   int rows_, columns_;
   Memory memory_;
+  size_t strip_bytes_;
 };
 
 }  // namespace forecheck

@@ -6,10 +6,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
 from forecheck import Engine
-from support.models import SMALL, VOCAB_SIZE, edited_copy, write_tiny
+from support.models import ARCHITECTURES, SMALL, VOCAB_SIZE, edited_copy, write_tiny
 from support.operations import PATHS
 
 LLAMA3_ROPE = {
@@ -19,6 +19,11 @@ LLAMA3_ROPE = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
+}
+YARN_ROPE = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 128}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
 }
 PROMPTS = [
     "The history of the bicycle begins",
@@ -53,11 +58,34 @@ def test_real_model(weights, limit):
     assert np.concatenate(errors).mean() < limit
 
 
+def worst_error(folder):
+    engine = Engine(folder, None, weights="f32", backend="native")
+    prompt = np.random.default_rng(0).integers(VOCAB_SIZE, size=150).tolist()
+    return logprob_errors(engine, load_reference(folder), prompt, max_tokens=20, seed=0).max()
+
+
+def test_gpt2_on_its_real_weights_with_distilgpt2_drafting():
+    engine = Engine("openai-community/gpt2", "distilbert/distilgpt2", weights="f32", backend="native")
+    reference, options = load_reference("openai-community/gpt2"), {"max_tokens": 48, "temperature": 0}
+    for prompt in PROMPTS[:2]:
+        assert logprob_errors(engine, reference, prompt, max_tokens=48, seed=0, speculation=3).mean() < 0.005
+        tokens, result = engine.encode(prompt), engine.generate(prompt, speculation=3, **options)
+        expected = reference.generate(torch.tensor([tokens]), max_new_tokens=48, do_sample=False, pad_token_id=0)
+        assert tokens + result.token_ids == expected[0].tolist()
+        assert 0 < result.stats.accepted < result.stats.drafted
+
+
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_architecture_on_every_path(tiny_of, monkeypatch, architecture, path):
+    monkeypatch.setenv("FORECHECK_ISA", path)
+    assert Engine(tiny_of(architecture), None).info.kernel_path == path
+    assert worst_error(tiny_of(architecture)) < 0.02
+
+
 @pytest.mark.parametrize(
     "settings",
     [
-        {},
         {"tie_word_embeddings": True},
         {"num_key_value_heads": 6, "head_dim": 32},
         {"num_key_value_heads": 1, "rms_norm_eps": 0.01},
@@ -65,15 +93,64 @@ def test_real_model(weights, limit):
         {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}},
         {"dtype": torch.bfloat16, "shard_size": "20KB"},
         {"dtype": torch.float16},
+        {"attention_bias": True},
+        {"mlp_bias": True},
+        {"architecture": "mistral", "sliding_window": None, "head_dim": 20},
+        {"architecture": "mistral", "sliding_window": 100},
+        {"architecture": "qwen2", "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+        {"architecture": "qwen2", "sliding_window": 8, "max_window_layers": 0, "tie_word_embeddings": True},
+        {"architecture": "qwen2", "rope_parameters": YARN_ROPE},
+        {"architecture": "qwen3", "rope_parameters": YARN_ROPE | {"attention_factor": 0.8, "truncate": False}},
+        {"architecture": "qwen3", "rope_parameters": YARN_ROPE | {"beta_fast": 8, "beta_slow": 2}},
+        {"architecture": "qwen3", "attention_bias": True},
+        {"architecture": "gemma3_text", "query_pre_attn_scalar": 40, "rope_parameters": GEMMA_ROPES},
+        {"architecture": "gemma3_text", "layer_types": ["full_attention", "sliding_attention"] * 3},
+        {"architecture": "gemma3_text", "attention_bias": True, "tie_word_embeddings": True},
+        {"architecture": "gpt2", "n_inner": 50, "scale_attn_by_inverse_layer_idx": True},
+        {"architecture": "gpt2", "scale_attn_weights": False, "n_head": 24, "tie_word_embeddings": False},
     ],
     ids=str,
 )
-def test_tiny_variants(tmp_path, monkeypatch, path, settings):
-    monkeypatch.setenv("FORECHECK_ISA", path)
-    engine = Engine(write_tiny(tmp_path, **settings), None, weights="f32")
-    assert engine.info.kernel_path == path
-    prompt = np.random.default_rng(0).integers(VOCAB_SIZE, size=150).tolist()
-    assert logprob_errors(engine, load_reference(tmp_path), prompt, max_tokens=20, seed=0).max() < 0.02
+def test_tiny_variants(tmp_path, settings):
+    assert worst_error(write_tiny(tmp_path, **settings)) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dropped", "added"),
+    [
+        ("mistral", ["rope_parameters", "sliding_window", "head_dim"], {}),
+        ("qwen2", ["layer_types"], {"sliding_window": 8, "max_window_layers": 1}),
+        ("qwen2", ["layer_types"], {"sliding_window": 8, "max_window_layers": 1, "use_sliding_window": True}),
+        ("qwen2", ["rope_parameters"], {"rope_theta": 300, "rope_scaling": {"type": "yarn", "factor": 2.0}}),
+        ("gemma3_text", ["layer_types", "rope_parameters", "query_pre_attn_scalar", "tie_word_embeddings"], {}),
+        (
+            "gemma3_text",
+            ["layer_types", "rope_parameters"],
+            {
+                "sliding_window_pattern": 2,
+                "rope_theta": 900,
+                "rope_local_base_freq": 70,
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            },
+        ),
+    ],
+    ids=str,
+)
+def test_configs_of_older_releases(tiny_of, tmp_path, architecture, dropped, added):
+    path = shutil.copytree(tiny_of(architecture), tmp_path / "model") / "config.json"
+    config = {key: value for key, value in json.loads(path.read_text()).items() if key not in dropped}
+    path.write_text(json.dumps(config | added))
+    assert worst_error(path.parent) < 0.02
+
+
+def test_the_text_model_of_a_gemma_with_vision(tmp_path):
+    folder = write_tiny(tmp_path, "gemma3_text", tie_word_embeddings=True)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = load_reference(folder)
+    whole = Gemma3ForConditionalGeneration(Gemma3Config(text_config=text.config, vision_config=vision))
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(folder)
+    assert worst_error(folder) < 0.02
 
 
 def test_rope_settings_as_transformers_4_wrote_them(tmp_path):

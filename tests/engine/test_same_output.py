@@ -7,7 +7,7 @@ import pytest
 from forecheck import Engine
 from forecheck.backends.native.weights import FORMATS
 from forecheck.engine import loop
-from support.models import MEDIUM, SMALL
+from support.models import ARCHITECTURES, MEDIUM, SMALL, write_tiny
 from support.operations import PATHS
 from support.scripts import Replay, fix_costs, ids_of, outcome, wrong_at
 
@@ -34,6 +34,35 @@ def test_every_length_format_path_and_thread_count(tiny, sibling, monkeypatch, w
                 result = engine.generate(PROMPT, speculation=length, **options)
                 assert outcome(result) == outcome(plain)
                 assert 0 < result.stats.accepted < result.stats.drafted
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("weights", FORMATS)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_architecture_format_and_path(tiny_of, monkeypatch, architecture, weights, path):
+    monkeypatch.setenv("FORECHECK_ISA", path)
+    engine = fix_costs(Engine(tiny_of(architecture), tiny_of(architecture, 0.1), weights=weights))
+    plain = engine.generate(PROMPT[-20:], speculation="off", **SEEDED)
+    for speculation in (5, "auto"):
+        result = engine.generate(PROMPT[-20:], speculation=speculation, **SEEDED)
+        assert outcome(result) == outcome(plain)
+        assert 0 < result.stats.accepted < result.stats.drafted
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "gemma3_text"])
+def test_a_rejection_at_every_offset_around_a_window_of_eight(tiny_of, architecture):
+    engine = Engine(tiny_of(architecture), None)
+    for prompt in (PROMPT[:length] for length in range(1, 11)):
+        plain = engine.generate(prompt, speculation="off", **SEEDED)
+        for offset in range(12):
+            drafter = Replay(prompt + plain.token_ids, wrong_at(offset))
+            assert outcome(engine.generate(prompt, speculation=11, drafter=drafter, **SEEDED)) == outcome(plain)
+
+
+def test_a_draft_that_runs_out_of_learnt_positions(tiny_of, tmp_path):
+    engine = Engine(tiny_of("gpt2"), write_tiny(tmp_path, "gpt2", n_positions=16))
+    plain = engine.generate(PROMPT, speculation="off", **SEEDED)
+    assert outcome(engine.generate(PROMPT, speculation=12, **SEEDED)) == outcome(plain)
 
 
 @every_sampler
@@ -71,13 +100,14 @@ def test_a_generated_token_equals_a_prefilled_one(engine):
     assert rest.logprobs == whole.logprobs[25:]
 
 
-@pytest.mark.skipif("avx512" not in PATHS, reason="needs both paths")
+@pytest.mark.parametrize("other", [path for path in PATHS[1:] if path != "generic"])
 @pytest.mark.parametrize("weights", FORMATS)
-def test_avx2_and_avx512_agree(tiny, monkeypatch, weights):
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gpt2"])
+def test_the_vector_paths_agree(tiny_of, monkeypatch, architecture, weights, other):
     outcomes = []
-    for path in ("avx2", "avx512"):
+    for path in (PATHS[0], other):
         monkeypatch.setenv("FORECHECK_ISA", path)
-        outcomes.append(outcome(Engine(tiny, None, weights=weights).generate(PROMPT, **SEEDED)))
+        outcomes.append(outcome(Engine(tiny_of(architecture), None, weights=weights).generate(PROMPT, **SEEDED)))
     assert outcomes[0] == outcomes[1]
 
 

@@ -10,23 +10,23 @@ pytestmark = pytest.mark.parametrize("path", PATHS)
 every_shape = pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(1, 1, 2), (6, 2, 12), (4, 4, 64), (7, 1, 100)])
 
 
-def attention(path, inputs, heads, kv_heads, dim, threads=2):
+def attention(path, inputs, heads, kv_heads, dim, threads=2, window=None):
     def operation(graph, x):
         widths, starts = [heads, kv_heads, kv_heads], [0, heads, heads + kv_heads]
         parts = [graph.columns(x, start * dim, width * dim) for start, width in zip(starts, widths, strict=True)]
-        return graph.attend(*parts, dim, dim**-0.5)
+        return graph.attend(*parts, dim, dim**-0.5, window)
 
     return program(path, inputs, operation, threads)
 
 
-def reference(inputs, heads, kv_heads, dim):
+def reference(inputs, heads, kv_heads, dim, window=10**9):
     queries, keys, values = np.split(inputs.reshape(len(inputs), -1, dim), [heads, heads + kv_heads], axis=1)
     keys, values = (
         x.clip(-65504, 65504).astype(np.float16).astype(np.float64).repeat(heads // kv_heads, axis=1)
         for x in (keys, values)
     )
     scores = np.einsum("qhd,khd->hqk", queries, keys) * dim**-0.5
-    weights = softmax(np.where(np.tri(len(inputs)), scores, -np.inf), axis=-1)
+    weights = softmax(np.where(np.tri(len(inputs)) - np.tri(len(inputs), k=-window), scores, -np.inf), axis=-1)
     return np.einsum("hqk,khd->qhd", weights, values).reshape(len(inputs), -1)
 
 
@@ -43,10 +43,20 @@ def test_matches_float64(path, heads, kv_heads, dim, size):
 
 
 @every_shape
-@pytest.mark.parametrize("trunk", [1, 50, 64, 120])
-def test_a_tree_equals_each_of_its_branches_alone(path, heads, kv_heads, dim, trunk):
+@pytest.mark.parametrize("window", [1, 3, 8, 64, 70, 149, 150])
+def test_a_sliding_window_matches_float64(path, heads, kv_heads, dim, window):
+    inputs = random_inputs(150, heads, kv_heads, dim)
+    actual = attention(path, inputs, heads, kv_heads, dim, window=window).run(chain(range(150)))
+    np.testing.assert_allclose(actual, reference(inputs, heads, kv_heads, dim, window), rtol=0, atol=1e-5)
+
+
+@every_shape
+@pytest.mark.parametrize(
+    ("trunk", "window"), [(1, None), (50, None), (64, None), (120, None), (5, 8), (60, 3), (120, 61)]
+)
+def test_a_tree_equals_each_of_its_branches_alone(path, heads, kv_heads, dim, trunk, window):
     inputs, random = random_inputs(200, heads, kv_heads, dim), np.random.default_rng(trunk)
-    tree, single = (attention(path, inputs, heads, kv_heads, dim, threads) for threads in (3, 1))
+    tree, single = (attention(path, inputs, heads, kv_heads, dim, threads, window) for threads in (3, 1))
 
     def alone(tokens):
         single.keep(0, 0, [])

@@ -7,7 +7,8 @@ import torch
 
 from forecheck.backends.native import _core
 from forecheck.backends.native.weights import FORMATS
-from support.operations import PATHS, apply, chain, matrix, program
+from support.numbers import awkward, quantised_inputs
+from support.operations import PATHS, apply, chain, matrix, program, table_rows
 
 pytestmark = [pytest.mark.parametrize("path", PATHS)]
 every_format = pytest.mark.parametrize("weights_format", FORMATS)
@@ -21,24 +22,6 @@ def stored(values, weights_format):
     kind = gguf.GGMLQuantizationType[weights_format.upper()]
     padded = np.pad(values, [(0, 0), (0, -values.shape[1] % 32)])
     return gguf.dequantize(gguf.quantize(padded, kind), kind)[:, : values.shape[1]]
-
-
-def quantised_inputs(values):
-    blocks = np.pad(values, [(0, 0), (0, -values.shape[1] % 32)]).reshape(len(values), -1, 32)
-    scales = np.abs(blocks).max(-1, keepdims=True) / np.float32(127)
-    scaled = blocks * (1 / np.where(scales == 0, 1, scales))
-    levels = np.trunc(scaled.astype(np.float64) + np.copysign(0.5, scaled))
-    return (levels * scales).reshape(len(values), -1)[:, : values.shape[1]]
-
-
-def awkward(random, rows, columns):
-    """Random rows of very different sizes, then the patterns that overflow or round badly."""
-    values = random.normal(size=(rows, columns)) * 10.0 ** random.integers(-7, 4, (rows, 1))
-    signs = (-1.0) ** np.arange(columns)
-    halves = np.r_[127, np.arange(columns - 1) % 31 - 15.5]
-    outlier = np.r_[6e4, np.full(columns - 1, 1e-3)]
-    patterns = [np.zeros(columns), np.ones(columns), -np.ones(columns), signs, -signs, halves, outlier]
-    return np.vstack([values, *patterns, np.r_[1, -np.ones(columns - 1)]]).astype(np.float32)
 
 
 @every_format
@@ -55,9 +38,7 @@ def test_every_finite_16_bit_value_is_read_exactly(path, source, dtype):
     values = values[values.isfinite()].reshape(-1, 128)
     packed = _core.Matrix(path, source, *values.shape)
     assert packed.fill(0, values.view(torch.uint8).numpy(), source)
-    graph = _core.Graph(path)
-    lookup = _core.Program(graph, graph.wanted_rows(graph.embed(packed)), _core.ThreadPool(1))
-    np.testing.assert_array_equal(lookup.run(chain(range(len(values)))), values.float().numpy())
+    np.testing.assert_array_equal(table_rows(path, packed, len(values)), values.float().numpy())
 
 
 @every_format

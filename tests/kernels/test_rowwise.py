@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+import torch
 from scipy.special import expit
 
-from support.operations import PATHS, apply
+from support.operations import PATHS, apply, matrix
 
 pytestmark = pytest.mark.parametrize("path", PATHS)
 
@@ -25,6 +26,41 @@ def test_silu_gate(path):
     actual = apply(path, inputs, lambda g, x: g.silu_gate(g.columns(x, 0, 301), g.columns(x, 301, 301)))
     gate, up = np.split(inputs.astype(np.float64), 2, axis=1)
     np.testing.assert_allclose(actual, gate * expit(gate) * up, rtol=1e-6, atol=1e-22)
+
+
+@pytest.mark.parametrize("dim", [2, 12, 64])
+def test_rms_norm_of_each_head(path, dim):
+    inputs, weight = rows_of_every_size(5 * dim), np.linspace(-2, 3, dim, dtype=np.float32)
+    actual = apply(path, inputs, lambda graph, x: graph.rms_norm(x, weight.tolist(), 1e-5))
+    x = inputs.reshape(-1, dim).astype(np.float64)
+    expected = x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) * weight
+    np.testing.assert_allclose(actual, expected.reshape(actual.shape), rtol=2e-6)
+
+
+@pytest.mark.parametrize("width", [1, 15, 768])
+def test_centre_and_affine(path, width):
+    inputs = rows_of_every_size(width)
+    scale, shift = np.random.default_rng(1).normal(size=(2, width)).astype(np.float32)
+    actual = apply(path, inputs, lambda graph, x: graph.affine(x, scale.tolist(), shift.tolist()))
+    np.testing.assert_array_equal(actual, inputs * scale + shift)
+    error = apply(path, inputs, lambda graph, x: graph.centre(x)) - (inputs - inputs.mean(1, np.float64)[:, None])
+    assert (np.abs(error) <= 2.0**-22 * np.abs(inputs).max(1, keepdims=True)).all()
+
+
+def test_gelu(path):
+    inputs = rows_of_every_size(2 * 301)
+    gate, up = np.split(inputs.astype(np.float64), 2, axis=1)
+    expected = torch.nn.functional.gelu(torch.from_numpy(gate), approximate="tanh").numpy()
+    alone = apply(path, inputs, lambda g, x: g.gelu(g.columns(x, 0, 301)))
+    gated = apply(path, inputs, lambda g, x: g.gelu_gate(g.columns(x, 0, 301), g.columns(x, 301, 301)))
+    np.testing.assert_allclose(alone, expected, rtol=2e-6, atol=1e-8)
+    np.testing.assert_array_equal(gated, alone * up.astype(np.float32))
+
+
+def test_positions_past_the_table_get_its_last_row(path):
+    table = rows_of_every_size(40)
+    actual = apply(path, np.zeros((11, 1)), lambda graph, x: graph.embed_positions(matrix(path, "f32", table)))
+    np.testing.assert_array_equal(actual, table[[*range(8), 7, 7, 7]])
 
 
 def test_add(path):

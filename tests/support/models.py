@@ -5,7 +5,7 @@ import shutil
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,6 +20,26 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 
+_ROTARY = {
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+ARCHITECTURES = {
+    "llama": _ROTARY,
+    "mistral": _ROTARY | {"sliding_window": 8},
+    "qwen2": _ROTARY,
+    "qwen3": _ROTARY | {"head_dim": 16},
+    # With its scaled embedding as the head too, a random Gemma only ever repeats its last token.
+    "gemma3_text": _ROTARY
+    | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8}
+    | {"num_hidden_layers": 6, "tie_word_embeddings": False},
+    "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 512},
+}
+
 logging.disable_progress_bar()
 
 
@@ -32,26 +52,22 @@ def byte_tokenizer():
     return tokenizer
 
 
-def write_tiny(folder, *, disturbance=0.0, seed=0, dtype=torch.float32, shard_size="1GB", **settings):
-    defaults = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 72,
-        "intermediate_size": 100,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 512,
-        "bos_token_id": 0,
-        "eos_token_id": [END, OTHER_END],
-    }
-    model = LlamaForCausalLM(LlamaConfig(**defaults | settings))
+def write_tiny(
+    folder, architecture="llama", *, disturbance=0.0, seed=0, dtype=torch.float32, shard_size="1GB", **settings
+):
+    tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": [END, OTHER_END]}
+    config = AutoConfig.for_model(architecture, **tokens | ARCHITECTURES.get(architecture, {}) | settings)
+    model = AutoModelForCausalLM.from_config(config)
     weights, noise = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed + 1)
     for name, parameter in model.named_parameters():
-        # Norms start at 1, which would hide a mistake in them. A larger head makes the model decisive.
+        # Norms and biases start neutral, which would hide a mistake. A larger head makes the model decisive.
         values = torch.randn(parameter.shape, generator=weights)
         values += disturbance * torch.randn(parameter.shape, generator=noise)
-        gain = 3 if "lm_head" in name or "embed" in name else 1
-        parameter.data = 1 + 0.3 * values if "norm" in name else gain * values / parameter.shape[-1] ** 0.5
+        if parameter.ndim == 1:
+            parameter.data = parameter.data.round() + 0.3 * values
+        else:
+            gain = 3 if "lm_head" in name or "embed" in name or "wte" in name else 1
+            parameter.data = gain * values / parameter.shape[-1] ** 0.5
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     tokenizer_settings = {"bos_token": "<s>", "eos_token": "<|end|>", "chat_template": TEMPLATE}

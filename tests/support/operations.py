@@ -14,6 +14,18 @@ def matrix(path, weights_format, values):
     return packed
 
 
+def ready_made(path, weights_format, blocks, columns):
+    """A matrix of GGUF's own blocks [rows, row bytes]."""
+    packed = _core.Matrix(path, weights_format, len(blocks), columns)
+    assert packed.fill(0, blocks, weights_format)
+    return packed
+
+
+def table_rows(path, table, count):
+    graph = _core.Graph(path)
+    return _core.Program(graph, graph.wanted_rows(graph.embed(table)), _core.ThreadPool(1)).run(chain(range(count)))
+
+
 def program(path, inputs, operation, threads=2, input_format="f32"):
     """A program in which token i stands for row i of `inputs`."""
     graph = _core.Graph(path)

@@ -1,16 +1,21 @@
 """Loads models onto the C++ core."""
 
+import logging
+import math
 import os
 from collections.abc import Sequence
 
 from forecheck import checks
-from forecheck.backends.native import _core, llama
-from forecheck.backends.native.weights import Weights, vocabulary_format
+from forecheck.backends.native import _core
+from forecheck.backends.native.architectures import ARCHITECTURES
+from forecheck.backends.native.weights import STORED, Weights, packed_format, vocabulary_format
 from forecheck.backends.protocol import Logits, Row
 from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.errors import ModelError, OptionError
 
 MAX_THREADS = 1024
+
+_log = logging.getLogger("forecheck")
 
 
 class NativeBackend:
@@ -43,8 +48,10 @@ class NativeRuntime:
 
     def weight_bytes(self, checkpoint: Checkpoint, weights_format: str) -> int:
         def size(parameters: int, packed_as: str) -> int:
-            return parameters * _core.packed_bytes(self.kernel_path, packed_as, 32, 32) // (32 * 32)
+            return parameters * _core.packed_bytes(self.kernel_path, packed_as, 32, 256) // (32 * 256)
 
+        if weights_format == STORED:
+            return sum(size(math.prod(tensor.shape), packed_format(tensor, STORED)) for tensor in checkpoint.tensors())
         vocabulary = checkpoint.config.vocabulary_parameters
         rest = size(checkpoint.config.parameters - vocabulary, weights_format)
         return rest + size(vocabulary, vocabulary_format(weights_format))
@@ -55,13 +62,21 @@ class NativeRuntime:
         return 4 * config.layers * config.kv_heads * config.head_dim
 
     def load(self, checkpoint: Checkpoint, weights_format: str) -> NativeBackend:
+        config, tensors = checkpoint.config, checkpoint.tensors()
+        converted = {tensor.format for tensor in tensors if packed_format(tensor, STORED) != tensor.format}
+        if converted and weights_format == STORED:
+            _log.warning(
+                "%s has tensors in %s, for which there are no kernels. They are converted to q8_0, "
+                "which is larger and slower than a Q4_K_M file.",
+                checkpoint.name,
+                " and ".join(sorted(converted)),
+            )
         try:
-            graph = _core.Graph(self.kernel_path)
-            weights = Weights(checkpoint.tensors(), self.kernel_path, weights_format)
-            logits = llama.record(graph, weights, checkpoint.config)
+            graph, weights = _core.Graph(self.kernel_path), Weights(tensors, self.kernel_path, weights_format)
+            logits = ARCHITECTURES[config.architecture](graph, weights, config).record()
             weights.fill(self.threads)
         except MemoryError:
             raise ModelError(
-                f"{checkpoint.name} does not fit in memory as {weights_format}. Use smaller weights or a smaller model."
+                f"{checkpoint.name} does not fit in memory. Use smaller weights or a smaller model."
             ) from None
-        return NativeBackend(_core.Program(graph, logits, self._pool), checkpoint.config.vocab_size)
+        return NativeBackend(_core.Program(graph, logits, self._pool), config.vocab_size)

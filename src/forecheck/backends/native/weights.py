@@ -1,8 +1,10 @@
 """Turns a checkpoint's tensors into packed matrices."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 from tqdm import tqdm
 
 from forecheck.backends.native._core import Matrix
@@ -10,12 +12,25 @@ from forecheck.checkpoints.config import ModelConfig
 from forecheck.checkpoints.tensors import Tensor, Tensors
 from forecheck.errors import ModelError
 
+# What any weights can be converted to, and what only comes ready-made from a GGUF file.
 FORMATS = ("q8_0", "q4_0", "bf16", "f16", "f32")
+READY_MADE_FORMATS = ("q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k")
+# In place of a format: each tensor keeps its own.
+STORED = "stored"
+# The core converts from these itself.
+_SOURCE_FORMATS = ("q8_0", "bf16", "f16", "f32")
 
 
 def vocabulary_format(weights_format: str) -> str:
     """The embedding and the head lose too much at 4 bits, for the little that it saves."""
     return "q8_0" if weights_format == "q4_0" else weights_format
+
+
+def packed_format(tensor: Tensor, weights_format: str) -> str:
+    """A stored type without kernels has fewer bits than q8_0, which therefore loses next to nothing."""
+    if weights_format != STORED:
+        return weights_format
+    return tensor.format if tensor.format in FORMATS + READY_MADE_FORMATS else "q8_0"
 
 
 class Weights:
@@ -28,52 +43,63 @@ class Weights:
         self._tensors = tensors
         self._kernel_path = kernel_path
         self._format = weights_format
-        self._unfilled: list[tuple[Matrix, int, Tensor]] = []
+        self._unfilled: list[tuple[Matrix, str, int, Tensor]] = []
         self._used: set[str] = set()
 
     def vector(self, name: str, width: int) -> list[float]:
         return self._take(name, width).vector()
 
-    def matrix(self, rows_by_name: Mapping[str, int], columns: int) -> Matrix:
-        """The named tensors stacked into one matrix, so that one product serves them all."""
-        return self._stack(rows_by_name, columns, self._format)
+    def stacks(self, rows_by_layer: Mapping[str, int], columns: int) -> Iterator[tuple[Matrix, list[str]]]:
+        """The layers' weights in order, with neighbours of one format in one matrix, and whose they are."""
+        tensors = {layer: self._take(f"{layer}.weight", rows, columns) for layer, rows in rows_by_layer.items()}
+        for _, run in itertools.groupby(tensors, lambda layer: packed_format(tensors[layer], self._format)):
+            layers = list(run)
+            yield self._stack([tensors[layer] for layer in layers], self._format), layers
+
+    def exact_table(self, layer: str, rows: int, columns: int) -> Matrix:
+        """A table that is only looked up, and too small to be worth rounding."""
+        return self._stack([self._take(f"{layer}.weight", rows, columns)], STORED)
 
     def embedding_and_head(self, embedding: str, head: str, config: ModelConfig) -> tuple[Matrix, Matrix]:
         """As in transformers, a stored head of its own overrules a config that says that the two are tied."""
-        packed_as = vocabulary_format(self._format)
-        table = self._stack({embedding: config.vocab_size}, config.hidden_size, packed_as)
+
+        def matrix(layer: str) -> Matrix:
+            tensor = self._take(f"{layer}.weight", config.vocab_size, config.hidden_size)
+            return self._stack([tensor], vocabulary_format(self._format))
+
+        table = matrix(embedding)
         if config.tied_head and not self._tensors.differs(f"{head}.weight", f"{embedding}.weight"):
             self._used.add(f"{head}.weight")
             return table, table
-        return table, self._stack({head: config.vocab_size}, config.hidden_size, packed_as)
+        return table, matrix(head)
 
     def fill(self, threads: int) -> None:
         self._tensors.refuse_others(self._used)
         executor = ThreadPoolExecutor(threads)
         try:
-            filled = executor.map(lambda job: self._fill_one(*job), self._unfilled)
+            filled = executor.map(lambda job: _fill(*job), self._unfilled)
             for _ in tqdm(filled, "Loading", len(self._unfilled), leave=False, disable=None, delay=0.5):
                 pass
         finally:
             executor.shutdown(cancel_futures=True)
 
     def _take(self, name: str, *shape: int) -> Tensor:
-        self._used.add(f"{name}.weight")
-        return self._tensors.get(f"{name}.weight", *shape)
+        self._used.add(name)
+        return self._tensors.get(name, *shape)
 
-    def _stack(self, rows_by_name: Mapping[str, int], columns: int, weights_format: str) -> Matrix:
-        tensors = [self._take(name, rows, columns) for name, rows in rows_by_name.items()]
-        matrix = Matrix(self._kernel_path, weights_format, sum(rows_by_name.values()), columns)
-        first_row = 0
-        for tensor in tensors:
-            self._unfilled.append((matrix, first_row, tensor))
-            first_row += tensor.shape[0]
+    def _stack(self, tensors: Sequence[Tensor], weights_format: str) -> Matrix:
+        packed_as, heights = packed_format(tensors[0], weights_format), [tensor.shape[0] for tensor in tensors]
+        matrix = Matrix(self._kernel_path, packed_as, sum(heights), tensors[0].shape[1])
+        for tensor, first_row in zip(tensors, itertools.accumulate(heights, initial=0), strict=False):
+            self._unfilled.append((matrix, packed_as, first_row, tensor))
         return matrix
 
-    def _fill_one(self, matrix: Matrix, first_row: int, tensor: Tensor) -> None:
-        for offset, rows in tensor.chunks():
-            if not matrix.fill(first_row + offset, rows, tensor.format):
-                raise ModelError(
-                    f"In {tensor.path}, {tensor.name} holds NaN, infinity or a value too large for "
-                    f"{self._format}. The file is probably corrupt: download or copy it again."
-                )
+
+def _fill(matrix: Matrix, packed_as: str, first_row: int, tensor: Tensor) -> None:
+    is_readable = tensor.format in (packed_as, *_SOURCE_FORMATS)
+    for offset, rows in tensor.chunks() if is_readable else tensor.float_chunks():
+        if not matrix.fill(first_row + offset, rows.view(np.uint8), tensor.format if is_readable else "f32"):
+            raise ModelError(
+                f"In {tensor.path}, {tensor.name} holds NaN, infinity or a value too large for "
+                f"{packed_as}. The file is probably corrupt: download or copy it again."
+            )

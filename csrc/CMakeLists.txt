@@ -1,0 +1,42 @@
+# The core without its bindings, so that the tests can also build it for another machine.
+option(FORECHECK_WERROR "Treat compiler warnings as errors" OFF)
+
+find_package(Threads REQUIRED)
+
+add_library(forecheck_core STATIC
+  isa/dispatch.cpp
+  isa/generic.cpp
+  runtime/attention.cpp
+  runtime/graph.cpp
+  runtime/matrix.cpp
+  runtime/memory.cpp
+  runtime/program.cpp
+  runtime/sequence.cpp
+  runtime/thread_pool.cpp
+)
+set_target_properties(forecheck_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+target_compile_features(forecheck_core PUBLIC cxx_std_17)
+target_include_directories(forecheck_core PUBLIC .)
+target_link_libraries(forecheck_core PUBLIC Threads::Threads)
+# A compiler that fuses on its own may round one tile unlike another, which breaks row invariance.
+target_compile_options(forecheck_core PUBLIC -ffp-contract=off -fno-math-errno -Wall -Wextra)
+if(FORECHECK_WERROR)
+  target_compile_options(forecheck_core PUBLIC -Werror)
+endif()
+
+# Only these files get wider instructions, so one build runs on every CPU of its family.
+function(add_kernel_path name)
+  target_sources(forecheck_core PRIVATE isa/${name}.cpp)
+  set_source_files_properties(isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  target_compile_definitions(forecheck_core PRIVATE FORECHECK_X86)
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_kernel_path(avx2 ${avx2})
+  add_kernel_path(avxvnni ${avx2} -mavxvnni)
+  add_kernel_path(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  target_compile_definitions(forecheck_core PRIVATE FORECHECK_ARM)
+  add_kernel_path(neon -march=armv8.2-a+dotprod)
+endif()

@@ -1,0 +1,39 @@
+// Arm NEON with dot products: Apple silicon, Graviton 2, Cortex-A76 and later.
+#include <arm_neon.h>
+
+#include "kernels/kernels.h"
+
+namespace forecheck::neon {
+
+constexpr char kName[] = "neon";
+constexpr int kLanes = 4;
+// A tile reads whole cache lines, and is as tall as 32 registers allow.
+constexpr int kTileVectors = 4;
+constexpr int kQuantTileRows = 4;
+constexpr int kFloatTileRows = 6;
+constexpr int kAttentionVectors = 4;
+
+#include "kernels/vectors.h"
+
+FORECHECK_INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+FORECHECK_INLINE Words widen(Halves v) { return vmovl_u16(v); }
+FORECHECK_INLINE Floats from_f16(Halves v) { return vcvt_f32_f16(vreinterpret_f16_u16(v)); }
+FORECHECK_INLINE Halves to_f16(Floats v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
+
+FORECHECK_INLINE void store_bytes(void* target, Ints v) {
+  const int16x4_t shorts = vmovn_s32(v);
+  store(target, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
+}
+
+struct ByteDot : WideSums {
+  static constexpr int kZero = 0;
+  FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
+    return vdotq_s32(sum, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(inputs));
+  }
+};
+
+using SmallDot = ByteDot;
+
+#include "kernels/table.h"
+
+}  // namespace forecheck::neon

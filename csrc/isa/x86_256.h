@@ -1,0 +1,21 @@
+// What the two 256-bit paths share. Each includes it inside its own namespace.
+#pragma once
+
+constexpr int kLanes = 8;
+// Tiles are as large as 16 registers allow.
+constexpr int kTileVectors = 2;
+constexpr int kQuantTileRows = 4;
+constexpr int kFloatTileRows = 6;
+constexpr int kAttentionVectors = 2;
+
+#include "kernels/vectors.h"
+
+FORECHECK_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+FORECHECK_INLINE Words widen(Halves v) { return Words(_mm256_cvtepu16_epi32(__m128i(v))); }
+FORECHECK_INLINE Floats from_f16(Halves v) { return _mm256_cvtph_ps(__m128i(v)); }
+FORECHECK_INLINE Halves to_f16(Floats v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+FORECHECK_INLINE void store_bytes(void* target, Ints v) {
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
+  _mm_storeu_si64(target, _mm_packs_epi16(shorts, shorts));
+}

@@ -1,0 +1,46 @@
+// Products with float weights. A vector holds one column of consecutive outputs.
+#pragma once
+
+template <class Type>
+struct Unquantised {
+  using Element = typename Type::Element;
+  static constexpr int kTileRows = kFloatTileRows, kSegments = 1, kSourceBytes = kSegmentColumns * sizeof(Element);
+
+  struct Block {
+    Element values[kSegmentColumns][kStripRows];
+  };
+
+  struct Input {
+    float values[kSegmentColumns];
+  };
+
+  static bool pack(const Segment& segment, Block& block, int row) {
+    Element values[kSegmentColumns];
+    Segment stored;
+    for (int v = 0; v < kSegmentVectors; v++) {
+      Type::write(values + v * kLanes, segment.vectors[v]);
+      stored.vectors[v] = Type::read(values + v * kLanes);
+    }
+    for (int c = 0; c < kSegmentColumns; c++) block.values[c][row] = values[c];
+    return stored.poison() == 0;
+  }
+
+  static void unpack(const Block& block, int, int row, float* out) {
+    Element values[kSegmentColumns];
+    for (int c = 0; c < kSegmentColumns; c++) values[c] = block.values[c][row];
+    for (int c = 0; c < kSegmentColumns; c += kLanes) store(out + c, Type::read(values + c));
+  }
+
+  static void prepare(const Segment& segment, Input& input) { store(input.values, segment); }
+
+  template <int kRows>
+  FORECHECK_INLINE void accumulate(const Block& block, int, int output, const Input* inputs,
+                                   Floats (&totals)[kRows][kTileVectors]) {
+    _Pragma("GCC unroll 4") for (int c = 0; c < kSegmentColumns; c++) {
+      Floats weights[kTileVectors];
+      for_tile<1>([&](int, int v) { weights[v] = Type::read(&block.values[c][output + v * kLanes]); });
+      for_tile<kRows>(
+          [&](int r, int v) { totals[r][v] = fused(weights[v], splat(inputs[r].values[c]), totals[r][v]); });
+    }
+  }
+};

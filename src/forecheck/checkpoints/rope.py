@@ -1,0 +1,62 @@
+"""Rotary position embeddings: how fast each pair of a head's dimensions turns."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forecheck import checks
+from forecheck.errors import UnsupportedModelError
+
+
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]  # [head_dim / 2], in radians for each position
+    gain: float  # on queries and keys alike
+
+
+def parse_rope(settings: Mapping[str, Any], head_dim: int, name: str) -> Rope:
+    """`settings` is the config, with the rope's own settings laid over it."""
+
+    def positive(key: str, default: float | None = None) -> float:
+        return checks.number(key, settings.get(key, default), 1e-6, 1e30)
+
+    theta = checks.number("rope_theta", settings.get("rope_theta", 10000.0), 1, 1e30, above_low=True)
+    pairs = np.arange(head_dim // 2)
+    frequencies, gain = theta ** (-2 * pairs / head_dim), 1.0
+    # The scaled types stretch slow waves by `factor`, keep fast ones, and blend those between.
+    match settings.get("rope_type", settings.get("type", "default")):
+        case "default":
+            pass
+        case "linear":
+            frequencies /= positive("factor")
+        case "llama3":
+            low, high = positive("low_freq_factor"), positive("high_freq_factor")
+            turns = frequencies * positive("original_max_position_embeddings") / (2 * math.pi)
+            kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+            frequencies *= kept + (1 - kept) / positive("factor")
+        case "yarn" if not {"mscale", "mscale_all_dim"} <= settings.keys():
+            trained = positive("original_max_position_embeddings", settings["max_position_embeddings"])
+            factor = positive("factor", settings["max_position_embeddings"] / trained)
+            # The pairs that turn this often within the trained context.
+            fast, slow = (
+                head_dim / 2 * math.log(trained / (2 * math.pi * turns), theta)
+                for turns in (positive("beta_fast", 32), positive("beta_slow", 1))
+            )
+            if checks.boolean("truncate", settings.get("truncate", True)):
+                fast, slow = math.floor(fast), math.ceil(slow)
+            fast, slow = max(fast, 0), min(slow, head_dim - 1)
+            stretched = np.clip((pairs - fast) / (slow - fast or 1e-3), 0, 1)
+            frequencies *= 1 - stretched + stretched / factor
+            gain = positive("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        case other:
+            kind = "'yarn' with mscale" if other == "yarn" else f"{other!r:.60}"
+            raise UnsupportedModelError(
+                f"{name} has the rope type {kind}, and the native backend has default, linear, llama3 and yarn."
+            )
+    # GGUF stores the outcome of Llama 3's scaling in place of its settings.
+    divisors = settings.get("rope_divisors", [1] * pairs.size)
+    if not isinstance(divisors, list | tuple) or len(divisors) != pairs.size:
+        raise checks.refusal("rope_divisors", f"a list of {pairs.size} numbers", divisors)
+    frequencies /= [checks.number("A rope divisor", divisor, 1e-6, 1e30) for divisor in divisors]
+    return Rope(tuple(frequencies.tolist()), gain)

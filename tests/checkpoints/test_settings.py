@@ -1,0 +1,40 @@
+"""A setting that changes the arithmetic and is not implemented is refused by name."""
+
+import pytest
+
+from forecheck import Engine, ModelError
+from support.models import edited_copy
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "cause"),
+    [
+        ("llama", {"sliding_window": 8}, "sliding_window"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"rope_divisors": [1.0]}, "rope_divisors"),
+        ("llama", {"rope_parameters": {"rope_theta": 1}}, "rope_theta"),
+        ("mistral", {"sliding_window": 0}, "sliding_window"),
+        ("mistral", {"hidden_act": "relu"}, "hidden_act"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 1, "mscale_all_dim": 2}}, "mscale"),
+        ("qwen2", {"rope_scaling": {"type": "mrope"}}, "mrope"),
+        ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ("qwen3", {"layer_types": ["full_attention"]}, "layer_types"),
+        ("qwen3", {"layer_types": ["full_attention", []]}, "layer_types"),
+        ("qwen3", {"attention_bias": True}, "q_proj.bias"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"hidden_activation": "gelu"}, "hidden_activation"),
+        ("gemma3_text", {"rope_parameters": {"full_attention": {"rope_type": "dynamic"}}}, "dynamic"),
+        ("gemma3_text", {"rope_parameters": {"sliding_attention": {"partial_rotary_factor": 0.5}}}, "partial_rotary"),
+        ("gemma3_text", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
+        ("gpt2", {"activation_function": "relu"}, "activation_function"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"n_head": 7}, "n_head"),
+    ],
+    ids=str,
+)
+def test_a_setting_is_refused_by_name(tiny_of, tmp_path, architecture, changes, cause):
+    with pytest.raises(ModelError, match=cause):
+        Engine(edited_copy(tiny_of(architecture), tmp_path, **changes), None, backend="native")

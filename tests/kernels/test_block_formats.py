@@ -1,0 +1,91 @@
+"""GGUF's ready-made blocks on every kernel path, against the gguf package and float64."""
+
+import gguf
+import numpy as np
+import pytest
+
+from forecheck.backends.native import _core
+from forecheck.backends.native.weights import READY_MADE_FORMATS
+from support.numbers import awkward, quantised_inputs
+from support.operations import PATHS, apply, chain, matrix, program, ready_made, table_rows
+
+pytestmark = pytest.mark.parametrize("path", PATHS)
+every_format = pytest.mark.parametrize("name", ["q8_0", "q4_0", *READY_MADE_FORMATS])
+
+# Where a block has its f16 fields. Any other byte may hold anything.
+HALVES = {"q8_0": [0], "q4_0": [0], "q5_0": [0], "q6_k": [208]} | {
+    name: [0, 2] for name in ("q4_1", "q5_1", "q4_k", "q5_k")
+}
+
+
+def random_blocks(name, rows, columns):
+    """Bytes [rows, row bytes] and their values. The first rows have the most extreme codes and scales."""
+    random, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[name.upper()]
+    block_columns, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(256, size=(rows, columns // block_columns, block_bytes), dtype=np.uint8)
+    blocks[:4] = np.array([0xFF, 0x00, 0x80, 0x7F], np.uint8)[:, None, None]
+    for start in HALVES[name]:
+        halves = random.normal(size=(*blocks.shape[:2], 1)) * 10.0 ** random.integers(-7, 4, (rows, 1, 1))
+        blocks[..., start : start + 2] = halves.astype(np.float16).view(np.uint8)
+    return blocks.reshape(rows, -1), gguf.dequantize(blocks.reshape(rows, -1), kind)
+
+
+@every_format
+def test_the_stored_values_and_size_are_kept(path, name):
+    blocks, values = random_blocks(name, 96, 768)
+    np.testing.assert_array_equal(table_rows(path, ready_made(path, name, blocks, 768), 96), values)
+    assert _core.packed_bytes(path, name, 96, 768) == blocks.nbytes
+
+
+@every_format
+@pytest.mark.parametrize(("outputs", "columns"), [(5, 256), (70, 1280)])
+def test_product_matches_float64(path, name, outputs, columns):
+    (blocks, values), inputs = random_blocks(name, outputs, columns), awkward(np.random.default_rng(1), 13, columns)
+    actual = apply(path, inputs, lambda graph, x: graph.linear(x, ready_made(path, name, blocks, columns)))
+
+    seen = quantised_inputs(inputs).astype(np.float64)
+    # A scaled level and a minimum may cancel, so the rounding follows a block's largest weights.
+    largest = np.abs(values).reshape(outputs, -1, 256).max(-1).repeat(256, axis=1)
+    additions = 2 * columns // 32 + 4
+    assert (np.abs(actual - seen @ values.T) <= additions * 2.0**-24 * (np.abs(seen) @ largest.T)).all()
+
+
+@every_format
+def test_a_row_is_the_same_in_any_batch_and_on_any_vector_path(path, name):
+    random, (blocks, _) = np.random.default_rng(2), random_blocks(name, 70, 512)
+    inputs = awkward(random, 12, 512)
+
+    def product(path, threads):
+        return program(path, inputs, lambda g, x: g.linear(x, ready_made(path, name, blocks, 512)), threads)
+
+    alone, together = product(path if path == "generic" else PATHS[0], 1), product(path, 3)
+    expected = np.vstack([alone.run(chain([row], sequence=row)) for row in range(len(inputs))])
+    for size in range(1, len(inputs) + 1):
+        rows = random.permutation(len(inputs))[:size].tolist()
+        assert together.run(chain(rows, sequence=size)).tobytes() == expected[rows].tobytes()
+
+
+@every_format
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_scale_that_is_not_finite_is_reported(path, name, value):
+    for start in HALVES[name]:
+        blocks, _ = random_blocks(name, 5, 256)
+        blocks[4, start : start + 2] = np.array([value], np.float16).view(np.uint8)
+        assert not _core.Matrix(path, name, 5, 256).fill(0, blocks, name)
+
+
+def test_q8_0_converts_as_its_values_do(path):
+    blocks = gguf.quantize(awkward(np.random.default_rng(3), 30, 96), gguf.GGMLQuantizationType.Q8_0)
+    converted = _core.Matrix(path, "q4_0", len(blocks), 96)
+    assert converted.fill(0, blocks, "q8_0")
+    expected = matrix(path, "q4_0", gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0))
+    np.testing.assert_array_equal(table_rows(path, converted, len(blocks)), table_rows(path, expected, len(blocks)))
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "source", "row_bytes"),
+    [("q4_k", 256, "f32", 1024), ("q4_k", 128, "q4_k", 72), ("q8_0", 32, "q5_0", 22)],
+)
+def test_a_fill_that_needs_a_missing_conversion_or_part_of_a_block_is_refused(path, name, columns, source, row_bytes):
+    with pytest.raises(ValueError, match=r"no conversion|whole blocks"):
+        _core.Matrix(path, name, 1, columns).fill(0, np.zeros((1, row_bytes), np.uint8), source)
