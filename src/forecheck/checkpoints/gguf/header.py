@@ -131,22 +131,20 @@ class _Parser:
         return self._strings(1)[0]
 
     def _strings(self, count: int) -> list[str]:
-        """Most of a header's time goes here, so bounds are checked once, after the loop."""
+        """Most of a header's time goes here, so the loop calls no method of ours."""
         if count > self._strings_left:
             raise damaged(self._path, f"it claims a list of {count:,} strings")
         self._strings_left -= count
-        data, position, read_length, strings = self._data, self._position, _LENGTH.unpack_from, []
+        data, end, position, read_length = self._data, len(self._data), self._position, _LENGTH.unpack_from
+        strings = []
         try:
             for _ in range(count):
                 start = position + 8
-                position = start + read_length(data, position)[0]
+                if start > end or (position := start + read_length(data, position)[0]) > end:
+                    raise self._overrun()
                 strings.append(data[start:position].decode())
-        except (struct.error, OverflowError):
-            raise self._overrun() from None
         except UnicodeDecodeError:
-            raise self._overrun() if position > len(data) else damaged(self._path, "a string is not UTF-8") from None
-        if position > len(data):
-            raise self._overrun()
+            raise damaged(self._path, "a string is not UTF-8") from None
         self._position = position
         return strings
 

@@ -11,7 +11,7 @@ from forecheck.checkpoints.gguf.metadata import Metadata
 from forecheck.checkpoints.source import damaged
 
 SPACE = "▁"
-# Finding a token's merges takes the square of its length. Gemma's vocabulary needs a fifth of this.
+# Finding a token's merges takes the square of its length. Gemma's vocabulary needs a sixth of this.
 _MAX_WORK = 1 << 26
 
 

@@ -65,12 +65,8 @@ class Vocabulary:
         else:
             tokenizer, adds_bos = byte_level.build(self._metadata, self._ids)
         added = self._of_type(TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-        tokenizer.add_tokens(
-            [
-                AddedToken(self._spellings[i], normalized=False, special=bool(self._types[i] != TokenType.USER_DEFINED))
-                for i in added
-            ]
-        )
+        plain = set(self._of_type(TokenType.USER_DEFINED))
+        tokenizer.add_tokens([AddedToken(self._spellings[i], normalized=False, special=i not in plain) for i in added])
         bos = self.named_tokens.get("bos_token")
         if bos and self._metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos):
             # The template's own name for the token, since a spelling may hold what its syntax reserves.
