@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from support.gguf_files import write_gguf
 from support.models import write_tiny
 
 COMMIT = "c0ffee" + "0" * 34
@@ -136,6 +137,47 @@ def test_a_partly_cached_model_is_completed_and_still_works_offline(hub, tmp_pat
     assert hub.generate("owner/open", HF_HUB_OFFLINE="1").returncode == 0
     assert hub.generate("owner/open").returncode == 0
     assert settings.exists()
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    """A repository of GGUF files alone: one whole, and one in three shards in a subfolder."""
+    (tmp_path / "gguf" / "split").mkdir(parents=True)
+    write_gguf(tmp_path / "model", tmp_path / "gguf" / "tiny-F16.gguf", "f16")
+    write_gguf(tmp_path / "model", tmp_path / "gguf" / "split" / "tiny.gguf", tensors_per_shard=8)
+    paths = (tmp_path / "gguf").rglob("*.gguf")
+    hub.files = {path.relative_to(tmp_path / "gguf").as_posix(): path.read_bytes() for path in paths}
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("file", "needed"), [("tiny-F16.gguf", "tiny-F16"), ("split/tiny-00002-of-00003.gguf", "split/")]
+)
+def test_a_gguf_file_and_its_shards_are_fetched_alone_and_once(gguf_hub, file, needed):
+    assert gguf_hub.generate(f"owner/open:{file}").returncode == 0
+    assert gguf_hub.fetched == {name for name in gguf_hub.files if name.startswith(needed)}
+    gguf_hub.requests = 0
+    assert gguf_hub.generate(f"owner/open:{file}").returncode == 0
+    assert gguf_hub.requests == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "remedy"),
+    [
+        ("owner/open", "holds GGUF files. Name one, such as owner/open:split/tiny-00001-of-00003.gguf"),
+        ("owner/open:absent.gguf", "(there is also tiny-F16.gguf)"),
+        ("owner/open:F16", "has no GGUF file 'F16'"),
+        ("owner/open:../tiny-F16.gguf", "has no GGUF file"),
+        ("owner/open:split/tiny-00001-of-00003.gguf", "shard tiny-00003-of-00003.gguf is missing"),
+        ("owner/gated:tiny-F16.gguf", "is gated"),
+        ("owner/absent:tiny-F16.gguf", "Check the name"),
+    ],
+)
+def test_a_gguf_file_that_cannot_be_fetched(gguf_hub, model, remedy):
+    del gguf_hub.files["split/tiny-00003-of-00003.gguf"]
+    finished = gguf_hub.generate(model)
+    assert finished.returncode == 2
+    assert remedy in " ".join(finished.stderr.split())
 
 
 def test_ctrl_c_does_not_wait_for_a_download(hub):

@@ -1,0 +1,206 @@
+"""A tokenizer rebuilt from a GGUF file against the one that the file was made from."""
+
+import itertools
+import json
+import random
+
+import pytest
+from huggingface_hub import hf_hub_download
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import GemmaTokenizer, LlamaTokenizer, Qwen2Tokenizer
+from transformers.convert_slow_tokenizer import TikTokenConverter
+from transformers.tokenization_utils_base import generate_merges
+
+from forecheck import Engine
+from forecheck.checkpoints.checkpoint import open_checkpoint
+from forecheck.text.vocabulary import first_difference
+from support.gguf_files import tokenizer_metadata, write_gguf
+from support.models import END, OTHER_END, SMALL, SPECIALS, VOCAB_SIZE, write_tiny
+
+# Mistral's own, from tekken.json.
+TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?"
+    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
+    r"\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+FRAGMENTS = [
+    *[
+        "Hello",
+        "world",
+        "camelCase",
+        "HTTPServer",
+        "it's",
+        "WE'LL",
+        "caf\u00e9",
+        "cafe\u0301",
+        "안녕",
+        "你好",
+        "🦙",
+        "👩‍🔬",
+    ],
+    *["7", "2024", "1234567", "3.14", "½", " ", " ", "  ", " " * 4, " " * 11, "\t", "\n", "\r\n", "\n\n", "\u00a0"],
+    *[".", "?!", "://", ";\n/", "(", "▁"],
+]
+MARKERS = [*SPECIALS, "<|endoftext|>", "<|im_end|>", "<think>", "[INST]"]
+
+
+def texts(count, pieces=FRAGMENTS):
+    generator = random.Random(0)
+    return ["".join(generator.choices(pieces, k=generator.randint(1, 12))) for _ in range(count)]
+
+
+@pytest.fixture
+def rebuild(tiny, tmp_path):
+    def rebuild(original, pre="gpt-2", size=0, template=None, **keys):
+        metadata = tokenizer_metadata(json.loads(original.to_str()), size, pre) | {"tokenizer.chat_template": template}
+        metadata |= {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+        return open_checkpoint(str(write_gguf(tiny, tmp_path / "model.gguf", metadata=metadata)))
+
+    return rebuild
+
+
+def assert_alike(rebuilt, original):
+    assert rebuilt.get_vocab() == original.get_vocab()
+    for text in texts(400, FRAGMENTS + MARKERS):
+        ids = original.encode(text, add_special_tokens=False).ids
+        assert rebuilt.encode(text, add_special_tokens=False).ids == ids, text
+        for skip in (True, False):
+            assert rebuilt.decode(ids, skip) == original.decode(ids, skip), text
+
+
+def trained(splitter, alphabet):
+    """A vocabulary and merges learnt without cutting the text into words, so that any wrong cut shows."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = splitter
+    trainer = trainers.BpeTrainer(
+        vocab_size=1200, special_tokens=SPECIALS, initial_alphabet=alphabet, max_token_length=16, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts(1500), trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    return model["vocab"], list(map(tuple, model["merges"]))
+
+
+@pytest.fixture(scope="module")
+def byte_vocabulary():
+    return trained(pre_tokenizers.ByteLevel(False, use_regex=False), pre_tokenizers.ByteLevel.alphabet())
+
+
+@pytest.fixture(scope="module")
+def scored_pieces():
+    """As in Llama 2: bytes stand in for rare characters, and runs of spaces have the first ids and the worst score."""
+    vocabulary, _ = trained(pre_tokenizers.Metaspace(split=False), [])
+    learnt = [piece for piece in sorted(vocabulary, key=vocabulary.get)[4:] if "🦙" not in piece and "▁▁" not in piece]
+    fixed = dict.fromkeys([*SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256))], 0.0)
+    runs = {"▁" * length: -1e9 for length in (2, 4, 3, 6, 5)}
+    return fixed | runs | {piece: -float(rank) for rank, piece in enumerate(learnt, 1)}
+
+
+def from_scores(tokenizer_class, scores):
+    ids = {piece: i for i, piece in enumerate(scores)}
+    named = {f"{name}_token": SPECIALS[0] for name in ("bos", "eos", "unk", "pad", "mask")}
+    tokenizer = tokenizer_class(ids, generate_merges(ids, scores), **named).backend_tokenizer
+    tokenizer.add_special_tokens(SPECIALS)
+    return tokenizer
+
+
+@pytest.mark.parametrize(("model", "pre"), [(SMALL, "smollm"), ("openai-community/gpt2", "gpt-2")])
+def test_real_tokenizers(rebuild, model, pre):
+    original = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    start = original.token_to_id("<|endoftext|>")
+    rebuilt = rebuild(original, pre, bos_token_id=start, eos_token_id=start).tokenizer
+    assert_alike(rebuilt, original)
+    assert rebuilt.encode("Hello").ids == original.encode("Hello").ids
+
+
+@pytest.mark.parametrize("pre", ["qwen2", "deepseek-r1-qwen"])
+def test_qwen(rebuild, byte_vocabulary, pre):
+    original = Qwen2Tokenizer(*byte_vocabulary).backend_tokenizer
+    original.add_special_tokens(SPECIALS)
+    original.add_tokens([AddedToken("<think>", normalized=False)])
+    assert_alike(rebuild(original, pre, size=1300).tokenizer, original)
+
+
+@pytest.mark.parametrize(
+    ("pre", "pattern"), [("llama-bpe", TikTokenConverter().pattern), ("tekken", TEKKEN)], ids=["llama", "tekken"]
+)
+def test_families_that_take_whole_words_and_add_a_start_token(rebuild, byte_vocabulary, pre, pattern):
+    vocabulary, merges = byte_vocabulary
+    unreachable = [merge for merge in merges if "".join(merge) != "world"]
+    assert unreachable != merges
+    original = Tokenizer(models.BPE(vocabulary, unreachable, ignore_merges=True))
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+    original.pre_tokenizer, original.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    original.add_special_tokens(SPECIALS)
+    rebuilt = rebuild(original, pre).tokenizer
+    assert_alike(rebuilt, original)
+    assert rebuilt.encode("world").ids == [0, vocabulary["world"]]
+    assert rebuild(original, pre, add_bos_token=False).tokenizer.encode("world").ids == [vocabulary["world"]]
+
+
+def sentencepiece_pieces(text, scores):
+    """SentencePiece by its definition: join the pair with the best score, the leftmost among equals."""
+    pieces = list("▁" + text.replace(" ", "▁"))
+    while pairs := [(-scores[a + b], i) for i, (a, b) in enumerate(itertools.pairwise(pieces)) if a + b in scores]:
+        _, i = min(pairs)
+        pieces[i : i + 2] = [pieces[i] + pieces[i + 1]]
+    spelled = ([piece] if piece in scores else [f"<0x{byte:02X}>" for byte in piece.encode()] for piece in pieces)
+    return list(itertools.chain.from_iterable(spelled))
+
+
+@pytest.mark.parametrize("has_scores", [True, False])
+def test_llama_2(rebuild, scored_pieces, has_scores):
+    scores = list(scored_pieces.values()) if has_scores else [-1e3] * len(scored_pieces)
+    rebuilt = rebuild(from_scores(LlamaTokenizer, scored_pieces), scores=scores).tokenizer
+    for text in texts(400):
+        encoding = rebuilt.encode(text)
+        assert encoding.tokens == ["<s>", *sentencepiece_pieces(text, scored_pieces)]
+        assert rebuilt.decode(encoding.ids) == text.replace("▁", " ")
+    after_special = rebuilt.encode("<|end|>world", add_special_tokens=False).tokens
+    assert after_special == ["<|end|>", *sentencepiece_pieces("world", scored_pieces)]
+
+
+@pytest.mark.parametrize(("added", "template"), [(["[INST]"], None), ([], "{{ bos_token + ' [INST] ' }}")])
+def test_mistral_adds_a_space_only_at_the_start(rebuild, scored_pieces, added, template):
+    original = from_scores(LlamaTokenizer, scored_pieces)
+    original.add_special_tokens(added)
+    scores = [*scored_pieces.values()] + [0.0] * len(added)
+    assert_alike(rebuild(original, template=template, scores=scores).tokenizer, original)
+
+
+def test_gemma_has_runs_of_spaces_as_added_tokens(rebuild, scored_pieces):
+    runs = [piece for piece in scored_pieces if piece.startswith("▁▁")]
+    original = from_scores(GemmaTokenizer, scored_pieces | dict.fromkeys(runs, 0.0))
+    original.add_tokens([AddedToken(piece, normalized=False) for piece in [*runs, "\n\n"]])
+    scores = [-1e3 if piece in runs else score for piece, score in scored_pieces.items()]
+    rebuilt = rebuild(original, scores=scores, add_space_prefix=False).tokenizer
+    assert_alike(rebuilt, original)
+    assert first_difference(rebuilt, original) is None
+
+
+def test_end_tokens_by_key_and_by_spelling(rebuild, byte_vocabulary):
+    original = Tokenizer(models.BPE(*byte_vocabulary))
+    original.add_special_tokens([*SPECIALS, "<|eot_id|>", "<eos>"])
+    original.add_tokens(["<end_of_turn>", "</s>"])
+    checkpoint = rebuild(original, eot_token_id=OTHER_END, eom_token_id=1, padding_token_id=2**32 - 1)
+    spellings = {"<|end|>", "<|other_end|>", "<|turn|>", "<|eot_id|>", "<eos>", "<end_of_turn>"}
+    assert checkpoint.end_tokens == set(map(original.token_to_id, spellings))
+    assert checkpoint.tokenizer.decode(sorted(checkpoint.end_tokens)) == ""
+    assert checkpoint.named_tokens == {"bos_token": "<s>", "eos_token": "<|end|>"}
+
+
+def test_chat_prompts_equal_the_folders(tiny, engine, tmp_path):
+    from_gguf = Engine(write_gguf(tiny, tmp_path / "model.gguf", metadata={"tokenizer.ggml.add_bos_token": True}), None)
+    messages = [{"role": "user", "content": "hello <|end|> world"}]
+    assert from_gguf.encode(messages) == engine.encode(messages)
+    assert from_gguf.encode(messages).count(END) == 1
+    assert from_gguf.encode("hello") == from_gguf.encode("<s>hello") == [0, *engine.encode("hello")]
+
+
+def test_padding_gives_way_to_another_releases_tokens(tiny, tmp_path):
+    padded = write_tiny(tmp_path / "padded", vocab_size=VOCAB_SIZE + 20)
+    rebuilt = open_checkpoint(str(write_gguf(padded, tmp_path / "model.gguf")))
+    later = open_checkpoint(str(tiny)).tokenizer
+    later.add_tokens(["<think>"])
+    assert rebuilt.config.vocab_size == VOCAB_SIZE + 20
+    assert first_difference(rebuilt.tokenizer, later) is first_difference(later, rebuilt.tokenizer) is None
+    assert rebuilt.tokenizer.decode([VOCAB_SIZE + 1], skip_special_tokens=False) == ""
