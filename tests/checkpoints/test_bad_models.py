@@ -98,7 +98,7 @@ def test_an_index_names_only_safetensors_in_its_folder(copy, shard):
 )
 def test_an_unusable_config(tiny, tmp_path, changes, cause):
     with pytest.raises(ModelError, match=cause):
-        Engine(edited_copy(tiny, tmp_path, **changes))
+        Engine(edited_copy(tiny, tmp_path, **changes), backend="native")
 
 
 def test_a_bad_sampling_default(tiny, tmp_path):

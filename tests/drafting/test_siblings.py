@@ -14,10 +14,13 @@ from support.models import MEDIUM, SMALL, edited_copy
 def test_smollm2_is_known_by_its_tokenizer():
     medium = open_checkpoint(MEDIUM)
     large = dataclasses.replace(medium, raw_config={**medium.raw_config, "num_hidden_layers": 170})
-    assert siblings.pick_sibling(large) == SMALL
-    assert siblings.pick_sibling(dataclasses.replace(large, chat_template=None)) == "HuggingFaceTB/SmolLM2-135M"
+    assert siblings.pick_sibling(large, large.config) == SMALL
+    assert (
+        siblings.pick_sibling(dataclasses.replace(large, chat_template=None), large.config)
+        == "HuggingFaceTB/SmolLM2-135M"
+    )
     with pytest.raises(ModelError, match="no member small enough"):
-        siblings.pick_sibling(medium)
+        siblings.pick_sibling(medium, medium.config)
 
 
 @pytest.mark.parametrize(
@@ -32,8 +35,8 @@ def test_smollm2_is_known_by_its_tokenizer():
 )
 def test_other_families(architecture, vocabulary, parameters, draft):
     config = SimpleNamespace(architecture=architecture, parameters=parameters)
-    target = SimpleNamespace(config=config, tokenizer=SimpleNamespace(token_to_id=vocabulary.get), chat_template="x")
-    assert siblings.pick_sibling(target) == draft
+    target = SimpleNamespace(tokenizer=SimpleNamespace(token_to_id=vocabulary.get), chat_template="x")
+    assert siblings.pick_sibling(target, config) == draft
 
 
 @pytest.fixture

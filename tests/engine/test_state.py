@@ -136,7 +136,7 @@ def test_requests_that_share_passes_equal_their_solo_runs(engine, cold):
             requests.append(stack.enter_context(open_request(engine._models, list(prompt), settings)))
         for number in range(20):
             active = requests[number >= 8 : 3 + (number >= 3)]
-            loop.step(engine._models.target.backend, [each for each in active if not each.answer.finish_reason])
+            loop.step(engine._models.target, [each for each in active if not each.answer.finish_reason])
     assert [chunk.logprob for chunk in requests[0].chunks] == solo[0].logprobs[:8]
     assert [outcome(Result.from_chunks(each.chunks)) for each in requests[1:]] == list(map(outcome, solo[1:]))
 

@@ -74,9 +74,9 @@ def fix_costs(engine, row=0.03, draft=0.05):
         curve.seconds = lambda: [first * (1 + each * (rows - 1)) for rows in range(MAX_ROWS + 1)]
         return curve
 
-    engine._models.target.backend.costs = fixed(1.0, row)
+    engine._models.target.costs = fixed(1.0, row)
     if engine._models.draft:
-        engine._models.draft.backend.costs = fixed(draft, row)
+        engine._models.draft.costs = fixed(draft, row)
     return engine
 
 

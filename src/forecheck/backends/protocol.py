@@ -1,12 +1,33 @@
 """All that the engine asks of a model."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Logits = NDArray[np.float32]
+# A pass's logits, left where they were computed.
+Output: TypeAlias = "Logits | Tensor"
+
+
+class Outline(Protocol):
+    """What is known of a model before its weights are fetched."""
+
+    @property
+    def architecture(self) -> str: ...
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def parameters(self) -> int: ...
 
 
 class Row(NamedTuple):
@@ -25,8 +46,11 @@ class Backend(Protocol):
     @property
     def vocab_size(self) -> int: ...
 
-    def run(self, rows: Sequence[Row]) -> Logits:
-        """Caches the rows, and returns logits [wanted rows, vocabulary]."""
+    def run(self, rows: Sequence[Row]) -> Output:
+        """Caches the rows, and returns float32 logits [wanted rows, vocabulary].
+
+        A GPU may still be computing them, until someone reads them. If no row is wanted, the pass is over.
+        """
 
     def keep(self, sequence: int, length: int, branch: Sequence[int] = ()) -> None:
         """Keeps the first `length` slots, followed by those of `branch`, which descends from them.

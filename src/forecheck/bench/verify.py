@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from forecheck import Chunk, Engine, PromptError, Result, TokenLogprob
+from forecheck import Chunk, Engine, EngineInfo, PromptError, Result, TokenLogprob
 from forecheck.bench.fit import Pick, fit_p_value
+from forecheck.bench.ties import ROUNDING, tie_margin
 
 SAMPLES = 2000
 # A distribution fails below the first p-value. Below the second, the sample is doubled, twice at most.
@@ -23,7 +24,7 @@ _ONLY_TOP_K: dict[str, Any] = {
     "top_p": 1,
     "min_p": 0,
     "repetition_penalty": 1,
-    "logprobs": _TOP_K + 5,  # with room for ties
+    "logprobs": 4 * _TOP_K,  # with room for ties, which 16-bit logits have many of
 }
 
 
@@ -56,14 +57,23 @@ def verify(
     yield _check_equality("greedy equality", engine, prompts, common | {"temperature": 0})
     if rules[0]["accept"] != "rejection":  # It promises a distribution, and no particular text.
         yield _check_equality("seeded equality", engine, prompts, common | {"temperature": _TEMPERATURE, "seed": seed})
-    info = engine.info
-    draft = Engine(info.draft, None, weights=info.draft_weights, threads=info.threads) if info.draft else None
+    draft = _load_draft(engine.info)
     for options in rules:
         yield _check_distribution(engine, draft, prompts, samples, options | {"max_tokens": max_tokens, "seed": seed})
 
 
+def _load_draft(info: EngineInfo) -> Engine | None:
+    if info.draft is None:
+        return None
+    weights = None if info.draft.lower().endswith(".gguf") else info.draft_weights
+    return Engine(info.draft, None, weights=weights, backend=info.backend, device=info.device, threads=info.threads)
+
+
 def _check_equality(name: str, engine: Engine, prompts: Sequence[list[int]], options: dict[str, Any]) -> Check:
+    """Natively, every bit must be equal. PyTorch may round differently, and so part ways at a near-tie."""
+    rounding = None if engine.info.backend == "native" else ROUNDING[engine.info.weights]
     runs: list[Result] = []
+    margins: list[float] = []
     for number, prompt in enumerate(prompts, 1):
         engine.clear_cache()
         plain = engine.generate(prompt, speculation="off", **options)
@@ -74,12 +84,29 @@ def _check_equality(name: str, engine: Engine, prompts: Sequence[list[int]], opt
         }
         for way, changes in ways.items():
             runs.append(engine.generate(prompt, **options | changes))
-            pairs = itertools.zip_longest(plain.logprobs or [], runs[-1].logprobs or [])
-            for position, (expected, actual) in enumerate(pairs, 1):
-                if expected != actual:
-                    found = f"{_describe(engine, actual)} instead of {_describe(engine, expected)}"
-                    return Check(name, False, f"prompt {number}, token {position}, with {way}: {found}")
-    return _conclude(name, True, "identical in ids and logprobs", runs)
+            pairs = enumerate(itertools.zip_longest(plain.logprobs or [], runs[-1].logprobs or []))
+            difference = next(((index, *pair) for index, pair in pairs if not _agree(*pair, rounding)), None)
+            if difference is None:
+                continue
+            index, expected, actual = difference
+            found = f"{_describe(engine, actual)} instead of {_describe(engine, expected)}"
+            if rounding and expected and actual and expected.token_id != actual.token_id:
+                text = prompt + plain.token_ids[:index]
+                if margin := tie_margin(engine, text, expected.token_id, actual.token_id, options):
+                    margins.append(margin)
+                    continue
+                found += ", which is no near-tie"
+            return Check(name, False, f"prompt {number}, token {index + 1}, with {way}: {found}")
+    finding = "identical in ids and logprobs" if rounding is None else "equal up to rounding"
+    if margins:
+        finding += f", but {len(margins)} of {len(runs)} answers parted at a near-tie (within {max(margins):.2g})"
+    return _conclude(name, True, finding, runs)
+
+
+def _agree(expected: TokenLogprob | None, actual: TokenLogprob | None, rounding: float | None) -> bool:
+    if rounding is None or expected is None or actual is None:
+        return expected == actual
+    return expected.token_id == actual.token_id and abs(expected.logprob - actual.logprob) <= rounding
 
 
 def _check_distribution(

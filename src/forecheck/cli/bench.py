@@ -41,19 +41,21 @@ def bench(
     with tqdm(total=len(encoded), unit="prompt", leave=False, disable=None) as progress:
         reports = measure(engine, encoded, chain, options, progress.update)
 
+    # PyTorch rounds by the shape of a batch, so there a text may part from the plain one without any fault.
+    is_exact = engine.info.backend == "native"
     if as_json:
         *tasks, overall = map(dataclasses.asdict, reports)
         settings = options | {"chain": chain}
         print(json.dumps({"engine": vars(engine.info), "settings": settings, "tasks": tasks, "overall": overall}))
     else:
-        _print_table(reports, chain)
+        _print_table(reports, chain, is_exact)
     if plot:
         save_plot(reports, chain, printable(f"{engine.info.model} ({engine.info.weights})"), plot)
-    if not reports[-1].same_text:
+    if is_exact and not reports[-1].same_text:
         raise typer.Exit(1)
 
 
-def _print_table(reports: Sequence[TaskReport], length: int) -> None:
+def _print_table(reports: Sequence[TaskReport], length: int, is_exact: bool) -> None:
     columns = {
         "plain\ntok/s": "{plain_speed:.1f}",
         "auto\ntok/s": "{auto_speed:.1f}",
@@ -70,11 +72,12 @@ def _print_table(reports: Sequence[TaskReport], length: int) -> None:
     for report in reports:
         table.add_row(Text(printable(report.task)), *(cell.format(**vars(report)) for cell in columns.values()))
     overall = reports[-1]
+    differed = "SOME RUNS DIFFERED" if is_exact else "Some runs differed, as rounding allows on PyTorch"
     console = Console(highlight=False, markup=False)
     console.print(table)
     console.print(
         f"\nAccept rate and draft cost are those of a fixed chain of {length}, and give its predicted gain by "
         f"the formula of Leviathan et al. The first token took {overall.first_token_seconds:.2f} s on average. "
-        + ("Every run wrote the plain text." if overall.same_text else "SOME RUNS DIFFERED: try `forecheck verify`.")
+        + ("Every run wrote the plain text." if overall.same_text else f"{differed}: try `forecheck verify`.")
     )
     console.print(f"Recommendation: --speculation {overall.recommendation}")

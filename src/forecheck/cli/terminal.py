@@ -73,9 +73,9 @@ def ending_quietly(command: Callable[..., None]) -> Callable[..., None]:
 def load_line(info: EngineInfo) -> str:
     draft = f"draft {info.draft} ({info.draft_weights})" if info.draft else "no draft model, lookup only"
     threads = f"{info.threads} thread" + "s" * (info.threads != 1)
-    return (
-        f"{info.model}: {info.weights} weights, {info.kernel_path} kernels, {threads}, context {info.context}, {draft}"
-    )
+    runner = f"{info.kernel_path} kernels" if info.backend == "native" else f"PyTorch on {info.device}"
+    line = f"{info.model}: {info.weights} weights, {runner}, {threads}, context {info.context}, {draft}"
+    return f"{line}. Why PyTorch: {info.backend_note}" if info.backend_note else line
 
 
 def closing_line(stats: Stats, was_cut_off: bool) -> str:

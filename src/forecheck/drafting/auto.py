@@ -18,11 +18,11 @@ from forecheck.drafting.sources import Source
 from forecheck.drafting.tree import Guess
 from forecheck.sampling.filters import values_at
 from forecheck.sampling.rules import Proposal
+from forecheck.sampling.sampler import CHOICES
 
 # Even where the kernels give a row for nothing, Python does not.
 _LOWEST_PRICE = 0.03
-# How many of the draft model's choices join the tree at each place, and how many places a step reads.
-_CHOICES = 4
+# How many places a step of the draft model reads.
 _PLACES = 6
 # A step is worth more than the guesses that it finds, since it opens the way to the next step.
 _OPTIMISM = 1.2
@@ -33,7 +33,10 @@ _READING_SHARE = 0.025
 
 
 class AutoPlanner:
-    def __init__(self, target_costs: CostCurve, model: ModelDrafter | None, sources: Sequence[Source]) -> None:
+    def __init__(
+        self, target_costs: CostCurve, takes_trees: bool, model: ModelDrafter | None, sources: Sequence[Source]
+    ) -> None:
+        self._takes_trees = takes_trees
         self._target_costs = target_costs
         self._model = model
         self._sources = sources
@@ -66,7 +69,7 @@ class AutoPlanner:
             else:
                 self._consult(source, tokens, tree, depth)
         if self._model and depth:
-            drafting += self._run_model(self._model, tokens, tree, depth)
+            drafting += self._run_model(self._model, tokens, tree, min(depth, self._model.deepest(tokens)))
         root.credit(self._predicted, "prediction")
         chosen = self._choose(tree)
         self._planned_time = (seconds[min(len(chosen) + 1, MAX_ROWS)] + drafting) / seconds[1]
@@ -95,7 +98,7 @@ class AutoPlanner:
             tip.reach = parent.reach * tip.chance
             if tip.reach < _LOWEST_PRICE:
                 break
-        _update_reaches(tree)
+        self._update_reaches(tree)
 
     def _consult_if_it_pays(self, source: Source, tokens: Sequence[int], tree: list[Guess], depth: int) -> float:
         """A user's drafter may take any time. Returns the seconds that it took."""
@@ -128,7 +131,7 @@ class AutoPlanner:
                     self._graft(place, proposal, tree)
                 else:
                     self._chances.learn_model(False, False)
-            _update_reaches(tree)
+            self._update_reaches(tree)
 
     def _promising_places(self, model: ModelDrafter, tree: list[Guess], depth: int) -> tuple[list[Guess], list[float]]:
         """The guesses that the model should read next, and the reaches that it may find below them."""
@@ -139,9 +142,10 @@ class AutoPlanner:
         }
         chances = self._chances
         shares = [chances.trust * hits for hits in (min(_OPTIMISM * chances.first_hits, 0.9), 0.8 * chances.other_hits)]
+        shares = shares if self._takes_trees else shares[:1]
         reaches = sorted((guess.reach for guess in tree[1:]), reverse=True)
         price = self._prices[min(self._affordable(reaches), len(self._prices) - 1)]
-        best = sorted(unexplained, key=unexplained.__getitem__, reverse=True)[:_PLACES]
+        best = sorted(unexplained, key=unexplained.__getitem__, reverse=True)[: _PLACES if model.takes_trees else 1]
         best = best[:1] + [guess for guess in best[1:] if unexplained[guess] * max(shares) > price]
         # The model can read a guess only after its ancestors.
         needed = {step for guess in best for step in (*guess.path, guess)}
@@ -150,7 +154,7 @@ class AutoPlanner:
 
     def _graft(self, place: Guess, proposal: Proposal, tree: list[Guess]) -> None:
         ids, confidences, draw = proposal
-        choices = [draw.token] if draw else ids[np.argsort(-confidences, kind="stable")[:_CHOICES]].tolist()
+        choices = [draw.token] if draw else ids[np.argsort(-confidences, kind="stable")[:CHOICES]].tolist()
         tree.extend([place.child(token, "model") for token in choices if token not in place.children])
         beliefs = values_at(ids, confidences, np.array(list(place.children))).tolist()
         for child, confidence in zip(place.children.values(), beliefs, strict=True):
@@ -173,10 +177,12 @@ class AutoPlanner:
         wanted += [guess for guess in ranked if guess.draw]
         return list(_likeliest_first(tree[0], {step for guess in wanted for step in guess.branch()}))
 
-
-def _update_reaches(tree: list[Guess]) -> None:
-    for guess in tree[1:]:
-        guess.reach = guess.parent.reach * guess.chance
+    def _update_reaches(self, tree: list[Guess]) -> None:
+        """If the target takes only chains, a guess that has a likelier sibling is out of reach."""
+        for guess in tree[1:]:
+            parent = guess.parent
+            counts = self._takes_trees or guess is max(parent.children.values(), key=lambda child: child.chance)
+            guess.reach = parent.reach * guess.chance if counts else 0.0
 
 
 def _likeliest_first(parent: Guess, chosen: set[Guess]) -> Iterator[Guess]:

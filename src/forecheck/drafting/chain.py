@@ -44,6 +44,7 @@ class ChainPlanner:
 
     @staticmethod
     def _model_chain(model: ModelDrafter, tokens: Sequence[int], tip: Guess, length: int) -> list[Guess]:
+        length = min(length, model.deepest(tokens))
         while tip.depth < length and model.expand(tokens, [tip])[0]:
             assert tip.favourite is not None
             tip = tip.child(tip.favourite, "model")

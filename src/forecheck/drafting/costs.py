@@ -2,12 +2,11 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
-
-from forecheck.backends.protocol import Backend, Logits, Row
 
 MAX_ROWS = 48
 
@@ -37,6 +36,13 @@ class CostCurve:
         self._levels: NDArray[np.float64] | None = None  # [candidates], log seconds
         self._misfit = np.zeros(_KNEES.size)
 
+    @contextmanager
+    def timing(self, rows: int) -> Iterator[None]:
+        """Goes around a pass and the reading of its logits, since a GPU is still at work when `run` returns."""
+        started = time.perf_counter()
+        yield
+        self.observe(rows, time.perf_counter() - started)
+
     def observe(self, rows: int, seconds: float) -> None:
         levels = math.log(max(seconds, 1e-9)) - (_LOG_SHAPES[rows] if rows <= MAX_ROWS else _log_shapes(rows))
         if self._levels is None:
@@ -56,21 +62,3 @@ class CostCurve:
         trust = np.exp(misfit.min() - misfit)
         # Not a matrix product, which would wake BLAS's threads to fight ours for the cores.
         return (_SHAPES * (np.exp(self._levels) * trust / trust.sum())).sum(axis=1).tolist()  # type: ignore[no-any-return]
-
-
-class TimedBackend:
-    """A backend whose passes feed a cost curve."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self.vocab_size = backend.vocab_size
-        self.costs = CostCurve()
-
-    def run(self, rows: Sequence[Row]) -> Logits:
-        started = time.perf_counter()
-        logits = self._backend.run(rows)
-        self.costs.observe(len(rows), time.perf_counter() - started)
-        return logits
-
-    def keep(self, sequence: int, length: int, branch: Sequence[int] = ()) -> None:
-        self._backend.keep(sequence, length, branch)

@@ -1,27 +1,24 @@
 """Drafting with a small model."""
 
-import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from forecheck.backends.cached_text import PREFILL_ROWS, CachedText
-from forecheck.backends.protocol import Logits, Row
+from forecheck.backends.protocol import Row
 from forecheck.drafting.costs import CostCurve
 from forecheck.drafting.tree import Guess
-from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.rules import Proposal, Rule
+from forecheck.sampling.rules import Proposal
+from forecheck.sampling.sampler import Sampler
 
 
 class ModelDrafter:
     """Keeps a draft model's cache in step with one request."""
 
-    def __init__(self, cache: CachedText, costs: CostCurve, context: int, penalties: Penalties, rule: Rule) -> None:
+    def __init__(self, cache: CachedText, costs: CostCurve, context: int, takes_trees: bool, sampler: Sampler) -> None:
         self.costs = costs
+        self.takes_trees = takes_trees
         self._cache = cache
         self._context = context
-        self._penalties = penalties
-        self._rule = rule
+        self._sampler = sampler
         self._start = 0  # where in the request's tokens the cache begins
         self._slots: dict[Guess, int] = {}
 
@@ -45,9 +42,20 @@ class ModelDrafter:
             self._slots[guess] = len(cache.tokens) + len(pending) + len(self._slots) - 1
             (token,) = self._readable([guess.token])
             rows.append(Row(token, cache.sequence, self._slots[guess.parent], True))
-        logits = cache.backend.run(rows)
+        questions = [guess.question(len(tokens), guess.children.values()) for guess in guesses]
+        with self.costs.timing(len(rows)):
+            answers = self._sampler.propose(cache.backend.run(rows), questions)
         cache.extend(pending)
-        return [self._propose(row, guess, len(tokens)) for row, guess in zip(logits, guesses, strict=True)]
+        proposals = list(answers)
+        for guess, proposal in zip(guesses, proposals, strict=True):
+            if proposal:
+                ids, confidences, guess.draw = proposal
+                guess.favourite = guess.draw.token if guess.draw else int(ids[confidences.argmax()])
+        return proposals
+
+    def deepest(self, tokens: Sequence[int]) -> int:
+        """How far ahead it can guess without reading past its context, where it may have no positions."""
+        return self._context - (len(tokens) - self._start_for(len(tokens))) + 1
 
     def unread(self, tokens: Sequence[int]) -> int:
         return len(tokens) - self._start - len(self._cache.tokens)
@@ -62,21 +70,13 @@ class ModelDrafter:
             self._cache.keep_branch(tokens, [self._slots[guess] for guess in read])
         self._slots = {}
 
-    def _propose(self, logits: Logits, guess: Guess, length: int) -> Proposal | None:
-        scores = self._penalties.apply(
-            _resized(logits, self._penalties.vocab_size), [step.token for step in guess.branch()]
-        )
-        if not math.isfinite(scores.max()):
-            return None
-        ids, confidences, draw = proposal = self._rule.propose(scores, length + guess.depth)
-        guess.draw = draw
-        guess.favourite = draw.token if draw else int(ids[confidences.argmax()])
-        return proposal
+    def _start_for(self, length: int) -> int:
+        """Past its context the model rereads the last half, so the cost per token stays constant."""
+        return self._start if length - self._start <= self._context else length - self._context // 2
 
     def _slide(self, length: int) -> None:
-        """Past its context the model rereads the last half, so the cost per token stays constant."""
-        if length - self._start > self._context:
-            self._start = length - self._context // 2
+        if (start := self._start_for(length)) != self._start:
+            self._start = start
             self._cache.clear()
 
     def _catch_up(self, tokens: Sequence[int], leave: int) -> list[int]:
@@ -85,7 +85,9 @@ class ModelDrafter:
         while len(unread) > leave:
             count = min(PREFILL_ROWS, len(unread) - min(leave, 1))
             chunk, unread = unread[:count], unread[count:]
-            self._cache.backend.run(self._cache.rows(chunk, wants_logits=False))
+            rows = self._cache.rows(chunk, wants_logits=False)
+            with self.costs.timing(len(rows)):
+                self._cache.backend.run(rows)
             self._cache.extend(chunk)
         return unread
 
@@ -93,10 +95,3 @@ class ModelDrafter:
         """Any id will do for one that only the target's padded vocabulary has."""
         size = self._cache.backend.vocab_size
         return [token if token < size else 0 for token in tokens]
-
-
-def _resized(logits: Logits, size: int) -> Logits:
-    """One row's logits over the target's vocabulary, which may be padded differently."""
-    if logits.size >= size:
-        return logits[:size]
-    return np.concatenate([logits, np.full(size - logits.size, -np.inf, np.float32)])

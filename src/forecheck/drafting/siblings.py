@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from forecheck.backends.protocol import Outline
 from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.errors import ModelError
 
@@ -29,13 +30,13 @@ FAMILIES = (
 )
 
 
-def pick_sibling(target: Checkpoint) -> str:
+def pick_sibling(target: Checkpoint, outline: Outline) -> str:
     """The Hub id of a draft for `target`. The error says why there is none."""
     for family in FAMILIES:
         spelling, token = family.marker
-        if target.config.architecture == family.architecture and target.tokenizer.token_to_id(spelling) == token:
+        if outline.architecture == family.architecture and target.tokenizer.token_to_id(spelling) == token:
             draft = family.chat_draft if target.chat_template else family.base_draft
-            if family.draft_parameters > _LARGEST_SHARE * target.config.parameters:
+            if family.draft_parameters > _LARGEST_SHARE * outline.parameters:
                 raise ModelError("This model's family has no member small enough to draft for it.")
             return draft
     raise ModelError("No draft is known for this model's family. Name one that has the same tokenizer.")

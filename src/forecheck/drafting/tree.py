@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from forecheck.sampling.rules import Draw
+from forecheck.sampling.sampler import Question
 
 Origin = Literal["target", "model", "lookup", "prediction", "drafter"]
 
@@ -54,6 +55,11 @@ class Guess:
     def branch(self) -> list["Guess"]:
         """The guesses from below the root down to this one."""
         return [*self.path, self][1:]
+
+    def question(self, length: int, guesses: Iterable["Guess"]) -> Question:
+        """What follows this guess, in a tree that follows `length` certain tokens? `guesses` are among its children."""
+        path = [step.token for step in self.branch()]
+        return Question(length + self.depth, path, [guess.token for guess in guesses], self.draw)
 
     def checked_children(self) -> list["Guess"]:
         """The likeliest first."""

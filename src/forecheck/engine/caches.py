@@ -1,11 +1,11 @@
-"""Lends caches to requests."""
+"""A loaded model, which lends caches to requests."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from forecheck.backends.cached_text import CachedText
 from forecheck.backends.protocol import Backend
-from forecheck.drafting.costs import TimedBackend
+from forecheck.drafting.costs import CostCurve
 
 
 class Caches:
@@ -14,8 +14,10 @@ class Caches:
     Requests that overlap get one each, so a stream left open blocks nothing.
     """
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = TimedBackend(backend)
+    def __init__(self, backend: Backend, takes_trees: bool) -> None:
+        self.backend = backend
+        self.takes_trees = takes_trees  # If not, each branch of one costs a pass.
+        self.costs = CostCurve()
         self._idle: list[CachedText] = []
 
     @contextmanager

@@ -21,8 +21,9 @@ class Engine:
         model: A Hugging Face Hub id, a folder, a GGUF file, or "hub/repo:file.gguf".
         draft: A smaller model with the same tokenizer, "auto" to pick one, or None for no draft model.
         weights: "q8_0" (the default), "q4_0", "bf16", "f16" or "f32". A GGUF file runs as stored.
-        backend: "auto" or "native".
-        device: "cpu".
+            PyTorch takes the last three, and by default the stored type if the device suits it.
+        backend: "native", "torch", or "auto", which takes PyTorch for a GPU or for a model that is not native.
+        device: "cpu", "cuda", "cuda:N" or "mps". By default a GPU, if PyTorch is installed and finds one.
         threads: By default, one for each core that this process may use.
         context: The most tokens in a prompt and its answer. By default the model's own, if it fits.
     """
@@ -41,7 +42,7 @@ class Engine:
         self._models = load_models(model, draft, weights, backend, device, threads, context)
         self._checkpoint = checkpoint = self._models.checkpoint
         self._encoder = PromptEncoder(
-            checkpoint.tokenizer, checkpoint.chat_template, checkpoint.named_tokens, checkpoint.config.vocab_size
+            checkpoint.tokenizer, checkpoint.chat_template, checkpoint.named_tokens, self._models.vocab_size
         )
 
     @property
@@ -54,7 +55,7 @@ class Engine:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
         """The answer, token by token. Bad input raises here, and closing the generator cancels."""
-        settings = check_options(options, self._checkpoint.sampling_defaults, self._checkpoint.config.vocab_size)
+        settings = check_options(options, self._checkpoint.sampling_defaults, self._models.vocab_size)
         tokens = self.encode(prompt)
         if len(tokens) >= self.info.context:
             raise ContextLengthError(
@@ -71,7 +72,7 @@ class Engine:
         """The text of these tokens, special ones included."""
         if not isinstance(token_ids, Iterable):
             raise checks.refusal("token_ids", "a list of ids", token_ids)
-        last = self._checkpoint.config.vocab_size - 1
+        last = self._models.vocab_size - 1
         checked = [checks.integer("A token id", token, 0, last) for token in token_ids]
         return str(self._checkpoint.tokenizer.decode(checked, skip_special_tokens=False))
 
@@ -79,11 +80,11 @@ class Engine:
         """Forgets earlier requests and their timings, so that the next one starts cold."""
         for caches in filter(None, [self._models.target, self._models.draft]):
             caches.clear()
-            caches.backend.costs = CostCurve()
+            caches.costs = CostCurve()
 
     def _answer(self, tokens: list[int], settings: Settings) -> Generator[Chunk, None, None]:
         with open_request(self._models, tokens, settings) as request:
             while not request.answer.finish_reason:
-                loop.step(self._models.target.backend, [request])
+                loop.step(self._models.target, [request])
                 while request.chunks:
                     yield request.chunks.popleft()

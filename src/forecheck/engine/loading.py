@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from forecheck import checks, machine
-from forecheck.backends.native.backend import MAX_THREADS, NativeRuntime
-from forecheck.backends.native.weights import FORMATS
+from forecheck.backends.native.backend import MAX_THREADS
 from forecheck.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from forecheck.drafting.siblings import pick_sibling
 from forecheck.engine.caches import Caches
+from forecheck.engine.choice import choose_platform
+from forecheck.engine.platform import AS_STORED, Platform
 from forecheck.engine.results import EngineInfo
 from forecheck.errors import ModelError, OptionError
+from forecheck.sampling.sampler import Sampler
 from forecheck.sampling.settings import check_sampling
 from forecheck.text.vocabulary import first_difference
 
 ModelName = str | os.PathLike[str]
 
-_DEFAULT_WEIGHTS, _DRAFT_WEIGHTS = "q8_0", "q4_0"
-_AS_STORED = "stored"
 # For activations, logits and the interpreter.
 _WORKING_BYTES = 200 << 20
 # A model that leaves room for fewer tokens than this is taken not to fit.
@@ -36,15 +36,17 @@ class _Member(NamedTuple):
     @property
     def format(self) -> str:
         """As users know it."""
-        return str(self.checkpoint.gguf_format) if self.weights == _AS_STORED else self.weights
+        return str(self.checkpoint.gguf_format) if self.weights == AS_STORED else self.weights
 
 
 @dataclass(frozen=True)
 class Models:
     checkpoint: Checkpoint
+    vocab_size: int
     target: Caches
     draft: Caches | None
     draft_context: int
+    sampler: type[Sampler]
     info: EngineInfo
 
 
@@ -52,49 +54,48 @@ def load_models(
     model: ModelName,
     draft: ModelName | None,
     weights: str | None,
-    backend_name: str,
+    backend: str,
     device: str | None,
     threads: int | None,
     context: int | None,
 ) -> Models:
     threads = machine.default_threads() if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
-    runtime = NativeRuntime(threads)
+    context = None if context is None else checks.integer("context", context, 2)
+    is_auto = isinstance(draft, str) and draft == "auto"
     target = open_checkpoint(_name("model", model))
-    if target.gguf_format and (backend_name == "torch" or device not in (None, "cpu")):
-        raise OptionError(
-            f"{target.name} is a GGUF file, which runs on the native backend and the CPU only. "
-            "Leave out backend and device, or use the model's safetensors."
-        )
-    checks.choice("backend", backend_name, ["auto", "native"])
-    checks.choice("device", "cpu" if device is None else device, ["cpu"])
-    weights = _target_weights(target, weights)
-    _check_defaults(target)
+    named = [] if draft is None or is_auto else [open_checkpoint(_name("draft", draft))]
+    platform, backend_note = choose_platform([target, *named], backend, device, weights, threads, context)
+    outline = platform.outline(target)
+    _check_defaults(target, outline.vocab_size)
     if context is not None:
-        context = checks.integer("For this model, context", context, 2, target.config.context)
+        checks.integer("For this model, context", context, 2, outline.context)
 
-    members = [_Member(target, weights, shares_weights=False)]
-    fitted = _fit_context(runtime, members, context)
+    members = [_Member(target, platform.weights, shares_weights=False)]
+    fitted = _fit_context(platform, members, context)
 
-    draft_backend, draft_note = None, None
+    drafting, draft_caches, draft_note = None, None, None
     if draft is not None:
-        is_auto = isinstance(draft, str) and draft == "auto"
         try:
-            helper = _open_draft(pick_sibling(target) if is_auto else _name("draft", draft), target, weights)
-            fitted_with_draft = _fit_context(runtime, [*members, helper], context)
-            draft_backend = None if helper.shares_weights else runtime.load(helper.checkpoint, helper.weights)
-            members, fitted = [*members, helper], fitted_with_draft
+            found = named[0] if named else open_checkpoint(pick_sibling(target, outline))
+            helper = _as_draft(found, target, platform)
+            fitted_with_draft = _fit_context(platform, [*members, helper], context)
+            draft_caches = None if helper.shares_weights else platform.load(helper.checkpoint, helper.weights)
+            drafting, fitted = helper, fitted_with_draft
         except ModelError as cause:
             if not is_auto:
                 raise
             draft_note = str(cause)
-    backend = runtime.load(target, weights)
+    caches = platform.load(target, platform.weights)
+    if drafting and drafting.shares_weights:
+        draft_caches = Caches(caches.backend, caches.takes_trees)
 
-    drafting = members[1] if len(members) > 1 else None
     info = EngineInfo(
         model=target.name,
         weights=members[0].format,
-        backend="native",
-        kernel_path=runtime.kernel_path,
+        backend=platform.backend,
+        backend_note=backend_note,
+        device=platform.device,
+        kernel_path=platform.kernel_path,
         threads=threads,
         context=fitted,
         has_chat_template=target.chat_template is not None,
@@ -105,9 +106,8 @@ def load_models(
     if draft_note:
         _log.warning("Drafting by lookup alone. %s", draft_note)
     _log.info("Loaded %s", info)
-    if drafting is None:
-        return Models(target, Caches(backend), None, 0, info)
-    return Models(target, Caches(backend), Caches(draft_backend or backend), drafting.checkpoint.config.context, info)
+    draft_context = platform.outline(drafting.checkpoint).context if drafting else 0
+    return Models(target, outline.vocab_size, caches, draft_caches, draft_context, platform.sampler, info)
 
 
 def _name(argument: str, value: object) -> str:
@@ -117,55 +117,39 @@ def _name(argument: str, value: object) -> str:
     return name
 
 
-def _target_weights(target: Checkpoint, asked: str | None) -> str:
-    if target.gguf_format is None:
-        return checks.choice("weights", _DEFAULT_WEIGHTS if asked is None else asked, FORMATS)
-    if asked not in (None, target.gguf_format):
-        checks.choice("weights", asked, FORMATS)
-        _log.warning("weights=%s does not apply: %s runs as stored, in %s.", asked, target.name, target.gguf_format)
-    return _AS_STORED
-
-
-def _check_defaults(checkpoint: Checkpoint) -> None:
+def _check_defaults(checkpoint: Checkpoint, vocab_size: int) -> None:
     try:
-        check_sampling(checkpoint.sampling_defaults, checkpoint.config.vocab_size)
+        check_sampling(checkpoint.sampling_defaults, vocab_size)
     except OptionError as cause:
         place = "sampling metadata" if checkpoint.gguf_format else "generation_config.json"
         raise ModelError(f"Correct the {place} of {checkpoint.name}: {cause}") from None
 
 
-def _open_draft(name: str, target: Checkpoint, target_weights: str) -> _Member:
-    draft = open_checkpoint(name)
+def _as_draft(draft: Checkpoint, target: Checkpoint, platform: Platform) -> _Member:
     if draft.path.samefile(target.path):
-        return _Member(draft, target_weights, shares_weights=True)
+        return _Member(draft, platform.weights, shares_weights=True)
     if difference := first_difference(target.tokenizer, draft.tokenizer):
         raise ModelError(
-            f"{name} cannot draft for {target.name}, because its tokenizer differs: {difference}. "
+            f"{draft.name} cannot draft for {target.name}, because its tokenizer differs: {difference}. "
             "Use a smaller model of the same family, or no draft."
         )
-    return _Member(draft, _DRAFT_WEIGHTS, shares_weights=False)
+    return _Member(draft, platform.draft_weights, shares_weights=False)
 
 
-def _fit_context(runtime: NativeRuntime, members: list[_Member], context: int | None) -> int:
+def _fit_context(platform: Platform, members: list[_Member], context: int | None) -> int:
     """The context asked for, or else the target's own as far as memory allows."""
-    target, weights, _ = members[0]
-    packed = (runtime.weight_bytes(model, packed_as) for model, packed_as, shared in members if not shared)
+    own = platform.outline(members[0].checkpoint).context
+    packed = (platform.weight_bytes(model, packed_as) for model, packed_as, shared in members if not shared)
     fixed = _WORKING_BYTES + sum(packed)
-    per_token = sum(runtime.cache_bytes_per_token(member.checkpoint) for member in members)
-    available = machine.available_memory()
+    per_token = sum(platform.cache_bytes_per_token(member.checkpoint) for member in members)
+    available = platform.available_memory()
     room = (available - fixed) // per_token
-    wanted = context or min(_SMALLEST_CONTEXT, target.config.context)
+    wanted = context or min(_SMALLEST_CONTEXT, own)
     if room >= wanted:
-        return context or min(room, target.config.context)
-    remedies = {
-        f"a context of at most {room}": room > 1,
-        "no draft": len(members) > 1,
-        "q4_0 weights": weights not in ("q4_0", _AS_STORED),
-        "a file with fewer bits per weight": weights == _AS_STORED,
-        "a smaller model": True,
-    }
+        return context or min(room, own)
+    remedies = [f"a context of at most {room}"] * (room > 1) + ["no draft"] * (len(members) > 1)
     raise ModelError(
         f"{' with '.join(member.checkpoint.name for member in members)} needs "
         f"{(fixed + wanted * per_token) / 1e9:.1f} GB of memory as {members[0].format} at a context of {wanted}, but "
-        f"{available / 1e9:.1f} GB is available. Use {', or '.join(filter(remedies.get, remedies))}."
+        f"{available / 1e9:.1f} GB is available. Use {', or '.join([*remedies, *platform.savings, 'a smaller model'])}."
     )

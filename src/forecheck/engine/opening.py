@@ -25,7 +25,8 @@ from forecheck.text.stops import StopScanner
 def open_request(models: Models, tokens: list[int], settings: Settings) -> Iterator[Request]:
     """A request that holds its caches until the block ends."""
     checkpoint, room = models.checkpoint, models.info.context - len(tokens)
-    penalties, rule = Penalties(settings.sampling, tokens, checkpoint.config.vocab_size), _rule(settings)
+    penalties, rule = Penalties(settings.sampling, tokens, models.vocab_size), _rule(settings)
+    sampler = models.sampler(penalties, rule, settings.logprobs)
     answer = Answer(
         Detokenizer(checkpoint.tokenizer, tokens),
         StopScanner(settings.stops),
@@ -35,11 +36,13 @@ def open_request(models: Models, tokens: list[int], settings: Settings) -> Itera
     with ExitStack() as borrowed:
         cache, model = borrowed.enter_context(models.target.borrow()), None
         cache.rewind_for(tokens)
-        if models.draft and settings.chain_length != 0 and settings.drafter is None:
-            draft_cache = borrowed.enter_context(models.draft.borrow())
-            model = ModelDrafter(draft_cache, models.draft.backend.costs, models.draft_context, penalties, rule)
+        if (draft := models.draft) and settings.chain_length != 0 and settings.drafter is None:
+            draft_cache = borrowed.enter_context(draft.borrow())
+            model = ModelDrafter(draft_cache, draft.costs, models.draft_context, draft.takes_trees, sampler)
         planner = _planner(models, settings, model, len(tokens))
-        yield Request(tokens, cache, planner, penalties, rule, answer, settings.logprobs, len(cache.tokens))
+        yield Request(
+            tokens, cache, planner, penalties, sampler, answer, isinstance(rule, Threshold), len(cache.tokens)
+        )
 
 
 def _end_tokens(checkpoint: Checkpoint, settings: Settings) -> set[int]:
@@ -66,11 +69,11 @@ def _planner(models: Models, settings: Settings, model: ModelDrafter | None, pro
     sources: list[Source] = []
     if settings.prediction:
         expected = checkpoint.tokenizer.encode(settings.prediction, add_special_tokens=False).ids
-        sources.append(Prediction([i for i in expected if i < checkpoint.config.vocab_size], prompt_length))
+        sources.append(Prediction([i for i in expected if i < models.vocab_size], prompt_length))
     if settings.drafter is not None:
-        sources.append(UserSource(settings.drafter, checkpoint.config.vocab_size))
+        sources.append(UserSource(settings.drafter, models.vocab_size))
     elif length is None or model is None:
         sources.append(Lookup())
     if length is None:
-        return AutoPlanner(models.target.backend.costs, model, sources)
+        return AutoPlanner(models.target.costs, models.target.takes_trees, model, sources)
     return ChainPlanner(length, model, sources)

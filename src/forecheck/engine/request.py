@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from forecheck.backends.cached_text import CachedText
-from forecheck.backends.protocol import Logits
 from forecheck.drafting.planner import Planner
 from forecheck.drafting.tree import Guess
 from forecheck.engine.answer import Answer
 from forecheck.engine.results import Chunk, Stats
-from forecheck.sampling.logprobs import token_logprob
 from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.rules import Rule, Threshold
+from forecheck.sampling.sampler import Sampler, Verdict
 
 
 @dataclass(eq=False)
@@ -22,9 +20,9 @@ class Request:
     cache: CachedText  # the target's
     planner: Planner
     penalties: Penalties
-    rule: Rule
+    sampler: Sampler
     answer: Answer
-    logprobs: int | None
+    lossy: bool
     cached_tokens: int
     chunks: deque[Chunk] = field(default_factory=deque)  # written, and not yet read
 
@@ -35,15 +33,15 @@ class Request:
     started: float = field(default_factory=time.perf_counter)
     first_token_time: float = 0.0
 
-    def write(self, token: int, logits: Logits, checked: Mapping[int, Guess]) -> None:
-        """Adds the token that was chosen from `logits`. `checked` has the guesses at it, likeliest first."""
+    def write(self, verdict: Verdict, checked: Mapping[int, Guess]) -> None:
+        """Adds the target's token. `checked` has the guesses at it, likeliest first."""
+        token = verdict.token
         guess, likeliest = checked.get(token), next(iter(checked.values()), None)
         discarded = likeliest.checked_chain() if likeliest and not guess else []
         now = time.perf_counter()
         if not self.answer.length:
             self.first_token_time = now
         self.tokens.append(token)
-        self.penalties.record(token)
         self.accepted += guess is not None
         text = self.answer.push(token)
         self.chunks.append(
@@ -52,7 +50,7 @@ class Request:
                 token_id=token,
                 origin=guess.origin if guess else "target",
                 discarded=tuple(wrong.token for wrong in discarded),
-                logprob=None if self.logprobs is None else token_logprob(logits, token, self.logprobs),
+                logprob=verdict.logprob,
                 finish_reason=self.answer.finish_reason,
                 stats=self._stats(now) if self.answer.finish_reason else None,
             )
@@ -69,5 +67,5 @@ class Request:
             prefill_seconds=self.first_token_time - self.started,
             decode_seconds=now - self.first_token_time,
             draft_seconds=self.draft_seconds,
-            lossy=isinstance(self.rule, Threshold),
+            lossy=self.lossy,
         )

@@ -69,7 +69,9 @@ class EngineInfo:
     model: str
     weights: str
     backend: str
-    kernel_path: str
+    backend_note: str | None  # why `backend="auto"` took PyTorch
+    device: str
+    kernel_path: str | None  # on the native backend
     threads: int
     context: int
     has_chat_template: bool

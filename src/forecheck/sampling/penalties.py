@@ -14,10 +14,10 @@ class Penalties:
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int], vocab_size: int) -> None:
         self.vocab_size = vocab_size
-        self._sampling = sampling
-        self._biased = np.array(list(sampling.logit_bias), np.intp)
-        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
-        self._penalises = bool(
+        self.sampling = sampling
+        self.biased = np.array(list(sampling.logit_bias), np.intp)
+        self.biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        self.penalises = bool(
             sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
         )
         self._seen = np.zeros(vocab_size, np.bool_)
@@ -28,18 +28,21 @@ class Penalties:
         self._seen[token] = True
         self._answer_counts[token] += 1
 
+    def uses(self, guessed: Sequence[int]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The ids that are in the text once `guessed` follows it, and how often its answer has each."""
+        path, seen = np.array(guessed, np.intp), self._seen.copy()
+        seen[path] = True
+        ids = np.flatnonzero(seen)
+        return ids, self._answer_counts[ids] + np.bincount(ids.searchsorted(path), minlength=ids.size)
+
     def apply(self, logits: NDArray[np.float32], guessed: Sequence[int] = ()) -> NDArray[np.float32]:
         """Scores [vocabulary] for the token after the recorded ones and then `guessed`."""
-        if not self._penalises and not self._biased.size:
+        if not self.penalises and not self.biased.size:
             return logits
         scores = logits.copy()
-        scores[self._biased] += self._biases
-        if self._penalises:
-            sampling, path = self._sampling, np.array(guessed, np.intp)
-            seen = self._seen.copy()
-            seen[path] = True
-            ids = np.flatnonzero(seen)
-            counts = self._answer_counts[ids] + np.bincount(ids.searchsorted(path), minlength=ids.size)
+        scores[self.biased] += self.biases
+        if self.penalises:
+            sampling, (ids, counts) = self.sampling, self.uses(guessed)
             chosen, penalty = scores[ids], sampling.repetition_penalty
             chosen = np.where(chosen > 0, chosen / penalty, chosen * penalty)
             scores[ids] = chosen - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)

@@ -5,7 +5,7 @@ the same under every rule, and for any tree of guesses.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,56 +14,53 @@ from forecheck.sampling.filters import Candidates, filtered, within
 from forecheck.sampling.noise import gumbel
 from forecheck.sampling.settings import Sampling
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Scores = NDArray[np.float32]  # [vocabulary]
 
 # A draft ignores tokens this far below its best: they are hardly ever right, and there are many.
-_GREEDY_REACH = 8.0
-_SAMPLED_REACH = 12.0
+GREEDY_REACH = 8.0
+SAMPLED_REACH = 12.0
 
 
 class Draw(NamedTuple):
     """A guess that was sampled, with the distribution that it was really sampled from."""
 
     token: int
-    distribution: Candidates
+    distribution: "Candidates | Tensor"  # on a device, probabilities [vocabulary]
 
 
 class Proposal(NamedTuple):
-    """What a draft model expects next."""
+    """What a draft model expects next. From a device come only its best choices and the guesses already made."""
 
     ids: NDArray[np.intp]  # ascending
-    confidences: NDArray[np.float64]  # they sum to 1
+    confidences: NDArray[np.float64]  # shares of 1
     draw: Draw | None = None
-
-
-class Rule(Protocol):
-    def choose(self, scores: Scores, position: int, guesses: Sequence[int], draw: Draw | None) -> int:
-        """The token at `position`, given the target's scores and the guesses checked there, best first."""
-
-    def propose(self, scores: Scores, position: int) -> Proposal:
-        """What to guess at `position`, given a draft model's scores."""
 
 
 class Match:
     """The target's pick is the best of its filtered scores plus keyed noise, whatever was guessed."""
 
     def __init__(self, sampling: Sampling, seed: int) -> None:
-        self._sampling = sampling
-        self._seed = seed
+        self.sampling = sampling
+        self.seed = seed
 
     def choose(self, scores: Scores, position: int, guesses: Sequence[int], draw: Draw | None) -> int:
-        ids, tempered = filtered(scores, self._sampling)
-        return int(ids[0] if ids.size == 1 else ids[np.argmax(tempered + gumbel(self._seed, position, ids))])
+        """The token at `position`, given the target's scores and the guesses checked there, best first."""
+        ids, tempered = filtered(scores, self.sampling)
+        return int(ids[0] if ids.size == 1 else ids[np.argmax(tempered + gumbel(self.seed, position, ids))])
 
     def propose(self, scores: Scores, position: int) -> Proposal:
-        temperature = self._sampling.temperature
+        """What to guess at `position`, given a draft model's scores."""
+        temperature = self.sampling.temperature
         if temperature == 0:
-            candidates = within(scores, 1, _GREEDY_REACH)
+            candidates = within(scores, 1, GREEDY_REACH)
         else:
             # The target will add the same noise. What is left in doubt is the draft's own error,
             # which has the scale of the logits, as it does for a greedy guess.
-            ids, tempered = filtered(scores, self._sampling, _SAMPLED_REACH)
-            noisy = tempered + gumbel(self._seed, position, ids)
+            ids, tempered = filtered(scores, self.sampling, SAMPLED_REACH)
+            noisy = tempered + gumbel(self.seed, position, ids)
             candidates = Candidates(ids, (noisy - noisy.max()) * temperature)
         return Proposal(candidates.ids, candidates.probabilities())
 
@@ -77,30 +74,31 @@ class Rejection:
     """
 
     def __init__(self, sampling: Sampling, seed: int) -> None:
-        self._sampling = sampling
+        self.sampling = sampling
         # Not keyed by position: a discarded draw steers later plans, and so must not come up again.
-        self._random = np.random.default_rng([abs(seed), seed < 0])
+        self.random = np.random.default_rng([abs(seed), seed < 0])
 
     def choose(self, scores: Scores, position: int, guesses: Sequence[int], draw: Draw | None) -> int:
-        candidates = filtered(scores, self._sampling)
+        candidates = filtered(scores, self.sampling)
         ids, target = candidates.ids, candidates.probabilities()
         if draw is None:
             return self._sample(ids, target)
+        assert isinstance(draw.distribution, Candidates)
         draft, drawn = draw.distribution.probabilities_of(ids), ids == draw.token
-        if self._random.random() * draft[drawn].sum() < target[drawn].sum():
+        if self.random.random() * draft[drawn].sum() < target[drawn].sum():
             return draw.token
         residual = np.maximum(target - draft, 0)
         # Nothing is left only if the two differ by rounding alone.
         return self._sample(ids, residual if residual.any() else target)
 
     def propose(self, scores: Scores, position: int) -> Proposal:
-        candidates = filtered(scores, self._sampling, _SAMPLED_REACH)
+        candidates = filtered(scores, self.sampling, SAMPLED_REACH)
         probabilities = candidates.probabilities()
         return Proposal(candidates.ids, probabilities, Draw(self._sample(candidates.ids, probabilities), candidates))
 
     def _sample(self, ids: NDArray[np.intp], weights: NDArray[np.float64]) -> int:
         totals = np.cumsum(weights)
-        return int(ids[(totals / totals[-1]).searchsorted(self._random.random(), side="right")])
+        return int(ids[(totals / totals[-1]).searchsorted(self.random.random(), side="right")])
 
 
 class Threshold(Match):
@@ -108,14 +106,17 @@ class Threshold(Match):
 
     def __init__(self, sampling: Sampling, seed: int, threshold: float) -> None:
         super().__init__(sampling, seed)
-        self._threshold = threshold
+        self.threshold = threshold
 
     def choose(self, scores: Scores, position: int, guesses: Sequence[int], draw: Draw | None) -> int:
         pick = super().choose(scores, position, guesses, draw)
         if not guesses or pick in guesses:
             return pick
         # Greedy decoding has no distribution of its own, so it is judged by the model's.
-        floor = np.log(self._threshold)
-        ids, tempered = filtered(scores, self._sampling) if self._sampling.temperature else within(scores, 1, -floor)
+        floor = np.log(self.threshold)
+        ids, tempered = filtered(scores, self.sampling) if self.sampling.temperature else within(scores, 1, -floor)
         close = ids[tempered >= floor]
         return next((guess for guess in guesses if guess in close), pick)
+
+
+Rule = Match | Rejection

@@ -1,0 +1,85 @@
+"""Greedy decoding on the PyTorch backend, beside transformers' own plain and assisted generation."""
+
+import time
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import contest
+from forecheck import Engine
+from forecheck.backends.torch.devices import DTYPES
+from forecheck.bench.prompts import read_prompts
+
+
+class Stopwatch:
+    """A streamer for `generate`, which gives it the prompt and then the tokens of each pass."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def transformers(model: Any, max_tokens: int, assistant: Any = None) -> contest.Contestant:
+    def run(tokens: list[int]) -> contest.Run:
+        prompt, watch = torch.tensor([tokens], device=model.device), Stopwatch()
+        written = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            do_sample=False,
+            max_new_tokens=max_tokens,
+            assistant_model=assistant,
+            streamer=watch,
+        )
+        # Assisted generation's first pass may write several tokens. They all count, and its time does not.
+        started, first, last = watch.times[0], watch.times[1], watch.times[-1]
+        return contest.Run(written[0, len(tokens) :].tolist(), len(tokens), first - started, last - first)
+
+    return run
+
+
+def main() -> None:
+    parser = contest.common_arguments(__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.set_defaults(weights="bf16")
+    arguments = parser.parse_args()
+    settings = {name: getattr(arguments, name) for name in ("model", "draft", "weights", "device", "threads")}
+    engine = Engine(**settings, backend="torch")
+    print(engine.info)
+    chosen = (
+        each for each in read_prompts(arguments.prompts) if not arguments.ids or each.id in arguments.ids.split(",")
+    )
+    prompts = [(each.task, each.encode(engine)) for each in chosen]
+    torch.set_num_threads(arguments.threads)
+    target, draft = (load_peer(name, engine) for name in (arguments.model, arguments.draft))
+    contestants = {
+        "transformers": transformers(target, arguments.max_tokens),
+        "transformers assisted": transformers(target, arguments.max_tokens, draft),
+    }
+    for speculation in ("off", "auto"):
+        contestants[f"Forecheck {speculation}"] = contest.forecheck(
+            engine, speculation=speculation, temperature=0, max_tokens=arguments.max_tokens
+        )
+    runs = contest.compete(contestants, prompts, contest.warm_up_prompt(engine))
+
+    contest.print_decoding(runs, prompts, baseline="transformers")
+    rows = []
+    for name, own in runs.items():
+        prefill, decoding = sum(run.prefill_seconds for run in own), sum(run.decode_seconds for run in own)
+        speed = sum(len(run.token_ids) for run in own) / (prefill + decoding)
+        rows.append([name, f"{prefill / len(own):.2f}", f"{speed:.2f}", contest.count_equal(own, runs["transformers"])])
+    contest.print_table(["", "Mean seconds to first token", "Tokens/s with prefill", "Equal to transformers"], rows)
+
+
+def load_peer(name: str, engine: Engine) -> Any:
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[engine.info.weights])
+    return model.to(engine.info.device)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Runs rows through a model of transformers."""
+
+import inspect
+import threading
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from forecheck.backends.protocol import Row
+from forecheck.backends.torch.cache import SlotCache, Span, View
+from forecheck.backends.torch.devices import computing, upload, wait_for
+from forecheck.backends.torch.masks import tree_masks
+from forecheck.backends.torch.slots import Slots
+
+# The length of the cache says nothing of where a tree's rows are. A model that uses it anyway is told one so wrong
+# that the self-check notices.
+_MISLEADING_LENGTH = 1 << 15
+
+# Models keep scratch state in their modules, and PyTorch has one thread count.
+_turn = threading.Lock()
+
+
+class TorchBackend:
+    """Each sequence of a pass takes a call of the model. Unless `takes_trees`, so does each branch of a tree."""
+
+    def __init__(self, model: PreTrainedModel, spans: Sequence[Span], takes_trees: bool, threads: int) -> None:
+        self.vocab_size: int = model.config.get_text_config(decoder=True).vocab_size
+        self.takes_trees = takes_trees
+        self._model, self._device, self._dtype = model, model.device, model.dtype
+        self._spans = spans
+        self._threads = threads
+        accepted = inspect.signature(model.forward).parameters
+        self._cache_argument = "cache" if "cache" in accepted else "past_key_values"
+        self._can_skip_logits = "logits_to_keep" in accepted
+        self._sequences: dict[int, tuple[Slots, SlotCache]] = {}
+
+    @computing()
+    def run(self, rows: Sequence[Row]) -> Tensor:
+        logits = []
+        with _turn:
+            if torch.get_num_threads() != self._threads:
+                torch.set_num_threads(self._threads)
+            for sequence, group in groupby(rows, lambda row: row.sequence):
+                if sequence not in self._sequences:
+                    self._sequences[sequence] = Slots(), SlotCache(self._spans)
+                (slots, cache), own = self._sequences[sequence], list(group)
+                parts = [own] if self.takes_trees else _chains(own, len(slots))
+                logits += [self._call(part, slots, cache) for part in parts]
+        if not any(row.wants_logits for row in rows):
+            wait_for(self._device)
+        return (logits[0] if len(logits) == 1 else torch.cat(logits)).float()
+
+    def keep(self, sequence: int, length: int, branch: Sequence[int] = ()) -> None:
+        if not length and not branch:
+            self._sequences.pop(sequence, None)
+            return
+        slots, cache = self._sequences[sequence]
+        if branch:
+            with computing():
+                cache.move(branch, length)
+        slots.keep(length, branch)
+
+    def waste(self, sequence: int, count: int) -> None:
+        """Fills slots with guesses that nothing descends from, at no cost. It is for the self-check."""
+        for _ in range(count):
+            self._sequences[sequence][0].append(0)
+
+    def _call(self, rows: Sequence[Row], slots: Slots, cache: SlotCache) -> Tensor:
+        start = len(slots)
+        for row in rows:
+            slots.append(row.parent)
+        positions = [slots.lineage(slot).position for slot in range(start, len(slots))]
+        tokens, placed = upload(np.array([[row.token for row in rows], positions]), self._device)
+        arguments: dict[str, Any] = {self._cache_argument: cache, "use_cache": True}
+        if slots.trunk == len(slots):
+            cache.show(View(start, start, start))
+        elif self.takes_trees:
+            cache.show(View(start, min(positions), _MISLEADING_LENGTH))
+            masks = tree_masks(slots, placed, set(self._spans), self._dtype)
+            arguments |= {"position_ids": placed[None], "attention_mask": masks}
+        else:
+            # The branch and its ancestors are gathered, so that the model sees an ordinary text.
+            history = upload(slots.lineage(len(slots) - 1).slots(), self._device)
+            cache.show(View(start, positions[0], positions[0], history))
+
+        wanted = [index - len(rows) for index, row in enumerate(rows) if row.wants_logits]  # counted from the end
+        count = -wanted[0] if wanted else 1
+        if self._can_skip_logits:
+            arguments["logits_to_keep"] = count
+        logits: Tensor = self._model(input_ids=tokens[None], **arguments).logits[0, -count:]
+        return logits if len(wanted) == count else logits[upload(np.array(wanted, np.int64), self._device)]
+
+
+def _chains(rows: Sequence[Row], first_slot: int) -> Iterator[Sequence[Row]]:
+    """Cuts before each row that is no child of the one before it."""
+    cuts = [index for index, row in enumerate(rows) if not index or row.parent != first_slot + index - 1]
+    return (rows[start:end] for start, end in pairwise([*cuts, len(rows)]))

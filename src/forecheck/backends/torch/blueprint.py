@@ -1,0 +1,135 @@
+"""A model as transformers understands its config, before any weights are fetched."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from forecheck.backends.torch.cache import Span
+from forecheck.backends.torch.devices import is_out_of_memory
+from forecheck.checkpoints.checkpoint import Checkpoint
+from forecheck.errors import ModelError
+
+# The kinds of layer that cache a key and a value for each token, or nothing.
+_ROLLING_BACK = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_USUAL_CONTEXT = 2048
+_MAX_LAYERS = 1024
+# With these a config could have transformers fetch a kernel's code or read a pickle, or change what a call returns.
+_IGNORED_KEYS = ("auto_map", "transformers_weights", "_implementation", "_implementation_internal", "return_dict")
+
+
+class Blueprint:
+    """`context` is the one that the user asked for, if any."""
+
+    def __init__(self, checkpoint: Checkpoint, context: int | None) -> None:
+        self.name = checkpoint.name
+        with asking_transformers(self.name):
+            self.config = _read_config(checkpoint)
+            text = self.config.get_text_config(decoder=True)
+            self.architecture: str = text.model_type
+            self.vocab_size = int(text.vocab_size)
+            self.context = _settle_context(text, context)
+            spans = read_spans(self.config)
+            if any(span.kind not in _ROLLING_BACK for span in spans):
+                raise self.cannot_roll_back()
+            self.cached_values = 2 * len(spans) * _key_width(text)  # for each token
+            with torch.device("meta"):
+                empty = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), trust_remote_code=False)  # type: ignore[no-untyped-call]
+            self.parameters: int = empty.num_parameters()
+
+    def cannot_roll_back(self) -> ModelError:
+        return ModelError(
+            f"{self.name} ({self.architecture!r}) cannot roll back a wrong guess, since its state is not just a key "
+            "and a value for each token. Use a model with plain causal attention in every layer."
+        )
+
+
+def read_spans(config: PreTrainedConfig) -> list[Span]:
+    """One for each layer."""
+    kinds, settings = get_layer_types_and_kwargs(config.get_text_config(decoder=True))
+    spans = [Span(kind, own.get("sliding_window")) for kind, own in zip(kinds, settings, strict=True)]
+    return [spans[0] if span.kind == "dummy" else span for span in spans]
+
+
+@contextmanager
+def asking_transformers(name: str) -> Iterator[None]:
+    """Keeps its reports off the terminal, and makes its errors ours."""
+    reports: Any = transformers.logging
+    verbosity, had_bars = reports.get_verbosity(), reports.is_progress_bar_enabled()
+    reports.set_verbosity(logging.CRITICAL)
+    reports.disable_progress_bar()
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as cause:  # It raises all kinds.
+        if is_out_of_memory(cause):
+            raise ModelError(f"{name} does not fit in memory. Use 16-bit weights or a smaller model.") from None
+        reason = " ".join(str(cause).split())[:200].rstrip(".") or type(cause).__name__
+        raise ModelError(f"transformers cannot load {name} ({reason}). Check its config.json and weights.") from cause
+    finally:
+        reports.set_verbosity(verbosity)
+        if had_bars:
+            reports.enable_progress_bar()
+
+
+def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
+    raw, name = _cleaned(dict(checkpoint.raw_config)), checkpoint.name
+    kind = raw.get("model_type")
+    known = transformers.CONFIG_MAPPING
+    if not isinstance(kind, str) or kind not in known or known[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ModelError(
+            f"{name} has the architecture {kind!r:.60}, which is no causal model in transformers "
+            f"{transformers.__version__}. A repository's own code is never run: upgrade, or use another model."
+        )
+    if raw.get("quantization_config"):
+        raise ModelError(f"{name} has a quantization_config, which is not supported. Use float weights or a GGUF file.")
+    if isinstance(layers := raw.get("num_hidden_layers", raw.get("n_layer")), int) and layers > _MAX_LAYERS:
+        raise ModelError(f"The config.json of {name} is corrupt: it asks for {layers} layers.")
+    config: PreTrainedConfig = known[kind].from_dict(raw)
+    if config.is_encoder_decoder:
+        raise ModelError(f"{name} is an encoder with a decoder. Use a causal model.")
+    return config
+
+
+def _cleaned(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_cleaned, value))
+    if not isinstance(value, dict):
+        return value
+    if "__float__" in value:  # How transformers writes an infinity.
+        return float(value["__float__"])
+    return {key: _cleaned(inner) for key, inner in value.items() if not key.endswith(_IGNORED_KEYS)}
+
+
+def _settle_context(config: PreTrainedConfig, asked: int | None) -> int:
+    """The model's context, over all of which a position must turn by the same angles, or no cached key would last.
+
+    Dynamic rope changes only past the model's own context. Longrope changes on the way, so the context ends there,
+    unless more is asked for: then the config is edited to use the long factors from the start.
+    """
+    stated = (size for key in _CONTEXT_KEYS if (size := getattr(config, key, None)) and size > 0)
+    context = int(next(stated, max(asked or 0, _USUAL_CONTEXT)))
+    settings = getattr(config, "rope_parameters", None) or {}
+    for rope in [settings, *settings.values()]:  # They may be given for each kind of layer.
+        if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
+            if (asked or 0) <= (short := rope["original_max_position_embeddings"]):
+                context = min(context, short)
+            else:
+                rope |= {key.replace("long_", "short_"): rope[key] for key in rope if key.startswith("long_")}
+    return context
+
+
+def _key_width(config: PreTrainedConfig) -> int:
+    """An estimate, since the models do not all cache the same."""
+    layer = config.per_layer_config[0]
+    heads = getattr(layer, "num_attention_heads", 1)
+    head_width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return int((getattr(layer, "num_key_value_heads", None) or heads) * head_width)

@@ -1,0 +1,23 @@
+"""Tells whether rounding can explain why two answers parted."""
+
+from typing import Any
+
+from forecheck import Engine
+
+# How far rounding alone may move a logprob, by the type of the weights. A logit near 100, as GPT-2 has them, takes
+# steps of 0.5 in bf16.
+ROUNDING = {"bf16": 1.0, "f16": 0.125, "f32": 0.002}
+
+
+def tie_margin(engine: Engine, text: list[int], expected: int, actual: int, options: dict[str, Any]) -> float | None:
+    """How little the logits after `text` must shift for plain decoding to drop `expected` for `actual`.
+
+    None if that is more than rounding. Trying it takes the seed's noise and the edges of the filters into account.
+    """
+    limit = ROUNDING[engine.info.weights]
+    for margin in (limit / 16, limit / 8, limit / 4, limit / 2, limit):
+        bias = {actual: margin / 2, expected: -margin / 2}
+        nudged: dict[str, Any] = options | {"max_tokens": 1, "logit_bias": bias}
+        if engine.generate(text, **nudged).token_ids == [actual]:
+            return margin
+    return None

@@ -1,0 +1,91 @@
+"""Chooses the backend. PyTorch takes seconds to import, so that waits until it is likely to be used."""
+
+import os
+import platform
+import re
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from forecheck import checks
+from forecheck.checkpoints.checkpoint import Checkpoint
+from forecheck.engine.on_native import OnNative
+from forecheck.engine.platform import Platform
+from forecheck.errors import ModelError, OptionError, UnsupportedModelError
+
+_DEVICE = re.compile(r"cpu|mps|cuda(:\d{1,3})?", re.ASCII)
+# Of NVIDIA's driver, AMD's, and WSL's.
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+def choose_platform(
+    models: Sequence[Checkpoint],
+    backend: str,
+    device: str | None,
+    weights: str | None,
+    threads: int,
+    context: int | None,
+) -> tuple[Platform, str | None]:
+    """For a target and any draft that was named. Also why, if "auto" takes PyTorch."""
+    checks.choice("backend", backend, ["auto", "native", "torch"])
+    if device is not None and not (isinstance(device, str) and _DEVICE.fullmatch(device)):
+        raise checks.refusal("device", "cpu, cuda, cuda:N or mps", device)
+    wants_gpu = device not in (None, "cpu")
+    gguf = next((model for model in models if model.gguf_format), None)
+    if gguf and (backend == "torch" or wants_gpu):
+        raise OptionError(
+            f"{gguf.name} is a GGUF file, which runs on the native backend and the CPU only. "
+            "Leave out backend and device, or use the model's safetensors."
+        )
+    if backend == "native" and wants_gpu:
+        raise OptionError(f"The native backend runs on the CPU only. For the device {device}, leave out backend.")
+
+    reason = None
+    if backend == "auto" and not gguf:
+        may_use_gpu = device is None and weights not in ("q8_0", "q4_0")
+        reason = f"The device is {device}." if wants_gpu else _native_gap(models) or _found_gpu(may_use_gpu)
+    if backend != "torch" and reason is None:
+        return OnNative(models[0], weights, threads), None
+    try:
+        from forecheck.engine.on_torch import OnTorch
+    except (ImportError, OSError) as cause:
+        error = OptionError if backend == "torch" or wants_gpu else ModelError
+        raise error(
+            f"{reason or 'The backend is torch.'} That takes PyTorch and transformers ({cause}). "
+            'Install them with: pip install "forecheck[torch]"'
+        ) from None
+    return OnTorch(models[0], weights, device, threads, context), reason
+
+
+def _native_gap(models: Sequence[Checkpoint]) -> str | None:
+    try:
+        for model in models:
+            _ = model.config
+    except UnsupportedModelError as error:
+        return str(error)
+    return None
+
+
+def _found_gpu(may_use_one: bool) -> str | None:
+    if not (may_use_one and _may_have_gpu()):
+        return None
+    try:
+        from forecheck.backends.torch.devices import present_devices
+    except (ImportError, OSError):
+        return None
+    return None if present_devices() == ["cpu"] else "There is a GPU."
+
+
+def _may_have_gpu() -> bool:
+    """Whether the machine and the installed packages leave that possible."""
+    try:
+        metadata.version("transformers")
+        if metadata.version("torch").endswith("+cpu"):
+            return False
+    except metadata.PackageNotFoundError:
+        return False
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        return True
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(
+        Path(file).exists() for file in _DRIVER_FILES
+    )

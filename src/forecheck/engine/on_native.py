@@ -1,0 +1,48 @@
+"""The native backend as a platform."""
+
+import logging
+
+from forecheck import checks, machine
+from forecheck.backends.native.backend import NativeRuntime
+from forecheck.backends.native.weights import FORMATS
+from forecheck.backends.protocol import Outline
+from forecheck.checkpoints.checkpoint import Checkpoint
+from forecheck.engine.caches import Caches
+from forecheck.engine.platform import AS_STORED, Platform
+from forecheck.sampling.host import HostSampler
+
+_log = logging.getLogger("forecheck")
+
+
+class OnNative(Platform):
+    def __init__(self, target: Checkpoint, weights: str | None, threads: int) -> None:
+        self._runtime = NativeRuntime(threads)
+        self.backend, self.device, self.kernel_path = "native", "cpu", self._runtime.kernel_path
+        self.weights, self.draft_weights = _target_weights(target, weights), "q4_0"
+        self.sampler = HostSampler
+        savings = {AS_STORED: ["a file with fewer bits per weight"], "q4_0": []}
+        self.savings = savings.get(self.weights, ["q4_0 weights"])
+
+    def outline(self, checkpoint: Checkpoint) -> Outline:
+        return checkpoint.config
+
+    def available_memory(self) -> int:
+        return machine.available_memory()
+
+    def weight_bytes(self, checkpoint: Checkpoint, weights: str) -> int:
+        return self._runtime.weight_bytes(checkpoint, weights)
+
+    def cache_bytes_per_token(self, checkpoint: Checkpoint) -> int:
+        return self._runtime.cache_bytes_per_token(checkpoint)
+
+    def load(self, checkpoint: Checkpoint, weights: str) -> Caches:
+        return Caches(self._runtime.load(checkpoint, weights), takes_trees=True)
+
+
+def _target_weights(target: Checkpoint, asked: str | None) -> str:
+    if target.gguf_format is None:
+        return checks.choice("weights", "q8_0" if asked is None else asked, FORMATS)
+    if asked not in (None, target.gguf_format):
+        checks.choice("weights", asked, FORMATS)
+        _log.warning("weights=%s does not apply: %s runs as stored, in %s.", asked, target.name, target.gguf_format)
+    return AS_STORED

@@ -1,0 +1,55 @@
+"""The PyTorch backend as a platform. Importing this imports PyTorch."""
+
+import logging
+from pathlib import Path
+
+from forecheck import checks
+from forecheck.backends.torch import devices
+from forecheck.backends.torch.blueprint import Blueprint
+from forecheck.backends.torch.self_check import checked_backend
+from forecheck.backends.torch.weights import load_model
+from forecheck.checkpoints.checkpoint import Checkpoint
+from forecheck.engine.caches import Caches
+from forecheck.engine.platform import Platform
+from forecheck.sampling.device.sampler import DeviceSampler
+from forecheck.sampling.host import HostSampler
+
+_log = logging.getLogger("forecheck")
+
+
+class OnTorch(Platform):
+    def __init__(
+        self, target: Checkpoint, weights: str | None, device: str | None, threads: int, context: int | None
+    ) -> None:
+        self._device, self._threads, self._context = devices.find_device(device), threads, context
+        self._blueprints: dict[Path, Blueprint] = {}
+        self.backend, self.device, self.kernel_path = "torch", str(self._device), None
+        if weights is None:
+            weights = devices.default_weights(self._device, self.outline(target).config.dtype)
+        self.weights = self.draft_weights = checks.choice("On the PyTorch backend, weights", weights, devices.DTYPES)
+        is_gpu = self._device.type != "cpu"
+        # On the CPU there is nothing to wait for, and NumPy can skip the rows that are never reached.
+        self.sampler = DeviceSampler if is_gpu else HostSampler
+        self.savings = ["bf16 weights"] * (weights == "f32") + ["the device cpu"] * is_gpu
+
+    def outline(self, checkpoint: Checkpoint) -> Blueprint:
+        if checkpoint.path not in self._blueprints:
+            self._blueprints[checkpoint.path] = Blueprint(checkpoint, self._context)
+        return self._blueprints[checkpoint.path]
+
+    def available_memory(self) -> int:
+        return devices.available_memory(self._device)
+
+    def weight_bytes(self, checkpoint: Checkpoint, weights: str) -> int:
+        return self.outline(checkpoint).parameters * devices.DTYPES[weights].itemsize
+
+    def cache_bytes_per_token(self, checkpoint: Checkpoint) -> int:
+        return self.outline(checkpoint).cached_values * devices.DTYPES[self.weights].itemsize
+
+    def load(self, checkpoint: Checkpoint, weights: str) -> Caches:
+        blueprint = self.outline(checkpoint)
+        model = load_model(checkpoint, blueprint, devices.DTYPES[weights], self._device)
+        backend = checked_backend(blueprint, model, self._threads)
+        if not backend.takes_trees:
+            _log.info("%s cannot read a tree in one pass, so it gets chains.", checkpoint.name)
+        return Caches(backend, backend.takes_trees)

@@ -1,0 +1,34 @@
+"""What loading needs to know of a backend on its device."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from forecheck.backends.protocol import Outline
+from forecheck.checkpoints.checkpoint import Checkpoint
+from forecheck.engine.caches import Caches
+from forecheck.sampling.sampler import Sampler
+
+AS_STORED = "stored"  # the weights of a GGUF target
+
+
+class Platform(Protocol):
+    """It is made for one target, and serves that one's draft too."""
+
+    backend: str
+    device: str
+    kernel_path: str | None
+    weights: str
+    draft_weights: str
+    sampler: type[Sampler]
+    savings: Sequence[str]  # other choices that would fit where these do not
+
+    def outline(self, checkpoint: Checkpoint) -> Outline:
+        """Raises ModelError for a model that cannot run here."""
+
+    def available_memory(self) -> int: ...
+
+    def weight_bytes(self, checkpoint: Checkpoint, weights: str) -> int: ...
+
+    def cache_bytes_per_token(self, checkpoint: Checkpoint) -> int: ...
+
+    def load(self, checkpoint: Checkpoint, weights: str) -> Caches: ...

@@ -1,0 +1,55 @@
+"""Penalties, temperature and filters over scores [rows, vocabulary]. A token that is ruled out scores -inf."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forecheck.backends.torch.devices import upload
+from forecheck.sampling.penalties import Penalties
+from forecheck.sampling.settings import Sampling
+
+# It keeps float32 from dividing by zero, and is too small to alter a pick.
+LOWEST_TEMPERATURE = 1e-30
+
+
+def penalised(logits: Tensor, penalties: Penalties, paths: Sequence[Sequence[int]]) -> Tensor:
+    """Each row follows the recorded tokens and then its own path."""
+    if not penalties.penalises and not penalties.biased.size:
+        return logits
+    scores, device, sampling = logits.clone(memory_format=torch.contiguous_format), logits.device, penalties.sampling
+    if penalties.biased.size:
+        scores[:, upload(penalties.biased, device)] += upload(penalties.biases, device)
+    if penalties.penalises:
+        uses = [penalties.uses(path) for path in paths]
+        places = upload(np.concatenate([row * scores.shape[1] + ids for row, (ids, _) in enumerate(uses)]), device)
+        counts = upload(np.concatenate([counts for _, counts in uses], dtype=np.float32), device)
+        chosen, penalty = scores.view(-1)[places], sampling.repetition_penalty
+        chosen = torch.where(chosen > 0, chosen / penalty, chosen * penalty)
+        scores.view(-1)[places] = (
+            chosen - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+        )
+    return scores
+
+
+def within(scores: Tensor, temperature: float, reach: float = math.inf) -> Tensor:
+    """Scores over a positive temperature, the best of a row being 0, down to `reach` below it."""
+    return _at_least((scores - scores.amax(1, keepdim=True)) / max(temperature, LOWEST_TEMPERATURE), -reach)
+
+
+def filtered(scores: Tensor, sampling: Sampling, reach: float = math.inf) -> Tensor:
+    """The distributions that `sampling`, at a positive temperature, makes of the scores."""
+    tempered = within(scores, sampling.temperature, reach)
+    if 0 < sampling.top_k < scores.shape[1]:
+        tempered = _at_least(tempered, tempered.topk(sampling.top_k).values[:, -1:])
+    if sampling.top_p < 1:
+        ranked, ids = tempered.sort(descending=True, stable=True)
+        ranked[:, 1:].masked_fill_(ranked.softmax(1).cumsum(1)[:, :-1] >= sampling.top_p, -math.inf)
+        tempered = tempered.scatter(1, ids, ranked)
+    return _at_least(tempered, math.log(sampling.min_p)) if sampling.min_p > 0 else tempered
+
+
+def _at_least(scores: Tensor, floor: Tensor | float) -> Tensor:
+    return scores.masked_fill(scores < floor, -math.inf)

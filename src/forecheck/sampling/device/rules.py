@@ -1,0 +1,78 @@
+"""The accept rules, for all the rows of a pass at once. Scores are [rows, vocabulary], and tokens [rows, 1]."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forecheck.backends.torch.devices import upload
+from forecheck.sampling.device.filters import LOWEST_TEMPERATURE, filtered, within
+from forecheck.sampling.device.noise import gumbel
+from forecheck.sampling.noise import stream_key
+from forecheck.sampling.rules import GREEDY_REACH, SAMPLED_REACH, Match, Rejection, Rule, Threshold
+from forecheck.sampling.sampler import Question
+
+
+def choose(rule: Rule, scores: Tensor, questions: Sequence[Question]) -> Tensor:
+    """The target's token at each place."""
+    if isinstance(rule, Rejection):
+        return _judge_draws(rule, filtered(scores, rule.sampling).softmax(1), questions)
+    if rule.sampling.temperature == 0:
+        tempered, picks = scores, scores.argmax(1, keepdim=True)
+    else:
+        tempered = filtered(scores, rule.sampling)
+        picks = _with_noise(rule, tempered, questions).argmax(1, keepdim=True)
+    return _indulge(rule, within(tempered, 1), picks, questions) if isinstance(rule, Threshold) else picks
+
+
+def propose(rule: Rule, scores: Tensor, questions: Sequence[Question]) -> tuple[Tensor, Tensor | None]:
+    """A draft model's confidences [rows, vocabulary], and the tokens drawn from them if the rule draws."""
+    temperature = rule.sampling.temperature
+    if temperature == 0:
+        return within(scores, 1, GREEDY_REACH).softmax(1), None
+    tempered = filtered(scores, rule.sampling, SAMPLED_REACH)
+    if isinstance(rule, Rejection):
+        return tempered.softmax(1), _sample(rule, tempered)
+    return (_with_noise(rule, tempered, questions) * max(temperature, LOWEST_TEMPERATURE)).softmax(1), None
+
+
+def guessed_ids(questions: Sequence[Question], device: torch.device) -> Tensor:
+    """[rows, most guesses at one place], padded with -1."""
+    ids = np.full((len(questions), max(len(question.guesses) for question in questions)), -1)
+    for row, question in zip(ids, questions, strict=True):
+        row[: len(question.guesses)] = question.guesses
+    return upload(ids, device)
+
+
+def _with_noise(rule: Match, tempered: Tensor, questions: Sequence[Question]) -> Tensor:
+    return tempered + gumbel([stream_key(rule.seed, question.position) for question in questions], tempered)
+
+
+def _indulge(rule: Threshold, tempered: Tensor, picks: Tensor, questions: Sequence[Question]) -> Tensor:
+    """The first guess that is close enough to the best, where none is the pick."""
+    guesses = guessed_ids(questions, picks.device)
+    is_close = (tempered.gather(1, guesses.clamp(min=0)) >= math.log(rule.threshold)) & (guesses >= 0)
+    is_close &= (guesses != picks).all(1, keepdim=True)
+    first = torch.cat([is_close.int(), torch.ones_like(picks, dtype=torch.int32)], 1).argmax(1, keepdim=True)
+    return torch.cat([guesses, picks], 1).gather(1, first)
+
+
+def _judge_draws(rule: Rejection, target: Tensor, questions: Sequence[Question]) -> Tensor:
+    """A place without a draw has a draft of zeros, which leaves all of the target as the residual."""
+    draws, nothing = [question.draw for question in questions], torch.zeros_like(target[0])
+    draft = torch.stack([torch.as_tensor(draw.distribution) if draw else nothing for draw in draws])
+    drawn = upload(np.array([[draw.token if draw else 0] for draw in draws]), target.device)
+    uniforms = upload(rule.random.random((len(draws), 1), np.float32), target.device)
+    offered = draft.gather(1, drawn)
+    stands = (offered > 0) & (uniforms * offered < target.gather(1, drawn))
+    residual = (target - draft).clamp(min=0)
+    residual = torch.where(residual.amax(1, keepdim=True) > 0, residual, target)
+    return torch.where(stands, drawn, _sample(rule, residual.log()))
+
+
+def _sample(rule: Rejection, log_weights: Tensor) -> Tensor:
+    """With fresh noise. A running sum in float32 would lose the rare tokens."""
+    keys = rule.random.integers(1 << 64, size=len(log_weights), dtype=np.uint64).tolist()
+    return (log_weights + gumbel(keys, log_weights)).argmax(1, keepdim=True)

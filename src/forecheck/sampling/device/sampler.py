@@ -1,0 +1,76 @@
+"""Reads logits where they lie. Every row is worked out, and one transfer brings back a few numbers for each."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from forecheck.backends.protocol import Output
+from forecheck.backends.torch.devices import computing
+from forecheck.sampling.device import rules
+from forecheck.sampling.device.filters import penalised
+from forecheck.sampling.logprobs import TokenLogprob
+from forecheck.sampling.penalties import Penalties
+from forecheck.sampling.rules import Draw, Proposal, Rule
+from forecheck.sampling.sampler import CHOICES, Question, Verdict
+
+
+class DeviceSampler:
+    def __init__(self, penalties: Penalties, rule: Rule, logprobs: int | None) -> None:
+        self._penalties = penalties
+        self._rule = rule
+        self._logprobs = logprobs
+
+    @computing()
+    def judge(self, logits: Output, questions: Sequence[Question]) -> Callable[[int], Verdict | None]:
+        logits = torch.as_tensor(logits)
+        scores, is_finite = self._scores(logits, questions)
+        ids = rules.choose(self._rule, scores, questions)  # [rows, the token and then the likeliest]
+        if self._logprobs:
+            ids = torch.cat([ids, logits.topk(self._logprobs).indices], 1)
+        logprobs = ids if self._logprobs is None else logits.log_softmax(1).gather(1, ids)
+        rows = _fetch(is_finite, ids, logprobs)
+        return lambda row: self._verdict(*found) if (found := rows[row]) else None
+
+    @computing()
+    def propose(self, logits: Output, questions: Sequence[Question]) -> Iterable[Proposal | None]:
+        logits, size = torch.as_tensor(logits), self._penalties.vocab_size
+        if logits.shape[1] != size:
+            logits = torch.nn.functional.pad(logits, (0, size - logits.shape[1]), value=-math.inf)
+        scores, is_finite = self._scores(logits, questions)
+        confidences, drawn = rules.propose(self._rule, scores, questions)
+        choices = confidences.topk(min(CHOICES, size)).indices if drawn is None else drawn
+        ids = torch.cat([choices, rules.guessed_ids(questions, logits.device).clamp(min=0)], 1)
+        rows = _fetch(is_finite, ids, confidences.gather(1, ids))
+        return [
+            _proposal(*found, None if drawn is None else confidences[row]) if found else None
+            for row, found in enumerate(rows)
+        ]
+
+    def _scores(self, logits: Tensor, questions: Sequence[Question]) -> tuple[Tensor, Tensor]:
+        """Also whether each row is finite [rows, 1]. One that is not becomes zeros, which are safe to go on with."""
+        scores = penalised(logits, self._penalties, [question.path for question in questions])
+        is_finite = scores.amax(1, keepdim=True).isfinite()
+        return scores.masked_fill(~is_finite, 0), is_finite
+
+    def _verdict(self, ids: NDArray[np.intp], logprobs: NDArray[np.float64]) -> Verdict:
+        (token, logprob), *top = zip(ids.tolist(), logprobs.tolist(), strict=True)
+        top.sort(key=lambda entry: (-entry[1], entry[0]))
+        return Verdict(token, None if self._logprobs is None else TokenLogprob(token, logprob, top))
+
+
+def _fetch(is_finite: Tensor, ids: Tensor, values: Tensor) -> list[tuple[NDArray[np.intp], NDArray[np.float64]] | None]:
+    """The one wait for the device. Each finite row's ids and their values. Float32 holds ids up to 2^24 exactly."""
+    table = torch.cat([is_finite.float(), ids.float(), values.float()], 1).cpu().numpy().astype(np.float64)
+    end = 1 + ids.shape[1]
+    return [(row[1:end].astype(np.intp), row[end:]) if row[0] else None for row in table]
+
+
+def _proposal(ids: NDArray[np.intp], confidences: NDArray[np.float64], drawn_from: Tensor | None) -> Proposal:
+    """If a token was drawn, it is the first of `ids`."""
+    draw = None if drawn_from is None else Draw(int(ids[0]), drawn_from)
+    possible, places = np.unique(ids[confidences > 0], return_index=True)
+    return Proposal(possible, confidences[confidences > 0][places], draw)

@@ -1,0 +1,41 @@
+"""What the loop and the draft model ask of the logits of a pass, wherever those lie."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+from forecheck.backends.protocol import Output
+from forecheck.sampling.logprobs import TokenLogprob
+from forecheck.sampling.penalties import Penalties
+from forecheck.sampling.rules import Draw, Proposal, Rule
+
+# How many of a draft model's best choices are worth knowing.
+CHOICES = 4
+
+
+class Question(NamedTuple):
+    """Which token comes at one place of a tree? One row of logits answers it."""
+
+    position: int
+    path: Sequence[int]  # the guesses that lead here from the certain tokens
+    guesses: Sequence[int]  # at this place, likeliest first
+    draw: Draw | None = None
+
+
+class Verdict(NamedTuple):
+    token: int
+    logprob: TokenLogprob | None
+
+
+class Sampler(Protocol):
+    """Serves one request. Its methods take logits [questions, vocabulary], and answer None to a row that is not finite.
+
+    They return once the pass that computes the logits is over, so a clock around the two times that pass.
+    """
+
+    def __init__(self, penalties: Penalties, rule: Rule, logprobs: int | None) -> None: ...
+
+    def judge(self, logits: Output, questions: Sequence[Question]) -> Callable[[int], Verdict | None]:
+        """The target's verdicts, by row. Ask for each at most once, and before the penalties record anything more."""
+
+    def propose(self, logits: Output, questions: Sequence[Question]) -> Iterable[Proposal | None]:
+        """A draft model's proposals. Its vocabulary may be padded differently from the target's."""
