@@ -3,11 +3,14 @@
 The planner's costs are fixed, so that every run is the same and no test can fail by chance.
 """
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 from forecheck import Engine
 from forecheck.backends.cached_text import CachedText
+from forecheck.sampling.device.sampler import DeviceSampler
 from forecheck.sampling.settings import Sampling
 from support.models import MEDIUM, SMALL
 from support.scripts import Replay, ToyModel, fix_costs, ids_of, outcome
@@ -62,6 +65,14 @@ def test_toy_models(toy, scene, rule):
         assert p_value(engine, PROMPT, sampling, 1500, 4, **options, **rule) < MISFITS
     else:
         assert p_value(engine, PROMPT, sampling, 1500, 4, **options, **rule) > FITS
+
+
+def test_rejection_with_the_sampler_of_a_gpu(toy):
+    """Under the other rules it gives the tokens of NumPy's, which the PyTorch tests check."""
+    engine = fix_costs(toy(markov(1), markov(2)))
+    engine._models = dataclasses.replace(engine._models, sampler=DeviceSampler)
+    sampling = Sampling(top_p=0.9, frequency_penalty=0.5)
+    assert p_value(engine, PROMPT, sampling, 1500, 4, prediction="abcabc", accept="rejection") > FITS
 
 
 @pytest.fixture(scope="module")

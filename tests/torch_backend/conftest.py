@@ -1,0 +1,160 @@
+import functools
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from forecheck import Engine
+from forecheck.backends.torch import devices
+from support.models import write_tiny
+
+_SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
+_GROUPED = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "pad_token_id": None}
+_WINDOWED = _GROUPED | {"head_dim": 16, "sliding_window": 8, "tie_word_embeddings": False}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_CHUNKED = _GROUPED | _EXPERTS | {"intermediate_size_mlp": 32, "attention_chunk_size": 8, "no_rope_layer_interval": 2}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 100.0}
+
+# By what each puts to the test: its architecture and settings.
+ZOO = {
+    "llama": ("llama", {}),
+    "learned positions": ("gpt2", {}),
+    "offset positions": ("opt", _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 64}),
+    "partial rope": ("gpt_neox", _SIZES | {"intermediate_size": 48}),
+    "one key head": ("falcon", _SIZES),
+    "window": ("mistral", {}),
+    "ignored window": ("llama", {"sliding_window": 8}),
+    "mixed windows": ("gemma3_text", {}),
+    "soft caps": ("gemma2", _WINDOWED),
+    "sinks": ("gpt_oss", _WINDOWED | _EXPERTS | {"rope_parameters": {"rope_type": "default"}}),
+    "experts": ("mixtral", _GROUPED | _EXPERTS),
+    "latent keys": (
+        "deepseek_v3",
+        _GROUPED | {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "v_head_dim": 12},
+    ),
+    "shared keys": (
+        "gemma4_text",
+        _WINDOWED
+        | {
+            "num_hidden_layers": 4,
+            "num_kv_shared_layers": 2,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+        }
+        | {"vocab_size_per_layer_input": 268, "hidden_size_per_layer_input": 8},
+    ),
+    "with vision": ("gemma3", {"text_config": _WINDOWED | {"vocab_size": 268}, "vision_config": _VISION}),
+    "dynamic rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
+    "longrope": ("phi3", _GROUPED | {"original_max_position_embeddings": 80, "rope_parameters": _LONGROPE}),
+    "alibi": ("bloom", {"hidden_size": 64, "n_layer": 2, "n_head": 4, "tie_word_embeddings": False}),
+    "alibi by slot": ("mpt", {"d_model": 64, "n_layers": 2, "n_heads": 4, "max_seq_len": 1024}),
+    "window by slot": (
+        "gpt_neo",
+        {"hidden_size": 64, "num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]]},
+    ),
+    "scale by slot": ("llama4_text", _CHUNKED),
+    "chunks": ("llama4_text", _CHUNKED | {"attn_temperature_tuning": False}),
+}
+
+
+def pytest_generate_tests(metafunc):
+    if "kind" in metafunc.fixturenames:
+        metafunc.parametrize("kind", ZOO)
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    """The folder of a tiny model of this kind."""
+
+    @functools.cache
+    def write(kind, **changes):
+        architecture, settings = ZOO[kind]
+        return write_tiny(tmp_path_factory.mktemp("zoo"), architecture, **settings | changes)
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def shared_torch_engine(tiny, sibling):
+    return Engine(tiny, sibling, backend="torch", device="cpu", threads=1)
+
+
+@pytest.fixture
+def torch_engine(shared_torch_engine):
+    shared_torch_engine.clear_cache()
+    return shared_torch_engine
+
+
+class PretendGpu(TorchFunctionMode):
+    """Computes on the CPU, but marks the tensors that would be on a GPU.
+
+    It fails on a mix of devices and on the types that MPS lacks, and lists the calls that would wait for the GPU.
+    """
+
+    DEVICE = torch.device("cuda:0")
+    READS = ("cpu", "tolist", "item", "__bool__", "__int__", "__float__", "__index__")
+    SHAPED_BY_VALUES = ("nonzero", "unique", "masked_select", "bincount", "repeat_interleave", "equal", "multinomial")
+
+    def __init__(self):
+        super().__init__()
+        self.waits = []  # each one's name, and how many numbers came back
+
+    def wait(self, name, size=0):
+        self.waits.append((name, size))
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, kwargs = function.__name__, kwargs or {}
+        leaves = tree_leaves((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        is_there = any(map(self.holds, tensors))
+        if name == "pin_memory":
+            return args[0]
+        if name == "__get__" and is_there and function.__self__.__name__ == "device":
+            return self.DEVICE
+        if is_there:
+            assert name not in ("numpy", "__array__"), "NumPy cannot read a GPU's memory"
+            assert all(self.holds(tensor) or not tensor.ndim for tensor in tensors), f"{name} mixes devices"
+            is_masked = name in ("__getitem__", "__setitem__") and any(t.dtype == torch.bool for t in tensors[1:])
+            if name in self.READS + self.SHAPED_BY_VALUES or is_masked:
+                self.wait(name, tensors[0].numel())
+        is_sent = any(map(self.names_it, leaves))
+        if is_sent and not is_there and name in ("to", "tensor", "as_tensor") and not kwargs.get("non_blocking"):
+            self.wait("blocking upload")
+
+        args, kwargs = tree_map(lambda leaf: "cpu" if self.names_it(leaf) else leaf, (args, kwargs))
+        result = function(*args, **kwargs)
+        if name == "cpu" or (name == "to" and is_sent and not is_there):
+            result = result.clone()
+        if name != "cpu" and (is_there or is_sent):
+            for leaf in tree_leaves(result):
+                if isinstance(leaf, torch.Tensor):
+                    assert leaf.dtype not in (torch.float64, torch.uint64), f"{name} gives {leaf.dtype}"
+                    leaf.is_pretending = True
+        return result
+
+    def names_it(self, argument):
+        return isinstance(argument, torch.device) and argument == self.DEVICE
+
+    @staticmethod
+    def holds(tensor):
+        return vars(tensor).get("is_pretending", False)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    pretence = PretendGpu()
+
+    def move(model, where):
+        if not pretence.names_it(where):
+            return torch.nn.Module.to(model, where)
+        for tensor in [*model.parameters(), *model.buffers()]:
+            tensor.is_pretending = True
+        return model
+
+    monkeypatch.setattr("transformers.PreTrainedModel.to", move)
+    monkeypatch.setattr(devices, "present_devices", lambda: ["cuda:0", "cpu"])
+    monkeypatch.setattr(devices, "available_memory", lambda device: 10**10)
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: pretence.wait("synchronize"))
+    with pretence:
+        yield pretence

@@ -1,0 +1,147 @@
+"""The device's sampler, run on the CPU, against the NumPy one and the exact distributions."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from forecheck.sampling import noise
+from forecheck.sampling.device import noise as device_noise
+from forecheck.sampling.device.filters import filtered, penalised
+from forecheck.sampling.device.sampler import DeviceSampler
+from forecheck.sampling.filters import values_at
+from forecheck.sampling.host import HostSampler
+from forecheck.sampling.penalties import Penalties
+from forecheck.sampling.rules import Match, Rejection, Threshold
+from forecheck.sampling.sampler import CHOICES, Question
+from forecheck.sampling.settings import Sampling
+from support.statistics import fit, reference_distribution
+
+SIZE, PROMPT = 300, [1, 2, 2, 7]
+QUESTIONS = [Question(9, [], [3, 0, 8]), Question(10, [3], [5]), Question(10, [0], []), Question(12, [3, 5, 3], [0, 1])]
+examples = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+
+
+def samplings(*temperatures):
+    return st.builds(
+        Sampling,
+        temperature=st.sampled_from(temperatures),
+        top_k=st.sampled_from([0, 0, 1, 7, 1000]),
+        top_p=st.sampled_from([1e-60, 0.5, 0.93, 1.0, 1.0]),
+        min_p=st.sampled_from([0.0, 0.0, 0.04, 1.0]),
+        repetition_penalty=st.sampled_from([0.5, 1.0, 1.7]),
+        frequency_penalty=st.sampled_from([-1.0, 0.0, 0.6]),
+        presence_penalty=st.sampled_from([-2.0, 0.0, 1.1]),
+        logit_bias=st.dictionaries(st.integers(0, 9), st.sampled_from([-np.inf, -3.0, 5.0])),
+    )
+
+
+def random_logits(seed, size=SIZE):
+    """The tokens that are guessed and penalised are among the likely ones."""
+    logits = np.random.default_rng(seed).normal(size=(len(QUESTIONS), size)) * 2
+    logits[:, :10] += 4
+    return logits.astype(np.float32)
+
+
+def penalties_after(sampling, answer=(2, 5)):
+    penalties = Penalties(sampling, PROMPT, SIZE)
+    for token in answer:
+        penalties.record(token)
+    return penalties
+
+
+def test_the_noise_is_the_hosts():
+    keys, ids = [(seed, position) for seed in (0, -5, 2**70) for position in (0, 1000)], np.arange(150_000)
+    actual = device_noise.gumbel([noise.stream_key(*key) for key in keys], torch.empty(len(keys), ids.size)).numpy()
+    expected = np.array([noise.gumbel(*key, ids) for key in keys])
+    # The lowest values are coarse, but those never win.
+    np.testing.assert_allclose(actual[expected > -1], expected[expected > -1], atol=1e-5)
+    np.testing.assert_allclose(actual, expected, atol=0.01)
+
+
+@examples
+@given(samplings(0.05, 0.7, 4.0), st.integers(0, 1000))
+def test_the_distribution_is_that_of_transformers(sampling, seed):
+    logits, paths = random_logits(seed), [question.path for question in QUESTIONS]
+    actual = filtered(penalised(torch.from_numpy(logits), penalties_after(sampling), paths), sampling).softmax(1)
+    expected = [
+        reference_distribution(row, PROMPT, [2, 5, *path], sampling)
+        for row, path in zip(random_logits(seed), paths, strict=True)
+    ]
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+    np.testing.assert_array_equal(logits, random_logits(seed))
+
+
+@examples
+@given(
+    samplings(0, 5e-324, 0.7, 4.0),
+    st.sampled_from([None, 0.01, 0.3]),
+    st.sampled_from([None, 0, 3]),
+    st.integers(0, 1000),
+)
+def test_verdicts_are_the_hosts(sampling, threshold, logprobs, seed):
+    rule = Threshold(sampling, seed, threshold) if threshold else Match(sampling, seed)
+    host, device = (
+        sampler(penalties_after(sampling), rule, logprobs).judge(random_logits(seed), QUESTIONS)
+        for sampler in (HostSampler, DeviceSampler)
+    )
+    for row in range(len(QUESTIONS)):
+        expected, actual = host(row), device(row)
+        assert actual.token == expected.token
+        assert (actual.logprob is None) == (logprobs is None)
+        if logprobs is not None:
+            assert actual.logprob.logprob == pytest.approx(expected.logprob.logprob, abs=1e-5)
+            np.testing.assert_allclose(actual.logprob.top, expected.logprob.top, atol=1e-5)
+
+
+@examples
+@given(samplings(0, 5e-324, 0.7, 4.0), st.sampled_from([SIZE - 50, SIZE, SIZE + 50]), st.integers(0, 1000))
+def test_proposals_are_the_hosts_where_the_planner_looks(sampling, draft_size, seed):
+    host, device = (
+        sampler(penalties_after(sampling), Match(sampling, seed), None).propose(
+            random_logits(seed, draft_size), QUESTIONS
+        )
+        for sampler in (HostSampler, DeviceSampler)
+    )
+    for question, expected, actual in zip(QUESTIONS, host, device, strict=True):
+        wanted = np.array([*expected.ids[np.argsort(-expected.confidences)[:CHOICES]], *question.guesses])
+        np.testing.assert_allclose(values_at(*actual[:2], wanted), values_at(*expected[:2], wanted), atol=1e-4)
+        assert set(actual.ids) <= set(expected.ids)
+
+
+@pytest.mark.parametrize("has_draws", [True, False])
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(),
+        Sampling(0.7, top_k=3),
+        Sampling(1.3, top_p=0.8, min_p=0.1),
+        Sampling(presence_penalty=1, logit_bias={0: 1}),
+    ],
+    ids=["plain", "top-k", "top-p and min-p", "penalties"],
+)
+def test_rejection_gives_the_target_and_keeps_the_overlap(sampling, has_draws):
+    count, logits = 6000, np.random.default_rng(3).normal(size=(2, 8)).astype(np.float32)
+    target, draft = (reference_distribution(row, PROMPT, [4], sampling) for row in logits)
+    sampler = DeviceSampler(Penalties(sampling, PROMPT, 8), Rejection(sampling, seed=0), None)
+    questions = [Question(5, [4], [])] * count
+    if has_draws:
+        proposals = sampler.propose(np.tile(logits[1], (count, 1)), questions)
+        questions = [questions[0]._replace(draw=proposal.draw) for proposal in proposals]
+    verdict_at = sampler.judge(np.tile(logits[0], (count, 1)), questions)
+    tokens = [verdict_at(row).token for row in range(count)]
+    assert fit(tokens, {token: chance for token, chance in enumerate(target) if chance}) > 1e-3
+    if has_draws:
+        kept = np.mean([token == question.draw.token for token, question in zip(tokens, questions, strict=True)])
+        assert kept == pytest.approx(np.minimum(target, draft).sum(), abs=0.02)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("rule", [Match, Rejection])
+def test_a_row_that_is_not_finite_spoils_no_other(poison, rule):
+    logits, sampling = random_logits(0), Sampling(top_p=0.9)
+    logits[1, 17] = poison
+    sampler = DeviceSampler(penalties_after(sampling), rule(sampling, 0), 2)
+    for answers in (map(sampler.judge(logits, QUESTIONS), range(4)), sampler.propose(logits, QUESTIONS)):
+        assert [answer is None for answer in answers] == [False, True, False, False]

@@ -1,0 +1,45 @@
+"""On PyTorch, `verify` allows for rounding and for nothing more."""
+
+import itertools
+
+import pytest
+
+from forecheck.bench.verify import verify
+from support.scripts import ToyModel, ids_of
+
+A, B = ids_of("ab")
+
+
+def equalities(engine):
+    return list(itertools.islice(verify(engine, [ids_of("hello world")], 12, 100, 0, None), 2))
+
+
+def test_the_engine_passes(torch_engine):
+    checks = list(verify(torch_engine, [ids_of("hello world")], 12, 100, 0, None))
+    assert [check.passed for check in checks] == [True] * 4
+    assert "up to rounding" in checks[0].detail
+
+
+@pytest.mark.parametrize(
+    ("lead", "error", "passes", "finding"),
+    [
+        (0.0004, 0.001, True, "parted at a near-tie (within 0.0005)"),
+        (0.1, 0.2, False, "no near-tie"),
+        (1, 0.2, False, "'a'"),
+    ],
+)
+def test_an_error_in_the_rows_of_guesses(torch_engine, monkeypatch, lead, error, passes, finding):
+    """The model puts a `lead` above b, and its guessed rows add `error` to b."""
+    toy = ToyModel(lambda history: {A: 1.0, B: 1.0})
+
+    def run(rows):
+        logits = toy.run(rows)
+        logits[:, A] += lead
+        logits[1:, B] += error
+        return logits
+
+    monkeypatch.setattr(torch_engine._models.target.backend, "run", run)
+    monkeypatch.setattr(torch_engine._models.target.backend, "keep", toy.keep)
+    greedy, _ = equalities(torch_engine)
+    assert greedy.passed == passes
+    assert finding in greedy.detail
