@@ -57,14 +57,13 @@ def main() -> None:
     prompts = [(each.task, each.encode(engine)) for each in chosen]
     torch.set_num_threads(arguments.threads)
     target, draft = (load_peer(name, engine) for name in (arguments.model, arguments.draft))
+    greedy = {"temperature": 0, "max_tokens": arguments.max_tokens}
     contestants = {
         "transformers": transformers(target, arguments.max_tokens),
         "transformers assisted": transformers(target, arguments.max_tokens, draft),
+        "Forecheck off": contest.forecheck(engine, speculation="off", **greedy),
+        "Forecheck auto": contest.forecheck(engine, speculation="auto", **greedy),
     }
-    for speculation in ("off", "auto"):
-        contestants[f"Forecheck {speculation}"] = contest.forecheck(
-            engine, speculation=speculation, temperature=0, max_tokens=arguments.max_tokens
-        )
     runs = contest.compete(contestants, prompts, contest.warm_up_prompt(engine))
 
     contest.print_decoding(runs, prompts, baseline="transformers")

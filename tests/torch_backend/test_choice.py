@@ -11,6 +11,7 @@ from forecheck import Engine, ModelError, OptionError
 from forecheck.backends.torch import devices
 from forecheck.engine import choice
 from support.commands import forecheck
+from support.gguf_files import write_gguf
 
 INSTALL = r'pip install "forecheck\[torch\]"'
 
@@ -31,10 +32,8 @@ def test_an_architecture_or_setting_that_is_not_native_goes_to_pytorch(zoo, tiny
 
 
 def test_the_load_line_says_why(zoo):
-    messages = forecheck("generate", "hi", "-m", zoo("alibi"), "--draft", "none", "--device", "cpu", "--max-tokens", 2)[
-        1
-    ]
-    load_line, _ = messages.strip().splitlines()
+    flags = ["--draft", "none", "--device", "cpu", "--max-tokens", 2, "--seed", 0, "--json"]
+    load_line, _ = forecheck("generate", "hi", "-m", zoo("alibi"), *flags)[1].splitlines()
     assert "PyTorch on cpu" in load_line
     assert "architecture 'bloom'" in load_line
 
@@ -45,8 +44,23 @@ def test_a_gpu_is_taken_unless_something_asks_for_the_cpu(tiny, gpu, monkeypatch
     assert (info.backend, info.device, info.backend_note) == ("torch", "cuda:0", "There is a GPU.")
     for argument in ({"device": "cpu"}, {"backend": "native"}, {"weights": "q4_0"}):
         assert Engine(tiny, None, **argument).info.backend == "native"
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "forecheck.engine.on_torch", None)
+        assert Engine(tiny, None).info.backend == "native"
     monkeypatch.setattr(devices, "present_devices", lambda: ["cpu"])
     assert Engine(tiny, None).info.backend == "native"
+
+
+def test_a_gguf_file_stays_native_and_as_stored(tiny, tmp_path, monkeypatch, caplog):
+    file = write_gguf(tiny, tmp_path / "model.gguf", "f16")
+    monkeypatch.setattr(choice, "_found_gpu", lambda may_use_one: "There is a GPU.")
+    assert Engine(tiny, file).info.backend == "native"
+    info = Engine(file, file, weights="bf16").info
+    assert (info.backend, info.weights, info.draft_weights) == ("native", "f16", "f16")
+    assert "weights=bf16 does not apply" in caplog.text
+    for models, argument in [((file, None), {"device": "cuda"}), ((tiny, file), {"backend": "torch"})]:
+        with pytest.raises(OptionError, match="GGUF file, which runs on the native backend"):
+            Engine(*models, **argument)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import os
 import platform
 import re
 from collections.abc import Sequence
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 
 from forecheck import checks
@@ -71,9 +71,14 @@ def _found_gpu(may_use_one: bool) -> str | None:
         return None
     try:
         from forecheck.backends.torch.devices import present_devices
+
+        if present_devices() == ["cpu"]:
+            return None
+        # Some other program may have installed a transformers that is too old for the backend.
+        import_module("forecheck.engine.on_torch")
     except (ImportError, OSError):
         return None
-    return None if present_devices() == ["cpu"] else "There is a GPU."
+    return "There is a GPU."
 
 
 def _may_have_gpu() -> bool:
