@@ -7,16 +7,24 @@ BIN := .venv/bin
 # Python sources are linked into the environment, so only these call for a new install.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test clean
+.PHONY: run test emulators clean
 
 run: .venv/.installed
 	@$(BIN)/forecheck generate --model "$(MODEL)" --temperature 0 --max-tokens 256 "$$PROMPT"
 
-test: .venv/.installed-for-tests
+test: .venv/.installed-for-tests emulators
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q
+
+# For the kernel paths that this CPU lacks. Only root and CI install them: others are told how.
+EMULATORS := g++-aarch64-linux-gnu qemu-user libsimde-dev clang
+emulators:
+	@if ! command -v apt-get >/dev/null || [ "$$(uname -m)" != x86_64 ] || dpkg -s $(EMULATORS) >/dev/null 2>&1; then :; \
+	elif [ "$$(id -u)" = 0 ] || [ -n "$$CI" ]; then \
+		$$([ "$$(id -u)" = 0 ] || echo sudo) sh -c 'apt-get update -qq && apt-get install -qq -y $(EMULATORS)' >/dev/null; \
+	else echo "To test the other kernel paths too: sudo apt-get install $(EMULATORS)" >&2; fi
 
 clean:
 	rm -rf .venv build dist

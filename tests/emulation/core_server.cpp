@@ -1,0 +1,167 @@
+// Serves the calls of `bindings.cpp` on standard input and output. `remote_core.py` is its client.
+// A request is a name and the call's arguments. A reply is an error text, or an empty one and the result.
+#include <cstdio>
+#include <cstdlib>
+
+#include "isa/dispatch.h"
+#include "runtime/program.h"
+
+using namespace forecheck;
+
+#ifdef EMULATED_PATH
+namespace forecheck::EMULATED_PATH {
+extern const Kernels kKernels;
+}
+const Kernels& forecheck::find_kernels(const std::string&) { return EMULATED_PATH::kKernels; }
+#endif
+
+namespace {
+
+std::map<int64_t, std::shared_ptr<void>> objects;
+std::string reply;
+
+void read_bytes(void* target, size_t count) {
+  if (std::fread(target, 1, count, stdin) != count) std::exit(0);
+}
+
+// A number is 8 bytes. A string or a list follows its length, and an object is its handle.
+template <class T>
+struct Wire {
+  static T read() {
+    std::conditional_t<std::is_floating_point_v<T>, double, int64_t> value;
+    read_bytes(&value, sizeof value);
+    return T(value);
+  }
+};
+
+template <class T>
+T read() {
+  return Wire<T>::read();
+}
+
+template <>
+struct Wire<std::string> {
+  static std::string read() {
+    std::string text(::read<size_t>(), 0);
+    read_bytes(text.data(), text.size());
+    return text;
+  }
+};
+
+template <class T>
+struct Wire<std::vector<T>> {
+  static std::vector<T> read() {
+    std::vector<T> items(::read<size_t>());
+    for (T& item : items) item = ::read<T>();
+    return items;
+  }
+};
+
+template <class T>
+struct Wire<std::optional<T>> {
+  static std::optional<T> read() {
+    const auto items = ::read<std::vector<T>>();
+    return items.empty() ? std::nullopt : std::optional(items[0]);
+  }
+};
+
+template <class... T>
+struct Wire<std::tuple<T...>> {
+  static std::tuple<T...> read() { return {::read<T>()...}; }
+};
+
+template <class T>
+struct Wire<std::shared_ptr<T>> {
+  static std::shared_ptr<T> read() { return std::static_pointer_cast<T>(objects.at(::read<int64_t>())); }
+};
+
+void write(int64_t number) { reply.append(reinterpret_cast<const char*>(&number), sizeof number); }
+
+void adopt(std::shared_ptr<void> object) {
+  static int64_t count = 0;
+  objects[++count] = std::move(object);
+  write(count);
+}
+
+// Reads all the arguments first, so that a call that throws leaves none in the pipe.
+template <class... Arguments>
+std::function<void()> serve(void (*call)(Arguments...)) {
+  return [call] { std::apply(call, read<std::tuple<Arguments...>>()); };
+}
+
+template <class... Arguments>
+std::function<void()> serve(int (Graph::*method)(Arguments...)) {
+  return [method] { write(std::apply(method, read<std::tuple<std::shared_ptr<Graph>, Arguments...>>())); };
+}
+
+void run(std::shared_ptr<Program> program, std::vector<Program::Request> batch) {
+  size_t wanted = 0;
+  for (const Program::Request& row : batch) wanted += std::get<3>(row);
+  std::vector<float> out(wanted * program->output_stride() + 1);
+  program->run(batch, out.data());
+  write(program->output_width());
+  for (size_t row = 0; row < wanted; row++)
+    reply.append(reinterpret_cast<const char*>(&out[row * program->output_stride()]), 4 * program->output_width());
+}
+
+using std::shared_ptr, std::string;
+
+const std::map<string, std::function<void()>> kCalls = {
+    {"release", serve(+[](int64_t handle) { objects.erase(handle); })},
+    {"packed_bytes", serve(+[](string path, string format, int rows, int columns) {
+       write(Matrix::packed_bytes(find_kernels(path), find_format(format), rows, columns));
+     })},
+    {"ThreadPool", serve(+[](int threads) { adopt(std::make_shared<ThreadPool>(threads)); })},
+    {"Matrix", serve(+[](string path, string format, int rows, int columns) {
+       adopt(std::make_shared<Matrix>(find_kernels(path), find_format(format), rows, columns));
+     })},
+    {"fill", serve(+[](shared_ptr<Matrix> matrix, int first_row, size_t rows, string bytes, string format) {
+       const auto* source = reinterpret_cast<const std::byte*>(bytes.data());
+       write(matrix->fill(first_row, rows, bytes.size() / rows, source, find_format(format)));
+     })},
+    {"Graph", serve(+[](string path) { adopt(std::make_shared<Graph>(find_kernels(path))); })},
+    {"embed", serve(&Graph::embed)},
+    {"embed_positions", serve(&Graph::embed_positions)},
+    {"linear", serve(&Graph::linear)},
+    {"columns", serve(&Graph::columns)},
+    {"add", serve(&Graph::add)},
+    {"affine", serve(&Graph::affine)},
+    {"centre", serve(&Graph::centre)},
+    {"rms_norm", serve(&Graph::rms_norm)},
+    {"gelu", serve(&Graph::gelu)},
+    {"silu_gate", serve(&Graph::silu_gate)},
+    {"gelu_gate", serve(&Graph::gelu_gate)},
+    {"angles", serve(&Graph::angles)},
+    {"rotate", serve(&Graph::rotate)},
+    {"attend", serve(&Graph::attend)},
+    {"wanted_rows", serve(&Graph::wanted_rows)},
+    {"Program", serve(+[](shared_ptr<Graph> graph, int output, shared_ptr<ThreadPool> pool) {
+       adopt(std::make_shared<Program>(*graph, output, pool));
+     })},
+    {"run", serve(run)},
+    {"keep", serve(+[](shared_ptr<Program> program, int64_t sequence, int length, std::vector<int> branch) {
+       program->keep(sequence, length, branch);
+     })},
+};
+
+void send(const string& bytes) {
+  const int64_t size = bytes.size();
+  std::fwrite(&size, sizeof size, 1, stdout);
+  std::fwrite(bytes.data(), 1, bytes.size(), stdout);
+}
+
+}  // namespace
+
+int main() {
+  for (;; std::fflush(stdout)) {
+    string error;
+    reply.clear();
+    try {
+      kCalls.at(read<string>())();
+    } catch (const std::invalid_argument& cause) {
+      error = cause.what();
+    }
+    send(error);
+    send(reply);
+  }
+}

@@ -1,0 +1,109 @@
+"""A pytest plugin that replaces the core with one in another process, which `core_server.cpp` implements.
+
+So the kernel tests, unchanged, can judge a kernel path that only an emulator runs.
+"""
+
+import contextlib
+import functools
+import os
+import shlex
+import struct
+import subprocess
+import sys
+import threading
+import types
+
+import numpy as np
+
+_server = subprocess.Popen(shlex.split(os.environ["CORE_SERVER"]), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+_turn = threading.Lock()
+_released = []
+
+
+def _encode(value):
+    match value:
+        case Remote():
+            return _encode(value.handle)
+        case float():
+            return struct.pack("<d", value)
+        case str():
+            return _encode(value.encode())
+        case bytes():
+            return _encode(len(value)) + value
+        case list():
+            return _encode(len(value)) + _encode(tuple(value))
+        case tuple():
+            return b"".join(map(_encode, value))
+    return struct.pack("<q", value)
+
+
+def _exchange(*request):
+    _server.stdin.write(_encode(request))
+    _server.stdin.flush()
+    error, reply = (_server.stdout.read(*struct.unpack("<q", _server.stdout.read(8))) for _ in range(2))
+    if error:
+        raise ValueError(error.decode())
+    return reply
+
+
+def _call(*request):
+    with _turn:
+        while _released:
+            _exchange("release", _released.pop())
+        return _exchange(*request)
+
+
+def _number(*request):
+    return struct.unpack("<q", _call(*request))[0]
+
+
+def _optional(value):
+    return [] if value is None else [value]
+
+
+class Remote:
+    def __init__(self, *arguments):
+        self.handle = _number(type(self).__name__, *arguments)
+
+    def __del__(self):
+        with contextlib.suppress(AttributeError):
+            _released.append(self.handle)
+
+
+class ThreadPool(Remote):
+    pass
+
+
+class Matrix(Remote):
+    def fill(self, first_row, rows, source):
+        return bool(_number("fill", self, first_row, len(rows), rows.tobytes(), source))
+
+
+class Graph(Remote):
+    def __getattr__(self, name):
+        return functools.partial(_number, name, self)
+
+    def angles(self, frequencies):
+        return _number("angles", self, list(frequencies))
+
+    def attend(self, queries, keys, values, head_dim, scale, window=None):
+        return _number("attend", self, queries, keys, values, head_dim, scale, _optional(window))
+
+
+class Program(Remote):
+    def run(self, rows):
+        reply = _call("run", self, [(token, name, _optional(parent), wanted) for token, name, parent, wanted in rows])
+        return np.frombuffer(reply, np.float32, offset=8).reshape(-1, *struct.unpack("<q", reply[:8])).copy()
+
+    def keep(self, sequence, length, branch):
+        _call("keep", self, sequence, length, list(branch))
+
+
+def pytest_unconfigure():
+    _server.communicate(timeout=10)
+
+
+core = sys.modules["forecheck.backends.native._core"] = types.ModuleType("_core")
+core.kernel_paths = lambda: [os.environ["CORE_SERVER_PATH"]]
+core.packed_bytes = functools.partial(_number, "packed_bytes")
+core.ThreadPool, core.Matrix, core.Graph, core.Program = ThreadPool, Matrix, Graph, Program

@@ -1,0 +1,74 @@
+"""Kernel paths and compilers that this machine does not use."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import cmake
+import ninja
+import pytest
+
+from support.operations import PATHS
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+# The tests that depend on the kernel path, less those that only repeat others at length.
+TESTS = [
+    *(f"tests/kernels/test_{subject}.py" for subject in ("matmul", "block_formats", "attention", "rowwise")),
+    "tests/engine/test_accuracy.py::test_every_architecture_on_every_path",
+    "tests/engine/test_same_output.py::test_every_architecture_format_and_path",
+]
+
+
+def need(package, *files):
+    if not all(shutil.which(file) or Path(file).exists() for file in files):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs Debian's {package}")
+
+
+def run(*command, **variables):
+    finished = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | variables)
+    assert finished.returncode == 0, finished.stdout[-4000:] + finished.stderr[-4000:]
+    return finished.stdout
+
+
+def build(folder, **settings):
+    settings |= {"CMAKE_BUILD_TYPE": "Release", "CMAKE_MAKE_PROGRAM": Path(ninja.BIN_DIR) / "ninja"}
+    program = Path(cmake.CMAKE_BIN_DIR) / "cmake"
+    run(program, "-S", HERE, "-B", folder, "-G", "Ninja", *(f"-D{key}={value}" for key, value in settings.items()))
+    run(program, "--build", folder)
+    return folder / "core_server"
+
+
+def run_kernel_tests(path, server):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "emulation.remote_core", "-rp", *TESTS]
+    report = run(*command, CORE_SERVER=server, CORE_SERVER_PATH=path)
+    assert f"test_product_matches_float64[70-1280-q6_k-{path}]" in report
+
+
+@pytest.mark.skipif("neon" in PATHS, reason="the other tests run it on this CPU")
+def test_neon_under_qemu(tmp_path):
+    need("g++-aarch64-linux-gnu and qemu-user", "aarch64-linux-gnu-g++", "qemu-aarch64")
+    arm = {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": "aarch64", "CMAKE_EXE_LINKER_FLAGS": "-static"}
+    server = build(tmp_path, CMAKE_CXX_COMPILER="aarch64-linux-gnu-g++", **arm)
+    run_kernel_tests("neon", f"qemu-aarch64 -cpu neoverse-n1 '{server}'")
+
+    # A CPU without dot products, such as the Raspberry Pi 4's, must not be offered the path.
+    with pytest.raises(AssertionError, match="no such kernel path"):
+        run_kernel_tests("neon", f"qemu-aarch64 -cpu cortex-a72 '{server}'")
+
+
+@pytest.mark.parametrize("path", ["avxvnni", "avx512"])
+def test_vnni_through_emulated_intrinsics(tmp_path, path):
+    if path in PATHS and not os.environ.get("EMULATE_ALL"):
+        pytest.skip("the other tests run it on this CPU")
+    need("libsimde-dev and clang", "/usr/include/simde/x86/avx512.h", "clang++")
+    # GCC is far slower to compile vectors that are wider than the CPU's.
+    server = build(tmp_path, EMULATED_PATH=path, CMAKE_CXX_COMPILER="clang++")
+    run_kernel_tests(path, f"'{server}'")
+
+
+def test_clang_has_no_complaint(tmp_path):
+    need("clang", "clang++")
+    assert build(tmp_path, CMAKE_CXX_COMPILER="clang++", CMAKE_CXX_FLAGS_RELEASE="-O0").exists()
