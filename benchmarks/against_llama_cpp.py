@@ -1,4 +1,4 @@
-"""Greedy decoding, prefill and the cost of a pass, beside llama.cpp."""
+"""Greedy decoding, prefill and the cost of a pass, beside llama.cpp. Both read --model, a GGUF file."""
 
 import argparse
 import shlex
@@ -11,16 +11,18 @@ import contest
 import peer
 from forecheck.backends.cached_text import CachedText
 from forecheck.backends.native.backend import NativeRuntime
+from forecheck.backends.native.weights import STORED
 from forecheck.checkpoints.checkpoint import open_checkpoint
 
 
 def main() -> None:
     parser = contest.common_arguments(__doc__)
     parser.add_argument("--programs", type=Path, required=True, help="the folder of llama-server and llama-bench")
-    parser.add_argument("--gguf", type=Path, required=True, help="the target, in the format of --weights")
     parser.add_argument("--peer", action="append", default=[], help="flags for one more llama-server; may be repeated")
     parser.add_argument("--rows", type=int, nargs="*", default=[1, 2, 4, 8, 16], help="sizes of pass to time")
     arguments = parser.parse_args()
+    if not Path(arguments.model).is_file():
+        parser.error("--model must be a GGUF file")
     compare_answers(arguments)
     if arguments.rows:
         compare_passes(arguments)
@@ -35,7 +37,7 @@ def compare_answers(arguments: argparse.Namespace) -> None:
             print(f"{name}: {flags or 'no speculation'}")
             contestants[name] = servers.enter_context(
                 peer.llama_server(
-                    arguments.programs, arguments.gguf, arguments.threads, arguments.max_tokens, shlex.split(flags)
+                    arguments.programs, arguments.model, arguments.threads, arguments.max_tokens, shlex.split(flags)
                 )
             )
         for speculation in ("off", "auto"):
@@ -57,7 +59,7 @@ def compare_answers(arguments: argparse.Namespace) -> None:
 
 
 def compare_passes(arguments: argparse.Namespace) -> None:
-    text = CachedText(NativeRuntime(arguments.threads).load(open_checkpoint(arguments.model), arguments.weights))
+    text = CachedText(NativeRuntime(arguments.threads).load(open_checkpoint(arguments.model), STORED))
 
     def our_seconds(count: int) -> float:
         rows = [row._replace(wants_logits=True) for row in text.rows(range(100, 100 + count), wants_logits=True)]
@@ -69,7 +71,7 @@ def compare_passes(arguments: argparse.Namespace) -> None:
     for count in arguments.rows:
         rounds = [
             (
-                peer.pass_seconds(arguments.programs, arguments.gguf, arguments.threads, count),
+                peer.pass_seconds(arguments.programs, arguments.model, arguments.threads, count),
                 statistics.median(our_seconds(count) for _ in range(5)),
             )
             for _ in range(3)

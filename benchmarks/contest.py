@@ -32,7 +32,7 @@ def common_arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default=TARGET)
     parser.add_argument("--draft", default=DRAFT)
-    parser.add_argument("--weights", default="q8_0")
+    parser.add_argument("--weights")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--prompts", type=Path, help="as for `forecheck bench`; the built-in edits are added")

@@ -4,6 +4,7 @@ import resource
 
 import contest
 from forecheck.backends.native.backend import NativeRuntime
+from forecheck.backends.native.weights import STORED
 from forecheck.checkpoints.checkpoint import open_checkpoint
 
 
@@ -15,9 +16,9 @@ def main() -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     runtime, weights, cache = NativeRuntime(1), 0, 0
-    for name, packed_as in [(arguments.model, arguments.weights), (arguments.draft, engine.info.draft_weights or "")]:
+    for name, packed_as in [(arguments.model, engine.info.weights), (arguments.draft, engine.info.draft_weights or "")]:
         checkpoint = open_checkpoint(name)
-        weights += runtime.weight_bytes(checkpoint, packed_as)
+        weights += runtime.weight_bytes(checkpoint, STORED if packed_as == checkpoint.gguf_format else packed_as)
         cache += runtime.cache_bytes_per_token(checkpoint) * len(tokens + answer)
     megabytes = [round(size / 1e6) for size in (weights, cache, peak)]
     contest.print_table(["Tokens", "Packed weights, MB", "Cache, MB", "Peak, MB"], [[len(tokens + answer), *megabytes]])

@@ -44,7 +44,7 @@ def main() -> None:
         gaps = list(itertools.chain(*shortfalls[name][1:]))  # without the warm-up
         strayed = 100 * sum(gap > 0 for gap in gaps) / len(gaps)
         speedup = contest.decode_speed(runs[name]) / contest.decode_speed(runs["exact"])
-        points[name] = strayed, speedup
+        points[name] = sum(gaps) / len(gaps), speedup
         equal = contest.count_equal(runs[name], runs["exact"])
         rows.append([name, f"{speedup:.2f}x", f"{strayed:.1f}%", f"{sum(gaps) / len(gaps):.3f}", equal])
     contest.print_table(
@@ -56,7 +56,7 @@ def main() -> None:
     axes.plot(*zip(*points.values(), strict=True), marker="o", color="#1a7f5a")
     for name, point in points.items():
         axes.annotate(name, point, xytext=(6, -12), textcoords="offset points")
-    axes.set_xlabel("Tokens that the target would not have picked, %")
+    axes.set_xlabel("Logprob given up against the target's own pick, nats per token")
     axes.set_ylabel("Speed relative to exact speculation")
     axes.set_title("The threshold rule, labelled by threshold")
     axes.margins(0.1)
