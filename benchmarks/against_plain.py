@@ -43,7 +43,7 @@ def main() -> None:
     options: dict[str, Any] = {"temperature": arguments.temperature, "seed": 0, "max_tokens": arguments.max_tokens}
 
     def with_draft(draft: Path | None) -> contest.Contestant:
-        other = Engine(arguments.model, draft, weights=arguments.weights, threads=arguments.threads)
+        other = Engine(arguments.model, draft, weights=arguments.weights, backend="native", threads=arguments.threads)
         return contest.forecheck(other, **options)
 
     contestants = {

@@ -41,7 +41,9 @@ def common_arguments(description: str | None) -> argparse.ArgumentParser:
 
 
 def load(arguments: argparse.Namespace) -> tuple[Engine, Prompts]:
-    engine = Engine(arguments.model, arguments.draft, weights=arguments.weights, threads=arguments.threads)
+    engine = Engine(
+        arguments.model, arguments.draft, weights=arguments.weights, backend="native", threads=arguments.threads
+    )
     print(engine.info)
     prompts = read_prompts(arguments.prompts)
     if arguments.ids:

@@ -1,10 +1,14 @@
 import functools
+import os
 
 import pytest
 
 from forecheck import Engine
 from support.models import SMALL, write_tiny
 from support.scripts import toy_engine
+
+# Otherwise the tests of the native backend would go to a GPU, in this process and in its children.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")

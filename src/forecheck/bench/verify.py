@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,8 @@ def verify(
 def _load_draft(info: EngineInfo) -> Engine | None:
     if info.draft is None:
         return None
-    weights = None if info.draft.lower().endswith(".gguf") else info.draft_weights
+    is_gguf = info.draft.lower().endswith(".gguf") or Path(info.draft).expanduser().is_file()
+    weights = None if is_gguf else info.draft_weights
     return Engine(info.draft, None, weights=weights, backend=info.backend, device=info.device, threads=info.threads)
 
 

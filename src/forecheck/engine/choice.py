@@ -89,8 +89,7 @@ def _may_have_gpu() -> bool:
             return False
     except metadata.PackageNotFoundError:
         return False
-    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
-        return True
-    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(
-        Path(file).exists() for file in _DRIVER_FILES
-    )
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    is_apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    return is_apple_silicon or any(Path(file).exists() for file in _DRIVER_FILES)

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from forecheck import checks, machine
 from forecheck.backends.native.backend import MAX_THREADS
+from forecheck.backends.native.weights import STORED
 from forecheck.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from forecheck.drafting.siblings import pick_sibling
 from forecheck.engine.caches import Caches
 from forecheck.engine.choice import choose_platform
-from forecheck.engine.platform import AS_STORED, Platform
+from forecheck.engine.platform import Platform
 from forecheck.engine.results import EngineInfo
 from forecheck.errors import ModelError, OptionError
 from forecheck.sampling.sampler import Sampler
@@ -36,7 +37,7 @@ class _Member(NamedTuple):
     @property
     def format(self) -> str:
         """As users know it."""
-        return str(self.checkpoint.gguf_format) if self.weights == AS_STORED else self.weights
+        return str(self.checkpoint.gguf_format) if self.weights == STORED else self.weights
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ def _as_draft(draft: Checkpoint, target: Checkpoint, platform: Platform) -> _Mem
             f"{draft.name} cannot draft for {target.name}, because its tokenizer differs: {difference}. "
             "Use a smaller model of the same family, or no draft."
         )
-    return _Member(draft, platform.draft_weights, shares_weights=False)
+    return _Member(draft, platform.draft_weights(draft), shares_weights=False)
 
 
 def _fit_context(platform: Platform, members: list[_Member], context: int | None) -> int:

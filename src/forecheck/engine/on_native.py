@@ -4,11 +4,11 @@ import logging
 
 from forecheck import checks, machine
 from forecheck.backends.native.backend import NativeRuntime
-from forecheck.backends.native.weights import FORMATS
+from forecheck.backends.native.weights import FORMATS, STORED
 from forecheck.backends.protocol import Outline
 from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.engine.caches import Caches
-from forecheck.engine.platform import AS_STORED, Platform
+from forecheck.engine.platform import Platform
 from forecheck.sampling.host import HostSampler
 
 _log = logging.getLogger("forecheck")
@@ -18,13 +18,17 @@ class OnNative(Platform):
     def __init__(self, target: Checkpoint, weights: str | None, threads: int) -> None:
         self._runtime = NativeRuntime(threads)
         self.backend, self.device, self.kernel_path = "native", "cpu", self._runtime.kernel_path
-        self.weights, self.draft_weights = _target_weights(target, weights), "q4_0"
+        self.weights = _target_weights(target, weights)
         self.sampler = HostSampler
-        savings = {AS_STORED: ["a file with fewer bits per weight"], "q4_0": []}
+        savings = {STORED: ["a file with fewer bits per weight"], "q4_0": []}
         self.savings = savings.get(self.weights, ["q4_0 weights"])
 
     def outline(self, checkpoint: Checkpoint) -> Outline:
         return checkpoint.config
+
+    def draft_weights(self, draft: Checkpoint) -> str:
+        """A file that has about 4 bits already would lose by a second rounding, and gain next to nothing."""
+        return STORED if (draft.gguf_format or "").startswith(("q4", "q5")) else "q4_0"
 
     def available_memory(self) -> int:
         return machine.available_memory()
@@ -45,4 +49,4 @@ def _target_weights(target: Checkpoint, asked: str | None) -> str:
     if asked not in (None, target.gguf_format):
         checks.choice("weights", asked, FORMATS)
         _log.warning("weights=%s does not apply: %s runs as stored, in %s.", asked, target.name, target.gguf_format)
-    return AS_STORED
+    return STORED

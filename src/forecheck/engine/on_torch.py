@@ -26,7 +26,7 @@ class OnTorch(Platform):
         self.backend, self.device, self.kernel_path = "torch", str(self._device), None
         if weights is None:
             weights = devices.default_weights(self._device, self.outline(target).config.dtype)
-        self.weights = self.draft_weights = checks.choice("On the PyTorch backend, weights", weights, devices.DTYPES)
+        self.weights = checks.choice("On the PyTorch backend, weights", weights, devices.DTYPES)
         is_gpu = self._device.type != "cpu"
         # On the CPU there is nothing to wait for, and NumPy can skip the rows that are never reached.
         self.sampler = DeviceSampler if is_gpu else HostSampler
@@ -36,6 +36,9 @@ class OnTorch(Platform):
         if checkpoint.path not in self._blueprints:
             self._blueprints[checkpoint.path] = Blueprint(checkpoint, self._context)
         return self._blueprints[checkpoint.path]
+
+    def draft_weights(self, draft: Checkpoint) -> str:
+        return self.weights
 
     def available_memory(self) -> int:
         return devices.available_memory(self._device)

@@ -8,8 +8,6 @@ from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.engine.caches import Caches
 from forecheck.sampling.sampler import Sampler
 
-AS_STORED = "stored"  # the weights of a GGUF target
-
 
 class Platform(Protocol):
     """It is made for one target, and serves that one's draft too."""
@@ -18,12 +16,13 @@ class Platform(Protocol):
     device: str
     kernel_path: str | None
     weights: str
-    draft_weights: str
     sampler: type[Sampler]
     savings: Sequence[str]  # other choices that would fit where these do not
 
     def outline(self, checkpoint: Checkpoint) -> Outline:
         """Raises ModelError for a model that cannot run here."""
+
+    def draft_weights(self, draft: Checkpoint) -> str: ...
 
     def available_memory(self) -> int: ...
 
