@@ -137,6 +137,23 @@ def test_families_that_take_whole_words_and_add_a_start_token(rebuild, byte_voca
     assert rebuild(original, pre, add_bos_token=False).tokenizer.encode("world").ids == [vocabulary["world"]]
 
 
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("gpt-4o", "camel|Case's| |123|45|;\n/| 你好"),
+        ("seed-coder", "camelCase|'s| |1|2|3|4|5|;|\n|/| 你好"),
+        ("minicpm5", "camelCase|'s| |123|45|;\n|/| 你好"),
+        ("viking", "camelCase's| |1|2|3|4|5|;|\n|/| 你好"),
+        ("deepseek-coder", "camelCase|'|s| |1|2|3|4|5|;|\n|/| |你好"),
+        ("deepseek-llm", "camelCase|'|s| |12345|;|\n|/| |你好"),
+    ],
+)
+def test_how_rarer_families_cut_a_text(rebuild, byte_vocabulary, pre, words):
+    splitter = rebuild(Tokenizer(models.BPE(*byte_vocabulary)), pre).tokenizer.pre_tokenizer
+    text = words.replace("|", "")
+    assert "|".join(text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)) == words
+
+
 def sentencepiece_pieces(text, scores):
     """SentencePiece by its definition: join the pair with the best score, the leftmost among equals."""
     pieces = list("▁" + text.replace(" ", "▁"))
@@ -186,6 +203,13 @@ def test_end_tokens_by_key_and_by_spelling(rebuild, byte_vocabulary):
     assert checkpoint.end_tokens == set(map(original.token_to_id, spellings))
     assert checkpoint.tokenizer.decode(sorted(checkpoint.end_tokens)) == ""
     assert checkpoint.named_tokens == {"bos_token": "<s>", "eos_token": "<|end|>"}
+
+
+def test_turn_markers_typed_as_ordinary_text_stay_whole(rebuild, byte_vocabulary):
+    vocabulary, merges = byte_vocabulary
+    markers = {"<start_of_turn>": len(vocabulary), "<end_of_turn>": len(vocabulary) + 1}
+    rebuilt = rebuild(Tokenizer(models.BPE(vocabulary | markers, merges))).tokenizer
+    assert rebuilt.encode("".join(markers)).ids == list(markers.values())
 
 
 def test_chat_prompts_equal_the_folders(tiny, engine, tmp_path):

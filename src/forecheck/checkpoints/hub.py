@@ -24,9 +24,10 @@ def download(repository: str, file: str, revision: str | None = None) -> Path | 
 
     try:
         return Path(hf_hub_download(repository, file, revision=revision))
-    except errors.RemoteEntryNotFoundError:
-        return None
     except Exception as cause:  # The HTTP client's errors share no base with the Hub's own.
+        # A mirror may answer 404 without saying what is missing.
+        if _status(_first_failure(cause)) == 404 and not isinstance(cause, errors.RepositoryNotFoundError):
+            return None
         raise download_failure(repository, cause) from cause
 
 
@@ -43,18 +44,16 @@ def list_files(repository: str) -> list[str]:
 def download_failure(repository: str, error: BaseException) -> ModelError:
     from huggingface_hub import errors
 
-    # After a failed request the library tries its cache, and reports that miss instead.
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        error = error.__cause__ or error
+    error = _first_failure(error)
     if isinstance(error, errors.GatedRepoError):
         return ModelError(
             f"{repository} is gated. Accept its licence at https://huggingface.co/{repository}, "
             "then run `hf auth login` or set HF_TOKEN."
         )
-    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+    if _status(error) in (401, 403, 404):
         return ModelError(
             f"{repository} is no folder, and the Hub has no such model open to you "
-            f"(HTTP {error.response.status_code}). Check the name. For a private model, run `hf auth login`."
+            f"(HTTP {_status(error)}). Check the name. For a private model, run `hf auth login`."
         )
     if isinstance(error, OSError) and error.filename:
         return ModelError(f"Cannot save {repository}: {error.strerror}. Set HF_HOME to a writable folder with room.")
@@ -63,3 +62,16 @@ def download_failure(repository: str, error: BaseException) -> ModelError:
         f"{repository} is no folder, and downloading it failed ({reason}). "
         "Check the connection and HF_HUB_OFFLINE, or name a local folder."
     )
+
+
+def _first_failure(error: BaseException) -> BaseException:
+    """After a failed request the library tries its cache, and reports that miss instead."""
+    from huggingface_hub import errors
+
+    return (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
+
+
+def _status(error: BaseException) -> int | None:
+    from huggingface_hub import errors
+
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None

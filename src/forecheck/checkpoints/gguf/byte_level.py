@@ -51,11 +51,11 @@ _DEEPSEEK_LETTERS = (
 _RULES_BY_NAMES = {
     "gpt-2 phi-2 a.x-4.0 mellum trillion granite-docling": _Rules((_GPT2,)),
     "smollm starcoder refact minerva-7b": _Rules((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 midm-2.0": _Rules((_LLAMA3,), whole_words=True, adds_bos=True),
+    "llama-bpe llama3 llama-v3 falcon3 pixtral midm-2.0": _Rules((_LLAMA3,), whole_words=True, adds_bos=True),
     "dbrx smaug-bpe": _Rules((_LLAMA3,)),
     "qwen2 deepseek-r1-qwen": _Rules((_QWEN2,), composes=True),
     "megrez kormo": _Rules((_QWEN2,)),
-    "tekken pixtral": _Rules((_TEKKEN,), whole_words=True, adds_bos=True),
+    "tekken": _Rules((_TEKKEN,), whole_words=True, adds_bos=True),
     "gpt-4o": _Rules((_GPT4O,)),
     "seed-coder": _Rules((_SEED_CODER,)),
     "minicpm5": _Rules((_DIGITS, _MINICPM5), whole_words=True),

@@ -27,6 +27,7 @@ _END_SPELLINGS = (
 )
 # These count only as control tokens: to Qwen and Gemma, `</s>` is HTML.
 _AMBIGUOUS_END_SPELLINGS = ("</s>", "<eos>", "<EOT>", "▁<EOT>")
+_TURN_START_SPELLINGS = ("<|im_start|>", "<start_of_turn>")
 _PADDING = re.compile(r"\[PAD\d+\]")
 
 
@@ -56,7 +57,8 @@ class Vocabulary:
         self.chat_template = metadata.get("tokenizer.chat_template", str, "") or None
         self.end_tokens = self._end_tokens()
         # Some files give these the type of ordinary text, and a template's output would be split into pieces.
-        self._types[[i for i in (named["bos"], *self.end_tokens) if i is not None]] = TokenType.CONTROL
+        markers = (named["bos"], *map(self._ids.get, _TURN_START_SPELLINGS), *self.end_tokens)
+        self._types[[i for i in markers if i is not None]] = TokenType.CONTROL
 
     def tokenizer(self) -> Tokenizer:
         if self._is_sentencepiece:
