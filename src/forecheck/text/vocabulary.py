@@ -1,13 +1,18 @@
 """Whether two models mean the same text by the same ids."""
 
+import re
+
 from tokenizers import Tokenizer
+
+_PLACEHOLDER = re.compile(r"<\|reserved_special_token_\d+\|>|<unused\d+>|<SPECIAL_\d+>|\[control_\d+\]")
 
 
 def first_difference(target: Tokenizer, draft: Tokenizer) -> str | None:
     """Describes the lowest id on which the tokenizers disagree, if there is one.
 
     Either may have extra ids at the end. Releases of one family also rename their reserved
-    tokens, which does no harm so long as no spelling moves to another id.
+    tokens, which does no harm so long as no spelling moves to another id. A numbered
+    placeholder means nothing, so it may move: Llama 3.1 renumbers those of Llama 3.
     """
     target_ids, draft_ids = target.get_vocab(), draft.get_vocab()
     if target_ids == draft_ids:
@@ -17,6 +22,10 @@ def first_difference(target: Tokenizer, draft: Tokenizer) -> str | None:
         ours, theirs = target.id_to_token(token), draft.id_to_token(token)
         if ours == theirs or ours is None or theirs is None:
             continue
-        if token not in reserved or ours in draft_ids or theirs in target_ids:
+        if token not in reserved or _has_moved(ours, draft_ids) or _has_moved(theirs, target_ids):
             return f"id {token} is {ours!r} in the target and {theirs!r} in the draft"
     return None
+
+
+def _has_moved(spelling: str, other_ids: dict[str, int]) -> bool:
+    return spelling in other_ids and not _PLACEHOLDER.fullmatch(spelling)
