@@ -1,5 +1,6 @@
 """Models read from GGUF files, against transformers on the same stored values."""
 
+import json
 import re
 import subprocess
 import sys
@@ -8,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from forecheck import Engine
+from forecheck import Engine, ModelError
 from forecheck.backends.native.backend import NativeRuntime
 from forecheck.backends.native.weights import READY_MADE_FORMATS, STORED
 from forecheck.checkpoints import tensors as tensor_reading
 from forecheck.checkpoints.checkpoint import open_checkpoint
-from support.gguf_files import rounded_reference, write_gguf
+from support.gguf_files import rounded_reference, tokenizer_metadata, write_gguf
 from support.models import ARCHITECTURES, VOCAB_SIZE, edited_copy, write_tiny
 from support.operations import PATHS, chain
 from support.scripts import fix_costs, ids_of, outcome
@@ -99,6 +100,48 @@ def test_architectures_and_settings(tmp_path, path, settings, metadata):
     name = settings.get("architecture", "llama").replace("mistral", "llama").removesuffix("_text")
     write_gguf(folder, path, metadata={f"{name}.{key}": value for key, value in metadata.items()})
     assert logit_error(path, rounded_reference(folder, "f32")) < 0.002
+
+
+VISION_KEYS = {"mm.tokens_per_image": 256, "vision.block_count": 27, "vision.attention.layer_norm_epsilon": 1e-6}
+NO_ROPE_KEYS = dict.fromkeys(["rope.freq_base", "rope.freq_base_swa", "rope.scaling.type", "rope.scaling.factor"])
+OLLAMA_ROPE_KEYS = {"rope.global.freq_base": 5000.0, "rope.local.freq_base": 50.0}
+
+
+@pytest.mark.parametrize(
+    ("ropes", "keys"),
+    [
+        (GEMMA_ROPES, VISION_KEYS),
+        (
+            GEMMA_ROPES | {"full_attention": {"rope_type": "default", "rope_theta": 5000.0}},
+            NO_ROPE_KEYS | OLLAMA_ROPE_KEYS | {"final_logit_softcapping": 30.0},
+        ),
+        (
+            {"full_attention": LINEAR | {"rope_theta": 1e6}, "sliding_attention": {"rope_type": "default"}},
+            NO_ROPE_KEYS | VISION_KEYS | {"attention.layer_norm_rms_epsilon": None},
+        ),
+    ],
+    ids=["Google's", "Ollama's 1B", "Ollama's 4B"],
+)
+def test_gemma_from_other_converters(tmp_path, path, ropes, keys):
+    folder = write_tiny(tmp_path / "folder", "gemma3_text", rope_parameters=ropes)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["added_tokens"].append({"id": VOCAB_SIZE, "content": "<image_soft_token>", "special": False})
+    metadata = tokenizer_metadata(tokenizer) | {f"gemma3.{key}": value for key, value in keys.items()}
+    vision = {"v.patch_embedding.weight": np.ones((8, 3, 2, 2)), "mm.mm_soft_emb_norm.weight": np.ones(8)}
+    write_gguf(folder, path, metadata=metadata, tensors=vision)
+    assert logit_error(path, rounded_reference(folder, "f32")) < 0.002
+
+
+def test_a_cap_that_gemma_really_has_is_refused(tiny_of, path):
+    write_gguf(tiny_of("gemma3_text"), path, metadata={"gemma3.final_logit_softcapping": 30.0})
+    with pytest.raises(ModelError, match="final_logit_softcapping"):
+        Engine(path, None)
+
+
+def test_a_remark_need_not_be_utf_8(tiny, engine, path):
+    write_gguf(tiny, path, metadata={"quantize.imatrix.file": "C:/Users/Ren\u00e9/imatrix.dat".encode("cp1252")})
+    assert b"Ren\xe9/" in path.read_bytes()
+    assert Engine(path, None).encode("hello") == engine.encode("hello")
 
 
 def test_the_largest_gemma_scales_queries_by_its_width(tmp_path, path):

@@ -13,6 +13,7 @@ from transformers.tokenization_utils_base import generate_merges
 
 from forecheck import Engine
 from forecheck.checkpoints.checkpoint import open_checkpoint
+from forecheck.text.chat_template import ChatTemplate
 from forecheck.text.vocabulary import first_difference
 from support.gguf_files import tokenizer_metadata, write_gguf
 from support.models import END, OTHER_END, SMALL, SPECIALS, VOCAB_SIZE, write_tiny
@@ -154,6 +155,17 @@ def test_how_rarer_families_cut_a_text(rebuild, byte_vocabulary, pre, words):
     assert "|".join(text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)) == words
 
 
+@pytest.mark.parametrize(
+    ("marker", "token", "pre", "words"),
+    [("<|eot_id|>", 128009, None, "WE|'LL| |123|45"), ("<|im_end|>", 151645, "default", "WE|'LL| |1|2|3|4|5")],
+)
+def test_llama_3_and_qwen_need_not_name_their_rules(rebuild, byte_vocabulary, marker, token, pre, words):
+    vocabulary, merges = byte_vocabulary
+    splitter = rebuild(Tokenizer(models.BPE(vocabulary | {marker: token}, merges)), pre, token + 1).tokenizer
+    text = words.replace("|", "")
+    assert "|".join(text[start:end] for _, (start, end) in splitter.pre_tokenizer.pre_tokenize_str(text)) == words
+
+
 def sentencepiece_pieces(text, scores):
     """SentencePiece by its definition: join the pair with the best score, the leftmost among equals."""
     pieces = list("▁" + text.replace(" ", "▁"))
@@ -192,6 +204,36 @@ def test_gemma_has_runs_of_spaces_as_added_tokens(rebuild, scored_pieces):
     rebuilt = rebuild(original, scores=scores, add_space_prefix=False).tokenizer
     assert_alike(rebuilt, original)
     assert first_difference(rebuilt, original) is None
+
+
+def test_ollamas_gemma(tiny_of, scored_pieces, tmp_path):
+    """Its added tokens are typed as ordinary, and it has neither a template nor a key for the leading space."""
+    runs = [piece for piece in scored_pieces if piece.startswith("▁▁")]
+    added = [*runs, "<think>", "<start_of_turn>", "<end_of_turn>"]
+    scores = scored_pieces | dict.fromkeys(added, 0.0)
+    original = from_scores(GemmaTokenizer, scores)
+    metadata = tokenizer_metadata(json.loads(original.to_str()))
+    metadata |= {"tokenizer.ggml.scores": list(scores.values()), "tokenizer.chat_template": None}
+    original.add_tokens([AddedToken(piece, normalized=False) for piece in added])
+
+    def opened(**keys):
+        path = write_gguf(tiny_of("gemma3_text"), tmp_path / "model.gguf", metadata=metadata | keys)
+        return open_checkpoint(str(path))
+
+    assert opened().chat_template is None
+    checkpoint = opened(**{"gemma3.rope.freq_base": None})
+    assert_alike(checkpoint.tokenizer, original)
+    turns = [("system", "Be brief."), ("user", " Hi "), ("assistant", "Hello"), ("user", "Bye")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    assert ChatTemplate(checkpoint.chat_template, checkpoint.named_tokens).render(messages) == (
+        "<s><start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\nHello<end_of_turn>\n"
+        "<start_of_turn>user\nBye<end_of_turn>\n<start_of_turn>model\n"
+    )
+
+
+def test_ollamas_list_of_end_tokens(rebuild, byte_vocabulary):
+    original = Tokenizer(models.BPE(*byte_vocabulary))
+    assert rebuild(original, eos_token_ids=[OTHER_END, -1, 10**6]).end_tokens == {END, OTHER_END}
 
 
 def test_end_tokens_by_key_and_by_spelling(rebuild, byte_vocabulary):

@@ -49,27 +49,30 @@ def open_checkpoint(name: str) -> Checkpoint:
 
 def _open_gguf(name: str) -> Checkpoint:
     # These import the `gguf` package, which folders do not need.
-    from forecheck.checkpoints.gguf import config, shards, tensors, vocabulary
+    from forecheck.checkpoints.gguf import config, gemma3, shards, tensors, vocabulary
 
     source = GgufSource(name)
     header = shards.first_shard(source)
     # The first shard is enough to refuse most models, so the others are fetched last.
     architecture = config.architecture(header.metadata)
-    words = vocabulary.Vocabulary(header.metadata)
+    metadata = gemma3.restate(header.metadata) if architecture == "gemma3" else header.metadata
+    words = vocabulary.Vocabulary(metadata)
     tokenizer = words.tokenizer()
     stored = shards.stored_tensors(source, header)
-    raw_config = config.translate(header.metadata, stored, words.size)
+    if architecture == "gemma3":
+        stored = gemma3.language_model(stored)
+    raw_config = config.translate(metadata, stored, words.size)
     weights = tensors.translate(name, architecture, stored, raw_config)
     return Checkpoint(
         name=name,
-        path=header.metadata.path,
+        path=metadata.path,
         raw_config=raw_config,
-        gguf_format=config.format_label(header.metadata, stored),
+        gguf_format=config.format_label(metadata, stored),
         tokenizer=tokenizer,
         chat_template=words.chat_template,
         named_tokens=words.named_tokens,
         end_tokens=words.end_tokens,
-        sampling_defaults=config.sampling_defaults(header.metadata),
+        sampling_defaults=config.sampling_defaults(metadata),
         tensors=lambda: weights,
     )
 

@@ -64,11 +64,15 @@ _RULES_BY_NAMES = {
     "deepseek-llm": _Rules((r"[\r\n]", _DEEPSEEK_LETTERS, _DEEPSEEK_SIGNS, r"\s+$", _DEEPSEEK_ASIAN, _NUMBER)),
 }
 _RULES = {name: rules for names, rules in _RULES_BY_NAMES.items() for name in names.split()}
+# Older files name no rules. These vocabularies are known by a token and its id.
+_NAMES_BY_MARKER = {("<|eot_id|>", 128009): "llama-bpe", ("<|im_end|>", 151645): "qwen2"}
 
 
 def build(metadata: Metadata, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
     """The tokenizer, and whether its family puts a start token before a text."""
     name = metadata.get("tokenizer.ggml.pre", str, "default")
+    if name == "default":
+        name = next((known for (spelling, i), known in _NAMES_BY_MARKER.items() if ids.get(spelling) == i), name)
     if name == "default":
         raise ModelError(f"{metadata.path} is too old to name its pre-tokenizer. Download or convert the model again.")
     if (rules := _RULES.get(name)) is None:

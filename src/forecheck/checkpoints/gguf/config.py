@@ -102,6 +102,9 @@ def translate(metadata: Metadata, tensors: Mapping[str, StoredTensor], vocab_siz
         if divisors.shape != (config.get("head_dim", 0) // 2,):
             raise damaged(divisors.path, f"{ROPE_DIVISORS} has the shape {divisors.shape}")
         config["rope_divisors"] = read_vector(divisors)
+    # Gemma's tokenizer has a token for images, for which the embedding may have no row.
+    if settings.architecture == "gemma3" and "token_embd.weight" in tensors:
+        vocab_size = tensors["token_embd.weight"].shape[0]
     return config | {"vocab_size": vocab_size, "tie_word_embeddings": "output.weight" not in tensors}
 
 

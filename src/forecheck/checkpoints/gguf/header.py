@@ -23,6 +23,7 @@ _MAX_STRINGS = 1 << 21
 _MAX_ENTRIES = 1 << 16
 _MAX_DIMENSIONS = 4
 _VERSIONS = (2, 3)
+_REMARKS = ("general.", "quantize.")
 _LENGTH = struct.Struct("<Q")
 
 
@@ -116,7 +117,9 @@ class _Parser:
         is_list = kind == GGUFValueType.ARRAY
         kind, count = self._unpack("IQ") if is_list else (kind, 1)
         if kind == GGUFValueType.STRING:
-            return self._strings(count) if is_list else self._string()
+            # The quantiser records file names in the system's own encoding, and may cut them inside a character.
+            strings = self._strings(count, "replace" if key.startswith(_REMARKS) else "strict")
+            return strings if is_list else strings[0]
         if kind not in GGUFReader.gguf_scalar_to_np:
             raise damaged(self._path, f"{key!r:.80} is a nested list or has an unknown type")
         item = np.dtype(GGUFReader.gguf_scalar_to_np[kind])
@@ -130,7 +133,7 @@ class _Parser:
     def _string(self) -> str:
         return self._strings(1)[0]
 
-    def _strings(self, count: int) -> list[str]:
+    def _strings(self, count: int, errors: str = "strict") -> list[str]:
         """Most of a header's time goes here, so the loop calls no method of ours."""
         if count > self._strings_left:
             raise damaged(self._path, f"it claims a list of {count:,} strings")
@@ -142,7 +145,7 @@ class _Parser:
                 start = position + 8
                 if start > end or (position := start + read_length(data, position)[0]) > end:
                     raise self._overrun()
-                strings.append(data[start:position].decode())
+                strings.append(data[start:position].decode("utf-8", errors))
         except UnicodeDecodeError:
             raise damaged(self._path, "a string is not UTF-8") from None
         self._position = position

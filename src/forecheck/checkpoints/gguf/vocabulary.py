@@ -93,6 +93,9 @@ class Vocabulary:
         control = set(self._of_type(TokenType.CONTROL))
         found = [self._token(key) for key in ("eos", "eot", "eom")] + list(map(self._ids.get, _END_SPELLINGS))
         found += [i for i in map(self._ids.get, _AMBIGUOUS_END_SPELLINGS) if i in control]
+        # Ollama's converter does keep them all.
+        if isinstance(listed := self._metadata.values.get("tokenizer.ggml.eos_token_ids"), np.ndarray):
+            found += map(int, np.intersect1d(listed, np.arange(len(self._spellings))))
         return frozenset(i for i in found if i is not None)
 
     def _token(self, name: str) -> int | None:
