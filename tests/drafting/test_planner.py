@@ -126,6 +126,13 @@ def test_the_cost_curve_is_learnt_from_a_prefill_and_a_few_noisy_passes(truth):
     assert (np.diff(seconds, 2) > -1e-12).all()
 
 
+def test_a_gpus_long_prefill_pass_leaves_its_rows_cheap():
+    curve = CostCurve()
+    for rows in [2048, 900, 1, 1]:
+        curve.observe(rows, 0.015 * max(1, rows / 1000))
+    assert curve.seconds()[1::47] == pytest.approx([0.015, 0.015], rel=0.1)
+
+
 def test_loading_runs_no_pass(toy):
     target, draft = reciting(TEXT), reciting(TEXT)
     toy(target, draft)

@@ -6,7 +6,6 @@ import pytest
 
 from forecheck import Engine
 from forecheck.backends.native.weights import FORMATS
-from forecheck.engine import loop
 from support.models import ARCHITECTURES, MEDIUM, SMALL, write_tiny
 from support.operations import PATHS
 from support.scripts import Replay, fix_costs, ids_of, outcome, wrong_at
@@ -89,7 +88,7 @@ def test_trees_of_every_source(engine, options, row_cost):
 def test_any_prefill_chunking(engine, monkeypatch, chunk):
     expected = engine.generate(PROMPT * 3, **SEEDED)
     engine.clear_cache()
-    monkeypatch.setattr(loop, "PREFILL_ROWS", chunk)
+    monkeypatch.setattr(engine._models.target, "prefill_rows", chunk)
     assert outcome(engine.generate(PROMPT * 3, **SEEDED)) == outcome(expected)
 
 

@@ -15,6 +15,7 @@ _WINDOWED = _GROUPED | {"head_dim": 16, "sliding_window": 8, "tie_word_embedding
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _CHUNKED = _GROUPED | _EXPERTS | {"intermediate_size_mlp": 32, "attention_chunk_size": 8, "no_rope_layer_interval": 2}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_DECODER = {"d_model": 32, "encoder_layers": 2, "decoder_layers": 2, "decoder_ffn_dim": 32}
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 100.0}
 
 # By what each puts to the test: its architecture and settings.
@@ -53,6 +54,7 @@ ZOO = {
         "gpt_neo",
         {"hidden_size": 64, "num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]]},
     ),
+    "table by slot": ("pegasus", _DECODER | {"max_position_embeddings": 128, "eos_token_id": 2}),
     "scale by slot": ("llama4_text", _CHUNKED),
     "chunks": ("llama4_text", _CHUNKED | {"attn_temperature_tuning": False}),
 }
@@ -123,7 +125,12 @@ class PretendGpu(TorchFunctionMode):
             self.wait("blocking upload")
 
         args, kwargs = tree_map(lambda leaf: "cpu" if self.names_it(leaf) else leaf, (args, kwargs))
-        result = function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except IndexError:
+            if is_there and name == "embedding":
+                pytest.fail("On CUDA, an index out of range is fatal to the process")
+            raise
         if name == "cpu" or (name == "to" and is_sent and not is_there):
             result = result.clone()
         if name != "cpu" and (is_there or is_sent):

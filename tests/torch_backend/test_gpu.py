@@ -1,17 +1,19 @@
 """The whole engine on a pretended GPU, which knows what lies where and who waits for it."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from forecheck import Engine
+from forecheck import Engine, ModelError
+from forecheck.backends.torch import devices
 from forecheck.backends.torch.backend import TorchBackend
 from forecheck.drafting.costs import CostCurve
 from support.models import VOCAB_SIZE, write_tiny
 from support.scripts import fix_costs, ids_of
 
-PROMPT = ids_of("hello world, said the owl to the cat; ") * 5  # two passes of prefill
+PROMPT = ids_of("hello world, said the owl to the cat; ") * 5
 SHAPED = {"top_k": 9, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2, "logit_bias": {9: 1}, "logprobs": 3}
 WAYS = {
     "plain": {"speculation": "off"},
@@ -53,6 +55,7 @@ def test_the_pretence_notices(gpu):
 def test_a_pass_waits_once_for_a_few_numbers_a_row(zoo, gpu, passes, model, way):
     folders, options = (zoo(model), zoo(model, disturbance=0.1)), OPTIONS | WAYS[way]
     engine = fix_costs(Engine(*folders, device="cuda", threads=1))
+    engine._models.target.prefill_rows = 128  # two passes of prefill
     gpu.waits.clear(), passes.clear()
     result = engine.generate(PROMPT, **options)
     assert [name for name, _ in gpu.waits] == ["cpu" if rows else "synchronize" for rows in passes]
@@ -83,3 +86,72 @@ def test_either_vocabulary_may_be_padded(tiny, tmp_path, gpu, accept):
         result = engine.generate(PROMPT[:9], accept=accept, temperature=3, speculation=2, **OPTIONS)
         assert result.stats.accepted > 0
         assert (max(result.token_ids) >= VOCAB_SIZE) == (target == padded)
+
+
+@pytest.mark.parametrize(("weights", "expected"), [("bf16", [0, 1]), ("f32", [0, 0, 0, 1])])
+def test_a_long_prompt_takes_few_passes(zoo, gpu, passes, weights, expected):
+    """The draft reads it once the target's last pass is planned."""
+    folder = zoo("llama", max_position_embeddings=1024)
+    engine = Engine(folder, folder, weights=weights, device="cuda", threads=1)
+    passes.clear()
+    next(engine.stream((PROMPT * 9)[:600], speculation=1))
+    assert passes == expected
+
+
+def test_no_kernel_has_its_first_use_in_a_timed_pass(tiny, sibling, gpu, monkeypatch):
+    used, real = set(), type(gpu).__torch_function__
+
+    def note(self, function, *rest):
+        used.add(function.__name__)
+        return real(self, function, *rest)
+
+    monkeypatch.setattr(type(gpu), "__torch_function__", note)
+    engine = Engine(tiny, sibling, device="cuda", threads=1)
+    at_load = set(used)
+    assert not engine._models.target.backend._sequences
+    for way in WAYS.values():
+        fix_costs(engine).generate(PROMPT[:9], **OPTIONS | way)
+    # These move a branch, which is not timed.
+    assert used - at_load <= {"index_select", "narrow", "copy_"}
+
+
+def test_attention_never_goes_through_cudnn(tiny, gpu, monkeypatch):
+    allowed = []
+
+    def attend(*arguments, real=torch.nn.functional.scaled_dot_product_attention, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    Engine(tiny, None, device="cuda", threads=1).generate(PROMPT[:9], max_tokens=2)
+    assert set(allowed) == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_loading_reads_no_position_that_a_model_lacks(zoo, gpu):
+    assert not Engine(zoo("table by slot"), None, device="cuda", threads=1)._models.target.takes_trees
+
+
+def test_the_self_check_allows_for_tf32(zoo, gpu, monkeypatch):
+    """As on CUDA, only some sizes of product lose their last 13 bits."""
+
+    def linear(layer, rows):
+        if rows.shape[-2] % 2:
+            rows = rows.half().float()
+        return torch.nn.functional.linear(rows, layer.weight, layer.bias)
+
+    folder = zoo("llama", num_hidden_layers=12)
+    monkeypatch.setattr(torch.nn.Linear, "forward", linear)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
+    assert Engine(folder, None, device="cuda", threads=1)._models.target.takes_trees
+
+
+def test_a_gpu_that_is_full_or_taken(monkeypatch):
+    def refuse(device):
+        raise torch.AcceleratorError("CUDA error: out of memory\nCUDA kernel errors might be reported later.")
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", refuse)
+    with pytest.raises(ModelError, match=r"cannot use cuda:0 \(CUDA error: out of memory\). Free it"):
+        devices.available_memory(torch.device("cuda:0"))
+    with pytest.raises(ModelError, match="out of memory"), devices.computing():
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")

@@ -14,7 +14,7 @@ from support.scripts import Replay, fix_costs, ids_of, wrong_at
 
 PROMPT = ids_of("hello world, said the owl to the cat")
 OPTIONS = {"seed": 1, "max_tokens": 30, "ignore_eos": True, "logprobs": 0}
-CHAINS_ONLY = {"alibi", "alibi by slot", "window by slot", "scale by slot"}
+CHAINS_ONLY = {"alibi", "alibi by slot", "window by slot", "table by slot", "scale by slot"}
 
 
 def on_torch(model, draft=None, **arguments):
@@ -197,10 +197,11 @@ def test_a_real_model_writes_the_native_text_for_a_seed():
         ("bert", {"intermediate_size": 32, "eos_token_id": 2}),  # It attends both ways.
     ],
 )
-def test_a_model_that_cannot_roll_back_is_refused(tmp_path, architecture, settings):
+@pytest.mark.parametrize("weights", ["f32", "bf16"])
+def test_a_model_that_cannot_roll_back_is_refused(tmp_path, architecture, settings, weights):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     with pytest.raises(ModelError, match=f"{architecture}.*cannot roll back"):
-        Engine(write_tiny(tmp_path, architecture, **sizes | settings))
+        Engine(write_tiny(tmp_path, architecture, **sizes | settings), weights=weights)
 
 
 @pytest.mark.parametrize(
@@ -210,6 +211,7 @@ def test_a_model_that_cannot_roll_back_is_refused(tmp_path, architecture, settin
         ({"model_type": "t5"}, "no causal model"),
         ({"model_type": None}, "architecture None"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"text_config": {"quantization_config": {"quant_method": "awq"}}}, "quantization_config"),
         ({"hidden_size": "72"}, "cannot load.*hidden_size"),
         ({"hidden_size": 96}, "wrong shape"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
@@ -226,6 +228,21 @@ def test_an_unusable_config(tiny, tmp_path, changes, cause):
 def test_unused_tensors_are_reported(tiny, tmp_path, caplog):
     on_torch(edited_copy(tiny, tmp_path, num_hidden_layers=1))
     assert "go unused, such as model.layers.1" in caplog.text
+
+
+def test_no_kernel_is_fetched_from_the_hub(tiny, monkeypatch):
+    asked = []
+    monkeypatch.setattr("transformers.PreTrainedModel.set_use_kernels", lambda model, use, *rest: asked.append(use))
+    on_torch(tiny)
+    assert not any(asked)
+
+
+def test_an_adapter_that_transformers_would_load_is_refused(tiny, tmp_path, monkeypatch):
+    folder = edited_copy(tiny, tmp_path)
+    (folder / "adapter_config.json").write_text("{}")
+    monkeypatch.setattr("forecheck.backends.torch.weights.is_peft_available", lambda: True)
+    with pytest.raises(ModelError, match="holds an adapter"):
+        on_torch(folder)
 
 
 def test_a_config_cannot_name_code_or_a_pickle(tiny, tmp_path):

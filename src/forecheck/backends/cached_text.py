@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from forecheck.backends.protocol import Backend, Row
 
-# Rows of a prefill pass: enough to hide the weights' loading, and few enough to stay in the CPU's cache.
+# Rows of a prefill pass on a CPU: enough to hide the weights' loading, and few enough to stay in its cache.
 PREFILL_ROWS = 128
 
 _sequence_numbers = itertools.count()
@@ -17,8 +17,9 @@ class CachedText:
     The backend may hold more, such as a rejected draft. `rows` drops that before the next pass.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, prefill_rows: int = PREFILL_ROWS) -> None:
         self.backend = backend
+        self.prefill_rows = prefill_rows
         self.sequence = next(_sequence_numbers)
         self.tokens: list[int] = []
 

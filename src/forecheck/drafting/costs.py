@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 MAX_ROWS = 48
 
 # Every curve is a roofline: flat while memory is the limit, and proportional to the rows past a
-# knee, with a softer or sharper bend between. These are the candidates.
-_KNEES, _BENDS = (grid.ravel() for grid in np.meshgrid(np.geomspace(0.5, 128, 33), [1, 1.5, 2, 3, 5]))
+# knee, with a softer or sharper bend between. These are the candidates. The last knees are a GPU's.
+_KNEES, _BENDS = (grid.ravel() for grid in np.meshgrid(np.geomspace(0.5, 2048, 49), [1, 1.5, 2, 3, 5]))
 _PRIOR_MISFIT = 0.5 * np.log(_KNEES / 8) ** 2
 _NOISE = 0.1  # of one timing, relative
 _MEMORY = 0.99

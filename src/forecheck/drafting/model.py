@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forecheck.backends.cached_text import PREFILL_ROWS, CachedText
+from forecheck.backends.cached_text import CachedText
 from forecheck.backends.protocol import Row
 from forecheck.drafting.costs import CostCurve
 from forecheck.drafting.tree import Guess
@@ -35,7 +35,7 @@ class ModelDrafter:
         cache, pending, rows = self._cache, [], []
         if not guesses[0].depth:
             self._slide(len(tokens))
-            pending = self._catch_up(tokens, leave=PREFILL_ROWS // 4)
+            pending = self._catch_up(tokens, leave=cache.prefill_rows // 4)
             rows = cache.rows(pending, wants_logits=True)
             self._slots = {guesses[0]: len(cache.tokens) + len(pending) - 1}
         for guess in guesses[1:] if pending else guesses:
@@ -83,7 +83,7 @@ class ModelDrafter:
         """Reads the tokens that the cache lacks until at most `leave` remain, and returns those."""
         unread = self._readable(tokens[self._start + len(self._cache.tokens) :])
         while len(unread) > leave:
-            count = min(PREFILL_ROWS, len(unread) - min(leave, 1))
+            count = min(self._cache.prefill_rows, len(unread) - min(leave, 1))
             chunk, unread = unread[:count], unread[count:]
             rows = self._cache.rows(chunk, wants_logits=False)
             with self.costs.timing(len(rows)):

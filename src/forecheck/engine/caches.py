@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from forecheck.backends.cached_text import CachedText
+from forecheck.backends.cached_text import PREFILL_ROWS, CachedText
 from forecheck.backends.protocol import Backend
 from forecheck.drafting.costs import CostCurve
 
@@ -14,15 +14,16 @@ class Caches:
     Requests that overlap get one each, so a stream left open blocks nothing.
     """
 
-    def __init__(self, backend: Backend, takes_trees: bool) -> None:
+    def __init__(self, backend: Backend, takes_trees: bool, prefill_rows: int = PREFILL_ROWS) -> None:
         self.backend = backend
         self.takes_trees = takes_trees  # If not, each branch of one costs a pass.
+        self.prefill_rows = prefill_rows
         self.costs = CostCurve()
         self._idle: list[CachedText] = []
 
     @contextmanager
     def borrow(self) -> Iterator[CachedText]:
-        cache = self._take() or CachedText(self.backend)
+        cache = self._take() or CachedText(self.backend, self.prefill_rows)
         try:
             yield cache
         finally:

@@ -88,7 +88,7 @@ def load_models(
             draft_note = str(cause)
     caches = platform.load(target, platform.weights)
     if drafting and drafting.shares_weights:
-        draft_caches = Caches(caches.backend, caches.takes_trees)
+        draft_caches = Caches(caches.backend, caches.takes_trees, caches.prefill_rows)
 
     info = EngineInfo(
         model=target.name,

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from forecheck.backends.cached_text import PREFILL_ROWS
 from forecheck.backends.protocol import Row
 from forecheck.drafting.tree import Guess
 from forecheck.engine.caches import Caches
@@ -46,7 +45,7 @@ def step(target: Caches, requests: Sequence[Request]) -> None:
 
 def _plan(request: Request) -> _Plan:
     tokens, cache, answer = request.tokens, request.cache, request.answer
-    pending = tokens[len(cache.tokens) : len(cache.tokens) + PREFILL_ROWS]
+    pending = tokens[len(cache.tokens) : len(cache.tokens) + cache.prefill_rows]
     if len(cache.tokens) + len(pending) < len(tokens):
         return _Plan(pending, [], [], cache.rows(pending, wants_logits=False))
 

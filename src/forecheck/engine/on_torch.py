@@ -11,6 +11,7 @@ from forecheck.backends.torch.weights import load_model
 from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.engine.caches import Caches
 from forecheck.engine.platform import Platform
+from forecheck.engine.warming import warm_up
 from forecheck.sampling.device.sampler import DeviceSampler
 from forecheck.sampling.host import HostSampler
 
@@ -55,4 +56,8 @@ class OnTorch(Platform):
         backend = checked_backend(blueprint, model, self._threads)
         if not backend.takes_trees:
             _log.info("%s cannot read a tree in one pass, so it gets chains.", checkpoint.name)
-        return Caches(backend, backend.takes_trees)
+        rows = devices.prefill_rows(self._device, model.dtype, model.config._attn_implementation == "sdpa")
+        caches = Caches(backend, backend.takes_trees, rows)
+        if self._device.type != "cpu":
+            warm_up(caches, self.sampler, min(blueprint.context, self._context or blueprint.context))
+        return caches

@@ -3,37 +3,46 @@
 import inspect
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from forecheck.backends.protocol import Row
+from forecheck.backends.torch.blueprint import stated_context
 from forecheck.backends.torch.cache import SlotCache, Span, View
-from forecheck.backends.torch.devices import computing, upload, wait_for
+from forecheck.backends.torch.devices import computing, upload, wait_for, without_cudnn_attention
 from forecheck.backends.torch.masks import tree_masks
 from forecheck.backends.torch.slots import Slots
 
-# The length of the cache says nothing of where a tree's rows are. A model that uses it anyway is told one so wrong
-# that the self-check notices.
-_MISLEADING_LENGTH = 1 << 15
-
-# Models keep scratch state in their modules, and PyTorch has one thread count.
+# Models keep scratch state in their modules, and PyTorch has one thread count and one choice of attention kernels.
 _turn = threading.Lock()
+
+
+@contextmanager
+def taking_turn(threads: int) -> Iterator[None]:
+    """Goes around every call of a model."""
+    with _turn, without_cudnn_attention():
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        yield
 
 
 class TorchBackend:
     """Each sequence of a pass takes a call of the model. Unless `takes_trees`, so does each branch of a tree."""
 
     def __init__(self, model: PreTrainedModel, spans: Sequence[Span], takes_trees: bool, threads: int) -> None:
-        self.vocab_size: int = model.config.get_text_config(decoder=True).vocab_size
+        config = model.config.get_text_config(decoder=True)
+        self.vocab_size: int = config.vocab_size
         self.takes_trees = takes_trees
         self._model, self._device, self._dtype = model, model.device, model.dtype
         self._spans = spans
         self._threads = threads
+        self._misleading_length = _misleading_length(config)
         accepted = inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if "cache" in accepted else "past_key_values"
         self._can_skip_logits = "logits_to_keep" in accepted
@@ -42,9 +51,7 @@ class TorchBackend:
     @computing()
     def run(self, rows: Sequence[Row]) -> Tensor:
         logits = []
-        with _turn:
-            if torch.get_num_threads() != self._threads:
-                torch.set_num_threads(self._threads)
+        with taking_turn(self._threads):
             for sequence, group in groupby(rows, lambda row: row.sequence):
                 if sequence not in self._sequences:
                     self._sequences[sequence] = Slots(), SlotCache(self._spans)
@@ -80,7 +87,7 @@ class TorchBackend:
         if slots.trunk == len(slots):
             cache.show(View(start, start, start))
         elif self.takes_trees:
-            cache.show(View(start, min(positions), _MISLEADING_LENGTH))
+            cache.show(View(start, min(positions), self._misleading_length))
             masks = tree_masks(slots, placed, set(self._spans), self._dtype)
             arguments |= {"position_ids": placed[None], "attention_mask": masks}
         else:
@@ -94,6 +101,15 @@ class TorchBackend:
             arguments["logits_to_keep"] = count
         logits: Tensor = self._model(input_ids=tokens[None], **arguments).logits[0, -count:]
         return logits if len(wanted) == count else logits[upload(np.array(wanted, np.int64), self._device)]
+
+
+def _misleading_length(config: PreTrainedConfig) -> int:
+    """A cache's length says nothing of where a tree's rows are, so this one fails the self-check if it is used.
+
+    It stays within any table of positions, since on CUDA one index out of range ends all the work of the process.
+    """
+    has_table = not getattr(config, "rope_parameters", None)
+    return min(1 << 15, context // 2) if has_table and (context := stated_context(config)) else 1 << 15
 
 
 def _chains(rows: Sequence[Row], first_slot: int) -> Iterator[Sequence[Row]]:

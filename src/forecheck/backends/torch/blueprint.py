@@ -58,6 +58,10 @@ def read_spans(config: PreTrainedConfig) -> list[Span]:
     return [spans[0] if span.kind == "dummy" else span for span in spans]
 
 
+def stated_context(config: PreTrainedConfig) -> int | None:
+    return next((int(size) for key in _CONTEXT_KEYS if (size := getattr(config, key, None)) and size > 0), None)
+
+
 @contextmanager
 def asking_transformers(name: str) -> Iterator[None]:
     """Keeps its reports off the terminal, and makes its errors ours."""
@@ -89,7 +93,7 @@ def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
             f"{name} has the architecture {kind!r:.60}, which is no causal model in transformers "
             f"{transformers.__version__}. A repository's own code is never run: upgrade, or use another model."
         )
-    if raw.get("quantization_config"):
+    if any(isinstance(part, dict) and part.get("quantization_config") for part in [raw, *raw.values()]):
         raise ModelError(f"{name} has a quantization_config, which is not supported. Use float weights or a GGUF file.")
     if isinstance(layers := raw.get("num_hidden_layers", raw.get("n_layer")), int) and layers > _MAX_LAYERS:
         raise ModelError(f"The config.json of {name} is corrupt: it asks for {layers} layers.")
@@ -115,8 +119,7 @@ def _settle_context(config: PreTrainedConfig, asked: int | None) -> int:
     Dynamic rope changes only past the model's own context. Longrope changes on the way, so the context ends there,
     unless more is asked for: then the config is edited to use the long factors from the start.
     """
-    stated = (size for key in _CONTEXT_KEYS if (size := getattr(config, key, None)) and size > 0)
-    context = int(next(stated, max(asked or 0, _USUAL_CONTEXT)))
+    context = stated_context(config) or max(asked or 0, _USUAL_CONTEXT)
     settings = getattr(config, "rope_parameters", None) or {}
     for rope in [settings, *settings.values()]:  # They may be given for each kind of layer.
         if isinstance(rope, dict) and rope.get("rope_type") == "longrope":

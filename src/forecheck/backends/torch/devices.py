@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forecheck import machine
+from forecheck.backends.cached_text import PREFILL_ROWS
 from forecheck.errors import ModelError, OptionError
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+_OUT_OF_MEMORY = ("out of memory", "allocate memory", "Invalid buffer size", "STATUS_ALLOC_FAILED")
 
 
 def present_devices() -> list[str]:
@@ -42,11 +44,33 @@ def default_weights(device: torch.device, stored: object) -> str:
     return "f16" if stored == torch.float16 else "f32"
 
 
+def prefill_rows(device: torch.device, dtype: torch.dtype, uses_sdpa: bool) -> int:
+    """A GPU runs hundreds of rows in the time that it takes to launch a pass.
+
+    Only CUDA's fused 16-bit attention is sure not to hold a score for each row and key, so the rest get fewer.
+    """
+    if device.type == "cpu":
+        return PREFILL_ROWS
+    return 2048 if device.type == "cuda" and uses_sdpa and dtype.itemsize == 2 else 512
+
+
+def matmul_epsilon(device: torch.device, dtype: torch.dtype) -> float:
+    """A process may have allowed float32 products fewer bits."""
+    backends: Any = torch.backends
+    allowed = (backends.cuda if device.type == "cuda" else backends.mkldnn).matmul.fp32_precision
+    narrowed = {"tf32": torch.float16, "bf16": torch.bfloat16}.get(allowed, dtype)  # TF32 has the digits of f16.
+    return torch.finfo(narrowed if dtype == torch.float32 else dtype).eps
+
+
 def available_memory(device: torch.device) -> int:
     if device.type == "cuda":
+        try:
+            free = torch.cuda.mem_get_info(device)[0]
+        except RuntimeError as cause:  # This is the first use of the GPU, which may be full or taken.
+            reason = str(cause).partition("\n")[0]
+            raise ModelError(f"PyTorch cannot use {device} ({reason}). Free it, or use the device cpu.") from None
         # PyTorch keeps what it has freed, and the driver counts that as used.
-        kept = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + kept
+        return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     if device.type == "mps":
         allowed = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
         return min(allowed, machine.available_memory())
@@ -66,8 +90,20 @@ def wait_for(device: torch.device) -> None:
 
 def is_out_of_memory(error: Exception) -> bool:
     """Only CUDA's allocator has an error of its own."""
-    is_worded_so = any(words in str(error) for words in ("out of memory", "allocate memory", "Invalid buffer size"))
+    is_worded_so = any(words in str(error) for words in _OUT_OF_MEMORY)
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and is_worded_so)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """PyTorch prefers it on Hopper and Blackwell. It builds a plan for each new shape, and every pass has a new one."""
+    cuda: Any = torch.backends.cuda
+    was_enabled = cuda.cudnn_sdp_enabled()
+    cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(was_enabled)
 
 
 @contextmanager

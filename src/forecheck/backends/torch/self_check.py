@@ -8,15 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from forecheck.backends.protocol import Row
-from forecheck.backends.torch.backend import TorchBackend
+from forecheck.backends.torch.backend import TorchBackend, taking_turn
 from forecheck.backends.torch.blueprint import Blueprint, read_spans
 from forecheck.backends.torch.cache import Span
-from forecheck.backends.torch.devices import computing, upload
+from forecheck.backends.torch.devices import computing, matmul_epsilon, upload
 from forecheck.errors import ModelError
 
 _PREFIX, _BRANCH, _DECOYS = 4, 5, 3  # tokens
@@ -27,9 +26,9 @@ _GAP = 512
 
 def checked_backend(blueprint: Blueprint, model: PreTrainedModel, threads: int) -> TorchBackend:
     tokens = np.random.default_rng(0).integers(blueprint.vocab_size, size=_PREFIX + _BRANCH + _DECOYS).tolist()
-    rounding = math.sqrt(torch.finfo(model.dtype).eps)
+    rounding = math.sqrt(matmul_epsilon(model.device, model.dtype))
     with _narrow_windows(model.config.get_text_config(decoder=True)):
-        expected = _uncached(blueprint.name, model, tokens[:-_DECOYS])[_PREFIX:]
+        expected = _uncached(blueprint.name, model, tokens[:-_DECOYS], threads)[_PREFIX:]
 
         def error(spans: Sequence[Span], as_tree: bool) -> float:
             return _error(TorchBackend(model, spans, as_tree, threads), tokens, expected)
@@ -37,7 +36,7 @@ def checked_backend(blueprint: Blueprint, model: PreTrainedModel, threads: int) 
         windowed = read_spans(model.config)
         full = [Span()] * len(windowed)
         # Shown a chain and all of its past, the model does its own masking, so the rest is rounding.
-        if (noise := error(full, as_tree=False)) > 3 * rounding:
+        if (noise := error(full, as_tree=False)) > 3 * rounding or _reads_ahead(blueprint, model, threads):
             raise blueprint.cannot_roll_back()
         tolerance = 3 * noise + rounding
         # A config may name a window that its model ignores.
@@ -57,9 +56,18 @@ def _narrow_windows(config: PreTrainedConfig) -> Iterator[None]:
         config.update(real)
 
 
-def _uncached(name: str, model: PreTrainedModel, tokens: list[int]) -> Tensor:
+def _reads_ahead(blueprint: Blueprint, model: PreTrainedModel, threads: int) -> bool:
+    """16-bit rounding can hide this from the other checks. Two passes of one shape round alike."""
+    claims = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
+    if not claims or any(claims):
+        return False
+    one, other = (_uncached(blueprint.name, model, [0, last], threads)[0] for last in (0, blueprint.vocab_size - 1))
+    return not one.equal(other)
+
+
+def _uncached(name: str, model: PreTrainedModel, tokens: list[int], threads: int) -> Tensor:
     try:
-        with computing():
+        with computing(), taking_turn(threads):
             logits: Tensor = (
                 model(input_ids=upload(np.array([tokens]), model.device), use_cache=False).logits[0].float()
             )

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers.utils.import_utils import is_peft_available
 
 from forecheck.backends.torch.blueprint import Blueprint, asking_transformers
 from forecheck.checkpoints.checkpoint import Checkpoint
@@ -16,6 +17,9 @@ _log = logging.getLogger("forecheck")
 def load_model(
     checkpoint: Checkpoint, blueprint: Blueprint, dtype: torch.dtype, device: torch.device
 ) -> PreTrainedModel:
+    if (adapter := checkpoint.path / "adapter_config.json").exists() and is_peft_available():
+        # transformers cannot be told to leave it out, and would read it from a pickle too.
+        raise ModelError(f"{checkpoint.name} holds an adapter, which is not supported. Merge it, or remove {adapter}.")
     checkpoint.tensors()  # It fetches the files and checks their headers.
     with asking_transformers(checkpoint.name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -24,6 +28,7 @@ def load_model(
             generation_config=GenerationConfig(),  # type: ignore[no-untyped-call]
             dtype=dtype,
             trust_remote_code=False,
+            use_kernels=False,  # Or it fetches code from the Hub, and for the CPU, where the model is for now.
             use_safetensors=True,
             local_files_only=True,
             ignore_mismatched_sizes=True,  # They are refused below, by name.
