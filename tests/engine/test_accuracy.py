@@ -143,6 +143,13 @@ def test_configs_of_older_releases(tiny_of, tmp_path, architecture, dropped, add
     assert worst_error(path.parent) < 0.02
 
 
+def test_yarn_stretches_the_context_that_the_config_states(tmp_path):
+    rope = YARN_ROPE | {"original_max_position_embeddings": 64}
+    folder = write_tiny(tmp_path, "qwen2", max_position_embeddings=64, rope_parameters=rope)
+    assert Engine(folder, None).info.context == 256
+    assert worst_error(folder) < 0.02
+
+
 def test_the_text_model_of_a_gemma_with_vision(tmp_path):
     folder = write_tiny(tmp_path, "gemma3_text", tie_word_embeddings=True)
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from forecheck import checks
-from forecheck.checkpoints.rope import parse_rope
+from forecheck.checkpoints.rope import Rope, parse_rope
 from forecheck.errors import ModelError, OptionError, UnsupportedModelError
 
 Settings = Mapping[str, Any]
@@ -140,15 +140,17 @@ def _parse_rotary(settings: Settings, name: str) -> ModelConfig:
     scalar = settings.get("query_pre_attn_scalar") if is_gemma else head_dim
     scale = checks.number("query_pre_attn_scalar", scalar, 1e-6, 1e30) ** -0.5
 
-    def attention(kind: str) -> Attention:
+    def rope(kind: str) -> Rope:
         own = _rope_settings(settings, kind)
         _refuse_others(own, _FIXED, name)
-        frequencies, gain = parse_rope(own, head_dim, name)
-        window = _size(settings, "sliding_window") if kind == _SLIDING else None
-        return Attention(scale * gain**2, window, frequencies)
+        return parse_rope({**own, "max_position_embeddings": context}, head_dim, name)
 
     kinds = _layer_kinds(settings, context, name)
-    by_kind = {kind: attention(kind) for kind in set(kinds)}
+    ropes = {kind: rope(kind) for kind in set(kinds)}
+    by_kind = {
+        kind: Attention(scale * gain**2, _size(settings, "sliding_window") if kind == _SLIDING else None, frequencies)
+        for kind, (frequencies, gain, _) in ropes.items()
+    }
     return ModelConfig(
         architecture=settings["model_type"],
         vocab_size=_size(settings, "vocab_size"),
@@ -158,7 +160,7 @@ def _parse_rotary(settings: Settings, name: str) -> ModelConfig:
         kv_heads=kv_heads,
         head_dim=head_dim,
         attention=tuple(map(by_kind.__getitem__, kinds)),
-        context=context,
+        context=max(own.context for own in ropes.values()),
         norm_epsilon=checks.number("rms_norm_eps", settings.get("rms_norm_eps", 1e-6), 0, 1),
         tied_head=_flag(settings, "tie_word_embeddings"),
         attention_bias=_flag(settings, "attention_bias"),

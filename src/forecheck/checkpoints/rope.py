@@ -13,6 +13,7 @@ from forecheck.errors import UnsupportedModelError
 class Rope(NamedTuple):
     frequencies: tuple[float, ...]  # [head_dim / 2], in radians for each position
     gain: float  # on queries and keys alike
+    context: int  # the positions that it is meant for
 
 
 def parse_rope(settings: Mapping[str, Any], head_dim: int, name: str) -> Rope:
@@ -23,7 +24,7 @@ def parse_rope(settings: Mapping[str, Any], head_dim: int, name: str) -> Rope:
 
     theta = checks.number("rope_theta", settings.get("rope_theta", 10000.0), 1, 1e30, above_low=True)
     pairs = np.arange(head_dim // 2)
-    frequencies, gain = theta ** (-2 * pairs / head_dim), 1.0
+    frequencies, gain, context = theta ** (-2 * pairs / head_dim), 1.0, settings["max_position_embeddings"]
     # The scaled types stretch slow waves by `factor`, keep fast ones, and blend those between.
     match settings.get("rope_type", settings.get("type", "default")):
         case "default":
@@ -36,8 +37,10 @@ def parse_rope(settings: Mapping[str, Any], head_dim: int, name: str) -> Rope:
             kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
             frequencies *= kept + (1 - kept) / positive("factor")
         case "yarn" if not {"mscale", "mscale_all_dim"} <= settings.keys():
-            trained = positive("original_max_position_embeddings", settings["max_position_embeddings"])
-            factor = positive("factor", settings["max_position_embeddings"] / trained)
+            trained = positive("original_max_position_embeddings", context)
+            factor = positive("factor", context / trained)
+            # Qwen's recipe for long texts adds the scaling, and leaves the stated context alone.
+            context = max(context, int(trained * factor))
             # The pairs that turn this often within the trained context.
             fast, slow = (
                 head_dim / 2 * math.log(trained / (2 * math.pi * turns), theta)
@@ -59,4 +62,4 @@ def parse_rope(settings: Mapping[str, Any], head_dim: int, name: str) -> Rope:
     if not isinstance(divisors, list | tuple) or len(divisors) != pairs.size:
         raise checks.refusal("rope_divisors", f"a list of {pairs.size} numbers", divisors)
     frequencies /= [checks.number("A rope divisor", divisor, 1e-6, 1e30) for divisor in divisors]
-    return Rope(tuple(frequencies.tolist()), gain)
+    return Rope(tuple(frequencies.tolist()), gain, context)

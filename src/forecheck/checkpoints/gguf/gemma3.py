@@ -1,4 +1,4 @@
-"""Restates Gemma 3's files from Ollama and Google as llama.cpp's converter would have written them."""
+"""Restates Gemma 3's files from Ollama as llama.cpp's converter would have written them."""
 
 import re
 from collections.abc import Mapping
