@@ -7,24 +7,31 @@ BIN := .venv/bin
 # Python sources are linked into the environment, so only these call for a new install.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test emulators clean
+.PHONY: run test emulators browser clean
 
 run: .venv/.installed
 	@$(BIN)/forecheck generate --model "$(MODEL)" --temperature 0 --max-tokens 256 "$$PROMPT"
 
-test: .venv/.installed-for-tests emulators
+test: .venv/.installed-for-tests emulators browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q
 
-# For the kernel paths that this CPU lacks. Only root and CI install them: others are told how.
-EMULATORS := g++-aarch64-linux-gnu qemu-user libsimde-dev clang
+# Debian's packages $(1), for testing $(2). Only root and CI install them: others are told how.
+define install-packages
+if ! command -v apt-get >/dev/null || dpkg -s $(1) >/dev/null 2>&1; then :; \
+elif [ "$$(id -u)" = 0 ] || [ -n "$$CI" ]; then \
+	$$([ "$$(id -u)" = 0 ] || echo sudo) sh -c 'apt-get update -qq && apt-get install -qq -y $(1)' >/dev/null; \
+else echo "To test $(2) too: sudo apt-get install $(1)" >&2; fi
+endef
+
 emulators:
-	@if ! command -v apt-get >/dev/null || [ "$$(uname -m)" != x86_64 ] || dpkg -s $(EMULATORS) >/dev/null 2>&1; then :; \
-	elif [ "$$(id -u)" = 0 ] || [ -n "$$CI" ]; then \
-		$$([ "$$(id -u)" = 0 ] || echo sudo) sh -c 'apt-get update -qq && apt-get install -qq -y $(EMULATORS)' >/dev/null; \
-	else echo "To test the other kernel paths too: sudo apt-get install $(EMULATORS)" >&2; fi
+	@[ "$$(uname -m)" != x86_64 ] || \
+	$(call install-packages,g++-aarch64-linux-gnu qemu-user libsimde-dev clang,the other kernel paths)
+
+browser:
+	@command -v chromium >/dev/null || $(call install-packages,chromium,the chat page)
 
 clean:
 	rm -rf .venv build dist
