@@ -102,7 +102,9 @@ NB_MODULE(_core, module) {
   nb::class_<Program>(module, "Program")
       .def(nb::init<const Graph&, int, std::shared_ptr<ThreadPool>>())
       .def("run", &run)
-      .def("keep", &Program::keep, nb::call_guard<WithoutGil>());
+      .def("keep", &Program::keep, nb::call_guard<WithoutGil>())
+      .def("fork", &Program::fork, nb::call_guard<WithoutGil>())
+      .def("cache_bytes", &Program::cache_bytes, nb::call_guard<WithoutGil>());
 }
 
 }  // namespace forecheck

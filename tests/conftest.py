@@ -53,3 +53,15 @@ def real_engine():
 @pytest.fixture
 def toy(tiny, sibling):
     return functools.partial(toy_engine, (tiny, sibling))
+
+
+@pytest.fixture
+def cold(tiny):
+    """Plain decoding, alone on an empty cache."""
+    engine = Engine(tiny, None)
+
+    def generate(prompt, **options):
+        engine.clear_cache()
+        return engine.generate(prompt, **options | {"speculation": "off"})
+
+    return generate

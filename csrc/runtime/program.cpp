@@ -1,5 +1,7 @@
 #include "runtime/program.h"
 
+#include <cmath>
+
 #include "runtime/support.h"
 
 namespace forecheck {
@@ -76,6 +78,22 @@ void Program::execute(Pass& pass, float* out) {
 void Program::keep(int64_t sequence, int length, const std::vector<int>& branch) {
   const std::lock_guard turn(pool_->turn());
   trim(sequence, length, branch);
+}
+
+void Program::fork(int64_t source, int64_t sequence, int length) {
+  const std::lock_guard turn(pool_->turn());
+  const auto found = sequences_.find(source);
+  require(found != sequences_.end(), "the source sequence is empty");
+  Sequence prefix(found->second, length);
+  sequences_.erase(sequence);
+  sequences_.emplace(sequence, std::move(prefix));
+}
+
+size_t Program::cache_bytes() {
+  const std::lock_guard turn(pool_->turn());
+  double pages = 0;
+  for (const auto& [name, sequence] : sequences_) pages += sequence.pages();
+  return size_t(std::llround(pages)) * layout_.halves * sizeof(Half);
 }
 
 void Program::trim(int64_t name, int length, const std::vector<int>& branch) {

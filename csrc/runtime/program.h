@@ -28,6 +28,9 @@ class Program {
   void run(const std::vector<Request>& batch, float* out);
   // As `Sequence::keep`. A sequence begins when it is first named, and ends when nothing is kept.
   void keep(int64_t sequence, int length, const std::vector<int>& branch);
+  // Makes `sequence` the first `length` slots of `source`.
+  void fork(int64_t source, int64_t sequence, int length);
+  size_t cache_bytes();
 
  private:
   void place_buffers();

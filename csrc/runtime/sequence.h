@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -22,11 +23,14 @@ struct PageLayout {
 
 // The cached tokens of one text. Slots fill in order, and each names an earlier slot as its
 // parent. The leading slots that form a chain are the trunk; any others are branches of a tree.
+// Sequences share the pages of a common prefix, and copy one only to write to it.
 class Sequence {
  public:
   static constexpr int kNoParent = -1;
 
   explicit Sequence(const PageLayout& layout) : layout_(layout) {}
+  // Begins with the first `length` slots of the trunk of `source`.
+  Sequence(const Sequence& source, int length);
 
   int length() const { return int(parents_.size()); }
   // Returns the new slot.
@@ -37,12 +41,16 @@ class Sequence {
   int history(int slot, std::vector<int>& branch) const;
 
   CachedHead head(int index) const;
+  // A page that n sequences share counts as 1/n.
+  double pages() const;
 
  private:
+  void make_writable(int slot);
+
   const PageLayout& layout_;
   std::vector<int> parents_;
   int trunk_ = 0;
-  std::vector<Memory> pages_;
+  std::vector<std::shared_ptr<Memory>> pages_;
   std::vector<Half*> page_starts_;
 };
 

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from forecheck.drafting.sources import Drafter
     from forecheck.engine.engine import Engine
     from forecheck.engine.options import Options
-    from forecheck.engine.results import Chunk, EngineInfo, Result, Stats
+    from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result, Stats
     from forecheck.errors import ContextLengthError, ForecheckError, ModelError, OptionError, PromptError
     from forecheck.sampling.logprobs import TokenLogprob
 
@@ -17,6 +17,7 @@ __all__ = [
     "Drafter",
     "Engine",
     "EngineInfo",
+    "EngineStatus",
     "ForecheckError",
     "ModelError",
     "OptionError",

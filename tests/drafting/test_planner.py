@@ -148,14 +148,14 @@ def test_every_place_that_was_drawn_at_is_checked(toy, monkeypatch):
     """The rejection rule's exactness rests on this, and the bias without it is too small to sample."""
     drawn_at = []
 
-    def plan(self, tokens, root, depth, real=AutoPlanner.plan):
-        chosen, tree = real(self, tokens, root, depth), list(root.children.values())
+    def choose(self, winners, real=AutoPlanner.choose):
+        chosen, tree = real(self, winners), list(self._tree[0].children.values())
         for guess in tree:
             tree.extend(guess.children.values())
         drawn_at.extend(guess in chosen for guess in tree if guess.draw)
         return chosen
 
-    monkeypatch.setattr(AutoPlanner, "plan", plan)
+    monkeypatch.setattr(AutoPlanner, "choose", choose)
     target, draft = ToyModel(lambda history: {9: 0.5, 10: 0.5}), ToyModel(lambda history: {9: 0.8, 10: 0.2})
     fix_costs(toy(target, draft), row=0.15, draft=0.01).generate([9], accept="rejection", seed=0)
     assert len(drawn_at) > 100

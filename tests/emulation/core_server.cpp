@@ -142,6 +142,10 @@ const std::map<string, std::function<void()>> kCalls = {
     {"keep", serve(+[](shared_ptr<Program> program, int64_t sequence, int length, std::vector<int> branch) {
        program->keep(sequence, length, branch);
      })},
+    {"fork", serve(+[](shared_ptr<Program> program, int64_t source, int64_t sequence, int length) {
+       program->fork(source, sequence, length);
+     })},
+    {"cache_bytes", serve(+[](shared_ptr<Program> program) { return program->cache_bytes(); })},
 };
 
 void send(const string& bytes) {

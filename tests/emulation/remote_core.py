@@ -98,6 +98,12 @@ class Program(Remote):
     def keep(self, sequence, length, branch):
         _call("keep", self, sequence, length, list(branch))
 
+    def fork(self, source, sequence, length):
+        _call("fork", self, source, sequence, length)
+
+    def cache_bytes(self):
+        return _number("cache_bytes", self)
+
 
 def pytest_unconfigure():
     _server.communicate(timeout=10)

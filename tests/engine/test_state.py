@@ -4,31 +4,16 @@ import gc
 import itertools
 import subprocess
 import sys
-from contextlib import ExitStack
 
 import pytest
 
 from forecheck import Engine, ForecheckError, ModelError, Result
 from forecheck.backends.native.backend import NativeBackend
-from forecheck.engine import loop
-from forecheck.engine.opening import open_request
-from forecheck.engine.options import check_options
 from support.models import END, SMALL, VOCAB_SIZE, edited_copy, write_tiny
-from support.scripts import Replay, ToyModel, fix_costs, ids_of, outcome, reciting, wrong_at
+from support.scripts import ToyModel, fix_costs, ids_of, outcome, reciting, settle
 
 PROMPT = ids_of("hello world, and hello again")
 OPTIONS = {"seed": 3, "max_tokens": 30, "ignore_eos": True, "logprobs": 2, "speculation": 4}
-
-
-@pytest.fixture
-def cold(tiny):
-    engine = Engine(tiny, None)
-
-    def generate(prompt, **options):
-        engine.clear_cache()
-        return engine.generate(prompt, **options | {"speculation": "off"})
-
-    return generate
 
 
 def test_five_turns_and_then_an_edit(engine, cold):
@@ -119,26 +104,10 @@ def test_abandoned_streams_leave_one_cache_at_most(toy):
     assert all(map(next, streams))
     del streams
     gc.collect()
+    settle(engine)
     assert sum(map(bool, model.histories.values())) == 1
     engine.clear_cache()
     assert not any(model.histories.values())
-
-
-def test_requests_that_share_passes_equal_their_solo_runs(engine, cold):
-    """They accept 0, 1, 3 and 4 of 4 guesses. The last joins late, and the first is cancelled."""
-    prompts = [PROMPT, PROMPT[:5], PROMPT * 9, PROMPT[::-1]]
-    solo = [cold(prompt, **OPTIONS) for prompt in prompts]
-    with ExitStack() as stack:
-        requests = []
-        for prompt, result, offset in zip(prompts, solo, [0, 1, 3, 4], strict=True):
-            options = OPTIONS | {"drafter": Replay(prompt + result.token_ids, wrong_at(offset))}
-            settings = check_options(options, {}, VOCAB_SIZE)
-            requests.append(stack.enter_context(open_request(engine._models, list(prompt), settings)))
-        for number in range(20):
-            active = requests[number >= 8 : 3 + (number >= 3)]
-            loop.step(engine._models.target, [each for each in active if not each.answer.finish_reason])
-    assert [chunk.logprob for chunk in requests[0].chunks] == solo[0].logprobs[:8]
-    assert [outcome(Result.from_chunks(each.chunks)) for each in requests[1:]] == list(map(outcome, solo[1:]))
 
 
 @pytest.mark.parametrize("length", [1, 4, 16])

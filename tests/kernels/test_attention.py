@@ -94,3 +94,32 @@ def test_a_dropped_row_leaves_no_trace_even_if_it_was_nan(path):
     assert np.isnan(outputs[1:]).all()
     soiled.keep(0, 1, [])
     assert soiled.run(chain([1], start=1)).tobytes() == clean.run(chain([0, 1]))[1].tobytes()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sequences_that_share_pages_never_see_each_others_writes(path, seed):
+    shape, random = (2, 1, 16), np.random.default_rng(seed)
+    inputs = random_inputs(200, *shape)
+    shared, single = attention(path, inputs, *shape), attention(path, inputs, *shape)
+    texts = {0: random.integers(200, size=130).tolist()}
+    shared.run(chain(texts[0]))
+    for name in range(1, 25):
+        source = int(random.choice(list(texts)))
+        length = min(len(texts[source]), int(random.choice([1, 63, 64, 65, 128, 999])))
+        shared.fork(source, name, length)
+        texts[name] = texts[source][:length]
+        # Either of the two goes on, after a rollback or not, and keeps the second of two rival guesses.
+        writer = int(random.choice([source, name]))
+        text = texts[writer]
+        del text[max(1, len(text) - int(random.choice([0, 3]))) :]
+        shared.keep(writer, len(text), [])
+        wrong, right = random.integers(200, size=2).tolist()
+        shared.run([(wrong, writer, len(text) - 1, False), (right, writer, len(text) - 1, False)])
+        shared.keep(writer, len(text), [len(text) + 1])
+        text.append(right)
+    for name, text in texts.items():
+        assert shared.run(chain([7], name, len(text))).tobytes() == single.run(chain([*text, 7], name))[-1].tobytes()
+    assert 0 < shared.cache_bytes() < single.cache_bytes()
+    for name in texts:
+        shared.keep(name, 0, [])
+    assert shared.cache_bytes() == 0

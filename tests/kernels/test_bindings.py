@@ -41,6 +41,14 @@ def test_a_bad_keep_is_refused(length, branch):
         model.keep(0, length, branch)
 
 
+@pytest.mark.parametrize(("source", "length"), [(5, 1), (0, -1), (0, 4), (0, 2**31 - 1)])
+def test_a_bad_fork_is_refused(source, length):
+    model = attending()
+    model.run([*chain([1, 2, 3]), (4, 0, 0, True)])
+    with pytest.raises(ValueError, match="sequence"):
+        model.fork(source, 1, length)
+
+
 @pytest.mark.parametrize(
     ("first_row", "rows", "source"),
     [

@@ -52,6 +52,12 @@ class ToyModel:
         slots = self.histories[sequence]
         slots[:] = slots[:length] + [slots[slot] for slot in branch]
 
+    def fork(self, source, sequence, length):
+        self.histories[sequence] = self.histories[source][:length]
+
+    def cache_bytes(self):
+        return sum(map(len, self.histories.values()))
+
 
 def reciting(text):
     """A model that writes `text`, counted from the start of the prompt."""
@@ -71,13 +77,18 @@ def fix_costs(engine, row=0.03, draft=0.05):
     def fixed(first, each):
         curve = CostCurve()
         curve.observe = lambda rows, seconds: None
-        curve.seconds = lambda: [first * (1 + each * (rows - 1)) for rows in range(MAX_ROWS + 1)]
+        curve.seconds = lambda most=MAX_ROWS: [first * (1 + each * (rows - 1)) for rows in range(most + 1)]
         return curve
 
     engine._models.target.costs = fixed(1.0, row)
     if engine._models.draft:
         engine._models.draft.costs = fixed(draft, row)
     return engine
+
+
+def settle(engine):
+    """Waits until the engine has seen every stream that was closed."""
+    engine._scheduler._call(engine._scheduler._sweep)
 
 
 def ids_of(text):

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from forecheck import Engine
 from forecheck.backends.torch import devices
+from forecheck.engine.scheduler import Scheduler
 from support.models import write_tiny
 
 _SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
@@ -163,5 +164,11 @@ def gpu(monkeypatch):
     monkeypatch.setattr(devices, "present_devices", lambda: ["cuda:0", "cpu"])
     monkeypatch.setattr(devices, "available_memory", lambda device: 10**10)
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: pretence.wait("synchronize"))
+
+    def turn(self, real=Scheduler._turn):
+        with pretence:  # It holds for one thread, and passes run in another.
+            real(self)
+
+    monkeypatch.setattr(Scheduler, "_turn", turn)
     with pretence:
         yield pretence

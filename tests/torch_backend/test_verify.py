@@ -40,6 +40,7 @@ def test_an_error_in_the_rows_of_guesses(torch_engine, monkeypatch, lead, error,
 
     monkeypatch.setattr(torch_engine._models.target.backend, "run", run)
     monkeypatch.setattr(torch_engine._models.target.backend, "keep", toy.keep)
+    monkeypatch.setattr(torch_engine._models.target.backend, "fork", toy.fork)
     greedy, _ = equalities(torch_engine)
     assert greedy.passed == passes
     assert finding in greedy.detail

@@ -11,6 +11,13 @@ PREFILL_ROWS = 128
 _sequence_numbers = itertools.count()
 
 
+def shared_length(first: list[int], second: list[int]) -> int:
+    """How many tokens both begin with. Whole blocks are compared first, which is far quicker."""
+    limit, block = min(len(first), len(second)), 64
+    start = next((i for i in range(0, limit, block) if first[i : i + block] != second[i : i + block]), limit)
+    return next((i for i in range(start, limit) if first[i] != second[i]), limit)
+
+
 class CachedText:
     """`tokens` never lists a token that the backend lacks, wherever an exception strikes.
 
@@ -23,10 +30,18 @@ class CachedText:
         self.sequence = next(_sequence_numbers)
         self.tokens: list[int] = []
 
-    def rewind_for(self, tokens: Sequence[int]) -> None:
-        """Keeps the prefix shared with `tokens`, short of their last, whose logits are needed."""
-        limit = min(len(self.tokens), len(tokens) - 1)
-        del self.tokens[next((i for i in range(limit) if self.tokens[i] != tokens[i]), limit) :]
+    def swap(self, other: "CachedText") -> None:
+        self.sequence, self.tokens, other.sequence, other.tokens = (
+            other.sequence,
+            other.tokens,
+            self.sequence,
+            self.tokens,
+        )
+
+    def copy_prefix(self, other: "CachedText", length: int) -> None:
+        self.tokens.clear()
+        self.backend.fork(other.sequence, self.sequence, length)
+        self.tokens = other.tokens[:length]
 
     def rows(self, tokens: Sequence[int], wants_logits: bool) -> list[Row]:
         """Rows that continue the text with `tokens`. Only the last may want logits."""

@@ -57,3 +57,9 @@ class Backend(Protocol):
 
         A sequence begins when a row first names it. Keeping nothing frees it.
         """
+
+    def fork(self, source: int, sequence: int, length: int) -> None:
+        """Makes `sequence` the first `length` slots of `source`, which must form a chain."""
+
+    def cache_bytes(self) -> int:
+        """The memory that all its sequences take."""

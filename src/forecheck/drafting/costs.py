@@ -1,5 +1,6 @@
 """What a pass costs on this machine, learnt from the passes that run anyway."""
 
+import functools
 import math
 import time
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ _KNEES, _BENDS = (grid.ravel() for grid in np.meshgrid(np.geomspace(0.5, 2048, 4
 _PRIOR_MISFIT = 0.5 * np.log(_KNEES / 8) ** 2
 _NOISE = 0.1  # of one timing, relative
 _MEMORY = 0.99
+_INSTANT = 1e-9  # seconds; a pass is taken to be this quick until one has been timed
 
 
 def _log_shapes(rows: float | NDArray[np.int64]) -> NDArray[np.float64]:
@@ -23,8 +25,10 @@ def _log_shapes(rows: float | NDArray[np.int64]) -> NDArray[np.float64]:
     return shapes
 
 
-_LOG_SHAPES = _log_shapes(np.arange(MAX_ROWS + 1)[:, None])  # [rows, candidates]
-_SHAPES = np.exp(_LOG_SHAPES)
+@functools.cache
+def _shapes(doublings: int) -> NDArray[np.float64]:
+    """[2^doublings rows, candidates]"""
+    return np.exp(_log_shapes(np.arange(1 << doublings)[:, None]))
 
 
 class CostCurve:
@@ -44,7 +48,7 @@ class CostCurve:
         self.observe(rows, time.perf_counter() - started)
 
     def observe(self, rows: int, seconds: float) -> None:
-        levels = math.log(max(seconds, 1e-9)) - (_LOG_SHAPES[rows] if rows <= MAX_ROWS else _log_shapes(rows))
+        levels = math.log(max(seconds, _INSTANT)) - _log_shapes(rows)
         if self._levels is None:
             self._levels = levels
             return
@@ -54,11 +58,12 @@ class CostCurve:
         # An interruption only ever makes a pass slower, so good news is believed sooner.
         self._levels += 0.3 * np.minimum(surprise, 0.5)
 
-    def seconds(self) -> list[float]:
-        """The expected time of a pass of 0 to MAX_ROWS rows. It rises, and never more slowly."""
+    def seconds(self, most: int = MAX_ROWS) -> list[float]:
+        """The expected time of a pass of 0 to `most` rows. It rises, and never more slowly."""
         if self._levels is None:
-            return [0.0] * (MAX_ROWS + 1)
+            return [_INSTANT] * (most + 1)
         misfit = self._misfit + _PRIOR_MISFIT
         trust = np.exp(misfit.min() - misfit)
+        shapes = _shapes(most.bit_length())[: most + 1]
         # Not a matrix product, which would wake BLAS's threads to fight ours for the cores.
-        return (_SHAPES * (np.exp(self._levels) * trust / trust.sum())).sum(axis=1).tolist()  # type: ignore[no-any-return]
+        return (shapes * (np.exp(self._levels) * trust / trust.sum())).sum(axis=1).tolist()  # type: ignore[no-any-return]

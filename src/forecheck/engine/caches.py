@@ -1,42 +1,78 @@
-"""A loaded model, which lends caches to requests."""
+"""A loaded model, and the texts that it has cached."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from forecheck.backends.cached_text import PREFILL_ROWS, CachedText
+from forecheck.backends.cached_text import PREFILL_ROWS, CachedText, shared_length
 from forecheck.backends.protocol import Backend
 from forecheck.drafting.costs import CostCurve
 
+# Tokens that a text may take beyond its length: a draft, a page that is partly filled, and a copy of a shared one.
+HEADROOM = 192
+# Each new request is compared with all of them.
+_MOST_IDLE = 64
+
 
 class Caches:
-    """Keeps the cache of the request that ended last, for the next one to reuse.
+    """Starts a request from the longest prefix that any other has read, be that one running or over."""
 
-    Requests that overlap get one each, so a stream left open blocks nothing.
-    """
-
-    def __init__(self, backend: Backend, takes_trees: bool, prefill_rows: int = PREFILL_ROWS) -> None:
+    def __init__(
+        self, backend: Backend, takes_trees: bool, bytes_per_token: int, prefill_rows: int = PREFILL_ROWS
+    ) -> None:
         self.backend = backend
         self.takes_trees = takes_trees  # If not, each branch of one costs a pass.
+        self.bytes_per_token = bytes_per_token
         self.prefill_rows = prefill_rows
         self.costs = CostCurve()
-        self._idle: list[CachedText] = []
+        self.idle: list[CachedText] = []  # the least recently used first
+        self._in_use: list[CachedText] = []
 
-    @contextmanager
-    def borrow(self) -> Iterator[CachedText]:
-        cache = self._take() or CachedText(self.backend, self.prefill_rows)
-        try:
-            yield cache
-        finally:
-            self.clear()
-            self._idle.append(cache)
+    def empty_text(self) -> CachedText:
+        return CachedText(self.backend, self.prefill_rows)
+
+    def cached_length(self, tokens: list[int]) -> int:
+        return max((shared_length(text.tokens, tokens) for text in self.idle + self._in_use), default=0)
+
+    def check_out(self, cache: CachedText, tokens: list[int]) -> None:
+        """Fills an empty cache with as much of `tokens` as has been read before."""
+        lengths = {text: shared_length(text.tokens, tokens) for text in self.idle + self._in_use}
+        self._in_use.append(cache)
+        if not any(lengths.values()):
+            return
+        best = max(lengths, key=lambda text: (lengths[text], -len(text.tokens)))
+        if best in self.idle and lengths[best] == len(best.tokens):
+            self.idle.remove(best)
+            cache.swap(best)
+            return
+        if best in self.idle:
+            self.idle.remove(best)
+            self.idle.append(best)
+        cache.copy_prefix(best, lengths[best])
+
+    def check_in(self, cache: CachedText) -> None:
+        """Empties a cache that was checked out, and keeps its text for whoever needs it next."""
+        if cache not in self._in_use:
+            return
+        self._in_use.remove(cache)
+        kept = self.empty_text()
+        kept.swap(cache)
+        self.idle.append(kept)
+        for other in self.idle[:-1]:
+            shorter, longer = sorted((kept, other), key=lambda text: len(text.tokens))
+            if shared_length(kept.tokens, other.tokens) == len(shorter.tokens):
+                self._drop(shorter)
+                if longer is other:
+                    return
+        if not kept.tokens:
+            self._drop(kept)
+        if len(self.idle) > _MOST_IDLE:
+            self.evict()
+
+    def evict(self) -> None:
+        if self.idle:
+            self._drop(self.idle[0])
 
     def clear(self) -> None:
-        while cache := self._take():
-            cache.clear()
+        while self.idle:
+            self.evict()
 
-    def _take(self) -> CachedText | None:
-        # One atomic step and no lock, since the garbage collector may close a stream at any point.
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
+    def _drop(self, text: CachedText) -> None:
+        self.idle.remove(text)
+        text.clear()

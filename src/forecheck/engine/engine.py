@@ -1,21 +1,24 @@
 """The public face of the engine."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import AsyncGenerator, Generator, Iterable
 from typing import Unpack
 
 from forecheck import checks
-from forecheck.drafting.costs import CostCurve
-from forecheck.engine import loop
 from forecheck.engine.loading import ModelName, load_models
 from forecheck.engine.opening import open_request
-from forecheck.engine.options import Options, Settings, check_options
-from forecheck.engine.results import Chunk, EngineInfo, Result
-from forecheck.errors import ContextLengthError
+from forecheck.engine.options import Options, check_options
+from forecheck.engine.readers import read_chunks, read_chunks_async, read_results
+from forecheck.engine.request import Request
+from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result
+from forecheck.engine.scheduler import Scheduler
+from forecheck.errors import ContextLengthError, PromptError
 from forecheck.text.prompts import Prompt, PromptEncoder
 
 
 class Engine:
     """A language model that writes faster by checking guesses, and writes what it would have alone.
+
+    Any thread may call it. Requests that overlap share its passes.
 
     Args:
         model: A Hugging Face Hub id, a folder, a GGUF file, or "hub/repo:file.gguf".
@@ -26,6 +29,7 @@ class Engine:
         device: "cpu", "cuda", "cuda:N" or "mps". By default a GPU, if PyTorch is installed and finds one.
         threads: By default, one for each core that this process may use.
         context: The most tokens in a prompt and its answer. By default the model's own, if it fits.
+        cache_gb: The memory for cached text. By default a quarter of what the weights leave free.
     """
 
     def __init__(
@@ -38,31 +42,40 @@ class Engine:
         device: str | None = None,
         threads: int | None = None,
         context: int | None = None,
+        cache_gb: float | None = None,
     ) -> None:
-        self._models = load_models(model, draft, weights, backend, device, threads, context)
+        self._models = load_models(model, draft, weights, backend, device, threads, context, cache_gb)
+        self._scheduler = Scheduler(self._models)
         self._checkpoint = checkpoint = self._models.checkpoint
         self._encoder = PromptEncoder(
-            checkpoint.tokenizer, checkpoint.chat_template, checkpoint.named_tokens, self._models.vocab_size
+            checkpoint.tokenizer, checkpoint.chat_template, checkpoint.named_tokens, self.info.vocab_size
         )
 
     @property
     def info(self) -> EngineInfo:
         return self._models.info
 
+    @property
+    def status(self) -> EngineStatus:
+        return self._scheduler.status
+
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         """The whole answer to a string, a list of token ids or a list of chat messages."""
-        return Result.from_chunks(self.stream(prompt, **options))
+        return self.generate_batch([prompt], **options)[0]
+
+    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Result]:
+        """The answers that `generate` would give, in order, from passes that the prompts share."""
+        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+            raise PromptError(f"generate_batch takes a list of prompts, not {type(prompts).__name__}.")
+        return read_results(self._scheduler, [self._open(prompt, options) for prompt in prompts])
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
         """The answer, token by token. Bad input raises here, and closing the generator cancels."""
-        settings = check_options(options, self._checkpoint.sampling_defaults, self._models.vocab_size)
-        tokens = self.encode(prompt)
-        if len(tokens) >= self.info.context:
-            raise ContextLengthError(
-                f"The prompt has {len(tokens)} tokens, and the context holds {self.info.context}, the answer "
-                "included. Shorten the prompt, or raise the context if the model allows."
-            )
-        return self._answer(tokens, settings)
+        return read_chunks(self._scheduler, self._open(prompt, options))
+
+    def astream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Chunk, None]:
+        """As `stream`, for `async for`. Closing the generator, or cancelling the task that waits on it, cancels."""
+        return read_chunks_async(self._scheduler, self._open(prompt, options))
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The token ids that the model would read for this prompt."""
@@ -72,19 +85,17 @@ class Engine:
         """The text of these tokens, special ones included."""
         if not isinstance(token_ids, Iterable):
             raise checks.refusal("token_ids", "a list of ids", token_ids)
-        last = self._models.vocab_size - 1
+        last = self.info.vocab_size - 1
         checked = [checks.integer("A token id", token, 0, last) for token in token_ids]
         return str(self._checkpoint.tokenizer.decode(checked, skip_special_tokens=False))
 
     def clear_cache(self) -> None:
         """Forgets earlier requests and their timings, so that the next one starts cold."""
-        for caches in filter(None, [self._models.target, self._models.draft]):
-            caches.clear()
-            caches.costs = CostCurve()
+        self._scheduler.clear_cache()
 
-    def _answer(self, tokens: list[int], settings: Settings) -> Generator[Chunk, None, None]:
-        with open_request(self._models, tokens, settings) as request:
-            while not request.answer.finish_reason:
-                loop.step(self._models.target, [request])
-                while request.chunks:
-                    yield request.chunks.popleft()
+    def _open(self, prompt: Prompt, options: Options) -> Request:
+        settings = check_options(options, self._checkpoint.sampling_defaults, self.info.vocab_size)
+        tokens = self.encode(prompt)
+        if len(tokens) >= self.info.context:
+            raise ContextLengthError(len(tokens), self.info.context)
+        return open_request(self._models, tokens, settings)

@@ -10,7 +10,7 @@ from forecheck.backends.native.backend import MAX_THREADS
 from forecheck.backends.native.weights import STORED
 from forecheck.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from forecheck.drafting.siblings import pick_sibling
-from forecheck.engine.caches import Caches
+from forecheck.engine.caches import HEADROOM, Caches
 from forecheck.engine.choice import choose_platform
 from forecheck.engine.platform import Platform
 from forecheck.engine.results import EngineInfo
@@ -25,6 +25,8 @@ ModelName = str | os.PathLike[str]
 _WORKING_BYTES = 200 << 20
 # A model that leaves room for fewer tokens than this is taken not to fit.
 _SMALLEST_CONTEXT = 512
+# Of the memory that the weights leave, for the cache by default.
+_CACHE_SHARE = 0.25
 
 _log = logging.getLogger("forecheck")
 
@@ -40,15 +42,25 @@ class _Member(NamedTuple):
         return str(self.checkpoint.gguf_format) if self.weights == STORED else self.weights
 
 
+class _Fit(NamedTuple):
+    context: int
+    cache_budget: int
+
+
 @dataclass(frozen=True)
 class Models:
     checkpoint: Checkpoint
-    vocab_size: int
     target: Caches
     draft: Caches | None
     draft_context: int
     sampler: type[Sampler]
+    shares_passes: bool
+    cache_budget: int  # bytes
     info: EngineInfo
+
+    @property
+    def caches(self) -> list[Caches]:
+        return [self.target, self.draft] if self.draft else [self.target]
 
 
 def load_models(
@@ -59,9 +71,11 @@ def load_models(
     device: str | None,
     threads: int | None,
     context: int | None,
+    cache_gb: float | None,
 ) -> Models:
     threads = machine.default_threads() if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
     context = None if context is None else checks.integer("context", context, 2)
+    budget = None if cache_gb is None else int(checks.number("cache_gb", cache_gb, 0, 1e6, above_low=True) * 1e9)
     is_auto = isinstance(draft, str) and draft == "auto"
     target = open_checkpoint(_name("model", model))
     named = [] if draft is None or is_auto else [open_checkpoint(_name("draft", draft))]
@@ -72,23 +86,23 @@ def load_models(
         checks.integer("For this model, context", context, 2, outline.context)
 
     members = [_Member(target, platform.weights, shares_weights=False)]
-    fitted = _fit_context(platform, members, context)
+    fit = _fit(platform, members, context, budget)
 
     drafting, draft_caches, draft_note = None, None, None
     if draft is not None:
         try:
             found = named[0] if named else open_checkpoint(pick_sibling(target, outline))
             helper = _as_draft(found, target, platform)
-            fitted_with_draft = _fit_context(platform, [*members, helper], context)
+            fit_with_draft = _fit(platform, [*members, helper], context, budget)
             draft_caches = None if helper.shares_weights else platform.load(helper.checkpoint, helper.weights)
-            drafting, fitted = helper, fitted_with_draft
+            drafting, fit = helper, fit_with_draft
         except ModelError as cause:
             if not is_auto:
                 raise
             draft_note = str(cause)
     caches = platform.load(target, platform.weights)
     if drafting and drafting.shares_weights:
-        draft_caches = Caches(caches.backend, caches.takes_trees, caches.prefill_rows)
+        draft_caches = Caches(caches.backend, caches.takes_trees, caches.bytes_per_token, caches.prefill_rows)
 
     info = EngineInfo(
         model=target.name,
@@ -98,7 +112,8 @@ def load_models(
         device=platform.device,
         kernel_path=platform.kernel_path,
         threads=threads,
-        context=fitted,
+        context=fit.context,
+        vocab_size=outline.vocab_size,
         has_chat_template=target.chat_template is not None,
         draft=drafting.checkpoint.name if drafting else None,
         draft_weights=drafting.format if drafting else None,
@@ -108,7 +123,9 @@ def load_models(
         _log.warning("Drafting by lookup alone. %s", draft_note)
     _log.info("Loaded %s", info)
     draft_context = platform.outline(drafting.checkpoint).context if drafting else 0
-    return Models(target, outline.vocab_size, caches, draft_caches, draft_context, platform.sampler, info)
+    return Models(
+        target, caches, draft_caches, draft_context, platform.sampler, platform.shares_passes, fit.cache_budget, info
+    )
 
 
 def _name(argument: str, value: object) -> str:
@@ -137,8 +154,8 @@ def _as_draft(draft: Checkpoint, target: Checkpoint, platform: Platform) -> _Mem
     return _Member(draft, platform.draft_weights(draft), shares_weights=False)
 
 
-def _fit_context(platform: Platform, members: list[_Member], context: int | None) -> int:
-    """The context asked for, or else the target's own as far as memory allows."""
+def _fit(platform: Platform, members: list[_Member], context: int | None, budget: int | None) -> _Fit:
+    """The context asked for, or else the target's own as far as memory and the cache's budget allow."""
     own = platform.outline(members[0].checkpoint).context
     packed = (platform.weight_bytes(model, packed_as) for model, packed_as, shared in members if not shared)
     fixed = _WORKING_BYTES + sum(packed)
@@ -146,8 +163,15 @@ def _fit_context(platform: Platform, members: list[_Member], context: int | None
     available = platform.available_memory()
     room = (available - fixed) // per_token
     wanted = context or min(_SMALLEST_CONTEXT, own)
-    if room >= wanted:
-        return context or min(room, own)
+    if room >= wanted and budget is None:
+        return _Fit(context or min(room, own), int((available - fixed) * _CACHE_SHARE))
+    if room >= wanted and budget is not None:
+        if budget > available - fixed:
+            raise OptionError(f"cache_gb is too large: {(available - fixed) / 1e9:.3g} GB is free beside the weights.")
+        if (room := budget // per_token - HEADROOM) < wanted:
+            needed = (wanted + HEADROOM) * per_token / 1e9
+            raise OptionError(f"cache_gb is too small: a context of {wanted} takes {needed:.3g} GB. Change either.")
+        return _Fit(context or min(room, own), budget)
     remedies = [f"a context of at most {room}"] * (room > 1) + ["no draft"] * (len(members) > 1)
     raise ModelError(
         f"{' with '.join(member.checkpoint.name for member in members)} needs "

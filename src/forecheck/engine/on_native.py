@@ -19,7 +19,7 @@ class OnNative(Platform):
         self._runtime = NativeRuntime(threads)
         self.backend, self.device, self.kernel_path = "native", "cpu", self._runtime.kernel_path
         self.weights = _target_weights(target, weights)
-        self.sampler = HostSampler
+        self.sampler, self.shares_passes = HostSampler, True
         savings = {STORED: ["a file with fewer bits per weight"], "q4_0": []}
         self.savings = savings.get(self.weights, ["q4_0 weights"])
 
@@ -40,7 +40,7 @@ class OnNative(Platform):
         return self._runtime.cache_bytes_per_token(checkpoint)
 
     def load(self, checkpoint: Checkpoint, weights: str) -> Caches:
-        return Caches(self._runtime.load(checkpoint, weights), takes_trees=True)
+        return Caches(self._runtime.load(checkpoint, weights), True, self.cache_bytes_per_token(checkpoint))
 
 
 def _target_weights(target: Checkpoint, asked: str | None) -> str:

@@ -31,6 +31,7 @@ class OnTorch(Platform):
         is_gpu = self._device.type != "cpu"
         # On the CPU there is nothing to wait for, and NumPy can skip the rows that are never reached.
         self.sampler = DeviceSampler if is_gpu else HostSampler
+        self.shares_passes = False
         self.savings = ["bf16 weights"] * (weights == "f32") + ["the device cpu"] * is_gpu
 
     def outline(self, checkpoint: Checkpoint) -> Blueprint:
@@ -57,7 +58,7 @@ class OnTorch(Platform):
         if not backend.takes_trees:
             _log.info("%s cannot read a tree in one pass, so it gets chains.", checkpoint.name)
         rows = devices.prefill_rows(self._device, model.dtype, model.config._attn_implementation == "sdpa")
-        caches = Caches(backend, backend.takes_trees, rows)
+        caches = Caches(backend, backend.takes_trees, self.cache_bytes_per_token(checkpoint), rows)
         if self._device.type != "cpu":
             warm_up(caches, self.sampler, min(blueprint.context, self._context or blueprint.context))
         return caches

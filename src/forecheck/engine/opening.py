@@ -1,8 +1,5 @@
 """Puts a request together from its settings."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-
 from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.drafting.auto import AutoPlanner
 from forecheck.drafting.chain import ChainPlanner
@@ -15,17 +12,17 @@ from forecheck.engine.answer import Answer
 from forecheck.engine.loading import Models
 from forecheck.engine.options import Settings
 from forecheck.engine.request import Request
+from forecheck.engine.tally import Tally
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Match, Rejection, Rule, Threshold
 from forecheck.text.detokenizer import Detokenizer
 from forecheck.text.stops import StopScanner
 
 
-@contextmanager
-def open_request(models: Models, tokens: list[int], settings: Settings) -> Iterator[Request]:
-    """A request that holds its caches until the block ends."""
+def open_request(models: Models, tokens: list[int], settings: Settings) -> Request:
+    """It touches no backend, so any thread may call it."""
     checkpoint, room = models.checkpoint, models.info.context - len(tokens)
-    penalties, rule = Penalties(settings.sampling, tokens, models.vocab_size), _rule(settings)
+    penalties, rule = Penalties(settings.sampling, tokens, models.info.vocab_size), _rule(settings)
     sampler = models.sampler(penalties, rule, settings.logprobs)
     answer = Answer(
         Detokenizer(checkpoint.tokenizer, tokens),
@@ -33,16 +30,14 @@ def open_request(models: Models, tokens: list[int], settings: Settings) -> Itera
         end_tokens=_end_tokens(checkpoint, settings),
         limit=min(room, settings.max_tokens or room),
     )
-    with ExitStack() as borrowed:
-        cache, model = borrowed.enter_context(models.target.borrow()), None
-        cache.rewind_for(tokens)
-        if (draft := models.draft) and settings.chain_length != 0 and settings.drafter is None:
-            draft_cache = borrowed.enter_context(draft.borrow())
-            model = ModelDrafter(draft_cache, draft.costs, models.draft_context, draft.takes_trees, sampler)
-        planner = _planner(models, settings, model, len(tokens))
-        yield Request(
-            tokens, cache, planner, penalties, sampler, answer, isinstance(rule, Threshold), len(cache.tokens)
-        )
+    model, draft = None, models.draft
+    # Neither the first token nor the last is ever guessed.
+    if draft and settings.chain_length != 0 and settings.drafter is None and answer.limit > 2:
+        model = ModelDrafter(tokens, draft.empty_text(), draft.costs, models.draft_context, draft.takes_trees, sampler)
+    planner = _planner(models, settings, model, len(tokens))
+    tally = Tally(len(tokens), lossy=isinstance(rule, Threshold))
+    cache = models.target.empty_text()
+    return Request(tokens, cache, planner, penalties, sampler, answer, tally, settings.prompt_logprobs)
 
 
 def _end_tokens(checkpoint: Checkpoint, settings: Settings) -> set[int]:
@@ -69,11 +64,11 @@ def _planner(models: Models, settings: Settings, model: ModelDrafter | None, pro
     sources: list[Source] = []
     if settings.prediction:
         expected = checkpoint.tokenizer.encode(settings.prediction, add_special_tokens=False).ids
-        sources.append(Prediction([i for i in expected if i < models.vocab_size], prompt_length))
+        sources.append(Prediction([i for i in expected if i < models.info.vocab_size], prompt_length))
     if settings.drafter is not None:
-        sources.append(UserSource(settings.drafter, models.vocab_size))
+        sources.append(UserSource(settings.drafter, models.info.vocab_size))
     elif length is None or model is None:
         sources.append(Lookup())
     if length is None:
-        return AutoPlanner(models.target.costs, models.target.takes_trees, model, sources)
+        return AutoPlanner(models.target.takes_trees, model, sources)
     return ChainPlanner(length, model, sources)

@@ -33,6 +33,7 @@ class Options(TypedDict, total=False):
     presence_penalty: float | None
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
+    prompt_logprobs: int | None
     speculation: Literal["auto", "off"] | int | None
     accept: Accept | None
     threshold: float | None
@@ -48,6 +49,7 @@ class Settings:
     sampling: Sampling
     seed: int
     logprobs: int | None
+    prompt_logprobs: int | None
     chain_length: int | None  # None leaves it to the planner
     accept: Accept
     threshold: float | None
@@ -77,6 +79,7 @@ def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         sampling=check_sampling(given, vocab_size),
         seed=secrets.randbits(64) if seed is None else seed,
         logprobs=optional_integer("logprobs", 0, vocab_size),
+        prompt_logprobs=optional_integer("prompt_logprobs", 0, vocab_size),
         chain_length=_check_speculation(given.get("speculation", "auto")),
         accept=accept,
         threshold=_check_threshold(given.get("threshold"), accept),

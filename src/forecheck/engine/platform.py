@@ -17,6 +17,7 @@ class Platform(Protocol):
     kernel_path: str | None
     weights: str
     sampler: type[Sampler]
+    shares_passes: bool  # whether one reading of the weights serves several sequences
     savings: Sequence[str]  # other choices that would fit where these do not
 
     def outline(self, checkpoint: Checkpoint) -> Outline:

@@ -1,7 +1,5 @@
 """The state of one answer in progress."""
 
-import time
-from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -9,7 +7,9 @@ from forecheck.backends.cached_text import CachedText
 from forecheck.drafting.planner import Planner
 from forecheck.drafting.tree import Guess
 from forecheck.engine.answer import Answer
-from forecheck.engine.results import Chunk, Stats
+from forecheck.engine.results import Chunk
+from forecheck.engine.tally import Tally
+from forecheck.sampling.logprobs import TokenLogprob
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.sampler import Sampler, Verdict
 
@@ -17,32 +17,41 @@ from forecheck.sampling.sampler import Sampler, Verdict
 @dataclass(eq=False)
 class Request:
     tokens: list[int]  # the prompt, and then the answer so far
-    cache: CachedText  # the target's
+    cache: CachedText  # the target's, which is empty while the request waits
     planner: Planner
     penalties: Penalties
     sampler: Sampler
     answer: Answer
-    lossy: bool
-    cached_tokens: int
-    chunks: deque[Chunk] = field(default_factory=deque)  # written, and not yet read
+    tally: Tally
+    prompt_top: int | None  # how many best tokens to list with the prompt's logprobs, if those are wanted
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)  # written, and not yet handed over
+    error: BaseException | None = None
 
-    target_passes: int = 0
-    drafted: int = 0
-    accepted: int = 0
-    draft_seconds: float = 0.0
-    started: float = field(default_factory=time.perf_counter)
-    first_token_time: float = 0.0
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - len(self.cache.tokens)
+
+    @property
+    def is_prefilling(self) -> bool:
+        return not self.answer.length or self.unread > 1
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.prompt_top is not None and not self.answer.length
+
+    def reusable(self) -> list[int]:
+        """The leading tokens whose logits are not needed, so that a cache may stand in for reading them."""
+        return self.tokens[: len(self.prompt_logprobs) if self.is_scoring else -1]
 
     def write(self, verdict: Verdict, checked: Mapping[int, Guess]) -> None:
         """Adds the target's token. `checked` has the guesses at it, likeliest first."""
         token = verdict.token
         guess, likeliest = checked.get(token), next(iter(checked.values()), None)
         discarded = likeliest.checked_chain() if likeliest and not guess else []
-        now = time.perf_counter()
-        if not self.answer.length:
-            self.first_token_time = now
+        prompt_logprobs = self.prompt_logprobs if self.is_scoring else None
+        self.tally.count_token(guess)
         self.tokens.append(token)
-        self.accepted += guess is not None
         text = self.answer.push(token)
         self.chunks.append(
             Chunk(
@@ -51,21 +60,8 @@ class Request:
                 origin=guess.origin if guess else "target",
                 discarded=tuple(wrong.token for wrong in discarded),
                 logprob=verdict.logprob,
+                prompt_logprobs=prompt_logprobs,
                 finish_reason=self.answer.finish_reason,
-                stats=self._stats(now) if self.answer.finish_reason else None,
+                stats=self.tally.stats(self.answer.length) if self.answer.finish_reason else None,
             )
-        )
-
-    def _stats(self, now: float) -> Stats:
-        return Stats(
-            prompt_tokens=len(self.tokens) - self.answer.length,
-            cached_tokens=self.cached_tokens,
-            generated_tokens=self.answer.length,
-            target_passes=self.target_passes,
-            drafted=self.drafted,
-            accepted=self.accepted,
-            prefill_seconds=self.first_token_time - self.started,
-            decode_seconds=now - self.first_token_time,
-            draft_seconds=self.draft_seconds,
-            lossy=self.lossy,
         )

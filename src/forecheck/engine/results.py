@@ -19,6 +19,9 @@ class Stats:
     target_passes: int  # after the prefill
     drafted: int  # guesses that the target checked
     accepted: int
+    drafted_by: dict[Origin, list[int]]  # counts by position in the draft
+    accepted_by: dict[Origin, list[int]]
+    queue_seconds: float  # spent waiting for other requests, before the prefill
     prefill_seconds: float  # up to the first token, the draft's prefill included
     decode_seconds: float  # from the first token to the last, drafting included
     draft_seconds: float  # the part of decode_seconds that went on drafting
@@ -34,6 +37,7 @@ class Chunk:
     origin: Origin  # who guessed it, or "target" if nobody did
     discarded: tuple[int, ...]  # the likeliest run of wrong guesses that was checked in its place
     logprob: TokenLogprob | None
+    prompt_logprobs: list[TokenLogprob] | None  # on the first chunk only
     finish_reason: FinishReason | None  # on the last chunk only
     stats: Stats | None  # on the last chunk only
 
@@ -44,6 +48,7 @@ class Result:
     token_ids: list[int]  # with the end token, or the token that completed a stop string
     finish_reason: FinishReason
     logprobs: list[TokenLogprob] | None
+    prompt_logprobs: list[TokenLogprob] | None  # of the prompt's tokens after the first
     stats: Stats
 
     @classmethod
@@ -58,6 +63,7 @@ class Result:
             token_ids=[chunk.token_id for chunk in chunks],
             finish_reason=last.finish_reason,
             logprobs=[chunk.logprob for chunk in chunks if chunk.logprob] or None,
+            prompt_logprobs=chunks[0].prompt_logprobs,
             stats=last.stats,
         )
 
@@ -74,7 +80,21 @@ class EngineInfo:
     kernel_path: str | None  # on the native backend
     threads: int
     context: int
+    vocab_size: int
     has_chat_template: bool
     draft: str | None
     draft_weights: str | None
     draft_note: str | None  # why `draft="auto"` found no model
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineStatus:
+    """What an engine is doing, as of its latest pass."""
+
+    running: int
+    waiting: int  # for a place, for memory, or for their readers
+    passes: int  # of the target, since it loaded
+    preemptions: int  # times that a running request had to wait again
+    cache_bytes: int
+    cache_budget_bytes: int
+    cached_texts: int  # kept from requests that are not running

@@ -26,15 +26,15 @@ def warm_up(caches: Caches, sampler: type[Sampler], context: int) -> None:
         Threshold(_SHAPED, 0, 0.5),
     ]
     readers = [sampler(Penalties(rule.sampling, [0], backend.vocab_size), rule, 1) for rule in rules]
-    with caches.borrow() as cache:
-        for size in _PROMPTS:
-            backend.run(cache.rows([0] * min(size, context), wants_logits=True))
-        for size in _TREES:
-            rows = cache.rows([0], wants_logits=True)
-            rows += [Row(0, cache.sequence, 0 if caches.takes_trees else slot, True) for slot in range(size - 1)]
-            logits = backend.run(rows[:context])
-            questions = [Question(0, [], [0])] * len(logits)
-            for reader in readers:
-                reader.judge(logits, questions)
-                reader.propose(logits, questions)
-    caches.clear()
+    cache = caches.empty_text()
+    for size in _PROMPTS:
+        backend.run(cache.rows([0] * min(size, context), wants_logits=True))
+    for size in _TREES:
+        rows = cache.rows([0], wants_logits=True)
+        rows += [Row(0, cache.sequence, 0 if caches.takes_trees else slot, True) for slot in range(size - 1)]
+        logits = backend.run(rows[:context])
+        questions = [Question(0, [], [0])] * len(logits)
+        for reader in readers:
+            reader.judge(logits, questions)
+            reader.propose(logits, questions)
+    cache.clear()

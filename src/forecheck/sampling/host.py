@@ -25,6 +25,9 @@ class HostSampler:
     def propose(self, logits: Output, questions: Sequence[Question]) -> Iterable[Proposal | None]:
         return map(self._proposal, np.asarray(logits), questions)
 
+    def fetch(self, logits: Output) -> Logits:
+        return np.asarray(logits)
+
     def _verdict(self, logits: Logits, question: Question) -> Verdict | None:
         scores = self._penalties.apply(logits, question.path)
         if not math.isfinite(scores.max()):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from forecheck.backends.protocol import Output
+from forecheck.backends.protocol import Logits, Output
 from forecheck.sampling.logprobs import TokenLogprob
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Draw, Proposal, Rule
@@ -39,3 +39,6 @@ class Sampler(Protocol):
 
     def propose(self, logits: Output, questions: Sequence[Question]) -> Iterable[Proposal | None]:
         """A draft model's proposals. Its vocabulary may be padded differently from the target's."""
+
+    def fetch(self, logits: Output) -> Logits:
+        """Brings whole rows to the CPU."""

@@ -32,6 +32,12 @@ class NativeBackend:
     def keep(self, sequence: int, length: int, branch: Sequence[int] = ()) -> None:
         self._program.keep(sequence, length, branch)
 
+    def fork(self, source: int, sequence: int, length: int) -> None:
+        self._program.fork(source, sequence, length)
+
+    def cache_bytes(self) -> int:
+        return self._program.cache_bytes()
+
 
 class NativeRuntime:
     """A kernel path and a thread pool, which a target and its draft share."""
@@ -57,9 +63,9 @@ class NativeRuntime:
         return rest + size(vocabulary, vocabulary_format(weights_format))
 
     def cache_bytes_per_token(self, checkpoint: Checkpoint) -> int:
-        """A key and a value of 16 bits for each dimension."""
+        """A key and a value of 16 bits for each dimension, of which a head has a multiple of 16."""
         config = checkpoint.config
-        return 4 * config.layers * config.kv_heads * config.head_dim
+        return 4 * config.layers * config.kv_heads * math.ceil(config.head_dim / 16) * 16
 
     def load(self, checkpoint: Checkpoint, weights_format: str) -> NativeBackend:
         config, tensors = checkpoint.config, checkpoint.tensors()

@@ -72,6 +72,15 @@ class TorchBackend:
                 cache.move(branch, length)
         slots.keep(length, branch)
 
+    @computing()
+    def fork(self, source: int, sequence: int, length: int) -> None:
+        slots = Slots()
+        slots.trunk = length
+        self._sequences[sequence] = slots, self._sequences[source][1].prefix(length)
+
+    def cache_bytes(self) -> int:
+        return sum(store.nbytes for _, cache in self._sequences.values() for store in cache.stores())
+
     def waste(self, sequence: int, count: int) -> None:
         """Fills slots with guesses that nothing descends from, at no cost. It is for the self-check."""
         for _ in range(count):

@@ -47,9 +47,19 @@ class SlotCache(Cache):
         for layer in self._layers:
             layer.view, layer.length = view, view.length
 
+    def stores(self) -> list[Tensor]:
+        return [store for layer in self._layers for store in layer.stores if store is not None]
+
+    def prefix(self, length: int) -> "SlotCache":
+        """A copy of the first `length` slots."""
+        copy = SlotCache([layer.span for layer in self._layers])
+        for theirs, ours in zip(copy._layers, self._layers, strict=True):
+            theirs.stores = [None if store is None else store[..., :length, :].clone() for store in ours.stores]
+        return copy
+
     def move(self, slots: Sequence[int], start: int) -> None:
         """Copies these slots to `start` and onwards."""
-        stores = [store for layer in self._layers for store in layer.stores if store is not None]
+        stores = self.stores()
         if stores and list(slots) != list(range(start, start + len(slots))):
             sources = upload(np.array(slots), stores[0].device)
             for store in stores:
@@ -59,7 +69,7 @@ class SlotCache(Cache):
 class _Layer(DynamicLayer):
     def __init__(self, span: Span) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._span = span
+        self.span = span
         self.is_sliding = span.window is not None
         self.stores: list[Tensor | None] = [None, None]  # keys and values [1, heads, room, head width]
         self.view, self.length = View(0, 0, 0), 0
@@ -74,13 +84,13 @@ class _Layer(DynamicLayer):
         return self.length
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        hidden = self._span.first_seen(self.view.first_position)
+        hidden = self.span.first_seen(self.view.first_position)
         return self.length + query_length - hidden, hidden
 
     def _write(self, which: int, states: Tensor) -> Tensor:
         """Returns what the rows attend to."""
         store, (start, position, _, slots) = self.stores[which], self.view
-        end, hidden = start + states.shape[-2], self._span.first_seen(position)
+        end, hidden = start + states.shape[-2], self.span.first_seen(position)
         if store is None or store.shape[-2] < end:
             grown = states.new_zeros(*states.shape[:-2], -(-end // _PAGE) * _PAGE, states.shape[-1])
             if store is not None:

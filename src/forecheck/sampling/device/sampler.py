@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forecheck.backends.protocol import Output
+from forecheck.backends.protocol import Logits, Output
 from forecheck.backends.torch.devices import computing
 from forecheck.sampling.device import rules
 from forecheck.sampling.device.filters import penalised
@@ -49,6 +49,10 @@ class DeviceSampler:
             _proposal(*found, None if drawn is None else confidences[row]) if found else None
             for row, found in enumerate(rows)
         ]
+
+    @computing()
+    def fetch(self, logits: Output) -> Logits:
+        return torch.as_tensor(logits).cpu().numpy()
 
     def _scores(self, logits: Tensor, questions: Sequence[Question]) -> tuple[Tensor, Tensor]:
         """Also whether each row is finite [rows, 1]. One that is not becomes zeros, which are safe to go on with."""

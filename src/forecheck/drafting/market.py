@@ -1,0 +1,74 @@
+"""What the rows of one pass cost, and which guesses can afford them.
+
+Time is priced in tokens, at the rate that all the requests have lately been writing them. A guess is worth its chance
+of being reached. So a row, or a step of the draft model, is bought when it is worth more than its price, which
+maximises tokens per second. More requests raise the rate and take the cheap rows, so less is drafted.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from forecheck.drafting.costs import MAX_ROWS, CostCurve
+from forecheck.drafting.tree import Guess
+
+# Even where the kernels give a row for nothing, Python does not.
+LOWEST_PRICE = 0.03
+MOST_GUESSES = MAX_ROWS - 1  # for one request
+_MOST_GUESSES_IN_ALL = 128
+# Few of a draft model's guesses are worth more than this.
+_DEAR_PRICE = 0.6
+
+
+class Pace:
+    """A request's recent tokens and time. Time counts in passes of one row, so that the machine's speed cancels."""
+
+    def __init__(self) -> None:
+        self._tokens, self._time = 4.0, 2.0
+
+    def record(self, tokens: int, time: float) -> None:
+        self._tokens = 0.85 * self._tokens + tokens
+        self._time = 0.85 * self._time + time
+
+    @property
+    def rate(self) -> float:
+        return self._tokens / self._time
+
+
+class Market:
+    def __init__(self, costs: CostCurve, paces: Sequence[Pace], certain_rows: int) -> None:
+        """`paces` has one for each request that may guess. `certain_rows` counts their roots and any prefill."""
+        self._writers = writers = len(paces)
+        self._seconds = seconds = costs.seconds(certain_rows + min(writers * MOST_GUESSES, _MOST_GUESSES_IN_ALL))
+        self.seconds_each = seconds[writers] / writers  # a request's share of a plain pass
+        self.rate = max(1 / self.seconds_each, sum(pace.rate for pace in paces) / seconds[1])  # tokens per second
+        # Of the first guess's row, the second's, and so on. They never fall.
+        self._prices = [max(LOWEST_PRICE, self.rate * (more - less)) for less, more in pairwise(seconds[certain_rows:])]
+        self.is_shared = certain_rows > 1
+        self.trees: list[list[Guess]] = []  # each with its root first, and parents before children
+        self.drafting_seconds = 0.0
+
+    def surplus(self, hopes: Sequence[float] = ()) -> float:
+        """The tokens expected of the best rows, less their price, if guesses with the reaches `hopes` were added."""
+        reaches = sorted([*(guess.reach for tree in self.trees for guess in tree[1:]), *hopes], reverse=True)
+        return sum(reach - price for reach, price in zip(reaches, self._prices, strict=False) if reach > price)
+
+    def winners(self) -> list[Guess]:
+        """The guesses that are worth a row, best first."""
+        ranked = sorted((guess for tree in self.trees for guess in tree[1:]), key=lambda guess: -guess.reach)
+        return [guess for guess, price in zip(ranked, self._prices, strict=False) if guess.reach > price]
+
+    def next_price(self) -> float:
+        return self._prices[min(len(self.winners()), len(self._prices) - 1)]
+
+    def planned_time(self, guesses: int) -> float:
+        """In passes of one row. A prefill is left out: it has to be paid for whatever is guessed."""
+        rows = min(self._writers + guesses, len(self._seconds) - 1)
+        return (self._seconds[rows] + self.drafting_seconds) / self._seconds[1]
+
+
+def is_crowded(costs: CostCurve, requests: int) -> bool:
+    """Whether this many requests leave no rows that a draft model could afford."""
+    if requests < 2:
+        return False
+    plain, one_more = costs.seconds(requests + 1)[-2:]
+    return requests * (one_more - plain) > _DEAR_PRICE * plain

@@ -1,0 +1,42 @@
+"""Grows the trees of all the requests in a pass together, so that they share each step of the draft model too."""
+
+from collections.abc import Mapping, Sequence
+
+from forecheck.drafting.market import Market
+from forecheck.drafting.model import expand
+from forecheck.drafting.planner import Bid, Planner
+from forecheck.drafting.tree import Guess
+
+
+def grow_trees(planners: Sequence[Planner], market: Market) -> list[list[Guess]]:
+    """The guesses to check, for planners that have begun."""
+    while bids := {planner: bid for planner in planners if (bid := planner.bid())}:
+        costs = next(planner.model.costs for planner in bids if planner.model)
+        seconds = costs.seconds(sum(len(bid.places) for bid in bids.values()))  # of a step, by rows
+        winners = _winners(bids, market, seconds)
+        steps = {
+            planner: places for planner, bid in bids.items() if (places := planner.settle(bid, planner in winners))
+        }
+        if not steps:
+            break
+        market.drafting_seconds += seconds[sum(map(len, steps.values()))]
+        proposals = expand({planner.model: places for planner, places in steps.items() if planner.model})
+        for (planner, places), own in zip(steps.items(), proposals, strict=True):
+            for place, proposal in zip(places, own, strict=True):
+                planner.graft(place, proposal)
+    best = market.winners()
+    return [planner.choose(best) for planner in planners]
+
+
+def _winners(bids: Mapping[Planner, Bid], market: Market, seconds: Sequence[float]) -> set[Planner]:
+    """Each bid must pay for its own rows, and together they must pay for the step, unless that runs anyway."""
+    surplus = market.surplus()
+    certain = {planner for planner, bid in bids.items() if bid.hopes is None}
+    hopeful = {
+        planner: hopes
+        for planner, (places, hopes) in bids.items()
+        if hopes and market.surplus(hopes) - surplus > market.rate * (seconds[len(places)] - seconds[1])
+    }
+    gain = market.surplus([reach for hopes in hopeful.values() for reach in hopes]) - surplus
+    rows = sum(len(bids[planner].places) for planner in hopeful)
+    return certain | hopeful.keys() if certain or gain > market.rate * seconds[rows] else certain

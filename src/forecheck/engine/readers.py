@@ -1,0 +1,52 @@
+"""The three ways to wait for a request: chunk by chunk, on an event loop, and for whole answers."""
+
+import math
+from collections.abc import AsyncGenerator, Generator, Sequence
+from queue import SimpleQueue
+
+from forecheck.engine.request import Request
+from forecheck.engine.results import Chunk, Result
+from forecheck.engine.scheduler import Scheduler
+from forecheck.engine.tickets import MOST_UNREAD, Ticket
+
+
+def read_chunks(scheduler: Scheduler, request: Request) -> Generator[Chunk, None, None]:
+    """It asks for a pass only when its reader waits, and otherwise rides along in those of other requests."""
+    news: SimpleQueue[None] = SimpleQueue()
+    ticket = Ticket(request, 0, lambda: news.put(None))
+    with scheduler.serving([ticket]):
+        while True:
+            ticket.asked += 1
+            while not ticket.is_ready():
+                scheduler.wake()
+                news.get()
+            if not (chunk := ticket.take()):
+                return
+            yield chunk
+
+
+async def read_chunks_async(scheduler: Scheduler, request: Request) -> AsyncGenerator[Chunk, None]:
+    """It runs ahead of its reader, so that the event loop's work overlaps the passes."""
+    import asyncio  # Whoever gets here has paid for this import, and the commands need not.
+
+    event_loop, news = asyncio.get_running_loop(), asyncio.Event()
+    ticket = Ticket(request, MOST_UNREAD, lambda: event_loop.call_soon_threadsafe(news.set))
+    with scheduler.serving([ticket]):
+        while True:
+            ticket.asked += 1
+            while not ticket.is_ready():
+                scheduler.wake()
+                await news.wait()
+                news.clear()
+            if not (chunk := ticket.take()):
+                return
+            yield chunk
+
+
+def read_results(scheduler: Scheduler, requests: Sequence[Request]) -> list[Result]:
+    news: SimpleQueue[None] = SimpleQueue()
+    tickets = [Ticket(request, math.inf, lambda: news.put(None)) for request in requests]
+    with scheduler.serving(tickets):
+        for _ in tickets:
+            news.get()
+        return [Result.from_chunks(iter(ticket.take, None)) for ticket in tickets]

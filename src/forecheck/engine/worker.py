@@ -1,0 +1,42 @@
+"""The thread that runs an engine's passes. Ctrl-C never strikes it, so no request can harm another that way."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from queue import SimpleQueue
+
+_Inbox = SimpleQueue[Callable[[], None] | None]
+
+
+class Worker:
+    """While idle it holds no reference to its work, so that an engine is freed with its last use, and it ends then."""
+
+    def __init__(self) -> None:
+        # By process id, because a forked child has no threads.
+        self._threads: dict[int, tuple[threading.Thread, _Inbox]] = {}
+
+    def wake(self, work: Callable[[], None]) -> None:
+        """Ensures that a call of `work`, which is always the same, starts after this one."""
+        _, inbox = self._threads.get(os.getpid()) or self._start()
+        if inbox.empty():
+            inbox.put(work)
+
+    @property
+    def thread(self) -> threading.Thread | None:
+        started = self._threads.get(os.getpid())
+        return started[0] if started else None
+
+    def _start(self) -> tuple[threading.Thread, _Inbox]:
+        inbox: _Inbox = SimpleQueue()
+        weakref.finalize(self, inbox.put, None).atexit = False
+        thread = threading.Thread(target=_serve, args=[inbox], name="forecheck", daemon=True)
+        thread.start()
+        # If two callers race, one thread stays unused.
+        return self._threads.setdefault(os.getpid(), (thread, inbox))
+
+
+def _serve(inbox: _Inbox) -> None:
+    while work := inbox.get():
+        work()
+        del work
