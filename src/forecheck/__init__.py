@@ -7,9 +7,10 @@ if TYPE_CHECKING:
     from forecheck.drafting.sources import Drafter
     from forecheck.engine.engine import Engine
     from forecheck.engine.options import Options
-    from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result, Stats
+    from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result, Stats, ToolCall
     from forecheck.errors import ContextLengthError, ForecheckError, ModelError, OptionError, PromptError
     from forecheck.sampling.logprobs import TokenLogprob
+    from forecheck.text.structured.parser import ToolCallPart
 
 __all__ = [
     "Chunk",
@@ -26,6 +27,8 @@ __all__ = [
     "Result",
     "Stats",
     "TokenLogprob",
+    "ToolCall",
+    "ToolCallPart",
 ]
 
 _HOMES = ("errors", "drafting.sources", "engine.results", "engine.engine")

@@ -44,7 +44,7 @@ class ToyModel:
             slots.append((*(() if parent is None else slots[parent]), token))
             if wanted:
                 probabilities = self.predict(slots[-1])
-                logits.append(np.full(VOCAB_SIZE, -200, np.float32))
+                logits.append(np.full(self.vocab_size, -200, np.float32))
                 logits[-1][list(probabilities)] = np.log(list(probabilities.values()))
         return np.array(logits)
 

@@ -25,7 +25,8 @@ def chat(
     engine = model.load()
     if not engine.info.has_chat_template:
         raise ModelError(f"{engine.info.model} has no chat template. Use `forecheck generate`, or a chat model.")
-    engine.stream([0], **options)  # Refuses a bad option now, before anything is typed.
+    with contextlib.suppress(PromptError):
+        engine.stream([{"role": "user", "content": ""}], **options)  # Refuses a bad option before anything is typed.
     _enable_line_editing()
     report(_HELP)
 

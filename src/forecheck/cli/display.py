@@ -6,11 +6,14 @@ from forecheck import Chunk, Engine
 from forecheck.cli.flags import DisplayFlags
 from forecheck.cli.terminal import closing_line, printable, report
 
-_STYLES = {"model": "32", "lookup": "36", "prediction": "35", "target": "39", "discarded": "31;9"}
+_STYLES = {"model": "32", "lookup": "36", "prediction": "35", "grammar": "33", "target": "39", "discarded": "31;9"}
 
 
 class Display:
-    """Standard output gets the bare answer unless it is a terminal. A coloured copy then follows on standard error."""
+    """Standard output gets the bare answer unless it is a terminal. A coloured copy then follows on standard error.
+
+    Each tool call is a line of JSON. Thinking goes to standard error.
+    """
 
     def __init__(self, engine: Engine, flags: DisplayFlags, writes_answer: bool = True) -> None:
         self._engine = engine
@@ -20,13 +23,18 @@ class Display:
         self._is_on_screen = writes_answer and sys.stdout.isatty()
         self._copy = ""
         self._line_is_open = False
+        self._is_thinking = False
+        self._before_call = ""  # what must end the text or the call before it
 
     def show(self, chunk: Chunk) -> None:
+        text = self._answer_text(chunk)
         if self._writes_answer:
-            print(self._render(chunk) if self._is_on_screen else chunk.text, end="", flush=True)
-            self._line_is_open = not chunk.text.endswith("\n") if chunk.text else self._line_is_open
+            self._show_thinking(chunk, has_ended=bool(text or chunk.stats))
+            if not self._is_thinking:
+                print(self._render(chunk, text) if self._is_on_screen else text, end="", flush=True)
+            self._line_is_open = not text.endswith("\n") if text else self._line_is_open
         if self._is_coloured and not self._is_on_screen:
-            self._copy += self._render(chunk)
+            self._copy += self._render(chunk, chunk.reasoning + text)
         if chunk.stats:
             self.end_line()
             if self._is_coloured:
@@ -35,12 +43,37 @@ class Display:
             report(closing_line(chunk.stats, was_cut_off=chunk.finish_reason == "length"))
 
     def end_line(self) -> None:
+        self._end_thinking()
         if self._line_is_open:
             print(file=sys.stdout if self._is_on_screen else sys.stderr, flush=True)
         self._line_is_open = False
 
-    def _render(self, chunk: Chunk) -> str:
-        text = printable(chunk.text.replace("\r\n", "\n"))
+    def _answer_text(self, chunk: Chunk) -> str:
+        text = chunk.text
+        if text:
+            self._before_call = "\n"
+        for part in chunk.tool_calls:
+            if part.name is not None:
+                text += f'{self._before_call}{{"name": "{part.name}", "arguments": '
+                self._before_call = "}\n"
+            text += part.arguments
+        return text + "}\n" if chunk.finish_reason == "stop" and self._before_call == "}\n" else text
+
+    def _show_thinking(self, chunk: Chunk, has_ended: bool) -> None:
+        if chunk.reasoning:
+            text = self._render(chunk, chunk.reasoning) if self._is_on_screen else printable(chunk.reasoning)
+            print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, end="", file=sys.stderr, flush=True)
+            self._is_thinking = True
+        if has_ended:
+            self._end_thinking()
+
+    def _end_thinking(self) -> None:
+        if self._is_thinking:
+            print("\n", file=sys.stderr, flush=True)
+        self._is_thinking = False
+
+    def _render(self, chunk: Chunk, text: str) -> str:
+        text = printable(text.replace("\r\n", "\n"))
         if not self._is_coloured:
             return text
         wrong = self._engine.decode(chunk.discarded) if self._shows_discarded else ""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from forecheck import Engine, OptionError
-from forecheck.cli import terminal
+from forecheck.cli import structure, terminal
 from forecheck.files import read_text
 
 
@@ -61,14 +61,38 @@ class AnswerFlags:
     accept: Annotated[str | None, _flag("Speculation", "match (default), rejection, or threshold (lossy).")] = None
     threshold: Threshold = None
     prediction: Annotated[Path | None, _flag("Speculation", "A file that the answer should resemble.")] = None
+    json_schema: Annotated[Path | None, _flag("Structure", "A file with a JSON schema that the answer must fit.")] = (
+        None
+    )
+    template_option: Annotated[
+        list[str] | None, _flag("Structure", "A variable of the chat template. May be repeated.", metavar="NAME=VALUE")
+    ] = None
 
     def options(self) -> dict[str, Any]:
         """As `Engine.generate` takes them."""
         is_length = self.speculation.isdecimal() and len(self.speculation) < 10
-        return vars(self) | {
+        flags = vars(self).copy()
+        template_options = dict(map(structure.parse_template_option, flags.pop("template_option") or ()))
+        return flags | {
             "logit_bias": dict(map(_parse_bias, self.logit_bias or ())),
             "speculation": int(self.speculation) if is_length else self.speculation,
             "prediction": read_text(self.prediction) if self.prediction else None,
+            "json_schema": structure.read_schema(self.json_schema) if self.json_schema else None,
+            "template_options": template_options,
+        }
+
+
+@dataclass
+class ToolFlags:
+    tools: Annotated[Path | None, _flag("Structure", "A JSON file with a list of tools, in OpenAI's shape.")] = None
+    tool_choice: Annotated[str, _flag("Structure", "auto, none, required, or a tool's name.")] = "auto"
+    parallel_tool_calls: Annotated[bool, _flag("Structure", "Allow several calls in one answer.")] = True
+
+    def options(self) -> dict[str, Any]:
+        return {
+            "tools": structure.read_tools(self.tools) if self.tools else None,
+            "tool_choice": structure.parse_tool_choice(self.tool_choice),
+            "parallel_tool_calls": self.parallel_tool_calls,
         }
 
 

@@ -10,13 +10,14 @@ import typer
 
 from forecheck import OptionError, PromptError, Result
 from forecheck.cli.display import Display
-from forecheck.cli.flags import AnswerFlags, DisplayFlags, Json, ModelFlags, Raw
+from forecheck.cli.flags import AnswerFlags, DisplayFlags, Json, ModelFlags, Raw, ToolFlags
 from forecheck.files import decode_text, read_text
 
 
 def generate(
     model: ModelFlags,
     answer: AnswerFlags,
+    tools: ToolFlags,
     display: DisplayFlags,
     prompt: Annotated[str | None, typer.Argument(help="Default: --prompt-file, or standard input.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="Read the prompt from this file.")] = None,
@@ -26,7 +27,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Write one answer."""
-    text, options = _read_prompt(prompt, prompt_file), answer.options()
+    text, options = _read_prompt(prompt, prompt_file), answer.options() | tools.options()
     if not (text if raw else text.strip()):
         raise PromptError("The prompt is empty. Give it as an argument, with --prompt-file, or on standard input.")
     if logprobs is not None and not as_json:
@@ -45,7 +46,7 @@ def generate(
         chunks.append(chunk)
     if as_json:
         fields = dataclasses.asdict(Result.from_chunks(chunks))
-        print(json.dumps({name: value for name, value in fields.items() if value is not None}))
+        print(json.dumps({name: value for name, value in fields.items() if value or name == "text"}))
 
 
 def _read_prompt(prompt: str | None, file: Path | None) -> str:

@@ -10,6 +10,7 @@ from forecheck.drafting.costs import MAX_ROWS
 from forecheck.drafting.market import LOWEST_PRICE, MOST_GUESSES, Market, Pace
 from forecheck.drafting.model import ModelDrafter
 from forecheck.drafting.planner import Bid
+from forecheck.drafting.rails import Rails
 from forecheck.drafting.sources import Source
 from forecheck.drafting.tree import Guess
 from forecheck.sampling.filters import values_at
@@ -30,13 +31,15 @@ class AutoPlanner:
     follows_prices = True
     _market: Market  # of the pass in hand
 
-    def __init__(self, takes_trees: bool, model: ModelDrafter | None, sources: Sequence[Source]) -> None:
+    def __init__(self, takes_trees: bool, model: ModelDrafter | None, sources: Sequence[Source], rails: Rails) -> None:
         self.model = model
         self.pace = Pace()
         self._takes_trees = takes_trees
         self._sources = sources
+        self._rails = rails
         self._chances = Chances()
         self._tree: list[Guess] = []  # parents come before children
+        self._depth = 0  # how far it may grow
         self._model_depth = 0  # how far the model may take it
         self._predicted: Iterable[int] = ()
         self._last_accepted = 0
@@ -49,9 +52,12 @@ class AutoPlanner:
         market.trees.append(self._tree)
         self._idle_seconds += market.seconds_each
         self._reading_budget += _READING_SHARE * market.seconds_each
+        self._depth = depth
+        self._lay_forced(root)
+        forced = len(self._tree) - 1
         for source in self._sources if depth else ():
             if source.origin == "drafter":
-                self._consult_if_it_pays(source, tokens, depth)
+                self._consult_if_it_pays(source, tokens, min(depth, forced + 4 + 2 * self._last_accepted))
             else:
                 self._consult(source, tokens, depth)
         self._model_depth = min(depth, self.model.deepest()) if self.model else 0
@@ -63,7 +69,7 @@ class AutoPlanner:
         unexplained = {
             guess: guess.reach * (1 - sum(child.chance for child in guess.children.values()))
             for guess in self._tree
-            if guess.depth < self._model_depth and not model.has_read(guess)
+            if guess.depth < self._model_depth and guess.sequel != "none" and not model.has_read(guess)
         }
         if not unexplained:
             return None
@@ -100,6 +106,9 @@ class AutoPlanner:
             child.confidence, child.is_choice = confidence, child.token in choices
         self._chances.rate_children(place)
         self._update_reaches()
+        for child in place.children.values():
+            if child.reach >= LOWEST_PRICE:
+                self._lay_forced(child)
 
     def choose(self, winners: Sequence[Guess]) -> list[Guess]:
         root = self._tree[0]
@@ -123,6 +132,8 @@ class AutoPlanner:
             self._predicted = offer.tokens
         for match, token in enumerate(offer.tokens, offer.match):
             if token not in tip.children:
+                if not self._rails.admits(tip, token):
+                    break
                 self._tree.append(tip.child(token, source.origin))
             parent, tip = tip, tip.children[token]
             tip.match = max(match, tip.match or 0)
@@ -130,7 +141,14 @@ class AutoPlanner:
             tip.reach = parent.reach * tip.chance
             if tip.reach < LOWEST_PRICE:
                 break
+            self._lay_forced(tip)
         self._update_reaches()
+
+    def _lay_forced(self, guess: Guess) -> None:
+        for forced in self._rails.lay(guess, self._depth):
+            self._tree.append(forced)
+            self._chances.rate_children(forced.parent)
+            forced.reach = forced.parent.reach * forced.chance
 
     def _consult_if_it_pays(self, source: Source, tokens: Sequence[int], depth: int) -> None:
         """A user's drafter may take any time."""
@@ -138,7 +156,7 @@ class AutoPlanner:
         if self._drafter_worth < market.rate * self._drafter_seconds and not self._may_probe(self._drafter_seconds):
             return
         before, started = market.surplus(), time.perf_counter()
-        self._consult(source, tokens, min(depth, 4 + 2 * self._last_accepted))
+        self._consult(source, tokens, depth)
         self._drafter_seconds, self._idle_seconds = time.perf_counter() - started, 0.0
         self._drafter_worth += 0.25 * (market.surplus() - before - self._drafter_worth)
         market.drafting_seconds += self._drafter_seconds

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from forecheck.drafting.market import Market, Pace
 from forecheck.drafting.model import ModelDrafter
 from forecheck.drafting.planner import Bid
+from forecheck.drafting.rails import Rails
 from forecheck.drafting.sources import Source
-from forecheck.drafting.tree import Guess
+from forecheck.drafting.tree import Guess, Origin
 from forecheck.sampling.rules import Proposal
 
 # A prediction that matches fewer tokens than this has lost its place, and gives way to the model.
@@ -16,43 +17,50 @@ _TRUSTED_MATCH = 2
 class ChainPlanner:
     """Checks one chain of `length` guesses in every pass, from one drafter. It heeds neither the clock nor the load.
 
-    Without any drafter it is plain decoding.
+    Tokens that a grammar forces are part of the chain. Without any drafter it is plain decoding.
     """
 
     follows_prices = False
 
-    def __init__(self, length: int, model: ModelDrafter | None, sources: Sequence[Source]) -> None:
+    def __init__(self, length: int, model: ModelDrafter | None, sources: Sequence[Source], rails: Rails) -> None:
         self.model = model
         self.pace = Pace()
         self._length = length
         self._sources = sources
+        self._rails = rails
         self._chain: list[Guess] = []  # with its root
+        self._depth = 0  # how far it may grow
         self._model_depth = 0  # how far the model is to take it
         self._predicted: Iterable[int] = ()
 
     def begin(self, tokens: Sequence[int], root: Guess, depth: int, market: Market) -> None:
-        length = min(self._length, depth)
+        self._depth = length = min(self._length, depth)
         offers = {source.origin: source.continuation(tokens, length) for source in self._sources}
         self._predicted = offers["prediction"].tokens if "prediction" in offers else ()
-        self._chain = chain = [root]
+        self._chain = chain = [root, *self._rails.lay(root, length)]
         market.trees.append(chain)
+        bare = len(chain)
         for origin, offer in sorted(offers.items(), key=lambda item: -item[1].match):
-            if len(chain) == 1 and (self.model is None or offer.match >= _TRUSTED_MATCH):
-                for token in offer.tokens:
-                    chain.append(chain[-1].child(token, origin))
-        self._model_depth = min(length, self.model.deepest()) if self.model and len(chain) == 1 else 0
+            if len(chain) == bare and (self.model is None or offer.match >= _TRUSTED_MATCH):
+                self._follow(offer.tokens, origin)
+        self._model_depth = min(length, self.model.deepest()) if self.model and len(chain) == bare else 0
 
     def bid(self) -> Bid | None:
-        return Bid(self._chain[-1:], None) if self._chain[-1].depth < self._model_depth else None
+        model, tip = self.model, self._chain[-1]
+        if not model or tip.depth >= self._model_depth or tip.sequel == "none":
+            return None
+        return Bid([guess for guess in self._chain if not model.has_read(guess)], None)
 
     def settle(self, bid: Bid, has_won: bool) -> list[Guess]:
         return bid.places
 
     def graft(self, place: Guess, proposal: Proposal | None) -> None:
+        if place.sequel == "forced":
+            return
         if place.favourite is None:
             self._model_depth = 0
         else:
-            self._chain.append(place.child(place.favourite, "model"))
+            self._extend(place.favourite, "model")
 
     def choose(self, winners: Sequence[Guess]) -> list[Guess]:
         self._chain[0].credit(self._predicted, "prediction")
@@ -61,3 +69,15 @@ class ChainPlanner:
     def learn(self, root: Guess, accepted: Sequence[Guess], last_token: int) -> None:
         if self.model:
             self.model.keep(accepted)
+
+    def _follow(self, tokens: Iterable[int], origin: Origin) -> None:
+        """Takes the tokens for as long as the grammar agrees."""
+        for depth, token in enumerate(tokens, 1):
+            if depth == len(self._chain) and self._rails.admits(self._chain[-1], token):
+                self._extend(token, origin)
+            elif depth == len(self._chain) or self._chain[depth].token != token:
+                return
+
+    def _extend(self, token: int, origin: Origin) -> None:
+        guess = self._chain[-1].child(token, origin)
+        self._chain += [guess, *self._rails.lay(guess, self._depth)]

@@ -7,7 +7,7 @@ from typing import Literal
 from forecheck.sampling.rules import Draw
 from forecheck.sampling.sampler import Question
 
-Origin = Literal["target", "model", "lookup", "prediction", "drafter"]
+Origin = Literal["target", "model", "lookup", "prediction", "drafter", "grammar"]
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +20,7 @@ class Guess:
     children: dict[int, "Guess"] = field(default_factory=dict)
     draw: Draw | None = None  # the child that was sampled, if one was
     row: int | None = None  # among the logits of the target's pass, if it is checked
+    sequel: Literal["unasked", "free", "forced", "none"] = "unasked"  # what a grammar allows after it
 
     # The evidence for it, and what the planner makes of that.
     match: int | None = None  # for a copied token: how long a match led to it
@@ -56,10 +57,13 @@ class Guess:
         """The guesses from below the root down to this one."""
         return [*self.path, self][1:]
 
+    def tokens(self) -> list[int]:
+        """Those of its branch."""
+        return [step.token for step in self.branch()]
+
     def question(self, length: int, guesses: Iterable["Guess"]) -> Question:
         """What follows this guess, in a tree that follows `length` certain tokens? `guesses` are among its children."""
-        path = [step.token for step in self.branch()]
-        return Question(length + self.depth, path, [guess.token for guess in guesses], self.draw)
+        return Question(length + self.depth, self.tokens(), [guess.token for guess in guesses], self.draw)
 
     def checked_children(self) -> list["Guess"]:
         """The likeliest first."""

@@ -5,26 +5,40 @@ from collections.abc import Collection
 from forecheck.engine.results import FinishReason
 from forecheck.text.detokenizer import Detokenizer
 from forecheck.text.stops import StopScanner
+from forecheck.text.structured.parser import AnswerParser, Piece
 
 
 class Answer:
     """It takes one token at a time, so it cannot tell how many of them a pass produced."""
 
-    def __init__(self, detokenizer: Detokenizer, stops: StopScanner, end_tokens: Collection[int], limit: int) -> None:
+    def __init__(
+        self,
+        detokenizer: Detokenizer,
+        parser: AnswerParser,
+        stops: StopScanner,
+        end_tokens: Collection[int],
+        limit: int,
+    ) -> None:
         self._detokenizer = detokenizer
+        self._parser = parser
         self._stops = stops
         self._end_tokens = end_tokens
         self.length = 0
         self.limit = limit
         self.finish_reason: FinishReason | None = None
 
-    def push(self, token: int) -> str:
-        """The text that this token releases."""
+    def push(self, token: int, is_complete: bool) -> Piece:
+        """What this token releases. `is_complete` says that a grammar allows no more."""
         self.length += 1
         is_end = token in self._end_tokens
-        text = "" if is_end else self._stops.push(self._detokenizer.push(token))
-        if is_end or self._stops.stopped:
-            self.finish_reason = "stop"
-        elif self.length == self.limit:
-            self.finish_reason = "length"
-        return text + self._stops.flush() if self.finish_reason else text
+        is_last = is_end or is_complete or self.length == self.limit
+        piece = self._parser.push("" if is_end else self._detokenizer.push(token), is_last)
+        # Stop strings see the content alone, so they never cut a call or the thinking.
+        piece.text = self._stops.push(piece.text)
+        if self._stops.stopped:
+            piece.tool_calls.clear()
+        if is_last or self._stops.stopped:
+            self.finish_reason = "stop" if is_end or is_complete or self._stops.stopped else "length"
+        if is_last or piece.tool_calls:
+            piece.text += self._stops.flush()
+        return piece

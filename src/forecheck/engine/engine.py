@@ -6,13 +6,14 @@ from typing import Unpack
 from forecheck import checks
 from forecheck.engine.loading import ModelName, load_models
 from forecheck.engine.opening import open_request
-from forecheck.engine.options import Options, check_options
+from forecheck.engine.options import Options, Settings, check_options
 from forecheck.engine.readers import read_chunks, read_chunks_async, read_results
 from forecheck.engine.request import Request
 from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result
 from forecheck.engine.scheduler import Scheduler
+from forecheck.engine.texts import Texts
 from forecheck.errors import ContextLengthError, PromptError
-from forecheck.text.prompts import Prompt, PromptEncoder
+from forecheck.text.prompts import Prompt
 
 
 class Engine:
@@ -46,10 +47,8 @@ class Engine:
     ) -> None:
         self._models = load_models(model, draft, weights, backend, device, threads, context, cache_gb)
         self._scheduler = Scheduler(self._models)
-        self._checkpoint = checkpoint = self._models.checkpoint
-        self._encoder = PromptEncoder(
-            checkpoint.tokenizer, checkpoint.chat_template, checkpoint.named_tokens, self.info.vocab_size
-        )
+        self._checkpoint = self._models.checkpoint
+        self._texts = Texts(self._checkpoint, self.info.vocab_size)
 
     @property
     def info(self) -> EngineInfo:
@@ -77,9 +76,9 @@ class Engine:
         """As `stream`, for `async for`. Closing the generator, or cancelling the task that waits on it, cancels."""
         return read_chunks_async(self._scheduler, self._open(prompt, options))
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        """The token ids that the model would read for this prompt."""
-        return self._encoder.encode(prompt)
+    def encode(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
+        """The token ids that the model would read for this prompt. Of the options, tools and the template's matter."""
+        return self._texts.encoder.prepare(prompt, self._check(options).structure)[0]
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text of these tokens, special ones included."""
@@ -89,13 +88,20 @@ class Engine:
         checked = [checks.integer("A token id", token, 0, last) for token in token_ids]
         return str(self._checkpoint.tokenizer.decode(checked, skip_special_tokens=False))
 
+    def token_bytes(self, token_id: int) -> bytes:
+        """What one token stands for, which may be a part of a character. A special token gives its spelling."""
+        return self._texts.bytes.of(checks.integer("A token id", token_id, 0, self.info.vocab_size - 1))
+
     def clear_cache(self) -> None:
         """Forgets earlier requests and their timings, so that the next one starts cold."""
         self._scheduler.clear_cache()
 
+    def _check(self, options: Options) -> Settings:
+        return check_options(options, self._checkpoint.sampling_defaults, self.info.vocab_size)
+
     def _open(self, prompt: Prompt, options: Options) -> Request:
-        settings = check_options(options, self._checkpoint.sampling_defaults, self.info.vocab_size)
-        tokens = self.encode(prompt)
+        settings = self._check(options)
+        tokens, dialect = self._texts.encoder.prepare(prompt, settings.structure)
         if len(tokens) >= self.info.context:
             raise ContextLengthError(len(tokens), self.info.context)
-        return open_request(self._models, tokens, settings)
+        return open_request(self._models, self._texts, tokens, dialect, settings)

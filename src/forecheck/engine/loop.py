@@ -138,6 +138,7 @@ def _accept(plan: _Plan, verdict_at: Callable[[int], Verdict | None]) -> list[Gu
     while True:
         assert node.row is not None
         if (verdict := verdict_at(node.row)) is None:
+            request.check_grammar()
             raise ModelError(_NOT_FINITE)
         checked = {child.token: child for child in node.checked_children()}
         request.write(verdict, checked)

@@ -11,6 +11,7 @@ from forecheck.drafting.sources import Drafter
 from forecheck.errors import OptionError
 from forecheck.sampling.settings import Sampling, check_sampling
 from forecheck.text.prompts import require_unicode
+from forecheck.text.structured.settings import Structure, check_structure
 
 MAX_SPECULATION = 64
 
@@ -39,6 +40,11 @@ class Options(TypedDict, total=False):
     threshold: float | None
     prediction: str | None
     drafter: Drafter | None
+    json_schema: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    template_options: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class Settings:
     threshold: float | None
     prediction: str
     drafter: Drafter | None
+    structure: Structure
 
 
 def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Settings:
@@ -85,6 +92,7 @@ def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         threshold=_check_threshold(given.get("threshold"), accept),
         prediction=require_unicode(prediction, "The prediction"),
         drafter=given.get("drafter"),
+        structure=check_structure(given),
     )
 
 

@@ -9,6 +9,7 @@ from forecheck.drafting.tree import Guess
 from forecheck.engine.answer import Answer
 from forecheck.engine.results import Chunk
 from forecheck.engine.tally import Tally
+from forecheck.errors import OptionError
 from forecheck.sampling.logprobs import TokenLogprob
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.sampler import Sampler, Verdict
@@ -52,10 +53,13 @@ class Request:
         prompt_logprobs = self.prompt_logprobs if self.is_scoring else None
         self.tally.count_token(guess)
         self.tokens.append(token)
-        text = self.answer.push(token)
+        constraint = self.penalties.constraint
+        piece = self.answer.push(token, constraint is not None and constraint.is_complete(self._unrecorded()))
         self.chunks.append(
             Chunk(
-                text=text,
+                text=piece.text,
+                reasoning=piece.reasoning,
+                tool_calls=tuple(piece.tool_calls),
                 token_id=token,
                 origin=guess.origin if guess else "target",
                 discarded=tuple(wrong.token for wrong in discarded),
@@ -65,3 +69,17 @@ class Request:
                 stats=self.tally.stats(self.answer.length) if self.answer.finish_reason else None,
             )
         )
+
+    def check_grammar(self) -> None:
+        """Raises if it is the grammar that leaves no token to write next."""
+        if not (constraint := self.penalties.constraint):
+            return
+        allowed, place = constraint.allowed(self._unrecorded()), f"after {self.answer.length} tokens of the answer"
+        if not allowed.any():
+            raise OptionError(f"The grammar of json_schema or tools failed {place}: {constraint.failure}")
+        if allowed[self.penalties.banned].sum() == allowed.sum():
+            raise OptionError(f"logit_bias bans every token that json_schema or tools allow {place}.")
+
+    def _unrecorded(self) -> list[int]:
+        """What this pass has written so far."""
+        return self.tokens[len(self.cache.tokens) :]

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal, Self
 
 from forecheck.drafting.tree import Origin
 from forecheck.errors import ForecheckError
 from forecheck.sampling.logprobs import TokenLogprob
+from forecheck.text.structured.parser import ToolCallPart
 
 FinishReason = Literal["stop", "length"]
 
@@ -30,9 +32,11 @@ class Stats:
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """One token of a stream. Its text is empty while a character or a possible stop string is unfinished."""
+    """One token of a stream. Its text is empty while a character, a possible tag or stop string is unfinished."""
 
     text: str
+    reasoning: str = ""
+    tool_calls: tuple[ToolCallPart, ...] = ()
     token_id: int
     origin: Origin  # who guessed it, or "target" if nobody did
     discarded: tuple[int, ...]  # the likeliest run of wrong guesses that was checked in its place
@@ -42,9 +46,17 @@ class Chunk:
     stats: Stats | None  # on the last chunk only
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # JSON text, which the limit may have cut short
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
     token_ids: list[int]  # with the end token, or the token that completed a stop string
     finish_reason: FinishReason
     logprobs: list[TokenLogprob] | None
@@ -60,6 +72,8 @@ class Result:
             raise ForecheckError("These chunks stop short of the end of their stream.")
         return cls(
             text="".join(chunk.text for chunk in chunks),
+            reasoning="".join(chunk.reasoning for chunk in chunks),
+            tool_calls=_joined(part for chunk in chunks for part in chunk.tool_calls),
             token_ids=[chunk.token_id for chunk in chunks],
             finish_reason=last.finish_reason,
             logprobs=[chunk.logprob for chunk in chunks if chunk.logprob] or None,
@@ -98,3 +112,8 @@ class EngineStatus:
     cache_bytes: int
     cache_budget_bytes: int
     cached_texts: int  # kept from requests that are not running
+
+
+def _joined(parts: Iterable[ToolCallPart]) -> list[ToolCall]:
+    calls = [list(call) for _, call in groupby(parts, lambda part: part.index)]
+    return [ToolCall(call[0].name or "", "".join(part.arguments for part in call)) for call in calls]

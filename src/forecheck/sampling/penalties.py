@@ -1,4 +1,4 @@
-"""Biases and penalties, which depend on the tokens so far."""
+"""Biases, penalties and a grammar's mask, which depend on the tokens so far."""
 
 from collections.abc import Sequence
 
@@ -6,17 +6,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forecheck.sampling.settings import Sampling
+from forecheck.text.structured.constraint import Constraint
 
 
 class Penalties:
     """The repetition penalty counts the prompt too, as in transformers. The other two count only
     the answer, as in OpenAI's API."""
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int], vocab_size: int) -> None:
+    def __init__(
+        self, sampling: Sampling, prompt: Sequence[int], vocab_size: int, constraint: Constraint | None = None
+    ) -> None:
+        self.constraint = constraint
         self.vocab_size = vocab_size
         self.sampling = sampling
         self.biased = np.array(list(sampling.logit_bias), np.intp)
         self.biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        self.banned = self.biased[np.isneginf(self.biases)]
         self.penalises = bool(
             sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
         )
@@ -27,6 +32,8 @@ class Penalties:
     def record(self, token: int) -> None:
         self._seen[token] = True
         self._answer_counts[token] += 1
+        if self.constraint:
+            self.constraint.record(token)
 
     def uses(self, guessed: Sequence[int]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """The ids that are in the text once `guessed` follows it, and how often its answer has each."""
@@ -37,6 +44,8 @@ class Penalties:
 
     def apply(self, logits: NDArray[np.float32], guessed: Sequence[int] = ()) -> NDArray[np.float32]:
         """Scores [vocabulary] for the token after the recorded ones and then `guessed`."""
+        if self.constraint:
+            logits = np.where(self.constraint.allowed(guessed), logits, np.float32(-np.inf))
         if not self.penalises and not self.biased.size:
             return logits
         scores = logits.copy()

@@ -12,21 +12,22 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from forecheck.errors import ModelError, PromptError
+from forecheck.errors import ModelError, OptionError, PromptError
 
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        self._source = source
+        self.source = source
         self._named_tokens = named_tokens
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[object], options: Mapping[str, Any]) -> str:
         """The conversation, up to the point where the assistant's answer begins."""
         template = self._template
+        own = {"messages": messages, "tools": tools or None, "add_generation_prompt": True, **self._named_tokens}
+        for name in options.keys() & own.keys():
+            raise OptionError(f"template_options cannot set {name!r}, which the engine sets itself.")
         try:
-            return template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None, **self._named_tokens
-            )
+            return template.render({"documents": None, **options, **own})
         except Exception as cause:  # A template is a program, and may fail as any program does.
             raise PromptError(f"The model's chat template refuses these messages: {cause}") from None
 
@@ -39,7 +40,7 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
         try:
-            return environment.from_string(self._source)
+            return environment.from_string(self.source)
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as cause:
             raise ModelError(
                 f"The model's chat template is broken at line {getattr(cause, 'lineno', 1)} ({cause}). "

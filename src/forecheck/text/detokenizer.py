@@ -1,6 +1,6 @@
 """Turns tokens into text as they arrive."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tokenizers import Tokenizer
 
@@ -16,12 +16,15 @@ class Detokenizer:
     last byte. If the answer ends first, that fragment is dropped.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], tags: Mapping[int, str] | None = None) -> None:
         self._tokenizer = tokenizer
+        self._tags = tags or {}
         self._restart(prompt)
 
     def push(self, token: int) -> str:
-        """The text that this token completes. Special tokens have none."""
+        """The text that this token completes. Special tokens have none, except for the `tags`."""
+        if token in self._tags:
+            return self._tags[token]
         self._window.append(token)
         decoded = self._decode(self._window)
         complete = decoded.rstrip(_INCOMPLETE)

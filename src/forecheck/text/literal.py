@@ -3,55 +3,67 @@
 Before the template is rendered, each such spelling is swapped for a placeholder, so the spellings
 left in the result are the template's own. Those are renamed to secret aliases, the placeholders
 are swapped back, and a tokenizer that knows only the aliases encodes the whole in one piece.
+
+Some tokenizers have tags such as `<tool_call>` as tokens without calling them special. They carry as much
+authority, so they are treated alike.
 """
 
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from forecheck.text.encoding import encode
+from forecheck.text.structured.markup import TAGS
+
 
 class LiteralSpecials:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._specials = {i: token for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        added = tokenizer.get_added_tokens_decoder()
+        self._specials = {i: token for i, token in added.items() if token.special or token.content in TAGS}
         self._ids = {token.content: i for i, token in self._specials.items()}
-        longest_first = sorted(self._ids, key=len, reverse=True)
-        self._spelling = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._spelling = _any_of(self._ids)
+        self._declared_spelling = _any_of(token.content for token in added.values() if token.special)
         # Digits only, which survive a template's filters and a tokenizer's normaliser.
         self._placeholder, self._alias = (f"{secrets.randbits(128):040d}" for _ in range(2))
 
     def hide(self, value: Any) -> Any:
         """A copy of JSON-like `value` with placeholders in all its strings."""
         if isinstance(value, str):
-            return self._rename(value, self._placeholder)
+            return self._rename(self._spelling, value, self._placeholder)
         if isinstance(value, Mapping):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.hide(item) for item in value]
         return value
 
+    def hide_declared(self, text: str) -> str:
+        """Leaves the tags that the tokenizer does not call special."""
+        return self._rename(self._declared_spelling, text, self._placeholder)
+
     def encode(self, rendered: str) -> list[int]:
         """The ids of a template's output, with whatever was hidden as plain text."""
         if self._placeholder not in rendered:
-            return list(self._tokenizer.encode(rendered, add_special_tokens=False).ids)
+            return list(encode(self._tokenizer, rendered).ids)
         text = re.sub(
             self._placeholder + r"(\d{8})",
             lambda found: self._specials[int(found[1])].content,
-            self._rename(rendered, self._alias),
+            self._rename(self._spelling, rendered, self._alias),
         )
         tokenizer, real_ids = self._alias_tokenizer
-        return [real_ids.get(i, i) for i in tokenizer.encode(text, add_special_tokens=False).ids]
+        return [real_ids.get(i, i) for i in encode(tokenizer, text).ids]
 
-    def _rename(self, text: str, prefix: str) -> str:
-        return self._spelling.sub(lambda found: f"{prefix}{self._ids[found[0]]:08d}", text)
+    def _rename(self, spelling: re.Pattern[str], text: str, prefix: str) -> str:
+        return spelling.sub(lambda found: f"{prefix}{self._ids[found[0]]:08d}", text)
 
     @cached_property
     def _alias_tokenizer(self) -> tuple[Tokenizer, dict[int | None, int]]:
         tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
+        tokenizer.add_special_tokens([token.content for token in self._specials.values() if not token.special])
         tokenizer.encode_special_tokens = True
         aliases = {
             i: AddedToken(f"{self._alias}{i:08d}", lstrip=real.lstrip, rstrip=real.rstrip, normalized=real.normalized)
@@ -59,3 +71,7 @@ class LiteralSpecials:
         }
         tokenizer.add_tokens(list(aliases.values()))
         return tokenizer, {tokenizer.token_to_id(alias.content): i for i, alias in aliases.items()}
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")

@@ -7,9 +7,14 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from forecheck import checks
-from forecheck.errors import PromptError
+from forecheck.errors import OptionError, PromptError
 from forecheck.text.chat_template import ChatTemplate
+from forecheck.text.conversation import Conversations
+from forecheck.text.encoding import encode
 from forecheck.text.literal import LiteralSpecials
+from forecheck.text.messages import Message, check_message
+from forecheck.text.structured.markup import END_THINK, THINK, Dialect, Thinking
+from forecheck.text.structured.settings import Structure
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -19,21 +24,26 @@ class PromptEncoder:
         self, tokenizer: Tokenizer, template: str | None, named_tokens: Mapping[str, str], vocab_size: int
     ) -> None:
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(template, named_tokens) if template else None
+        self._conversations = Conversations(ChatTemplate(template, named_tokens)) if template else None
+        self._can_think = "think>" in (template or "") or tokenizer.token_to_id(THINK) is not None
         self._literals = LiteralSpecials(tokenizer)
         self._vocab_size = vocab_size
 
     def encode(self, prompt: Prompt) -> list[int]:
+        return self.prepare(prompt, Structure())[0]
+
+    def prepare(self, prompt: Prompt, structure: Structure) -> tuple[list[int], Dialect]:
+        """The prompt's ids, and the markup that its answer may have."""
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if not isinstance(given, str | list | tuple):
             kind = type(prompt).__name__
             raise PromptError(f"A prompt is a string, a list of token ids or a list of messages, not {kind}.")
         if isinstance(given, str):
-            tokens = self._encode_string(given) if given else []
+            tokens, dialect = self._encode_string(given) if given else [], _plain_dialect(structure)
         elif given and isinstance(given[0], Mapping):
-            tokens = self._encode_chat(given)
+            tokens, dialect = self._encode_chat(given, structure)
         else:
-            tokens = list(given)
+            tokens, dialect = list(given), _plain_dialect(structure)
         if not tokens:
             raise PromptError("The prompt is empty. Give the model some text to continue.")
         for index, token in enumerate(tokens):
@@ -42,11 +52,11 @@ class PromptEncoder:
                     f"Item {index} of the prompt is {token!r:.40}, "
                     f"but this model's token ids run from 0 to {self._vocab_size - 1}."
                 )
-        return [int(token) for token in tokens]
+        return [int(token) for token in tokens], dialect
 
     def _encode_string(self, text: str) -> list[int]:
         """With the start token that the tokenizer adds, unless the text spells it already."""
-        encoding = self._tokenizer.encode(require_unicode(text, "The prompt"))
+        encoding = encode(self._tokenizer, require_unicode(text, "The prompt"), add_special_tokens=True)
         # An end token added after the text would close what the model is asked to continue.
         own = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
         if not own:
@@ -54,12 +64,36 @@ class PromptEncoder:
         added, tokens = encoding.ids[: own[0]], encoding.ids[own[0] : own[-1] + 1]
         return list(tokens if tokens[: len(added)] == added else added + tokens)
 
-    def _encode_chat(self, messages: Sequence[object]) -> list[int]:
-        if self._template is None:
+    def _encode_chat(self, messages: Sequence[object], structure: Structure) -> tuple[list[int], Dialect]:
+        if self._conversations is None:
             raise PromptError("This model has no chat template. Pass the prompt as a string.")
-        checked = [_check_message(message, index) for index, message in enumerate(messages)]
-        rendered = self._template.render(self._literals.hide(checked))
-        return self._literals.encode(require_unicode(rendered, "A message"))
+        hidden = [self._hide(check_message(message, index)) for index, message in enumerate(messages)]
+        tools, options = self._literals.hide([structure.tools, structure.template_options])
+        rendered = require_unicode(self._conversations.render(hidden, tools, options), "A message")
+        thinking = self._thinking(rendered.rstrip())
+        dialect = Dialect(thinking, self._conversations.call_format) if structure.functions else Dialect(thinking)
+        return self._literals.encode(rendered), dialect
+
+    def _hide(self, message: Message) -> Message:
+        """A system message may teach the tags, and a template looks for them in the assistant's earlier text."""
+        hidden: Message = self._literals.hide(message)
+        if message["role"] in ("system", "developer", "assistant"):
+            hidden["content"] = self._literals.hide_declared(message["content"])
+        return hidden
+
+    def _thinking(self, rendered: str) -> Thinking:
+        if not self._can_think:
+            return "unexpected"
+        return "open" if rendered.endswith(THINK) else "never" if rendered.endswith(END_THINK) else "optional"
+
+
+def _plain_dialect(structure: Structure) -> Dialect:
+    """For a prompt that is no conversation."""
+    if structure.template_options:
+        raise OptionError("template_options are for the chat template. Pass the prompt as a list of messages.")
+    if structure.functions and not structure.must_call:
+        raise OptionError("tools need a list of messages as the prompt, unless tool_choice requires a call.")
+    return Dialect()
 
 
 def require_unicode(text: str, name: str) -> str:
@@ -68,18 +102,3 @@ def require_unicode(text: str, name: str) -> str:
     except UnicodeEncodeError as cause:
         raise PromptError(f"{name} is not valid Unicode: it holds {text[cause.start]!a}. Use UTF-8.") from None
     return text
-
-
-def _check_message(message: object, index: int) -> dict[str, Any]:
-    """The message with its content as one string, so that no spelling can straddle two parts."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise PromptError(f'Message {index} needs the form {{"role": "user", "content": "..."}}.')
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":
-        content = ""
-    if isinstance(content, list | tuple):
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
-        content = "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else None
-    if not isinstance(content, str):
-        raise PromptError(f'The "content" of message {index} must be a string or a list of text parts.')
-    return {**message, "content": content}

@@ -15,7 +15,7 @@ class StopScanner:
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(starts)]
-        safe = min((_unfinished_start(text, stop) for stop in self._stops), default=len(text))
+        safe = min((unfinished_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -25,7 +25,7 @@ class StopScanner:
         return held
 
 
-def _unfinished_start(text: str, stop: str) -> int:
+def unfinished_start(text: str, stop: str) -> int:
     """Where the longest end of `text` that could grow into `stop` begins."""
     starts = range(max(0, len(text) - len(stop) + 1), len(text))
     return next((start for start in starts if stop.startswith(text[start:])), len(text))

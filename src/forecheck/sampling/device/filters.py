@@ -17,6 +17,9 @@ LOWEST_TEMPERATURE = 1e-30
 
 def penalised(logits: Tensor, penalties: Penalties, paths: Sequence[Sequence[int]]) -> Tensor:
     """Each row follows the recorded tokens and then its own path."""
+    if constraint := penalties.constraint:
+        allowed = upload(np.stack([constraint.allowed(path) for path in paths]), logits.device)
+        logits = torch.where(allowed, logits, -math.inf)
     if not penalties.penalises and not penalties.biased.size:
         return logits
     scores, device, sampling = logits.clone(memory_format=torch.contiguous_format), logits.device, penalties.sampling

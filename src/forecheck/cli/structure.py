@@ -1,0 +1,56 @@
+"""Reads the flags that give an answer a structure."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from forecheck import OptionError
+from forecheck.files import read_text
+
+
+def read_schema(path: Path) -> dict[str, Any]:
+    if not isinstance(schema := _read_json(path), dict):
+        raise OptionError(f'{path} must hold one JSON schema, such as {{"type": "object"}}.')
+    return schema
+
+
+def read_tools(path: Path) -> list[Any]:
+    """A list of tools, one tool, or a request that has them."""
+    found = _read_json(path)
+    if not isinstance(tools := found.get("tools", [found]) if isinstance(found, dict) else found, list):
+        raise OptionError(f"{path} must hold a JSON list of tools.")
+    return tools
+
+
+def parse_tool_choice(text: str) -> str | dict[str, Any]:
+    return text if text in ("auto", "none", "required") else {"type": "function", "function": {"name": text}}
+
+
+def parse_template_option(text: str) -> tuple[str, Any]:
+    """The value is JSON, or else a string. Python's `False` must not become a string, which is true."""
+    name, equals, value = text.partition("=")
+    if not name.isidentifier() or not equals:
+        raise OptionError(f"--template-option takes a name and a value, as in enable_thinking=false, not {text!r}.")
+    try:
+        return name, json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except (ValueError, RecursionError):
+        return name, value
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path, OptionError), object_pairs_hook=lambda pairs: _without_repeats(path, pairs))
+    except json.JSONDecodeError as cause:
+        raise OptionError(f"{path}, line {cause.lineno}, column {cause.colno}, is not JSON: {cause.msg}.") from None
+    except OptionError:
+        raise
+    except (ValueError, RecursionError):
+        raise OptionError(f"{path} is nested too deeply, or has too long a number.") from None
+
+
+def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            raise OptionError(f"{path} gives {key!r:.40} two values in one object. Keep one.")
+    return found

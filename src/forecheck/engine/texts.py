@@ -1,0 +1,37 @@
+"""What an engine works out from its tokenizer once, for all its requests."""
+
+import threading
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from forecheck.checkpoints.checkpoint import Checkpoint
+from forecheck.text.prompts import PromptEncoder
+from forecheck.text.structured.constraint import Constraint
+from forecheck.text.structured.markup import ANSWER_TAGS, Dialect
+from forecheck.text.structured.settings import Structure
+from forecheck.text.token_bytes import TokenBytes
+
+if TYPE_CHECKING:
+    from forecheck.text.structured.compiler import Compiler
+
+
+class Texts:
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
+        tokenizer = checkpoint.tokenizer
+        self.encoder = PromptEncoder(tokenizer, checkpoint.chat_template, checkpoint.named_tokens, vocab_size)
+        self.bytes = TokenBytes(tokenizer)
+        self.special_tags = {i: spelling for i, spelling in self.bytes.specials.items() if spelling in ANSWER_TAGS}
+        self._checkpoint = checkpoint
+        self._vocab_size = vocab_size
+        self._compiler: Compiler | None = None
+        self._lock = threading.Lock()
+
+    def constraint(self, structure: Structure, dialect: Dialect, end_tokens: Collection[int]) -> Constraint | None:
+        if not structure.needs_grammar:
+            return None
+        from forecheck.text.structured.compiler import Compiler  # It imports llguidance.
+
+        with self._lock:
+            if self._compiler is None:
+                self._compiler = Compiler(self._checkpoint.tokenizer, self._vocab_size, self._checkpoint.end_tokens)
+        return self._compiler.compile(structure, dialect, end_tokens)

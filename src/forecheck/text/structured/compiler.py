@@ -1,0 +1,101 @@
+"""Compiles grammars with llguidance, for one model's vocabulary."""
+
+from collections.abc import Collection
+from functools import partial
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from tokenizers import Tokenizer
+
+from forecheck.errors import OptionError
+from forecheck.text.structured.constraint import Constraint, reason
+from forecheck.text.structured.grammar import answer_grammar, schema_rule
+from forecheck.text.structured.markup import ANSWER_TAGS, Dialect
+from forecheck.text.structured.settings import Structure
+from forecheck.text.token_bytes import TokenBytes
+
+# The default of 2,000 items is too few for an object with 500 optional properties.
+_LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
+# llguidance takes a token that begins with this byte for a special one. No UTF-8 text holds it.
+_MARKER = b"\xff"
+
+
+class Compiler:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
+        self._vocab_size = vocab_size
+        wrapper = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, end_tokens))
+        self._tokenizer = LLTokenizer(wrapper, slices=LLTokenizer.json_slices())
+
+    def compile(self, structure: Structure, dialect: Dialect, end_tokens: Collection[int]) -> Constraint:
+        """`end_tokens` are those that end this answer."""
+        grammar = answer_grammar(structure, dialect)
+        start = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        if (matcher := start()).is_error():
+            raise self._refusal(structure, matcher.get_error())
+        constraint = Constraint(matcher, start, self._vocab_size, end_tokens)
+        if not constraint.allowed(()).any():
+            name = "tools" if structure.json_schema is None else "json_schema"
+            raise OptionError(f"No answer can begin under {name}: {constraint.failure}")
+        return constraint
+
+    def _refusal(self, structure: Structure, error: str) -> OptionError:
+        """Names the schema that is at fault, if one is by itself."""
+        rules = {
+            f"In tools, the schema of {function.name!r}": schema_rule(function.parameters, function.is_strict)
+            for function in structure.functions
+        }
+        if structure.json_schema is not None:
+            rules["json_schema"] = schema_rule(structure.json_schema, is_strict=True)
+        for name, rule in rules.items():
+            if (matcher := LLMatcher(self._tokenizer, f"start: {rule}", log_level=0, limits=_LIMITS)).is_error():
+                return OptionError(f"{name} is invalid or unsupported: {reason(matcher.get_error())}")
+        return OptionError(f"tools cannot be compiled together: {reason(error)}")
+
+
+class _Vocabulary:
+    """The tokenizer as llguidance sees it: tags are text, and the other special tokens have no bytes, so no grammar
+    allows them. Its end token is an extra id, since which tokens end an answer is each request's own choice."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
+        spelled = TokenBytes(tokenizer)
+        if not spelled.are_exact:
+            raise OptionError("json_schema and tools need a model whose tokenizer is byte-level BPE or SentencePiece.")
+        silent = {i for i, spelling in spelled.specials.items() if spelling not in ANSWER_TAGS}.union(end_tokens)
+        pieces = (b"" if i in silent else spelled.of(i) for i in range(vocab_size))
+        self.tokens = [b"" if _MARKER in piece else piece for piece in pieces] + [_MARKER + b"<end>"]
+        self.eos_token_id = vocab_size
+        self._tokenizer = tokenizer
+        self._ids = {piece: i for i, piece in enumerate(self.tokens)}
+        self._longest = max(map(len, self._ids))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The tokens of a forced text, which lies inside an answer and must come back byte for byte."""
+        # SentencePiece puts a space before a text, so it gets a line break to put that before.
+        for lead in ("", "\n"):
+            ids: list[int] = self._tokenizer.encode(lead + text.decode(), add_special_tokens=False).ids
+            if (tail := self._spelling(ids, text)) is not None:
+                return tail
+        return self._longest_first(text)
+
+    def _spelling(self, ids: list[int], text: bytes) -> list[int] | None:
+        """The last of `ids` that spell `text`, if some do."""
+        start, end = len(ids), len(text)
+        while start and end:
+            start -= 1
+            piece = self.tokens[ids[start]] if ids[start] < self.eos_token_id else b""
+            if not piece or not text.endswith(piece, 0, end):
+                return None
+            end -= len(piece)
+        return None if end else ids[start:]
+
+    def _longest_first(self, text: bytes) -> list[int]:
+        """For a text that the tokenizer would normalise, or read as a special token."""
+        ids, start = [], 0
+        while start < len(text):
+            pieces = (text[start : start + length] for length in range(self._longest, 0, -1))
+            if (piece := next(filter(self._ids.__contains__, pieces), None)) is None:
+                break
+            ids.append(self._ids[piece])
+            start += len(piece)
+        return ids

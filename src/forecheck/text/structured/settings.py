@@ -1,0 +1,134 @@
+"""The options that give an answer a structure, checked."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from forecheck import checks
+from forecheck.errors import OptionError
+from forecheck.text.structured.schemas import Json, check_limits, closed, without_lookaround
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 64
+MAX_TOOLS = 512
+
+_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+_TOOL_SHAPE = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    parameters: Json
+    is_strict: bool  # whether a keyword that cannot be enforced is an error
+
+
+@dataclass(frozen=True)
+class Structure:
+    json_schema: Json | None = None
+    tools: list[Json] = field(default_factory=list)  # as given, for the prompt
+    functions: list[Function] = field(default_factory=list)  # those that the answer may call
+    must_call: bool = False
+    calls_several: bool = True
+    template_options: Json = field(default_factory=dict)
+
+    @property
+    def needs_grammar(self) -> bool:
+        return self.json_schema is not None or bool(self.functions)
+
+
+def check_structure(options: Mapping[str, Any]) -> Structure:
+    """`options` holds no None. What is returned shares nothing with it."""
+    tools = _copy("tools", options.get("tools", []), list, "a list of tools")
+    if len(tools) > MAX_TOOLS:
+        raise OptionError(f"tools has {len(tools)} entries, and the limit is {MAX_TOOLS}.")
+    functions: dict[str, Function] = {}
+    for index, tool in enumerate(tools):
+        function = _check_tool(f"tools[{index}]", tool)
+        if functions.setdefault(function.name, function) is not function:
+            raise OptionError(f"tools has two functions named {function.name!r}.")
+    choice = options.get("tool_choice", "auto")
+    chosen = _chosen(choice, functions)
+    calls_several = checks.boolean("parallel_tool_calls", options.get("parallel_tool_calls", True))
+    if (schema := options.get("json_schema")) is not None:
+        schema = _copy("json_schema", schema, dict, "a JSON schema, as a mapping")
+        # As a schema, OpenAI's wrapper has no known keyword, and would allow anything.
+        if "schema" in schema and schema.keys() <= {"name", "description", "schema", "strict"}:
+            raise OptionError('json_schema is the schema itself. Give the value of its "schema" key.')
+        check_limits("json_schema", schema)
+    return Structure(
+        json_schema=schema,
+        tools=tools if chosen else [],
+        functions=chosen,
+        must_call=bool(chosen) and choice != "auto",
+        calls_several=calls_several and isinstance(choice, str),
+        template_options=_copy("template_options", options.get("template_options", {}), dict, "a mapping"),
+    )
+
+
+def is_too_deep(value: object) -> bool:
+    """Also true of a value that holds itself."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        holders = {id(item): item for item in level if isinstance(item, Mapping | list | tuple)}.values()
+        if not holders:
+            return False
+        level = [item for holder in holders for item in (holder.values() if isinstance(holder, Mapping) else holder)]
+    return True
+
+
+def _copy(name: str, value: object, kind: type, allowed: str) -> Any:
+    if is_too_deep(value):
+        raise OptionError(f"{name} is nested more than {MAX_DEPTH} levels deep.")
+    try:
+        encoded = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_dict).encode()
+    except (TypeError, ValueError) as cause:
+        raise OptionError(f"{name} cannot be written as JSON: {cause}.") from None
+    if len(encoded) > MAX_BYTES:
+        raise OptionError(f"{name} takes {len(encoded):,} bytes as JSON, and the limit is {MAX_BYTES:,}.")
+    if not isinstance(copy := json.loads(encoded), kind):
+        raise checks.refusal(name, allowed, value)
+    return copy
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds an object of type {type(value).__name__}")
+    return dict(value)
+
+
+def _check_tool(place: str, tool: object) -> Function:
+    if (function := _function_of(tool)) is None:
+        raise checks.refusal(place, _TOOL_SHAPE, tool)
+    name, given = function.get("name"), {key: value for key, value in function.items() if value is not None}
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise checks.refusal(f"The name of {place}", "1 to 128 ASCII letters, digits or any of _-.:/", name)
+    if not isinstance(given.get("description", ""), str):
+        raise checks.refusal(f"The description of {place}", "a string", given["description"])
+    parameters = given.get("parameters", {})
+    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+        raise checks.refusal(f"The parameters of {place}", "the JSON schema of an object", parameters)
+    is_strict = checks.boolean(f"In {place}, strict", given.get("strict", False))
+    check_limits(f"In tools, the schema of {name!r}", parameters)
+    parameters = closed((parameters or {"properties": {}}) | {"type": "object"})
+    return Function(name, parameters if is_strict else without_lookaround(parameters), is_strict)
+
+
+def _function_of(tool: object) -> Mapping[str, Any] | None:
+    function = tool.get("function") if isinstance(tool, Mapping) and tool.get("type") == "function" else None
+    return function if isinstance(function, Mapping) else None
+
+
+def _chosen(choice: object, functions: dict[str, Function]) -> list[Function]:
+    if isinstance(choice, str) and choice in ("auto", "none", "required"):
+        if choice == "required" and not functions:
+            raise OptionError("tool_choice is 'required', but there are no tools.")
+        return [] if choice == "none" else list(functions.values())
+    if not isinstance(name := (_function_of(choice) or {}).get("name"), str):
+        named = '{"type": "function", "function": {"name": ...}}'
+        raise checks.refusal("tool_choice", f"'auto', 'none', 'required' or {named}", choice)
+    if name not in functions:
+        raise OptionError(f"tool_choice names {name!r:.130}, which is not among the tools.")
+    return [functions[name]]

@@ -1,0 +1,38 @@
+"""The bytes that each token stands for, which may be only a part of a character."""
+
+import re
+
+from tokenizers import Tokenizer
+
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_FALLBACK = re.compile("<0x([0-9A-Fa-f]{2})>")
+_SPACE_MARK = "▁"
+
+
+class TokenBytes:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.specials = {i: token.content for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        # Decoders can be composed in many ways, so they are known by what they do.
+        decode = tokenizer.decoder.decode if tokenizer.decoder else " ".join
+        self._is_byte_level = decode(["a", "Ġb"]) == "a b"
+        self._has_fallback = decode(["a", "<0x62>"]) == "ab"
+        # Whether a text is its tokens' bytes joined. WordPiece, for one, puts spaces between them.
+        self.are_exact = self._is_byte_level or decode(["a", _SPACE_MARK + "b", "c"]) == "a bc"
+
+    def of(self, token: int) -> bytes:
+        """A special token gives its spelling, and an id that only pads the vocabulary nothing."""
+        spelling: str = self._tokenizer.id_to_token(token) or ""
+        if token in self.specials:
+            return spelling.encode()
+        if self._is_byte_level:
+            try:
+                return bytes(map(_BYTES.__getitem__, spelling))
+            except KeyError:  # An added token is spelled as it reads.
+                return spelling.encode()
+        if self._has_fallback and (byte := _FALLBACK.fullmatch(spelling)):
+            return bytes.fromhex(byte[1])
+        return spelling.replace(_SPACE_MARK, " ").encode()

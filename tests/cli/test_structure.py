@@ -1,0 +1,82 @@
+"""--json-schema, --tools and --template-option."""
+
+import json
+
+import jsonschema
+import pytest
+
+from forecheck import Chunk, OptionError, ToolCallPart
+from forecheck.cli.display import Display
+from forecheck.cli.flags import DisplayFlags
+from forecheck.cli.structure import parse_template_option, read_schema, read_tools
+from support.commands import forecheck
+from support.models import TEMPLATE, edited_copy
+from support.structures import SCHEMA, TOOLS, WEATHER
+
+
+def saved(folder, text, encoding="utf-8"):
+    (folder / "saved.json").write_bytes(text.encode(encoding))
+    return folder / "saved.json"
+
+
+def test_a_schema_as_powershell_saves_it(tiny, tmp_path):
+    file = saved(tmp_path, json.dumps(SCHEMA, indent=2, ensure_ascii=False).replace("\n", "\r\n"), "utf-16")
+    output, messages = forecheck("generate", "-m", tiny, "hello", "--json-schema", file, "--show-speculation")
+    jsonschema.validate(json.loads(output), SCHEMA)
+    assert "\x1b[33mn" in messages
+
+
+def test_a_call_is_a_line_of_json_and_thinking_stays_off_standard_output(tiny, tmp_path):
+    template = TEMPLATE + "{{ '<think>' if opens }}"
+    model = edited_copy(tiny, tmp_path / "model", "tokenizer_config.json", chat_template=template)
+    arguments = ["generate", "-m", model, "hello", "--seed", 1, "--tools", saved(tmp_path, json.dumps(TOOLS[0]))]
+    arguments += ["--tool-choice", "weather", "--logit-bias", "31=-100"]
+    output, _ = forecheck(*arguments, "--raw")
+    call = json.loads(output)
+    jsonschema.validate(call["arguments"], WEATHER)
+    assert (call["name"], output.count("\n")) == ("weather", 1)
+
+    arguments[arguments.index("--tools") : arguments.index("--logit-bias")] = ["--template-option", "opens=True"]
+    result = json.loads(forecheck(*arguments, "--max-tokens", 9, "--json")[0])
+    assert result["reasoning"] and result["text"] == "" and "tool_calls" not in result
+
+
+def test_how_the_parts_of_an_answer_are_shown(engine, capsys):
+    screen, blank = Display(engine, DisplayFlags()), dict.fromkeys(["logprob", "prompt_logprobs", "stats"])
+    calls = (ToolCallPart(0, "a", "{"), ToolCallPart(0, None, "}"), ToolCallPart(1, "b", "{}"))
+    for fields in ({"reasoning": "Hm\x1b"}, {"text": "Wait."}, {"tool_calls": calls, "finish_reason": "stop"}):
+        screen.show(
+            Chunk(**{"text": "", "finish_reason": None} | fields, token_id=4, origin="target", discarded=(), **blank)
+        )
+    assert capsys.readouterr() == (
+        'Wait.\n{"name": "a", "arguments": {}}\n{"name": "b", "arguments": {}}\n',
+        "Hm\\x1b\n\n",
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "line 1, column 1, is not JSON"),
+        ('{\n"type": "object",\n// a comment\n}', "line 3, column 1"),
+        ('{"type": "object", "type": "array"}', "'type' two values"),
+        ("null", "one JSON schema"),
+        ("[" * 100_000, "nested too deeply"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_schema_file(tmp_path, text, cause):
+    with pytest.raises(OptionError, match=cause):
+        read_schema(saved(tmp_path, text))
+
+
+def test_the_shapes_of_a_file_of_tools(tmp_path):
+    for shape in (TOOLS[:1], TOOLS[0], {"model": "m", "tools": TOOLS[:1]}):
+        assert read_tools(saved(tmp_path, json.dumps(shape), "utf-8-sig")) == TOOLS[:1]
+
+
+def test_template_options():
+    given = ["a=false", "a=False", "a=3", 'a="3"', "a=26 Jul=x", "a="]
+    assert [parse_template_option(text)[1] for text in given] == [False, False, 3, "3", "26 Jul=x", ""]
+    with pytest.raises(OptionError, match="a name and a value"):
+        parse_template_option("enable_thinking")
