@@ -7,7 +7,7 @@ import numpy as np
 
 from forecheck.drafting.chances import Chances
 from forecheck.drafting.costs import MAX_ROWS
-from forecheck.drafting.market import LOWEST_PRICE, MOST_GUESSES, Market, Pace
+from forecheck.drafting.market import DEAR_PRICE, LOWEST_PRICE, MOST_GUESSES, Market, Pace
 from forecheck.drafting.model import ModelDrafter
 from forecheck.drafting.planner import Bid
 from forecheck.drafting.rails import Rails
@@ -25,6 +25,8 @@ _OPTIMISM = 1.2
 _PROBING_SHARE = 0.01
 # A model must first read the text that it missed, and gets up to this share for that.
 _READING_SHARE = 0.025
+# Catching up must pay for itself within this many passes, or before the answer's limit.
+_HORIZON = 64
 
 
 class AutoPlanner:
@@ -43,11 +45,13 @@ class AutoPlanner:
         self._model_depth = 0  # how far the model may take it
         self._predicted: Iterable[int] = ()
         self._last_accepted = 0
+        self._passes_left = _HORIZON
         self._idle_seconds = 0.0  # since the model or the user's drafter last ran
         self._reading_budget = 0.0  # seconds
         self._drafter_seconds, self._drafter_worth = 0.0, 1.0  # of a recent call to the user's drafter
 
     def begin(self, tokens: Sequence[int], root: Guess, depth: int, market: Market) -> None:
+        self._passes_left = min(depth // 2 + 1, _HORIZON)
         self._market, self._tree, self._predicted, depth = market, [root], (), min(depth, MOST_GUESSES)
         market.trees.append(self._tree)
         self._idle_seconds += market.seconds_each
@@ -64,7 +68,7 @@ class AutoPlanner:
 
     def bid(self) -> Bid | None:
         """The guesses that the model should read next, and the reaches that it may find below them."""
-        if not (model := self.model):
+        if not (model := self.model) or (price := self._market.next_price()) > DEAR_PRICE:
             return None
         unexplained = {
             guess: guess.reach * (1 - sum(child.chance for child in guess.children.values()))
@@ -73,7 +77,7 @@ class AutoPlanner:
         }
         if not unexplained:
             return None
-        chances, price = self._chances, self._market.next_price()
+        chances = self._chances
         shares = [chances.trust * hits for hits in (min(_OPTIMISM * chances.first_hits, 0.9), 0.8 * chances.other_hits)]
         shares = shares if self._takes_trees else shares[:1]
         best = sorted(unexplained, key=unexplained.__getitem__, reverse=True)[: _PLACES if model.takes_trees else 1]
@@ -81,7 +85,8 @@ class AutoPlanner:
         # The model can read a guess only after its ancestors.
         needed = {step for guess in best for step in (*guess.path, guess)}
         places = [guess for guess in unexplained if guess in needed]
-        return Bid(places, [unexplained[guess] * share for guess in places for share in shares])
+        hopes = [unexplained[guess] * share for guess in places for share in shares]
+        return Bid(places, hopes, model.unread() // self._passes_left)
 
     def settle(self, bid: Bid, has_won: bool) -> list[Guess]:
         assert self.model

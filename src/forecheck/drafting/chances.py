@@ -15,6 +15,8 @@ _CEILING = 0.995
 # How often a useless draft is right, and how often a draft turns useful or useless, per token.
 _LUCKY_HITS = 0.03
 _SWITCHING = 0.01
+# How fast a bad patch is forgotten while the draft model rests, per token.
+_FORGIVING = 0.2
 
 
 @dataclass(slots=True)
@@ -42,6 +44,7 @@ class Chances:
         self._memory = 8.0
         # The chance that the draft model is of any use on the text at hand. Those rates suppose that it is.
         self.trust = 0.9
+        self._hits, self._tries = 1.0, 1.0  # its recent record
 
     def rate_children(self, parent: Guess) -> None:
         """Sets the children's chances. At most one of them is right, so together they stay below 1."""
@@ -60,6 +63,9 @@ class Chances:
         if parent.favourite is not None:
             is_choice = token in parent.children and parent.children[token].is_choice
             self.learn_model(parent.favourite == token, is_choice and parent.favourite != token)
+        elif not parent.depth:
+            # Where rows are dear, two misses end the drafting, and with it any evidence to the contrary.
+            self.trust += _FORGIVING * max(0.0, self._hits / self._tries - self.trust)
 
     def learn_model(self, first_was_right: bool, other_was_right: bool) -> None:
         """A hidden Markov model, so that three misses in a row stop the drafting, and two hits resume it."""
@@ -67,6 +73,7 @@ class Chances:
         if not (first_was_right or other_was_right):
             if_useful, if_useless = 1 - if_useful, 1 - if_useless
         trust = self.trust * if_useful / (self.trust * if_useful + (1 - self.trust) * if_useless)
+        self._hits, self._tries = 0.9 * self._hits + (first_was_right or other_was_right), 0.9 * self._tries + 1
         self._memory = min(self._memory + 1, 24)
         self.first_hits += trust * (first_was_right - self.first_hits) / self._memory
         self.other_hits += trust * (other_was_right - self.other_hits) / self._memory

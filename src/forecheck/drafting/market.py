@@ -16,22 +16,23 @@ LOWEST_PRICE = 0.03
 MOST_GUESSES = MAX_ROWS - 1  # for one request
 _MOST_GUESSES_IN_ALL = 128
 # Few of a draft model's guesses are worth more than this.
-_DEAR_PRICE = 0.6
+DEAR_PRICE = 0.7
 
 
 class Pace:
     """A request's recent tokens and time. Time counts in passes of one row, so that the machine's speed cancels."""
 
     def __init__(self) -> None:
-        self._tokens, self._time = 4.0, 2.0
+        self._tokens, self._time = 4.0, 0.0
+        self._supposed_passes = 2.0  # that those first tokens took, at whatever the load is
 
     def record(self, tokens: int, time: float) -> None:
         self._tokens = 0.85 * self._tokens + tokens
         self._time = 0.85 * self._time + time
+        self._supposed_passes *= 0.85
 
-    @property
-    def rate(self) -> float:
-        return self._tokens / self._time
+    def rate(self, plain_time: float) -> float:
+        return self._tokens / (self._time + self._supposed_passes * plain_time)
 
 
 class Market:
@@ -40,7 +41,8 @@ class Market:
         self._writers = writers = len(paces)
         self._seconds = seconds = costs.seconds(certain_rows + min(writers * MOST_GUESSES, _MOST_GUESSES_IN_ALL))
         self.seconds_each = seconds[writers] / writers  # a request's share of a plain pass
-        self.rate = max(1 / self.seconds_each, sum(pace.rate for pace in paces) / seconds[1])  # tokens per second
+        recent = sum(pace.rate(seconds[writers] / seconds[1]) for pace in paces) / seconds[1]
+        self.rate = max(1 / self.seconds_each, recent)  # tokens per second
         # Of the first guess's row, the second's, and so on. They never fall.
         self._prices = [max(LOWEST_PRICE, self.rate * (more - less)) for less, more in pairwise(seconds[certain_rows:])]
         self.is_shared = certain_rows > 1
@@ -71,4 +73,4 @@ def is_crowded(costs: CostCurve, requests: int) -> bool:
     if requests < 2:
         return False
     plain, one_more = costs.seconds(requests + 1)[-2:]
-    return requests * (one_more - plain) > _DEAR_PRICE * plain
+    return requests * (one_more - plain) > DEAR_PRICE * plain

@@ -14,6 +14,11 @@ class Bid(NamedTuple):
 
     places: list[Guess]
     hopes: list[float] | None  # the reaches that it may find there, or None to read them at any price
+    arrears: int = 0  # its share of the rows that it takes to catch up with the text
+
+    @property
+    def rows(self) -> int:
+        return len(self.places) + self.arrears
 
 
 class Planner(Protocol):

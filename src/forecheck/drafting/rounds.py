@@ -12,7 +12,7 @@ def grow_trees(planners: Sequence[Planner], market: Market) -> list[list[Guess]]
     """The guesses to check, for planners that have begun."""
     while bids := {planner: bid for planner in planners if (bid := planner.bid())}:
         costs = next(planner.model.costs for planner in bids if planner.model)
-        seconds = costs.seconds(sum(len(bid.places) for bid in bids.values()))  # of a step, by rows
+        seconds = costs.seconds(sum(bid.rows for bid in bids.values()))  # of a step, by rows
         winners = _winners(bids, market, seconds)
         steps = {
             planner: places for planner, bid in bids.items() if (places := planner.settle(bid, planner in winners))
@@ -33,10 +33,10 @@ def _winners(bids: Mapping[Planner, Bid], market: Market, seconds: Sequence[floa
     surplus = market.surplus()
     certain = {planner for planner, bid in bids.items() if bid.hopes is None}
     hopeful = {
-        planner: hopes
-        for planner, (places, hopes) in bids.items()
-        if hopes and market.surplus(hopes) - surplus > market.rate * (seconds[len(places)] - seconds[1])
+        planner: bid.hopes
+        for planner, bid in bids.items()
+        if bid.hopes and market.surplus(bid.hopes) - surplus > market.rate * (seconds[bid.rows] - seconds[1])
     }
     gain = market.surplus([reach for hopes in hopeful.values() for reach in hopes]) - surplus
-    rows = sum(len(bids[planner].places) for planner in hopeful)
+    rows = sum(bids[planner].rows for planner in hopeful)
     return certain | hopeful.keys() if certain or gain > market.rate * seconds[rows] else certain
