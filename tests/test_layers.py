@@ -6,7 +6,7 @@ from pathlib import Path
 SOURCE = Path(__file__).parents[1] / "src" / "forecheck"
 INSIDE = ["engine", "drafting", "sampling", "text", "backends", "checkpoints", "machine", "files", "checks", "errors"]
 ALLOWED = {part: INSIDE[index:] for index, part in enumerate(INSIDE)}
-ALLOWED |= {"bench": ["bench", "files"], "cli": ["cli", "bench", "files"]}
+ALLOWED |= {"bench": ["bench", "files"], "server": ["server"], "cli": ["cli", "server", "bench", "files"]}
 
 
 def imported_parts(path):

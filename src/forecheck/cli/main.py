@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from forecheck import ForecheckError
-from forecheck.cli import bench, chat, generate, terminal, verify
+from forecheck.cli import bench, chat, generate, serve, terminal, verify
 from forecheck.cli.groups import with_groups
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate.generate, chat.chat, bench.bench, verify.verify):
+for command in (generate.generate, chat.chat, serve.serve, bench.bench, verify.verify):
     app.command()(with_groups(terminal.ending_quietly(command)))
 
 

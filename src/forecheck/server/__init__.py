@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. It reaches the engine through its public interface."""

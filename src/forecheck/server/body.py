@@ -1,0 +1,61 @@
+"""Reads a request's body, within the limits."""
+
+import asyncio
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from forecheck.server import limits
+from forecheck.server.errors import ApiError
+
+Json = dict[str, Any]
+
+
+async def read_body(request: Request) -> bytes:
+    declared = request.headers.get("content-length", "")
+    _check_size(int(declared) if declared.isdecimal() else 0)
+    body = bytearray()
+    try:
+        async with asyncio.timeout(limits.STALL_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                _check_size(len(body))
+    except TimeoutError:
+        message = f"The body did not arrive within {limits.STALL_SECONDS:g} seconds."
+        raise ApiError(message, status=408, headers={"Connection": "close"}) from None
+    return bytes(body)
+
+
+def parse_body(body: bytes) -> Json:
+    """The parser refuses bad UTF-8, lone surrogates, NaN and endless numbers, so nothing later meets them."""
+    too_deep = ApiError(f"The body is nested more than {limits.NESTING} levels deep.")
+    try:
+        fields = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
+    except ValueError as error:
+        if "recursion" in str(error):
+            raise too_deep from None
+        raise ApiError(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
+    if not isinstance(fields, dict):
+        raise ApiError("The body must be a JSON object.")
+    if len(fields) > limits.FIELDS:
+        raise ApiError(f"The body has {len(fields)} fields, and the limit is {limits.FIELDS}.")
+    if _depth(fields) > limits.NESTING:
+        raise too_deep
+    return fields
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        message = f"The body is larger than the limit of {limits.BODY_BYTES >> 20} MiB."
+        raise ApiError(message, status=413, code="request_too_large")
+
+
+def _depth(fields: Json) -> int:
+    level: list[Any] = [fields]
+    depth = 0
+    while level:
+        children = (child for parent in level for child in (parent.values() if type(parent) is dict else parent))
+        level = [child for child in children if type(child) in (dict, list)]
+        depth += 1
+    return depth

@@ -1,0 +1,99 @@
+"""What a route must say for the server to carry out one of its requests."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_json
+
+from forecheck import Chunk, Engine, Stats
+from forecheck.server import limits
+from forecheck.server.body import Json
+from forecheck.server.errors import ApiError, overflow
+from forecheck.server.logprobs import Speller
+from forecheck.server.usage import Usage
+
+Stream = AsyncGenerator[Chunk, None]
+
+
+@dataclass(frozen=True)
+class Served:
+    engine: Engine
+    name: str
+    speller: Speller
+
+    def check_size(self, prompt: object, param: str) -> None:
+        """Tokenising megabytes takes seconds, so what cannot possibly fit is refused by its size."""
+        size, context = len(to_json(prompt)), self.engine.info.context
+        if size > context * limits.PROMPT_BYTES_PER_TOKEN:
+            raise overflow(context, f"{size} bytes", param)
+
+
+class Exchange(ABC):
+    """One request and its reply. It has `choices` answers to each prompt, numbered prompt by prompt.
+
+    It is made in a worker thread, and raises there if the request is bad.
+    """
+
+    id_prefix: str
+
+    def __init__(self, served: Served, prompts: Sequence[Any], options: Json, choices: int, streamed: bool) -> None:
+        self.served, self.streamed = served, streamed
+        self.size = len(prompts) * choices
+        self.id, self.created = new_id(self.id_prefix), int(time.time())
+        self._prompts, self._options, self._choices = prompts, options, choices
+        self._stats: dict[int, Stats] = {}
+        served.check_size(options["prediction"], "prediction")
+
+    def open_streams(self) -> list[Stream]:
+        """Blocks while the engine checks and tokenises. Seeds lie so far apart that no two requests share one."""
+        seed = self._options["seed"]
+        seeds = [None if seed is None else seed + (choice << 64) for choice in range(self._choices)]
+        options: list[Any] = [self._options | {"seed": seed} for seed in seeds]
+        return [self.served.engine.astream(prompt, **each) for prompt in self._prompts for each in options]
+
+    def finish(self, index: int, stats: Stats) -> Usage | None:
+        """Notes that an answer has ended. The last to do so gets the totals."""
+        self._stats[index] = stats
+        if len(self._stats) < self.size:
+            return None
+        return Usage([self._stats[i] for i in range(self.size)], self._choices)
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether an event may take so long to write that it must not hold up the event loop."""
+        return False
+
+    @abstractmethod
+    def whole(self, answers: Mapping[int, list[Chunk]]) -> Json:
+        """The reply, if it is not streamed."""
+
+    def begin(self) -> Iterable[bytes]:
+        return ()
+
+    @abstractmethod
+    def advance(self, index: int, chunks: list[Chunk]) -> Iterable[bytes]:
+        """The events for some more tokens of one answer. After the last of all, those that end the stream too."""
+
+    def fail(self, error: ApiError) -> Iterable[bytes]:
+        return [event(error.body())]
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def encode(fields: Json) -> bytes:
+    return to_json(fields, inf_nan_mode="null")
+
+
+def event(fields: Json) -> bytes:
+    data = encode(fields)
+    if not data.isascii():
+        # JSON allows these raw, but clients that use `str.splitlines` would end the line there.
+        for separator in "\x85\u2028\u2029":
+            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return b"data: %s\n\n" % data

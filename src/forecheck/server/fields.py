@@ -1,0 +1,182 @@
+"""The request fields that the routes share. Their types are checked here, and their ranges by the engine."""
+
+import reprlib
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from forecheck.server import limits
+from forecheck.server.body import Json
+from forecheck.server.errors import ApiError
+from forecheck.server.foreign import check_foreign
+
+Item = TypeVar("Item")
+
+
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Many = Annotated[list[Item], Field(fail_fast=True)]
+Integer = Annotated[int, BeforeValidator(_whole)]
+Positive = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+Choices = Annotated[int, Field(ge=1, le=limits.CHOICES), BeforeValidator(_whole)]
+TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS), BeforeValidator(_whole)]
+Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
+
+
+class Shape(BaseModel):
+    """A JSON object in which null means the same as leaving a field out."""
+
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            raise ValueError("it must be an object")
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class Part(Shape):
+    type: Literal["text", "input_text", "output_text", "reasoning_text", "refusal"]
+    text: str | None = None
+    refusal: str | None = None
+
+    @model_validator(mode="after")
+    def _has_text(self) -> Self:
+        if self.text is None and self.refusal is None:
+            raise ValueError("it has no text")
+        return self
+
+
+def _as_parts(value: object) -> object:
+    if not isinstance(value, str | list):
+        raise ValueError("it must be a string or a list of text parts")
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+Content = Annotated[Many[Part], BeforeValidator(_as_parts)]
+
+
+def text_of(content: list[Part] | None) -> str:
+    return "".join(part.text or part.refusal or "" for part in content or ())
+
+
+class Prediction(Shape):
+    type: Literal["content"]
+    content: Content
+
+
+class StreamOptions(Shape):
+    include_usage: bool = False
+
+
+class SchemaFormat(Shape):
+    schema_: Json | None = Field(None, alias="schema")
+
+
+class Format(SchemaFormat):
+    """The schema lies under `json_schema` on the chat route, and beside `type` on the responses route."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: SchemaFormat | None = None
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.type == "json_schema" and self.required_schema() is None:
+            raise ValueError("it has no schema")
+        return self
+
+    def required_schema(self) -> Json | None:
+        schema = (self.json_schema or self).schema_
+        if self.type == "json_object" and schema is None:
+            return {"type": "object"}
+        return None if self.type == "text" else schema
+
+
+class Passed(Shape):
+    """The fields that go to the engine under their own names."""
+
+    ignore_eos: bool | None = None
+    temperature: float | None = None
+    top_k: Integer | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: Integer | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: Json | None = None
+    speculation: Any = None
+    accept: str | None = None
+    threshold: float | None = None
+
+
+class Fields(Passed):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: Integer | None = None
+    n_predict: Integer | None = None
+    stop: Annotated[Many[Stop], Field(max_length=limits.STOPS), BeforeValidator(_listed)] = []
+    prediction: Prediction | None = None
+
+    @classmethod
+    def check(cls, fields: Json) -> Self:
+        check_foreign(fields, cls.model_fields)
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise _refusal(error) from None
+
+    def options(self) -> Json:
+        """As the engine takes them. Other servers' clients say -1 for no limit and for no seed."""
+        options = {name: getattr(self, name) for name in Passed.model_fields}
+        options["max_tokens"] = self.token_limit()
+        options["stop"] = [stop for stop in self.stop if stop]
+        options["prediction"] = self.prediction and text_of(self.prediction.content)
+        for name, unset in [("max_tokens", None), ("seed", None), ("top_k", 0)]:
+            if options[name] == -1:
+                options[name] = unset
+        if self.top_p == 0:  # OpenAI allows it, and keeps the best token.
+            options |= {"top_p": 1, "top_k": 1}
+        return options
+
+    def token_limit(self) -> int | None:
+        return self.n_predict if self.max_tokens is None else self.max_tokens
+
+
+class ChatFields(Fields):
+    """What the two routes that apply the chat template share."""
+
+    tools: Many[Json] = []
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    top_logprobs: TopCount | None = None
+    template_options: Json = {}
+    chat_template_kwargs: Json = {}
+
+    def variables(self, effort: str | None) -> Json | None:
+        """For the template, which reads those that it knows."""
+        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        return thinking | self.chat_template_kwargs | self.template_options or None
+
+    def tool_options(self, tools: list[Json], choice: object) -> Json:
+        if not tools and choice in (None, "none", "auto"):
+            return {}
+        return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
+
+
+def _refusal(error: ValidationError) -> ApiError:
+    first = error.errors(include_url=False)[0]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"]).lstrip(".")
+    if first["type"] == "missing":
+        return ApiError(f"{param} is required.", param, code="missing_required_parameter")
+    reason = first["msg"].removeprefix("Value error, ").replace("Input", "it").replace(" after validation", "")
+    given = reprlib.repr(first["input"])
+    return ApiError(f"{param} cannot be {given}: {reason[0].lower()}{reason[1:]}.", param, code="invalid_value")

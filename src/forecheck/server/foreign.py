@@ -1,0 +1,60 @@
+"""Decides about the fields that a route does not take.
+
+Clients send all sorts of bookkeeping, so an unknown field is ignored. But one that would change the answer on
+another server or another route is refused, and so is a misspelling of one of ours.
+"""
+
+import difflib
+from collections.abc import Collection, Mapping
+
+from forecheck.server.errors import ApiError, unsupported
+
+_NO_EFFECT_WHEN_EMPTY = """
+    adapter_id allowed_token_ids audio background bad_words banned_strings chat_template chat_template_kwargs
+    context_management continue_final_message conversation documents drafter dry_multiplier dynatemp_range ebnf echo
+    format functions grammar guided_choice guided_grammar guided_json guided_regex images include_stop_str_in_output
+    input instructions json_schema logit_bias logits_processors logprobs lora max_completion_tokens max_new_tokens
+    max_output_tokens messages min_new_tokens min_tokens mirostat mirostat_mode moderation n_indent n_probs
+    no_repeat_ngram_size num_predict options parallel_tool_calls previous_response_id prompt prompt_embeds
+    prompt_logprobs reasoning reasoning_budget reasoning_effort regex response_format samplers smoothing_factor
+    stop_sequences stop_token_ids structural_tag structured_outputs suffix system t_max_predict_ms template_options text
+    thinking_budget_tokens tools top_a top_logprobs truncate_prompt_tokens use_beam_search xtc_probability
+"""
+# The values that ask for nothing, which clients often send as defaults.
+_NEUTRAL: dict[str, tuple[object, ...]] = dict.fromkeys(_NO_EFFECT_WHEN_EMPTY.split(), (False, "", [], {}))
+_NEUTRAL |= dict.fromkeys(
+    ["best_of", "length_penalty", "n", "num_beams", "repeat_penalty", "tfs", "tfs_z", "typical_p"], (1,)
+)
+_NEUTRAL |= dict.fromkeys(["add_generation_prompt", "add_special_tokens", "do_sample", "skip_special_tokens"], (True,))
+_NEUTRAL |= dict.fromkeys(["enable_thinking", "think", "thinking", "web_search_options"], ())
+_NEUTRAL |= {
+    "function_call": ("none",),
+    "modalities": (["text"],),
+    "reasoning_format": ("auto", "deepseek"),
+    "tool_choice": ("none", "auto"),
+    "top_n_sigma": (-1, 0),
+    "verbosity": ("medium",),
+}
+
+_STATELESS = "It keeps no state, so send the whole conversation as input."
+_ADVICE = {
+    "conversation": _STATELESS,
+    "previous_response_id": _STATELESS,
+    "function_call": "Use tool_choice.",
+    "functions": "Use tools.",
+    "guided_json": "Use response_format.",
+    "json_schema": "Use response_format.",
+    "repeat_penalty": "Use repetition_penalty, which covers the whole text.",
+    **dict.fromkeys(["enable_thinking", "think", "thinking"], 'Use template_options: {"enable_thinking": ...}.'),
+}
+
+
+def check_foreign(fields: Mapping[str, object], known: Collection[str]) -> None:
+    for name, value in fields.items():
+        if value is None or name in known:
+            continue
+        if name in _NEUTRAL:
+            if value not in _NEUTRAL[name]:
+                raise unsupported(name, _ADVICE.get(name, "It would change the answer, so leave it out."))
+        elif close := difflib.get_close_matches(name[:64].lower(), known, n=1, cutoff=0.87):
+            raise ApiError(f"There is no field {name!r}. Did you mean {close[0]!r}?", name, code="unknown_parameter")

@@ -1,0 +1,64 @@
+"""Decides who may use the model."""
+
+import hmac
+import ipaddress
+import re
+from collections.abc import Sequence
+
+from starlette.requests import Request
+
+from forecheck import OptionError
+from forecheck.server.errors import ApiError
+
+
+class Guard:
+    def __init__(self, api_key: str | None, origins: Sequence[str]) -> None:
+        if api_key is not None and not re.fullmatch("[!-~]+", api_key):
+            raise OptionError("The API key must be printable ASCII without spaces, and not empty.")
+        for origin in origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*A-Z]+", origin):
+                raise OptionError(f"A CORS origin is * or looks like https://example.com:8080, not {origin!r}.")
+        self._key = api_key
+        self._origins = origins
+
+    async def __call__(self, request: Request) -> None:
+        if self._key is None:
+            self._check_origin(request)
+            return
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        offered = [bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        if not any(hmac.compare_digest(key.encode(), self._key.encode()) for key in offered):
+            raise ApiError(
+                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
+                status=401,
+                code="invalid_api_key",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
+
+    def _check_origin(self, request: Request) -> None:
+        """CORS only hides a reply: any web page can still post to loopback, so its request must be refused.
+
+        A page can also point its own name at loopback, and pass as ours. So there, only our usual names count.
+        """
+        origin = request.headers.get("origin", "")
+        scheme, _, host = origin.partition("://")
+        if scheme not in ("http", "https", "null") or origin in self._origins or "*" in self._origins:
+            return
+        address, _ = request.scope.get("server") or ("", 0)
+        name = re.sub(r":\d+$", "", host).strip("[]")
+        if host != request.headers.get("host") or (
+            is_loopback(address) and not is_loopback(name) and name != "0.0.0.0"
+        ):
+            raise ApiError(
+                f"Pages from {origin!r:.100} may not use this server. Start it with --cors-origin or --api-key.",
+                status=403,
+                code="origin_not_allowed",
+            )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host.removeprefix("::ffff:"))
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback

@@ -1,0 +1,77 @@
+"""What `/metrics` reports. Counts are raw, and ratios are left to the query."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from forecheck import Engine, Stats
+from forecheck.server.queue import Queue
+
+_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5)]
+
+
+class Metrics:
+    def __init__(self, engine: Engine, queue: Queue) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(_Levels(engine, queue))
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, "forecheck", registry=registry)
+
+        def seconds(name: str, meaning: str, *labels: str) -> Histogram:
+            return Histogram(name, meaning, labels, "forecheck", unit="seconds", registry=registry, buckets=_SECONDS)
+
+        self.requests = counter("requests", "HTTP requests. 499 is a client that left first.", "route", "status")
+        self.request_seconds = seconds("request", "From a request's arrival to its last byte.", "route")
+        self.first_token_seconds = seconds("first_token", "From a request's arrival to an answer's first token.")
+        self._queue_seconds = seconds("queue", "An answer's wait for a place in the batch.")
+        self._prefill_seconds = seconds("prefill", "From that place to the first token.")
+        self._token_seconds = seconds("token", "An answer's mean time for each token after the first.")
+        self._answers = counter("answers", "Answers, by how they ended.", "ending")
+        self._prompt = counter("prompt_tokens", "Prompt tokens of finished answers.")
+        self._cached = counter("cached_tokens", "Those of them that came from the cache.")
+        self._generated = counter("generated_tokens", "Tokens of finished answers.")
+        self._drafted = counter("drafted_tokens", "Guesses checked. Position 0 is the first.", "source", "position")
+        self._accepted = counter("accepted_tokens", "Guesses kept.", "source", "position")
+
+    def answer_finished(self, stats: Stats, reason: str) -> None:
+        self._answers.labels(reason).inc()
+        self._prompt.inc(stats.prompt_tokens)
+        self._cached.inc(stats.cached_tokens)
+        self._generated.inc(stats.generated_tokens)
+        self._queue_seconds.observe(stats.queue_seconds)
+        self._prefill_seconds.observe(stats.prefill_seconds)
+        if stats.generated_tokens > 1:
+            self._token_seconds.observe(stats.decode_seconds / (stats.generated_tokens - 1))
+        for counter, by_source in [(self._drafted, stats.drafted_by), (self._accepted, stats.accepted_by)]:
+            for source, counts in by_source.items():
+                for position, count in enumerate(counts):
+                    counter.labels(source, position).inc(count)
+
+    def answers_dropped(self, count: int, reason: str) -> None:
+        self._answers.labels(reason).inc(count)
+
+
+class _Levels(Collector):
+    """Read when they are asked for."""
+
+    def __init__(self, engine: Engine, queue: Queue) -> None:
+        self._engine, self._queue = engine, queue
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._engine.status
+        for name, meaning, value in [
+            ("running", "Answers in the batch.", status.running),
+            ("waiting", "Answers that wait for a place in it.", status.waiting),
+            ("queue_length", "Answers of all the requests in progress.", self._queue.length),
+            ("queue_capacity", "The length past which a request gets a 429.", self._queue.capacity),
+            ("cache_bytes", "Memory that the cache holds.", status.cache_bytes),
+            ("cache_budget_bytes", "Memory that it may hold.", status.cache_budget_bytes),
+            ("cached_texts", "Texts kept for reuse.", status.cached_texts),
+        ]:
+            yield GaugeMetricFamily(f"forecheck_{name}", meaning, value)
+        yield CounterMetricFamily("forecheck_passes", "Passes of the target.", status.passes)
+        yield CounterMetricFamily("forecheck_preemptions", "Answers set aside to free memory.", status.preemptions)

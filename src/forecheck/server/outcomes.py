@@ -1,0 +1,40 @@
+"""Counts how each request ends, and sees that every failure reaches the client in OpenAI's shape."""
+
+import time
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from forecheck.server.errors import explain
+from forecheck.server.metrics import Metrics
+
+CLIENT_LEFT = 499  # nginx's name for it
+
+
+class Outcomes:
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        arrival, status, is_complete = time.perf_counter(), None, False
+
+        async def noting(message: Message) -> None:
+            nonlocal status, is_complete
+            status = message.get("status", status)
+            is_complete = message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting)
+        except Exception as error:
+            response = explain(error).response()
+            if status is None:
+                await response(scope, receive, noting)
+        finally:
+            # The route's pattern, since a client could invent paths without end.
+            route = getattr(scope.get("route"), "path", "other")
+            self._metrics.requests.labels(route, status if is_complete else CLIENT_LEFT).inc()
+            if is_complete and status == 200 and scope["method"] == "POST":
+                self._metrics.request_seconds.labels(route).observe(time.perf_counter() - arrival)
+        return None

@@ -1,0 +1,113 @@
+"""Carries out one request, from its body to its last byte, for as long as its client is there."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message, Receive, Scope, Send
+
+from forecheck import Chunk
+from forecheck.server import limits
+from forecheck.server.answers import Answers
+from forecheck.server.body import Json, parse_body, read_body
+from forecheck.server.errors import explain
+from forecheck.server.exchange import Exchange, Served, encode
+from forecheck.server.metrics import Metrics
+from forecheck.server.queue import Queue
+
+KEEP_ALIVE_SECONDS = 1.0
+# Not ": ping", which disturbs Continue's parser.
+KEEP_ALIVE = b": keep-alive\n\n"
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+@dataclass(frozen=True)
+class Generating:
+    """The ASGI application of a route that generates text."""
+
+    exchange_type: Callable[[Served, Json], Exchange]
+    served: Served
+    queue: Queue
+    metrics: Metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrival = time.perf_counter()
+
+        async def send_in_time(message: Message) -> None:
+            try:
+                async with asyncio.timeout(limits.STALL_SECONDS):
+                    await send(message)
+            except (TimeoutError, OSError):
+                raise ClientDisconnect from None
+
+        with contextlib.suppress(ClientDisconnect):
+            body = await read_body(Request(scope, receive))
+            work = asyncio.create_task(self._answer(body, send_in_time, arrival))
+            # Nothing is sent while a request waits or is prefilled, so only this shows that the client has left.
+            departure = asyncio.create_task(_departure(receive))
+            try:
+                await asyncio.wait([work, departure], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                departure.cancel()
+                work.cancel()
+                await asyncio.wait([work])
+            if not work.cancelled():
+                work.result()
+
+    async def _answer(self, body: bytes, send: Send, arrival: float) -> None:
+        fields: Json = {}
+        with contextlib.ExitStack() as held:
+            try:
+                with self.queue.places(1):
+                    fields = await asyncio.to_thread(parse_body, body)
+                    exchange = await asyncio.to_thread(self.exchange_type, self.served, fields)
+                held.enter_context(self.queue.places(exchange.size))
+                streams = await asyncio.to_thread(exchange.open_streams)
+            except Exception as error:
+                raise explain(error, fields) from None
+            async with Answers(streams, self.metrics, arrival) as answers:
+                if exchange.streamed:
+                    reply = await _stream(exchange, answers, send)
+                else:
+                    chunks = await answers.take_all()
+                    reply = await asyncio.to_thread(lambda: encode(exchange.whole(chunks)))
+        # The client may send its next request as soon as it has these bytes, so the places are given up first.
+        if not exchange.streamed:
+            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(reply))]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": reply})
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _stream(exchange: Exchange, answers: Answers, send: Send) -> bytes:
+    """Sends whatever is ready as one write, and returns the last of them unsent."""
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    events = b"".join(exchange.begin())
+    while not answers.are_over:
+        if events:
+            await send({"type": "http.response.body", "body": events, "more_body": True})
+        try:
+            ready = await answers.take(KEEP_ALIVE_SECONDS)
+            if exchange.is_heavy:
+                events = await asyncio.to_thread(_events, exchange, ready)
+            else:
+                events = _events(exchange, ready)
+        except Exception as error:
+            return b"".join(exchange.fail(explain(error)))
+    return events
+
+
+def _events(exchange: Exchange, ready: Mapping[int, list[Chunk]]) -> bytes:
+    events = b"".join(event for index, chunks in ready.items() for event in exchange.advance(index, chunks))
+    return events or KEEP_ALIVE

@@ -1,0 +1,122 @@
+"""`/v1/chat/completions`."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from forecheck import Chunk, Result
+from forecheck.server.body import Json
+from forecheck.server.exchange import Served, new_id
+from forecheck.server.fields import ChatFields, Choices, Content, Format, Many, Positive, Shape, text_of
+from forecheck.server.routes.choices import ChoicesExchange
+from forecheck.server.runs import Run, runs_of
+
+
+class Message(Shape):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Many[Json] | None = None
+    tool_call_id: str | None = None
+    audio: None = None
+    function_call: None = None
+
+    def for_engine(self) -> Json:
+        given = {name: value for name, value in self if value}
+        return given if self.content is None else given | {"content": text_of(self.content)}
+
+
+class Request(ChatFields):
+    messages: Annotated[Many[Message], Field(min_length=1)]
+    n: Choices = 1
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    response_format: Format | None = None
+    reasoning_effort: str | None = None
+    show_speculation: bool = False
+
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or super().token_limit()
+
+    def options(self) -> Json:
+        return {
+            **super().options(),
+            **self.tool_options(self.tools, self.tool_choice),
+            "logprobs": self.top_logprobs or (0 if self.logprobs else None),
+            "json_schema": self.response_format and self.response_format.required_schema(),
+            "template_options": self.variables(self.reasoning_effort),
+        }
+
+
+class Chat(ChoicesExchange):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, served: Served, body: Json) -> None:
+        request = Request.check(body)
+        messages = [message.for_engine() for message in request.messages]
+        served.check_size([messages, request.variables(None)], "messages")
+        super().__init__(served, request, [messages], request.options(), request.n)
+        self._shows_speculation = request.show_speculation
+        self._has_begun = False
+        self._callers: set[int] = set()
+
+    def choice(self, index: int, chunks: list[Chunk]) -> Json:
+        result = Result.from_chunks(chunks)
+        message: Json = {"role": "assistant", "content": result.text, "refusal": None}
+        if result.reasoning:
+            message["reasoning_content"] = result.reasoning
+        if result.tool_calls:
+            self._callers.add(index)
+            message["content"] = result.text or None
+            message["tool_calls"] = [_call(call.name, call.arguments) for call in result.tool_calls]
+        reason = self._reason(index, result.finish_reason)
+        return {"index": index, "message": message, "logprobs": None, "finish_reason": reason, **self._notes(chunks)}
+
+    def deltas(self, index: int, chunks: list[Chunk]) -> Iterator[Json]:
+        # Roles wait for the first token, which load testers time. OpenAI's client needs them in order of choice.
+        if not self._has_begun:
+            self._has_begun = True
+            yield from (_choice(each, {"role": "assistant", "content": ""}) for each in range(self.size))
+        for run in runs_of(chunks):
+            if run.kind == "call":
+                self._callers.add(index)
+            if (notes := self._notes(run.chunks)) or run.kind:
+                yield _choice(index, _delta(run)) | notes
+        if reason := chunks[-1].finish_reason:
+            yield _choice(index, {}) | {"finish_reason": self._reason(index, reason)}
+
+    def _reason(self, index: int, reason: str) -> str:
+        return "tool_calls" if reason == "stop" and index in self._callers else reason
+
+    def _notes(self, chunks: list[Chunk]) -> Json:
+        """What was asked for about each token."""
+        notes: Json = {}
+        if entries := self.served.speller.entries(chunks):
+            notes["logprobs"] = {"content": entries, "refusal": None}
+        if self._shows_speculation:
+            notes["speculation"] = [
+                {"text": chunk.text, "origin": chunk.origin, "discarded": self._discarded(chunk)} for chunk in chunks
+            ]
+        return notes
+
+    def _discarded(self, chunk: Chunk) -> str:
+        return b"".join(map(self.served.speller.bytes, chunk.discarded)).decode(errors="replace")
+
+
+def _choice(index: int, delta: Json) -> Json:
+    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+
+def _call(name: str, arguments: str) -> Json:
+    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _delta(run: Run) -> Json:
+    if run.kind != "call":
+        return {"reasoning_content" if run.kind == "reasoning" else "content": run.text}
+    call = {"function": {"arguments": run.text}} if run.name is None else _call(run.name, run.text)
+    return {"tool_calls": [{"index": run.call, **call}]}

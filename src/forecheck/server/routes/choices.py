@@ -1,0 +1,49 @@
+"""The envelope that chat completions and completions share."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from forecheck import Chunk
+from forecheck.server.body import Json
+from forecheck.server.exchange import Exchange, Served, event
+from forecheck.server.fields import Fields
+
+
+class ChoicesExchange(Exchange):
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, served: Served, fields: Fields, prompts: Sequence[Any], options: Json, choices: int) -> None:
+        super().__init__(served, prompts, options, choices, fields.stream)
+        self._sends_usage = fields.stream_options.include_usage
+        kind = self.chunk_object if self.streamed else self.whole_object
+        self._head: Json = {"id": self.id, "object": kind, "created": self.created, "model": served.name}
+        if self._sends_usage:
+            self._head["usage"] = None
+
+    @abstractmethod
+    def choice(self, index: int, chunks: list[Chunk]) -> Json:
+        """A whole answer."""
+
+    @abstractmethod
+    def deltas(self, index: int, chunks: list[Chunk]) -> Iterable[Json]:
+        """A part of an answer, as the choices of one or more events."""
+
+    def whole(self, answers: Mapping[int, list[Chunk]]) -> Json:
+        reply = self._head | {"choices": [self.choice(index, answers[index]) for index in range(self.size)]}
+        for index, chunks in answers.items():
+            if (stats := chunks[-1].stats) and (usage := self.finish(index, stats)):
+                reply |= {"usage": usage.counts(), **usage.extras()}
+        return reply
+
+    def advance(self, index: int, chunks: list[Chunk]) -> Iterator[bytes]:
+        events: list[Json] = [self._head | {"choices": [delta]} for delta in self.deltas(index, chunks)]
+        usage = self.finish(index, stats) if (stats := chunks[-1].stats) else None
+        if usage:
+            events[-1] |= usage.extras()
+            if self._sends_usage:
+                events.append({**self._head, "choices": [], "usage": usage.counts(), **usage.extras()})
+        yield from map(event, events)
+        if usage:
+            yield b"data: [DONE]\n\n"

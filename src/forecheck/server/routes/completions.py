@@ -1,0 +1,123 @@
+"""`/v1/completions`."""
+
+import codecs
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from forecheck import Chunk, Stats, TokenLogprob
+from forecheck.server import limits
+from forecheck.server.body import Json
+from forecheck.server.errors import ApiError
+from forecheck.server.exchange import Served
+from forecheck.server.fields import Choices, Fields, Format, TopCount
+from forecheck.server.routes.choices import ChoicesExchange
+from forecheck.server.usage import Usage
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route only
+
+
+class Request(Fields):
+    prompt: Any
+    n: Choices = 1
+    echo: bool = False
+    logprobs: TopCount | None = None
+    response_format: Format | None = None
+
+    def prompts(self) -> list[str | list[int]]:
+        is_batch = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        prompts = self.prompt if is_batch else [self.prompt]
+        if len(prompts) * self.n > limits.ANSWERS:
+            message = f"{len(prompts)} prompts with n={self.n} make more than the limit of {limits.ANSWERS} answers."
+            raise ApiError(message, "prompt")
+        for prompt in prompts:
+            if not (isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int})):
+                raise ApiError("prompt must be a string, a list of token ids, or a list of either.", "prompt")
+        return list(prompts)
+
+    def token_limit(self) -> int | None:
+        return DEFAULT_MAX_TOKENS if (limit := super().token_limit()) is None else limit
+
+    def options(self) -> Json:
+        options = super().options() | {
+            "logprobs": self.logprobs,
+            "prompt_logprobs": self.logprobs if self.echo else None,
+            "json_schema": self.response_format and self.response_format.required_schema(),
+        }
+        # The pass that reads the prompt gives a token anyway, which is then left out.
+        return options | {"max_tokens": 1} if self.token_limit() == 0 else options
+
+
+class Offsets:
+    """Counts the characters before each token, though a token may end inside one."""
+
+    def __init__(self, start: int) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._next = start
+
+    def of(self, spellings: Iterable[bytes]) -> Iterator[int]:
+        for spelling in spellings:
+            yield self._next
+            self._next += len(self._decoder.decode(spelling))
+
+
+class Completions(ChoicesExchange):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, served: Served, body: Json) -> None:
+        self._request = request = Request.check(body)
+        self._given = request.prompts()
+        for prompt in self._given:
+            served.check_size(prompt, "prompt")
+        self._tokens = [served.engine.encode(prompt) for prompt in self._given]
+        if request.echo and request.logprobs is not None:
+            count = sum(map(len, self._tokens)) * request.n * (request.logprobs + 1)
+            if count > limits.ECHOED_LOGPROBS:
+                raise ApiError(f"That is {count} logprobs, and the limit is {limits.ECHOED_LOGPROBS}.", "logprobs")
+        super().__init__(served, request, self._tokens, request.options(), request.n)
+        self._is_silent = request.token_limit() == 0
+        self._offsets: dict[int, Offsets] = {}  # of the answers that have begun
+
+    def choice(self, index: int, chunks: list[Chunk]) -> Json:
+        request, speller = self._request, self.served.speller
+        text, tokens, offsets = "", list[int](), list[int]()
+        logprobs: list[TokenLogprob | None] = []
+        if index not in self._offsets:
+            prompt, prompt_tokens = self._prompt(index)
+            self._offsets[index] = Offsets(len(prompt))
+            if request.echo:
+                text, tokens = prompt, list(prompt_tokens)
+                logprobs, offsets = [None, *(chunks[0].prompt_logprobs or ())], self._prompt_offsets(prompt, tokens)
+        written = [] if self._is_silent else chunks
+        columns = None
+        if request.logprobs is not None:
+            tokens += [chunk.token_id for chunk in written]
+            logprobs += [chunk.logprob for chunk in written]
+            offsets += self._offsets[index].of(speller.bytes(chunk.token_id) for chunk in written)
+            columns = speller.columns(tokens, logprobs, offsets)
+        text += "".join(chunk.text for chunk in written)
+        reason = "length" if self._is_silent else chunks[-1].finish_reason
+        return {"index": index, "text": text, "logprobs": columns, "finish_reason": reason}
+
+    def deltas(self, index: int, chunks: list[Chunk]) -> list[Json]:
+        return [self.choice(index, chunks)]
+
+    def finish(self, index: int, stats: Stats) -> Usage | None:
+        return super().finish(index, dataclasses.replace(stats, generated_tokens=0) if self._is_silent else stats)
+
+    def _prompt(self, index: int) -> tuple[str, list[int]]:
+        """Its text is worked out only if the reply needs it."""
+        given, tokens = self._given[index // self._request.n], self._tokens[index // self._request.n]
+        if isinstance(given, str):
+            return given, tokens
+        return self.served.engine.decode(tokens) if self.is_heavy else "", tokens
+
+    def _prompt_offsets(self, text: str, tokens: list[int]) -> list[int]:
+        """Counted back from the end, since the tokenizer may put a start token or a space before the text."""
+        *offsets, end = Offsets(0).of([*map(self.served.speller.bytes, tokens), b""])
+        return [max(0, offset - end + len(text)) for offset in offsets]
+
+    @property
+    def is_heavy(self) -> bool:
+        return self._request.echo or self._request.logprobs is not None

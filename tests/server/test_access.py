@@ -1,0 +1,75 @@
+"""The API key, and what pages in a browser may do."""
+
+import openai
+import pytest
+
+from support.servers import serving, serving_engine
+
+BODY = {"prompt": "hi", "max_tokens": 1}
+GUARDED = [("POST", f"/v1/{route}") for route in ("chat/completions", "completions", "responses")]
+GUARDED += [("GET", path) for path in ("/v1/models", "/v1/models/any", "/metrics")]
+
+
+@pytest.mark.parametrize(
+    "given", [{"api_key": "s3cret", "FORECHECK_API_KEY": "other"}, {"FORECHECK_API_KEY": "s3cret"}]
+)
+def test_a_key_guards_all_but_health_and_the_page(tiny, given):
+    with serving("--model", tiny, "--draft", "none", **given) as server:
+        assert server.client.completions.create(model="any", **BODY).usage.completion_tokens == 1
+        with pytest.raises(openai.AuthenticationError):
+            server.client.with_options(api_key="other").models.list()
+        del server.http.headers["Authorization"]
+        for method, path in GUARDED:
+            for key in [b"", b"Bearer", b"Bearer s3cre", b"Bearer s3cret1", b"Basic s3cret", b"Bearer \xff"]:
+                reply = server.http.request(method, path, json=BODY, headers={"Authorization": key} if key else {})
+                assert (reply.status_code, reply.json()["error"]["code"]) == (401, "invalid_api_key")
+        assert server.http.get("/metrics", headers={"X-Api-Key": "s3cret"}).status_code == 200
+        assert [server.http.get(path).status_code for path in ("/health", "/")] == [200, 200]
+        assert "s3cret" not in server.log()
+
+
+@pytest.mark.parametrize(
+    ("origin", "host", "status"),
+    [
+        ("https://site.example", "127.0.0.1:8000", 403),
+        ("http://127.0.0.1:3000", "127.0.0.1:8000", 403),
+        ("null", "127.0.0.1:8000", 403),
+        ("http://rebound.example:8000", "rebound.example:8000", 403),
+        ("http://127.0.0.1:8000", "127.0.0.1:8000", 200),
+        ("http://localhost:8000", "localhost:8000", 200),
+        ("http://[::1]:8000", "[::1]:8000", 200),
+        ("vscode-webview://editor", "127.0.0.1:8000", 200),
+        (None, "host.docker.internal:8000", 200),
+    ],
+)
+def test_without_a_key_no_foreign_page_can_post(server, origin, host, status):
+    headers = {"Host": host, "Content-Type": "text/plain"} | ({"Origin": origin} if origin else {})
+    reply = server.http.post("/v1/completions", json=BODY, headers=headers)
+    assert reply.status_code == status
+    assert "access-control-allow-origin" not in reply.headers
+
+
+@pytest.mark.parametrize("api_key", [None, "s3cret"])
+def test_cors_is_for_the_origins_that_were_named(engine, api_key):
+    named, other = {"Origin": "https://app.example"}, {"Origin": "https://site.example"}
+    asking = {
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "authorization, x-stainless-os",
+    }
+    with serving_engine(engine, api_key=api_key, cors_origins=[named["Origin"]]) as server:
+        replies = [
+            server.http.options("/v1/completions", headers=named | asking | {"Authorization": ""}),
+            server.http.post("/v1/completions", json=BODY, headers=named),
+            server.http.post("/v1/completions", json={}, headers=named),
+        ]
+        refused = server.http.options("/v1/completions", headers=other | asking)
+    assert [reply.status_code for reply in replies] == [200, 200, 400]
+    assert {reply.headers["access-control-allow-origin"] for reply in replies} == {named["Origin"]}
+    assert "access-control-allow-origin" not in refused.headers
+
+
+def test_the_page_may_load_nothing_from_elsewhere(server):
+    reply = server.http.get("/")
+    assert reply.headers["content-type"] == "text/html; charset=utf-8"
+    assert reply.headers["content-security-policy"].startswith("default-src 'self';")
+    assert "unsafe" not in reply.headers["content-security-policy"]

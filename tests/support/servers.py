@@ -1,0 +1,106 @@
+"""Servers on a free loopback port: the real command, or the application around a toy engine."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from forecheck.server import listening
+from forecheck.server.app import create_app
+from support.commands import FORECHECK
+
+PATIENCE = 120  # seconds, after which a test fails rather than hangs
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return value
+
+
+class Server(contextlib.AbstractContextManager):
+    """`client` is OpenAI's, and checks each reply against its types. `http` is for all else."""
+
+    def __init__(self, url, api_key=None):
+        self.url, self.port = url, int(url.rpartition(":")[2])
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.http = httpx.Client(base_url=url, headers=headers, timeout=PATIENCE, trust_env=False)
+        self.client = openai.OpenAI(
+            base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0, _strict_response_validation=True
+        )
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        samples = (
+            s for family in text_string_to_metric_families(self.http.get("/metrics").text) for s in family.samples
+        )
+        return sum(s.value for s in samples if s.name == f"forecheck_{name}" and labels.items() <= s.labels.items())
+
+    def events(self, path, **fields):
+        """The JSON of each event of a stream."""
+        reply = self.http.post(path, json={"stream": True, **fields})
+        assert reply.status_code == 200, reply.text
+        return [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
+
+    def connect(self, path, fields):
+        """A socket that has sent this request and read nothing."""
+        body = json.dumps(fields).encode()
+        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
+        connection.sendall(
+            b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % (path.encode(), len(body)) + body
+        )
+        return connection
+
+    def __exit__(self, *exception):
+        self.http.close()
+        self.client.close()
+
+
+@contextlib.contextmanager
+def serving(*flags, api_key=None, **variables):
+    """`forecheck serve` with these flags and environment variables. The server also has `process` and `log()`."""
+    command = [FORECHECK, "serve", "--port", "0", *map(str, flags), *(["--api-key", api_key] if api_key else [])]
+    environment = {name: value for name, value in os.environ.items() if name != "FORECHECK_API_KEY"} | variables
+    with tempfile.NamedTemporaryFile() as output:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment)
+        log = Path(output.name).read_text
+        try:
+            wait_until(lambda: "/v1\n" in log() or process.poll() is not None)
+            assert process.poll() is None, log()
+            url = re.search(r"Serving on (http://\S+:\d+)", log())[1]
+            with Server(url, api_key or variables.get("FORECHECK_API_KEY")) as server:
+                server.process, server.log = process, log
+                server.http.get("/health").raise_for_status()
+                yield server
+        finally:
+            process.kill()
+            process.wait()
+
+
+@contextlib.contextmanager
+def serving_engine(engine, **arguments):
+    """The same server in a thread, for an engine that the test controls."""
+    runner = listening.server_for(create_app(engine, **arguments))
+    with listening.listen("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=runner.run, args=[[listener]], daemon=True)
+        thread.start()
+        try:
+            with Server(listening.url_of(listener), arguments.get("api_key")) as server:
+                server.listener = listener
+                yield server
+        finally:
+            runner.should_exit = True
+            thread.join(PATIENCE)
+    assert not thread.is_alive()
