@@ -24,13 +24,7 @@ class PromptError(ForecheckError, ValueError):
 class ContextLengthError(PromptError):
     """A prompt leaves no room in the context for an answer."""
 
-    def __init__(self, prompt_tokens: int, context: int) -> None:
-        super().__init__(prompt_tokens, context)
+    def __init__(self, message: str, prompt_tokens: int = 0, context: int = 0) -> None:
+        super().__init__(message)
         self.prompt_tokens = prompt_tokens
         self.context = context
-
-    def __str__(self) -> str:
-        return (
-            f"The prompt has {self.prompt_tokens} tokens, and the context holds {self.context}, the answer "
-            "included. Shorten the prompt, or raise the context if the model allows."
-        )

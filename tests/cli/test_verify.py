@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from forecheck.bench.verify import SAMPLES, verify
+from forecheck.drafting.costs import CostCurve
 from forecheck.sampling import rules
 from support.commands import forecheck
 from support.models import SMALL
@@ -23,7 +24,7 @@ def failures(engine):
 @pytest.fixture(autouse=True)
 def no_clock(monkeypatch):
     """The planner then drafts alike in every run, so that the samples repeat."""
-    monkeypatch.setattr("forecheck.drafting.costs.CostCurve.seconds", lambda self: [1 + 0.03 * n for n in range(49)])
+    monkeypatch.setattr(CostCurve, "seconds", lambda self, most=48: [1 + 0.03 * n for n in range(most + 1)])
 
 
 def test_the_engine_passes(engine):

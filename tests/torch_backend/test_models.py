@@ -176,8 +176,10 @@ def test_threads_apply_to_each_engine(tiny):
         {count: Engine(tiny, None, backend="torch", threads=count) for count in (3, 1)},
     )
     for count, engine in engines.items():
+        seen, model = [], engine._models.target.backend._model
+        model.register_forward_hook(lambda *arguments, seen=seen: seen.append(torch.get_num_threads()))
         engine.generate(PROMPT, max_tokens=1)
-        assert torch.get_num_threads() == count
+        assert seen == [count]
     torch.set_num_threads(before)
 
 
@@ -256,3 +258,16 @@ def test_a_config_cannot_name_code_or_a_pickle(tiny, tmp_path):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(ModelError, match="convert them to safetensors"):
         on_torch(folder)
+
+
+def test_requests_that_overlap_and_share_a_prefix_equal_their_solo_runs(zoo, kind):
+    engine, options = on_torch(zoo(kind)), {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
+    batch = [[*PROMPT, *PROMPT, last] for last in (9, 10, 11)]
+    together = engine.generate_batch(batch, **options)
+    assert [result.stats.cached_tokens for result in together] == [0, 2 * len(PROMPT), 2 * len(PROMPT)]
+    for prompt, result in zip(batch, together, strict=True):
+        engine.clear_cache()
+        alone = engine.generate(prompt, prompt_logprobs=0, **options)
+        assert result.token_ids == alone.token_ids
+    expected = reference(zoo(kind))(prompt)[-2].log_softmax(-1)[prompt[-1]]
+    assert alone.prompt_logprobs[-1].logprob == pytest.approx(expected.item(), abs=3e-4)

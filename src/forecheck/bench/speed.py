@@ -65,7 +65,8 @@ def _run(engine: Engine, tokens: list[int], options: dict[str, Any]) -> tuple[li
     stats = chunks[-1].stats
     assert stats
     counts = {"prompts": 1, "decoded": len(chunks) - 1, "rejections": sum(bool(c.discarded) for c in chunks)}
-    return [chunk.token_id for chunk in chunks], vars(stats) | counts
+    numbers = {name: value for name, value in vars(stats).items() if isinstance(value, int | float)}
+    return [chunk.token_id for chunk in chunks], numbers | counts
 
 
 def _report(task: str, chain_length: int, plain: Counter[str], chain: Counter[str], auto: Counter[str]) -> TaskReport:

@@ -103,5 +103,10 @@ class Engine:
         settings = self._check(options)
         tokens, dialect = self._texts.encoder.prepare(prompt, settings.structure)
         if len(tokens) >= self.info.context:
-            raise ContextLengthError(len(tokens), self.info.context)
+            raise ContextLengthError(
+                f"The prompt has {len(tokens)} tokens, and the context holds {self.info.context}, the answer "
+                "included. Shorten the prompt, or raise the context if the model allows.",
+                len(tokens),
+                self.info.context,
+            )
         return open_request(self._models, self._texts, tokens, dialect, settings)
