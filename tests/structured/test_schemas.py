@@ -71,19 +71,18 @@ def test_rejection_samples_the_constrained_distribution(toy, speculation):
 
 
 def test_forced_tokens_are_free_and_illegal_guesses_get_no_row(toy):
-    schema = {"properties": {"hello world": {"type": "boolean"}, "more": {"const": [1, "x"]}}}
-    schema |= {"type": "object", "required": ["hello world", "more"], "additionalProperties": False}
+    schema = {"enum": ["hello world: true, or more", "hello world: false, or more"]}
     (t,), (z,) = ids_of("t"), ids_of("z")
-    engine, text = fix_costs(toy(ToyModel(lambda _: {z: 0.9, t: 0.1}))), '{"hello world": true, "more": [1, "x"]}'
+    engine, text = fix_costs(toy(ToyModel(lambda _: {z: 0.9, t: 0.1}))), '"hello world: true, or more"'
     for speculation in ("auto", 64):
         chunks = list(engine.stream([0], json_schema=schema, speculation=speculation, drafter=Replay([z] * 99)))
         result = Result.from_chunks(chunks)
         assert (result.text, result.token_ids) == (text, ids_of(text))
-        assert [chunk.text for chunk in chunks if chunk.origin != "grammar"] == ["{", "t"]
+        assert [chunk.text for chunk in chunks if chunk.origin != "grammar"] == ['"', "t"]
         assert (result.stats.target_passes, result.stats.drafted) == (2, result.stats.accepted)
 
         # Below a right guess, the next forced run shares its pass.
-        drafter = Replay([0, *ids_of('{"hello world": t'), z])
+        drafter = Replay([0, *ids_of('"hello world: t'), z])
         assert (
             engine.generate([0], json_schema=schema, speculation=speculation, drafter=drafter).stats.target_passes == 1
         )
@@ -136,6 +135,12 @@ def test_a_draft_with_a_smaller_vocabulary(roomy_engine):
     assert plain.tool_calls and (outcome(plain), plain.tool_calls) == (outcome(drafted), drafted.tool_calls)
 
 
+def test_a_model_that_loves_whitespace_may_indent_but_not_loop(toy):
+    space, line, bracket = ids_of(" ") + ids_of("\n") + ids_of("]")
+    engine = toy(ToyModel(lambda _: {line: 0.6, space: 0.3, bracket: 0.1}))
+    assert engine.generate([0], json_schema={"type": "array"}, temperature=0).text == "[\n" + " " * 64 + "]"
+
+
 def test_endings(engine):
     options = {"json_schema": SCHEMA, "seed": 0}
     whole = engine.generate(PROMPT, **options)
@@ -176,7 +181,7 @@ def test_a_grammar_that_fails_midway_fails_only_its_request(engine):
     # A failure that only a guess leads to harms nothing.
     drafter = Replay([*PROMPT, bracket, bracket, bracket])
     result = engine.generate(PROMPT, json_schema=ENDLESS, logit_bias={quote: 99}, drafter=drafter, speculation=4)
-    assert (result.text, result.stats.drafted_by["drafter"]) == ('["ab"]', [1])
+    assert (json.loads(result.text), result.stats.drafted_by["drafter"]) == (["ab"], [1])
 
 
 def test_llguidance_is_imported_only_for_a_grammar(tiny):

@@ -16,7 +16,7 @@ from forecheck.text.structured.schemas import Json
 _INSTRUCTIONS = (
     "You can call these functions:\n<tools>\n{tools}\n</tools>\n\n"
     "To call one, write its name and its arguments as JSON, in this form:\n{call}\n"
-    f"The result comes back between {RESULT} and {END_RESULT}. If no function is needed, just answer."
+    "If no function is needed, or once you have its result, answer in plain words."
 )
 
 # A made-up exchange, to see what a template does with each part.

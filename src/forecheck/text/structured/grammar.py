@@ -15,8 +15,10 @@ from forecheck.text.structured.markup import (
 from forecheck.text.structured.schemas import Json
 from forecheck.text.structured.settings import Structure
 
-# One line, as `json.dumps` writes it. A model cannot loop on blanks, and all between two values is forced.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Models learn calls as `json.dumps` writes them, and then all between two values is forced.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A small model that may not indent an answer writes nonsense, and one that may do so without bound never stops.
+_INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,64}", "item_separator": ",", "key_separator": ": "}
 _ANYTHING = "(?s:.*)"
 
 
@@ -26,15 +28,17 @@ def answer_grammar(structure: Structure, dialect: Dialect) -> str:
         rules |= _bound_start(dialect, "calls")
     elif structure.json_schema is not None:
         rules |= _bound_start(dialect, "(value | calls)" if structure.functions else "value")
-        rules["value"] = schema_rule(structure.json_schema, is_strict=True)
+        # The lexer can follow a value and a call that begin alike only if they have one layout.
+        is_ambiguous = structure.functions and not dialect.calls.tag
+        rules["value"] = schema_rule(structure.json_schema, True, _ONE_LINE if is_ambiguous else _INDENTED)
     else:
         rules |= _free_start(structure, dialect)
     return "\n".join(f"{name}: {body}" for name, body in rules.items())
 
 
-def schema_rule(schema: Json, is_strict: bool) -> str:
+def schema_rule(schema: Json, is_strict: bool, layout: Json = _ONE_LINE) -> str:
     """A schema's own options for llguidance are dropped, since they could make the answer invalid."""
-    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not is_strict}})
+    return "%json " + json.dumps(schema | {"x-guidance": layout | {"lenient": not is_strict}})
 
 
 def _call_rules(structure: Structure, form: CallFormat) -> dict[str, str]:
