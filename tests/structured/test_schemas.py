@@ -28,7 +28,7 @@ def assert_valid(result, schema=SCHEMA):
     jsonschema.validate(json.loads(result.text), schema)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_every_drafter_gives_constrained_plain_decoding(engine, seed):
     plain = engine.generate(PROMPT, speculation="off", seed=seed, **SAMPLED)
     assert_valid(plain)

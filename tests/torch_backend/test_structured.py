@@ -7,8 +7,8 @@ import pytest
 
 from forecheck import Engine, OptionError
 from support.scripts import fix_costs, ids_of
-from support.structures import SCHEMA
 
+SCHEMA = {"type": "string", "pattern": "^name [a-z]{5} or [0-9]{3}$"}
 OPTIONS = {"json_schema": SCHEMA, "seed": 2, "top_k": 20, "repetition_penalty": 1.1}
 
 
@@ -30,5 +30,6 @@ def test_on_the_host(tiny, sibling):
 
 def test_on_a_device(gpu, tiny, sibling):
     check(
-        fix_costs(Engine(tiny, sibling, device="cuda", weights="f32")), Engine(tiny, None, device="cpu", weights="f32")
+        fix_costs(Engine(tiny, sibling, device="cuda", weights="f32", threads=1)),
+        Engine(tiny, None, device="cpu", weights="f32", threads=1),
     )

@@ -51,6 +51,7 @@ def _read_json(path: Path) -> Any:
 def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if key in found and found[key] != value:
             raise OptionError(f"{path} gives {key!r:.40} two values in one object. Keep one.")
+        found[key] = value
     return found
