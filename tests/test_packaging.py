@@ -18,6 +18,9 @@ def test_it_runs_outside_the_checkout_without_pytorch(tiny, engine, tmp_path):
     programs = tmp_path / "new" / "bin"
     run(programs / "pip", "install", "--quiet", *(tmp_path / "dist").iterdir())
     assert "torch" not in run(programs / "pip", "list")
+    page = Path(forecheck.__file__).parent / "server" / "page"
+    installed = (tmp_path / "new").glob("lib/*/site-packages/forecheck/server/page/*")
+    assert {file.name for file in installed} == {file.name for file in page.iterdir()}
 
     output = run(programs / "forecheck", "generate", "<s>", "-m", tiny, "--seed", "0", "--max-tokens", "9", "--json")
     expected = engine.generate([{"role": "user", "content": "<s>"}], seed=0, max_tokens=9)

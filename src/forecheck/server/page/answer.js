@@ -83,11 +83,12 @@ export class Answer {
 
   #facts(seed) {
     if (!this.isWhole) return this.ending === "cancelled" ? ["Stopped"] : [];
-    const { predicted_n, prompt_ms, draft_n, draft_n_accepted } = this.#timings;
+    const { predicted_n, prompt_ms, cache_n, draft_n, draft_n_accepted } = this.#timings;
     return [
-      `${predicted_n} ${predicted_n === 1 ? "token" : "tokens"}${this.ending === "length" ? ", cut off at the limit" : ""}`,
+      `${predicted_n} ${predicted_n === 1 ? "token" : "tokens"}`,
+      this.ending === "length" && "cut off at the limit",
       draft_n && `${draft_n_accepted} of ${draft_n} guesses kept`,
-      `prefill ${(prompt_ms / 1000).toFixed(2)} s`,
+      `prefill ${(prompt_ms / 1000).toFixed(2)} s${cache_n ? ` (${cache_n} cached)` : ""}`,
       `seed ${seed}`,
     ].filter(Boolean);
   }

@@ -32,12 +32,16 @@ export class Turn {
     this.#plain = new Answer("Speculation off");
     this.compareButton.hidden = true;
     await this.#run(this.#plain, "off", signal);
-    if (this.#plain.isWhole) this.article.querySelector(".verdict").append(...verdict(this.answer, this.#plain));
-    else this.compareButton.hidden = false;
+    this.compareButton.hidden = this.#plain.isWhole;
+    if (!this.#plain.isWhole) return;
+    const line = this.article.querySelector(".verdict");
+    line.append(...verdict(this.answer, this.#plain));
+    line.scrollIntoView({ block: "nearest" });
   }
 
   #run(answer, speculation, signal) {
     this.article.querySelector(".answers").append(answer.card);
+    answer.card.scrollIntoView();
     return answer.write({ ...this.#body, speculation }, signal);
   }
 }
@@ -47,5 +51,6 @@ function verdict(speculative, plain) {
   const sameness = isSame ? "Identical text" : "The texts differ";
   if (!speculative.speed || !plain.speed) return [`${sameness}. One token is too few to time.`];
   const ratio = element("strong", `${(speculative.speed / plain.speed).toFixed(2)}×`);
-  return [`${sameness}, at `, ratio, " the speed with speculation on. Same seed, prefill left out."];
+  const method = element("small", "The same seed, one run after the other. Prefill is left out.");
+  return [`${sameness}. Speculation ran at `, ratio, " the speed. ", method];
 }
