@@ -160,6 +160,7 @@ def test_origins_and_discarded_guesses_are_the_engines(page, engine):
         f"model {sum(chunk.origin == 'model' for chunk in chunks)}"
     )
 
+    expect(answer.locator("del").first).to_be_visible()
     page.get_by_label("Show discarded guesses").uncheck()
     expect(answer.locator("del").first).to_be_hidden()
 
@@ -298,12 +299,13 @@ def test_it_reads_without_colour_in_the_dark_and_on_a_phone(page):
         return page.locator(selector).evaluate_all(f"all => all.map(each => getComputedStyle(each).{name})")
 
     page.set_viewport_size({"width": 320, "height": 560})
-    script(page, *(token(origin * 40, origin, "wrong" * (origin == "model")) for origin in ORIGINS), ending())
+    script(page, *(token(origin * 80, origin, "wrong" * (origin == "model")) for origin in ORIGINS), ending())
     ask(page, "long" * 40)
     lines = zip(styles(".text > *", "textDecorationLine"), styles(".text > *", "textDecorationStyle"), strict=True)
     assert len(set(lines)) == len(ORIGINS) + 1
     assert page.locator("html, main").evaluate_all("all => all.map(each => each.scrollWidth)") == [320, 320]
     expect(page.get_by_role("button", name="Compare")).to_be_in_viewport()
+    expect(page.locator(".speed")).to_be_in_viewport()
 
     light = styles("body", "backgroundColor")
     page.emulate_media(color_scheme="dark")
