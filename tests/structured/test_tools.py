@@ -104,6 +104,10 @@ def test_thinking_without_a_grammar(speaking, kind):
     assert parts(speaking(THOUGHT, "hello", QWEN_STYLE, "plain"))[:2] == ("", THOUGHT)
 
 
+def test_a_special_tag_that_nothing_parses_has_no_text(speaking):
+    assert parts(speaking("<|python_tag|>hello", QUESTION, LLAMA_STYLE, "special"))[1] == "hello"
+
+
 def test_stop_strings_see_the_content_alone(speaking):
     text = f"{THOUGHT}a, b\n{HERMES}"
     assert parts(speaking(text, QUESTION, tools=TWO_TOOLS, stop=["{", "\n", "b!"])) == (

@@ -32,9 +32,7 @@ def open_request(models: Models, texts: Texts, tokens: list[int], dialect: Diale
     penalties, rule = Penalties(settings.sampling, tokens, models.info.vocab_size, constraint), _rule(settings)
     sampler = models.sampler(penalties, rule, settings.logprobs)
     answer = Answer(
-        Detokenizer(
-            checkpoint.tokenizer, tokens, texts.special_tags if constraint or dialect.thinking != "never" else {}
-        ),
+        Detokenizer(checkpoint.tokenizer, tokens, texts.spelled_tags(settings.structure, dialect)),
         AnswerParser(settings.structure, dialect),
         StopScanner(settings.stops),
         end_tokens=end_tokens,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.text.prompts import PromptEncoder
 from forecheck.text.structured.constraint import Constraint
-from forecheck.text.structured.markup import ANSWER_TAGS, Dialect
+from forecheck.text.structured.markup import ANSWER_TAGS, END_THINK, THINK, Dialect
 from forecheck.text.structured.settings import Structure
 from forecheck.text.token_bytes import TokenBytes
 
@@ -20,11 +20,18 @@ class Texts:
         tokenizer = checkpoint.tokenizer
         self.encoder = PromptEncoder(tokenizer, checkpoint.chat_template, checkpoint.named_tokens, vocab_size)
         self.bytes = TokenBytes(tokenizer)
-        self.special_tags = {i: spelling for i, spelling in self.bytes.specials.items() if spelling in ANSWER_TAGS}
+        self._special_tags = {i: spelling for i, spelling in self.bytes.specials.items() if spelling in ANSWER_TAGS}
         self._checkpoint = checkpoint
         self._vocab_size = vocab_size
         self._compiler: Compiler | None = None
         self._lock = threading.Lock()
+
+    def spelled_tags(self, structure: Structure, dialect: Dialect) -> dict[int, str]:
+        """The special tokens that count as text in an answer, since its grammar or its parser knows them."""
+        if structure.needs_grammar:
+            return self._special_tags
+        wanted = () if dialect.thinking == "never" else (THINK, END_THINK)
+        return {i: tag for i, tag in self._special_tags.items() if tag in wanted}
 
     def constraint(self, structure: Structure, dialect: Dialect, end_tokens: Collection[int]) -> Constraint | None:
         if not structure.needs_grammar:
