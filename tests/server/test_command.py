@@ -62,8 +62,7 @@ def test_no_prompt_is_logged(server):
     assert "Traceback" not in server.log()
 
 
-@pytest.mark.parametrize(("sign", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
-def test_a_signal_lets_running_requests_finish(tiny, sign, status):
+def test_sigterm_lets_running_requests_finish(tiny):
     def is_refusing():
         with socket.socket() as connection:
             return connection.connect_ex(("127.0.0.1", server.port)) != 0
@@ -74,12 +73,26 @@ def test_a_signal_lets_running_requests_finish(tiny, sign, status):
         with server.http.stream("POST", "/v1/completions", json={"prompt": "hi", "stream": True, **fields}) as stream:
             lines = filter(None, stream.iter_lines())
             next(lines)
-            server.process.send_signal(sign)
+            server.process.send_signal(signal.SIGTERM)
             wait_until(is_refusing)
             *_, usage, done = lines
         assert '"completion_tokens":6400' in usage
         assert done == "data: [DONE]"
-        assert server.process.wait(PATIENCE) == status
+        assert server.process.wait(PATIENCE) == 0
+        assert "Finishing the requests in progress" in server.log()
+        assert "Traceback" not in server.log()
+
+
+def test_a_second_ctrl_c_does_not_wait(tiny):
+    with serving("--model", tiny, "--draft", "none", "--threads", 1) as server:
+        fields = {"prompt": ["a", "b", "c", "d"], "n": 128, "max_tokens": 500, "ignore_eos": True}
+        with server.connect("/v1/completions", fields) as connection:
+            wait_until(lambda: server.metric("running"))
+            server.process.send_signal(signal.SIGINT)
+            wait_until(lambda: "Finishing the requests in progress" in server.log())
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(PATIENCE) == 130
+            assert connection.recv(1) == b""
         assert "Traceback" not in server.log()
 
 

@@ -42,13 +42,13 @@ class Guard:
         """
         origin = request.headers.get("origin", "")
         scheme, _, host = origin.partition("://")
+        # Editors and browser extensions have schemes of their own, which no page can claim.
         if scheme not in ("http", "https", "null") or origin in self._origins or "*" in self._origins:
             return
         address, _ = request.scope.get("server") or ("", 0)
         name = re.sub(r":\d+$", "", host).strip("[]")
-        if host != request.headers.get("host") or (
-            is_loopback(address) and not is_loopback(name) and name != "0.0.0.0"
-        ):
+        is_rebound = is_loopback(address) and not (is_loopback(name) or name == "0.0.0.0")
+        if is_rebound or host != request.headers.get("host"):
             raise ApiError(
                 f"Pages from {origin!r:.100} may not use this server. Start it with --cors-origin or --api-key.",
                 status=403,

@@ -1,5 +1,6 @@
 """Owns the port, and runs the application on it until it is told to stop."""
 
+import asyncio
 import errno
 import gc
 import signal
@@ -10,6 +11,7 @@ from starlette.types import ASGIApp
 
 from forecheck import OptionError
 from forecheck.server import limits
+from forecheck.server.errors import logger
 
 _BACKLOG = 2048
 # Longer than clients and proxies keep an idle connection, so that none sends on one just as it is closed.
@@ -37,6 +39,18 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if requests := self.server_state.tasks:
+            logger.warning("Finishing the requests in progress (%d). Ctrl-C stops them.", len(requests))
+        await super().shutdown(sockets)
+        # After a forced stop, they end as if their clients had left, rather than each with a traceback.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        if requests:
+            await asyncio.wait(requests)
+
+
 def server_for(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
@@ -44,12 +58,13 @@ def server_for(app: ASGIApp) -> uvicorn.Server:
         loop="asyncio",
         http="h11",
         ws="none",
+        lifespan="off",
         log_config=None,
         access_log=False,  # A URL may hold a user's text.
         backlog=_BACKLOG,
         timeout_keep_alive=_IDLE_SECONDS,
     )
-    return uvicorn.Server(config)
+    return _Server(config)
 
 
 def run(app: ASGIApp, listener: socket.socket) -> None:

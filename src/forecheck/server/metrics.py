@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -14,6 +14,7 @@ _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5)]
 
 class Metrics:
     def __init__(self, engine: Engine, queue: Queue) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]  # They would double the series.
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(_Levels(engine, queue))
