@@ -217,9 +217,10 @@ def test_what_other_servers_mean_by_minus_one_and_a_top_p_of_zero(server, engine
 
 @pytest.mark.parametrize(("length", "size"), [(600, "619 tokens"), (100_000, "bytes")])
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_overflow_is_worded_as_litellm_expects(server, length, size, stream):
+def test_an_overflow_is_worded_as_litellm_and_langchain_expect(server, length, size, stream):
     with pytest.raises(openai.BadRequestError) as caught:
         ask(server, [{"role": "user", "content": "x" * length}], stream=stream)
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "messages")
     assert caught.value.body["message"].startswith("This model's maximum context length is 512 tokens")
+    assert "prompt is too long" in str(caught.value)
     assert size in caught.value.body["message"]

@@ -48,10 +48,10 @@ def unsupported(param: str, advice: str = "Leave it out.", what: str | None = No
 
 
 def overflow(context: int, size: str, param: str | None) -> ApiError:
-    """LiteLLM and LangChain know an overflow by this code and these first words."""
+    """LiteLLM knows an overflow by the first words, and LangChain by "prompt is too long"."""
     return ApiError(
         f"This model's maximum context length is {context} tokens, the answer included. "
-        f"However, the prompt has {size}. Shorten it.",
+        f"The prompt is too long: it has {size}.",
         param,
         code="context_length_exceeded",
     )
