@@ -69,6 +69,13 @@ def schema_format(schema):
         (CHAT, {"grammar": "root ::= 'a'"}, "grammar", "grammar"),
         (CHAT, {"mirostat": 2}, "mirostat", "mirostat"),
         (CHAT, {"repeat_penalty": 1.1}, "repeat_penalty", "repetition_penalty"),
+        (CHAT, {"thinking_budget_tokens": 0}, "thinking_budget_tokens", "enable_thinking"),
+        (CHAT, {"reasoning_budget_tokens": 512}, "reasoning_budget_tokens", "enable_thinking"),
+        (CHAT, {"thinking_token_budget": 512}, "thinking_token_budget", "enable_thinking"),
+        (CHAT, {"n_cmpl": 2}, "n_cmpl", "n_cmpl"),
+        (CHAT, {"logit_bias": [["hello", 1]]}, "logit_bias", "pairs"),
+        (COMPLETIONS, {"prompt_logprobs": 0}, "prompt_logprobs", "echo"),
+        (COMPLETIONS, {"prompt": [[5] * 512, ""]}, "prompt", "512 tokens."),
         (CHAT, {"max_output_tokens": 5}, "max_output_tokens", "max_output_tokens"),
         (CHAT, {"temprature": 0}, "temprature", "Did you mean 'temperature'"),
         (CHAT, {"maxTokens": 5}, "maxTokens", "Did you mean 'max_tokens'"),
@@ -147,6 +154,7 @@ SHARED = {
 RICH = [
     (COMPLETIONS, {"prompt": [[5, 6], "hi"], "echo": True, "logprobs": 2, "n": 2}),
     (CHAT, {"logprobs": True, "top_logprobs": 2, "template_options": {"a": 1}, **schema_format(SCHEMA)}),
+    (CHAT, {"max_completion_tokens": 2, "logit_bias": [[5, 1], [6, False]]}),
     (CHAT, {"tools": [{"type": "function", "function": {"name": "f", "parameters": {}}}], "tool_choice": "required"}),
     (CHAT, {"messages": [{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "1"}]}),
     (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": SCHEMA}}, "reasoning": {"effort": "low"}}),
@@ -172,7 +180,7 @@ def places(value):
 @given(st.data())
 def test_no_value_in_any_place_gives_a_5xx(server, data):
     route, fields = data.draw(st.sampled_from(RICH))
-    body = json.loads(json.dumps(GOOD[route] | fields | SHARED | {"stream": data.draw(st.booleans())}))
+    body = json.loads(json.dumps(GOOD[route] | SHARED | fields | {"stream": data.draw(st.booleans())}))
     container, key = data.draw(st.sampled_from(list(places(body))))
     container[key] = data.draw(VALUES)
     # 1e999 is valid JSON, so it gets further than Infinity.
@@ -184,5 +192,5 @@ def test_no_value_in_any_place_gives_a_5xx(server, data):
 
 @pytest.mark.parametrize(("route", "fields"), RICH)
 def test_the_requests_that_are_spoiled_above_are_good(server, route, fields):
-    reply = server.http.post(route, json=GOOD[route] | fields | SHARED)
+    reply = server.http.post(route, json=GOOD[route] | SHARED | fields)
     assert reply.status_code == 200, reply.text

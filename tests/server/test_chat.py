@@ -198,6 +198,7 @@ def test_the_messages_that_openais_client_sends(server, engine):
         {"tools": [], "tool_choice": "auto", "parallel_tool_calls": False, "response_format": {"type": "text"}},
         {"top_k": -1, "stop": "", "max_tokens": 12.0, "logit_bias": {}, "reasoning_effort": "low"},
         {"max_tokens": None, "n_predict": 12},
+        {"logit_bias": [], "thinking_budget_tokens": -1, "t_max_predict_ms": -1, "max_completion_tokens": -1},
     ],
 )
 def test_harmless_fields_change_nothing(server, engine, fields):
@@ -209,10 +210,20 @@ def test_harmless_fields_change_nothing(server, engine, fields):
 
 def test_what_other_servers_mean_by_minus_one_and_a_top_p_of_zero(server, engine):
     assert ask(server, max_tokens=-1, extra_body=LONG).usage.total_tokens == engine.info.context
+    assert ask(server, max_completion_tokens=-1, extra_body=LONG).usage.total_tokens == engine.info.context
     first, second = (ask(server, seed=-1, max_tokens=40, extra_body=LONG).choices[0].message.content for _ in "12")
     assert first != second
     greedy = engine.generate(HELLO, temperature=0, max_tokens=20).text
     assert ask(server, top_p=0, max_tokens=20).choices[0].message.content == greedy
+
+
+def test_biases_in_llama_cpps_form(server, engine):
+    expected = engine.generate(HELLO, seed=1, max_tokens=9, logit_bias={70: 50, 71: 50}).text
+    pairs = [[70, 50], [71, 50], [72, False]]
+    assert ask(server, seed=1, max_tokens=9, logit_bias=pairs).choices[0].message.content == expected
+    (best,) = engine.generate(HELLO, temperature=0, max_tokens=1).token_ids
+    (choice,) = ask(server, temperature=0, max_tokens=1, logprobs=True, logit_bias=[[best, False]]).choices
+    assert bytes(choice.logprobs.content[0].bytes) != engine.token_bytes(best)
 
 
 @pytest.mark.parametrize(("length", "size"), [(600, "619 tokens"), (100_000, "bytes")])

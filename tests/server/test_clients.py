@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from forecheck.server import limits, reply
+from forecheck.server import limits, listening, reply
+from forecheck.server.logprobs import Speller
 from support.scripts import ToyModel
 from support.servers import PATIENCE, wait_until
 
@@ -68,6 +69,60 @@ def test_a_client_that_leaves_the_queue_costs_nothing(toy_server, stream):
         assert crowd.result().json()["usage"]["completion_tokens"] == 32 * 8
     wait_until(lambda: is_idle(server))
     assert 6 not in model.seen
+
+
+def test_a_client_that_leaves_stops_the_tokenising_of_its_other_choices(toy_server, monkeypatch):
+    server, opened, gate = toy_server(Gated(hold=None)), [], threading.Event()
+    astream = server.engine.astream
+
+    def slowly(prompt, **options):
+        opened.append(prompt)
+        assert gate.wait(PATIENCE)
+        return astream(prompt, **options)
+
+    monkeypatch.setattr(server.engine, "astream", slowly)
+    with server.connect(COMPLETIONS, long_request([6], n=128)):
+        wait_until(lambda: opened)
+    wait_until(lambda: server.metric("requests_total", status="499") == 1)
+    gate.set()
+    assert server.http.post(COMPLETIONS, json={"prompt": [5]}).status_code == 200
+    assert opened == [[6], [5]]
+
+
+def test_spelling_one_streams_logprobs_holds_up_nobody_else(toy_server, monkeypatch):
+    is_spelling, gate, entries = threading.Event(), threading.Event(), Speller.entries
+
+    def slowly(speller, chunks):
+        is_spelling.set()
+        assert gate.wait(PATIENCE)
+        return entries(speller, chunks)
+
+    monkeypatch.setattr(Speller, "entries", slowly)
+    server = toy_server(Gated(hold=None))
+    with server.connect("/v1/chat/completions", {"messages": HELLO, "top_logprobs": 100, "stream": True}):
+        assert is_spelling.wait(PATIENCE)
+        assert server.http.get("/health", timeout=PATIENCE / 2).status_code == 200
+        gate.set()
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/comp", b"GET /health HTTP/1.1\r\nHost: x\r\n\r\nPOST /v1/comp"])
+def test_a_connection_that_sends_no_whole_request_is_closed(toy_server, monkeypatch, sent):
+    monkeypatch.setattr(listening, "_IDLE_SECONDS", 0.3)
+    server = toy_server(model := Gated(hold=0))
+    with server.connect(COMPLETIONS, {"prompt": [5]}) as waiting:
+        assert model.is_holding.wait(PATIENCE)
+        with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as connection:
+            connection.sendall(sent)
+            assert connection.makefile("rb").read().count(b"HTTP/1.1") == sent.count(b"HTTP/1.1")
+        model.gate.set()
+        assert waiting.recv(99).startswith(b"HTTP/1.1 200")
+
+
+def test_an_offer_of_http_2_is_declined_quietly(toy_server, caplog):
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
+    server = toy_server(Gated(hold=None))
+    assert [server.http.post(COMPLETIONS, json={"prompt": [5]}, headers=headers).status_code for _ in "12"] == [200] * 2
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def test_a_long_prefill_leaves_the_stream_open_and_the_server_answering(toy_server, monkeypatch):

@@ -1,5 +1,7 @@
 """`forecheck serve` as a process: its start, its reports and its end."""
 
+import contextlib
+import resource
 import signal
 import socket
 import subprocess
@@ -84,6 +86,8 @@ def test_sigterm_lets_running_requests_finish(tiny):
 
 
 def test_a_second_ctrl_c_does_not_wait(tiny):
+    # A shell's background job ignores the signal, and the server would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with serving("--model", tiny, "--draft", "none", "--threads", 1) as server:
         fields = {"prompt": ["a", "b", "c", "d"], "n": 128, "max_tokens": 500, "ignore_eos": True}
         with server.connect("/v1/completions", fields) as connection:
@@ -94,6 +98,19 @@ def test_a_second_ctrl_c_does_not_wait(tiny):
             assert server.process.wait(PATIENCE) == 130
             assert connection.recv(1) == b""
         assert "Traceback" not in server.log()
+
+
+def test_more_clients_can_connect_than_the_shell_allows_open_files(tiny):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as held:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+        try:
+            server = held.enter_context(serving("--model", tiny, "--draft", "none", "--threads", 1))
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        for _ in range(300):
+            held.enter_context(socket.create_connection(("127.0.0.1", server.port), PATIENCE))
+        assert server.client.completions.create(model="any", prompt="hi", max_tokens=1, timeout=PATIENCE / 2).choices
 
 
 def test_what_is_wrong_with_the_flags_is_said_before_the_model_loads(server):

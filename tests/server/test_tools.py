@@ -41,6 +41,12 @@ def test_json_object_overrules_the_model(server_saying):
     assert json.loads(reply.choices[0].message.content) == {"a": 1}
 
 
+def test_json_object_with_an_empty_schema_is_still_an_object(server):
+    fields = {"model": "any", "messages": HELLO, "response_format": {"type": "json_object", "schema": {}}}
+    reply = server.client.chat.completions.create(max_tokens=1, logit_bias={ids_of("[")[0]: 99}, **fields)
+    assert reply.choices[0].message.content == "{"
+
+
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "f"}}])
 def test_a_random_model_calls_a_required_tool(roomy, choice):
     fields = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "seed": 1}

@@ -48,12 +48,12 @@ class Exchange(ABC):
         self._stats: dict[int, Stats] = {}
         served.check_size(options["prediction"], "prediction")
 
-    def open_streams(self) -> list[Stream]:
+    def open_stream(self, index: int) -> Stream:
         """Blocks while the engine checks and tokenises. Seeds lie so far apart that no two requests share one."""
+        prompt, choice = divmod(index, self._choices)
         seed = self._options["seed"]
-        seeds = [None if seed is None else seed + (choice << 64) for choice in range(self._choices)]
-        options: list[Any] = [self._options | {"seed": seed} for seed in seeds]
-        return [self.served.engine.astream(prompt, **each) for prompt in self._prompts for each in options]
+        options: Any = self._options | {"seed": None if seed is None else seed + (choice << 64)}
+        return self.served.engine.astream(self._prompts[prompt], **options)
 
     def finish(self, index: int, stats: Stats) -> Usage | None:
         """Notes that an answer has ended. The last to do so gets the totals."""
@@ -65,7 +65,7 @@ class Exchange(ABC):
     @property
     def is_heavy(self) -> bool:
         """Whether an event may take so long to write that it must not hold up the event loop."""
-        return False
+        return self._options["logprobs"] is not None
 
     @abstractmethod
     def whole(self, answers: Mapping[int, list[Chunk]]) -> Json:

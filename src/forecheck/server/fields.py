@@ -1,5 +1,6 @@
 """The request fields that the routes share. Their types are checked here, and their ranges by the engine."""
 
+import math
 import reprlib
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -21,9 +22,22 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _limit(value: object) -> object:
+    return None if value == -1 else _whole(value)
+
+
+def _mapped(value: object) -> object:
+    """llama.cpp's clients send biases as a list of pairs, with false for a ban."""
+    if not isinstance(value, list):
+        return value
+    if not all(isinstance(pair, list) and len(pair) == 2 and type(pair[0]) is int for pair in value):
+        raise ValueError("it must be an object, or a list of [token id, bias] pairs")
+    return {str(token): -math.inf if bias is False else bias for token, bias in value}
+
+
 Many = Annotated[list[Item], Field(fail_fast=True)]
 Integer = Annotated[int, BeforeValidator(_whole)]
-Positive = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+Limit = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_limit)]
 Choices = Annotated[int, Field(ge=1, le=limits.CHOICES), BeforeValidator(_whole)]
 TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS), BeforeValidator(_whole)]
 Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
@@ -94,7 +108,7 @@ class Format(SchemaFormat):
 
     def required_schema(self) -> Json | None:
         schema = (self.json_schema or self).schema_
-        if self.type == "json_object" and schema is None:
+        if self.type == "json_object" and not schema:
             return {"type": "object"}
         return None if self.type == "text" else schema
 
@@ -111,7 +125,7 @@ class Passed(Shape):
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: Json | None = None
+    logit_bias: Annotated[Json, BeforeValidator(_mapped)] | None = None
     speculation: Any = None
     accept: str | None = None
     threshold: float | None = None

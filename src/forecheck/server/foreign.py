@@ -13,30 +13,35 @@ _NO_EFFECT_WHEN_EMPTY = """
     adapter_id allowed_token_ids audio background bad_words banned_strings chat_template chat_template_kwargs
     context_management continue_final_message conversation documents drafter dry_multiplier dynatemp_range ebnf echo
     format functions grammar guided_choice guided_grammar guided_json guided_regex images include_stop_str_in_output
-    input instructions json_schema logit_bias logits_processors logprobs lora max_completion_tokens max_new_tokens
-    max_output_tokens messages min_new_tokens min_tokens mirostat mirostat_mode moderation n_indent n_probs
-    no_repeat_ngram_size num_predict options parallel_tool_calls previous_response_id prompt prompt_embeds
-    prompt_logprobs reasoning reasoning_budget reasoning_effort regex response_format samplers smoothing_factor
-    stop_sequences stop_token_ids structural_tag structured_outputs suffix system t_max_predict_ms template_options text
-    thinking_budget_tokens tools top_a top_logprobs truncate_prompt_tokens use_beam_search xtc_probability
+    input input_prefix input_suffix instructions json_schema logit_bias logits_processors logprobs lora lora_path
+    max_completion_tokens max_new_tokens max_output_tokens messages min_new_tokens min_tokens mirostat mirostat_mode
+    moderation n_indent n_probs no_repeat_ngram_size options parallel_tool_calls post_sampling_probs
+    previous_response_id prompt prompt_embeds reasoning reasoning_effort regex repetition_detection response_format
+    samplers smoothing_factor stop_regex stop_sequences stop_token_ids structural_tag structured_outputs suffix system
+    template_options text tools top_a top_logprobs truncate_prompt_tokens use_beam_search xtc_probability
 """
+# Here 0 asks for something: no thinking.
+_BUDGETS = ["reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"]
 # The values that ask for nothing, which clients often send as defaults.
 _NEUTRAL: dict[str, tuple[object, ...]] = dict.fromkeys(_NO_EFFECT_WHEN_EMPTY.split(), (False, "", [], {}))
 _NEUTRAL |= dict.fromkeys(
-    ["best_of", "length_penalty", "n", "num_beams", "repeat_penalty", "tfs", "tfs_z", "typical_p"], (1,)
+    ["best_of", "length_penalty", "n", "n_cmpl", "num_beams", "repeat_penalty", "tfs", "tfs_z", "typical_p"], (1,)
 )
 _NEUTRAL |= dict.fromkeys(["add_generation_prompt", "add_special_tokens", "do_sample", "skip_special_tokens"], (True,))
-_NEUTRAL |= dict.fromkeys(["enable_thinking", "think", "thinking", "web_search_options"], ())
+_NEUTRAL |= dict.fromkeys(["enable_thinking", "prompt_logprobs", "think", "thinking", "web_search_options"], ())
+_NEUTRAL |= dict.fromkeys([*_BUDGETS, "num_predict"], (-1,))
 _NEUTRAL |= {
     "function_call": ("none",),
     "modalities": (["text"],),
     "reasoning_format": ("auto", "deepseek"),
+    "t_max_predict_ms": (-1, 0),
     "tool_choice": ("none", "auto"),
     "top_n_sigma": (-1, 0),
     "verbosity": ("medium",),
 }
 
 _STATELESS = "It keeps no state, so send the whole conversation as input."
+_THINKING = 'Use template_options: {"enable_thinking": ...}.'
 _ADVICE = {
     "conversation": _STATELESS,
     "previous_response_id": _STATELESS,
@@ -44,8 +49,9 @@ _ADVICE = {
     "functions": "Use tools.",
     "guided_json": "Use response_format.",
     "json_schema": "Use response_format.",
+    "prompt_logprobs": "Use echo and logprobs on /v1/completions.",
     "repeat_penalty": "Use repetition_penalty, which covers the whole text.",
-    **dict.fromkeys(["enable_thinking", "think", "thinking"], 'Use template_options: {"enable_thinking": ...}.'),
+    **dict.fromkeys(["enable_thinking", "think", "thinking", *_BUDGETS], _THINKING),
 }
 
 

@@ -1,13 +1,16 @@
 """Owns the port, and runs the application on it until it is told to stop."""
 
 import asyncio
+import contextlib
 import errno
 import gc
+import resource
 import signal
 import socket
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from forecheck import OptionError
 from forecheck.server import limits
@@ -16,6 +19,8 @@ from forecheck.server.errors import logger
 _BACKLOG = 2048
 # Longer than clients and proxies keep an idle connection, so that none sends on one just as it is closed.
 _IDLE_SECONDS = 120
+# Each connection is an open file. This is the most that macOS allows.
+_OPEN_FILES = 10240
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -39,6 +44,25 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _Connection(H11Protocol):
+    """uvicorn times only the silence after a reply, so a client that never ends its headers would stay for ever."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._time_silence()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._time_silence()
+
+    def _time_silence(self) -> None:
+        if not self.timeout_keep_alive_task and (not self.cycle or self.cycle.response_complete):
+            self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+    def _unsupported_upgrade_warning(self) -> None:
+        """Java's client offers HTTP/2 with each request, and is content without."""
+
+
 class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if requests := self.server_state.tasks:
@@ -56,7 +80,7 @@ def server_for(app: ASGIApp) -> uvicorn.Server:
         app,
         # Named, so that it behaves the same whatever else is installed.
         loop="asyncio",
-        http="h11",
+        http=_Connection,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -72,6 +96,16 @@ def run(app: ASGIApp, listener: socket.socket) -> None:
     server = server_for(app)
     # uvicorn raises the signal again once it has drained, which would otherwise kill the process.
     signal.signal(signal.SIGTERM, server.handle_exit)
+    _allow_open_files()
     # A full collection over all that was imported would hold up a pass.
     gc.freeze()
     server.run([listener])
+
+
+def _allow_open_files() -> None:
+    """The usual limit, 256 or 1,024, would shut out every new client before the queue was full."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -69,7 +69,8 @@ class Generating:
                     fields = await asyncio.to_thread(parse_body, body)
                     exchange = await asyncio.to_thread(self.exchange_type, self.served, fields)
                 held.enter_context(self.queue.places(exchange.size))
-                streams = await asyncio.to_thread(exchange.open_streams)
+                # One at a time, so that others share the threads, and a client that leaves stops the rest.
+                streams = [await asyncio.to_thread(exchange.open_stream, index) for index in range(exchange.size)]
             except Exception as error:
                 raise explain(error, fields) from None
             async with Answers(streams, self.metrics, arrival) as answers:

@@ -8,7 +8,7 @@ from pydantic import Field
 from forecheck import Chunk, Result
 from forecheck.server.body import Json
 from forecheck.server.exchange import Served, new_id
-from forecheck.server.fields import ChatFields, Choices, Content, Format, Many, Positive, Shape, text_of
+from forecheck.server.fields import ChatFields, Choices, Content, Format, Limit, Many, Shape, text_of
 from forecheck.server.routes.choices import ChoicesExchange
 from forecheck.server.runs import Run, runs_of
 
@@ -31,7 +31,7 @@ class Message(Shape):
 class Request(ChatFields):
     messages: Annotated[Many[Message], Field(min_length=1)]
     n: Choices = 1
-    max_completion_tokens: Positive | None = None
+    max_completion_tokens: Limit = None
     logprobs: bool = False
     response_format: Format | None = None
     reasoning_effort: str | None = None

@@ -8,7 +8,7 @@ from typing import Any
 from forecheck import Chunk, Stats, TokenLogprob
 from forecheck.server import limits
 from forecheck.server.body import Json
-from forecheck.server.errors import ApiError
+from forecheck.server.errors import ApiError, overflow
 from forecheck.server.exchange import Served
 from forecheck.server.fields import Choices, Fields, Format, TopCount
 from forecheck.server.routes.choices import ChoicesExchange
@@ -68,9 +68,7 @@ class Completions(ChoicesExchange):
     def __init__(self, served: Served, body: Json) -> None:
         self._request = request = Request.check(body)
         self._given = request.prompts()
-        for prompt in self._given:
-            served.check_size(prompt, "prompt")
-        self._tokens = [served.engine.encode(prompt) for prompt in self._given]
+        self._tokens = [_encode(served, prompt) for prompt in self._given]
         if request.echo and request.logprobs is not None:
             count = sum(map(len, self._tokens)) * request.n * (request.logprobs + 1)
             if count > limits.ECHOED_LOGPROBS:
@@ -120,4 +118,13 @@ class Completions(ChoicesExchange):
 
     @property
     def is_heavy(self) -> bool:
-        return self._request.echo or self._request.logprobs is not None
+        return self._request.echo or super().is_heavy
+
+
+def _encode(served: Served, prompt: str | list[int]) -> list[int]:
+    """The engine would find an overflow too, but only once the whole batch had been tokenised."""
+    served.check_size(prompt, "prompt")
+    tokens, context = served.engine.encode(prompt), served.engine.info.context
+    if len(tokens) >= context:
+        raise overflow(context, f"{len(tokens)} tokens", "prompt")
+    return tokens

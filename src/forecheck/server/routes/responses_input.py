@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from forecheck.server.body import Json
 from forecheck.server.errors import unsupported
-from forecheck.server.fields import ChatFields, Content, Format, Many, Positive, Shape, text_of
+from forecheck.server.fields import ChatFields, Content, Format, Limit, Many, Shape, text_of
 
 _REQUIRED = {
     "message": ("role", "content"),
@@ -48,7 +48,7 @@ def _as_items(value: object) -> object:
 class Request(ChatFields):
     input: Annotated[Many[Item], Field(min_length=1), BeforeValidator(_as_items)]
     instructions: str | None = None
-    max_output_tokens: Positive | None = None
+    max_output_tokens: Limit = None
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     include: Many[str] = Field(default_factory=list)
