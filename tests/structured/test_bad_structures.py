@@ -32,6 +32,7 @@ CYCLE["anyOf"] = [CYCLE, CYCLE]
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
         ({"json_schema": {"$ref": "#"}}, "No answer can begin"),
+        ({"json_schema": {"type": "string", "pattern": "^a{1000000000}$"}}, "more than 100,000 bytes in a row"),
         ({"json_schema": {"const": float("nan")}}, "cannot be written as JSON"),
         ({"json_schema": {"const": "\ud800"}}, "cannot be written as JSON"),
         ({"json_schema": {"enum": {1}}}, "type set"),

@@ -184,6 +184,19 @@ def test_a_grammar_that_fails_midway_fails_only_its_request(engine):
     assert (json.loads(result.text), result.stats.drafted_by["drafter"]) == (["ab"], [1])
 
 
+def test_a_long_forced_text_is_tokenised_only_as_far_as_a_pass_can_use():
+    text = "é hello" * 2800
+    structure = check_structure({"json_schema": {"const": text}})
+    constraint = Compiler(byte_tokenizer(), VOCAB_SIZE, {END}).compile(structure, Dialect(), {END})
+    runs = []
+    while not constraint.is_complete([]):
+        runs.append(constraint.forced([]))
+        assert 0 < len(runs[-1]) < 4096 and constraint.allowed([])[runs[-1][0]]
+        for token in runs[-1]:
+            constraint.record(token)
+    assert json.loads(byte_tokenizer().decode([token for run in runs for token in run])) == text
+
+
 def test_llguidance_is_imported_only_for_a_grammar(tiny):
     program = (
         f"import sys, forecheck.cli.main; engine = forecheck.Engine({str(tiny)!r}, None)\n"

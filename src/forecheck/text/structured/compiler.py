@@ -17,6 +17,8 @@ from forecheck.text.token_bytes import TokenBytes
 _LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
 # llguidance takes a token that begins with this byte for a special one. No UTF-8 text holds it.
 _MARKER = b"\xff"
+# llguidance has the whole of a forced text tokenised anew for every mask, but a pass can use only its start.
+_FORCED_CHARACTERS = 4096
 
 
 class Compiler:
@@ -70,7 +72,8 @@ class _Vocabulary:
         self._longest = max(map(len, self._ids))
 
     def __call__(self, text: bytes) -> list[int]:
-        """The tokens of a forced text, which lies inside an answer and must come back byte for byte."""
+        """The first tokens of a forced text, which lies inside an answer and must come back byte for byte."""
+        text = text.decode()[:_FORCED_CHARACTERS].encode()
         # SentencePiece puts a space before a text, so it gets a line break to put that before.
         for lead in ("", "\n"):
             ids: list[int] = self._tokenizer.encode(lead + text.decode(), add_special_tokens=False).ids

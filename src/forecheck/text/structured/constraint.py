@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 Found = TypeVar("Found")
 
+# llguidance works through all of a forced text for each of its tokens, inside the pass that others share.
+MAX_FORCED_BYTES = 100_000
+
 
 class Constraint:
     """Serves one request. A `path` is the guesses that follow the recorded tokens.
@@ -75,12 +78,16 @@ class Constraint:
             return None
         if self._matcher.is_error():  # It never recovers.
             self._matcher, self._consumed, self._agreed = self._restart(), [], 0
-        found = question() if self._go_to(path) else None
-        if self._matcher.is_error():
+        is_reached = self._go_to(path)
+        if is_reached and len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            self.failure = f"it dictates more than {MAX_FORCED_BYTES:,} bytes in a row."
+        else:
+            found = question() if is_reached else None
+            if not self._matcher.is_error():
+                return found
             self.failure = reason(self._matcher.get_error())
-            self._failed.append(path)
-            return None
-        return found
+        self._failed.append(path)
+        return None
 
     def _go_to(self, path: Sequence[int]) -> bool:
         wanted, held = [*self._answer[self._agreed :], *path], self._consumed[self._agreed :]
