@@ -6,14 +6,18 @@ import itertools
 import os
 import random
 import threading
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from forecheck import Engine, ForecheckError, ModelError, OptionError, PromptError, Result
+from forecheck.engine.caches import HEADROOM
 from forecheck.engine.seating import MOST_RUNNING
 from forecheck.engine.tickets import MOST_UNREAD
+from forecheck.sampling.penalties import Penalties
+from forecheck.sampling.settings import Sampling
 from support.scripts import Replay, ToyModel, fix_costs, ids_of, outcome, reciting, settle, wrong_at
 
 PROMPT = ids_of("hello world, and hello again")
@@ -273,6 +277,61 @@ def test_a_prompts_logprobs_are_those_that_writing_it_gave(engine, monkeypatch, 
     for prompt, result in zip(batch, engine.generate_batch(batch, prompt_logprobs=2, **OPTIONS), strict=True):
         assert result.prompt_logprobs + result.logprobs[:1] == written.logprobs[: len(prompt)]
     assert written.prompt_logprobs is None
+
+
+def test_a_prompt_that_is_evicted_while_it_is_scored(tiny, engine, monkeypatch):
+    """The older request grows until the two no longer fit."""
+    options, budget = OPTIONS | {"speculation": "off"}, 2 * HEADROOM + 400
+    tight = Engine(tiny, None, cache_gb=budget * engine._models.target.bytes_per_token / 1e9)
+    monkeypatch.setattr(tight._models.target, "prefill_rows", 8)
+    older = tight.stream([9], **options | {"max_tokens": 200})
+    next(older)
+    evicted = []
+
+    def make_room(seating=tight._scheduler._seating):
+        if seating.preemptions and not evicted:
+            evicted.extend(len(text.tokens) for text in tight._models.target.idle)
+            tight._models.target.clear()
+
+    monkeypatch.setattr(tight._scheduler._seating, "make_room", make_room)
+    scored = tight.generate(TEXT[:380], prompt_logprobs=1, **options)
+    assert 0 < max(evicted) < 379
+    assert scored.prompt_logprobs == engine.generate(TEXT[:380], prompt_logprobs=1, **options).prompt_logprobs
+
+
+def test_a_batch_fails_without_waiting_for_its_other_answers(toy):
+    has_failed = threading.Event()
+
+    def predict(history):
+        if len(history) == 4:
+            has_failed.wait(5)
+        return {9: float("nan") if history[0] == 5 else 1.0}
+
+    engine = toy(ToyModel(predict))
+    with pytest.raises(ModelError):
+        engine.generate_batch([[6], [5]], speculation="off")
+    has_failed.set()
+    settle(engine)
+    assert engine.status.running == 0
+    assert engine.status.passes <= 4
+
+
+def test_prompts_that_the_draft_has_skipped_are_not_priced_row_by_row(toy, monkeypatch):
+    engine, asked = fix_costs(toy(reciting(TEXT), reciting(TEXT))), []
+    costs = engine._models.draft.costs
+    costs.seconds = lambda most=48, real=costs.seconds: asked.append(most) or real(most)
+    monkeypatch.setattr("forecheck.engine.loop.is_crowded", lambda costs, requests: True)
+    engine.generate_batch([TEXT[:500]] * 8, temperature=0, max_tokens=3)
+    assert max(asked) == 2047
+
+
+def test_a_waiting_request_takes_no_memory_for_penalties_that_it_lacks():
+    tracemalloc.start()
+    try:
+        Penalties(Sampling(), PROMPT, 150_000).record(9)
+        assert tracemalloc.get_traced_memory()[1] < 150_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_bad_batch_is_refused_before_any_work(engine):

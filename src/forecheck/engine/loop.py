@@ -124,6 +124,8 @@ def _judge(plan: _Plan, logits: Output) -> Callable[[int], Verdict | None] | Non
 def _score_prompt(plan: _Plan, logits: Output) -> None:
     request = plan.request
     if plan.scored and request.prompt_top is not None:
+        # A request that lost its seat, and then its cached text, reads again what it had scored.
+        del request.prompt_logprobs[len(request.cache.tokens) :]
         for row, token in zip(request.sampler.fetch(logits[: len(plan.scored)]), plan.scored, strict=True):
             if not math.isfinite(row.max()):
                 raise ModelError(_NOT_FINITE)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import AsyncGenerator, Generator, Sequence
+from functools import partial
 from queue import SimpleQueue
 
 from forecheck.engine.request import Request
@@ -44,9 +45,11 @@ async def read_chunks_async(scheduler: Scheduler, request: Request) -> AsyncGene
 
 
 def read_results(scheduler: Scheduler, requests: Sequence[Request]) -> list[Result]:
-    news: SimpleQueue[None] = SimpleQueue()
-    tickets = [Ticket(request, math.inf, lambda: news.put(None)) for request in requests]
+    """The first request to fail cancels the rest, whose answers nobody would get."""
+    ended: SimpleQueue[Request] = SimpleQueue()
+    tickets = [Ticket(request, math.inf, partial(ended.put, request)) for request in requests]
     with scheduler.serving(tickets):
         for _ in tickets:
-            news.get()
+            if error := ended.get().error:
+                raise error
         return [Result.from_chunks(iter(ticket.take, None)) for ticket in tickets]

@@ -25,13 +25,16 @@ class Penalties:
         self.penalises = bool(
             sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
         )
-        self._seen = np.zeros(vocab_size, np.bool_)
-        self._seen[list(prompt)] = True
-        self._answer_counts = np.zeros(vocab_size, np.int32)
+        # A batch holds thousands of requests at once, so only those that need these pay for them.
+        if self.penalises:
+            self._seen = np.zeros(vocab_size, np.bool_)
+            self._seen[list(prompt)] = True
+            self._answer_counts = np.zeros(vocab_size, np.int32)
 
     def record(self, token: int) -> None:
-        self._seen[token] = True
-        self._answer_counts[token] += 1
+        if self.penalises:
+            self._seen[token] = True
+            self._answer_counts[token] += 1
         if self.constraint:
             self.constraint.record(token)
 
