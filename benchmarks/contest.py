@@ -48,6 +48,8 @@ def load(arguments: argparse.Namespace) -> tuple[Engine, Prompts]:
     prompts = read_prompts(arguments.prompts)
     if arguments.ids:
         prompts = [prompt for prompt in prompts if prompt.id in arguments.ids.split(",")]
+    if not prompts:
+        raise SystemExit(f"No prompt has any of the ids {arguments.ids}.")
     if arguments.prompts:
         prompts += [prompt for prompt in read_prompts(None) if prompt.task == EDITS]
     return engine, [(prompt.task, prompt.encode(engine)) for prompt in prompts]
