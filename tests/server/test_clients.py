@@ -60,15 +60,24 @@ def test_work_stops_within_one_pass_of_a_clients_leaving(toy_server, prompt, hol
 def test_a_client_that_leaves_the_queue_costs_nothing(toy_server, stream):
     server = toy_server(model := Gated(hold=3))
     with ThreadPoolExecutor() as pool:
-        crowd = pool.submit(server.http.post, COMPLETIONS, json=long_request([5], n=32, max_tokens=8))
+        crowds = [pool.submit(server.http.post, COMPLETIONS, json=long_request([5], n=16, max_tokens=8)) for _ in "12"]
         assert model.is_holding.wait(PATIENCE)
+        wait_until(lambda: server.metric("queue_length") == 32)
         with server.connect(COMPLETIONS, long_request([6], stream=stream)):
             wait_until(lambda: server.metric("queue_length") == 33)
         wait_until(lambda: server.metric("queue_length") == 32)
         model.gate.set()
-        assert crowd.result().json()["usage"]["completion_tokens"] == 32 * 8
+        assert [crowd.result().json()["usage"]["completion_tokens"] for crowd in crowds] == [16 * 8] * 2
     wait_until(lambda: is_idle(server))
     assert 6 not in model.seen
+
+
+def test_many_choices_leave_room_for_other_clients(toy_server):
+    server = toy_server(Gated(hold=None))
+    with server.connect(COMPLETIONS, long_request([5], n=128, max_tokens=500)):
+        wait_until(lambda: server.metric("running") >= 16)
+        assert server.http.post(COMPLETIONS, json=long_request([6], max_tokens=1)).status_code == 200
+        assert server.metric("generated_tokens_total") == 1
 
 
 def test_a_client_that_leaves_stops_the_tokenising_of_its_other_choices(toy_server, monkeypatch):

@@ -141,3 +141,20 @@ def test_a_malformed_message(fields, cause):
 def test_template_options_cannot_replace_what_the_engine_sets(name):
     with pytest.raises(OptionError, match=name):
         prepare(TEMPLATE, QUESTION, template_options={name: 1})
+
+
+def test_instructions_are_joined_for_a_template_that_takes_one_system_message():
+    messages = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, *QUESTION]
+    strict = "{% if messages[1].role == 'system' %}{{ raise_exception('one only') }}{% endif %}" + TEMPLATE
+    assert rendered(strict, messages) == rendered(TEMPLATE, [{"role": "system", "content": "A\n\nB"}, *QUESTION])
+    assert "A\n\nB" not in rendered(TEMPLATE, messages)
+
+
+def test_null_stands_for_an_empty_result_or_no_parameters():
+    assert rendered(QWEN_STYLE, exchange(call({}), result=None)) == rendered(QWEN_STYLE, exchange(call({}), result=""))
+
+    def checked(**parameters):
+        tools = [{"type": "function", "function": {"name": "now", "parameters": {"type": "object", **parameters}}}]
+        return check_structure({"tools": tools}).functions
+
+    assert checked(properties=None, required=None) == checked()

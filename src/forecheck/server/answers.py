@@ -11,8 +11,8 @@ from forecheck import Chunk
 from forecheck.server.exchange import Stream
 from forecheck.server.metrics import Metrics
 
-# As many as the engine runs. The rest of a large batch join later, so that other clients can get in between.
-AT_ONCE = 32
+# Half of what the engine runs, so that one request cannot keep every other waiting. The rest of a batch join later.
+AT_ONCE = 16
 
 
 class Answers:

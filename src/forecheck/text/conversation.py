@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from forecheck.errors import PromptError
@@ -20,6 +20,7 @@ _INSTRUCTIONS = (
 )
 
 # A made-up exchange, to see what a template does with each part.
+_SYSTEM = {"role": "system", "content": "probe_system"}
 _QUESTION = {"role": "user", "content": "?"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS}}
@@ -40,6 +41,9 @@ class Conversations:
     def render(self, messages: list[Message], tools: list[Json], variables: Json) -> str:
         if not re.search("['\"]developer['\"]", self._template.source):
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        leading = [m["content"] for m in takewhile(lambda m: m["role"] == "system", messages)]
+        if len(leading) > 1 and not self._takes_two_system_messages:
+            messages = [messages[0] | {"content": "\n\n".join(leading)}, *messages[len(leading) :]]
         if tools or any("tool_calls" in message for message in messages):
             if not self._own_format:
                 messages = list(_as_plain_turns(messages))
@@ -55,7 +59,7 @@ class Conversations:
         first, *rest = messages
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-        if "probe_system" in self._try([{"role": "system", "content": "probe_system"}, _QUESTION]):
+        if "probe_system" in self._try([_SYSTEM, _QUESTION]):
             return [{"role": "system", "content": text}, *messages]
         return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
 
@@ -75,6 +79,10 @@ class Conversations:
     @cached_property
     def _takes_several_calls(self) -> bool:
         return self._exchange(calls=2).count("probe_value") > 1
+
+    @cached_property
+    def _takes_two_system_messages(self) -> bool:
+        return self._try([_SYSTEM, _SYSTEM, _QUESTION]).count("probe_system") > 1
 
     def _exchange(self, calls: int) -> str:
         answer = {"role": "assistant", "content": "", "tool_calls": [_CALL] * calls}

@@ -17,7 +17,7 @@ def check_message(message: object, index: int) -> Message:
     if is_too_deep(message):
         raise PromptError(f"Message {index} is nested more than {MAX_DEPTH} levels deep.")
     content = message.get("content")
-    if content is None and message["role"] == "assistant":
+    if content is None and message["role"] in ("assistant", "tool"):
         content = ""
     if isinstance(content, list | tuple):
         texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]

@@ -22,7 +22,7 @@ async function send() {
     fields.message.value = "";
     isFollowing = true;
     await turn.ask(signal);
-    if (!turn.messages.length) fields.message.value ||= question;
+    if (!turn.messages.length && turns.includes(turn)) fields.message.value ||= question;
   });
 }
 

@@ -15,6 +15,7 @@ MAX_DEPTH = 64
 MAX_TOOLS = 512
 
 _NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+_COLLECTIONS = ("properties", "required")
 _TOOL_SHAPE = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
 
 
@@ -110,6 +111,8 @@ def _check_tool(place: str, tool: object) -> Function:
     parameters = given.get("parameters", {})
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise checks.refusal(f"The parameters of {place}", "the JSON schema of an object", parameters)
+    # Typed clients write null for an empty map or list.
+    parameters = {key: value for key, value in parameters.items() if value is not None or key not in _COLLECTIONS}
     is_strict = checks.boolean(f"In {place}, strict", given.get("strict", False))
     check_limits(f"In tools, the schema of {name!r}", parameters)
     parameters = closed((parameters or {"properties": {}}) | {"type": "object"})
