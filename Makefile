@@ -16,7 +16,7 @@ test: .venv/.installed-for-tests emulators browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # Debian's packages $(1), for testing $(2). Only root and CI install them: others are told how.
 define install-packages
