@@ -13,6 +13,10 @@ class UnsupportedModelError(ModelError):
     """The native backend lacks a model's architecture or one of its settings. PyTorch may have it."""
 
 
+class CacheMemoryError(ModelError):
+    """A pass found no memory. Freeing cached text may let it through."""
+
+
 class OptionError(ForecheckError, ValueError):
     """An option has the wrong type or is out of range."""
 

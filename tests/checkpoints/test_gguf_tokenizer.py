@@ -225,7 +225,7 @@ def test_ollamas_gemma(tiny_of, scored_pieces, tmp_path):
     assert_alike(checkpoint.tokenizer, original)
     turns = [("system", "Be brief."), ("user", " Hi "), ("assistant", "Hello"), ("user", "Bye")]
     messages = [{"role": role, "content": content} for role, content in turns]
-    assert ChatTemplate(checkpoint.chat_template, checkpoint.named_tokens).render(messages) == (
+    assert ChatTemplate(checkpoint.chat_template, checkpoint.named_tokens).render(messages, [], {}) == (
         "<s><start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\nHello<end_of_turn>\n"
         "<start_of_turn>user\nBye<end_of_turn>\n<start_of_turn>model\n"
     )

@@ -145,7 +145,7 @@ const std::map<string, std::function<void()>> kCalls = {
     {"fork", serve(+[](shared_ptr<Program> program, int64_t source, int64_t sequence, int length) {
        program->fork(source, sequence, length);
      })},
-    {"cache_bytes", serve(+[](shared_ptr<Program> program) { return program->cache_bytes(); })},
+    {"cache_bytes", serve(+[](shared_ptr<Program> program) { write(program->cache_bytes()); })},
 };
 
 void send(const string& bytes) {

@@ -97,10 +97,10 @@ def test_an_unfinished_stream_is_no_result(engine):
         Result.from_chunks(itertools.islice(engine.stream(PROMPT, **OPTIONS), 3))
 
 
-def test_abandoned_streams_leave_one_cache_at_most(toy):
+def test_abandoned_streams_of_one_text_leave_one_cache(toy):
     model = reciting(ids_of("abcdefgh"))
     engine = toy(model)
-    streams = [engine.stream(PROMPT) for _ in range(5)]
+    streams = [engine.stream(PROMPT, temperature=0) for _ in range(5)]
     assert all(map(next, streams))
     del streams
     gc.collect()

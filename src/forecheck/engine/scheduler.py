@@ -17,7 +17,7 @@ from forecheck.engine.results import EngineStatus
 from forecheck.engine.seating import Seating
 from forecheck.engine.tickets import Ticket
 from forecheck.engine.worker import Worker
-from forecheck.errors import ForecheckError
+from forecheck.errors import CacheMemoryError, ForecheckError
 
 # While others are writing, prompts get a pass this many times smaller than usual.
 _COURTESY = 4
@@ -123,18 +123,24 @@ class Scheduler:
             self._step(group, rows)
         self._publish()
 
-    def _step(self, requests: list[Request], prefill_rows: int) -> None:
-        """If a shared pass fails, each request tries alone, so that only the one at fault fails."""
+    def _step(self, requests: list[Request], prefill_rows: int, is_retry: bool = False) -> None:
+        """If a shared pass fails, each request tries alone, so that only the one at fault fails.
+
+        If memory runs out within the budget, the idle texts go, and the pass gets another try.
+        """
         try:
             loop.step(self._models.target, requests, prefill_rows)
         except BaseException as error:
-            if len(requests) == 1:
+            lacks_memory = isinstance(error, CacheMemoryError)
+            if is_retry or (len(requests) == 1 and not lacks_memory):
                 requests[0].error = error
                 return
+            for caches in self._models.caches if lacks_memory else ():
+                caches.clear()
             for request in requests:
                 self._seating.unseat(request)
                 if self._seat(request):
-                    self._step([request], prefill_rows)
+                    self._step([request], prefill_rows, is_retry=True)
 
     def _seat(self, request: Request) -> bool:
         try:

@@ -11,7 +11,7 @@ from forecheck.backends.native.architectures import ARCHITECTURES
 from forecheck.backends.native.weights import STORED, Weights, packed_format, vocabulary_format
 from forecheck.backends.protocol import Logits, Row
 from forecheck.checkpoints.checkpoint import Checkpoint
-from forecheck.errors import ModelError, OptionError
+from forecheck.errors import CacheMemoryError, ModelError, OptionError
 
 MAX_THREADS = 1024
 
@@ -27,7 +27,7 @@ class NativeBackend:
         try:
             return self._program.run(rows)
         except MemoryError:
-            raise ModelError("The cache ran out of memory. Use a shorter prompt or free some memory.") from None
+            raise CacheMemoryError("The cache ran out of memory. Use a shorter prompt or free some memory.") from None
 
     def keep(self, sequence: int, length: int, branch: Sequence[int] = ()) -> None:
         self._program.keep(sequence, length, branch)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from forecheck import machine
 from forecheck.backends.cached_text import PREFILL_ROWS
-from forecheck.errors import ModelError, OptionError
+from forecheck.errors import CacheMemoryError, ModelError, OptionError
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 _OUT_OF_MEMORY = ("out of memory", "allocate memory", "Invalid buffer size", "STATUS_ALLOC_FAILED")
@@ -115,4 +115,4 @@ def computing() -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        raise ModelError("The device ran out of memory. Use a shorter prompt or free some memory.") from None
+        raise CacheMemoryError("The device ran out of memory. Use a shorter prompt or free some memory.") from None
