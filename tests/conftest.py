@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import pytest
 
@@ -9,6 +10,8 @@ from support.scripts import toy_engine
 
 # Otherwise the tests of the native backend would go to a GPU, in this process and in its children.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# A shell's background job ignores Ctrl-C, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -86,8 +86,6 @@ def test_sigterm_lets_running_requests_finish(tiny):
 
 
 def test_a_second_ctrl_c_does_not_wait(tiny):
-    # A shell's background job ignores the signal, and the server would inherit that.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     with serving("--model", tiny, "--draft", "none", "--threads", 1) as server:
         fields = {"prompt": ["a", "b", "c", "d"], "n": 128, "max_tokens": 500, "ignore_eos": True}
         with server.connect("/v1/completions", fields) as connection:
