@@ -86,14 +86,14 @@ def begin(page, question):
     page.get_by_label("Message").fill(question)
     with page.expect_request("**/chat/completions") as sent:
         page.keyboard.press("Enter")
-    return sent.value.post_data_json
+    return sent.value
 
 
 def ask(page, question):
-    """The request's body and the finished answer."""
-    body = begin(page, question)
+    """The request's body and the finished answer. The body is read last, as `change_requests` may rewrite it."""
+    request = begin(page, question)
     expect(page.get_by_role("button", name="Send")).to_be_visible()
-    return body, page.locator(".answer").last
+    return request.post_data_json, page.locator(".answer").last
 
 
 def compare(page):
