@@ -147,6 +147,18 @@ def test_streams_may_overlap(torch_engine, tiny):
     assert not torch_engine._models.target.backend._sequences
 
 
+def failing(engine, failure, passes):
+    """Raises between two layers in each of the numbered passes, and strikes that pass off."""
+    calls = itertools.count()
+
+    def fail(*arguments):
+        if (call := next(calls)) in passes:
+            passes.remove(call)
+            raise failure or torch.empty(1 << 60, dtype=torch.uint8)
+
+    return engine._models.target.backend._model.model.layers[1].register_forward_pre_hook(fail)
+
+
 @pytest.mark.parametrize(
     ("failure", "raised"),
     [
@@ -158,16 +170,18 @@ def test_streams_may_overlap(torch_engine, tiny):
     ids=["cuda", "mps", "cpu", "interrupt"],
 )
 def test_a_failure_between_two_layers_leaves_the_engine_usable(torch_engine, tiny, failure, raised):
-    calls = itertools.count()
-
-    def fail(*arguments):
-        if next(calls) == 3:
-            raise failure or torch.empty(1 << 60, dtype=torch.uint8)
-
-    layer = torch_engine._models.target.backend._model.model.layers[1]
-    with layer.register_forward_pre_hook(fail), pytest.raises(raised, match="memory" if raised is ModelError else None):
+    cause = "memory" if raised is ModelError else None
+    # The pass that runs out of memory is tried again, so it has to fail twice.
+    with failing(torch_engine, failure, {3, 4}), pytest.raises(raised, match=cause):
         fix_costs(torch_engine).generate(PROMPT, **OPTIONS)
     assert_follows(reference(tiny), PROMPT, torch_engine.generate(PROMPT, **OPTIONS))
+
+
+def test_a_request_outlives_one_pass_without_memory(torch_engine, tiny):
+    passes = {3}
+    with failing(torch_engine, torch.OutOfMemoryError("CUDA out of memory"), passes):
+        assert_follows(reference(tiny), PROMPT, fix_costs(torch_engine).generate(PROMPT, **OPTIONS))
+    assert not passes
 
 
 def test_threads_apply_to_each_engine(tiny):
