@@ -7,11 +7,12 @@ namespace forecheck::avx512 {
 
 constexpr char kName[] = "avx512";
 constexpr int kLanes = 16;
+constexpr int kStreams = 1;  // Zen 5 reads one fastest.
 // Tiles are as large as 32 registers allow.
 constexpr int kTileVectors = 2;
-constexpr int kQuantTileRows = 8;
+constexpr int kQuantTileRows = 8, kNibbleTileRows = 8;
 constexpr int kFloatTileRows = 12;
-constexpr int kAttentionVectors = 4;
+constexpr int kAttentionSums = 24;
 
 #include "kernels/vectors.h"
 

@@ -5,15 +5,15 @@ namespace forecheck::generic {
 
 constexpr char kName[] = "generic";
 constexpr int kLanes = 4;
+constexpr int kStreams = 1;
 constexpr int kTileVectors = 2;
-constexpr int kQuantTileRows = 4;
+constexpr int kQuantTileRows = 4, kNibbleTileRows = 4;
 constexpr int kFloatTileRows = 6;
-constexpr int kAttentionVectors = 2;
+constexpr int kAttentionSums = 12;
 
 #include "kernels/vectors.h"
 
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
-using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 // Rounds twice, everywhere alike: the build forbids the compiler to fuse.
 FORECHECK_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -55,10 +55,10 @@ struct ByteDot : WideSums {
 };
 
 struct SmallDot : NarrowSums {
-  FORECHECK_INLINE Ints add(Ints partial, Ints weights, Ints inputs) {
-    return Ints(UnsignedShorts(partial) + UnsignedShorts(pair_products(weights, inputs)));
+  FORECHECK_INLINE UnsignedShorts add(UnsignedShorts partial, Ints weights, Ints inputs) {
+    return partial + UnsignedShorts(pair_products(weights, inputs));
   }
-  FORECHECK_INLINE Ints end(Ints sum, Ints partial) { return sum + add_pairs(Shorts(partial)); }
+  FORECHECK_INLINE Ints end(Ints sum, UnsignedShorts partial) { return sum + add_pairs(Shorts(partial)); }
 };
 
 #include "kernels/table.h"

@@ -7,11 +7,12 @@ namespace forecheck::neon {
 
 constexpr char kName[] = "neon";
 constexpr int kLanes = 4;
+constexpr int kStreams = 1;
 // A tile reads whole cache lines, and is as tall as 32 registers allow.
 constexpr int kTileVectors = 4;
-constexpr int kQuantTileRows = 4;
+constexpr int kQuantTileRows = 4, kNibbleTileRows = 4;
 constexpr int kFloatTileRows = 6;
-constexpr int kAttentionVectors = 4;
+constexpr int kAttentionSums = 24;
 
 #include "kernels/vectors.h"
 

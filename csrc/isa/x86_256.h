@@ -2,11 +2,12 @@
 #pragma once
 
 constexpr int kLanes = 8;
+constexpr int kStreams = 4;  // Zen 3 reads four a third faster than one.
 // Tiles are as large as 16 registers allow.
 constexpr int kTileVectors = 2;
-constexpr int kQuantTileRows = 4;
+constexpr int kQuantTileRows = 4, kNibbleTileRows = 6;
 constexpr int kFloatTileRows = 6;
-constexpr int kAttentionVectors = 2;
+constexpr int kAttentionSums = 12;
 
 #include "kernels/vectors.h"
 

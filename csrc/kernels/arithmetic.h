@@ -16,13 +16,19 @@ FORECHECK_INLINE Floats first_lanes(Floats v, int count, float otherwise) {
   return lane_numbers() < count ? v : splat(otherwise);
 }
 
-// Combines all lanes, half against half.
-template <int kSpan = kLanes / 2, class Vector, class Combine>
-FORECHECK_INLINE auto reduce(Vector v, Combine combine) {
+// Combines each lane with the one whose number differs in the bit kSpan.
+template <int kSpan, class Vector, class Combine>
+FORECHECK_INLINE Vector combine_across(Vector v, Combine combine) {
   Vector opposite;
   FORECHECK_UNROLL
   for (int lane = 0; lane < kLanes; lane++) opposite[lane] = v[lane ^ kSpan];
-  v = combine(v, opposite);
+  return combine(v, opposite);
+}
+
+// Combines all lanes, half against half.
+template <int kSpan = kLanes / 2, class Vector, class Combine>
+FORECHECK_INLINE auto reduce(Vector v, Combine combine) {
+  v = combine_across<kSpan>(v, combine);
   if constexpr (kSpan > 1) return reduce<kSpan / 2>(v, combine);
   return +v[0];
 }
@@ -42,13 +48,12 @@ template <class Term>
 FORECHECK_INLINE float ordered_sum(int count, Term term) {
   constexpr int kVectors = 16 / kLanes;
   Floats strands[kVectors] = {};
-  for (int start = 0; start < count; start += 16) {
+  int i = 0;
+  while (i + 16 <= count) {
     FORECHECK_UNROLL
-    for (int v = 0; v < kVectors; v++) {
-      const int i = start + v * kLanes;
-      strands[v] += first_lanes(term(i), count - i, 0);
-    }
+    for (int v = 0; v < kVectors; v++, i += kLanes) strands[v] += term(i);
   }
+  for (int v = 0; i < count; v++, i += kLanes) strands[v] += first_lanes(term(i), count - i, 0);
   for (int span = kVectors / 2; span > 0; span /= 2)
     for (int v = 0; v < span; v++) strands[v] += strands[v + span];
   return lane_sum(strands[0]);

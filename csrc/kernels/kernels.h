@@ -8,9 +8,8 @@
 
 namespace forecheck {
 
-// A matrix is stored as strips of kStripRows outputs, and a strip as blocks of one or more
-// segments of kSegmentColumns inputs.
-constexpr int kStripRows = 32;
+// A matrix is stored as strips of outputs, and a strip as blocks of one or more segments of
+// kSegmentColumns inputs.
 constexpr int kSegmentColumns = 32;
 // The cache is stored as pages of kPageSlots tokens.
 constexpr int kPageSlots = 64;
@@ -24,13 +23,21 @@ constexpr int kFormatCount = 11;
 
 using Half = uint16_t;
 
-// One strip of weights against all the rows of a batch.
-struct StripProduct {
-  const std::byte* weights;  // [blocks]
-  const std::byte* inputs;   // what `prepare` wrote
-  int segments;
+// The blocks of all the strips, dealt in turn to some streams that lie far apart. A core reads
+// several streams faster than one, since its prefetcher runs ahead on each.
+struct Packed {
+  std::byte* streams;
+  size_t stream_bytes;
+  int blocks;  // in a strip
+};
+
+// Some strips of weights against all the rows of a batch.
+struct Product {
+  Packed weights;
+  int first_strip, end_strip;
+  const std::byte* inputs;  // what `prepare` wrote
   int rows;
-  float* out;  // [rows, kStripRows]
+  float* out;  // [rows, outputs of the whole matrix]
   size_t out_stride;
 };
 
@@ -38,15 +45,14 @@ struct MatrixKernels {
   int block_columns;
   size_t block_bytes;  // of one row, in a file and in a strip alike
   size_t input_bytes;  // of one row's segment
-  // These write one row of a strip: from floats or q8_0, and from the format's own blocks. A format
+  // These write one row: from floats or q8_0, and from the format's own blocks. A format
   // may lack either. False if a value is not finite once stored.
-  bool (*convert)(const std::byte* source, Format source_format, int columns, std::byte* strip, int row);
-  bool (*repack)(const std::byte* source, int blocks, std::byte* strip, int row);
-  // Reads one row of a strip.
-  void (*unpack)(const std::byte* strip, int row, int segments, float* out);
+  bool (*convert)(const std::byte* source, Format source_format, int columns, const Packed&, int row);
+  bool (*repack)(const std::byte* source, const Packed&, int row);
+  void (*unpack)(const Packed&, int row, float* out);
   // Converts row `row` of a batch of `rows` into the layout that `multiply` reads.
   void (*prepare)(const float* x, int columns, int row, int rows, std::byte* inputs);
-  void (*multiply)(const StripProduct&);
+  void (*multiply)(const Product&);
 };
 
 // One key-value head of one layer. In a page it is keys [padded_dim, kPageSlots], then values
@@ -71,6 +77,7 @@ struct Query {
 
 struct Kernels {
   const char* name;
+  int strip_rows, streams;
   MatrixKernels matrix[kFormatCount];
   void (*add)(const float* a, const float* b, int width, float* out);
   void (*affine)(const float* x, const float* scale, const float* shift, int width, float* out);
@@ -82,7 +89,8 @@ struct Kernels {
   // `angles` is cosines [dim / 2], then sines. Element i pairs with element i + dim / 2.
   void (*rotate)(const float* x, const float* angles, int dim, int width, float* out);
   void (*store)(const CachedHead&, int slot, const float* key, const float* value);
-  // `scratch` is [kMaxQueries, scratch_stride], where a row has a float for each slot of each page.
+  // `scratch` is [kMaxQueries, scratch_stride], where a row has `padded_dim` floats and one for each slot of
+  // each page.
   void (*attend)(const CachedHead&, const Query*, int count, float scale, float* scratch, size_t scratch_stride);
 };
 

@@ -21,31 +21,37 @@ template <class Weights>
 struct Matmul {
   using Block = typename Weights::Block;
   using Input = typename Weights::Input;
-  static constexpr unsigned kSegments = Weights::kSegments;
+  static constexpr int kSegments = Weights::kSegments;
 
-  static bool convert(const std::byte* source, Format source_format, int columns, std::byte* strip, int row) {
+  static Block& block_at(const Packed& packed, int strip, int index) {
+    const size_t number = size_t(strip) * packed.blocks + index;
+    return reinterpret_cast<Block*>(packed.streams + number % kStreams * packed.stream_bytes)[number / kStreams];
+  }
+
+  static bool convert(const std::byte* source, Format source_format, int columns, const Packed& packed, int row) {
     bool finite = true;
-    for (int s = 0; s < divide_up(columns, kSegmentColumns); s++) {
+    for (int s = 0; s < packed.blocks; s++) {
       const Segment segment = source_format == Format::bf16   ? read_segment<BF16>(source, columns, s)
                               : source_format == Format::f16  ? read_segment<F16>(source, columns, s)
                               : source_format == Format::q8_0 ? Q8_0::decode(source + s * Q8_0::kSourceBytes)
                                                               : read_segment<F32>(source, columns, s);
-      finite &= segment.poison() == 0 && Weights::pack(segment, reinterpret_cast<Block*>(strip)[s], row);
+      finite &=
+          segment.poison() == 0 && Weights::pack(segment, block_at(packed, row / kStripRows, s), row % kStripRows);
     }
     return finite;
   }
 
-  static bool repack(const std::byte* source, int blocks, std::byte* strip, int row) {
+  static bool repack(const std::byte* source, const Packed& packed, int row) {
     bool finite = true;
-    for (int b = 0; b < blocks; b++)
-      finite &= Weights::repack(source + b * Weights::kSourceBytes, reinterpret_cast<Block*>(strip)[b], row);
+    for (int b = 0; b < packed.blocks; b++, source += Weights::kSourceBytes)
+      finite &= Weights::repack(source, block_at(packed, row / kStripRows, b), row % kStripRows);
     return finite;
   }
 
-  static void unpack(const std::byte* strip, int row, int segments, float* out) {
-    for (int s = 0; s < segments; s++)
-      Weights::unpack(reinterpret_cast<const Block*>(strip)[s / kSegments], s % kSegments, row,
-                      out + s * kSegmentColumns);
+  static void unpack(const Packed& packed, int row, float* out) {
+    for (int b = 0; b < packed.blocks; b++)
+      for (int s = 0; s < kSegments; s++, out += kSegmentColumns)
+        Weights::unpack(block_at(packed, row / kStripRows, b), s, row % kStripRows, out);
   }
 
   // Inputs are [tile][segment][row of the tile]: the order in which `multiply` reads them.
@@ -58,14 +64,14 @@ struct Matmul {
       Weights::prepare(read_segment<F32>(x, columns, s), *input);
   }
 
-  // One walk along the strip, and the memory that it fetches for later.
+  // One tile's walk along a strip, and the memory that it fetches for later.
   struct Sweep {
-    const Block* weights;
+    Packed weights;
+    int strip;
     const Input* inputs;
-    int segments, output;
     float* out;
     size_t out_stride;
-    uintptr_t ahead;
+    uintptr_t ahead;  // in the first stream
     int ahead_step;
   };
 
@@ -74,14 +80,16 @@ struct Matmul {
   __attribute__((flatten, noinline)) static void run_tile(const Sweep& sweep) {
     Floats totals[kRows][kTileVectors] = {};
     uintptr_t ahead = sweep.ahead;
-    for (int s = 0; s < sweep.segments; s++, ahead += sweep.ahead_step) {
-      for (int i = 0; i < sweep.ahead_step; i += kCacheLine)
-        __builtin_prefetch(reinterpret_cast<void*>(ahead + i), 0, 2);
-      Weights::template accumulate<kRows>(sweep.weights[s / kSegments], s % kSegments, sweep.output,
-                                          sweep.inputs + s * kRows, totals);
+    const Input* inputs = sweep.inputs;
+    for (int b = 0; b < sweep.weights.blocks; b++) {
+      const Block& block = block_at(sweep.weights, sweep.strip, b);
+      for (int s = 0; s < kSegments; s++, inputs += kRows, ahead += sweep.ahead_step) {
+        for (int i = 0; i < sweep.ahead_step; i += kCacheLine)
+          for (int stream = 0; stream < kStreams; stream++) prefetch(ahead + i + stream * sweep.weights.stream_bytes);
+        Weights::template accumulate<kRows>(block, s, inputs, totals);
+      }
     }
-    for_tile<kRows>(
-        [&](int r, int v) { store(sweep.out + r * sweep.out_stride + sweep.output + v * kLanes, totals[r][v]); });
+    for_tile<kRows>([&](int r, int v) { store(sweep.out + r * sweep.out_stride + v * kLanes, totals[r][v]); });
   }
 
   template <int kRows = Weights::kTileRows>
@@ -91,21 +99,25 @@ struct Matmul {
     run_tile<kRows>(sweep);
   }
 
-  static void multiply(const StripProduct& product) {
-    constexpr int kTileOutputs = kTileVectors * kLanes, kSegmentBytes = sizeof(Block) / kSegments;
+  // A lone tile fetches a little ahead of itself. Of several, only the first would touch memory. So
+  // the last few share the fetching of the next strip, and memory is read while they compute.
+  static void multiply(const Product& product) {
+    constexpr int kStep = sizeof(Block) / kSegments / kStreams;  // what a segment takes of each stream
+    const Packed& weights = product.weights;
     const Tiling tiling(product.rows, Weights::kTileRows);
-    const int sweeps = tiling.count * (kStripRows / kTileOutputs), step = divide_up(kSegmentBytes, sweeps);
-    // Only a strip's first sweep would touch memory. So several sweeps share the fetching of the
-    // next strip, and the memory bus stays busy throughout.
-    uintptr_t ahead = reinterpret_cast<uintptr_t>(product.weights) +
-                      (sweeps == 1 ? kPrefetchBytes : size_t(product.segments) * kSegmentBytes);
-    for (int tile = 0; tile < tiling.count; tile++) {
-      const size_t first = tiling.first_row(tile);
-      for (int output = 0; output < kStripRows; output += kTileOutputs, ahead += size_t(step) * product.segments)
+    const size_t segments = size_t(weights.blocks) * kSegments, strip_bytes = segments * kStep;
+    const int fetchers = lesser(tiling.count, divide_up(kStep, kCacheLine) + 1), step = divide_up(kStep, fetchers);
+    for (int strip = product.first_strip; strip < product.end_strip; strip++) {
+      uintptr_t ahead = reinterpret_cast<uintptr_t>(weights.streams) + strip * strip_bytes +
+                        (tiling.count == 1 ? sizeof(Block) + kPrefetchBytes / kStreams : strip_bytes);
+      for (int tile = 0; tile < tiling.count; tile++) {
+        const size_t first = tiling.first_row(tile);
+        const int own_step = tile < tiling.count - fetchers ? 0 : step;
         run(tiling.width(tile),
-            {reinterpret_cast<const Block*>(product.weights),
-             reinterpret_cast<const Input*>(product.inputs) + first * product.segments, product.segments, output,
-             product.out + first * product.out_stride, product.out_stride, ahead, step});
+            {weights, strip, reinterpret_cast<const Input*>(product.inputs) + first * segments,
+             product.out + first * product.out_stride + strip * kStripRows, product.out_stride, ahead, own_step});
+        ahead += own_step * segments;
+      }
     }
   }
 

@@ -2,8 +2,6 @@
 // output, so no sum crosses lanes. A packed block has the values and the size of those it came from.
 #pragma once
 
-constexpr int kGroups = kSegmentColumns / 4;
-
 // One segment of a strip. Codes of 5 or 6 bits are split into a plane of nibbles and one of the rest.
 template <int kBits>
 struct Codes {
@@ -42,7 +40,8 @@ template <class Type>
 struct Quantised {
   using Scales = typename Type::Scales;
   using Dot = std::conditional_t<Type::kBits == 8, ByteDot, SmallDot>;
-  static constexpr int kTileRows = kQuantTileRows, kSegments = Scales::kSegments, kSourceBytes = Type::kSourceBytes;
+  static constexpr int kTileRows = Type::kBits == 4 ? kNibbleTileRows : kQuantTileRows;
+  static constexpr int kSegments = Scales::kSegments, kSourceBytes = Type::kSourceBytes;
   static constexpr int kPartGroups = kGroups / Scales::kParts;
   // How many groups a partial sum can take without overflow.
   static constexpr int kSteps = Dot::steps(Type::kBits) < kPartGroups ? Dot::steps(Type::kBits) : kPartGroups;
@@ -53,14 +52,7 @@ struct Quantised {
   };
   static_assert(sizeof(Block) == kStripRows * kSourceBytes);
 
-  struct Input {
-    int8_t levels[kSegmentColumns];
-    float scale;
-    union {
-      int32_t starts[Scales::kParts];  // what cancels the codes' zero
-      float sum;                       // what the minimum multiplies
-    };
-  };
+  using Input = std::conditional_t<Dot::kByQuads, QuadInput<Type>, PlainInput<Type>>;
   static_assert(Type::kZero == 0 || !Scales::kHasMinimum);
 
   static bool repack(const std::byte* source, Block& block, int row) {
@@ -89,41 +81,33 @@ struct Quantised {
       for (int c = 0; c < kSegmentColumns; c++) out[c] += block.scales.minimum(output, segment)[lane];
   }
 
-  static void prepare(const Segment& segment, Input& input) {
-    // A NaN must reach the logits, where it is reported, rather than be rounded away here.
-    input.scale = segment.largest_magnitude() / 127 + segment.poison();
-    quantise_bytes(segment, input.scale, input.levels);
-    for (int part = 0; part < Scales::kParts; part++) {
-      int16_t sum = 0;
-      for (int c = 0; c < 4 * kPartGroups; c++) sum += input.levels[4 * kPartGroups * part + c];
-      if constexpr (Scales::kHasMinimum)
-        input.sum = input.scale * sum;
-      else
-        input.starts[part] = -Type::kZero * sum;
-    }
-  }
+  static void prepare(const Segment& segment, Input& input) { input.write(segment); }
 
   // Adds the products of kSteps groups, from `first`.
   template <int kRows>
-  FORECHECK_INLINE void add_groups(const Codes<Type::kBits>& codes, int output, int first, const Input* inputs,
+  FORECHECK_INLINE void add_groups(const Codes<Type::kBits>& codes, int first, const Input* inputs,
                                    Ints (&sums)[kRows][kTileVectors]) {
-    Ints partial[kRows][kTileVectors];
+    decltype(Dot::begin(Ints{})) partial[kRows][kTileVectors];
     for_tile<kRows>([&](int r, int v) { partial[r][v] = Dot::begin(sums[r][v]); });
     FORECHECK_UNROLL
     for (int step = 0; step < kSteps; step++) {
       Ints weights[kTileVectors];
-      for_tile<1>(
-          [&](int, int v) { weights[v] = Ints(codes.template read<Words>(output + v * kLanes, first + step)); });
+      for_tile<1>([&](int, int v) { weights[v] = Ints(codes.template read<Words>(v * kLanes, first + step)); });
       for_tile<kRows>([&](int r, int v) {
         partial[r][v] =
             Dot::add(partial[r][v], weights[v], splat(load<int32_t>(inputs[r].levels + 4 * (first + step))));
       });
     }
-    for_tile<kRows>([&](int r, int v) { sums[r][v] = Dot::end(sums[r][v], partial[r][v]); });
+    for_tile<kRows>([&](int r, int v) {
+      if constexpr (Dot::kByQuads)
+        sums[r][v] = Dot::end(sums[r][v], partial[r][v], splat(inputs[r].multiples[first / kSteps]));
+      else
+        sums[r][v] = Dot::end(sums[r][v], partial[r][v]);
+    });
   }
 
   template <int kRows>
-  FORECHECK_INLINE void accumulate(const Block& block, int segment, int output, const Input* inputs,
+  FORECHECK_INLINE void accumulate(const Block& block, int segment, const Input* inputs,
                                    Floats (&totals)[kRows][kTileVectors]) {
     Floats factors[kTileVectors];
     FORECHECK_UNROLL
@@ -132,14 +116,14 @@ struct Quantised {
       for_tile<kRows>([&](int r, int v) { sums[r][v] = Type::kZero ? splat(inputs[r].starts[part]) : Ints{}; });
       FORECHECK_UNROLL
       for (int group = 0; group < kPartGroups; group += kSteps)
-        add_groups(block.codes[segment], output, part * kPartGroups + group, inputs, sums);
-      for_tile<1>([&](int, int v) { factors[v] = block.scales.scale(output + v * kLanes, segment, part); });
+        add_groups(block.codes[segment], part * kPartGroups + group, inputs, sums);
+      for_tile<1>([&](int, int v) { factors[v] = block.scales.scale(v * kLanes, segment, part); });
       for_tile<kRows>([&](int r, int v) {
         totals[r][v] = fused(to_floats(sums[r][v]), factors[v] * inputs[r].scale, totals[r][v]);
       });
     }
     if constexpr (Scales::kHasMinimum) {
-      for_tile<1>([&](int, int v) { factors[v] = block.scales.minimum(output + v * kLanes, segment); });
+      for_tile<1>([&](int, int v) { factors[v] = block.scales.minimum(v * kLanes, segment); });
       for_tile<kRows>([&](int r, int v) { totals[r][v] = fused(factors[v], splat(inputs[r].sum), totals[r][v]); });
     }
   }

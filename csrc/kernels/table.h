@@ -6,6 +6,7 @@
 #include "kernels/segment.h"
 #include "kernels/scales.h"
 #include "kernels/block_formats.h"
+#include "kernels/inputs.h"
 #include "kernels/quantised.h"
 #include "kernels/unquantised.h"
 #include "kernels/matmul.h"
@@ -16,6 +17,8 @@
 extern const Kernels kKernels;
 const Kernels kKernels = {
     kName,
+    kStripRows,
+    kStreams,
     {
         Matmul<Unquantised<BF16>>::kernels<Filling::converted>(),
         Matmul<Unquantised<F16>>::kernels<Filling::converted>(),

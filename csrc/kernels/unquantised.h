@@ -34,11 +34,11 @@ struct Unquantised {
   static void prepare(const Segment& segment, Input& input) { store(input.values, segment); }
 
   template <int kRows>
-  FORECHECK_INLINE void accumulate(const Block& block, int, int output, const Input* inputs,
+  FORECHECK_INLINE void accumulate(const Block& block, int, const Input* inputs,
                                    Floats (&totals)[kRows][kTileVectors]) {
     _Pragma("GCC unroll 4") for (int c = 0; c < kSegmentColumns; c++) {
       Floats weights[kTileVectors];
-      for_tile<1>([&](int, int v) { weights[v] = Type::read(&block.values[c][output + v * kLanes]); });
+      for_tile<1>([&](int, int v) { weights[v] = Type::read(&block.values[c][v * kLanes]); });
       for_tile<kRows>(
           [&](int r, int v) { totals[r][v] = fused(weights[v], splat(inputs[r].values[c]), totals[r][v]); });
     }

@@ -1,13 +1,16 @@
-// Vector types in the compiler's own notation. An instruction set defines kLanes and its tile sizes,
+// Vector types in the compiler's own notation. An instruction set defines kLanes, kStreams and its tile sizes,
 // includes this file, and adds the few operations that the notation cannot express.
 #pragma once
 
 #define FORECHECK_INLINE static inline __attribute__((always_inline))
 #define FORECHECK_UNROLL _Pragma("GCC unroll 32")
 
+constexpr int kStripRows = kTileVectors * kLanes;
+
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 template <class T>
@@ -21,6 +24,9 @@ template <class T>
 FORECHECK_INLINE void store(void* target, T value) {
   __builtin_memcpy(target, &value, sizeof value);
 }
+
+// The address need not be valid.
+FORECHECK_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2); }
 
 // Subtracting zero keeps the sign of a zero, so it compiles to a bare broadcast.
 FORECHECK_INLINE Floats splat(float value) { return value - Floats{}; }
@@ -41,12 +47,12 @@ FORECHECK_INLINE Ints truncate(Floats v) { return __builtin_convertvector(v, Int
 FORECHECK_INLINE Floats magnitude(Floats v) { return Floats(Words(v) & 0x7fffffffu); }
 
 // Calls `body(r, v)` for each of a tile's rows and output vectors.
-template <int kRows, class Body>
+template <int kRows, int kVectors = kTileVectors, class Body>
 FORECHECK_INLINE void for_tile(const Body& body) {
   FORECHECK_UNROLL
   for (int r = 0; r < kRows; r++) {
     FORECHECK_UNROLL
-    for (int v = 0; v < kTileVectors; v++) body(r, v);
+    for (int v = 0; v < kVectors; v++) body(r, v);
   }
 }
 
@@ -54,6 +60,7 @@ FORECHECK_INLINE void for_tile(const Body& body) {
 // to each lane: ByteDot for 8-bit weights, of which kZero stands for 0, and SmallDot for unsigned
 // weights of up to 6 bits. A partial sum runs from `begin` to `end`, for at most `steps` additions.
 struct WideSums {
+  static constexpr bool kByQuads = false;
   static constexpr int steps(int) { return 8; }
   FORECHECK_INLINE Ints begin(Ints sum) { return sum; }
   FORECHECK_INLINE Ints end(Ints, Ints partial) { return partial; }
@@ -61,6 +68,7 @@ struct WideSums {
 
 // A lane holds two 16-bit sums.
 struct NarrowSums {
+  static constexpr bool kByQuads = false;
   static constexpr int steps(int weight_bits) { return 128 >> weight_bits; }
-  FORECHECK_INLINE Ints begin(Ints) { return Ints{}; }
+  FORECHECK_INLINE UnsignedShorts begin(Ints) { return UnsignedShorts{}; }
 };

@@ -39,7 +39,7 @@ void Attention::operator()(const Pass& pass, const Value& out) const {
   int slots = 0;
   for (const Row& row : pass.rows) slots = std::max(slots, row.slot + 1);
   // The padding keeps the rows from falling on the same cache sets.
-  const size_t stride = round_up(slots, kPageSlots) + kRowPadding;
+  const size_t stride = round_up(head_dim, kRowPadding) + round_up(slots, kPageSlots) + kRowPadding;
   pass.scratch.reserve(pass.pool.threads() * kMaxQueries * stride * sizeof(float));
 
   const std::vector<Tile> tiles = make_tiles(pass.rows, group);

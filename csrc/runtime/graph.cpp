@@ -54,17 +54,8 @@ int Graph::embed_positions(std::shared_ptr<Matrix> table) {
 int Graph::linear(int x_number, std::shared_ptr<Matrix> weights) {
   const Value x = value(x_number);
   require(weights && weights->columns() == x.width, "linear needs a matrix with a column for each input");
-  return record({x}, weights->rows(), x.wanted_only, [x, weights](const Pass& pass, const Value& out) {
-    const MatrixKernels& kernels = weights->kernels();
-    const int rows = pass.count(x), segments = weights->segments();
-    pass.scratch.reserve(kernels.input_bytes * segments * rows);
-    std::byte* inputs = pass.scratch.data();
-    pass.for_rows(x, [&](int row) { kernels.prepare(pass.at(x, row), x.width, row, rows, inputs); });
-    pass.pool.for_each(weights->strips(), [&](int strip, int) {
-      kernels.multiply(
-          {weights->strip(strip), inputs, segments, rows, pass.at(out, 0) + strip * kStripRows, pass.stride(out)});
-    });
-  });
+  return record({x}, weights->rows(), x.wanted_only,
+                [x, weights](const Pass& pass, const Value& out) { weights->multiply(pass, x, out); });
 }
 
 int Graph::columns(int x_number, int start, int width) {

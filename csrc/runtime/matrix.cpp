@@ -6,6 +6,10 @@
 
 namespace forecheck {
 
+constexpr size_t kPage = 4096;
+// A thread claims at least this many weights at a time, which repays the claim.
+constexpr int kItemWeights = 16384;
+
 Format find_format(const std::string& name) {
   const char* const names[kFormatCount] = {"bf16", "f16",  "f32",  "q8_0", "q4_0", "q4_1",
                                            "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"};
@@ -18,19 +22,19 @@ size_t Matrix::packed_bytes(const Kernels& kernels, Format format, int rows, int
   require(rows > 0 && rows <= kMaxSize && columns > 0 && columns <= kMaxSize,
           "a matrix has 1 to 2^24 rows and columns");
   const MatrixKernels& layout = kernels.matrix[int(format)];
-  return layout.block_bytes * round_up(rows, kStripRows) * divide_up(columns, layout.block_columns);
+  return layout.block_bytes * round_up(rows, kernels.strip_rows) * divide_up(columns, layout.block_columns);
 }
 
 Matrix::Matrix(const Kernels& kernels, Format format, int rows, int columns)
-    : kernels_(kernels),
-      format_(format),
-      rows_(rows),
-      columns_(columns),
-      memory_(packed_bytes(kernels, format, rows, columns)),
-      strip_bytes_(packed_bytes(kernels, format, kStripRows, columns)) {}
-
-int Matrix::segments() const { return divide_up(columns_, kSegmentColumns); }
-int Matrix::strips() const { return divide_up(rows_, kStripRows); }
+    : kernels_(kernels), format_(format), rows_(rows), columns_(columns) {
+  const size_t bytes = packed_bytes(kernels, format, rows, columns);
+  const size_t block_bytes = this->kernels().block_bytes * kernels.strip_rows;
+  // Streams start at different offsets of a page, so that they fall on different sets of the caches.
+  const size_t stream_bytes =
+      round_up(divide_up(bytes / block_bytes, size_t(kernels.streams)) * block_bytes, kPage) + kPage / kernels.streams;
+  memory_ = Memory(stream_bytes * kernels.streams);
+  packed_ = {memory_.data(), stream_bytes, divide_up(columns, this->kernels().block_columns)};
+}
 
 bool Matrix::fill(int first_row, size_t count, size_t row_bytes, const std::byte* source, Format source_format) {
   const MatrixKernels& stored = kernels_.matrix[int(source_format)];
@@ -40,16 +44,24 @@ bool Matrix::fill(int first_row, size_t count, size_t row_bytes, const std::byte
   require(row_bytes == stored.block_bytes * columns_ / stored.block_columns, "a source row has the wrong length");
   require(first_row >= 0 && first_row <= rows_ && count <= size_t(rows_ - first_row), "the rows do not fit the matrix");
   bool finite = true;
-  for (int row = first_row; row < first_row + int(count); row++, source += row_bytes) {
-    std::byte* target = strip(row / kStripRows);
-    finite &= repacks ? stored.repack(source, columns_ / stored.block_columns, target, row % kStripRows)
-                      : kernels().convert(source, source_format, columns_, target, row % kStripRows);
-  }
+  for (int row = first_row; row < first_row + int(count); row++, source += row_bytes)
+    finite &= repacks ? stored.repack(source, packed_, row)
+                      : kernels().convert(source, source_format, columns_, packed_, row);
   return finite;
 }
 
-void Matrix::read_row(int row, float* out) const {
-  kernels().unpack(strip(row / kStripRows), row % kStripRows, segments(), out);
+void Matrix::read_row(int row, float* out) const { kernels().unpack(packed_, row, out); }
+
+void Matrix::multiply(const Pass& pass, const Value& x, const Value& out) const {
+  const int rows = pass.count(x), strips = divide_up(rows_, kernels_.strip_rows);
+  pass.scratch.reserve(kernels().input_bytes * packed_.blocks * kernels().block_columns / kSegmentColumns * rows);
+  std::byte* inputs = pass.scratch.data();
+  pass.for_rows(x, [&](int row) { kernels().prepare(pass.at(x, row), columns_, row, rows, inputs); });
+  const int together = divide_up(kItemWeights / kernels_.strip_rows, columns_);
+  pass.pool.for_each(divide_up(strips, together), [&](int item, int) {
+    kernels().multiply({packed_, item * together, std::min(strips, (item + 1) * together), inputs, rows,
+                        pass.at(out, 0), pass.stride(out)});
+  });
 }
 
 }  // namespace forecheck

@@ -4,6 +4,7 @@
 
 #include "kernels/kernels.h"
 #include "runtime/memory.h"
+#include "runtime/pass.h"
 
 namespace forecheck {
 
@@ -21,20 +22,20 @@ class Matrix {
   bool fill(int first_row, size_t count, size_t row_bytes, const std::byte* source, Format source_format);
   // `out` needs its padding.
   void read_row(int row, float* out) const;
+  // `x` is [rows of the batch, columns], and `out` [rows of the batch, rows].
+  void multiply(const Pass& pass, const Value& x, const Value& out) const;
 
-  const MatrixKernels& kernels() const { return kernels_.matrix[int(format_)]; }
   int rows() const { return rows_; }
   int columns() const { return columns_; }
-  int segments() const;
-  int strips() const;
-  std::byte* strip(int index) const { return memory_.data() + strip_bytes_ * index; }
 
  private:
+  const MatrixKernels& kernels() const { return kernels_.matrix[int(format_)]; }
+
   const Kernels& kernels_;
   Format format_;
   int rows_, columns_;
   Memory memory_;
-  size_t strip_bytes_;
+  Packed packed_;
 };
 
 }  // namespace forecheck

@@ -99,8 +99,16 @@ def test_a_generated_token_equals_a_prefilled_one(engine):
     assert rest.logprobs == whole.logprobs[25:]
 
 
-@pytest.mark.parametrize("other", [path for path in PATHS[1:] if path != "generic"])
-@pytest.mark.parametrize("weights", FORMATS)
+# AVX2 rounds the inputs of a q8_0 product its own way, and q4_0 weights have a q8_0 head.
+@pytest.mark.parametrize(
+    ("weights", "other"),
+    [
+        (weights, path)
+        for weights in FORMATS
+        for path in PATHS[1:]
+        if path != "generic" and not (path == "avx2" and weights.startswith("q"))
+    ],
+)
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gpt2"])
 def test_the_vector_paths_agree(tiny_of, monkeypatch, architecture, weights, other):
     outcomes = []

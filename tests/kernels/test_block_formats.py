@@ -6,7 +6,7 @@ import pytest
 
 from forecheck.backends.native import _core
 from forecheck.backends.native.weights import READY_MADE_FORMATS
-from support.numbers import awkward, quantised_inputs
+from support.numbers import awkward, quantised_inputs, rounds_by_quads
 from support.operations import PATHS, apply, chain, matrix, program, ready_made, table_rows
 
 pytestmark = pytest.mark.parametrize("path", PATHS)
@@ -43,7 +43,7 @@ def test_product_matches_float64(path, name, outputs, columns):
     (blocks, values), inputs = random_blocks(name, outputs, columns), awkward(np.random.default_rng(1), 13, columns)
     actual = apply(path, inputs, lambda graph, x: graph.linear(x, ready_made(path, name, blocks, columns)))
 
-    seen = quantised_inputs(inputs).astype(np.float64)
+    seen = quantised_inputs(inputs, rounds_by_quads(path, name))
     # A scaled level and a minimum may cancel, so the rounding follows a block's largest weights.
     largest = np.abs(values).reshape(outputs, -1, 256).max(-1).repeat(256, axis=1)
     additions = 2 * columns // 32 + 4
@@ -58,7 +58,8 @@ def test_a_row_is_the_same_in_any_batch_and_on_any_vector_path(path, name):
     def product(path, threads):
         return program(path, inputs, lambda g, x: g.linear(x, ready_made(path, name, blocks, 512)), threads)
 
-    alone, together = product(path if path == "generic" else PATHS[0], 1), product(path, 3)
+    rounds_its_own_way = path == "generic" or rounds_by_quads(path, name)
+    alone, together = product(path if rounds_its_own_way else PATHS[0], 1), product(path, 3)
     expected = np.vstack([alone.run(chain([row], sequence=row)) for row in range(len(inputs))])
     for size in range(1, len(inputs) + 1):
         rows = random.permutation(len(inputs))[:size].tolist()

@@ -7,7 +7,7 @@ import torch
 
 from forecheck.backends.native import _core
 from forecheck.backends.native.weights import FORMATS
-from support.numbers import awkward, quantised_inputs
+from support.numbers import awkward, quantised_inputs, rounds_by_quads
 from support.operations import PATHS, apply, chain, matrix, program, table_rows
 
 pytestmark = [pytest.mark.parametrize("path", PATHS)]
@@ -49,10 +49,30 @@ def test_product_matches_float64(path, weights_format, outputs, columns):
     actual = apply(path, inputs, lambda graph, x: graph.linear(x, matrix(path, weights_format, weights)))
 
     kept = stored(weights, weights_format).astype(np.float64)
-    seen = quantised_inputs(inputs) if weights_format.startswith("q") else inputs.astype(np.float64)
+    rounded = quantised_inputs(inputs, rounds_by_quads(path, weights_format))
+    seen = rounded if weights_format.startswith("q") else inputs.astype(np.float64)
     # Each addition may lose half a last place of the running total.
     additions = columns // 32 + 4 if weights_format.startswith("q") else columns + 1
     assert (np.abs(actual - seen @ kept.T) <= additions * 2.0**-24 * (np.abs(seen) @ np.abs(kept.T))).all()
+
+
+@pytest.mark.parametrize(("degrees_of_freedom", "limit_by_quads"), [(2, 0.5), (5, 0.9), (1000, 1.15)])
+def test_the_error_of_the_inputs_beside_that_of_gguf_q8_0(path, degrees_of_freedom, limit_by_quads):
+    """Quads are finer on heavy tails, which activations have, and a little coarser on normal values."""
+    inputs = np.random.default_rng(3).standard_t(degrees_of_freedom, (200, 256)).astype(np.float32)
+    identity = matrix(path, "q8_0", 127 * np.eye(256))
+    seen = apply(path, inputs, lambda graph, x: graph.linear(x, identity)) / 127
+    limit = limit_by_quads if rounds_by_quads(path, "q8_0") else 1.01
+    assert np.linalg.norm(seen - inputs) <= limit * np.linalg.norm(stored(inputs, "q8_0") - inputs)
+
+
+@pytest.mark.parametrize("weight", [127, -127])
+def test_no_sum_of_the_largest_weights_overflows(path, weight):
+    """Every input has one sign, and many round upwards."""
+    inputs = np.random.default_rng(4).uniform(0.5, 1, (500, 32)).astype(np.float32) * np.repeat([[1], [-1]], 250, 0)
+    weights = matrix(path, "q8_0", np.full((1, 32), weight))
+    actual = apply(path, inputs, lambda graph, x: graph.linear(x, weights))[:, 0]
+    np.testing.assert_allclose(actual, weight * inputs.sum(1), rtol=0.01)
 
 
 @every_format

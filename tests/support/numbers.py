@@ -3,12 +3,26 @@
 import numpy as np
 
 
-def quantised_inputs(values):
+def rounds_by_quads(path, weights_format):
+    return (path, weights_format) == ("avx2", "q8_0")
+
+
+def quantised_inputs(values, by_quads=False):
     blocks = np.pad(values, [(0, 0), (0, -values.shape[1] % 32)]).reshape(len(values), -1, 32)
-    scales = np.abs(blocks).max(-1, keepdims=True) / np.float32(127)
-    scaled = blocks * (1 / np.where(scales == 0, 1, scales))
+    sizes = _quad_steps(blocks) if by_quads else np.abs(blocks)
+    scales = sizes.max(-1, keepdims=True) / np.float32(4096 if by_quads else 127)
+    inverses = 1 / np.where(scales == 0, 1, scales)
+    multiples = np.floor(sizes * inverses) + 1 if by_quads else 1
+    scaled = blocks * inverses / multiples
     levels = np.trunc(scaled.astype(np.float64) + np.copysign(0.5, scaled))
-    return (levels * scales).reshape(len(values), -1)[:, : values.shape[1]]
+    return (levels * multiples * scales).reshape(len(values), -1)[:, : values.shape[1]]
+
+
+def _quad_steps(blocks):
+    """For each value, the step at which the values of either sign in its quad add up to at most 126."""
+    shares = blocks.reshape(-1, 2, 2, 2) * np.float32(1 / 126)  # [octet, group, quad, column]
+    sums = [np.maximum(sign * shares, 0).sum(3, keepdims=True).sum(1, keepdims=True) for sign in (1, -1)]
+    return np.broadcast_to(np.maximum(*sums), shares.shape).reshape(blocks.shape)
 
 
 def awkward(random, rows, columns):
