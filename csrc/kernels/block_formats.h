@@ -48,23 +48,29 @@ struct Q8_0 {
   }
 };
 
+// GGUF's rule for Q4_0 and Q5_0: the first value of the largest magnitude becomes level -kZero.
+template <int kZero>
+FORECHECK_INLINE float quantise_around(const Segment& segment, int8_t* levels) {
+  const float largest = segment.largest_magnitude();
+  Ints columns = splat(kSegmentColumns - 1);
+  for (int v = kSegmentVectors - 1; v >= 0; v--)
+    columns = magnitude(segment.vectors[v]) == largest ? lane_numbers() + v * kLanes : columns;
+  const int first = reduce(columns, [](Ints a, Ints b) { return lesser(a, b); });
+  const float scale = segment.vectors[first / kLanes][first % kLanes] / -kZero, inverse = inverse_or_zero(scale);
+  for (int v = 0; v < kSegmentVectors; v++) {
+    const Ints codes = truncate(segment.vectors[v] * inverse + (kZero + 0.5f));
+    store_bytes(levels + v * kLanes, lesser(codes, splat(2 * kZero - 1)) - kZero);
+  }
+  return scale;
+}
+
 struct Q4_0 {
   static constexpr int kBits = 4, kZero = 8, kSourceBytes = 18;
   using Scales = HalfScale;
 
   static uint32_t codes(const std::byte* source, int, int column) { return folded_nibbles(source + 2, column); }
-
-  // The first value of the largest magnitude becomes level -8.
   FORECHECK_INLINE float quantise(const Segment& segment, int8_t* levels) {
-    const float largest = segment.largest_magnitude();
-    Ints columns = splat(kSegmentColumns - 1);
-    for (int v = kSegmentVectors - 1; v >= 0; v--)
-      columns = magnitude(segment.vectors[v]) == largest ? lane_numbers() + v * kLanes : columns;
-    const int first = reduce(columns, [](Ints a, Ints b) { return lesser(a, b); });
-    const float scale = segment.vectors[first / kLanes][first % kLanes] / -8, inverse = inverse_or_zero(scale);
-    for (int v = 0; v < kSegmentVectors; v++)
-      store_bytes(levels + v * kLanes, lesser(truncate(segment.vectors[v] * inverse + 8.5f), splat(15)) - 8);
-    return scale;
+    return quantise_around<kZero>(segment, levels);
   }
 };
 
@@ -80,6 +86,9 @@ struct Q5_0 {
   using Scales = HalfScale;
 
   static uint32_t codes(const std::byte* source, int, int column) { return five_bit_codes(source + 2, column); }
+  FORECHECK_INLINE float quantise(const Segment& segment, int8_t* levels) {
+    return quantise_around<kZero>(segment, levels);
+  }
 };
 
 struct Q5_1 {

@@ -26,7 +26,7 @@ const Kernels kKernels = {
         Matmul<Quantised<Q8_0>>::kernels<Filling::either>(),
         Matmul<Quantised<Q4_0>>::kernels<Filling::either>(),
         Matmul<Quantised<Q4_1>>::kernels<Filling::repacked>(),
-        Matmul<Quantised<Q5_0>>::kernels<Filling::repacked>(),
+        Matmul<Quantised<Q5_0>>::kernels<Filling::either>(),
         Matmul<Quantised<Q5_1>>::kernels<Filling::repacked>(),
         Matmul<Quantised<Q4_K>>::kernels<Filling::repacked>(),
         Matmul<Quantised<Q5_K>>::kernels<Filling::repacked>(),

@@ -7,8 +7,8 @@
 namespace forecheck {
 
 constexpr size_t kPage = 4096;
-// A thread claims at least this many weights at a time, which repays the claim.
-constexpr int kItemWeights = 16384;
+// A thread claims enough products at a time to repay the claim, and few enough that the threads end together.
+constexpr int64_t kFewestProducts = 1 << 14, kMostProducts = 1 << 19, kItemsPerThread = 32;
 
 Format find_format(const std::string& name) {
   const char* const names[kFormatCount] = {"bf16", "f16",  "f32",  "q8_0", "q4_0", "q4_1",
@@ -57,7 +57,10 @@ void Matrix::multiply(const Pass& pass, const Value& x, const Value& out) const 
   pass.scratch.reserve(kernels().input_bytes * packed_.blocks * kernels().block_columns / kSegmentColumns * rows);
   std::byte* inputs = pass.scratch.data();
   pass.for_rows(x, [&](int row) { kernels().prepare(pass.at(x, row), columns_, row, rows, inputs); });
-  const int together = divide_up(kItemWeights / kernels_.strip_rows, columns_);
+  const int64_t strip_products = int64_t(kernels_.strip_rows) * columns_ * rows;
+  const int64_t even_share = strips / (kItemsPerThread * pass.pool.threads());
+  const int together = int(std::clamp(even_share, divide_up(kFewestProducts, strip_products),
+                                      divide_up(kMostProducts, strip_products)));
   pass.pool.for_each(divide_up(strips, together), [&](int item, int) {
     kernels().multiply({packed_, item * together, std::min(strips, (item + 1) * together), inputs, rows,
                         pass.at(out, 0), pass.stride(out)});

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from forecheck.backends.native import _core
-from forecheck.backends.native.weights import FORMATS
+from forecheck.backends.native.weights import DRAFT_FORMAT, FORMATS
 from support.numbers import awkward, quantised_inputs, rounds_by_quads
 from support.operations import PATHS, apply, chain, matrix, program, table_rows
 
 pytestmark = [pytest.mark.parametrize("path", PATHS)]
-every_format = pytest.mark.parametrize("weights_format", FORMATS)
+every_format = pytest.mark.parametrize("weights_format", [*FORMATS, DRAFT_FORMAT])
 
 
 def stored(values, weights_format):
@@ -94,7 +94,7 @@ def test_weights_that_are_not_finite_are_reported(path, weights_format, value):
     assert not _core.Matrix(path, weights_format, 2, 40).fill(0, values.view(np.uint8), "f32")
 
 
-@pytest.mark.parametrize("weights_format", ["q8_0", "q4_0", "f16"])
+@pytest.mark.parametrize("weights_format", ["q8_0", "q4_0", "q5_0", "f16"])
 def test_weights_too_large_for_the_format_are_reported(path, weights_format):
     values = np.full((1, 32), 1e8, np.float32)
     assert not _core.Matrix(path, weights_format, 1, 32).fill(0, values.view(np.uint8), "f32")

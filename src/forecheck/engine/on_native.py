@@ -4,7 +4,7 @@ import logging
 
 from forecheck import checks, machine
 from forecheck.backends.native.backend import NativeRuntime
-from forecheck.backends.native.weights import FORMATS, STORED
+from forecheck.backends.native.weights import DRAFT_FORMAT, FORMATS, STORED
 from forecheck.backends.protocol import Outline
 from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.engine.caches import Caches
@@ -27,8 +27,8 @@ class OnNative(Platform):
         return checkpoint.config
 
     def draft_weights(self, draft: Checkpoint) -> str:
-        """A file that has about 4 bits already would lose by a second rounding, and gain next to nothing."""
-        return STORED if (draft.gguf_format or "").startswith(("q4", "q5")) else "q4_0"
+        """A file that has as few bits already would lose by a second rounding, and gain next to nothing."""
+        return STORED if (draft.gguf_format or "").startswith(("q4", "q5")) else DRAFT_FORMAT
 
     def available_memory(self) -> int:
         return machine.available_memory()

@@ -18,7 +18,7 @@ class Matrix:
     def fill(self, first_row: int, rows: NDArray[np.uint8], source: str) -> bool:
         """Packs rows given as the bytes of `source`. False if a stored value is not finite.
 
-        A block format takes its own blocks. The float formats, q8_0 and q4_0 also convert from floats and q8_0.
+        A block format takes its own blocks. The float formats, q8_0, q4_0 and q5_0 also convert from floats and q8_0.
         """
 
 class Graph:

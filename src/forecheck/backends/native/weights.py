@@ -15,6 +15,8 @@ from forecheck.errors import ModelError
 # What any weights can be converted to, and what only comes ready-made from a GGUF file.
 FORMATS = ("q8_0", "q4_0", "bf16", "f16", "f32")
 READY_MADE_FORMATS = ("q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k")
+# At 4 bits a small draft is wrong so much more often that its quicker steps do not make up for it.
+DRAFT_FORMAT = "q5_0"
 # In place of a format: each tensor keeps its own.
 STORED = "stored"
 # The core converts from these itself.
@@ -22,8 +24,8 @@ _SOURCE_FORMATS = ("q8_0", "bf16", "f16", "f32")
 
 
 def vocabulary_format(weights_format: str) -> str:
-    """The embedding and the head lose too much at 4 bits, for the little that it saves."""
-    return "q8_0" if weights_format == "q4_0" else weights_format
+    """The embedding and the head lose too much at 4 or 5 bits, for the little that it saves."""
+    return "q8_0" if weights_format in ("q4_0", "q5_0") else weights_format
 
 
 def packed_format(tensor: Tensor, weights_format: str) -> str:

@@ -1,0 +1,52 @@
+"""Seconds from starting a process to its first token, beside llama.cpp. Both read --model, a GGUF file."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import contest
+
+PROMPT = "Name three rivers in one sentence."
+
+
+def first_byte_seconds(command: list[object]) -> float:
+    started = time.perf_counter()
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(list(map(str, command)), **pipes) as process:  # type: ignore[call-overload]
+        first = process.stdout.read(1)
+        seconds = time.perf_counter() - started
+        process.stdout.read()
+    if process.returncode or not first:
+        raise SystemExit(f"This wrote nothing, or failed: {' '.join(map(str, command))}")
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--programs", type=Path, required=True, help="the folder of llama-completion")
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--draft", default=contest.DRAFT)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    theirs = [arguments.programs / "llama-completion", "-m", arguments.model, "-t", arguments.threads, "-n", 1]
+    theirs += ["--temp", 0, "--single-turn", "--jinja", "--no-display-prompt", "--no-warmup", "-p", PROMPT]
+    ours = [sys.executable, "-m", "forecheck", "generate", "--model", arguments.model, "--threads", arguments.threads]
+    ours += ["--temperature", 0, "--max-tokens", 1, PROMPT]
+    commands = {
+        "llama.cpp": theirs,
+        "llama.cpp, context 512": [*theirs, "-c", 512],
+        "Forecheck": [*ours, "--draft", arguments.draft],
+        "Forecheck, no draft": [*ours, "--draft", "none"],
+    }
+    # The first round brings the files into the system's cache.
+    rounds = [[first_byte_seconds(command) for command in commands.values()] for _ in range(arguments.rounds + 1)][1:]
+    medians = [f"{statistics.median(seconds):.2f}" for seconds in zip(*rounds, strict=True)]
+    contest.print_table(["", *commands], [["Seconds to the first token", *medians]])
+
+
+if __name__ == "__main__":
+    main()
