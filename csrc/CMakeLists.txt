@@ -13,6 +13,7 @@ add_library(forecheck_core STATIC
   runtime/program.cpp
   runtime/sequence.cpp
   runtime/thread_pool.cpp
+  sampling/filters.cpp
 )
 set_target_properties(forecheck_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_features(forecheck_core PUBLIC cxx_std_17)

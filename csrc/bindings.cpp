@@ -13,6 +13,8 @@
 
 #include "isa/dispatch.h"
 #include "runtime/program.h"
+#include "sampling/filters.h"
+#include "sampling/noise.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -22,6 +24,8 @@ namespace {
 
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Output = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+template <class T>
+using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 // Releases the GIL. Python ends a daemon thread that asks for it back during shutdown, by an
 // unwinding that would abort the process here. Such a thread waits for the exit instead.
@@ -62,6 +66,27 @@ Output run(Program& program, const std::vector<Program::Request>& batch) {
   return Output(out, {wanted, size_t(program.output_width())}, owner, {int64_t(program.output_stride()), 1});
 }
 
+template <class T>
+nb::ndarray<nb::numpy, T, nb::ndim<1>> to_numpy(std::vector<T> values) {
+  auto* held = new std::vector<T>(std::move(values));
+  const nb::capsule owner(held, [](void* data) noexcept { delete static_cast<std::vector<T>*>(data); });
+  return {held->data(), {held->size()}, owner};
+}
+
+auto candidates(const Vector<float>& scores, double temperature, double reach, int64_t top_k, double top_p,
+                double min_p, std::optional<uint64_t> key, double margin) {
+  static const Kernels& kernels = *supported_kernels().front();
+  Candidates kept =
+      filter(kernels, scores.data(), scores.size(), {temperature, reach, top_k, top_p, min_p, key, margin});
+  return std::tuple(to_numpy(std::move(kept.ids)), to_numpy(std::move(kept.scores)));
+}
+
+auto noise(uint64_t key, const Vector<int64_t>& ids) {
+  std::vector<double> values(ids.size());
+  for (size_t i = 0; i < values.size(); i++) values[i] = gumbel(noise_bits(key, ids.data()[i]));
+  return to_numpy(std::move(values));
+}
+
 }  // namespace
 
 NB_MODULE(_core, module) {
@@ -72,6 +97,9 @@ NB_MODULE(_core, module) {
   module.def("packed_bytes", [](const std::string& path, const std::string& format, int rows, int columns) {
     return Matrix::packed_bytes(find_kernels(path), find_format(format), rows, columns);
   });
+  module.def("candidates", &candidates, "scores"_a, "temperature"_a, "reach"_a, "top_k"_a = 0, "top_p"_a = 1.0,
+             "min_p"_a = 0.0, "key"_a = nb::none(), "margin"_a = 0.0);
+  module.def("gumbel", &noise);
 
   nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<int>());
 

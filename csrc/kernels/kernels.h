@@ -92,6 +92,11 @@ struct Kernels {
   // `scratch` is [kMaxQueries, scratch_stride], where a row has `padded_dim` floats and one for each slot of
   // each page.
   void (*attend)(const CachedHead&, const Query*, int count, float scale, float* scratch, size_t scratch_stride);
+  float (*largest)(const float* x, int size);
+  // Lists the places of the values that reach `floor`, and returns their count. `ids` is [size].
+  int (*at_least)(const float* x, int size, float floor, int32_t* ids);
+  // Of (x - best) * factor.
+  double (*sum_exp)(const float* x, int size, float best, float factor);
 };
 
 }  // namespace forecheck

@@ -12,6 +12,7 @@
 #include "kernels/matmul.h"
 #include "kernels/rowwise.h"
 #include "kernels/attention.h"
+#include "kernels/scan.h"
 // clang-format on
 
 extern const Kernels kKernels;
@@ -42,4 +43,7 @@ const Kernels kKernels = {
     rotate,
     store_key_value,
     attend<>,
+    largest,
+    at_least,
+    sum_exp,
 };

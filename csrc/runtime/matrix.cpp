@@ -59,8 +59,8 @@ void Matrix::multiply(const Pass& pass, const Value& x, const Value& out) const 
   pass.for_rows(x, [&](int row) { kernels().prepare(pass.at(x, row), columns_, row, rows, inputs); });
   const int64_t strip_products = int64_t(kernels_.strip_rows) * columns_ * rows;
   const int64_t even_share = strips / (kItemsPerThread * pass.pool.threads());
-  const int together = int(std::clamp(even_share, divide_up(kFewestProducts, strip_products),
-                                      divide_up(kMostProducts, strip_products)));
+  const int together =
+      int(std::clamp(even_share, divide_up(kFewestProducts, strip_products), divide_up(kMostProducts, strip_products)));
   pass.pool.for_each(divide_up(strips, together), [&](int item, int) {
     kernels().multiply({packed_, item * together, std::min(strips, (item + 1) * together), inputs, rows,
                         pass.at(out, 0), pass.stride(out)});

@@ -44,7 +44,10 @@ def test_a_rule_that_keeps_every_plausible_draw_is_caught(engine, monkeypatch):
 
 
 def test_a_sampler_that_is_biased_with_and_without_a_draft_is_caught(engine, monkeypatch):
-    monkeypatch.setattr(rules, "gumbel", lambda *key, exact=rules.gumbel: 0.85 * exact(*key))
+    def colder(scores, *arguments, exact=rules.filtered, **options):
+        return exact(scores / 0.85, *arguments, **options)
+
+    monkeypatch.setattr(rules, "filtered", colder)
     assert failures(engine) == {"distribution under match"}
 
 

@@ -5,6 +5,7 @@ So the kernel tests, unchanged, can judge a kernel path that only an emulator ru
 
 import contextlib
 import functools
+import importlib.util
 import os
 import shlex
 import struct
@@ -112,4 +113,9 @@ def pytest_unconfigure():
 core = sys.modules["forecheck.backends.native._core"] = types.ModuleType("_core")
 core.kernel_paths = lambda: [os.environ["CORE_SERVER_PATH"]]
 core.packed_bytes = functools.partial(_number, "packed_bytes")
+# Sampling is no part of a model's pass, so it stays on this machine's own build.
+_spec = importlib.util.spec_from_file_location("_core", os.environ["LOCAL_CORE"])
+_local = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(_local)
+core.candidates, core.gumbel = _local.candidates, _local.gumbel
 core.ThreadPool, core.Matrix, core.Graph, core.Program = ThreadPool, Matrix, Graph, Program

@@ -10,6 +10,7 @@ import cmake
 import ninja
 import pytest
 
+from forecheck.backends.native import _core
 from support.operations import PATHS
 
 HERE = Path(__file__).parent
@@ -43,7 +44,7 @@ def build(folder, **settings):
 
 def run_kernel_tests(path, server):
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "emulation.remote_core", "-rp", *TESTS]
-    report = run(*command, CORE_SERVER=server, CORE_SERVER_PATH=path)
+    report = run(*command, CORE_SERVER=server, CORE_SERVER_PATH=path, LOCAL_CORE=_core.__file__)
     assert f"test_product_matches_float64[70-1280-q6_k-{path}]" in report
 
 

@@ -10,7 +10,7 @@ from scipy import special, stats
 
 from forecheck.sampling.filters import filtered
 from forecheck.sampling.logprobs import token_logprob
-from forecheck.sampling.noise import gumbel
+from forecheck.sampling.noise import gumbel, stream_key
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Match
 from forecheck.sampling.settings import Sampling
@@ -41,6 +41,41 @@ def test_the_distribution_is_that_of_transformers(sampling, prompt, answer, gues
     actual = filtered(penalties.apply(logits, guessed), sampling).probabilities_of(np.arange(SIZE))
     np.testing.assert_allclose(actual, reference_distribution(logits, prompt, answer + guessed, sampling), atol=1e-4)
     np.testing.assert_array_equal(logits, untouched)
+
+
+def sorted_nucleus(logits, sampling):
+    """By the definition: a full sort, in float64."""
+    ranked = np.argsort(-logits, kind="stable")
+    ranked = ranked[logits[ranked] >= logits[ranked[sampling.top_k - 1]]]
+    totals = special.softmax(logits[ranked].astype(float) / sampling.temperature).cumsum()
+    return np.sort(ranked[: totals.searchsorted(sampling.top_p) + 1])
+
+
+@pytest.mark.parametrize("top_k", [0, 40, 5000])
+@pytest.mark.parametrize("top_p", [0.3, 0.9, 0.99])
+@pytest.mark.parametrize("spread", [0.5, 3, 8])
+def test_the_nucleus_of_a_large_vocabulary_with_ties_and_banned_tokens(top_k, top_p, spread):
+    random, sampling = np.random.default_rng(0), Sampling(temperature=0.8, top_k=top_k, top_p=top_p)
+    logits = (random.normal(size=151_669) * spread).astype(np.float16).astype(np.float32)
+    logits[random.integers(logits.size, size=1000)] = -np.inf
+    logits[-1] = logits.max()
+    np.testing.assert_array_equal(filtered(logits, sampling).ids, sorted_nucleus(logits, sampling))
+
+
+@pytest.mark.parametrize("margin", [0, 3])
+@pytest.mark.parametrize("spread", [0, 1, 6])
+def test_no_token_that_noise_could_favour_is_passed_over(spread, margin):
+    logits = (np.random.default_rng(1).normal(size=5003) * spread).astype(np.float32)
+    for position in range(200):
+        noisy = logits + gumbel(7, position, np.arange(logits.size))
+        kept = filtered(logits, Sampling(), key=stream_key(7, position), margin=margin)
+        np.testing.assert_array_equal(kept.ids, np.flatnonzero(noisy >= noisy.max() - margin))
+
+
+@pytest.mark.parametrize("scores", [[], [np.inf, 0], [-np.inf] * 40, [np.nan] * 40])
+def test_scores_without_a_finite_best_are_refused(scores):
+    with pytest.raises(ValueError, match="score"):
+        filtered(np.array(scores, np.float32), Sampling(top_p=0.5))
 
 
 @pytest.mark.parametrize("varied", ["id", "position", "seed"])

@@ -20,7 +20,8 @@ _MEMORY = 0.99
 _INSTANT = 1e-9  # seconds; a pass is taken to be this quick until one has been timed
 
 
-def _log_shapes(rows: float | NDArray[np.int64]) -> NDArray[np.float64]:
+@functools.lru_cache(256)
+def _log_shapes(rows: int) -> NDArray[np.float64]:
     shapes: NDArray[np.float64] = np.log1p((rows / _KNEES) ** _BENDS) / _BENDS
     return shapes
 
@@ -28,7 +29,7 @@ def _log_shapes(rows: float | NDArray[np.int64]) -> NDArray[np.float64]:
 @functools.cache
 def _shapes(doublings: int) -> NDArray[np.float64]:
     """[2^doublings rows, candidates]"""
-    return np.exp(_log_shapes(np.arange(1 << doublings)[:, None]))
+    return (1 + (np.arange(1 << doublings)[:, None] / _KNEES) ** _BENDS) ** (1 / _BENDS)
 
 
 class CostCurve:
@@ -66,4 +67,5 @@ class CostCurve:
         trust = np.exp(misfit.min() - misfit)
         shapes = _shapes(most.bit_length())[: most + 1]
         # Not a matrix product, which would wake BLAS's threads to fight ours for the cores.
-        return (shapes * (np.exp(self._levels) * trust / trust.sum())).sum(axis=1).tolist()  # type: ignore[no-any-return]
+        seconds: list[float] = np.einsum("rc,c", shapes, np.exp(self._levels) * trust / trust.sum()).tolist()
+        return seconds

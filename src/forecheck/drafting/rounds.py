@@ -10,13 +10,16 @@ from forecheck.drafting.tree import Guess
 
 # Past this many rows, time is proportional to them on any device.
 _MOST_PRICED = 2047
+_FEWEST_PRICED = 7
 
 
 def grow_trees(planners: Sequence[Planner], market: Market) -> list[list[Guess]]:
     """The guesses to check, for planners that have begun."""
+    priced = -1  # The cost of a step is worked out once for a pass, unless a later one is larger.
     while bids := {planner: bid for planner in planners if (bid := planner.bid())}:
-        costs = next(planner.model.costs for planner in bids if planner.model)
-        seconds = _step_seconds(costs, sum(bid.rows for bid in bids.values()))
+        if (rows := sum(bid.rows for bid in bids.values())) > priced:
+            priced = max(rows, _FEWEST_PRICED)
+            seconds = _step_seconds(next(planner.model.costs for planner in bids if planner.model), priced)
         winners = _winners(bids, market, seconds)
         steps = {
             planner: places for planner, bid in bids.items() if (places := planner.settle(bid, planner in winners))

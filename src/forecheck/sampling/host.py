@@ -30,14 +30,19 @@ class HostSampler:
 
     def _verdict(self, logits: Logits, question: Question) -> Verdict | None:
         scores = self._penalties.apply(logits, question.path)
-        if not math.isfinite(scores.max()):
+        if not _is_sound(scores):
             return None
         token = self._rule.choose(scores, question.position, question.guesses, question.draw)
         return Verdict(token, None if self._logprobs is None else token_logprob(logits, token, self._logprobs))
 
     def _proposal(self, logits: Logits, question: Question) -> Proposal | None:
         scores = self._penalties.apply(_resized(logits, self._penalties.vocab_size), question.path)
-        return self._rule.propose(scores, question.position) if math.isfinite(scores.max()) else None
+        return self._rule.propose(scores, question.position) if _is_sound(scores) else None
+
+
+def _is_sound(scores: Logits) -> bool:
+    """`argmax` finds a NaN as `max` does, and sooner."""
+    return math.isfinite(scores[scores.argmax()])
 
 
 def _resized(logits: Logits, size: int) -> Logits:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forecheck.sampling.filters import Candidates, filtered, within
-from forecheck.sampling.noise import gumbel
+from forecheck.sampling.noise import gumbel, stream_key
 from forecheck.sampling.settings import Sampling
 
 if TYPE_CHECKING:
@@ -48,8 +48,9 @@ class Match:
 
     def choose(self, scores: Scores, position: int, guesses: Sequence[int], draw: Draw | None) -> int:
         """The token at `position`, given the target's scores and the guesses checked there, best first."""
-        ids, tempered = filtered(scores, self.sampling)
-        return int(ids[0] if ids.size == 1 else ids[np.argmax(tempered + gumbel(self.seed, position, ids))])
+        if self.sampling.temperature == 0:
+            return int(scores.argmax())
+        return int(filtered(scores, self.sampling, key=stream_key(self.seed, position)).ids[0])
 
     def propose(self, scores: Scores, position: int) -> Proposal:
         """What to guess at `position`, given a draft model's scores."""
@@ -59,7 +60,8 @@ class Match:
         else:
             # The target will add the same noise. What is left in doubt is the draft's own error,
             # which has the scale of the logits, as it does for a greedy guess.
-            ids, tempered = filtered(scores, self.sampling, SAMPLED_REACH)
+            key, margin = stream_key(self.seed, position), GREEDY_REACH / temperature
+            ids, tempered = filtered(scores, self.sampling, SAMPLED_REACH, key, margin)
             noisy = tempered + gumbel(self.seed, position, ids)
             candidates = Candidates(ids, (noisy - noisy.max()) * temperature)
         return Proposal(candidates.ids, candidates.probabilities())

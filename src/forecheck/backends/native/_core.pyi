@@ -9,6 +9,19 @@ def kernel_paths() -> list[str]:
     """The paths that this CPU can run, fastest first."""
 
 def packed_bytes(path: str, format: str, rows: int, columns: int, /) -> int: ...
+def candidates(
+    scores: NDArray[np.float32],
+    temperature: float,
+    reach: float,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    key: int | None = None,
+    margin: float = 0.0,
+) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """The ids that pass the filters of `sampling/filters.h`, and their tempered scores."""
+
+def gumbel(key: int, ids: NDArray[np.intp], /) -> NDArray[np.float64]: ...
 
 class ThreadPool:
     def __init__(self, threads: int, /) -> None: ...

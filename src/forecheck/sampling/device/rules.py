@@ -35,7 +35,8 @@ def propose(rule: Rule, scores: Tensor, questions: Sequence[Question]) -> tuple[
     tempered = filtered(scores, rule.sampling, SAMPLED_REACH)
     if isinstance(rule, Rejection):
         return tempered.softmax(1), _sample(rule, tempered)
-    return (_with_noise(rule, tempered, questions) * max(temperature, LOWEST_TEMPERATURE)).softmax(1), None
+    noisy = _with_noise(rule, tempered, questions) * max(temperature, LOWEST_TEMPERATURE)
+    return within(noisy, 1, GREEDY_REACH).softmax(1), None
 
 
 def guessed_ids(questions: Sequence[Question], device: torch.device) -> Tensor:

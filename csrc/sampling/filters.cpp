@@ -1,0 +1,153 @@
+#include "sampling/filters.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <memory>
+
+#include "runtime/support.h"
+#include "sampling/noise.h"
+
+namespace forecheck {
+namespace {
+
+// A filter first looks this far below the best, and further only while that gives it too little.
+constexpr double kWidening = 3;
+
+class Shortlist {
+ public:
+  Shortlist(const Kernels& kernels, const float* scores, int size, double temperature)
+      : kernels_(kernels),
+        scores_(scores),
+        size_(size),
+        best_(kernels.largest(scores, size)),
+        // The floor prevents an overflow, and is too small to alter a pick.
+        coldness_(1 / std::max(temperature, 1e-200)),
+        ids_(new int32_t[size]) {
+    require(std::isfinite(best_), "the best score must be finite");
+  }
+
+  void take_within(double reach) {
+    const float floor = std::nextafter(float(std::max<double>(best_ - reach / coldness_, -FLT_MAX)), -FLT_MAX);
+    end_ = begin() + kernels_.at_least(scores_, size_, floor, begin());
+  }
+
+  // Ties with the last are kept.
+  void take_best(int64_t count, double reach) {
+    widen(reach, [&] { return end_ - begin() >= count; });
+    if (end_ - begin() <= count) return;
+    std::vector<int32_t> ranked(begin(), end_);
+    std::nth_element(ranked.begin(), ranked.begin() + count - 1, ranked.end(), is_better());
+    keep_if([last = scores_[ranked[count - 1]], this](int32_t id) { return scores_[id] >= last; });
+  }
+
+  void take_nucleus(double share, double reach) {
+    const float factor = float(std::clamp<double>(coldness_, FLT_MIN, FLT_MAX));
+    const double wanted = share * kernels_.sum_exp(scores_, size_, best_, factor);
+    widen(reach, [&] { return weight() >= wanted; });
+    keep_fewest(wanted);
+  }
+
+  // The fewest best tokens that have the `wanted` weight.
+  void keep_fewest(double wanted) {
+    std::vector<int32_t> ranked(begin(), end_);
+    // Halving finds the last one without a sort.
+    auto low = ranked.begin(), high = ranked.end();
+    while (high - low > 1) {
+      const auto middle = low + (high - low) / 2;
+      std::nth_element(low, middle, high, is_better());
+      if (const double ahead = weight(&*low, &*middle); ahead >= wanted)
+        high = middle;
+      else
+        low = middle, wanted -= ahead;
+    }
+    if (low != high) keep_if([last = *low, better = is_better()](int32_t id) { return !better(last, id); });
+  }
+
+  void keep_above(double floor) {
+    keep_if([&](int32_t id) { return tempered(id) >= floor; });
+  }
+
+  // Most tokens are ruled out by a ceiling on their noise, against the best sum so far.
+  void keep_contenders(uint64_t key, double margin) {
+    double best = -HUGE_VAL;
+    const auto contends = [&](int32_t id) {
+      const uint64_t bits = noise_bits(key, id);
+      if (tempered(id) + gumbel_ceiling(bits) < best - margin) return false;
+      const double sum = tempered(id) + gumbel(bits);
+      best = std::max(best, sum);
+      return sum >= best - margin;
+    };
+    keep_if(contends);
+    keep_if(contends);
+  }
+
+  double weight() const { return weight(begin(), end_); }
+
+  Candidates candidates() const {
+    Candidates result{{begin(), end_}, std::vector<double>(end_ - begin())};
+    std::transform(begin(), end_, result.scores.begin(), [this](int32_t id) { return tempered(id); });
+    return result;
+  }
+
+ private:
+  // Of equal scores, the lower id is the better.
+  struct IsBetter {
+    const float* scores;
+    bool operator()(int32_t a, int32_t b) const { return scores[a] > scores[b] || (scores[a] == scores[b] && a < b); }
+  };
+
+  IsBetter is_better() const { return {scores_}; }
+  int32_t* begin() const { return ids_.get(); }
+  double tempered(int32_t id) const { return (double(scores_[id]) - best_) * coldness_; }
+
+  double weight(const int32_t* first, const int32_t* end) const {
+    double total = 0;
+    for (; first != end; first++) total += std::exp(tempered(*first));
+    return total;
+  }
+
+  template <class Enough>
+  void widen(double reach, const Enough& is_enough) {
+    for (double tried = kWidening;; tried += std::max(kWidening, tried / 4)) {
+      take_within(std::min(tried, reach));
+      if (tried >= reach || is_enough()) return;
+    }
+  }
+
+  template <class Test>
+  void keep_if(const Test& test) {
+    end_ = std::remove_if(begin(), end_, [&](int32_t id) { return !test(id); });
+  }
+
+  const Kernels& kernels_;
+  const float* const scores_;
+  const int size_;
+  const float best_;
+  const double coldness_;
+  const std::unique_ptr<int32_t[]> ids_;
+  int32_t* end_ = nullptr;
+};
+
+}  // namespace
+
+Candidates filter(const Kernels& kernels, const float* scores, size_t size, const Filters& filters) {
+  require(size > 0 && size <= kMaxSize, "a row has 1 to 2^24 scores");
+  require(filters.temperature > 0 && filters.reach >= 0 && filters.top_k >= 0 && filters.top_p >= 0 &&
+              filters.min_p >= 0 && filters.min_p <= 1 && filters.margin >= 0,
+          "a filter is out of range");
+  Shortlist list(kernels, scores, int(size), filters.temperature);
+  if (filters.top_k > 0 && size_t(filters.top_k) < size) {
+    list.take_best(filters.top_k, filters.reach);
+    if (filters.top_p < 1) list.keep_fewest(filters.top_p * list.weight());
+  } else if (filters.top_p < 1) {
+    list.take_nucleus(filters.top_p, filters.reach);
+  } else {
+    list.take_within(std::min(filters.reach, -std::log(filters.min_p)));
+  }
+  if (filters.min_p > 0) list.keep_above(std::log(filters.min_p));
+  if (filters.key) list.keep_contenders(*filters.key, filters.margin);
+  return list.candidates();
+}
+
+}  // namespace forecheck
