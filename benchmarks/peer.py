@@ -1,6 +1,7 @@
 """Drives llama.cpp's own programs."""
 
 import json
+import statistics
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -33,11 +34,11 @@ def llama_server(
         yield run
 
 
-def pass_seconds(programs: Path, model: Path, threads: int, rows: int) -> float:
+def pass_seconds(programs: Path, model: Path, threads: int, rows: int, repeats: int) -> float:
     """The median time of a pass over an empty context, with the better of its two attention kernels.
 
     It computes logits for the last row only, which favours llama.cpp.
     """
-    command = [programs / "llama-bench", "-m", model, "-t", threads, "-p", rows, "-n", 0, "-r", 5, "-fa", "0,1"]
+    command = [programs / "llama-bench", "-m", model, "-t", threads, "-p", rows, "-n", 0, "-r", repeats, "-fa", "0,1"]
     output = subprocess.run([*map(str, command), "-o", "json"], capture_output=True, check=True).stdout
-    return float(min(sorted(test["samples_ns"])[2] for test in json.loads(output))) / 1e9
+    return float(min(statistics.median(test["samples_ns"]) for test in json.loads(output))) / 1e9

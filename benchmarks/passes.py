@@ -1,0 +1,30 @@
+"""Times single passes of the native backend."""
+
+import time
+
+from forecheck.backends.cached_text import PREFILL_ROWS, CachedText
+from forecheck.backends.native.backend import NativeRuntime
+from forecheck.backends.native.weights import STORED
+from forecheck.checkpoints.checkpoint import open_checkpoint
+
+
+def any_tokens(count: int) -> list[int]:
+    return [100 + i % 1000 for i in range(count)]
+
+
+def load(model: str, threads: int) -> CachedText:
+    return CachedText(NativeRuntime(threads).load(open_checkpoint(model), STORED))
+
+
+def read_up_to(text: CachedText, length: int) -> None:
+    while tokens := any_tokens(min(PREFILL_ROWS, length - len(text.tokens))):
+        text.backend.run(text.rows(tokens, wants_logits=False))
+        text.extend(tokens)
+
+
+def seconds(text: CachedText, count: int) -> float:
+    """Of a pass that checks `count` rows after the text, with logits for each."""
+    rows = [row._replace(wants_logits=True) for row in text.rows(any_tokens(count), wants_logits=True)]
+    started = time.perf_counter()
+    text.backend.run(rows)
+    return time.perf_counter() - started
