@@ -14,8 +14,8 @@ namespace forecheck {
 
 // Runs loops on the calling thread and some persistent workers.
 //
-// Each thread starts on its own run of consecutive items, which keeps its memory reads in one
-// stream, and then takes from the far end of the others'. A loop waits for items, never for
+// Each thread starts on its own run of consecutive items, which keeps its memory reads
+// unbroken, and then takes from the far end of the others'. A loop waits for items, never for
 // threads, so a worker that is asleep or descheduled costs only its share of the speed.
 class ThreadPool {
  public:
