@@ -54,7 +54,8 @@ def compare_passes(arguments: argparse.Namespace) -> None:
 def compare_prefill(arguments: argparse.Namespace) -> None:
     """llama.cpp reads the prompt with the target alone, which is its quickest."""
     engine, count = Engine(arguments.model, arguments.draft, threads=arguments.threads), arguments.prefill
-    ours = [contest.forecheck(engine, speculation=speculation, max_tokens=1) for speculation in ("off", "auto")]
+    # A shorter answer has no use for the draft, which would then not read the prompt.
+    ours = [contest.forecheck(engine, speculation=speculation, max_tokens=3) for speculation in ("off", "auto")]
     rounds = [
         [
             peer.pass_seconds(arguments.programs, arguments.model, arguments.threads, count, repeats=1),

@@ -55,7 +55,7 @@ def main() -> None:
 
 
 class _WiderVocabulary:
-    """Replays some of the sampler's calls on rows that repeat the real logits, less the best 1%, up to `size`."""
+    """Replays some of the sampler's calls on the real logits, padded to `size` with copies capped at their best 1%."""
 
     _EVERY = 16
 

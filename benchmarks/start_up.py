@@ -10,6 +10,8 @@ from pathlib import Path
 import contest
 
 PROMPT = "Name three rivers in one sentence."
+# A shorter answer has no use for the draft, which would then not read the prompt.
+_TOKENS = 3
 
 
 def first_byte_seconds(command: list[object]) -> float:
@@ -32,10 +34,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    theirs = [arguments.programs / "llama-completion", "-m", arguments.model, "-t", arguments.threads, "-n", 1]
+    theirs = [arguments.programs / "llama-completion", "-m", arguments.model, "-t", arguments.threads, "-n", _TOKENS]
     theirs += ["--temp", 0, "--single-turn", "--jinja", "--no-display-prompt", "--no-warmup", "-p", PROMPT]
     ours = [sys.executable, "-m", "forecheck", "generate", "--model", arguments.model, "--threads", arguments.threads]
-    ours += ["--temperature", 0, "--max-tokens", 1, PROMPT]
+    ours += ["--temperature", 0, "--max-tokens", _TOKENS, PROMPT]
     commands = {
         "llama.cpp": theirs,
         "llama.cpp, context 512": [*theirs, "-c", 512],

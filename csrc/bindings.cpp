@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <string>
 
 #include "isa/dispatch.h"
@@ -73,11 +74,19 @@ nb::ndarray<nb::numpy, T, nb::ndim<1>> to_numpy(std::vector<T> values) {
   return {held->data(), {held->size()}, owner};
 }
 
+// A sampler belongs to no model, and serves PyTorch too, so it finds its own path.
+const Kernels& sampling_kernels() {
+  static const std::vector<const Kernels*> supported = supported_kernels();
+  if (const char* forced = std::getenv("FORECHECK_ISA"))
+    for (const Kernels* kernels : supported)
+      if (std::string(forced) == kernels->name) return *kernels;
+  return *supported.front();
+}
+
 auto candidates(const Vector<float>& scores, double temperature, double reach, int64_t top_k, double top_p,
                 double min_p, std::optional<uint64_t> key, double margin) {
-  static const Kernels& kernels = *supported_kernels().front();
   Candidates kept =
-      filter(kernels, scores.data(), scores.size(), {temperature, reach, top_k, top_p, min_p, key, margin});
+      filter(sampling_kernels(), scores.data(), scores.size(), {temperature, reach, top_k, top_p, min_p, key, margin});
   return std::tuple(to_numpy(std::move(kept.ids)), to_numpy(std::move(kept.scores)));
 }
 

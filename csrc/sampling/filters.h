@@ -9,7 +9,7 @@
 
 namespace forecheck {
 
-// They apply in this order.
+// They apply in this order, except that without top_k, top_p is a share of the whole row.
 struct Filters {
   double temperature;
   double reach;   // how far below the best a tempered score may be

@@ -20,7 +20,7 @@ from support.operations import PATHS, chain
 from support.scripts import fix_costs, ids_of, outcome
 
 # Seven matrices to a layer and nine types, so that those of one product seldom share a type.
-MIXED = " ".join(["q8_0", "q4_0", "f16", *READY_MADE_FORMATS])
+MIXED = " ".join(["q8_0", "q5_0", "q4_0", "f16", *READY_MADE_FORMATS])
 PROMPT = ids_of("hello world, said the owl to the cat; hello world, said the cat")
 SEEDED = {"temperature": 0.9, "seed": 7, "max_tokens": 40, "ignore_eos": True, "logprobs": 5}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 128}

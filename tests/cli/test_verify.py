@@ -44,10 +44,10 @@ def test_a_rule_that_keeps_every_plausible_draw_is_caught(engine, monkeypatch):
 
 
 def test_a_sampler_that_is_biased_with_and_without_a_draft_is_caught(engine, monkeypatch):
-    def colder(scores, *arguments, exact=rules.filtered, **options):
-        return exact(scores / 0.85, *arguments, **options)
+    def colder(self, scores, *question, exact=rules.Match.choose):
+        return exact(self, scores / 0.85, *question)
 
-    monkeypatch.setattr(rules, "filtered", colder)
+    monkeypatch.setattr(rules.Match, "choose", colder)
     assert failures(engine) == {"distribution under match"}
 
 

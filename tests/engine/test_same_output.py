@@ -40,7 +40,7 @@ def test_every_length_format_path_and_thread_count(tiny, sibling, monkeypatch, w
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_architecture_format_and_path(tiny_of, monkeypatch, architecture, weights, path):
     monkeypatch.setenv("FORECHECK_ISA", path)
-    engine = fix_costs(Engine(tiny_of(architecture), tiny_of(architecture, 0.1), weights=weights))
+    engine = fix_costs(Engine(tiny_of(architecture), tiny_of(architecture, 0.2), weights=weights))
     plain = engine.generate(PROMPT[-20:], speculation="off", **SEEDED)
     for speculation in (5, "auto"):
         result = engine.generate(PROMPT[-20:], speculation=speculation, **SEEDED)
@@ -148,7 +148,7 @@ def test_a_seed_repeats_beside_unseeded_requests_on_a_loaded_machine(engine):
 
 
 def test_a_real_pair():
-    prompt = [{"role": "user", "content": "Write a Python function that reverses the words of a sentence."}]
+    prompt = [{"role": "user", "content": "Describe a harbour town in winter."}]
     alone, engine = Engine(MEDIUM, None, threads=1), Engine(MEDIUM, SMALL, threads=2)
     for options in (GREEDY, SEEDED):
         plain = alone.generate(prompt, speculation="off", **options)

@@ -10,7 +10,7 @@ from support.numbers import awkward, quantised_inputs, rounds_by_quads
 from support.operations import PATHS, apply, chain, matrix, program, ready_made, table_rows
 
 pytestmark = pytest.mark.parametrize("path", PATHS)
-every_format = pytest.mark.parametrize("name", ["q8_0", "q4_0", *READY_MADE_FORMATS])
+every_format = pytest.mark.parametrize("name", ["q8_0", "q5_0", "q4_0", *READY_MADE_FORMATS])
 
 # Where a block has its f16 fields. Any other byte may hold anything.
 HALVES = {"q8_0": [0], "q4_0": [0], "q5_0": [0], "q6_k": [208]} | {

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from forecheck.backends.native import _core
-from forecheck.backends.native.weights import DRAFT_FORMAT, FORMATS
+from forecheck.backends.native.weights import FORMATS
 from support.numbers import awkward, quantised_inputs, rounds_by_quads
 from support.operations import PATHS, apply, chain, matrix, program, table_rows
 
 pytestmark = [pytest.mark.parametrize("path", PATHS)]
-every_format = pytest.mark.parametrize("weights_format", [*FORMATS, DRAFT_FORMAT])
+every_format = pytest.mark.parametrize("weights_format", FORMATS)
 
 
 def stored(values, weights_format):

@@ -14,6 +14,7 @@ from forecheck.sampling.noise import gumbel, stream_key
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Match
 from forecheck.sampling.settings import Sampling
+from support.operations import PATHS
 from support.statistics import reference_distribution
 
 SIZE = 300
@@ -54,7 +55,9 @@ def sorted_nucleus(logits, sampling):
 @pytest.mark.parametrize("top_k", [0, 40, 5000])
 @pytest.mark.parametrize("top_p", [0.3, 0.9, 0.99])
 @pytest.mark.parametrize("spread", [0.5, 3, 8])
-def test_the_nucleus_of_a_large_vocabulary_with_ties_and_banned_tokens(top_k, top_p, spread):
+@pytest.mark.parametrize("path", PATHS)
+def test_the_nucleus_of_a_large_vocabulary_with_ties_and_banned_tokens(monkeypatch, path, top_k, top_p, spread):
+    monkeypatch.setenv("FORECHECK_ISA", path)
     random, sampling = np.random.default_rng(0), Sampling(temperature=0.8, top_k=top_k, top_p=top_p)
     logits = (random.normal(size=151_669) * spread).astype(np.float16).astype(np.float32)
     logits[random.integers(logits.size, size=1000)] = -np.inf

@@ -28,9 +28,9 @@ Threshold = Annotated[float | None, _flag("Speculation", "Keep guesses at least 
 class ModelFlags:
     model: Annotated[str, _flag("Model", "A Hub id, a folder, a GGUF file or hub/repo:file.gguf.", "--model", "-m")]
     draft: Annotated[str, _flag("Model", "auto, none (lookup only), or a small model.")] = "auto"
-    weights: Annotated[str | None, _flag("Model", "q8_0 (default), q4_0, or on either backend bf16, f16 or f32.")] = (
-        None
-    )
+    weights: Annotated[
+        str | None, _flag("Model", "q8_0 (default), q5_0, q4_0, or on either backend bf16, f16 or f32.")
+    ] = None
     backend: Annotated[str, _flag("Model", "auto, native or torch.")] = "auto"
     device: Annotated[str | None, _flag("Model", "cpu, cuda, cuda:N or mps. Default: the best there is.")] = None
     threads: Annotated[int | None, _flag("Model", "Default: one for each usable core.")] = None

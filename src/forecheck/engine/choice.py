@@ -42,7 +42,7 @@ def choose_platform(
 
     reason = None
     if backend == "auto" and not gguf:
-        may_use_gpu = device is None and weights not in ("q8_0", "q4_0")
+        may_use_gpu = device is None and weights not in ("q8_0", "q5_0", "q4_0")
         reason = f"The device is {device}." if wants_gpu else _native_gap(models) or _found_gpu(may_use_gpu)
     if backend != "torch" and reason is None:
         return OnNative(models[0], weights, threads), None

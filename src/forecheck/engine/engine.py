@@ -24,7 +24,7 @@ class Engine:
     Args:
         model: A Hugging Face Hub id, a folder, a GGUF file, or "hub/repo:file.gguf".
         draft: A smaller model with the same tokenizer, "auto" to pick one, or None for no draft model.
-        weights: "q8_0" (the default), "q4_0", "bf16", "f16" or "f32". A GGUF file runs as stored.
+        weights: "q8_0" (the default), "q5_0", "q4_0", "bf16", "f16" or "f32". A GGUF file runs as stored.
             PyTorch takes the last three, and by default the stored type if the device suits it.
         backend: "native", "torch", or "auto", which takes PyTorch for a GPU or for a model that is not native.
         device: "cpu", "cuda", "cuda:N" or "mps". By default a GPU, if PyTorch is installed and finds one.

@@ -13,8 +13,8 @@ from forecheck.checkpoints.tensors import Tensor, Tensors
 from forecheck.errors import ModelError
 
 # What any weights can be converted to, and what only comes ready-made from a GGUF file.
-FORMATS = ("q8_0", "q4_0", "bf16", "f16", "f32")
-READY_MADE_FORMATS = ("q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k")
+FORMATS = ("q8_0", "q5_0", "q4_0", "bf16", "f16", "f32")
+READY_MADE_FORMATS = ("q4_1", "q5_1", "q4_k", "q5_k", "q6_k")
 # At 4 bits a small draft is wrong so much more often that its quicker steps do not make up for it.
 DRAFT_FORMAT = "q5_0"
 # In place of a format: each tensor keeps its own.
