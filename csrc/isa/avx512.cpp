@@ -7,7 +7,7 @@ namespace forecheck::avx512 {
 
 constexpr char kName[] = "avx512";
 constexpr int kLanes = 16;
-constexpr int kStreams = 1;  // Zen 5 reads one fastest.
+constexpr int kStreams = 1;  // Zen 4 and Zen 5 read more no faster.
 // Tiles are as large as 32 registers allow.
 constexpr int kTileVectors = 2;
 constexpr int kQuantTileRows = 8, kNibbleTileRows = 8;

@@ -108,7 +108,7 @@ struct Matmul {
     const size_t segments = size_t(weights.blocks) * kSegments, strip_bytes = segments * kStep;
     const int fetchers = lesser(tiling.count, divide_up(kStep, kCacheLine) + 1), step = divide_up(kStep, fetchers);
     // One row waits on memory alone, and there the hardware's prefetcher does better with less help.
-    const int lead = sizeof(Block) + (kStreams > 1 && product.rows == 1 ? kCacheLine : kPrefetchBytes / kStreams);
+    const int lead = sizeof(Block) + (product.rows == 1 ? kCacheLine : kPrefetchBytes / kStreams);
     for (int strip = product.first_strip; strip < product.end_strip; strip++) {
       uintptr_t ahead =
           reinterpret_cast<uintptr_t>(weights.streams) + strip * strip_bytes + (tiling.count == 1 ? lead : strip_bytes);
