@@ -1,6 +1,7 @@
 """The cost of a pass by its rows, and of a prefill, beside llama.cpp. Both read --model, a GGUF file."""
 
 import argparse
+import itertools
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ import passes
 import peer
 from forecheck import Engine
 
-_ROUNDS, _REPEATS = 3, 5
+_ROUNDS, _REPEATS = 5, 5
 
 
 def main() -> None:
@@ -30,16 +31,15 @@ def main() -> None:
 
 
 def compare_passes(arguments: argparse.Namespace) -> None:
-    text, milliseconds = passes.load(arguments.model, arguments.threads), {}
-    for count in arguments.rows:
-        rounds = [
-            (
-                peer.pass_seconds(arguments.programs, arguments.model, arguments.threads, count, _REPEATS),
-                statistics.median(passes.seconds(text, count) for _ in range(_REPEATS)),
-            )
-            for _ in range(_ROUNDS)
-        ]
-        milliseconds[count] = [1e3 * statistics.median(seconds) for seconds in zip(*rounds, strict=True)]
+    text = passes.load(arguments.model, arguments.threads)
+    seconds: dict[int, list[tuple[float, float]]] = {count: [] for count in arguments.rows}
+    # Each round visits every size, so that a slow minute does not bend the curve.
+    for _, count in itertools.product(range(_ROUNDS), arguments.rows):
+        theirs = peer.pass_seconds(arguments.programs, arguments.model, arguments.threads, count, _REPEATS)
+        seconds[count].append((theirs, statistics.median(passes.seconds(text, count) for _ in range(_REPEATS))))
+    milliseconds = {
+        count: [1e3 * statistics.median(own) for own in zip(*rounds, strict=True)] for count, rounds in seconds.items()
+    }
     contest.print_table(
         ["Rows in a pass", "llama.cpp, ms", "Forecheck, ms", "Ratio"],
         [
