@@ -12,6 +12,8 @@ import contest
 PROMPT = "Name three rivers in one sentence."
 # A shorter answer has no use for the draft, which would then not read the prompt.
 _TOKENS = 3
+# A virtual machine hands idle memory back to its host within seconds, and is then slow to get it again.
+_IDLE_SECONDS = 8
 
 
 def first_byte_seconds(command: list[object]) -> float:
@@ -24,6 +26,12 @@ def first_byte_seconds(command: list[object]) -> float:
     if process.returncode or not first:
         raise SystemExit(f"This wrote nothing, or failed: {' '.join(map(str, command))}")
     return seconds
+
+
+def after_idling_and_again(command: list[object]) -> tuple[float, float]:
+    """Neither start depends on what the previous contestant left behind."""
+    time.sleep(_IDLE_SECONDS)
+    return first_byte_seconds(command), first_byte_seconds(command)
 
 
 def main() -> None:
@@ -44,10 +52,14 @@ def main() -> None:
         "Forecheck": [*ours, "--draft", arguments.draft],
         "Forecheck, no draft": [*ours, "--draft", "none"],
     }
-    # The first round brings the files into the system's cache.
-    rounds = [[first_byte_seconds(command) for command in commands.values()] for _ in range(arguments.rounds + 1)][1:]
-    medians = [f"{statistics.median(seconds):.2f}" for seconds in zip(*rounds, strict=True)]
-    contest.print_table(["", *commands], [["Seconds to the first token", *medians]])
+    for command in commands.values():
+        first_byte_seconds(command)  # brings its files into the system's cache
+    rounds = [[after_idling_and_again(command) for command in commands.values()] for _ in range(arguments.rounds)]
+    table = [
+        [name, *(f"{statistics.median(pair[start] for pair in own):.2f}" for own in zip(*rounds, strict=True))]
+        for start, name in enumerate(["After idling", "Again at once"])
+    ]
+    contest.print_table(["Seconds to the first token", *commands], table)
 
 
 if __name__ == "__main__":
