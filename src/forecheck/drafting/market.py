@@ -13,6 +13,8 @@ from forecheck.drafting.tree import Guess
 
 # Even where the kernels give a row for nothing, Python does not.
 LOWEST_PRICE = 0.03
+# A lone row has a path of its own, about this much quicker. No smooth curve shows that step.
+_LONE_ROW_SAVING = 0.1
 MOST_GUESSES = MAX_ROWS - 1  # for one request
 _MOST_GUESSES_IN_ALL = 128
 # Few of a draft model's guesses are worth more than this.
@@ -56,6 +58,8 @@ class Market:
 
     def winners(self) -> list[Guess]:
         """The guesses that are worth a row, best first."""
+        if not self.is_shared and self.surplus() < _LONE_ROW_SAVING:
+            return []
         ranked = sorted((guess for tree in self.trees for guess in tree[1:]), key=lambda guess: -guess.reach)
         return [guess for guess, price in zip(ranked, self._prices, strict=False) if guess.reach > price]
 
