@@ -58,10 +58,13 @@ class Market:
 
     def winners(self) -> list[Guess]:
         """The guesses that are worth a row, best first."""
-        if not self.is_shared and self.surplus() < _LONE_ROW_SAVING:
-            return []
         ranked = sorted((guess for tree in self.trees for guess in tree[1:]), key=lambda guess: -guess.reach)
-        return [guess for guess, price in zip(ranked, self._prices, strict=False) if guess.reach > price]
+        gains = {
+            guess: guess.reach - price
+            for guess, price in zip(ranked, self._prices, strict=False)
+            if guess.reach > price
+        }
+        return list(gains) if self.is_shared or sum(gains.values()) >= _LONE_ROW_SAVING else []
 
     def next_price(self) -> float:
         return self._prices[min(len(self.winners()), len(self._prices) - 1)]
