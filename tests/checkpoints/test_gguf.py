@@ -28,6 +28,26 @@ LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_facto
 LINEAR = {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0}
 GEMMA_ROPES = {"full_attention": LINEAR, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
 ALTERNATING = ["full_attention", "sliding_attention"]
+TURNED_OFF = {
+    "attention.key_length_swa": 12,
+    "attention.max_alibi_bias": 0.0,
+    "attention.rope_pattern": [True, True],
+    "attention.scale": 0.0,
+    "embedding_scale": 1.0,
+    "expert_used_count": [0, 0],
+    "logit_scale": 0.0,
+    "nextn_predict_layers": 0,
+    "pooling_type": 0,
+    "rope.scaling.attn_factor": 1.0,
+    "rope.section_order": "tyxz",
+}
+UNUSED = {
+    "attention.layer_norm_epsilon": 0.5,
+    "rope.freq_base_swa": 50.0,
+    "rope.scaling.yarn_beta_fast": 32.0,
+    "rope.scaling.yarn_ext_factor": 0.0,
+    "rope.scaling.yarn_truncate": False,
+}
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +88,8 @@ def logit_error(path, reference):
         ),
         ({}, {"rope.freq_base": None, "attention.key_length": None, "expert_count": 0, "attention.causal": True}),
         ({}, {"rope.scaling.type": "none", "rope.scaling.factor": 4.0}),
+        ({}, TURNED_OFF),
+        ({"rope_parameters": LINEAR}, UNUSED),
         ({"architecture": "mistral", "sliding_window": None}, {}),
         ({"architecture": "mistral"}, {"attention.sliding_window": 8}),
         ({"architecture": "qwen2"}, {"use_parallel_residual": True}),
@@ -80,6 +102,15 @@ def logit_error(path, reference):
         ({"architecture": "qwen3", "rope_parameters": YARN | {"attention_factor": 0.8, "beta_fast": 8.0}}, {}),
         ({"architecture": "qwen3", "rope_parameters": YARN | {"beta_slow": 4.0}}, {}),
         (
+            {"architecture": "qwen3", "rope_parameters": YARN | {"truncate": True}},
+            {"rope.scaling.yarn_ext_factor": 1.0},
+        ),
+        ({"architecture": "qwen3", "rope_parameters": YARN | {"truncate": False}}, {}),
+        (
+            {"rope_parameters": YARN, "max_position_embeddings": 128},
+            {"rope.scaling.original_context_length": 0, "rope.scaling.yarn_log_multiplier": 0.0},
+        ),
+        (
             {"architecture": "qwen3", "rope_parameters": YARN | {"attention_factor": 1.0}},
             {"rope.scaling.yarn_attn_factor": 0.8782488562869419},
         ),
@@ -91,6 +122,7 @@ def logit_error(path, reference):
         ),
         ({"architecture": "gemma3_text", "layer_types": ALTERNATING[:1] * 6}, {"attention.sliding_window": None}),
         ({"architecture": "gpt2"}, {}),
+        ({"architecture": "gpt2"}, {"attention.key_length": 12, "attention.head_count_kv": 6, "rope.freq_base": 1e4}),
         ({"architecture": "gpt2", "tie_word_embeddings": False, "layer_norm_epsilon": 0.01}, {}),
     ],
     ids=lambda value: " ".join(item if key == "architecture" else key for key, item in value.items()),
@@ -233,6 +265,12 @@ def test_sampling_defaults_come_back_as_they_were_written(tiny, tmp_path, path):
     folder = edited_copy(tiny, tmp_path / "folder", "generation_config.json", **defaults)
     write_gguf(folder, path, metadata={"general.sampling.min_p": 0.05})
     assert open_checkpoint(str(path)).sampling_defaults == defaults | {"min_p": 0.05}
+
+
+@pytest.mark.parametrize(("last_n", "penalty"), [(0, None), (64, 1.1), (-1, 1.1)])
+def test_a_penalty_on_no_tokens_is_none(tiny, path, last_n, penalty):
+    write_gguf(tiny, path, metadata={"general.sampling.penalty_repeat": 1.1, "general.sampling.penalty_last_n": last_n})
+    assert open_checkpoint(str(path)).sampling_defaults.get("repetition_penalty") == penalty
 
 
 def test_a_folder_does_not_import_the_gguf_package(tiny):

@@ -17,6 +17,7 @@ from support.models import VOCAB_SIZE, write_tiny
 
 HUGE = 2**62
 NORM, EMBEDDING = b"output_norm.weight", b"token_embd.weight"
+YARN = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
 
 
 @pytest.fixture(scope="module")
@@ -154,6 +155,24 @@ def test_random_damage_raises_nothing_else(sound, path, capfd):
         ({"llama.rope.scaling.type": "longrope"}, "'longrope'"),
         ({"llama.rope.scaling.attn_factor": 1.2}, "attn_factor to 1.2"),
         ({"llama.pooling_type": 1}, "pooling_type"),
+        ({"llama.novel": 0}, "llama.novel to 0"),
+        ({"llama.novel": False}, "llama.novel to False"),
+        ({"llama.attention.rope_pattern": [True, False]}, "rope_pattern to a list of 2"),
+        ({"llama.attention.key_length_swa": 0}, "key_length_swa to 0"),
+        ({"llama.attention.scale": 1.0}, "attention.scale to 1"),
+        ({"llama.attention.sliding_window": 8, "llama.rope.freq_base_swa": 50.0}, "freq_base_swa to 50"),
+        ({"llama.rope.scaling.attn_factor": 0.0}, "attn_factor to 0"),
+        ({"llama.rope.section_order": [1]}, "section_order to a list of 1"),
+        (YARN | {"llama.rope.scaling.yarn_ext_factor": 0.0}, "yarn_ext_factor to 0"),
+        (YARN | {"llama.rope.scaling.yarn_log_multiplier": 1.0}, "yarn_log_multiplier to 1"),
+        (YARN | {"llama.rope.scaling.yarn_truncate": "no"}, "yarn_truncate must be true or false"),
+        ({"prism.hadamard.version": 1}, "prism.hadamard.version to 1"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, "lowercase to True"),
+        ({"tokenizer.ggml.normalizer.strip_accents": True}, "strip_accents to True"),
+        ({"tokenizer.ggml.remove_extra_whitespaces": True}, "remove_extra_whitespaces to True"),
+        ({"tokenizer.ggml.precompiled_charsmap": [0, 0]}, "precompiled_charsmap to a list of 2"),
+        ({"tokenizer.ggml.suppress_tokens": [0]}, "suppress_tokens to a list of 1"),
+        ({"tokenizer.ggml.metaspace.prepend_scheme": "first"}, "prepend_scheme to 'first'"),
         ({"llama.embedding_length": None}, "lacks llama.embedding_length"),
         ({"llama.embedding_length": "72"}, "embedding_length must be a whole number, not '72'"),
         ({"llama.embedding_length": 96}, "has the shape"),

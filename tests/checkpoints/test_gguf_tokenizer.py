@@ -6,12 +6,12 @@ import random
 
 import pytest
 from huggingface_hub import hf_hub_download
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import GemmaTokenizer, LlamaTokenizer, Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.tokenization_utils_base import generate_merges
 
-from forecheck import Engine
+from forecheck import Engine, ModelError
 from forecheck.checkpoints.checkpoint import open_checkpoint
 from forecheck.text.chat_template import ChatTemplate
 from forecheck.text.vocabulary import first_difference
@@ -52,9 +52,9 @@ def texts(count, pieces=FRAGMENTS):
 
 @pytest.fixture
 def rebuild(tiny, tmp_path):
-    def rebuild(original, pre="gpt-2", size=0, template=None, **keys):
+    def rebuild(original, pre="gpt-2", size=0, template=None, name=None, **keys):
         metadata = tokenizer_metadata(json.loads(original.to_str()), size, pre) | {"tokenizer.chat_template": template}
-        metadata |= {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+        metadata |= {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"general.name": name}
         return open_checkpoint(str(write_gguf(tiny, tmp_path / "model.gguf", metadata=metadata)))
 
     return rebuild
@@ -122,7 +122,9 @@ def test_qwen(rebuild, byte_vocabulary, pre):
 
 
 @pytest.mark.parametrize(
-    ("pre", "pattern"), [("llama-bpe", TikTokenConverter().pattern), ("tekken", TEKKEN)], ids=["llama", "tekken"]
+    ("pre", "pattern"),
+    [("llama-bpe", TikTokenConverter().pattern), ("tekken", TEKKEN), ("pixtral", TEKKEN)],
+    ids=["llama", "tekken", "pixtral"],
 )
 def test_families_that_take_whole_words_and_add_a_start_token(rebuild, byte_vocabulary, pre, pattern):
     vocabulary, merges = byte_vocabulary
@@ -139,20 +141,41 @@ def test_families_that_take_whole_words_and_add_a_start_token(rebuild, byte_voca
 
 
 @pytest.mark.parametrize(
-    ("pre", "words"),
+    ("names", "words", "whole_words", "adds_bos"),
     [
-        ("gpt-4o", "camel|Case's| |123|45|;\n/| 你好"),
-        ("seed-coder", "camelCase|'s| |1|2|3|4|5|;|\n|/| 你好"),
-        ("minicpm5", "camelCase|'s| |123|45|;\n|/| 你好"),
-        ("viking", "camelCase's| |1|2|3|4|5|;|\n|/| 你好"),
-        ("deepseek-coder", "camelCase|'|s| |1|2|3|4|5|;|\n|/| |你好"),
-        ("deepseek-llm", "camelCase|'|s| |12345|;|\n|/| |你好"),
+        ("gpt-2 phi-2 a.x-4.0 mellum trillion granite-docling", "camelCase|'s| 12345|;|\n|/| 你好", False, False),
+        ("smollm starcoder refact minerva-7b", "camelCase|'s| |1|2|3|4|5|;|\n|/| 你好", False, False),
+        ("llama-bpe llama3 llama-v3 falcon3 midm-2.0", "camelCase|'s| |123|45|;\n|/| 你好", True, True),
+        ("dbrx smaug-bpe", "camelCase|'s| |123|45|;\n|/| 你好", False, False),
+        ("qwen2 deepseek-r1-qwen megrez kormo", "camelCase|'s| |1|2|3|4|5|;\n|/| 你好", False, False),
+        ("tekken pixtral", "camel|Case|'s| |1|2|3|4|5|;\n/| 你好", True, True),
+        ("gpt-4o", "camel|Case's| |123|45|;\n/| 你好", False, False),
+        ("seed-coder", "camelCase|'s| |1|2|3|4|5|;|\n|/| 你好", False, False),
+        ("minicpm5", "camelCase|'s| |123|45|;\n|/| 你好", True, False),
+        ("viking", "camelCase's| |1|2|3|4|5|;|\n|/| 你好", False, False),
+        ("deepseek-coder", "camelCase|'|s| |1|2|3|4|5|;|\n|/| |你好", False, False),
+        ("deepseek-llm", "camelCase|'|s| |12345|;|\n|/| |你好", False, False),
     ],
 )
-def test_how_rarer_families_cut_a_text(rebuild, byte_vocabulary, pre, words):
-    splitter = rebuild(Tokenizer(models.BPE(*byte_vocabulary)), pre).tokenizer.pre_tokenizer
+def test_each_name_has_the_rules_that_llama_cpp_gives_it(rebuild, byte_vocabulary, names, words, whole_words, adds_bos):
     text = words.replace("|", "")
-    assert "|".join(text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)) == words
+    for pre in names.split():
+        rebuilt = rebuild(Tokenizer(models.BPE(*byte_vocabulary)), pre).tokenizer
+        assert "|".join(text[start:end] for _, (start, end) in rebuilt.pre_tokenizer.pre_tokenize_str(text)) == words
+        assert (rebuilt.model.ignore_merges, rebuilt.encode("").ids == [0]) == (whole_words, adds_bos)
+
+
+@pytest.mark.parametrize(("pre", "nfc"), [("gpt-2", True), ("qwen2", False)])
+def test_a_file_may_say_whether_text_is_composed(rebuild, byte_vocabulary, pre, nfc):
+    rebuilt = rebuild(Tokenizer(models.BPE(*byte_vocabulary)), pre, **{"normalizer.nfc": nfc}).tokenizer
+    assert rebuilt.decode(rebuilt.encode("cafe\u0301").ids) == ("caf\u00e9" if nfc else "cafe\u0301")
+
+
+def test_keys_that_change_no_id(rebuild, byte_vocabulary):
+    original = Tokenizer(models.BPE(*byte_vocabulary))
+    keys = dict.fromkeys(["normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces"], False)
+    keys |= {"metaspace.prepend_scheme": "never", "clean_spaces": True, "add_space_prefix": True}
+    assert_alike(rebuild(original, **keys).tokenizer, rebuild(original).tokenizer)
 
 
 @pytest.mark.parametrize(
@@ -194,6 +217,28 @@ def test_mistral_adds_a_space_only_at_the_start(rebuild, scored_pieces, added, t
     original.add_special_tokens(added)
     scores = [*scored_pieces.values()] + [0.0] * len(added)
     assert_alike(rebuild(original, template=template, scores=scores).tokenizer, original)
+
+
+@pytest.mark.parametrize("scheme", ["never", "first", "always"])
+def test_a_file_may_say_where_spaces_are_added(rebuild, scored_pieces, scheme):
+    original = from_scores(LlamaTokenizer, scored_pieces)
+    original.add_special_tokens(["[INST]"])
+    original.normalizer = normalizers.NFC()
+    original.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    if scheme == "never":
+        original.decoder = from_scores(GemmaTokenizer, scored_pieces).decoder
+    keys = {"scores": [*scored_pieces.values(), 0.0], "normalizer.nfc": True}
+    assert_alike(rebuild(original, **keys, **{"metaspace.prepend_scheme": scheme}).tokenizer, original)
+    with pytest.raises(ModelError, match="prepend_scheme to 'last'"):
+        rebuild(original, **keys, **{"metaspace.prepend_scheme": "last"})
+
+
+@pytest.mark.parametrize(("name", "rest"), [("Phi-3-mini", "world"), ("Phi3", "world"), ("Dolphin3", "\n world")])
+def test_phi_3s_markers_take_the_spaces_after_them(rebuild, scored_pieces, name, rest):
+    rebuilt = rebuild(from_scores(LlamaTokenizer, scored_pieces), name=name, scores=[*scored_pieces.values()]).tokenizer
+    for marker, kept in [("<|end|>", rest), ("<s>", "\n world")]:
+        ids = rebuilt.encode(f"{marker}\n world", add_special_tokens=False).ids
+        assert list(map(rebuilt.id_to_token, ids)) == [marker, *sentencepiece_pieces(kept, scored_pieces)]
 
 
 def test_gemma_has_runs_of_spaces_as_added_tokens(rebuild, scored_pieces):

@@ -12,7 +12,7 @@ from forecheck.errors import ModelError
 class _Rules(NamedTuple):
     patterns: tuple[str, ...]  # each splits the pieces that the one before left
     whole_words: bool = False  # a word that is a token is taken without merging
-    composes: bool = False  # the text is put in Unicode's form NFC
+    composes: bool = False  # the text is put in Unicode's form NFC, unless the file says
     adds_bos: bool = False  # unless the file says
 
 
@@ -51,11 +51,11 @@ _DEEPSEEK_LETTERS = (
 _RULES_BY_NAMES = {
     "gpt-2 phi-2 a.x-4.0 mellum trillion granite-docling": _Rules((_GPT2,)),
     "smollm starcoder refact minerva-7b": _Rules((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 pixtral midm-2.0": _Rules((_LLAMA3,), whole_words=True, adds_bos=True),
+    "llama-bpe llama3 llama-v3 falcon3 midm-2.0": _Rules((_LLAMA3,), whole_words=True, adds_bos=True),
     "dbrx smaug-bpe": _Rules((_LLAMA3,)),
     "qwen2 deepseek-r1-qwen": _Rules((_QWEN2,), composes=True),
     "megrez kormo": _Rules((_QWEN2,)),
-    "tekken": _Rules((_TEKKEN,), whole_words=True, adds_bos=True),
+    "tekken pixtral": _Rules((_TEKKEN,), whole_words=True, adds_bos=True),
     "gpt-4o": _Rules((_GPT4O,)),
     "seed-coder": _Rules((_SEED_CODER,)),
     "minicpm5": _Rules((_DIGITS, _MINICPM5), whole_words=True),
@@ -77,8 +77,9 @@ def build(metadata: Metadata, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
         raise ModelError(f"{metadata.path} is too old to name its pre-tokenizer. Download or convert the model again.")
     if (rules := _RULES.get(name)) is None:
         raise ModelError(f"{metadata.path} has the unknown pre-tokenizer {name!r:.40}. Use the model's safetensors.")
+    metadata.require_neutral("tokenizer.ggml.metaspace.prepend_scheme", "never")
     tokenizer = Tokenizer(_model(metadata, ids, rules))
-    if rules.composes:
+    if metadata.get("tokenizer.ggml.normalizer.nfc", bool, rules.composes):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

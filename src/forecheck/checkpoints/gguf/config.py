@@ -1,6 +1,6 @@
 """Translates GGUF metadata into the terms of config.json and generation_config.json.
 
-A setting of the architecture that is left over is refused, since it may change the arithmetic.
+A setting of the architecture that is left over may change the arithmetic, so it is refused unless it is known not to.
 """
 
 import math
@@ -17,16 +17,50 @@ from forecheck.checkpoints.gguf.tensors import NAMES, ROPE_DIVISORS, read_vector
 from forecheck.checkpoints.source import damaged
 from forecheck.errors import ModelError
 
-# The tensors and the tokenizer say the same, or llama.cpp does not read them for these architectures.
+# The tensors and the tokenizer say the same, or these have no bearing on the logits of these architectures.
 _REMARKS = {
     "vocab_size",
+    "embedding_length_out",
     "tensor_data_layout",
     "use_parallel_residual",
+    "attention.layer_norm_epsilon",
+    "attention.layer_norm_rms_epsilon",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
 }
-# Any other setting is off at zero.
-_NEUTRAL_VALUES = {"attention.causal": True, "rope.scaling.attn_factor": 1, "rope.scaling.yarn_ext_factor": 1}
+# Settings that are not implemented, with the values that turn them off. Zero is not always one of those.
+_NEUTRAL_VALUES: dict[str, tuple[int | str, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.rope_pattern": (True,),
+    "attention.scale": (0,),
+    "attention.sliding_window": (0,),
+    "attention.sliding_window_pattern": (0,),
+    "attention.temperature_length": (0,),
+    "attention.temperature_scale": (0,),
+    "attn_logit_softcapping": (0,),
+    "classifier.pooling_type": (0,),
+    "classifier_free_guidance": (False,),
+    "embedding_scale": (0, 1),
+    "expert_count": (0,),
+    "expert_feed_forward_length": (0,),
+    "expert_group_count": (0,),
+    "expert_group_used_count": (0,),
+    "expert_shared_count": (0,),
+    "expert_shared_feed_forward_length": (0,),
+    "expert_used_count": (0,),
+    "final_logit_softcapping": (0,),
+    "logit_scale": (0, 1),
+    "nextn_predict_layers": (0,),
+    "pooling_type": (0,),
+    "residual_scale": (0, 1),
+    "rope.scaling.alpha": (0,),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (1, -1),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "rope.section_order": ("tyxz",),
+}
 _YARN_KEYS = {"attention_factor": "yarn_attn_factor", "beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 _MAX_SIZE = 1 << 24
@@ -64,16 +98,19 @@ class _Settings:
         self._unread.discard(key)
         return list(map(bool, self._metadata.numbers(self._prefix + key, count)))
 
+    def require_neutral(self, key: str, *neutral: int | float | str) -> None:
+        self._unread.discard(key)
+        self._metadata.require_neutral(self._prefix + key, *neutral)
+
+    def ignore(self, start: str) -> None:
+        self._unread = {key for key in self._unread if not key.startswith(start)}
+
     def refuse_unread(self) -> None:
         for key in sorted(self._unread - _REMARKS):
-            if self._is_list(key) or self._metadata.values[self._prefix + key] != _NEUTRAL_VALUES.get(key, 0):
-                raise self.unsupported(key)
+            self.require_neutral(key, *_NEUTRAL_VALUES.get(key, ()))
 
     def unsupported(self, key: str) -> ModelError:
-        return ModelError(
-            f"{self._metadata.path} sets {self._prefix}{key:.80} to {self._metadata.describe(self._prefix + key)}, "
-            f"which is not supported. Use a plain {self.architecture} model."
-        )
+        return self._metadata.unsupported(self._prefix + key)
 
     def _is_list(self, key: str) -> bool:
         return isinstance(self._metadata.values.get(self._prefix + key), list | np.ndarray)
@@ -90,6 +127,8 @@ def architecture(metadata: Metadata) -> str:
             f"{metadata.path} has the architecture {name!r:.40}, and GGUF files run only as {', '.join(NAMES)}. "
             "Use one of those, or this model's safetensors with the PyTorch backend."
         )
+    # Such a file has the usual tensors, but they expect rotated inputs.
+    metadata.require_neutral("prism.hadamard.version")
     return name
 
 
@@ -113,6 +152,9 @@ def sampling_defaults(metadata: Metadata) -> dict[str, Any]:
     defaults = {ours: metadata.get(key, float) for ours, key in keys.items() if key in metadata.values}
     if "general.sampling.top_k" in metadata.values:
         defaults["top_k"] = max(metadata.get("general.sampling.top_k", int), 0)
+    # A penalty on the last 0 tokens is none.
+    if metadata.get("general.sampling.penalty_last_n", int, -1) == 0:
+        defaults.pop("repetition_penalty", None)
     return defaults
 
 
@@ -126,14 +168,16 @@ def format_label(metadata: Metadata, tensors: Mapping[str, StoredTensor]) -> str
 
 
 def _gpt2(settings: _Settings, layers: int) -> dict[str, Any]:
-    heads = settings.size("attention.head_count")
-    if settings.size("attention.head_count_kv", heads) != heads:
-        raise settings.unsupported("attention.head_count_kv")
+    width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
+    settings.require_neutral("attention.head_count_kv", heads)
+    for key in ("attention.key_length", "attention.value_length"):
+        settings.require_neutral(key, width // heads)
+    settings.ignore("rope.")
     return {
         "model_type": "gpt2",
         "n_layer": layers,
         "n_head": heads,
-        "n_embd": settings.size("embedding_length"),
+        "n_embd": width,
         "n_inner": settings.size("feed_forward_length"),
         "n_positions": settings.size("context_length"),
         "layer_norm_epsilon": settings.get("attention.layer_norm_epsilon", float),
@@ -143,9 +187,10 @@ def _gpt2(settings: _Settings, layers: int) -> dict[str, Any]:
 def _rotary_model(settings: _Settings, layers: int, tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
     width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
     head_dim, context = settings.size("attention.key_length", width // heads), settings.size("context_length")
-    for key in ("attention.value_length", "rope.dimension_count"):
-        if settings.size(key, head_dim) != head_dim:
-            raise settings.unsupported(key)
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        settings.require_neutral(key, head_dim)
+        settings.require_neutral(f"{key}_swa", head_dim)
+    theta = settings.get("rope.freq_base", float, 10000.0)
     config = {
         "model_type": settings.architecture,
         "num_hidden_layers": layers,
@@ -156,7 +201,7 @@ def _rotary_model(settings: _Settings, layers: int, tensors: Mapping[str, Stored
         "head_dim": head_dim,
         "max_position_embeddings": context,
         "rms_norm_eps": settings.get("attention.layer_norm_rms_epsilon", float),
-        "rope_theta": settings.get("rope.freq_base", float, 10000.0),
+        "rope_theta": theta,
         "rope_scaling": _rope_scaling(settings, context),
     }
     # Qwen2 always has biases on Q, K and V, and no setting for them.
@@ -171,6 +216,10 @@ def _rotary_model(settings: _Settings, layers: int, tensors: Mapping[str, Stored
             "rope_local_base_freq": settings.get("rope.freq_base_swa", float, 10000.0),
             "final_logit_softcapping": settings.get("final_logit_softcapping", float, 0.0) or None,
         }
+    elif settings.get("attention.sliding_window", int, 0):
+        settings.require_neutral("rope.freq_base_swa", theta)
+    else:
+        settings.ignore("rope.freq_base_swa")
     return config | _window(settings, layers)
 
 
@@ -179,11 +228,16 @@ def _rope_scaling(settings: _Settings, context: int) -> dict[str, Any] | None:
     factor = settings.get("rope.scaling.factor", float, settings.get("rope.scale_linear", float, 0.0))
     if kind not in ("none", "linear", "yarn"):
         raise settings.unsupported("rope.scaling.type")
+    if kind != "yarn" or factor == 0:
+        settings.ignore("rope.scaling.yarn_")
     if kind == "none" or factor == 0:
         return None
     scaling: dict[str, Any] = {"rope_type": kind, "factor": factor}
     if kind == "yarn":
-        scaling["original_max_position_embeddings"] = settings.size("rope.scaling.original_context_length", context)
+        scaling["original_max_position_embeddings"] = (
+            settings.get("rope.scaling.original_context_length", int, 0) or context
+        )
+        scaling["truncate"] = settings.get("rope.scaling.yarn_truncate", bool, True)
         keys = {ours: f"rope.scaling.{theirs}" for ours, theirs in _YARN_KEYS.items()}
         scaling |= {ours: settings.get(key, float) for ours, key in keys.items() if key in settings}
         # The converter puts vLLM's `attn_factor` under the same key. DeepSeek's Qwen3 sets it to cancel the default.

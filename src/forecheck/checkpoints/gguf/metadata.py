@@ -40,9 +40,22 @@ class Metadata:
             raise self.refusal(key, f"a list of {count} numbers")
         return value
 
+    def require_neutral(self, key: str, *neutral: int | float | str) -> None:
+        """Refuses a key that is there with any other value. A list may hold only those values."""
+        if (value := self.values.get(key)) is None:
+            return
+        if not (np.isin(value, neutral).all() if isinstance(value, np.ndarray) else value in neutral):
+            raise self.unsupported(key)
+
     def describe(self, key: str) -> str:
         value = self.values[key]
         return f"a list of {len(value)}" if isinstance(value, list | np.ndarray) else reprlib.repr(value)
+
+    def unsupported(self, key: str) -> ModelError:
+        return ModelError(
+            f"{self.path} sets {key:.80} to {self.describe(key)}, which is not supported. "
+            "Use another file, or the model's safetensors."
+        )
 
     def refusal(self, key: str, allowed: str) -> ModelError:
         if key not in self.values:

@@ -19,25 +19,35 @@ def build(metadata: Metadata, ids: dict[str, int], types: NDArray[Any], unknown:
     merges = _merges(metadata, ids, types)
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    mark_spaces = normalizers.Replace(" ", SPACE)
-    if not metadata.get("tokenizer.ggml.add_space_prefix", bool, True):
-        tokenizer.normalizer = mark_spaces
-    else:
+    normalizing: list[normalizers.Normalizer] = []
+    if metadata.get("tokenizer.ggml.normalizer.nfc", bool, False):
+        normalizing.append(normalizers.NFC())
+    scheme = _prepend_scheme(metadata, ids)
+    if scheme != "never":
         decoding.append(decoders.Strip(" ", 1, 0))
-        if _spells_its_own_spaces(metadata, ids):
-            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme="first", split=False)
-        else:
-            tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), mark_spaces])
+    if scheme in ("first", "always"):
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
+    else:
+        normalizing += [normalizers.Prepend(SPACE)] if scheme is None else []
+        normalizing.append(normalizers.Replace(" ", SPACE))
+    tokenizer.normalizer = normalizers.Sequence(normalizing)
     tokenizer.decoder = decoders.Sequence(decoding)
     return tokenizer
 
 
-def _spells_its_own_spaces(metadata: Metadata, ids: dict[str, int]) -> bool:
-    """Llama 2 adds a space after every special token. Mistral's later tokenizers leave that to the template.
+def _prepend_scheme(metadata: Metadata, ids: dict[str, int]) -> str | None:
+    """Which runs of text get a leading space. None is Llama 2's way: all, even one that has a space already.
 
-    No key records the difference, so they are known by their instruction marker.
+    Mistral's later tokenizers leave the space after a special token to the template. Older files do not
+    record that, and are known by their instruction marker.
     """
-    return "[INST]" in ids or " [INST]" in metadata.get("tokenizer.chat_template", str, "")
+    if not metadata.get("tokenizer.ggml.add_space_prefix", bool, True):
+        return "never"
+    if (key := "tokenizer.ggml.metaspace.prepend_scheme") in metadata.values:
+        if (scheme := metadata.get(key, str)) not in ("never", "first", "always"):
+            raise metadata.unsupported(key)
+        return scheme
+    return "first" if "[INST]" in ids or " [INST]" in metadata.get("tokenizer.chat_template", str, "") else None
 
 
 def _merges(metadata: Metadata, ids: dict[str, int], types: NDArray[Any]) -> list[tuple[str, str]]:

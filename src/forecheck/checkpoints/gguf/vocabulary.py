@@ -28,6 +28,15 @@ _END_SPELLINGS = (
 # These count only as control tokens: to Qwen and Gemma, `</s>` is HTML.
 _AMBIGUOUS_END_SPELLINGS = ("</s>", "<eos>", "<EOT>", "▁<EOT>")
 _TURN_START_SPELLINGS = ("<|im_start|>", "<start_of_turn>")
+# Each would change the text that the model reads or the tokens that it may write. The last two are lists.
+_NEUTRAL_VALUES = {
+    "normalizer.lowercase": [False],
+    "normalizer.strip_accents": [False],
+    "remove_extra_whitespaces": [False],
+    "precompiled_charsmap": [],
+    "suppress_tokens": [],
+}
+_PHI3_KEEPS_SPACES_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 _PADDING = re.compile(r"\[PAD\d+\]")
 
 
@@ -40,6 +49,8 @@ class Vocabulary:
                 f"{metadata.path} has a tokenizer of the kind {model!r:.40}, which is not supported. "
                 "Use a file with byte-level BPE or SentencePiece, or the model's safetensors."
             )
+        for key, neutral in _NEUTRAL_VALUES.items():
+            metadata.require_neutral(f"tokenizer.ggml.{key}", *neutral)
         self._is_sentencepiece = model == "llama"
         self._spellings = list(metadata.strings("tokenizer.ggml.tokens"))
         self.size = len(self._spellings)
@@ -66,15 +77,28 @@ class Vocabulary:
             adds_bos = True
         else:
             tokenizer, adds_bos = byte_level.build(self._metadata, self._ids)
-        added = self._of_type(TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-        plain = set(self._of_type(TokenType.USER_DEFINED))
-        tokenizer.add_tokens([AddedToken(self._spellings[i], normalized=False, special=i not in plain) for i in added])
+        tokenizer.add_tokens(self._added_tokens())
         bos = self.named_tokens.get("bos_token")
         if bos and self._metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos):
             # The template's own name for the token, since a spelling may hold what its syntax reserves.
             start = {"id": "bos", "ids": [self._ids[bos]], "tokens": [bos]}
             tokenizer.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[start])
         return tokenizer
+
+    def _added_tokens(self) -> list[AddedToken]:
+        """Phi-3 is also published as a Llama. Its markers take the spaces after them, which only its name tells."""
+        name = str(self._metadata.values.get("general.name")).lower()
+        is_phi3 = self._is_sentencepiece and ("phi-3" in name or "phi3" in name)
+        plain = set(self._of_type(TokenType.USER_DEFINED))
+        return [
+            AddedToken(
+                self._spellings[i],
+                normalized=False,
+                special=i not in plain,
+                rstrip=is_phi3 and self._spellings[i] not in _PHI3_KEEPS_SPACES_AFTER,
+            )
+            for i in self._of_type(TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+        ]
 
     def _drop_padding(self) -> None:
         """The converter invents a token for each spare row of the embedding."""
