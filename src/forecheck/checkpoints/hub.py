@@ -1,11 +1,16 @@
 """Single requests to the Hugging Face Hub. Its library is slow to import, and local models do not need it."""
 
+import errno
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from forecheck.errors import ModelError
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def cached_file(repository: str, file: str) -> Path | None:
@@ -44,6 +49,8 @@ def list_files(repository: str) -> list[str]:
 def download_failure(repository: str, error: BaseException) -> ModelError:
     from huggingface_hub import errors
 
+    if unsaved := saving_failure(repository, error):
+        return unsaved
     error = _first_failure(error)
     if isinstance(error, errors.GatedRepoError):
         return ModelError(
@@ -55,13 +62,45 @@ def download_failure(repository: str, error: BaseException) -> ModelError:
             f"{repository} is no folder, and the Hub has no such model open to you "
             f"(HTTP {_status(error)}). Check the name. For a private model, run `hf auth login`."
         )
-    if isinstance(error, OSError) and error.filename:
-        return ModelError(f"Cannot save {repository}: {error.strerror}. Set HF_HOME to a writable folder with room.")
     reason = str(error).strip().partition("\n")[0][:160].rstrip(".") or type(error).__name__
     return ModelError(
         f"{repository} is no folder, and downloading it failed ({reason}). "
         "Check the connection and HF_HUB_OFFLINE, or name a local folder."
     )
+
+
+def saving_failure(repository: str, error: BaseException) -> ModelError | None:
+    """None unless this machine's disk is at fault."""
+    from huggingface_hub import constants
+
+    if (reason := _disk_fault(error)) is None:
+        return None
+    variable = "HF_HUB_CACHE" if "HF_HUB_CACHE" in os.environ else "HF_HOME"
+    return ModelError(
+        f"Cannot save {repository} in {constants.HF_HUB_CACHE}: {reason}. "
+        f"Set {variable} to a writable folder with room."
+    )
+
+
+def _disk_fault(error: BaseException) -> str | None:
+    if isinstance(error, OSError) and error.filename:
+        return error.strerror
+    # A failed write names no file, and hf_xet passes the system's error on as text alone.
+    for cause in _causes(error):
+        for code in _DISK_ERRORS:
+            if getattr(cause, "errno", None) == code or f"(os error {code})" in str(cause):
+                return os.strerror(code)
+    return None
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, then each that led to it. A chain may be a ring."""
+    seen: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in seen:
+        yield link
+        seen.append(link)
+        link = link.__cause__ or link.__context__
 
 
 def _first_failure(error: BaseException) -> BaseException:
