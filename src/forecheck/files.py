@@ -1,6 +1,7 @@
-"""Reads text as people save it."""
+"""Reads text as people save it, and says what is wrong with it."""
 
 import codecs
+from json import JSONDecodeError
 from pathlib import Path
 
 from forecheck.errors import ForecheckError, PromptError
@@ -33,3 +34,29 @@ def read_text(path: Path, error: type[ForecheckError] = PromptError) -> str:
     except OSError as cause:
         raise error(f"Cannot read {path}: {cause.strerror}.") from None
     return decode_text(data, str(path), error)
+
+
+def json_fault(name: Path | str, cause: JSONDecodeError) -> str:
+    reason = cause.msg.removesuffix(" at").removesuffix(" starting")
+    # The parser says only what it wanted, which does not point to a comment, say, or a Markdown fence.
+    if reason.startswith("Expecting"):
+        found = cause.doc[cause.pos : cause.pos + 20].partition("\n")[0]
+        reason += f", but found {found!r}" if found else ", but the file ends"
+    return trailing_comma(name, cause) or f"{_place(name, cause.doc, cause.pos)}, is not JSON: {reason}."
+
+
+def trailing_comma(name: Path | str, cause: JSONDecodeError) -> str | None:
+    """The message, if that is the fault. Before Python 3.13 the parser blames the bracket after the comma."""
+    before, rest = cause.doc[: cause.pos].rstrip(), cause.doc[cause.pos :].rstrip()
+    if "trailing comma" in cause.msg or (cause.msg == "Extra data" and rest == ","):
+        comma = cause.pos
+    elif before.endswith(",") and rest.startswith(("]", "}")):
+        comma = len(before) - 1
+    else:
+        return None
+    return f"{_place(name, cause.doc, comma)}, has a trailing comma, which JSON does not allow. Remove it."
+
+
+def _place(name: Path | str, text: str, position: int) -> str:
+    line, column = text.count("\n", 0, position) + 1, position - text.rfind("\n", 0, position)
+    return f"{name}, line {line}, column {column}"

@@ -50,6 +50,36 @@ def test_a_damaged_file(copy, file, damage, cause):
     assert file in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    "file",
+    ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"],
+)
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{\r\n  "é": 1,\r\n}\r\n', "line 2, column 9, has a trailing comma"),
+        ('{"a": [1, 2, ], "b": 3}', "line 1, column 12, has a trailing comma"),
+        ('{"a": 1},\n', "line 1, column 9, has a trailing comma"),
+        ('{\n"a": 1\n"b": 2\n}', "line 3, column 1, is not JSON: Expecting ',' delimiter"),
+        ('{"a": True}', "line 1, column 7, is not JSON"),
+    ],
+    ids=range(5),
+)
+def test_a_slip_of_the_hand_is_not_called_damage(copy, file, text, cause):
+    (copy / file).write_bytes(text.encode())
+    with pytest.raises(ModelError, match=f"{file}, {cause}") as raised:
+        Engine(copy)
+    assert "corrupt" not in str(raised.value)
+
+
+def test_a_config_cut_anywhere_is_called_truncated(copy):
+    text = json.dumps({"a": [True, None, -1.5e-7, {}], "b": {"template": "{{ x, }} é\n"}, "c": 1}, indent=1)
+    for length in range(len(text)):
+        (copy / "config.json").write_text(text[:length])
+        with pytest.raises(ModelError, match="truncated"):
+            Engine(copy)
+
+
 def test_pickled_weights_are_never_loaded(copy):
     torch.save(load_file(copy / "model.safetensors"), copy / "pytorch_model.bin")
     (copy / "model.safetensors").unlink()

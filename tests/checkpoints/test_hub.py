@@ -1,5 +1,6 @@
 """Downloads, through the real Hub client, from a stand-in on loopback."""
 
+import errno
 import hashlib
 import json
 import os
@@ -10,8 +11,11 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import huggingface_hub
 import pytest
 
+from forecheck import Engine, ModelError
+from forecheck.engine import loading
 from support.gguf_files import write_gguf
 from support.models import write_tiny
 
@@ -73,11 +77,14 @@ def hub(tmp_path):
         server.fetched, server.requests = set(), 0
         server.stalls, server.stalled, server.closing = False, threading.Event(), threading.Event()
 
-        def start(model, **variables):
+        def start(model, largest_file=None, **variables):
             environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
             environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
             environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"} | variables
             command = [sys.executable, "-m", "forecheck", "generate", "hi", "--model", model, "--max-tokens", "2"]
+            if largest_file is not None:
+                command = ["sh", "-c", f'ulimit -f {largest_file // 512} && exec "$@"', "sh", *command]
+                environment["PYTHONDONTWRITEBYTECODE"] = "1"  # Python would keep a file that the limit cut short.
             return subprocess.Popen(
                 command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
             )
@@ -137,6 +144,81 @@ def test_a_partly_cached_model_is_completed_and_still_works_offline(hub, tmp_pat
     assert hub.generate("owner/open", HF_HUB_OFFLINE="1").returncode == 0
     assert hub.generate("owner/open").returncode == 0
     assert settings.exists()
+
+
+@pytest.mark.parametrize(("largest_file", "reaches_weights"), [(512, False), (50_000, True)])
+def test_a_write_that_fails_is_blamed_on_the_disk(hub, tmp_path, largest_file, reaches_weights):
+    finished = hub.generate("owner/open", largest_file=largest_file)
+    assert finished.returncode == 2
+    assert f"Cannot save owner/open in {tmp_path}/home/hub: File too large. Set HF_HOME" in finished.stderr
+    assert any(name.endswith(".safetensors") for name in hub.fetched) == reaches_weights
+    assert hub.generate("owner/open").returncode == 0
+
+
+def test_a_cached_model_that_cannot_be_completed_says_so(hub, tmp_path):
+    assert hub.generate("owner/open").returncode == 0
+    (settings,) = (tmp_path / "home").rglob("snapshots/*/generation_config.json")
+    settings.resolve().unlink()
+    settings.unlink()
+    finished = hub.generate("owner/open", largest_file=0)
+    assert finished.returncode == 0
+    assert "Using only the files that were cached. Cannot save owner/open" in finished.stderr
+
+
+@pytest.fixture
+def fail_with(monkeypatch):
+    def fail_with(error):
+        def download(*arguments, **options):
+            raise error
+
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+
+    return fail_with
+
+
+def wrapped(error, link):
+    outer = RuntimeError("The download failed.")
+    setattr(outer, link, error)
+    return outer
+
+
+@pytest.mark.parametrize("model", ["owner/open", "owner/open:tiny.gguf"])
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS])
+def test_the_forms_of_a_disks_error(fail_with, model, code):
+    reason = os.strerror(code)
+    plain = OSError(code, reason)
+    from_xet = RuntimeError(f"Task error: File reconstruction error: IO Error: {reason} (os error {code})")
+    for error in (plain, from_xet, wrapped(plain, "__cause__"), wrapped(wrapped(from_xet, "__cause__"), "__context__")):
+        fail_with(error)
+        with pytest.raises(ModelError, match=f"^Cannot save owner/open in .*: {reason}. Set"):
+            Engine(model)
+
+
+@pytest.mark.parametrize(
+    ("error", "remedy"),
+    [
+        (PermissionError(errno.EACCES, "Permission denied", "blobs"), "Permission denied. Set HF_HUB_CACHE"),
+        (ConnectionResetError(errno.ECONNRESET, "Connection reset by peer"), "Check the connection"),
+        (RuntimeError("Network error: Connection refused (os error 111)"), "Check the connection"),
+        (RuntimeError("Server error 500: No space left on device"), "Check the connection"),
+        (wrapped(FileNotFoundError(errno.ENOENT, "No such file", "refs/main"), "__context__"), "Check the connection"),
+    ],
+    ids=range(5),
+)
+def test_the_disk_is_told_from_the_network(fail_with, monkeypatch, tmp_path, error, remedy):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    fail_with(error)
+    with pytest.raises(ModelError, match=remedy):
+        Engine("owner/open")
+
+
+def test_an_automatic_draft_that_finds_no_room_is_left_out(fail_with, monkeypatch, tiny):
+    monkeypatch.setattr(loading, "pick_sibling", lambda *arguments: "owner/open")
+    fail_with(OSError(errno.ENOSPC, "No space left on device"))
+    info = Engine(tiny, "auto").info
+    assert info.draft is None
+    assert info.draft_note.startswith("Cannot save owner/open")
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ import json
 import jsonschema
 import pytest
 
-from forecheck import Chunk, OptionError, ToolCallPart
+from forecheck import Chunk, OptionError, PromptError, ToolCallPart
+from forecheck.bench.prompts import read_prompts
 from forecheck.cli.display import Display
 from forecheck.cli.flags import DisplayFlags
 from forecheck.cli.structure import parse_template_option, read_schema, read_tools
@@ -57,8 +58,8 @@ def test_how_the_parts_of_an_answer_are_shown(engine, capsys):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "line 1, column 1, is not JSON"),
-        ('{\n"type": "object",\n// a comment\n}', "line 3, column 1"),
+        ("", "line 1, column 1, is not JSON: .* the file ends"),
+        ('{\n"type": "object",\n// a comment\n}', "line 3, column 1, .* found '// a comment'"),
         ('{"type": "object", "type": "array"}', "'type' two values"),
         ("null", "one JSON schema"),
         ("[" * 100_000, "nested too deeply"),
@@ -68,6 +69,29 @@ def test_how_the_parts_of_an_answer_are_shown(engine, capsys):
 def test_a_bad_schema_file(tmp_path, text, cause):
     with pytest.raises(OptionError, match=cause):
         read_schema(saved(tmp_path, text))
+
+
+@pytest.mark.parametrize(
+    ("read", "error"), [(read_schema, OptionError), (read_tools, OptionError), (read_prompts, PromptError)]
+)
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{\r\n  "text": "é",\r\n\r\n}', "line 2, column 14, has a trailing comma"),
+        ('[\n{"text": "a"},\n{"turns": ["b",]}\n]', "line 3, column 15, has a trailing comma"),
+        ('{"text": ,}', "Expecting value"),
+        ('{"text": "a,]', "Unterminated string"),
+    ],
+    ids=range(4),
+)
+def test_a_trailing_comma_is_named_where_it_stands(tmp_path, read, error, text, cause):
+    with pytest.raises(error, match=f"saved.json.*{cause}"):
+        read(saved(tmp_path, text))
+
+
+def test_a_tool_copied_out_of_a_list_with_its_comma(tmp_path):
+    with pytest.raises(OptionError, match="line 2, column 2, has a trailing comma"):
+        read_tools(saved(tmp_path, '{"name": "a"\n},\n'))
 
 
 def test_the_shapes_of_a_file_of_tools(tmp_path):
@@ -80,3 +104,9 @@ def test_template_options():
     assert [parse_template_option(text)[1] for text in given] == [False, False, 3, "3", "26 Jul=x", ""]
     with pytest.raises(OptionError, match="a name and a value"):
         parse_template_option("enable_thinking")
+
+
+def test_a_template_option_with_a_trailing_comma():
+    assert [parse_template_option(text)[1] for text in ("a=3,", "a=[x],")] == ["3,", "[x],"]
+    with pytest.raises(OptionError, match="tags, line 1, column 5, has a trailing comma"):
+        parse_template_option('tags=["x",]')

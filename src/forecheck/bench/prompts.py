@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forecheck import Engine, PromptError
-from forecheck.files import read_text
+from forecheck.files import read_text, trailing_comma
 
 _TEXT_KEYS = ("turns", "messages", "prompt", "question", "text")
 _NO_TASK = "prompts"
@@ -60,6 +60,8 @@ def _parse(text: str, name: str) -> list[BenchPrompt]:
         try:
             record, position = json.JSONDecoder().raw_decode(text, start.start())
         except (ValueError, RecursionError) as cause:
+            if isinstance(cause, json.JSONDecodeError) and (fault := trailing_comma(name, cause)):
+                raise PromptError(fault) from None
             reason = getattr(cause, "msg", "too deep or too large").removesuffix(" at")
             where = f" in line {line}" if (line := getattr(cause, "lineno", number)) != number else ""
             raise PromptError(f"{name}, line {number}, is not valid JSON ({reason}{where}).") from None

@@ -112,6 +112,7 @@ def _read_tokenizer(source: Source) -> tokenizers.Tokenizer:
     try:
         tokenizer = tokenizers.Tokenizer.from_str(text)
     except Exception as cause:  # The library raises nothing narrower.
+        source.json(path.name)  # It tells a slip in the syntax from a file that was cut short.
         raise damaged(path, cause) from None
     # Some files keep these from training, and would cut or pad a prompt in silence.
     tokenizer.no_truncation()

@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
 import json
+import logging
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import Any
 
 from forecheck.checkpoints import hub
 from forecheck.errors import ModelError
-from forecheck.files import read_text
+from forecheck.files import json_fault, read_text
 
 GGUF_MAGIC = b"GGUF"
 
+_log = logging.getLogger("forecheck")
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _REQUIRED = ["config.json", "tokenizer.json"]
@@ -154,10 +156,19 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path, ModelError))
     except (ValueError, RecursionError) as cause:
+        if isinstance(cause, json.JSONDecodeError) and not _is_cut_short(cause):
+            raise ModelError(json_fault(path, cause)) from None
         raise damaged(path, cause) from None
     if not isinstance(content, dict):
         raise damaged(path, "it holds no JSON object")
     return content
+
+
+def _is_cut_short(cause: json.JSONDecodeError) -> bool:
+    """A fault in an object that goes on to its end is more likely a slip of the hand than of a download."""
+    if cause.msg == "Extra data":
+        return False
+    return cause.msg.startswith("Unterminated string") or "}" not in cause.doc[cause.pos :]
 
 
 def _has_files(folder: Path, names: list[str]) -> bool:
@@ -188,9 +199,12 @@ def _hub_folder(repository: str) -> Path:
     try:
         return Path(snapshot_download(repository, allow_patterns=_REQUIRED + _OPTIONAL))
     except Exception as cause:  # The HTTP client's errors share no base with the Hub's own.
-        if cached:
-            return cached
-        raise hub.download_failure(repository, cause) from cause
+        if not cached:
+            raise hub.download_failure(repository, cause) from cause
+        # Working offline is usual. A full disk is not, and may have cost the model its chat template.
+        if unsaved := hub.saving_failure(repository, cause):
+            _log.warning("Using only the files that were cached. %s", unsaved)
+        return cached
 
 
 def _lacks_no_settings(folder: Path) -> bool:

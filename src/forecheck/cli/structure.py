@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from forecheck import OptionError
-from forecheck.files import read_text
+from forecheck.files import json_fault, read_text, trailing_comma
 
 
 def read_schema(path: Path) -> dict[str, Any]:
@@ -33,6 +33,11 @@ def parse_template_option(text: str) -> tuple[str, Any]:
         raise OptionError(f"--template-option takes a name and a value, as in enable_thinking=false, not {text!r}.")
     try:
         return name, json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except json.JSONDecodeError as cause:
+        # `Hello,` and `3,` are text, but a list or an object was meant as one.
+        if value.lstrip().startswith(("[", "{")) and (fault := trailing_comma(f"--template-option {name}", cause)):
+            raise OptionError(fault) from None
+        return name, value
     except (ValueError, RecursionError):
         return name, value
 
@@ -41,7 +46,7 @@ def _read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path, OptionError), object_pairs_hook=lambda pairs: _without_repeats(path, pairs))
     except json.JSONDecodeError as cause:
-        raise OptionError(f"{path}, line {cause.lineno}, column {cause.colno}, is not JSON: {cause.msg}.") from None
+        raise OptionError(json_fault(path, cause)) from None
     except OptionError:
         raise
     except (ValueError, RecursionError):
