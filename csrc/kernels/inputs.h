@@ -61,6 +61,11 @@ struct QuadInput {
       steps.vectors[v] = greater(quad_sums(greater(shares, Floats{})), quad_sums(greater(-shares, Floats{})));
     }
     scale = steps.largest_magnitude() / kLargestMultiple + segment.poison();
+    // The scale alone carries a NaN on. The multiples would be arbitrary, and overflow the sums.
+    if (scale != scale) {
+      *this = {{}, {}, scale, {}};
+      return;
+    }
     const float inverse = inverse_or_zero(scale);
     Ints total = {};
     for (int v = 0; v < kSegmentVectors; v++) {
@@ -70,6 +75,6 @@ struct QuadInput {
       multiples[v] = int32_t(uint32_t(multiple[0]) | uint32_t(multiple[2]) << 16);
       total += rounded * multiple;
     }
-    starts[0] = int32_t(uint32_t(-Type::kZero) * uint32_t(lane_sum(total)));
+    starts[0] = -Type::kZero * lane_sum(total);
   }
 };
