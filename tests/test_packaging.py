@@ -1,22 +1,33 @@
 """The package as users get it: built from its sdist, in a new environment without the extras."""
 
+import ast
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jsonschema
+
 import forecheck
+from support import servers
+from support.bounds import EXTRAS, RUNTIME, oldest
+from support.gguf_files import write_gguf
 from support.models import SMALL
+from support.structures import SCHEMA
+
+# The oldest releases have no wheels for the newest Pythons.
+PINS = oldest(RUNTIME) if sys.version_info < (3, 12) else []
 
 
-def test_it_runs_outside_the_checkout_without_pytorch(tiny, engine, tmp_path):
+def test_it_runs_outside_the_checkout_on_its_oldest_dependencies_without_pytorch(tiny, engine, tmp_path, monkeypatch):
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout
 
     run(sys.executable, "-m", "build", "--sdist", "--outdir", "dist", Path(__file__).parents[1])
     run(sys.executable, "-m", "venv", "new")
     programs = tmp_path / "new" / "bin"
-    run(programs / "pip", "install", "--quiet", *(tmp_path / "dist").iterdir())
+    run(programs / "pip", "install", "--quiet", *(tmp_path / "dist").iterdir(), *PINS)
     assert "torch" not in run(programs / "pip", "list")
     page = Path(forecheck.__file__).parent / "server" / "page"
     installed = (tmp_path / "new").glob("lib/*/site-packages/forecheck/server/page/*")
@@ -26,6 +37,30 @@ def test_it_runs_outside_the_checkout_without_pytorch(tiny, engine, tmp_path):
     expected = engine.generate([{"role": "user", "content": "<s>"}], seed=0, max_tokens=9)
     assert json.loads(output)["token_ids"] == expected.token_ids
     assert "overall" in run(programs / "forecheck", "bench", "-m", SMALL, "--max-tokens", "2", "--json")
+    assert "standard input" in run(programs / "forecheck", "generate", "--help")
+
+    monkeypatch.setattr(servers, "FORECHECK", programs / "forecheck")
+    with servers.serving("-m", write_gguf(tiny, tmp_path / "tiny.gguf")) as server:
+        chunks = server.client.chat.completions.create(
+            model="tiny",
+            messages=[{"role": "user", "content": "hello"}],
+            response_format={"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}},
+            seed=0,
+            stream=True,
+        )
+        jsonschema.validate(json.loads("".join(chunk.choices[0].delta.content or "" for chunk in chunks)), SCHEMA)
+
+
+def test_every_imported_package_is_declared_with_a_lower_bound():
+    imported = set()
+    for path in Path(forecheck.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                modules = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+                imported |= {module.partition(".")[0] for module in modules}
+    requirements = RUNTIME + [each for name, extra in EXTRAS.items() if name != "dev" for each in extra]
+    declared = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in requirements if ">=" in each}
+    assert imported - sys.stdlib_module_names - {"forecheck"} == declared
 
 
 def test_every_public_name_resolves():
