@@ -7,7 +7,7 @@ BIN := .venv/bin
 # Python sources are linked into the environment, so only these call for a new install.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test test-engine test-hardware hardware emulators browser simulator clean
+.PHONY: run test test-engine test-hardware test-oldest sanitize hardware emulators browser simulator clean
 
 run: .venv/.installed
 	@$(BIN)/forecheck generate --model "$(MODEL)" --temperature 0 --max-tokens 256 "$$PROMPT"
@@ -19,6 +19,39 @@ test-engine: .venv/.installed-for-tests emulators browser
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+OLDEST := build/oldest
+# The tests that lean on a dependency, less the long statistical ones.
+OLDEST_TESTS := $(addprefix tests/,engine/test_bad_input.py engine/test_state.py sampling/test_filters.py \
+	torch_backend/test_models.py test_machine.py text structured checkpoints server cli) \
+	--ignore tests/server/test_ray.py --ignore tests/cli/test_verify.py
+
+test-oldest: $(OLDEST)/.installed
+	OMP_WAIT_POLICY=PASSIVE $(OLDEST)/bin/pytest -q $(OLDEST_TESTS)
+
+# Whole models are slow under a sanitizer, so there is one of each head size.
+SANITIZED_TESTS := tests/kernels tests/sampling/test_filters.py tests/engine/test_real_shapes.py \
+	-k 'not test_real_shapes or mistral or gemma3'
+SANITIZERS_asan := address,undefined,float-cast-overflow
+SANITIZERS_tsan := thread
+# Older sanitizers crash where addresses are very random, and containers may forbid turning that off.
+UNRANDOMISED = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+# This needs Linux and GCC.
+sanitize: sanitize-asan sanitize-tsan
+
+# Python leaks by design, and one test asks for more memory than there is.
+sanitize-%: export ASAN_OPTIONS := detect_leaks=0 allocator_may_return_null=1
+sanitize-%: export UBSAN_OPTIONS := print_stacktrace=1
+sanitize-%: export TSAN_OPTIONS := halt_on_error=1
+# The first report ends the process, so pytest must not hold back standard error.
+sanitize-%: .venv/.installed-for-tests
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/$*/package . $(addprefix --config-settings=, \
+		build-dir=build/$*/objects cmake.build-type=RelWithDebInfo install.strip=false \
+		cmake.define.FORECHECK_SANITIZE=$(SANITIZERS_$*))
+	SANITIZED=build/$*/package OMP_NUM_THREADS=1 $(UNRANDOMISED) \
+		env LD_PRELOAD="$$($(CXX) -print-file-name=lib$*.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest -q --capture=sys -p support.sanitized_core $(SANITIZED_TESTS)
 
 hardware: .venv/.installed-hardware simulator
 	@$(BIN)/forecheck-core run hardware/examples/primes.c --fault-rate 0.01 --stats .venv/stats.json
@@ -67,3 +100,13 @@ $(BIN)/pip:
 .venv/.installed-for-tests: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[dev]" --config-settings=cmake.define.FORECHECK_WERROR=ON
 	@touch $@ .venv/.installed
+
+$(OLDEST)/.pinned: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(PYTHON) -P tests/support/bounds.py >$(OLDEST)/pins.txt
+	$(OLDEST)/bin/pip install --quiet --requirement $(OLDEST)/pins.txt
+	@touch $@
+
+$(OLDEST)/.installed: $(BUILD_INPUTS) $(OLDEST)/.pinned
+	$(OLDEST)/bin/pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@

@@ -1,5 +1,6 @@
 # The core without its bindings, so that the tests can also build it for another machine.
 option(FORECHECK_WERROR "Treat compiler warnings as errors" OFF)
+set(FORECHECK_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize takes them")
 
 find_package(Threads REQUIRED)
 
@@ -40,4 +41,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   target_compile_definitions(forecheck_core PRIVATE FORECHECK_ARM)
   add_kernel_path(neon -march=armv8.2-a+dotprod)
+endif()
+
+if(FORECHECK_SANITIZE)
+  # The assertions catch an index that is past a vector's size and within its capacity.
+  target_compile_options(forecheck_core PUBLIC
+    -fsanitize=${FORECHECK_SANITIZE} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -O1 -g1)
+  target_link_options(forecheck_core PUBLIC -fsanitize=${FORECHECK_SANITIZE})
+  # Tracking the scope of every unrolled temporary nearly doubles the time that the kernels take to compile.
+  file(GLOB paths isa/*.cpp)
+  set_property(SOURCE ${paths} APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize-address-use-after-scope)
 endif()

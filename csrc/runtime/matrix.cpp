@@ -29,10 +29,12 @@ Matrix::Matrix(const Kernels& kernels, Format format, int rows, int columns)
     : kernels_(kernels), format_(format), rows_(rows), columns_(columns) {
   const size_t bytes = packed_bytes(kernels, format, rows, columns);
   const size_t block_bytes = this->kernels().block_bytes * kernels.strip_rows;
+  const size_t blocks = bytes / block_bytes, streams = kernels.streams;
   // Streams start at different offsets of a page, so that they fall on different sets of the caches.
-  const size_t stream_bytes =
-      round_up(divide_up(bytes / block_bytes, size_t(kernels.streams)) * block_bytes, kPage) + kPage / kernels.streams;
-  memory_ = Memory(stream_bytes * kernels.streams);
+  const size_t stream_bytes = round_up(divide_up(blocks, streams) * block_bytes, kPage) + kPage / streams;
+  memory_ = Memory(stream_bytes * streams);
+  for (size_t stream = 0; stream < streams; stream++)
+    memory_.fence(stream * stream_bytes, (blocks + streams - 1 - stream) / streams * block_bytes, stream_bytes);
   packed_ = {memory_.data(), stream_bytes, divide_up(columns, this->kernels().block_columns)};
 }
 

@@ -4,12 +4,35 @@
 #include <unistd.h>
 
 #include <cstdint>
+#include <cstdlib>
+#include <cstring>
 #include <new>
 #include <utility>
 
 #include "runtime/support.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace forecheck {
+
+#ifdef __SANITIZE_ADDRESS__
+
+// AddressSanitizer guards only the heap, so under it the memory comes from there.
+Memory::Memory(size_t bytes) : bytes_(bytes) {
+  if (posix_memalign(&start_, sysconf(_SC_PAGESIZE), bytes)) throw std::bad_alloc();
+  std::memset(start_, 0, bytes);
+}
+
+Memory::~Memory() { std::free(start_); }
+
+void Memory::fence(size_t start, size_t used, size_t room) const {
+  ASAN_UNPOISON_MEMORY_REGION(data() + start, used);
+  ASAN_POISON_MEMORY_REGION(data() + start + used, room - used);
+}
+
+#else
 
 constexpr size_t kHugePage = 2 << 20;
 
@@ -27,6 +50,14 @@ Memory::Memory(size_t bytes) : bytes_(round_up(bytes ? bytes : 1, size_t(sysconf
 #endif
 }
 
+Memory::~Memory() {
+  if (start_) munmap(start_, bytes_);
+}
+
+void Memory::fence(size_t, size_t, size_t) const {}
+
+#endif
+
 Memory::Memory(Memory&& other) noexcept { *this = std::move(other); }
 
 Memory& Memory::operator=(Memory&& other) noexcept {
@@ -35,12 +66,9 @@ Memory& Memory::operator=(Memory&& other) noexcept {
   return *this;
 }
 
-Memory::~Memory() {
-  if (start_) munmap(start_, bytes_);
-}
-
 void Memory::reserve(size_t bytes) {
   if (bytes > bytes_) *this = Memory(bytes);
+  fence(0, bytes, bytes_);
 }
 
 }  // namespace forecheck

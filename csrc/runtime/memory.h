@@ -13,8 +13,10 @@ class Memory {
   Memory& operator=(Memory&& other) noexcept;
   ~Memory();
 
-  // Makes room for `bytes`. The contents are lost if it has to grow.
+  // Makes room for `bytes`, and only those may be used. The contents are lost if it has to grow.
   void reserve(size_t bytes);
+  // Tells AddressSanitizer that of the `room` bytes at `start`, only the first `used` may be touched.
+  void fence(size_t start, size_t used, size_t room) const;
 
   template <class T = std::byte>
   T* data() const {
