@@ -1,13 +1,21 @@
 """Starts the `forecheck` command."""
 
 import signal
+import sys
 
 
 def main() -> None:
     # During the imports there is nothing to clean up, so Ctrl-C may simply end the process.
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
-    from forecheck.cli.main import run
+    from forecheck.engine.memory_limit import within_memory_limit
+    from forecheck.errors import ModelError
 
+    try:
+        with within_memory_limit():
+            from forecheck.cli.main import run
+    except ModelError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
     signal.signal(signal.SIGINT, handler)
     run()
 

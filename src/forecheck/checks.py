@@ -2,19 +2,32 @@
 
 import math
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import TypeGuard, TypeVar
 
 import numpy as np
 
-from forecheck.errors import OptionError
+from forecheck.errors import ForecheckError, OptionError
 
 Choice = TypeVar("Choice", bound=str)
 
 
 def refusal(name: str, allowed: str, value: object) -> OptionError:
-    return OptionError(f"{name} must be {allowed}, not {reprlib.repr(value)}.")
+    """`name` is an argument's, or a phrase for a part of one."""
+    message = f"{name} must be {allowed}, not {reprlib.repr(value)}."
+    return OptionError(message, param=name if name.isidentifier() else None)
+
+
+@contextmanager
+def argument(name: str) -> Iterator[None]:
+    """Whatever is refused inside the block is this argument's fault."""
+    try:
+        yield
+    except ForecheckError as error:
+        error.param = name
+        raise
 
 
 def is_integer(value: object) -> TypeGuard[int]:
@@ -22,8 +35,13 @@ def is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
+def is_whole(value: object) -> TypeGuard[int | float]:
+    """20.0 counts too, since many JSON writers and sliders know only one kind of number."""
+    return is_integer(value) or (isinstance(value, float | np.floating) and float(value).is_integer())
+
+
 def integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
-    if not is_integer(value) or not low <= value <= high:
+    if not is_whole(value) or not low <= value <= high:
         raise refusal(name, "a whole number" + _describe_range(low, high), value)
     return int(value)
 

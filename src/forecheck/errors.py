@@ -2,7 +2,13 @@
 
 
 class ForecheckError(Exception):
-    """The base of every error that Forecheck raises on purpose."""
+    """The base of every error that Forecheck raises on purpose. `param` names the argument at fault, if one is."""
+
+    param: str | None = None
+
+    def __init__(self, *args: object, param: str | None = None) -> None:
+        super().__init__(*args)
+        self.param = param or self.param
 
 
 class ModelError(ForecheckError):
@@ -13,7 +19,7 @@ class UnsupportedModelError(ModelError):
     """The native backend lacks a model's architecture or one of its settings. PyTorch may have it."""
 
 
-class CacheMemoryError(ModelError):
+class CacheMemoryError(ModelError, MemoryError):
     """A pass found no memory. Freeing cached text may let it through."""
 
 
@@ -24,11 +30,14 @@ class OptionError(ForecheckError, ValueError):
 class PromptError(ForecheckError, ValueError):
     """A prompt, or a file of prompts, cannot be used."""
 
+    param = "prompt"
+
 
 class ContextLengthError(PromptError):
     """A prompt leaves no room in the context for an answer."""
 
-    def __init__(self, message: str, prompt_tokens: int = 0, context: int = 0) -> None:
+    def __init__(self, message: str, prompt_tokens: int = 0, context: int = 0, is_lower_bound: bool = False) -> None:
         super().__init__(message)
         self.prompt_tokens = prompt_tokens
         self.context = context
+        self.is_lower_bound = is_lower_bound  # whether `prompt_tokens` counts only a part

@@ -1,6 +1,8 @@
 """How much of the machine this process may use, inside a container too."""
 
+import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,6 +24,15 @@ def default_threads(root: Path = _ROOT) -> int:
 def available_memory(root: Path = _ROOT) -> int:
     """Bytes that can be allocated without swapping or passing a container's limit."""
     return max(0, min([psutil.virtual_memory().available, *_memory_headrooms(root)]))
+
+
+def mappable_memory() -> float:
+    """Bytes that `ulimit -v` and `ulimit -d` leave. They count what is reserved, whether it is used or not."""
+    used = psutil.Process().memory_info()
+    uses = {resource.RLIMIT_AS: used.vms, resource.RLIMIT_DATA: getattr(used, "data", 0)}
+    limits = {kind: resource.getrlimit(kind)[0] for kind in uses}
+    left = (max(0, limit - uses[kind]) for kind, limit in limits.items() if limit != resource.RLIM_INFINITY)
+    return min(left, default=math.inf)
 
 
 def _allowed_cores(root: Path) -> int:

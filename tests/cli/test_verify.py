@@ -8,6 +8,7 @@ import pytest
 from forecheck.bench.verify import SAMPLES, verify
 from forecheck.drafting.costs import CostCurve
 from forecheck.sampling import rules
+from forecheck.text.structured.constraint import Constraint
 from support.commands import forecheck
 from support.models import SMALL
 from support.scripts import ids_of, reciting
@@ -17,7 +18,7 @@ PROMPTS = [ids_of("hello world"), ids_of("once upon a time")]
 
 def failures(engine):
     checks = list(verify(engine, PROMPTS, max_tokens=32, samples=SAMPLES, seed=0, rule=None))
-    assert len(checks) == 4
+    assert len(checks) == 5
     return {check.name for check in checks if not check.passed}
 
 
@@ -71,6 +72,15 @@ def test_one_wrong_bit_in_a_checked_row_is_caught(engine, monkeypatch):
     assert failures(engine) >= {"greedy equality", "seeded equality"}
 
 
+def test_a_mask_that_depends_on_the_guesses_is_caught(engine, monkeypatch):
+    def narrower(self, path, exact=Constraint.allowed):
+        mask = exact(self, path)
+        return mask & (mask.cumsum() > mask.sum() // 2) if path else mask
+
+    monkeypatch.setattr(Constraint, "allowed", narrower)
+    assert failures(engine) == {"equality under a schema"}
+
+
 def test_a_check_without_guesses_does_not_pass(toy):
     checks = verify(toy(reciting(list(range(10, 260)))), [[10]], 8, 100, 0, {"accept": "match"})
     assert "no guess was checked" in next(check for check in checks if not check.passed).detail
@@ -78,7 +88,7 @@ def test_a_check_without_guesses_does_not_pass(toy):
 
 def test_the_command_on_a_real_model():
     arguments = ["verify", "-m", SMALL, "--max-tokens", 12, "--samples", 100]
-    assert [line[:4] for line in forecheck(*arguments)[0].splitlines()] == ["pass"] * 4
+    assert [line[:4] for line in forecheck(*arguments)[0].splitlines()] == ["pass"] * 5
     report = json.loads(forecheck(*arguments, "--accept", "threshold", "--threshold", 0.01, "--json", status=1)[0])
     assert not report["passed"]
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forecheck.drafting.lookup import Lookup
-from support.models import VOCAB_SIZE
-from support.scripts import fix_costs, ids_of, outcome, reciting
+from support.models import END, VOCAB_SIZE
+from support.scripts import Replay, fix_costs, ids_of, outcome, reciting
 
 CODE = "".join(
     f"def get_{name}(self):\n    return self._{name}\n\n" for name in ["size", "name", "kind", "owner", "age"]
@@ -53,6 +53,23 @@ def test_lookup_sees_only_its_own_request(toy):
     for prompt in ("?abcdefgh", "?"):
         stats = engine.generate(prompt, temperature=0, max_tokens=8, speculation=4).stats
         assert bool(stats.drafted) == (prompt != "?")
+
+
+@pytest.mark.parametrize("speculation", [12, "auto"])
+@pytest.mark.parametrize("source", ["lookup", "prediction", "drafter", "model"])
+def test_guesses_stop_at_an_end_token_unless_ends_are_ignored(toy, source, speculation):
+    turn = [*ids_of("abcdefghijkl"), END]
+    engine = fix_costs(toy(reciting(turn), reciting(turn) if source == "model" else None), row=0)
+    options = {"temperature": 0, "max_tokens": 20, "speculation": speculation}
+    options |= {"prediction": {"prediction": "kl<|end|>abcdefgh"}, "drafter": {"drafter": Replay(turn * 4)}}.get(
+        source, {}
+    )
+    prompt = (turn * 2)[: 23 if source == "lookup" else 10]
+    deepest = [
+        max(map(len, engine.generate(prompt, ignore_eos=ignored, **options).stats.drafted_by.values()))
+        for ignored in (False, True)
+    ]
+    assert deepest[0] == 2 < deepest[1]
 
 
 def predicted(toy, answer, prediction, speculation):

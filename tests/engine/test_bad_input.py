@@ -16,7 +16,7 @@ NUMBERS = {
     "frequency_penalty": [2.1],
     "presence_penalty": [-2.1],
     "top_k": [-1, 1.5],
-    "max_tokens": [0, 2.0],
+    "max_tokens": [0, 2.5],
     "seed": [1.5],
     "logprobs": [-1, VOCAB_SIZE + 1],
     "speculation": [-1, 65, "on"],
@@ -33,8 +33,16 @@ BAD_OPTIONS += [("prediction", 5), ("drafter", len), ("temprature", 1)]
 
 @pytest.mark.parametrize(("name", "value"), BAD_OPTIONS, ids=lambda value: str(value)[:20])
 def test_a_bad_option(engine, name, value):
-    with pytest.raises(OptionError, match=name):
+    with pytest.raises(OptionError, match=name) as caught:
         engine.stream("hello", **{name: value})
+    assert caught.value.param == name
+
+
+def test_a_whole_number_may_be_written_as_a_float(engine):
+    given = {"top_k": 20, "max_tokens": 9, "seed": 1, "logprobs": 2, "prompt_logprobs": 1, "speculation": 3}
+    whole, floats = (engine.generate("hello world", **{k: kind(v) for k, v in given.items()}) for kind in (int, float))
+    assert (floats.logprobs, floats.prompt_logprobs) == (whole.logprobs, whole.prompt_logprobs)
+    assert floats.stats.drafted_by == whole.stats.drafted_by
 
 
 @pytest.mark.parametrize("threshold", [0, 1.5, math.nan])

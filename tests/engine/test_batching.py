@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import itertools
-import os
 import random
 import threading
 import tracemalloc
@@ -362,11 +361,3 @@ def test_an_engine_that_is_dropped_frees_its_model_and_thread(tiny):
     finally:
         gc.enable()
     assert (backend(), thread.is_alive()) == (None, False)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_can_use_an_idle_engine(engine):
-    expected = engine.generate(PROMPT, **OPTIONS)
-    if (child := os.fork()) == 0:
-        os._exit(outcome(engine.generate(PROMPT, **OPTIONS)) != outcome(expected))
-    assert os.waitpid(child, 0)[1] == 0

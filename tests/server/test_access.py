@@ -2,7 +2,12 @@
 
 import openai
 import pytest
+from fastapi import Depends, FastAPI
+from fastapi.testclient import TestClient
 
+from forecheck.server.app import create_app
+from forecheck.server.errors import ApiError
+from forecheck.server.guard import Guard
 from support.servers import serving, serving_engine
 
 BODY = {"prompt": "hi", "max_tokens": 1}
@@ -47,6 +52,38 @@ def test_without_a_key_no_foreign_page_can_post(server, origin, host, status):
     reply = server.http.post("/v1/completions", json=BODY, headers=headers)
     assert reply.status_code == status
     assert "access-control-allow-origin" not in reply.headers
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate Operation ID")
+def test_only_these_gets_answer_under_a_foreign_name(engine):
+    """A new GET route that shows anything of the users' belongs behind `Guard`."""
+    paths = create_app(engine).openapi()["paths"]
+    with serving_engine(engine, name="m") as server:
+        answering = {
+            path
+            for path, methods in paths.items()
+            if "get" in methods and server.http.get(path, headers={"Host": "site.example"}).status_code != 403
+        }
+    assert answering == {"/", "/page/{name}", "/health", "/metrics", "/v1/models", "/v1/models/{name}"}
+
+
+@pytest.mark.parametrize(
+    ("host", "api_key", "origins", "is_allowed"),
+    [
+        *((host, None, [], True) for host in ("127.0.0.1:80", "192.168.1.9", "[::1]:80", "localhost", "desk:8000")),
+        *((host, None, [], True) for host in ("desk.local", "host.docker.internal:8000", "App.Localhost")),
+        *((host, None, [], False) for host in ("site.example", "127.0.0.1.site.example", "localhost.example:80")),
+        ("site.example:8000", None, ["https://site.example"], True),
+        ("site.example", None, ["https://other.example"], False),
+        ("site.example", None, ["*"], True),
+        ("site.example", "s3cret", [], True),
+    ],
+)
+def test_a_guarded_get_checks_the_host(host, api_key, origins, is_allowed):
+    app = FastAPI(exception_handlers={ApiError: lambda request, error: error.response()})
+    app.get("/", dependencies=[Depends(Guard(api_key, origins))])(lambda: "private")
+    reply = TestClient(app).get("/", headers={"Host": host, "X-Api-Key": "s3cret"})
+    assert reply.status_code == (200 if is_allowed else 403)
 
 
 @pytest.mark.parametrize("api_key", [None, "s3cret"])

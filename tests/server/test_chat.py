@@ -226,7 +226,9 @@ def test_biases_in_llama_cpps_form(server, engine):
     assert bytes(choice.logprobs.content[0].bytes) != engine.token_bytes(best)
 
 
-@pytest.mark.parametrize(("length", "size"), [(600, "619 tokens"), (100_000, "bytes")])
+@pytest.mark.parametrize(
+    ("length", "size"), [(600, "has 619 tokens"), (100_000, "has 100019 tokens"), (7_000_000, "at least")]
+)
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_overflow_is_worded_as_litellm_and_langchain_expect(server, length, size, stream):
     with pytest.raises(openai.BadRequestError) as caught:

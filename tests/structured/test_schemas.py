@@ -96,24 +96,6 @@ def test_the_draft_model_is_held_to_the_grammar_and_reads_forced_tokens(tiny, sp
     assert stats.accepted == stats.drafted if speculation == 6 else stats.target_passes < stats.generated_tokens / 6
 
 
-def test_a_mask_does_not_depend_on_where_the_matcher_has_been():
-    compiler, random = Compiler(byte_tokenizer(), VOCAB_SIZE, {END}), np.random.default_rng(0)
-    structure = check_structure({"tools": TOOLS, "json_schema": SCHEMA})
-    for _ in range(4):
-        wanderer, straight = (compiler.compile(structure, Dialect(), {END}) for _ in range(2))
-        while not straight.is_complete([]):
-            path = []
-            for _ in range(random.integers(6)):
-                wanderer.forced(path), wanderer.admits(path, int(random.integers(VOCAB_SIZE)))
-                path += random.permutation(np.flatnonzero(wanderer.allowed(path)))[:1].tolist()
-            wanderer._masks.clear()
-            np.testing.assert_array_equal(wanderer.allowed([]), straight.allowed([]))
-            if (token := int(random.choice(np.flatnonzero(straight.allowed([]))))) == END:
-                break
-            wanderer.record(token), straight.record(token)
-        assert wanderer.failure is None
-
-
 @pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
 @pytest.mark.parametrize("as_gguf", [False, True])
 def test_each_kind_of_tokenizer_with_a_padded_vocabulary(folder_with, tmp_path, make, as_gguf):

@@ -1,6 +1,8 @@
 """Schemas, tools, and small chat templates in the manner of Qwen and Llama 3."""
 
-from tokenizers import AddedToken
+import json
+
+from tokenizers import AddedToken, Tokenizer
 
 from forecheck.text.structured.markup import TAGS
 from support.models import byte_tokenizer
@@ -54,6 +56,68 @@ LLAMA_STYLE = (
     "{% elif m.role == 'tool' %}<|turn|>ipython\n{{ m.content | tojson }}"
     "{% else %}" + _TURN + "{% endif %}<|end|>{% endfor %}<|turn|>assistant\n"
 )
+
+
+# Like those of a real vocabulary, these span the parts of a JSON text. So two strings that differ only in what may
+# follow them have different masks.
+_SPANNING = [
+    *(start + end for start in ('"', 'a"', '."') for end in (",", ":", "]", "}", '","', '":"', '": "', "],", "},")),
+    *(
+        '": ',
+        '":1',
+        '"}]',
+        '"]}',
+        '"}}',
+        '"\n',
+        '{"',
+        '["',
+        '[{"',
+        ', "',
+        ',"',
+        ' "',
+        "},",
+        "],",
+        "}}",
+        "]]",
+        "}]",
+        "1,",
+    ),
+    *("1]", "1}", "12", "true", "null", "name", "person", "city", "\n}", "\n  ", "\n\n", "ab", "é"),
+]
+
+_STRINGS = {"type": "array", "items": {"type": "string"}}
+_RECORD = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "person": {"type": "string"}},
+    "additionalProperties": False,
+}
+_LIST_OR_MAP = {"anyOf": [_STRINGS, {"type": "object", "additionalProperties": {"type": "integer"}}]}
+# In most, branches that look alike to a lexer go on differently. A list offers that choice again and again.
+BRANCHING_SCHEMAS = [
+    _RECORD,
+    _LIST_OR_MAP,
+    {"type": "array", "items": _RECORD, "minItems": 9},
+    {"type": "array", "items": _LIST_OR_MAP, "minItems": 9},
+    {"type": "array", "items": {"anyOf": [_LIST_OR_MAP, {"type": "string"}, {"type": "number"}]}},
+    {"type": "object"},
+    {"type": "integer", "minimum": 10, "maximum": 999},
+    {"enum": ["hello world", "hello, name", ["ab", 12], {"name": None}]},
+    SCHEMA,
+]
+BRANCHING_TOOLS = [tool("note", _RECORD), tool("name", {"properties": {"a": _STRINGS, "b": {}}}), tool("now")]
+
+
+def json_tokenizer():
+    """The tiny models' tokenizer, with more tokens after its own."""
+    spell, parts = byte_tokenizer().pre_tokenizer, json.loads(byte_tokenizer().to_str())
+    vocabulary, merges = parts["model"]["vocab"], parts["model"]["merges"]
+    for text in _SPANNING:
+        word = "".join(piece for piece, _ in spell.pre_tokenize_str(text))
+        for end in range(2, len(word) + 1):
+            if word[:end] not in vocabulary:
+                vocabulary[word[:end]] = len(vocabulary)
+                merges.append([word[: end - 1], word[end - 1]])
+    return Tokenizer.from_str(json.dumps(parts))
 
 
 def with_tags(kind, make=byte_tokenizer):

@@ -41,3 +41,33 @@ def test_a_stop_string_cuts_as_partition_does(text, stop, piece):
     for start in range(0, len(text), piece):
         released += "" if scanner.stopped else scanner.push(text[start : start + piece])
     assert (released + scanner.flush(), scanner.stopped) == (text.partition(stop)[0], stop in text)
+
+
+class Counting:
+    """A tokenizer that counts the tokens that it decodes."""
+
+    def __init__(self, tokenizer):
+        self.tokenizer, self.decoded = tokenizer, 0
+
+    def decode(self, tokens, **options):
+        self.decoded += len(tokens)
+        return self.tokenizer.decode(tokens, **options)
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
+@pytest.mark.parametrize("kind", ["special", "padding", "stray byte"])
+def test_a_long_run_with_no_text_takes_linear_work(make, kind):
+    tokenizer = make()
+    stray = tokenizer.encode("é").ids[-1]
+    tokens = [*[{"special": 1, "padding": 999, "stray byte": stray}[kind]] * 2000, *tokenizer.encode(" world").ids]
+    counting, prompt = Counting(tokenizer), tokenizer.encode("hello").ids
+    assert "hello" + "".join(map(Detokenizer(counting, prompt).push, tokens)) == tokenizer.decode(prompt + tokens)
+    assert counting.decoded < 30 * len(tokens)
+
+
+@quick
+@given(st.lists(st.tuples(st.sampled_from(["🙂", "\ufffd", "한", "x"]), st.slices(4), st.integers(0, 50)), max_size=6))
+def test_long_runs_of_broken_characters_decode_as_they_would_at_once(runs):
+    tokenizer = byte_tokenizer()
+    tokens = [token for text, part, count in runs for token in [*tokenizer.encode(text).ids[part], 1] * count]
+    assert "".join(map(Detokenizer(tokenizer, [0]).push, tokens)) == tokenizer.decode(tokens).rstrip("\ufffd")

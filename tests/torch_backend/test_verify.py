@@ -16,7 +16,7 @@ def equalities(engine):
 
 def test_the_engine_passes(torch_engine):
     checks = list(verify(torch_engine, [ids_of("hello world")], 12, 100, 0, None))
-    assert [check.passed for check in checks] == [True] * 4
+    assert [check.passed for check in checks] == [True] * 5
     assert "up to rounding" in checks[0].detail
 
 

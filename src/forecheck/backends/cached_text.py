@@ -7,8 +7,10 @@ from forecheck.backends.protocol import Backend, Row
 
 # Rows of a prefill pass on a CPU: enough to hide the weights' loading, and few enough to stay in its cache.
 PREFILL_ROWS = 128
+# The slots in a page of the native cache.
+PAGE_TOKENS = 64
 
-_sequence_numbers = itertools.count()
+_sequence_numbers, _page_numbers = itertools.count(), itertools.count()
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
@@ -29,19 +31,22 @@ class CachedText:
         self.prefill_rows = prefill_rows
         self.sequence = next(_sequence_numbers)
         self.tokens: list[int] = []
+        self._pages: list[int] = []
+
+    def pages(self) -> list[int]:
+        """A number for each full page. A copy of a prefix has the same ones, since a full page never changes."""
+        self._pages += itertools.islice(_page_numbers, len(self.tokens) // PAGE_TOKENS - len(self._pages))
+        return self._pages
 
     def swap(self, other: "CachedText") -> None:
-        self.sequence, self.tokens, other.sequence, other.tokens = (
-            other.sequence,
-            other.tokens,
-            self.sequence,
-            self.tokens,
-        )
+        mine = self.sequence, self.tokens, self._pages
+        self.sequence, self.tokens, self._pages = other.sequence, other.tokens, other._pages
+        other.sequence, other.tokens, other._pages = mine
 
     def copy_prefix(self, other: "CachedText", length: int) -> None:
-        self.tokens.clear()
+        self.tokens, self._pages = [], []
         self.backend.fork(other.sequence, self.sequence, length)
-        self.tokens = other.tokens[:length]
+        self.tokens, self._pages = other.tokens[:length], other.pages()[: length // PAGE_TOKENS]
 
     def rows(self, tokens: Sequence[int], wants_logits: bool) -> list[Row]:
         """Rows that continue the text with `tokens`. Only the last may want logits."""
@@ -63,5 +68,5 @@ class CachedText:
         self.tokens.extend(tokens)
 
     def clear(self) -> None:
-        self.tokens.clear()
+        self.tokens, self._pages = [], []
         self.backend.keep(self.sequence, 0)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from forecheck import Chunk, Engine, EngineInfo, PromptError, Result, TokenLogprob
+from forecheck import Chunk, Engine, EngineInfo, OptionError, PromptError, Result, TokenLogprob
 from forecheck.bench.fit import Pick, fit_p_value
 from forecheck.bench.ties import ROUNDING, tie_margin
 
@@ -26,6 +26,17 @@ _ONLY_TOP_K: dict[str, Any] = {
     "min_p": 0,
     "repetition_penalty": 1,
     "logprobs": 4 * _TOP_K,  # with room for ties, which 16-bit logits have many of
+}
+# Its strings look alike but go on differently, so that a guess in another branch has another mask.
+_RECORD = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "note": {"type": "string"}},
+    "additionalProperties": False,
+}
+_SCHEMA = {
+    "type": "array",
+    "items": {"anyOf": [_RECORD, {"type": "array", "items": {"type": "string"}}]},
+    "minItems": 4,
 }
 
 
@@ -58,9 +69,20 @@ def verify(
     yield _check_equality("greedy equality", engine, prompts, common | {"temperature": 0})
     if rules[0]["accept"] != "rejection":  # It promises a distribution, and no particular text.
         yield _check_equality("seeded equality", engine, prompts, common | {"temperature": _TEMPERATURE, "seed": seed})
+    if _takes_schemas(engine, prompts[0]):
+        sampling = {"temperature": 0 if rules[0]["accept"] == "rejection" else 1, "seed": seed}
+        yield _check_equality("equality under a schema", engine, prompts, common | sampling | {"json_schema": _SCHEMA})
     draft = _load_draft(engine.info)
     for options in rules:
         yield _check_distribution(engine, draft, prompts, samples, options | {"max_tokens": max_tokens, "seed": seed})
+
+
+def _takes_schemas(engine: Engine, prompt: list[int]) -> bool:
+    try:
+        engine.stream(prompt, json_schema=_SCHEMA)
+    except OptionError:  # Not with every tokenizer.
+        return False
+    return True
 
 
 def _load_draft(info: EngineInfo) -> Engine | None:

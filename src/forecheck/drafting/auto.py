@@ -73,7 +73,7 @@ class AutoPlanner:
         unexplained = {
             guess: guess.reach * (1 - sum(child.chance for child in guess.children.values()))
             for guess in self._tree
-            if guess.depth < self._model_depth and guess.sequel != "none" and not model.has_read(guess)
+            if guess.depth < self._model_depth and not self._rails.is_last(guess) and not model.has_read(guess)
         }
         if not unexplained:
             return None

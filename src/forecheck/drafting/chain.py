@@ -47,7 +47,7 @@ class ChainPlanner:
 
     def bid(self) -> Bid | None:
         model, tip = self.model, self._chain[-1]
-        if not model or tip.depth >= self._model_depth or tip.sequel == "none":
+        if not model or tip.depth >= self._model_depth or self._rails.is_last(tip):
             return None
         return Bid([guess for guess in self._chain if not model.has_read(guess)], None)
 

@@ -1,62 +1,48 @@
 """Drafting from the request's own text: what followed its longest repeated suffix last time."""
 
+from array import array
 from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from forecheck.drafting.sources import Continuation
 from forecheck.drafting.tree import Origin
 
+# A search looks back no further, which bounds its cost on a text that repeats itself. Longer matches grow by following.
+_LONGEST_SEARCH = 64
+
 
 class Lookup:
-    """A suffix automaton, which takes constant amortised time per token however long the text is.
+    """It follows a match for as long as that holds, and otherwise scans the text.
 
-    A state stands for the substrings that end at the same places. Its link is the state of
-    their longest suffix that also ends elsewhere. State 0 is the empty string.
+    A scan takes far less than attention over the same text. An index would be quicker still, but the other
+    requests would have to wait while it was built.
     """
 
     origin: Origin = "lookup"
 
     def __init__(self) -> None:
-        self._edges: list[dict[int, int]] = [{}]
-        self._links = [-1]
-        self._lengths = [0]  # of a state's longest substring
-        self._ends = [0]  # a recent place where its substrings end
-        self._whole = 0  # the state of the whole text
+        self._text = array("i")
+        self._end, self._match = 0, 0  # where the earlier copy of the text's suffix ends, and its length
 
     def continuation(self, tokens: Sequence[int], limit: int) -> Continuation:
-        for token in tokens[self._lengths[self._whole] :]:
-            self._append(token)
-        repeated = self._links[self._whole]
-        if repeated <= 0:
-            return Continuation((), 0)
+        text, new = self._text, array("i", tokens[len(self._text) :])
+        text += new
+        if self._match and text[self._end : self._end + len(new)] == new:
+            self._end, self._match = self._end + len(new), self._match + len(new)
+        else:
+            self._end, self._match = _longest_repeat(np.frombuffer(text, np.intc))
         # A copy that reaches the end of the text goes on by copying itself.
-        start, period = self._ends[repeated], len(tokens) - self._ends[repeated]
-        return Continuation((tokens[start + i % period] for i in range(limit)), self._lengths[repeated])
+        start, period = self._end, len(text) - self._end
+        return Continuation((text[start + i % period] for i in range(limit if self._match else 0)), self._match)
 
-    def _append(self, token: int) -> None:
-        edges, links, lengths = self._edges, self._links, self._lengths
-        state, length = self._whole, lengths[self._whole]
-        if state:
-            self._ends[links[state]] = length
-        self._whole = self._add_state({}, 0, length + 1, length + 1)
-        while state >= 0 and token not in edges[state]:
-            edges[state][token] = self._whole
-            state = links[state]
-        if state < 0:
-            return
-        found = edges[state][token]
-        if lengths[found] > lengths[state] + 1:
-            # Only the shorter substrings of `found` end here too, so they get a state of their own.
-            shorter = self._add_state(dict(edges[found]), links[found], lengths[state] + 1, self._ends[found])
-            while state >= 0 and edges[state].get(token) == found:
-                edges[state][token] = shorter
-                state = links[state]
-            links[found] = shorter
-            found = shorter
-        links[self._whole] = found
 
-    def _add_state(self, edges: dict[int, int], link: int, length: int, end: int) -> int:
-        self._edges.append(edges)
-        self._links.append(link)
-        self._lengths.append(length)
-        self._ends.append(end)
-        return len(self._edges) - 1
+def _longest_repeat(text: NDArray[np.intc]) -> tuple[int, int]:
+    """The end and the length of the longest earlier copy of a suffix. Of several, the latest."""
+    lasts, end, match = np.flatnonzero(text[:-1] == text[-1]), 0, 0  # where the copies so far have their last tokens
+    while lasts.size and match < _LONGEST_SEARCH:
+        end, match = int(lasts[-1]) + 1, match + 1
+        lasts = lasts[1:] if lasts[0] < match else lasts
+        lasts = lasts[text[lasts - match] == text[-1 - match]]
+    return end, match

@@ -26,10 +26,15 @@ class ModelDrafter:
         self._start = 0  # where in the request's tokens the cache begins
         self._slots: dict[Guess, int] = {}
 
-    def text(self) -> list[int]:
-        """What its cache would hold if it had read every token."""
+    @property
+    def length(self) -> int:
+        """The most that its cache holds of the tokens so far."""
+        return min(len(self._tokens), self._context)
+
+    def reusable(self) -> list[int]:
+        """The tokens that another text's cache may stand in for."""
         self._slide()
-        return self._readable(self._tokens[self._start :])
+        return self._readable(self._tokens[self._start : -1])
 
     def unread(self) -> int:
         self._slide()

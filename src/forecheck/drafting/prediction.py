@@ -1,9 +1,10 @@
 """Drafting from text that the answer is expected to resemble."""
 
-import bisect
 import math
-from collections import defaultdict
+from array import array
 from collections.abc import Sequence
+
+import numpy as np
 
 from forecheck.drafting.sources import Continuation
 from forecheck.drafting.tree import Origin
@@ -25,13 +26,10 @@ class Prediction:
 
     origin: Origin = "prediction"
 
-    def __init__(self, expected: Sequence[int], prompt_length: int) -> None:
+    def __init__(self, expected: "array[int]", prompt_length: int) -> None:
+        """`expected` is only read, so answers may share it."""
         self._expected = expected
         self._prompt_length = prompt_length
-        self._ends: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        for length in _KEY_LENGTHS:
-            for end in range(length, len(expected) + 1):
-                self._ends[tuple(expected[end - length : end])].append(end)
         self._sure = 0  # a place in the expected tokens
         self._followed = prompt_length  # how many tokens of the request have been seen
 
@@ -53,11 +51,14 @@ class Prediction:
         return Continuation(expected[place : place + limit], matches[place])
 
     def _candidates(self, recent: Sequence[int]) -> set[int]:
-        places: set[int] = set()
+        """Where the last token, and the last few, end in the expected text."""
+        expected, places = np.asarray(self._expected), set[int]()
+        ends = np.flatnonzero(expected == recent[-1]) + 1
         for length in _KEY_LENGTHS:
-            ends = self._ends.get(tuple(recent[-length:]), [])
-            middle = bisect.bisect(ends, self._sure)
-            places.update(ends[max(0, middle - _NEIGHBOURS) : middle + _NEIGHBOURS])
+            for back in range(2, min(length, len(recent)) + 1):
+                ends = ends[(ends >= back) & (expected.take(ends - back, mode="clip") == recent[-back])]
+            middle = ends.searchsorted(self._sure, side="right")
+            places.update(ends[max(0, middle - _NEIGHBOURS) : middle + _NEIGHBOURS].tolist())
         return places
 
     def _match(self, recent: Sequence[int], place: int) -> int:

@@ -1,14 +1,20 @@
-"""Holds a tree of guesses to a grammar."""
+"""Holds a tree of guesses to what an answer can be."""
+
+from collections.abc import Collection
 
 from forecheck.drafting.tree import Guess
 from forecheck.text.structured.constraint import Constraint
 
 
 class Rails:
-    """What the grammar forces is a free guess, and what it forbids gets no row. Without one, they do nothing."""
+    """What a grammar forces is a free guess, and what it forbids gets no row. Nothing follows an end token."""
 
-    def __init__(self, constraint: Constraint | None = None) -> None:
+    def __init__(self, constraint: Constraint | None, end_tokens: Collection[int]) -> None:
         self._constraint = constraint
+        self._end_tokens = end_tokens
+
+    def is_last(self, guess: Guess) -> bool:
+        return guess.sequel == "none" or guess.token in self._end_tokens
 
     def lay(self, guess: Guess, depth: int) -> list[Guess]:
         """Adds the tokens that must follow a new guess, down to `depth`, and returns them."""
@@ -25,4 +31,6 @@ class Rails:
 
     def admits(self, parent: Guess, token: int) -> bool:
         """Whether a token that is not yet a child of `parent` may become one."""
-        return not self._constraint or (parent.sequel == "free" and self._constraint.admits(parent.tokens(), token))
+        if not self._constraint:
+            return not self.is_last(parent)
+        return parent.sequel == "free" and self._constraint.admits(parent.tokens(), token)

@@ -27,24 +27,25 @@ class Caches:
     def empty_text(self) -> CachedText:
         return CachedText(self.backend, self.prefill_rows)
 
-    def cached_length(self, tokens: list[int]) -> int:
-        return max((shared_length(text.tokens, tokens) for text in self.idle + self._in_use), default=0)
+    def longest_prefix(self, tokens: list[int]) -> tuple[CachedText | None, int]:
+        """The text that has read the most of `tokens`, and how many."""
+        lengths = {text: length for text in self.idle + self._in_use if (length := shared_length(text.tokens, tokens))}
+        return max(lengths.items(), key=lambda item: (item[1], -len(item[0].tokens)), default=(None, 0))
 
     def check_out(self, cache: CachedText, tokens: list[int]) -> None:
         """Fills an empty cache with as much of `tokens` as has been read before."""
-        lengths = {text: shared_length(text.tokens, tokens) for text in self.idle + self._in_use}
+        best, length = self.longest_prefix(tokens)
         self._in_use.append(cache)
-        if not any(lengths.values()):
+        if best is None:
             return
-        best = max(lengths, key=lambda text: (lengths[text], -len(text.tokens)))
-        if best in self.idle and lengths[best] == len(best.tokens):
+        if best in self.idle and length == len(best.tokens):
             self.idle.remove(best)
             cache.swap(best)
             return
         if best in self.idle:
             self.idle.remove(best)
             self.idle.append(best)
-        cache.copy_prefix(best, lengths[best])
+        cache.copy_prefix(best, length)
 
     def check_in(self, cache: CachedText) -> None:
         """Empties a cache that was checked out, and keeps its text for whoever needs it next."""

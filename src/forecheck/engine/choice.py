@@ -9,6 +9,7 @@ from pathlib import Path
 
 from forecheck import checks
 from forecheck.checkpoints.checkpoint import Checkpoint
+from forecheck.engine.memory_limit import require_mappable
 from forecheck.engine.on_native import OnNative
 from forecheck.engine.platform import Platform
 from forecheck.errors import ModelError, OptionError, UnsupportedModelError
@@ -16,6 +17,7 @@ from forecheck.errors import ModelError, OptionError, UnsupportedModelError
 _DEVICE = re.compile(r"cpu|mps|cuda(:\d{1,3})?", re.ASCII)
 # Of NVIDIA's driver, AMD's, and WSL's.
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_TORCH_LIBRARY_BYTES = 1 << 30
 
 
 def choose_platform(
@@ -49,6 +51,8 @@ def choose_platform(
     try:
         from forecheck.engine.on_torch import OnTorch
     except (ImportError, OSError) as cause:
+        if not isinstance(cause, ModuleNotFoundError):
+            require_mappable(_TORCH_LIBRARY_BYTES)
         error = OptionError if backend == "torch" or wants_gpu else ModelError
         raise error(
             f"{reason or 'The backend is torch.'} That takes PyTorch and transformers ({cause}). "

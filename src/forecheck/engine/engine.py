@@ -1,18 +1,21 @@
 """The public face of the engine."""
 
-from collections.abc import AsyncGenerator, Generator, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Unpack
 
 from forecheck import checks
+from forecheck.engine.forking import fork_guard
 from forecheck.engine.loading import ModelName, load_models
-from forecheck.engine.opening import open_request
+from forecheck.engine.opening import Opener
 from forecheck.engine.options import Options, Settings, check_options
 from forecheck.engine.readers import read_chunks, read_chunks_async, read_results
 from forecheck.engine.request import Request
 from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result
 from forecheck.engine.scheduler import Scheduler
 from forecheck.engine.texts import Texts
-from forecheck.errors import ContextLengthError, PromptError
+from forecheck.errors import PromptError
 from forecheck.text.prompts import Prompt
 
 
@@ -64,21 +67,30 @@ class Engine:
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Result]:
         """The answers that `generate` would give, in order, from passes that the prompts share."""
-        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
-            raise PromptError(f"generate_batch takes a list of prompts, not {type(prompts).__name__}.")
-        return read_results(self._scheduler, [self._open(prompt, options) for prompt in prompts])
+        return read_results(self._scheduler, [open_request() for open_request in self._prepare(prompts, options)])
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
         """The answer, token by token. Bad input raises here, and closing the generator cancels."""
-        return read_chunks(self._scheduler, self._open(prompt, options))
+        return read_chunks(self._scheduler, self._prepare([prompt], options)[0])
 
     def astream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Chunk, None]:
         """As `stream`, for `async for`. Closing the generator, or cancelling the task that waits on it, cancels."""
-        return read_chunks_async(self._scheduler, self._open(prompt, options))
+        return read_chunks_async(self._scheduler, self._prepare([prompt], options)[0])
+
+    def astream_batch(
+        self, prompts: Iterable[Prompt], n: int = 1, **options: Unpack[Options]
+    ) -> list[AsyncGenerator[Chunk, None]]:
+        """`n` streams for each prompt, as from `astream`, prompt by prompt. What they share is prepared once.
+
+        A prompt's answer `i` has the seed `seed + (i << 64)`.
+        """
+        requests = self._prepare(prompts, options, checks.integer("n", n, 1))
+        return [read_chunks_async(self._scheduler, open_request) for open_request in requests]
 
     def encode(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
         """The token ids that the model would read for this prompt. Of the options, tools and the template's matter."""
-        return self._texts.encoder.prepare(prompt, self._check(options).structure)[0]
+        with self._busy():
+            return self._texts.encoder.prepare(prompt, self._check(options).structure)[0]
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text of these tokens, special ones included."""
@@ -96,17 +108,16 @@ class Engine:
         """Forgets earlier requests and their timings, so that the next one starts cold."""
         self._scheduler.clear_cache()
 
+    def _busy(self) -> AbstractContextManager[None]:
+        self._scheduler.check_process()
+        return fork_guard.busy()
+
     def _check(self, options: Options) -> Settings:
         return check_options(options, self._checkpoint.sampling_defaults, self.info.vocab_size)
 
-    def _open(self, prompt: Prompt, options: Options) -> Request:
-        settings = self._check(options)
-        tokens, dialect = self._texts.encoder.prepare(prompt, settings.structure)
-        if len(tokens) >= self.info.context:
-            raise ContextLengthError(
-                f"The prompt has {len(tokens)} tokens, and the context holds {self.info.context}, the answer "
-                "included. Shorten the prompt, or raise the context if the model allows.",
-                len(tokens),
-                self.info.context,
-            )
-        return open_request(self._models, self._texts, tokens, dialect, settings)
+    def _prepare(self, prompts: Iterable[Prompt], options: Options, n: int = 1) -> list[Callable[[], Request]]:
+        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+            raise PromptError(f"A batch is a list of prompts, not {type(prompts).__name__}.")
+        opener = Opener(self._models, self._texts, self._check(options))
+        with self._busy():
+            return [partial(opener.open, prepared, i) for prepared in opener.prepare(prompts) for i in range(n)]

@@ -12,6 +12,7 @@ from forecheck.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from forecheck.drafting.siblings import pick_sibling
 from forecheck.engine.caches import HEADROOM, Caches
 from forecheck.engine.choice import choose_platform
+from forecheck.engine.memory_limit import require_mappable, within_memory_limit
 from forecheck.engine.platform import Platform
 from forecheck.engine.results import EngineInfo
 from forecheck.errors import ModelError, OptionError
@@ -55,6 +56,7 @@ class Models:
     draft_context: int
     sampler: type[Sampler]
     shares_passes: bool
+    shares_pages: bool
     cache_budget: int  # bytes
     info: EngineInfo
 
@@ -63,6 +65,7 @@ class Models:
         return [self.target, self.draft] if self.draft else [self.target]
 
 
+@within_memory_limit()
 def load_models(
     model: ModelName,
     draft: ModelName | None,
@@ -123,9 +126,8 @@ def load_models(
         _log.warning("Drafting by lookup alone. %s", draft_note)
     _log.info("Loaded %s", info)
     draft_context = platform.outline(drafting.checkpoint).context if drafting else 0
-    return Models(
-        target, caches, draft_caches, draft_context, platform.sampler, platform.shares_passes, fit.cache_budget, info
-    )
+    sharing = platform.shares_passes, platform.shares_pages
+    return Models(target, caches, draft_caches, draft_context, platform.sampler, *sharing, fit.cache_budget, info)
 
 
 def _name(argument: str, value: object) -> str:
@@ -157,14 +159,16 @@ def _as_draft(draft: Checkpoint, target: Checkpoint, platform: Platform) -> _Mem
 def _fit(platform: Platform, members: list[_Member], context: int | None, budget: int | None) -> _Fit:
     """The context asked for, or else the target's own as far as memory and the cache's budget allow."""
     own = platform.outline(members[0].checkpoint).context
-    packed = (platform.weight_bytes(model, packed_as) for model, packed_as, shared in members if not shared)
-    fixed = _WORKING_BYTES + sum(packed)
+    packed = sum(platform.weight_bytes(model, packed_as) for model, packed_as, shared in members if not shared)
+    require_mappable(packed)
+    fixed = _WORKING_BYTES + packed
     per_token = sum(platform.cache_bytes_per_token(member.checkpoint) for member in members)
     available = platform.available_memory()
     room = (available - fixed) // per_token
     wanted = context or min(_SMALLEST_CONTEXT, own)
     if room >= wanted and budget is None:
-        return _Fit(context or min(room, own), int((available - fixed) * _CACHE_SHARE))
+        free = min(available - fixed, machine.mappable_memory() - packed)
+        return _Fit(context or min(room, own), int(free * _CACHE_SHARE))
     if room >= wanted and budget is not None:
         if budget > available - fixed:
             raise OptionError(f"cache_gb is too large: {(available - fixed) / 1e9:.3g} GB is free beside the weights.")

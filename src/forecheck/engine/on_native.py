@@ -19,7 +19,7 @@ class OnNative(Platform):
         self._runtime = NativeRuntime(threads)
         self.backend, self.device, self.kernel_path = "native", "cpu", self._runtime.kernel_path
         self.weights = _target_weights(target, weights)
-        self.sampler, self.shares_passes = HostSampler, True
+        self.sampler, self.shares_passes, self.shares_pages = HostSampler, True, True
         savings = {STORED: ["a file with fewer bits per weight"], "q4_0": []}
         self.savings = savings.get(self.weights, ["q4_0 weights"])
 

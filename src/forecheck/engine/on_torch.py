@@ -31,7 +31,7 @@ class OnTorch(Platform):
         is_gpu = self._device.type != "cpu"
         # On the CPU there is nothing to wait for, and NumPy can skip the rows that are never reached.
         self.sampler = DeviceSampler if is_gpu else HostSampler
-        self.shares_passes = False
+        self.shares_passes = self.shares_pages = False
         self.savings = ["bf16 weights"] * (weights == "f32") + ["the device cpu"] * is_gpu
 
     def outline(self, checkpoint: Checkpoint) -> Blueprint:

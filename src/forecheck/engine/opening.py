@@ -1,4 +1,9 @@
-"""Puts a request together from its settings."""
+"""Puts requests together from their prompts and settings."""
+
+import secrets
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.drafting.auto import AutoPlanner
@@ -18,34 +23,89 @@ from forecheck.engine.texts import Texts
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Match, Rejection, Rule, Threshold
 from forecheck.text.detokenizer import Detokenizer
-from forecheck.text.encoding import encode
+from forecheck.text.encoding import encode_in_pieces
+from forecheck.text.prompts import Prompt
 from forecheck.text.stops import StopScanner
+from forecheck.text.structured.constraint import Constraint
 from forecheck.text.structured.markup import Dialect
 from forecheck.text.structured.parser import AnswerParser
 
 
-def open_request(models: Models, texts: Texts, tokens: list[int], dialect: Dialect, settings: Settings) -> Request:
-    """It touches no backend, so any thread may call it."""
-    checkpoint, room = models.checkpoint, models.info.context - len(tokens)
-    end_tokens = _end_tokens(checkpoint, settings)
-    constraint = texts.constraint(settings.structure, dialect, end_tokens)
-    penalties, rule = Penalties(settings.sampling, tokens, models.info.vocab_size, constraint), _rule(settings)
-    sampler = models.sampler(penalties, rule, settings.logprobs)
-    answer = Answer(
-        Detokenizer(checkpoint.tokenizer, tokens, texts.spelled_tags(settings.structure, dialect)),
-        AnswerParser(settings.structure, dialect),
-        StopScanner(settings.stops),
-        end_tokens=end_tokens,
-        limit=min(room, settings.max_tokens or room),
-    )
-    model, draft = None, models.draft
-    # Neither the first token nor the last is ever guessed.
-    if draft and settings.chain_length != 0 and settings.drafter is None and answer.limit > 2:
-        model = ModelDrafter(tokens, draft.empty_text(), draft.costs, models.draft_context, draft.takes_trees, sampler)
-    planner = _planner(models, settings, model, Rails(constraint), len(tokens))
-    tally = Tally(len(tokens), lossy=isinstance(rule, Threshold))
-    cache = models.target.empty_text()
-    return Request(tokens, cache, planner, penalties, sampler, answer, tally, settings.prompt_logprobs)
+class Prepared(NamedTuple):
+    """What the answers to one prompt share."""
+
+    tokens: list[int]
+    dialect: Dialect
+    constraint: Constraint | None  # to be copied
+
+
+class Opener:
+    """Serves one call, and does once what its answers share. It touches no backend, so any thread may use it."""
+
+    def __init__(self, models: Models, texts: Texts, settings: Settings) -> None:
+        self._models, self._texts, self._settings = models, texts, settings
+        self._end_tokens = _end_tokens(models.checkpoint, settings)
+        self._constraints: dict[Dialect, Constraint | None] = {}
+        self._expected = array("i")  # the prediction's tokens
+
+    def prepare(self, prompts: Iterable[Prompt]) -> list[Prepared]:
+        """All that is slow, or that may refuse a prompt."""
+        if isinstance(prompts, list | tuple):  # Anything else may yield one object again, changed.
+            distinct = {id(prompt): prompt for prompt in prompts}
+            by_id = {key: self._prepare(prompt) for key, prompt in distinct.items()}
+            prepared = [by_id[id(prompt)] for prompt in prompts]
+        else:
+            prepared = list(map(self._prepare, prompts))
+        if self._settings.prediction and self._settings.chain_length != 0:
+            vocab_size = self._models.info.vocab_size
+            for ids in encode_in_pieces(self._models.checkpoint.tokenizer, self._settings.prediction):
+                self._expected.extend(token for token in ids if token < vocab_size)
+        return prepared
+
+    def open(self, prepared: Prepared, choice: int = 0) -> Request:
+        """The choices' seeds lie so far apart that no two calls share one."""
+        models, settings, dialect = self._models, self._settings, prepared.dialect
+        tokens, constraint = prepared.tokens.copy(), prepared.constraint and prepared.constraint.copy()
+        penalties = Penalties(settings.sampling, tokens, models.info.vocab_size, constraint)
+        rule = _rule(settings, secrets.randbits(64) if settings.seed is None else settings.seed + (choice << 64))
+        sampler, room = models.sampler(penalties, rule, settings.logprobs), models.info.context - len(tokens)
+        answer = Answer(
+            Detokenizer(models.checkpoint.tokenizer, tokens, self._texts.spelled_tags(settings.structure, dialect)),
+            AnswerParser(settings.structure, dialect),
+            StopScanner(settings.stops),
+            end_tokens=self._end_tokens,
+            limit=min(room, settings.max_tokens or room),
+        )
+        model, draft = None, models.draft
+        # Neither the first token nor the last is ever guessed.
+        if draft and settings.chain_length != 0 and settings.drafter is None and answer.limit > 2:
+            context = models.draft_context
+            model = ModelDrafter(tokens, draft.empty_text(), draft.costs, context, draft.takes_trees, sampler)
+        planner = self._planner(model, Rails(constraint, self._end_tokens), len(tokens))
+        tally = Tally(len(tokens), lossy=isinstance(rule, Threshold))
+        cache = models.target.empty_text()
+        return Request(tokens, cache, planner, penalties, sampler, answer, tally, settings.prompt_logprobs)
+
+    def _prepare(self, prompt: Prompt) -> Prepared:
+        structure = self._settings.structure
+        tokens, dialect = self._texts.encoder.prepare(prompt, structure, self._models.info.context)
+        if dialect not in self._constraints:
+            self._constraints[dialect] = self._texts.constraint(structure, dialect, self._end_tokens)
+        return Prepared(tokens, dialect, self._constraints[dialect])
+
+    def _planner(self, model: ModelDrafter | None, rails: Rails, prompt_length: int) -> Planner:
+        length, drafter = self._settings.chain_length, self._settings.drafter
+        if length == 0:
+            return ChainPlanner(0, None, [], rails)
+        # The first to guess a token gets the credit for it.
+        sources: list[Source] = [Prediction(self._expected, prompt_length)] if self._expected else []
+        if drafter is not None:
+            sources.append(UserSource(drafter, self._models.info.vocab_size))
+        elif length is None or model is None:
+            sources.append(Lookup())
+        if length is None:
+            return AutoPlanner(self._models.target.takes_trees, model, sources, rails)
+        return ChainPlanner(length, model, sources, rails)
 
 
 def _end_tokens(checkpoint: Checkpoint, settings: Settings) -> set[int]:
@@ -55,30 +115,10 @@ def _end_tokens(checkpoint: Checkpoint, settings: Settings) -> set[int]:
     return spelled if settings.ignore_eos else spelled | checkpoint.end_tokens
 
 
-def _rule(settings: Settings) -> Rule:
+def _rule(settings: Settings, seed: int) -> Rule:
     if settings.threshold is not None:
-        return Threshold(settings.sampling, settings.seed, settings.threshold)
+        return Threshold(settings.sampling, seed, settings.threshold)
     # At temperature 0 the two exact rules are one.
     if settings.accept == "rejection" and settings.sampling.temperature > 0:
-        return Rejection(settings.sampling, settings.seed)
-    return Match(settings.sampling, settings.seed)
-
-
-def _planner(
-    models: Models, settings: Settings, model: ModelDrafter | None, rails: Rails, prompt_length: int
-) -> Planner:
-    length, checkpoint = settings.chain_length, models.checkpoint
-    if length == 0:
-        return ChainPlanner(0, None, [], rails)
-    # The first to guess a token gets the credit for it.
-    sources: list[Source] = []
-    if settings.prediction:
-        expected = encode(checkpoint.tokenizer, settings.prediction).ids
-        sources.append(Prediction([i for i in expected if i < models.info.vocab_size], prompt_length))
-    if settings.drafter is not None:
-        sources.append(UserSource(settings.drafter, models.info.vocab_size))
-    elif length is None or model is None:
-        sources.append(Lookup())
-    if length is None:
-        return AutoPlanner(models.target.takes_trees, model, sources, rails)
-    return ChainPlanner(length, model, sources, rails)
+        return Rejection(settings.sampling, seed)
+    return Match(settings.sampling, seed)

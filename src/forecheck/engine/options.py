@@ -1,7 +1,6 @@
 """The options of one request, as users pass them and once they are checked."""
 
 import difflib
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, get_args
@@ -53,7 +52,7 @@ class Settings:
     stops: tuple[str, ...]
     ignore_eos: bool
     sampling: Sampling
-    seed: int
+    seed: int | None
     logprobs: int | None
     prompt_logprobs: int | None
     chain_length: int | None  # None leaves it to the planner
@@ -67,30 +66,28 @@ class Settings:
 def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Settings:
     for name in options.keys() - Options.__optional_keys__:
         close = difflib.get_close_matches(name, Options.__optional_keys__, n=1)
-        raise OptionError(f"There is no option {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+        advice = f" Did you mean {close[0]!r}?" if close else ""
+        raise OptionError(f"There is no option {name!r}.{advice}", param=name)
     given = {**defaults, **{name: value for name, value in options.items() if value is not None}}
 
     def optional_integer(name: str, *bounds: int) -> int | None:
         return checks.integer(name, given[name], *bounds) if name in given else None
 
-    if not isinstance(prediction := given.get("prediction", ""), str):
-        raise checks.refusal("prediction", "a string", prediction)
     if "drafter" in given and not isinstance(given["drafter"], Drafter):
         raise checks.refusal("drafter", "an object with a method propose(tokens, limit)", given["drafter"])
     accept: Accept = checks.choice("accept", given.get("accept", "match"), get_args(Accept))
-    seed = optional_integer("seed")
     return Settings(
         max_tokens=optional_integer("max_tokens", 1),
         stops=_check_stops(given.get("stop", ())),
         ignore_eos=checks.boolean("ignore_eos", given.get("ignore_eos", False)),
         sampling=check_sampling(given, vocab_size),
-        seed=secrets.randbits(64) if seed is None else seed,
+        seed=optional_integer("seed"),
         logprobs=optional_integer("logprobs", 0, vocab_size),
         prompt_logprobs=optional_integer("prompt_logprobs", 0, vocab_size),
         chain_length=_check_speculation(given.get("speculation", "auto")),
         accept=accept,
         threshold=_check_threshold(given.get("threshold"), accept),
-        prediction=require_unicode(prediction, "The prediction"),
+        prediction=_check_prediction(given.get("prediction", "")),
         drafter=given.get("drafter"),
         structure=check_structure(given),
     )
@@ -106,14 +103,23 @@ def _check_stops(given: object) -> tuple[str, ...]:
 def _check_speculation(given: object) -> int | None:
     if isinstance(given, str) and given in ("auto", "off"):
         return None if given == "auto" else 0
-    if checks.is_integer(given) and 0 <= given <= MAX_SPECULATION:
+    if checks.is_whole(given) and 0 <= given <= MAX_SPECULATION:
         return int(given)
     raise checks.refusal("speculation", f"'auto', 'off' or a length from 1 to {MAX_SPECULATION}", given)
 
 
 def _check_threshold(given: object, accept: Accept) -> float | None:
     if accept == "threshold":
-        return checks.number("With accept='threshold', threshold", given, 0, 1, above_low=True)
+        with checks.argument("accept" if given is None else "threshold"):
+            return checks.number("With accept='threshold', threshold", given, 0, 1, above_low=True)
     if given is not None:
-        raise OptionError("threshold belongs to the lossy rule. Add accept='threshold', or leave it out.")
+        message = "threshold belongs to the lossy rule. Add accept='threshold', or leave it out."
+        raise OptionError(message, param="threshold")
     return None
+
+
+@checks.argument("prediction")
+def _check_prediction(given: object) -> str:
+    if not isinstance(given, str):
+        raise checks.refusal("prediction", "a string", given)
+    return require_unicode(given, "The prediction")

@@ -18,6 +18,7 @@ class Platform(Protocol):
     weights: str
     sampler: type[Sampler]
     shares_passes: bool  # whether one reading of the weights serves several sequences
+    shares_pages: bool  # whether sequences store a common prefix once
     savings: Sequence[str]  # other choices that would fit where these do not
 
     def outline(self, checkpoint: Checkpoint) -> Outline:

@@ -1,7 +1,10 @@
-"""The three ways to wait for a request: chunk by chunk, on an event loop, and for whole answers."""
+"""The three ways to wait for a request: chunk by chunk, on an event loop, and for whole answers.
+
+A stream opens its request when it is first read, so that one which waits to be read takes no memory.
+"""
 
 import math
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from functools import partial
 from queue import SimpleQueue
 
@@ -11,10 +14,10 @@ from forecheck.engine.scheduler import Scheduler
 from forecheck.engine.tickets import MOST_UNREAD, Ticket
 
 
-def read_chunks(scheduler: Scheduler, request: Request) -> Generator[Chunk, None, None]:
+def read_chunks(scheduler: Scheduler, open_request: Callable[[], Request]) -> Generator[Chunk, None, None]:
     """It asks for a pass only when its reader waits, and otherwise rides along in those of other requests."""
     news: SimpleQueue[None] = SimpleQueue()
-    ticket = Ticket(request, 0, lambda: news.put(None))
+    ticket = Ticket(open_request(), 0, lambda: news.put(None))
     with scheduler.serving([ticket]):
         while True:
             ticket.asked += 1
@@ -26,12 +29,12 @@ def read_chunks(scheduler: Scheduler, request: Request) -> Generator[Chunk, None
             yield chunk
 
 
-async def read_chunks_async(scheduler: Scheduler, request: Request) -> AsyncGenerator[Chunk, None]:
+async def read_chunks_async(scheduler: Scheduler, open_request: Callable[[], Request]) -> AsyncGenerator[Chunk, None]:
     """It runs ahead of its reader, so that the event loop's work overlaps the passes."""
     import asyncio  # Whoever gets here has paid for this import, and the commands need not.
 
     event_loop, news = asyncio.get_running_loop(), asyncio.Event()
-    ticket = Ticket(request, MOST_UNREAD, lambda: event_loop.call_soon_threadsafe(news.set))
+    ticket = Ticket(open_request(), MOST_UNREAD, lambda: event_loop.call_soon_threadsafe(news.set))
     with scheduler.serving([ticket]):
         while True:
             ticket.asked += 1

@@ -76,9 +76,12 @@ class Request:
             return
         allowed, place = constraint.allowed(self._unrecorded()), f"after {self.answer.length} tokens of the answer"
         if not allowed.any():
-            raise OptionError(f"The grammar of json_schema or tools failed {place}: {constraint.failure}")
+            message = f"The grammar of json_schema or tools failed {place}: {constraint.failure}"
+            raise OptionError(message, param=constraint.option)
         if allowed[self.penalties.banned].sum() == allowed.sum():
-            raise OptionError(f"logit_bias bans every token that json_schema or tools allow {place}.")
+            raise OptionError(
+                f"logit_bias bans every token that json_schema or tools allow {place}.", param="logit_bias"
+            )
 
     def _unrecorded(self) -> list[int]:
         """What this pass has written so far."""

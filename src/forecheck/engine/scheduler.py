@@ -1,6 +1,7 @@
 """Continuous batching: requests join and leave between passes, which one thread runs for them all."""
 
 import atexit
+import os
 import threading
 import time
 import weakref
@@ -11,6 +12,7 @@ from functools import partial
 
 from forecheck.drafting.costs import CostCurve
 from forecheck.engine import loop
+from forecheck.engine.forking import fork_guard
 from forecheck.engine.loading import Models
 from forecheck.engine.request import Request
 from forecheck.engine.results import EngineStatus
@@ -36,6 +38,7 @@ class Scheduler:
         self._errands: deque[Callable[[], object]] = deque()
         self._tickets: list[Ticket] = []  # in order of arrival
         self._passes = 0
+        self._tears = fork_guard.tears
         self._publish()
         _schedulers.add(self)
 
@@ -50,10 +53,18 @@ class Scheduler:
         finally:
             for ticket in tickets:
                 ticket.is_cancelled = True
-            if not all(ticket.is_over for ticket in tickets):
+            if not all(ticket.is_over for ticket in tickets) and self._tears == fork_guard.tears:
                 self.wake()
 
+    def check_process(self) -> None:
+        if self._tears != fork_guard.tears:
+            raise ForecheckError(
+                "This process was forked in the middle of an engine's work, which took too long to wait for. "
+                "Make a new Engine here, or start the process with 'spawn'."
+            )
+
     def wake(self) -> None:
+        self.check_process()
         self._worker.wake(self._work)
 
     def clear_cache(self) -> None:
@@ -63,6 +74,10 @@ class Scheduler:
         """Stops all work, since a library may abort if Python exits while a thread is inside it."""
         if self._worker.thread and self._tickets:
             self._call(self._tickets.clear, _EXIT_SECONDS)
+
+    def forked(self) -> None:
+        """In a child. Requests that run ahead of their readers were for threads and event loops that it lacks."""
+        self._errands.append(partial(_cancel_those_that_lead, self._tickets))
 
     def _send(self, errand: Callable[[], object]) -> None:
         if threading.current_thread() is self._worker.thread:
@@ -79,12 +94,13 @@ class Scheduler:
     def _work(self) -> None:
         while True:
             try:
-                while self._errands:
-                    self._errands.popleft()()
-                self._sweep()
-                if not any(ticket.wants_pass for ticket in self._tickets):
-                    return
-                self._turn()
+                with fork_guard.busy():
+                    while self._errands:
+                        self._errands.popleft()()
+                    self._sweep()
+                    if not any(ticket.wants_pass for ticket in self._tickets):
+                        return
+                    self._turn()
             except BaseException as error:  # Whatever it is, readers must not wait for ever.
                 for ticket in self._tickets:
                     ticket.request.error = error
@@ -169,6 +185,20 @@ class Scheduler:
             cache_budget_bytes=self._models.cache_budget,
             cached_texts=len(self._models.target.idle),
         )
+
+
+def _cancel_those_that_lead(tickets: list[Ticket]) -> None:
+    for ticket in tickets:
+        if ticket.lead:
+            ticket.request.error = ForecheckError("This request belongs to the process that this one was forked from.")
+
+
+def _all_forked() -> None:
+    for scheduler in list(_schedulers):
+        scheduler.forked()
+
+
+os.register_at_fork(after_in_child=_all_forked)
 
 
 @atexit.register

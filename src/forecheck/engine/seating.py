@@ -1,9 +1,10 @@
 """Which requests hold caches, within the memory budget."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
-from forecheck.backends.cached_text import CachedText, shared_length
+from forecheck.backends.cached_text import PAGE_TOKENS, CachedText, shared_length
 from forecheck.engine.caches import HEADROOM, Caches
 from forecheck.engine.loading import Models
 from forecheck.engine.request import Request
@@ -11,6 +12,17 @@ from forecheck.engine.request import Request
 MOST_RUNNING = 32
 # A request waits for one that is reading this many more of its tokens than the cache has.
 _WORTH_WAITING = 16
+# A prompt up to this length may use the room that a longer one ahead of it cannot.
+_SHORT_PROMPT = 1024
+
+
+class _Loan(NamedTuple):
+    """A request's text in one model's cache."""
+
+    caches: Caches
+    cache: CachedText
+    length: int  # once the model has read all that there is
+    reusable: Callable[[], list[int]]
 
 
 class Seating:
@@ -27,12 +39,22 @@ class Seating:
     def choose(self, candidates: Iterable[Request]) -> list[Request]:
         """Who is to run, of candidates in order of arrival. The first always does."""
         chosen: list[Request] = []
-        room = self._models.cache_budget
+        room, counted, is_full = self._models.cache_budget, set[int](), False
         for request in candidates:
-            room -= (len(request.tokens) + HEADROOM) * sum(caches.bytes_per_token for caches, _ in self._loans(request))
-            if chosen and (room < 0 or len(chosen) == MOST_RUNNING):
+            is_long = request.tally.prompt_tokens > _SHORT_PROMPT
+            if len(chosen) == MOST_RUNNING:
                 break
-            chosen.append(request)
+            if is_long and is_full:
+                continue
+            need, pages = self._need(request, chosen, counted)
+            if need <= room or not chosen:
+                room -= need
+                counted.update(pages)
+                chosen.append(request)
+            elif is_long:
+                is_full = True
+            else:
+                break
         for request in [request for request in self.running if request not in chosen]:
             self.preemptions += 1
             self.unseat(request)
@@ -40,27 +62,26 @@ class Seating:
 
     def seat(self, request: Request) -> None:
         """Leaves it waiting if another is about to read the same prefix."""
-        if request in self.running or self._has_twin(request):
+        if request in self.running or self._awaited_prefix(request, self.running):
             return
-        now, model = time.perf_counter(), request.planner.model
+        now = time.perf_counter()
         self.running.append(request)
-        self._models.target.check_out(request.cache, request.reusable())
-        if model and self._models.draft:
-            self._models.draft.check_out(model.cache, model.text()[:-1])
+        for loan in self._loans(request):
+            loan.caches.check_out(loan.cache, loan.reusable())
         request.tally.start(len(request.cache.tokens), now)
 
     def unseat(self, request: Request) -> None:
         if request in self.running:
             self.running.remove(request)
-        for caches, cache in self._loans(request):
-            caches.check_in(cache)
+        for loan in self._loans(request):
+            loan.caches.check_in(loan.cache)
 
     def make_room(self) -> None:
         """Evicts idle texts, the least recently used first, until the running requests can grow."""
         growth = sum(
-            (len(request.tokens) - len(cache.tokens) + HEADROOM) * caches.bytes_per_token
+            (loan.length - len(loan.cache.tokens) + HEADROOM) * loan.caches.bytes_per_token
             for request in self.running
-            for caches, cache in self._loans(request)
+            for loan in self._loans(request)
         )
         models = self._models
         while any(caches.idle for caches in models.caches) and self.cache_bytes() + growth > models.cache_budget:
@@ -70,11 +91,28 @@ class Seating:
     def cache_bytes(self) -> int:
         return sum(backend.cache_bytes() for backend in {caches.backend for caches in self._models.caches})
 
-    def _loans(self, request: Request) -> list[tuple[Caches, CachedText]]:
-        model, draft = request.planner.model, self._models.draft
-        return [(self._models.target, request.cache), *([(draft, model.cache)] if model and draft else [])]
+    def _need(self, request: Request, chosen: Sequence[Request], counted: set[int]) -> tuple[int, list[int]]:
+        """The bytes that it takes beyond the `counted` pages of those `chosen` before it, and its own pages."""
+        is_running, need, own = request in self.running, 0, []
+        awaited = 0 if is_running else self._awaited_prefix(request, chosen)
+        for caches, cache, length, reusable in self._loans(request):
+            source, cached = (cache, len(cache.tokens)) if is_running else caches.longest_prefix(reusable())
+            pages = source.pages()[: cached // PAGE_TOKENS] if source else []
+            shared = max(len(counted.intersection(pages)), min(awaited, length) // PAGE_TOKENS)
+            need += (length - shared * PAGE_TOKENS * self._models.shares_pages + HEADROOM) * caches.bytes_per_token
+            own += pages
+        return need, own
 
-    def _has_twin(self, request: Request) -> bool:
+    def _loans(self, request: Request) -> list[_Loan]:
+        loans = [_Loan(self._models.target, request.cache, len(request.tokens), request.reusable)]
+        if (model := request.planner.model) and self._models.draft:
+            loans.append(_Loan(self._models.draft, model.cache, model.length, model.reusable))
+        return loans
+
+    def _awaited_prefix(self, request: Request, others: Iterable[Request]) -> int:
+        """The length of a prefix that one of the others is about to read, if that is worth waiting for."""
         tokens = request.reusable()
-        coming = max((shared_length(other.tokens, tokens) for other in self.running if other.is_prefilling), default=0)
-        return coming >= _WORTH_WAITING and coming >= self._models.target.cached_length(tokens) + _WORTH_WAITING
+        coming = max((shared_length(other.tokens, tokens) for other in others if other.is_prefilling), default=0)
+        if coming < _WORTH_WAITING or coming < self._models.target.longest_prefix(tokens)[1] + _WORTH_WAITING:
+            return 0
+        return coming

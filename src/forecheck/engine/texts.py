@@ -4,6 +4,7 @@ import threading
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from forecheck import checks
 from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.text.prompts import PromptEncoder
 from forecheck.text.structured.constraint import Constraint
@@ -38,7 +39,7 @@ class Texts:
             return None
         from forecheck.text.structured.compiler import Compiler  # It imports llguidance.
 
-        with self._lock:
+        with self._lock, checks.argument(structure.grammar_option):
             if self._compiler is None:
                 self._compiler = Compiler(self._checkpoint.tokenizer, self._vocab_size, self._checkpoint.end_tokens)
         return self._compiler.compile(structure, dialect, end_tokens)

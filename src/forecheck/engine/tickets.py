@@ -18,7 +18,7 @@ class Ticket:
     def __init__(self, request: Request, lead: float, notify: Callable[[], object]) -> None:
         """Passes run for its sake until it is `lead` chunks ahead. `notify` is called when there is news."""
         self.request = request
-        self._lead = lead
+        self.lead = lead
         self._notify = notify
         self.chunks: deque[Chunk] = deque()
         # The reader's:
@@ -31,11 +31,11 @@ class Ticket:
 
     @property
     def wants_pass(self) -> bool:
-        return self._written < self.asked + self._lead and self.may_run()
+        return self._written < self.asked + self.lead and self.may_run()
 
     def may_run(self) -> bool:
         unread = self._written - self.asked
-        self._is_paused = unread >= (0 if self._is_paused else max(MOST_UNREAD, self._lead))
+        self._is_paused = unread >= (0 if self._is_paused else max(MOST_UNREAD, self.lead))
         return not self._is_paused
 
     def hand_over(self, is_over: bool) -> None:
@@ -44,7 +44,7 @@ class Ticket:
         self.chunks.extend(fresh)
         self.is_over = is_over
         # Whoever reads only at the end need not be woken before it.
-        if is_over or (fresh and math.isfinite(self._lead)):
+        if is_over or (fresh and math.isfinite(self.lead)):
             try:
                 self._notify()
             except RuntimeError:  # Its event loop has closed.

@@ -38,6 +38,7 @@ def check_sampling(options: Mapping[str, Any], vocab_size: int) -> Sampling:
     )
 
 
+@checks.argument("logit_bias")
 def _check_bias(given: object, vocab_size: int) -> dict[int, float]:
     if not isinstance(given, Mapping):
         raise checks.refusal("logit_bias", "a mapping from token ids to numbers", given)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -38,15 +39,17 @@ def create_app(
 ) -> FastAPI:
     """The server as an ASGI application. `name` is what it calls the model, though clients may call it anything."""
     served, queue = Served(engine, name or engine.info.model, Speller(engine)), Queue(max_queue)
-    metrics = Metrics(engine, queue)
+    metrics, large_bodies = Metrics(engine, queue), ThreadPoolExecutor(1)
 
-    guarded = APIRouter(dependencies=[Depends(Guard(api_key, cors_origins))])
+    guard = Guard(api_key, cors_origins)
+    guarded, reports = (APIRouter(dependencies=[Depends(check)]) for check in (guard, guard.under_any_host))
     for path, exchange_type in _GENERATING.items():
-        guarded.post(path)(_endpoint(Generating(exchange_type, served, queue, metrics)))
-    _add_reports(guarded, served, metrics)
+        guarded.post(path)(_endpoint(Generating(exchange_type, served, queue, metrics, large_bodies)))
+    _add_reports(reports, served, metrics)
 
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
     app.include_router(guarded)
+    app.include_router(reports)
     app.include_router(page_routes())
     app.api_route("/health", methods=["GET", "HEAD"])(_health)
     app.add_middleware(Outcomes, metrics=metrics)

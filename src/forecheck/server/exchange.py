@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from forecheck import Chunk, Engine, Stats
 from forecheck.server import limits
 from forecheck.server.body import Json
-from forecheck.server.errors import ApiError, overflow
+from forecheck.server.errors import ApiError
 from forecheck.server.logprobs import Speller
 from forecheck.server.usage import Usage
 
@@ -24,12 +24,6 @@ class Served:
     engine: Engine
     name: str
     speller: Speller
-
-    def check_size(self, prompt: object, param: str) -> None:
-        """Tokenising megabytes takes seconds, so what cannot possibly fit is refused by its size."""
-        size, context = len(to_json(prompt)), self.engine.info.context
-        if size > context * limits.PROMPT_BYTES_PER_TOKEN:
-            raise overflow(context, f"{size} bytes", param)
 
 
 class Exchange(ABC):
@@ -46,14 +40,13 @@ class Exchange(ABC):
         self.id, self.created = new_id(self.id_prefix), int(time.time())
         self._prompts, self._options, self._choices = prompts, options, choices
         self._stats: dict[int, Stats] = {}
-        served.check_size(options["prediction"], "prediction")
+        limit = served.engine.info.context * limits.PREDICTION_BYTES_PER_TOKEN
+        if (size := len((options["prediction"] or "").encode())) > limit:
+            raise ApiError(f"The prediction has {size} bytes, and the limit is {limit}.", "prediction")
 
-    def open_stream(self, index: int) -> Stream:
-        """Blocks while the engine checks and tokenises. Seeds lie so far apart that no two requests share one."""
-        prompt, choice = divmod(index, self._choices)
-        seed = self._options["seed"]
-        options: Any = self._options | {"seed": None if seed is None else seed + (choice << 64)}
-        return self.served.engine.astream(self._prompts[prompt], **options)
+    def open_streams(self) -> list[Stream]:
+        """Blocks while the engine checks and tokenises."""
+        return self.served.engine.astream_batch(self._prompts, self._choices, **self._options)
 
     def finish(self, index: int, stats: Stats) -> Usage | None:
         """Notes that an answer has ended. The last to do so gets the totals."""

@@ -10,6 +10,9 @@ from starlette.requests import Request
 from forecheck import OptionError
 from forecheck.server.errors import ApiError
 
+# What no site can own: an address, a name without a dot, or one in a domain that is kept for local use.
+_LOCAL_HOST = re.compile(r"[\d.]+|[\da-f.]*:[\da-f:.]*|[^.]*|.*\.(localhost|local|internal|home\.arpa)")
+
 
 class Guard:
     def __init__(self, api_key: str | None, origins: Sequence[str]) -> None:
@@ -22,6 +25,12 @@ class Guard:
         self._origins = origins
 
     async def __call__(self, request: Request) -> None:
+        await self.under_any_host(request)
+        if self._key is None and request.method in ("GET", "HEAD"):
+            self._check_host(request.headers.get("host", ""))
+
+    async def under_any_host(self, request: Request) -> None:
+        """For the routes that keyless proxies read under their own names."""
         if self._key is None:
             self._check_origin(request)
             return
@@ -46,7 +55,7 @@ class Guard:
         if scheme not in ("http", "https", "null") or origin in self._origins or "*" in self._origins:
             return
         address, _ = request.scope.get("server") or ("", 0)
-        name = re.sub(r":\d+$", "", host).strip("[]")
+        name = _name(host)
         is_rebound = is_loopback(address) and not (is_loopback(name) or name == "0.0.0.0")
         if is_rebound or host != request.headers.get("host"):
             raise ApiError(
@@ -54,6 +63,21 @@ class Guard:
                 status=403,
                 code="origin_not_allowed",
             )
+
+    def _check_host(self, host: str) -> None:
+        """A page that has pointed its own name at this machine sends a GET with no origin, and only the name tells."""
+        named = {_name(origin.partition("://")[2] or origin) for origin in self._origins}
+        if not (_LOCAL_HOST.fullmatch(_name(host)) or named & {_name(host), "*"}):
+            raise ApiError(
+                f"This route does not answer under the name {host!r:.100}. Use the server's address, "
+                "or start it with --cors-origin or --api-key.",
+                status=403,
+                code="host_not_allowed",
+            )
+
+
+def _name(host: str) -> str:
+    return re.sub(r":\d+$", "", host).strip("[]").lower()
 
 
 def is_loopback(host: str) -> bool:

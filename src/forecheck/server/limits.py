@@ -3,8 +3,8 @@
 BODY_BYTES = 8 << 20
 NESTING = 100
 FIELDS = 256
-# For each token of context. Real text has about 4, so a longer prompt is refused without being tokenised.
-PROMPT_BYTES_PER_TOKEN = 64
+# For each token of context. Real text has about 4.
+PREDICTION_BYTES_PER_TOKEN = 64
 
 CHOICES = 128
 ANSWERS = 512  # prompts times choices

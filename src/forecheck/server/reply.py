@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
@@ -14,10 +16,12 @@ from forecheck.server import limits
 from forecheck.server.answers import Answers
 from forecheck.server.body import Json, parse_body, read_body
 from forecheck.server.errors import explain
-from forecheck.server.exchange import Exchange, Served, encode
+from forecheck.server.exchange import Exchange, Served, Stream, encode
 from forecheck.server.metrics import Metrics
 from forecheck.server.queue import Queue
 
+# A body of this size takes up to a tenth of a second to prepare.
+LARGE_BODY_BYTES = 1 << 16
 KEEP_ALIVE_SECONDS = 1.0
 # Not ": ping", which disturbs Continue's parser.
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -36,6 +40,8 @@ class Generating:
     served: Served
     queue: Queue
     metrics: Metrics
+    # It has one thread, so that large requests take neither all the cores and memory nor the threads of small ones.
+    large_bodies: Executor
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         arrival = time.perf_counter()
@@ -62,28 +68,35 @@ class Generating:
                 work.result()
 
     async def _answer(self, body: bytes, send: Send, arrival: float) -> None:
-        fields: Json = {}
-        with contextlib.ExitStack() as held:
-            try:
-                with self.queue.places(1):
-                    fields = await asyncio.to_thread(parse_body, body)
-                    exchange = await asyncio.to_thread(self.exchange_type, self.served, fields)
-                held.enter_context(self.queue.places(exchange.size))
-                # One at a time, so that others share the threads, and a client that leaves stops the rest.
-                streams = [await asyncio.to_thread(exchange.open_stream, index) for index in range(exchange.size)]
-            except Exception as error:
-                raise explain(error, fields) from None
-            async with Answers(streams, self.metrics, arrival) as answers:
-                if exchange.streamed:
-                    reply = await _stream(exchange, answers, send)
-                else:
-                    chunks = await answers.take_all()
-                    reply = await asyncio.to_thread(lambda: encode(exchange.whole(chunks)))
+        fields: list[str] = []
+        executor = self.large_bodies if len(body) > LARGE_BODY_BYTES else None
+        try:
+            with self.queue.places(1):
+                prepare = partial(self._prepare, body, fields)
+                exchange, streams = await asyncio.get_running_loop().run_in_executor(executor, prepare)
+            with self.queue.places(exchange.size):
+                async with Answers(streams, self.metrics, arrival) as answers:
+                    if exchange.streamed:
+                        reply = await _stream(exchange, answers, send, fields)
+                    else:
+                        chunks = await answers.take_all()
+                        reply = await asyncio.to_thread(lambda: encode(exchange.whole(chunks)))
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            raise explain(error, fields) from None
         # The client may send its next request as soon as it has these bytes, so the places are given up first.
         if not exchange.streamed:
             headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(reply))]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": reply})
+
+    def _prepare(self, body: bytes, fields: list[str]) -> tuple[Exchange, list[Stream]]:
+        """Notes the body's `fields` as soon as they are known, for an error to name one."""
+        parsed = parse_body(body)
+        fields += parsed
+        exchange = self.exchange_type(self.served, parsed)
+        return exchange, exchange.open_streams()
 
 
 async def _departure(receive: Receive) -> None:
@@ -91,7 +104,7 @@ async def _departure(receive: Receive) -> None:
         pass
 
 
-async def _stream(exchange: Exchange, answers: Answers, send: Send) -> bytes:
+async def _stream(exchange: Exchange, answers: Answers, send: Send, fields: Collection[str]) -> bytes:
     """Sends whatever is ready as one write, and returns the last of them unsent."""
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     events = b"".join(exchange.begin())
@@ -105,7 +118,7 @@ async def _stream(exchange: Exchange, answers: Answers, send: Send) -> bytes:
             else:
                 events = _events(exchange, ready)
         except Exception as error:
-            return b"".join(exchange.fail(explain(error)))
+            return b"".join(exchange.fail(explain(error, fields)))
     return events
 
 

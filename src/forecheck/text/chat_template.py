@@ -25,7 +25,8 @@ class ChatTemplate:
         template = self._template
         own = {"messages": messages, "tools": tools or None, "add_generation_prompt": True, **self._named_tokens}
         for name in options.keys() & own.keys():
-            raise OptionError(f"template_options cannot set {name!r}, which the engine sets itself.")
+            message = f"template_options cannot set {name!r}, which the engine sets itself."
+            raise OptionError(message, param="template_options")
         try:
             return template.render({"documents": None, **options, **own})
         except Exception as cause:  # A template is a program, and may fail as any program does.

@@ -7,6 +7,8 @@ from tokenizers import Tokenizer
 _INCOMPLETE = "\ufffd"
 # Enough tokens to hold a whole character, however it is split.
 _CONTEXT_TOKENS = 4
+# A run of bytes that are no text, or of tokens that all end inside a character, is cut back at this length.
+_LONGEST_WINDOW = 32
 
 
 class Detokenizer:
@@ -19,6 +21,8 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], tags: Mapping[int, str] | None = None) -> None:
         self._tokenizer = tokenizer
         self._tags = tags or {}
+        self._sent = 0  # characters of the window
+        self._withheld = 0  # replacement characters from before the window, which wait for text to follow them
         self._restart(prompt)
 
     def push(self, token: int) -> str:
@@ -30,9 +34,21 @@ class Detokenizer:
         complete = decoded.rstrip(_INCOMPLETE)
         fresh = complete[self._sent :]
         self._sent += len(fresh)
+        if fresh:
+            fresh, self._withheld = _INCOMPLETE * self._withheld + fresh, 0
         if fresh and complete == decoded:
             self._restart(self._window)
+        elif not self._decode([token, token]):  # Twice, since a first space may be stripped.
+            self._window.pop()
+        elif len(self._window) > _LONGEST_WINDOW:
+            self._shorten(len(decoded))
         return fresh
+
+    def _shorten(self, characters: int) -> None:
+        """Drops the start of the window, which has `characters` in all. Only its last one can still change."""
+        del self._window[:-_CONTEXT_TOKENS]
+        sent = self._sent - (characters - len(self._decode(self._window)))
+        self._sent, self._withheld = max(sent, 0), self._withheld + max(-sent, 0)
 
     def _restart(self, tokens: Sequence[int]) -> None:
         """Keeps as context the fewest last tokens that do not begin inside a character."""

@@ -12,6 +12,8 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import groupby
+from os.path import commonprefix
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -45,17 +47,17 @@ class LiteralSpecials:
         """Leaves the tags that the tokenizer does not call special."""
         return self._rename(self._declared_spelling, text, self._placeholder)
 
-    def encode(self, rendered: str) -> list[int]:
+    def encode(self, rendered: str, context: int | None) -> list[int]:
         """The ids of a template's output, with whatever was hidden as plain text."""
         if self._placeholder not in rendered:
-            return list(encode(self._tokenizer, rendered).ids)
+            return list(encode(self._tokenizer, rendered, context).ids)
         text = re.sub(
             self._placeholder + r"(\d{8})",
             lambda found: self._specials[int(found[1])].content,
             self._rename(self._spelling, rendered, self._alias),
         )
         tokenizer, real_ids = self._alias_tokenizer
-        return [real_ids.get(i, i) for i in encode(tokenizer, text).ids]
+        return [real_ids.get(i, i) for i in encode(tokenizer, text, context).ids]
 
     def _rename(self, spelling: re.Pattern[str], text: str, prefix: str) -> str:
         return spelling.sub(lambda found: f"{prefix}{self._ids[found[0]]:08d}", text)
@@ -74,4 +76,14 @@ class LiteralSpecials:
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+    return re.compile(_longest_of(sorted(set(spellings))) or "(?!)")
+
+
+def _longest_of(spellings: list[str]) -> str:
+    """A pattern in the shape of a trie. A flat one would try hundreds of spellings at each `<`, holding the GIL."""
+    if len(spellings) < 2:
+        return re.escape("".join(spellings))
+    stem = commonprefix(spellings)  # noqa: RUF071
+    forks = groupby((spelling[len(stem) :] for spelling in spellings), lambda rest: rest[:1])
+    # The empty fork sorts first, and must be tried last.
+    return f"{re.escape(stem)}(?:{'|'.join(reversed([_longest_of(list(rests)) for _, rests in forks]))})"

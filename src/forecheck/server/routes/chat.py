@@ -58,7 +58,6 @@ class Chat(ChoicesExchange):
     def __init__(self, served: Served, body: Json) -> None:
         request = Request.check(body)
         messages = [message.for_engine() for message in request.messages]
-        served.check_size([messages, request.variables(None)], "messages")
         super().__init__(served, request, [messages], request.options(), request.n)
         self._shows_speculation = request.show_speculation
         self._has_begun = False

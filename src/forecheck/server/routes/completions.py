@@ -8,8 +8,8 @@ from typing import Any
 from forecheck import Chunk, Stats, TokenLogprob
 from forecheck.server import limits
 from forecheck.server.body import Json
-from forecheck.server.errors import ApiError, overflow
-from forecheck.server.exchange import Served
+from forecheck.server.errors import ApiError
+from forecheck.server.exchange import Served, Stream
 from forecheck.server.fields import Choices, Fields, Format, TopCount
 from forecheck.server.routes.choices import ChoicesExchange
 from forecheck.server.usage import Usage
@@ -67,25 +67,31 @@ class Completions(ChoicesExchange):
 
     def __init__(self, served: Served, body: Json) -> None:
         self._request = request = Request.check(body)
-        self._given = request.prompts()
-        self._tokens = [_encode(served, prompt) for prompt in self._given]
-        if request.echo and request.logprobs is not None:
-            count = sum(map(len, self._tokens)) * request.n * (request.logprobs + 1)
-            if count > limits.ECHOED_LOGPROBS:
-                raise ApiError(f"That is {count} logprobs, and the limit is {limits.ECHOED_LOGPROBS}.", "logprobs")
-        super().__init__(served, request, self._tokens, request.options(), request.n)
+        super().__init__(served, request, request.prompts(), request.options(), request.n)
+        self._echoed: list[list[int]] = []  # each prompt's tokens, if their logprobs are wanted
         self._is_silent = request.token_limit() == 0
         self._offsets: dict[int, Offsets] = {}  # of the answers that have begun
+
+    def open_streams(self) -> list[Stream]:
+        # First, since it refuses a prompt that is too long without tokenising all of it.
+        streams, request = super().open_streams(), self._request
+        if request.echo and request.logprobs is not None:
+            self._echoed = [self.served.engine.encode(prompt) for prompt in self._prompts]
+            count = sum(map(len, self._echoed)) * request.n * (request.logprobs + 1)
+            if count > limits.ECHOED_LOGPROBS:
+                raise ApiError(f"That is {count} logprobs, and the limit is {limits.ECHOED_LOGPROBS}.", "logprobs")
+        return streams
 
     def choice(self, index: int, chunks: list[Chunk]) -> Json:
         request, speller = self._request, self.served.speller
         text, tokens, offsets = "", list[int](), list[int]()
         logprobs: list[TokenLogprob | None] = []
         if index not in self._offsets:
-            prompt, prompt_tokens = self._prompt(index)
+            prompt = self._prompt_text(index // request.n)
             self._offsets[index] = Offsets(len(prompt))
-            if request.echo:
-                text, tokens = prompt, list(prompt_tokens)
+            text = prompt if request.echo else ""
+            if self._echoed:
+                tokens = list(self._echoed[index // request.n])
                 logprobs, offsets = [None, *(chunks[0].prompt_logprobs or ())], self._prompt_offsets(prompt, tokens)
         written = [] if self._is_silent else chunks
         columns = None
@@ -104,12 +110,11 @@ class Completions(ChoicesExchange):
     def finish(self, index: int, stats: Stats) -> Usage | None:
         return super().finish(index, dataclasses.replace(stats, generated_tokens=0) if self._is_silent else stats)
 
-    def _prompt(self, index: int) -> tuple[str, list[int]]:
-        """Its text is worked out only if the reply needs it."""
-        given, tokens = self._given[index // self._request.n], self._tokens[index // self._request.n]
-        if isinstance(given, str):
-            return given, tokens
-        return self.served.engine.decode(tokens) if self.is_heavy else "", tokens
+    def _prompt_text(self, number: int) -> str:
+        """That of token ids is worked out only if the reply needs it."""
+        if isinstance(given := self._prompts[number], str):
+            return given
+        return self.served.engine.decode(given) if self.is_heavy else ""
 
     def _prompt_offsets(self, text: str, tokens: list[int]) -> list[int]:
         """Counted back from the end, since the tokenizer may put a start token or a space before the text."""
@@ -119,12 +124,3 @@ class Completions(ChoicesExchange):
     @property
     def is_heavy(self) -> bool:
         return self._request.echo or super().is_heavy
-
-
-def _encode(served: Served, prompt: str | list[int]) -> list[int]:
-    """The engine would find an overflow too, but only once the whole batch had been tokenised."""
-    served.check_size(prompt, "prompt")
-    tokens, context = served.engine.encode(prompt), served.engine.info.context
-    if len(tokens) >= context:
-        raise overflow(context, f"{len(tokens)} tokens", "prompt")
-    return tokens

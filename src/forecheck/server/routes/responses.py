@@ -20,7 +20,6 @@ class Responses(Exchange):
     def __init__(self, served: Served, body: Json) -> None:
         request = Request.check(body)
         messages = request.messages()
-        served.check_size([messages, request.variables(None)], "input")
         super().__init__(served, [messages], request.options(), 1, request.stream)
         self._settings = {
             "instructions": request.instructions,
@@ -55,7 +54,7 @@ class Responses(Exchange):
         return self._encode(self._events(chunks))
 
     def fail(self, error: ApiError) -> Iterator[bytes]:
-        code = "server_error" if error.status == 500 else "invalid_prompt"
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
         self._outcome |= {"status": "failed", "error": {"code": code, "message": str(error)}}
         return self._encode(iter([("response.failed", self._snapshot())]))
 

@@ -33,10 +33,10 @@ class Compiler:
         start = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         if (matcher := start()).is_error():
             raise self._refusal(structure, matcher.get_error())
-        constraint = Constraint(matcher, start, self._vocab_size, end_tokens)
+        constraint = Constraint(matcher, start, self._vocab_size, end_tokens, structure.grammar_option)
         if not constraint.allowed(()).any():
-            name = "tools" if structure.json_schema is None else "json_schema"
-            raise OptionError(f"No answer can begin under {name}: {constraint.failure}")
+            name = constraint.option
+            raise OptionError(f"No answer can begin under {name}: {constraint.failure}", param=name)
         return constraint
 
     def _refusal(self, structure: Structure, error: str) -> OptionError:
@@ -49,8 +49,9 @@ class Compiler:
             rules["json_schema"] = schema_rule(structure.json_schema, is_strict=True)
         for name, rule in rules.items():
             if (matcher := LLMatcher(self._tokenizer, f"start: {rule}", log_level=0, limits=_LIMITS)).is_error():
-                return OptionError(f"{name} is invalid or unsupported: {reason(matcher.get_error())}")
-        return OptionError(f"tools cannot be compiled together: {reason(error)}")
+                option = name if name == "json_schema" else "tools"
+                return OptionError(f"{name} is invalid or unsupported: {reason(matcher.get_error())}", param=option)
+        return OptionError(f"tools cannot be compiled together: {reason(error)}", param="tools")
 
 
 class _Vocabulary:

@@ -39,28 +39,20 @@ class Structure:
     def needs_grammar(self) -> bool:
         return self.json_schema is not None or bool(self.functions)
 
+    @property
+    def grammar_option(self) -> str:
+        """The option to blame for the grammar as a whole."""
+        return "tools" if self.json_schema is None else "json_schema"
+
 
 def check_structure(options: Mapping[str, Any]) -> Structure:
     """`options` holds no None. What is returned shares nothing with it."""
     tools = _copy("tools", options.get("tools", []), list, "a list of tools")
-    if len(tools) > MAX_TOOLS:
-        raise OptionError(f"tools has {len(tools)} entries, and the limit is {MAX_TOOLS}.")
-    functions: dict[str, Function] = {}
-    for index, tool in enumerate(tools):
-        function = _check_tool(f"tools[{index}]", tool)
-        if functions.setdefault(function.name, function) is not function:
-            raise OptionError(f"tools has two functions named {function.name!r}.")
     choice = options.get("tool_choice", "auto")
-    chosen = _chosen(choice, functions)
+    chosen = _chosen(choice, _check_tools(tools))
     calls_several = checks.boolean("parallel_tool_calls", options.get("parallel_tool_calls", True))
-    if (schema := options.get("json_schema")) is not None:
-        schema = _copy("json_schema", schema, dict, "a JSON schema, as a mapping")
-        # As a schema, OpenAI's wrapper has no known keyword, and would allow anything.
-        if "schema" in schema and schema.keys() <= {"name", "description", "schema", "strict"}:
-            raise OptionError('json_schema is the schema itself. Give the value of its "schema" key.')
-        check_limits("json_schema", schema)
     return Structure(
-        json_schema=schema,
+        json_schema=_check_schema(options["json_schema"]) if "json_schema" in options else None,
         tools=tools if chosen else [],
         functions=chosen,
         must_call=bool(chosen) and choice != "auto",
@@ -82,13 +74,13 @@ def is_too_deep(value: object) -> bool:
 
 def _copy(name: str, value: object, kind: type, allowed: str) -> Any:
     if is_too_deep(value):
-        raise OptionError(f"{name} is nested more than {MAX_DEPTH} levels deep.")
+        raise OptionError(f"{name} is nested more than {MAX_DEPTH} levels deep.", param=name)
     try:
         encoded = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_dict).encode()
     except (TypeError, ValueError) as cause:
-        raise OptionError(f"{name} cannot be written as JSON: {cause}.") from None
+        raise OptionError(f"{name} cannot be written as JSON: {cause}.", param=name) from None
     if len(encoded) > MAX_BYTES:
-        raise OptionError(f"{name} takes {len(encoded):,} bytes as JSON, and the limit is {MAX_BYTES:,}.")
+        raise OptionError(f"{name} takes {len(encoded):,} bytes as JSON, and the limit is {MAX_BYTES:,}.", param=name)
     if not isinstance(copy := json.loads(encoded), kind):
         raise checks.refusal(name, allowed, value)
     return copy
@@ -98,6 +90,28 @@ def _as_dict(value: object) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"it holds an object of type {type(value).__name__}")
     return dict(value)
+
+
+@checks.argument("json_schema")
+def _check_schema(given: object) -> Json:
+    schema: Json = _copy("json_schema", given, dict, "a JSON schema, as a mapping")
+    # As a schema, OpenAI's wrapper has no known keyword, and would allow anything.
+    if "schema" in schema and schema.keys() <= {"name", "description", "schema", "strict"}:
+        raise OptionError('json_schema is the schema itself. Give the value of its "schema" key.')
+    check_limits("json_schema", schema)
+    return schema
+
+
+@checks.argument("tools")
+def _check_tools(tools: list[object]) -> dict[str, Function]:
+    if len(tools) > MAX_TOOLS:
+        raise OptionError(f"tools has {len(tools)} entries, and the limit is {MAX_TOOLS}.")
+    functions: dict[str, Function] = {}
+    for index, tool in enumerate(tools):
+        function = _check_tool(f"tools[{index}]", tool)
+        if functions.setdefault(function.name, function) is not function:
+            raise OptionError(f"tools has two functions named {function.name!r}.")
+    return functions
 
 
 def _check_tool(place: str, tool: object) -> Function:
@@ -124,6 +138,7 @@ def _function_of(tool: object) -> Mapping[str, Any] | None:
     return function if isinstance(function, Mapping) else None
 
 
+@checks.argument("tool_choice")
 def _chosen(choice: object, functions: dict[str, Function]) -> list[Function]:
     if isinstance(choice, str) and choice in ("auto", "none", "required"):
         if choice == "required" and not functions:

@@ -1,0 +1,182 @@
+"""What one large request costs, at its usual size and at ten times that. Linux only.
+
+Each case runs in a process of its own, under a cap on address space. The model is SmolLM2-135M with one of its layers
+and a longer context, so that reading a prompt does not hide what else the request costs.
+"""
+
+import argparse
+import contextlib
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import psutil
+from tokenizers import Tokenizer
+
+import contest
+import loopback
+from forecheck import ContextLengthError, Engine
+
+CONTEXT = 131_072
+CAP_BYTES = 6 << 30
+PROSE = "".join(path.read_text() for path in sorted(Path(__file__).parents[1].glob("docs/*.md")))
+Figures = dict[str, float]
+
+
+def text(size: int) -> str:
+    return (PROSE * (size // len(PROSE) + 1))[:size]
+
+
+def chat(content: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": content}]
+
+
+@contextlib.contextmanager
+def measuring(process: psutil.Process) -> Iterator[Figures]:
+    """The block's time, and how far the peak of memory rose above the level before it."""
+    figures: Figures = {}
+    Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+    before, started = process.memory_info().rss, time.perf_counter()
+    yield figures
+    peak = int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
+    figures |= {"seconds": time.perf_counter() - started, "MB": (peak - before) / 1e6}
+
+
+@contextlib.contextmanager
+def serving(model: str, context: int = CONTEXT) -> Iterator[tuple[Callable[..., float], psutil.Process]]:
+    """Gives a function that sends a request, notes the `times` of its reply's lines, and returns that of its end."""
+    command = [sys.executable, "-m", "forecheck", "serve", "-m", model, "--draft", "none", "--context", context]
+    with loopback.server(command) as address:
+
+        def post(times: list[float] | None = None, **fields: Any) -> float:
+            with loopback.request(f"{address}/v1/chat/completions", fields) as reply:
+                for line in reply:
+                    if times is not None and line.startswith(b"data"):
+                        times.append(time.perf_counter())
+            return time.perf_counter()
+
+        post(messages=chat("Hi"), max_tokens=2)
+        yield post, psutil.Process().children()[0]
+
+
+def long_prompt(model: str, scale: int) -> Figures:
+    engine, prompt = Engine(model, None, context=CONTEXT), chat(text(7_000_000 * scale))
+    with measuring(psutil.Process()) as figures, contextlib.suppress(ContextLengthError):
+        engine.generate(prompt)
+    return figures
+
+
+def long_prompt_served(model: str, scale: int) -> Figures:
+    prompt = chat(text(7_000_000 * scale))
+    with serving(model) as (post, process), measuring(process) as figures, contextlib.suppress(OSError):
+        post(messages=prompt)
+    return figures
+
+
+def six_prompts(model: str, scale: int) -> Figures:
+    """Ten times as many, since ten times the size is past the limit on a body."""
+    prompt, times = chat(text(1_500_000)), list[float]()
+    with serving(model) as (post, process), ThreadPoolExecutor(6 * scale + 1) as clients:
+        clients.submit(post, times=times, messages=chat("Hi"), stream=True, ignore_eos=True, max_tokens=100_000)
+        with measuring(process) as figures:
+            large = [clients.submit(post, messages=prompt) for _ in range(6 * scale)]
+            time.sleep(1)
+            sent = time.perf_counter()
+            figures["short request"] = post(messages=chat("Hello"), max_tokens=1) - sent
+            wait(large)
+        end = time.perf_counter()
+        process.kill()
+    return figures | {"longest pause": max(b - a for a, b in pairwise([*times, end]))}
+
+
+def many_answers_with_a_prediction(model: str, scale: int) -> Figures:
+    prediction = {"type": "content", "content": text(200_000 * scale)}
+    with serving(model) as (post, process), measuring(process) as figures:
+        post(messages=chat("Hi"), n=128, max_tokens=4, prediction=prediction)
+    return figures
+
+
+def many_answers_to_a_cached_prompt(model: str, scale: int) -> Figures:
+    prompt = chat(text(_size_of(model, 26_000 * scale)))
+    with serving(model, CONTEXT * scale) as (post, process):
+        post(messages=prompt, max_tokens=1)
+        with measuring(process) as figures:
+            post(messages=prompt, n=32, max_tokens=4)
+    return figures
+
+
+def next_turn(model: str, scale: int) -> Figures:
+    engine = Engine(model, None, context=CONTEXT * scale)
+    tokens = engine.encode(text(_size_of(model, 26_000 * scale)))
+    engine.generate(tokens, max_tokens=1)
+    other, times = engine.stream("Hi", ignore_eos=True), list[float]()
+    turn = threading.Thread(target=engine.generate, args=[tokens], kwargs={"max_tokens": 8, "ignore_eos": True})
+    with measuring(psutil.Process()) as figures:
+        turn.start()
+        while turn.is_alive() or len(times) < 2:
+            times.append(time.perf_counter())
+            next(other)
+    return figures | {"longest pause": max(b - a for a, b in pairwise(times))}
+
+
+def tokens_without_text(model: str, scale: int) -> Figures:
+    engine = Engine(model, None, context=CONTEXT)
+    options: Any = {"logit_bias": {1: 1e9}, "max_tokens": 5000 * scale, "speculation": 64}
+    with measuring(psutil.Process()) as figures:
+        engine.generate([1, 1], **options)
+    return figures
+
+
+CASES = [
+    long_prompt,
+    long_prompt_served,
+    six_prompts,
+    many_answers_with_a_prediction,
+    many_answers_to_a_cached_prompt,
+    next_turn,
+    tokens_without_text,
+]
+
+
+def _size_of(model: str, tokens: int) -> int:
+    return tokens * len(PROSE) // len(Tokenizer.from_file(f"{model}/tokenizer.json").encode(PROSE))
+
+
+def write_model(folder: str) -> None:
+    """A window keeps attention from growing with the prompt."""
+    import transformers  # It would take a large part of the cases' address space.
+
+    config = transformers.AutoConfig.from_pretrained(contest.DRAFT).to_dict()
+    config |= {"num_hidden_layers": 1, "max_position_embeddings": 10 * CONTEXT, "sliding_window": 256}
+    small = transformers.MistralConfig(**{key: config[key] for key in config.keys() - {"model_type"}})
+    transformers.MistralForCausalLM.from_pretrained(contest.DRAFT, config=small).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(contest.DRAFT).save_pretrained(folder)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--one", nargs=3, metavar=("MODEL", "CASE", "SCALE"), help="run one case, in this process")
+    if one := parser.parse_args().one:
+        resource.setrlimit(resource.RLIMIT_AS, (CAP_BYTES, CAP_BYTES))
+        print(json.dumps({case.__name__: case for case in CASES}[one[1]](one[0], int(one[2]))))
+        return
+    columns, rows = ["seconds", "MB", "longest pause", "short request"], []
+    with tempfile.TemporaryDirectory() as model:
+        write_model(model)
+        for name, scale in ((case.__name__, scale) for case in CASES for scale in (1, 10)):
+            found = json.loads(subprocess.check_output([sys.executable, __file__, "--one", model, name, str(scale)]))
+            rows.append([name, scale, *(f"{found[column]:.2f}" if column in found else "" for column in columns)])
+    contest.print_table(["Case", "Scale", *columns], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+"""A quick slice of the hunt. `make hunt` runs a long one."""
+
+import itertools
+import os
+
+from support.hunt import Hunt
+
+COMPARISONS = int(os.environ.get("HUNT_COMPARISONS", 600))
+FIRST_SEED = int(os.environ.get("HUNT_SEED", 0))
+FEATURES = [
+    *("schemas", "tool calls", "reasoning", "stops", "penalties", "rejections"),
+    *("shared passes", "cached prefixes", "preemptions", "cancellations"),
+    *(f"tokens from {origin}" for origin in ("model", "lookup", "prediction", "drafter", "grammar")),
+]
+
+
+def test_speculation_changes_nothing(tmp_path):
+    hunt, seeds = Hunt(tmp_path), itertools.count(FIRST_SEED)
+    while hunt.seen["comparisons"] < COMPARISONS:
+        hunt.round(next(seeds))
+    print(f"{len(hunt.differences)} differences in", dict(hunt.seen))
+    assert hunt.differences == []
+    assert [feature for feature in FEATURES if hunt.seen[feature] < 3] == []

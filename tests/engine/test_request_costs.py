@@ -1,0 +1,182 @@
+"""One large request takes bounded work, and holds up nobody. Work is counted, never timed."""
+
+import asyncio
+import random
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+from forecheck import ContextLengthError, Engine, OptionError, Result
+from forecheck.engine.caches import HEADROOM
+from forecheck.text import encoding
+from forecheck.text.structured.compiler import Compiler
+from support.models import SMALL, byte_tokenizer, edited_copy
+from support.scripts import outcome
+from support.sentencepiece import sentencepiece_tokenizer
+from support.structures import SCHEMA
+
+TEXT = random.Random(0).choices(range(10, 260), k=4000)
+OPTIONS = {"seed": 3, "max_tokens": 12, "ignore_eos": True}
+
+
+@pytest.fixture
+def tokenised(monkeypatch):
+    """The length of each text that a tokenizer is given."""
+    lengths = []
+
+    def encode_batch(self, texts, real=Tokenizer.encode_batch, **options):
+        lengths.extend(map(len, texts))
+        return real(self, texts, **options)
+
+    monkeypatch.setattr(Tokenizer, "encode_batch", encode_batch)
+    return lengths
+
+
+@pytest.fixture(scope="module")
+def long_pair(tiny, sibling, tmp_path_factory):
+    return [
+        edited_copy(each, tmp_path_factory.mktemp("long"), max_position_embeddings=4096) for each in (tiny, sibling)
+    ]
+
+
+def read_all(streams):
+    async def read(stream):
+        return Result.from_chunks([chunk async for chunk in stream])
+
+    async def main():
+        return await asyncio.gather(*map(read, streams))
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize("unit", ["Some words. ", "7", "🙂", " ", "<|im_end|>"])
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_huge_prompt_is_refused_from_its_beginning(real_engine, tokenised, unit, is_chat):
+    text = unit * (2_000_000 // len(unit))
+    with pytest.raises(ContextLengthError, match="at least") as caught:
+        real_engine.stream([{"role": "user", "content": text}] if is_chat else text)
+    assert caught.value.is_lower_bound and caught.value.prompt_tokens >= caught.value.context == 8192
+    assert max(tokenised) <= 1 << 16 and sum(tokenised) < len(text) // 2
+
+
+def test_a_prompt_that_is_too_long_can_still_be_encoded(engine):
+    assert len(engine.encode("x" * 300_000)) == 300_000
+
+
+def grouping_digits():
+    """As in Llama 3, digits go in threes from the start of a number. Only one such group is a token."""
+    tokenizer = Tokenizer(models.BPE({"1": 0, "2": 1, "3": 2, "12": 3, "123": 4}, [("1", "2"), ("12", "3")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\d{1,3}"), "isolated")
+    return tokenizer
+
+
+def swallowing_blanks():
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.add_special_tokens([AddedToken("<|user|>", lstrip=True, rstrip=True)])
+    return tokenizer
+
+
+def normalising():
+    tokenizer = byte_tokenizer()
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Strip()])
+    return tokenizer
+
+
+RUNS = st.tuples(
+    st.sampled_from(["123", " ", "\n", "hello world", "<|user|>", "<|end|>", "e\u0301", "🙂", "-"]),
+    st.integers(1, 6000),
+)
+
+
+@pytest.mark.parametrize(
+    "make", [grouping_digits, swallowing_blanks, normalising, lambda: Tokenizer.from_pretrained(SMALL)]
+)
+def test_a_prompt_that_fits_is_never_refused(make, monkeypatch):
+    tokenizer = make()
+    monkeypatch.setattr(encoding, "_PIECE_CHARACTERS", 2048)
+
+    @settings(max_examples=40, derandomize=True, deadline=None, database=None)
+    @given(st.lists(RUNS, min_size=1, max_size=3))
+    def check(runs):
+        text = "".join(unit * count for unit, count in runs)
+        encoding._check_length(tokenizer, text, context=len(tokenizer.encode(text)) + 1)
+
+    check()
+    for text in ("123" * 9000, "<|user|>" + " " * 9000, " " * 9000 + "<|user|>"):
+        encoding._check_length(tokenizer, text, context=len(tokenizer.encode(text)) + 1)
+
+
+def test_what_answers_share_is_prepared_once(engine, tokenised):
+    options = OPTIONS | {"prediction": "hello " * 50, "json_schema": SCHEMA, "temperature": 2}
+    with mock.patch.object(Compiler, "compile", autospec=True, side_effect=Compiler.compile) as compiling:
+        results = read_all(engine.astream_batch(["hello", "a world"], 3, **options))
+    assert (tokenised, compiling.call_count) == ([5, 7, 300], 1)
+    alone = [
+        engine.generate(prompt, **options | {"seed": 3 + (i << 64), "speculation": "off"})
+        for prompt in ("hello", "a world")
+        for i in range(3)
+    ]
+    assert list(map(outcome, results)) == list(map(outcome, alone))
+    with pytest.raises(OptionError, match="n must be"):
+        engine.astream_batch(["hello"], 0)
+
+
+def test_answers_without_a_seed_each_get_their_own(engine, tokenised):
+    options = OPTIONS | {"seed": None, "temperature": 5}
+    results = engine.generate_batch(["hello"] * 4, **options) + read_all(engine.astream_batch(["hello"], 4, **options))
+    assert (len({tuple(result.token_ids) for result in results}), tokenised) == (8, [5, 5])
+
+
+def test_a_generator_may_change_the_prompt_that_it_has_given(engine):
+    def growing(tokens):
+        for token in (7, 8, 9):
+            tokens.append(token)
+            yield tokens
+
+    assert [result.stats.prompt_tokens for result in engine.generate_batch(growing([]), **OPTIONS)] == [1, 2, 3]
+
+
+def test_a_long_prediction_is_tokenised_in_pieces(engine, tokenised):
+    engine.generate([7], prediction="hello world\n" * 30_000, **OPTIONS)
+    assert max(tokenised) <= 1 << 16
+
+
+def tight(pair, engine, tokens, monkeypatch):
+    """An engine whose cache holds this many tokens, and the requests and the bytes that it has after each pass."""
+    per_token = sum(caches.bytes_per_token for caches in engine._models.caches)
+    engine, passes = Engine(*pair, cache_gb=tokens * per_token / 1e9), []
+    backend = engine._models.target.backend
+
+    def run(rows, real=backend.run):
+        logits = real(rows)
+        passes.append((len({row.sequence for row in rows}), engine._scheduler._seating.cache_bytes()))
+        return logits
+
+    monkeypatch.setattr(backend, "run", run)
+    return engine, passes
+
+
+@pytest.mark.parametrize("speculation", [4, "auto"])
+def test_a_shared_prefix_counts_once_against_the_budget(long_pair, engine, monkeypatch, speculation):
+    engine, passes = tight(long_pair, engine, 2048 + 8 * (HEADROOM + 20), monkeypatch)
+    results = engine.generate_batch([TEXT[:2049]] * 8, speculation=speculation, **OPTIONS)
+    assert sorted(result.stats.cached_tokens for result in results) == [0] + [2048] * 7
+    assert (max(count for count, _ in passes), engine.status.preemptions) == (8, 0)
+    assert max(size for _, size in passes) <= engine.status.cache_budget_bytes
+
+
+def test_equal_prompts_that_are_stored_apart_count_in_full(long_pair, engine, monkeypatch):
+    """Each is read anew for its logprobs."""
+    engine, passes = tight(long_pair, engine, 3000, monkeypatch)
+    engine.generate_batch([TEXT[:1100]] * 5, prompt_logprobs=0, speculation=4, **OPTIONS)
+    assert max(count for count, _ in passes) == 2
+    assert max(size for _, size in passes) <= engine.status.cache_budget_bytes
+
+
+def test_a_short_request_does_not_wait_behind_a_long_one_that_has_no_room(long_pair, engine, monkeypatch):
+    engine, _ = tight(long_pair, engine, 3000, monkeypatch)
+    first, second, short = engine.generate_batch([TEXT[:2000], TEXT[2000:], [7, 8]], **OPTIONS)
+    assert short.stats.queue_seconds < first.stats.prefill_seconds < second.stats.queue_seconds

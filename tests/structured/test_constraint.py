@@ -1,0 +1,124 @@
+"""What a grammar allows depends on the text alone, and not on the guesses that it was asked about before."""
+
+import functools
+import random
+
+import numpy as np
+import pytest
+from llguidance import LLMatcher, LLParserLimits
+
+from forecheck import Engine
+from forecheck.text.structured import compiler as compiling
+from forecheck.text.structured.compiler import Compiler
+from forecheck.text.structured.grammar import answer_grammar
+from forecheck.text.structured.markup import LLAMA, Dialect
+from forecheck.text.structured.settings import check_structure
+from support.models import END, SMALL
+from support.structures import BRANCHING_SCHEMAS, BRANCHING_TOOLS, json_tokenizer, with_tags
+
+TOKENIZER = with_tags("added", json_tokenizer)
+SIZE = TOKENIZER.get_vocab_size()
+# Tokens that get somewhere, among the hundreds that only lengthen a string.
+TELLING = [i for i in range(SIZE) if i >= 260 or TOKENIZER.decode([i]) in '"{}[],:1anp']
+GRAMMARS = [({"json_schema": schema}, Dialect()) for schema in BRANCHING_SCHEMAS]
+GRAMMARS += [
+    ({"tools": BRANCHING_TOOLS, "tool_choice": "required"}, Dialect("open")),
+    ({"tools": BRANCHING_TOOLS}, Dialect("optional")),
+    ({"tools": BRANCHING_TOOLS, "json_schema": BRANCHING_SCHEMAS[0]}, Dialect("never", LLAMA)),
+]
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    return Compiler(TOKENIZER, SIZE, {END})
+
+
+class Fresh:
+    """The answers of a matcher that has seen one text and nothing else."""
+
+    def __init__(self, compiler, grammar, text, ends):
+        self._matcher, self._ends = LLMatcher(compiler._tokenizer, grammar, log_level=0), ends
+        assert self._matcher.consume_tokens(text)
+        is_stopped, is_accepting = self._matcher.is_stopped(), self._matcher.is_accepting()
+        self.forced = None if is_stopped else self._matcher.compute_ff_tokens()
+        self.allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[:SIZE] > 0
+        self.allowed[ends] = is_accepting
+        self.is_complete = is_stopped or not self.allowed.any()
+
+    def admits(self, token):
+        return self.allowed[token] if token in self._ends else self._matcher.validate_tokens([token]) == 1
+
+
+@pytest.mark.parametrize("ends", [[END], []], ids=["ends", "ends ignored"])
+@pytest.mark.parametrize("number", range(len(GRAMMARS)))
+def test_after_any_walk_over_a_tree_every_answer_is_a_fresh_matchers(compiler, number, ends):
+    (options, dialect), chance = GRAMMARS[number], random.Random(number)
+    structure = check_structure(options)
+    grammar, shared = answer_grammar(structure, dialect), compiler.compile(structure, dialect, ends)
+    fresh = functools.cache(lambda *text: Fresh(compiler, grammar, list(text), ends))
+    for _ in range(2):
+        constraint, answer = shared.copy(), []
+        for _ in range(2):
+            tree = [[]]
+            for _ in range(25):
+                path = chance.choice([tree[-1], chance.choice(tree), []])
+                allowed = set(np.flatnonzero(fresh(*answer, *path).allowed).tolist()) - {END}
+                if choices := sorted(allowed & set(TELLING) or allowed):
+                    tree.append([*path, chance.choice(choices)])
+            for path in chance.choices(tree, k=300):
+                expected, token = fresh(*answer, *path), chance.choice([*TELLING, *ends])
+                match chance.randrange(6):
+                    case 0:
+                        assert constraint.admits(path, token) == expected.admits(token), (answer, path)
+                    case 1:
+                        assert constraint.forced(path) == expected.forced, (answer, path)
+                    case 2:
+                        assert constraint.is_complete(path) == expected.is_complete, (answer, path)
+                    case _:
+                        constraint._masks.clear()
+                        assert np.array_equal(constraint.allowed(path), expected.allowed), (answer, path)
+            for token in chance.choice(tree):
+                answer.append(token)
+                constraint.record(token)
+        assert constraint.failure is None
+
+
+def test_a_key_does_not_get_the_mask_of_a_list_item(real_engine):
+    structure = check_structure({"json_schema": BRANCHING_SCHEMAS[1]})
+    used, fresh = (real_engine._texts.constraint(structure, Dialect(), {2}) for _ in range(2))
+    item, key = (used.allowed(real_engine.encode(text)) for text in ('["a', '{"a'))
+    assert item.sum() != key.sum()
+    assert np.array_equal(key, fresh.allowed(real_engine.encode('{"a')))
+
+
+def test_guesses_that_use_up_the_lexers_limit_do_not_fail_the_answer(compiler, monkeypatch):
+    """Each count of letters is a state, and all the paths together need more than the limit."""
+    monkeypatch.setattr(compiling, "_LIMITS", LLParserLimits(max_lexer_states=90))
+    structure = check_structure(
+        {"json_schema": {"type": "string", "pattern": "^(a[a-z]{40}|b[a-z0-9]{40}|c[a-y]{40})$"}}
+    )
+    constraint, restarts = compiler.compile(structure, Dialect(), {END}), []
+    constraint._restart = lambda real=constraint._restart: restarts.append(1) or real()
+    for start in "abc":
+        path = TOKENIZER.encode(f'"{start}' + "x" * 40).ids
+        assert all(constraint.allowed(path[:length])[token] for length, token in enumerate(path) if length)
+    assert restarts and constraint.failure is None
+
+
+def test_a_dead_end_among_the_guesses_does_not_keep_a_whole_answer_open(compiler):
+    endless = {"type": "array", "prefixItems": [{"$ref": "#/$defs/x"}], "minItems": 1}
+    schema = {
+        "anyOf": [{"type": "integer", "minimum": 1, "maximum": 12}, endless],
+        "$defs": {"x": {"$ref": "#/$defs/x"}},
+    }
+    constraint = compiler.compile(check_structure({"json_schema": schema}), Dialect(), [])
+    assert not constraint.allowed(TOKENIZER.encode("[").ids).any() and constraint.failure
+    assert constraint.is_complete(TOKENIZER.encode("12").ids)
+
+
+def test_a_real_pair_with_a_poor_draft():
+    engine = Engine(SMALL, "HuggingFaceTB/SmolLM2-135M")
+    prompt = [{"role": "user", "content": "Give a short JSON record of a person."}]
+    for seed in (5, 11, 43):  # Which of them leads a guess astray depends on the kernel path.
+        options = {"json_schema": BRANCHING_SCHEMAS[0], "seed": seed, "temperature": 1.0, "max_tokens": 18}
+        assert len({engine.generate(prompt, speculation=way, **options).text for way in ("off", 5, "auto")}) == 1

@@ -1,0 +1,236 @@
+"""Looks for any difference between speculation and plain decoding, under poor drafts and with every feature crossed.
+
+A new feature adds its options to `_case`, or its way of drafting to `_way`, and its sign to `_note`.
+"""
+
+import asyncio
+import contextlib
+import functools
+import math
+import random
+import zlib
+from collections import Counter
+from typing import NamedTuple
+from unittest import mock
+
+from forecheck import Engine, ForecheckError
+from forecheck.sampling.host import HostSampler
+from support.models import END, edited_copy, write_tiny
+from support.scripts import Replay, fix_costs
+from support.structures import (
+    BRANCHING_SCHEMAS,
+    BRANCHING_TOOLS,
+    LLAMA_STYLE,
+    QWEN_STYLE,
+    json_tokenizer,
+    named,
+    with_tags,
+)
+
+CONTEXT = 1536
+TARGETS = [("llama", QWEN_STYLE, "added"), ("mistral", QWEN_STYLE, "special"), ("qwen3", LLAMA_STYLE, "plain")]
+DRAFTS = {
+    "fair": {"disturbance": 0.15},
+    "poor": {"disturbance": 0.5},
+    "random": {"seed": 7},
+    "short": {"disturbance": 0.3, "max_position_embeddings": 48},
+    "none": None,
+}
+WORDS = ["hello", " world", '{"name": "a", "person": "ab"}', '["a", "ab"]', "\n", "é🙂", "<|end|>", " 12", "<think>"]
+
+
+class Case(NamedTuple):
+    prompt: object
+    options: dict
+    plain: list  # the `essence` of each chunk of plain decoding, alone on an empty cache
+
+
+class Babbler:
+    """A drafter that guesses at random among some tokens."""
+
+    def __init__(self, tokens, seed):
+        self._tokens, self._chance = tokens, random.Random(seed)
+
+    def propose(self, tokens, limit):
+        return self._chance.choices(self._tokens, k=limit)
+
+
+def essence(chunk):
+    """All of a chunk that speculation must leave alone."""
+    parts = chunk.text, chunk.reasoning, chunk.tool_calls
+    return chunk.token_id, *parts, chunk.logprob, chunk.prompt_logprobs, chunk.finish_reason
+
+
+def _verdict_with_checksum(sampler, logits, question, real=HostSampler._verdict):
+    """A wrong mask or penalty seldom changes the pick, so a checksum of all the scores travels with the logprob."""
+    verdict, scores = real(sampler, logits, question), sampler._penalties.apply(logits, question.path)
+    return verdict and verdict._replace(logprob=(verdict.logprob, zlib.crc32(scores.tobytes())))
+
+
+class Hunt:
+    def __init__(self, folder):
+        self._folder = folder
+        self._engine = functools.cache(self._load)
+        self.seen = Counter()  # how often each feature really came into play
+        self.differences = []
+
+    @mock.patch.object(HostSampler, "_verdict", _verdict_with_checksum)
+    def round(self, seed):
+        """Some requests at once, on an engine that keeps what earlier rounds have cached."""
+        chance = random.Random(seed)
+        target = chance.choice(TARGETS)
+        engine = self._engine(target, chance.choice(list(DRAFTS)))
+        _change_budget(engine, chance)
+        fix_costs(engine, row=chance.choice([0, 0.01, 0.1]), draft=chance.choice([0.001, 0.05]))
+        reference, stem = self._engine(target, "none", "reference"), _text(chance, 30)
+        cases = [self._case(chance, reference, stem) for _ in range(chance.randint(1, 4))]
+        runs = [(case, self._way(chance, engine, case)) for case in cases for _ in range(chance.randint(1, 3))]
+        # Where each is cancelled, if it gets so far.
+        limits = [chance.randint(1, 30) if chance.random() < 0.15 else None for _ in runs]
+        preemptions, read = engine.status.preemptions, chance.choice([_read_in_turn, _read_together])
+        traces = read(engine, [(case.prompt, case.options | way) for case, way in runs], limits, chance)
+        for (case, way), limit, found in zip(runs, limits, traces, strict=True):
+            if [item if isinstance(item, str) else essence(item) for item in found] != case.plain[:limit]:
+                self.differences.append((seed, case.prompt, case.options, way))
+            self._note(case, found, is_cancelled=len(found) < len(case.plain), is_shared=len(runs) > 1)
+        self.seen["preemptions"] += engine.status.preemptions - preemptions
+
+    def _load(self, target, draft, role=None):
+        architecture, template, tags = target
+        tokenizer = with_tags(tags, json_tokenizer)
+
+        def write(name, **settings):
+            if not (folder := self._folder / f"{architecture} {name}").exists():
+                size = {"vocab_size": tokenizer.get_vocab_size() + 3, "max_position_embeddings": CONTEXT}
+                bare = write_tiny(self._folder / "bare", architecture, **size | settings)
+                edited_copy(bare, folder, "tokenizer_config.json", chat_template=template)
+                tokenizer.save(str(folder / "tokenizer.json"))
+            return folder
+
+        return Engine(write("target"), DRAFTS[draft] and write(draft, **DRAFTS[draft]), threads=1)
+
+    def _case(self, chance, reference, stem):
+        def maybe(odds, **choices):
+            return {name: chance.choice(values) for name, values in choices.items()} if chance.random() < odds else {}
+
+        def token(text):
+            return reference.encode(text)[-1]
+
+        text = stem + _text(chance, 6)
+        options = {"seed": chance.getrandbits(32), "temperature": chance.choice([0, 0.7, 1, 1, 2]), "logprobs": 2}
+        options |= {"max_tokens": chance.choice([3, 20, 40, 70])} | maybe(0.2, ignore_eos=[True])
+        options |= maybe(0.2, top_k=[3, 40]) | maybe(0.2, top_p=[0.5, 0.95]) | maybe(0.1, min_p=[0.02])
+        options |= maybe(0.3, repetition_penalty=[0.7, 1.3], frequency_penalty=[0, 0.6], presence_penalty=[-1, 0, 1])
+        options |= maybe(0.5, json_schema=BRANCHING_SCHEMAS) | maybe(0.05, prompt_logprobs=[1])
+        # A random model needs a push to close a string, a thought or its answer.
+        quotes = [i for i in range(reference.info.vocab_size) if b'"' in reference.token_bytes(i)]
+        bias = dict.fromkeys(quotes, chance.choice([0, 1, 2, 3])) | {END: chance.choice([0, 3])}
+        if is_chat := chance.random() < 0.6:
+            choices = ["auto", "required", named("note")]
+            options |= maybe(0.5, tools=[BRANCHING_TOOLS], tool_choice=choices, parallel_tool_calls=[True, False])
+            options |= maybe(0.7, template_options=[{"opening": "<think>"}] * 3 + [{"enable_thinking": False}])
+            bias |= {token(tag): chance.choice([0, 6]) for tag in ("<think>", "<tool_call>")} | {token("</think>"): 8}
+        earlier = [{"role": "user", "content": stem}, {"role": "assistant", "content": _text(chance, 3)}]
+        prompt = [*earlier[: chance.choice([0, 2])], {"role": "user", "content": text}] if is_chat else text
+        options["logit_bias"] = bias | {token("a"): chance.choice([0, 0, 2, -math.inf])}
+        plain = _plain(reference, prompt, options)
+        if chance.random() < 0.25 and (said := _said(plain)):
+            start = chance.randrange(len(said))
+            options["stop"] = [said[start : start + chance.randint(1, 4)], said[:2] + "?", "<|turn|>"]
+            plain = _plain(reference, prompt, options)
+        return Case(prompt, options, plain)
+
+    def _way(self, chance, engine, case):
+        """How to speculate."""
+        way = {"speculation": chance.choice(["auto", "auto", "auto", 1, 3, 5, 12])}
+        written = [item[0] for item in case.plain if not isinstance(item, str)]
+        kind, errors = chance.random(), random.Random(chance.random())
+        if kind < 0.15:
+            text, odds = engine.encode(case.prompt, **case.options) + written, chance.choice([0.1, 0.4])
+            way["drafter"] = Replay(text, lambda position, offset: errors.random() < odds)
+        elif kind < 0.25:
+            way["drafter"] = Babbler([*written, END, *engine.encode('["{": ,1a')], chance.random())
+        if chance.random() < 0.3:
+            pieces = [engine.decode([i]) if chance.random() < 0.85 else chance.choice(WORDS) for i in written]
+            way["prediction"] = "".join(pieces)
+        return way
+
+    def _note(self, case, found, is_cancelled, is_shared):
+        chunks = [item for item in found if not isinstance(item, str)]
+        stats = chunks[-1].stats if chunks else None
+        signs = {
+            "comparisons": True,
+            "schemas": "json_schema" in case.options,
+            "tool calls": any(chunk.tool_calls for chunk in chunks),
+            "reasoning": any(c.reasoning for c in chunks) and any(c.text or c.tool_calls for c in chunks),
+            "stops": "stop" in case.options and stats and chunks[-1].finish_reason == "stop",
+            "penalties": "repetition_penalty" in case.options,
+            "shared passes": is_shared,
+            "cached prefixes": stats and stats.cached_tokens,
+            "cancellations": is_cancelled,
+            "rejections": any(chunk.discarded for chunk in chunks),
+        }
+        self.seen.update(name for name, sign in signs.items() if sign)
+        self.seen.update({f"tokens from {chunk.origin}" for chunk in chunks})
+
+
+def _text(chance, most):
+    return "".join(chance.choices(WORDS, k=chance.randint(1, most)))
+
+
+def _change_budget(engine, chance):
+    """Answers are too short to outgrow a budget often, so it shrinks under them."""
+    per_token = sum(caches.bytes_per_token for caches in engine._models.caches)
+    object.__setattr__(engine._models, "cache_budget", chance.choice([300, 800, 2000, 10**6, 10**6]) * per_token)
+
+
+def _said(plain):
+    return "".join(item[1] for item in plain if not isinstance(item, str))
+
+
+def _plain(engine, prompt, options):
+    engine.clear_cache()
+    found = _with_error(engine.stream(prompt, speculation="off", **options))
+    return [item if isinstance(item, str) else essence(item) for item in found]
+
+
+def _with_error(stream):
+    """Its chunks, and then the message of any error."""
+    try:
+        yield from stream
+    except ForecheckError as error:
+        yield str(error)
+
+
+def _read_in_turn(engine, requests, limits, chance):
+    """The streams join late, ride along in each other's passes, and lose the cache now and then."""
+    streams = {i: _with_error(engine.stream(prompt, **options)) for i, (prompt, options) in enumerate(requests)}
+    traces = [[] for _ in requests]
+    while streams:
+        i = chance.choice(list(streams))
+        if len(traces[i]) != limits[i] and (item := next(streams[i], None)):
+            traces[i].append(item)
+        else:
+            streams.pop(i).close()
+        if chance.random() < 0.005:
+            engine.clear_cache()
+        if chance.random() < 0.03:
+            _change_budget(engine, chance)
+    return traces
+
+
+def _read_together(engine, requests, limits, chance):
+    async def read(prompt, options, limit):
+        found = []
+        try:
+            async with contextlib.aclosing(engine.astream(prompt, **options)) as stream:
+                while len(found) != limit and (chunk := await anext(stream, None)):
+                    found.append(chunk)
+        except ForecheckError as error:
+            found.append(str(error))
+        return found
+
+    async def read_all():
+        return await asyncio.gather(*(read(*request, limit) for request, limit in zip(requests, limits, strict=True)))
+
+    return asyncio.run(read_all())
