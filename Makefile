@@ -7,7 +7,7 @@ BIN := .venv/bin
 # Python sources are linked into the environment, so only these call for a new install.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test test-engine test-hardware test-oldest sanitize hardware emulators browser simulator clean
+.PHONY: run test test-engine test-hardware test-oldest hunt sanitize hardware emulators browser simulator clean
 
 run: .venv/.installed
 	@$(BIN)/forecheck generate --model "$(MODEL)" --temperature 0 --max-tokens 256 "$$PROMPT"
@@ -19,6 +19,9 @@ test-engine: .venv/.installed-for-tests emulators browser
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+hunt: .venv/.installed-for-tests
+	HUNT_COMPARISONS=20000 $(BIN)/pytest -q --capture=no tests/engine/test_hunt.py
 
 OLDEST := build/oldest
 # The tests that lean on a dependency, less the long statistical ones.

@@ -80,22 +80,22 @@ def test_many_choices_leave_room_for_other_clients(toy_server):
         assert server.metric("generated_tokens_total") == 1
 
 
-def test_a_client_that_leaves_stops_the_tokenising_of_its_other_choices(toy_server, monkeypatch):
+def test_a_client_that_leaves_while_it_is_tokenised_costs_nothing_more(toy_server, monkeypatch):
     server, opened, gate = toy_server(Gated(hold=None)), [], threading.Event()
-    astream = server.engine.astream
+    encoder = server.engine._texts.encoder
 
-    def slowly(prompt, **options):
+    def slowly(prompt, *arguments, prepare=encoder.prepare):
         opened.append(prompt)
         assert gate.wait(PATIENCE)
-        return astream(prompt, **options)
+        return prepare(prompt, *arguments)
 
-    monkeypatch.setattr(server.engine, "astream", slowly)
+    monkeypatch.setattr(encoder, "prepare", slowly)
     with server.connect(COMPLETIONS, long_request([6], n=128)):
         wait_until(lambda: opened)
     wait_until(lambda: server.metric("requests_total", status="499") == 1)
     gate.set()
     assert server.http.post(COMPLETIONS, json={"prompt": [5]}).status_code == 200
-    assert opened == [[6], [5]]
+    assert (opened, server.metric("answers_total")) == ([[6], [5]], 1)
 
 
 def test_spelling_one_streams_logprobs_holds_up_nobody_else(toy_server, monkeypatch):
