@@ -114,6 +114,13 @@ def many_answers_to_a_cached_prompt(model: str, scale: int) -> Figures:
     return figures
 
 
+def many_answers_to_a_new_prompt(model: str, scale: int) -> Figures:
+    prompt = chat(text(_size_of(model, 26_000 * scale)))
+    with serving(model, CONTEXT * scale) as (post, process), measuring(process) as figures:
+        post(messages=prompt, n=32, max_tokens=4)
+    return figures
+
+
 def next_turn(model: str, scale: int) -> Figures:
     engine = Engine(model, None, context=CONTEXT * scale)
     tokens = engine.encode(text(_size_of(model, 26_000 * scale)))
@@ -142,6 +149,7 @@ CASES = [
     six_prompts,
     many_answers_with_a_prediction,
     many_answers_to_a_cached_prompt,
+    many_answers_to_a_new_prompt,
     next_turn,
     tokens_without_text,
 ]

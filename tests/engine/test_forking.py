@@ -81,6 +81,23 @@ def test_a_pass_that_does_not_end_leaves_the_child_a_clear_error(engine, tiny, m
     assert engine.generate("hello", **OPTIONS).token_ids
 
 
+def test_a_generator_of_prompts_holds_up_no_fork(engine):
+    entered, released = threading.Event(), threading.Event()
+
+    def prompts():
+        entered.set()
+        released.wait(60)
+        yield "hello"
+
+    thread = threading.Thread(target=engine.generate_batch, args=[prompts()], kwargs=OPTIONS)
+    thread.start()
+    try:
+        assert entered.wait(60) and holds_in_a_child(lambda: engine.generate("hello", **OPTIONS))
+    finally:
+        released.set()
+        thread.join()
+
+
 def test_a_drafter_may_fork(engine):
     class Forking:
         def propose(self, tokens, limit):

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from forecheck import ContextLengthError, Engine, OptionError, Result
+from forecheck.engine import caches as caching
+from forecheck.engine import seating
 from forecheck.engine.caches import HEADROOM
 from forecheck.text import encoding
 from forecheck.text.structured.compiler import Compiler
@@ -60,6 +62,17 @@ def test_a_huge_prompt_is_refused_from_its_beginning(real_engine, tokenised, uni
         real_engine.stream([{"role": "user", "content": text}] if is_chat else text)
     assert caught.value.is_lower_bound and caught.value.prompt_tokens >= caught.value.context == 8192
     assert max(tokenised) <= 1 << 16 and sum(tokenised) < len(text) // 2
+
+
+def test_so_are_more_messages_than_tokens_of_context(engine, tokenised):
+    with pytest.raises(ContextLengthError, match="at least 600 tokens"):
+        engine.stream([{"role": "user", "content": "a"}] * 600)
+    assert tokenised == []
+
+
+def test_blanks_that_no_token_swallows_are_counted():
+    with pytest.raises(ContextLengthError):
+        encoding.encode(swallowing_blanks(), "<|user|>a" + "\n\t" * 200_000, context=512)
 
 
 def test_a_prompt_that_is_too_long_can_still_be_encoded(engine):
@@ -166,6 +179,23 @@ def test_a_shared_prefix_counts_once_against_the_budget(long_pair, engine, monke
     assert sorted(result.stats.cached_tokens for result in results) == [0] + [2048] * 7
     assert (max(count for count, _ in passes), engine.status.preemptions) == (8, 0)
     assert max(size for _, size in passes) <= engine.status.cache_budget_bytes
+
+
+def test_a_draft_with_a_shorter_context_shares_its_pages_too(long_pair, engine, tmp_path, monkeypatch):
+    pair = long_pair[0], edited_copy(long_pair[1], tmp_path, max_position_embeddings=1024)
+    engine, passes = tight(pair, engine, 2048 + 8 * (HEADROOM + 20), monkeypatch)
+    engine.generate_batch([TEXT[:2049]] * 8, speculation=4, **OPTIONS)
+    assert max(count for count, _ in passes) == 8
+
+
+def test_answers_that_wait_for_one_prefill_are_not_compared_in_each_pass(long_pair, monkeypatch):
+    compare = mock.Mock(side_effect=seating.shared_length)
+    for module in (seating, caching):
+        monkeypatch.setattr(module, "shared_length", compare)
+    engine = Engine(long_pair[0], None)
+    monkeypatch.setattr(engine._models.target, "prefill_rows", 16)
+    engine.generate_batch([TEXT] * 16, speculation="off", **OPTIONS)
+    assert compare.call_count < engine.status.passes
 
 
 def test_equal_prompts_that_are_stored_apart_count_in_full(long_pair, engine, monkeypatch):

@@ -33,6 +33,7 @@ def schema_format(schema):
     [
         (CHAT, {"messages": None}, "messages", "required"),
         (CHAT, {"messages": []}, "messages", "at least 1"),
+        (CHAT, {"messages": GOOD[CHAT]["messages"] * 600}, "messages", "at least 600 tokens"),
         (CHAT, {"messages": ["hi"]}, "messages[0]", "must be an object"),
         (CHAT, {"messages": [{"role": "robot", "content": "hi"}]}, "messages[0].role", "robot"),
         (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content", "string or a list"),

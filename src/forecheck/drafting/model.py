@@ -28,8 +28,9 @@ class ModelDrafter:
 
     @property
     def length(self) -> int:
-        """The most that its cache holds of the tokens so far."""
-        return min(len(self._tokens), self._context)
+        """What its cache would hold if it had read every token."""
+        self._slide()
+        return len(self._tokens) - self._start
 
     def reusable(self) -> list[int]:
         """The tokens that another text's cache may stand in for."""
@@ -37,8 +38,7 @@ class ModelDrafter:
         return self._readable(self._tokens[self._start : -1])
 
     def unread(self) -> int:
-        self._slide()
-        return len(self._tokens) - self._start - len(self.cache.tokens)
+        return self.length - len(self.cache.tokens)
 
     def read(self, count: int) -> None:
         """Reads up to `count` of the tokens that the cache lacks."""
@@ -52,8 +52,7 @@ class ModelDrafter:
 
     def deepest(self) -> int:
         """How far ahead it can guess without reading past its context, where it may have no positions."""
-        self._slide()
-        return self._context - (len(self._tokens) - self._start) + 1
+        return self._context - self.length + 1
 
     def has_read(self, guess: Guess) -> bool:
         return guess in self._slots

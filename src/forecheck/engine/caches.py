@@ -28,9 +28,12 @@ class Caches:
         return CachedText(self.backend, self.prefill_rows)
 
     def longest_prefix(self, tokens: list[int]) -> tuple[CachedText | None, int]:
-        """The text that has read the most of `tokens`, and how many."""
-        lengths = {text: length for text in self.idle + self._in_use if (length := shared_length(text.tokens, tokens))}
-        return max(lengths.items(), key=lambda item: (item[1], -len(item[0].tokens)), default=(None, 0))
+        """The shortest of the texts that have read the most of `tokens`, and how many."""
+        best, most = None, 0
+        for text in sorted(self.idle + self._in_use, key=lambda text: len(text.tokens)):
+            if most < min(len(tokens), len(text.tokens)) and (length := shared_length(text.tokens, tokens)) > most:
+                best, most = text, length
+        return best, most
 
     def check_out(self, cache: CachedText, tokens: list[int]) -> None:
         """Fills an empty cache with as much of `tokens` as has been read before."""

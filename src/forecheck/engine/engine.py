@@ -1,7 +1,6 @@
 """The public face of the engine."""
 
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Unpack
 
@@ -89,7 +88,8 @@ class Engine:
 
     def encode(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
         """The token ids that the model would read for this prompt. Of the options, tools and the template's matter."""
-        with self._busy():
+        self._scheduler.check_process()
+        with fork_guard.busy():
             return self._texts.encoder.prepare(prompt, self._check(options).structure)[0]
 
     def decode(self, token_ids: Iterable[int]) -> str:
@@ -108,10 +108,6 @@ class Engine:
         """Forgets earlier requests and their timings, so that the next one starts cold."""
         self._scheduler.clear_cache()
 
-    def _busy(self) -> AbstractContextManager[None]:
-        self._scheduler.check_process()
-        return fork_guard.busy()
-
     def _check(self, options: Options) -> Settings:
         return check_options(options, self._checkpoint.sampling_defaults, self.info.vocab_size)
 
@@ -119,5 +115,5 @@ class Engine:
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
             raise PromptError(f"A batch is a list of prompts, not {type(prompts).__name__}.")
         opener = Opener(self._models, self._texts, self._check(options))
-        with self._busy():
-            return [partial(opener.open, prepared, i) for prepared in opener.prepare(prompts) for i in range(n)]
+        self._scheduler.check_process()
+        return [partial(opener.open, prepared, i) for prepared in opener.prepare(prompts) for i in range(n)]

@@ -3,6 +3,9 @@
 A child has only the thread that forked. It would find the others' locks held for ever, and their caches half written.
 """
 
+# These two take locks before a fork. Hooks run in reverse order, so ours waits while a drafter can still take them.
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
 import os
 import threading
 from collections.abc import Iterator

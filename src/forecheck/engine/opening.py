@@ -15,6 +15,7 @@ from forecheck.drafting.prediction import Prediction
 from forecheck.drafting.rails import Rails
 from forecheck.drafting.sources import Source, UserSource
 from forecheck.engine.answer import Answer
+from forecheck.engine.forking import fork_guard
 from forecheck.engine.loading import Models
 from forecheck.engine.options import Settings
 from forecheck.engine.request import Request
@@ -57,9 +58,7 @@ class Opener:
         else:
             prepared = list(map(self._prepare, prompts))
         if self._settings.prediction and self._settings.chain_length != 0:
-            vocab_size = self._models.info.vocab_size
-            for ids in encode_in_pieces(self._models.checkpoint.tokenizer, self._settings.prediction):
-                self._expected.extend(token for token in ids if token < vocab_size)
+            self._read_prediction()
         return prepared
 
     def open(self, prepared: Prepared, choice: int = 0) -> Request:
@@ -86,12 +85,19 @@ class Opener:
         cache = models.target.empty_text()
         return Request(tokens, cache, planner, penalties, sampler, answer, tally, settings.prompt_logprobs)
 
+    @fork_guard.busy()
     def _prepare(self, prompt: Prompt) -> Prepared:
         structure = self._settings.structure
         tokens, dialect = self._texts.encoder.prepare(prompt, structure, self._models.info.context)
         if dialect not in self._constraints:
             self._constraints[dialect] = self._texts.constraint(structure, dialect, self._end_tokens)
         return Prepared(tokens, dialect, self._constraints[dialect])
+
+    @fork_guard.busy()
+    def _read_prediction(self) -> None:
+        vocab_size = self._models.info.vocab_size
+        for ids in encode_in_pieces(self._models.checkpoint.tokenizer, self._settings.prediction):
+            self._expected.extend(token for token in ids if token < vocab_size)
 
     def _planner(self, model: ModelDrafter | None, rails: Rails, prompt_length: int) -> Planner:
         length, drafter = self._settings.chain_length, self._settings.drafter

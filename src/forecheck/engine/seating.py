@@ -25,6 +25,11 @@ class _Loan(NamedTuple):
     reusable: Callable[[], list[int]]
 
 
+class _Wait(NamedTuple):
+    leader: Request
+    length: int  # of the prefix that it is about to read
+
+
 class Seating:
     """The oldest requests run. One that loses its seat leaves its text in the cache, as if it had ended.
 
@@ -35,18 +40,22 @@ class Seating:
         self._models = models
         self.running: list[Request] = []
         self.preemptions = 0
+        self._waits: dict[Request, _Wait] = {}  # of those who were chosen, and wait for another's prefill
 
     def choose(self, candidates: Iterable[Request]) -> list[Request]:
         """Who is to run, of candidates in order of arrival. The first always does."""
         chosen: list[Request] = []
         room, counted, is_full = self._models.cache_budget, set[int](), False
+        earlier_waits, self._waits = self._waits, {}
         for request in candidates:
             is_long = request.tally.prompt_tokens > _SHORT_PROMPT
             if len(chosen) == MOST_RUNNING:
                 break
             if is_long and is_full:
                 continue
-            need, pages = self._need(request, chosen, counted)
+            if request not in self.running and (wait := self._wait(request, chosen, earlier_waits.get(request))):
+                self._waits[request] = wait
+            need, pages = self._need(request, counted)
             if need <= room or not chosen:
                 room -= need
                 counted.update(pages)
@@ -62,7 +71,7 @@ class Seating:
 
     def seat(self, request: Request) -> None:
         """Leaves it waiting if another is about to read the same prefix."""
-        if request in self.running or self._awaited_prefix(request, self.running):
+        if request in self.running or request in self._waits:
             return
         now = time.perf_counter()
         self.running.append(request)
@@ -91,16 +100,18 @@ class Seating:
     def cache_bytes(self) -> int:
         return sum(backend.cache_bytes() for backend in {caches.backend for caches in self._models.caches})
 
-    def _need(self, request: Request, chosen: Sequence[Request], counted: set[int]) -> tuple[int, list[int]]:
-        """The bytes that it takes beyond the `counted` pages of those `chosen` before it, and its own pages."""
-        is_running, need, own = request in self.running, 0, []
-        awaited = 0 if is_running else self._awaited_prefix(request, chosen)
+    def _need(self, request: Request, counted: set[int]) -> tuple[int, list[int]]:
+        """The bytes that it takes beyond the `counted` pages of those chosen before it, and its own pages."""
+        need, own = 0, []
         for caches, cache, length, reusable in self._loans(request):
-            source, cached = (cache, len(cache.tokens)) if is_running else caches.longest_prefix(reusable())
-            pages = source.pages()[: cached // PAGE_TOKENS] if source else []
-            shared = max(len(counted.intersection(pages)), min(awaited, length) // PAGE_TOKENS)
+            if wait := self._waits.get(request):
+                shared = min(wait.length, length) // PAGE_TOKENS
+            else:
+                source, cached = (cache, length) if request in self.running else caches.longest_prefix(reusable())
+                pages = source.pages()[: cached // PAGE_TOKENS] if source else []
+                shared = len(counted.intersection(pages))
+                own += pages
             need += (length - shared * PAGE_TOKENS * self._models.shares_pages + HEADROOM) * caches.bytes_per_token
-            own += pages
         return need, own
 
     def _loans(self, request: Request) -> list[_Loan]:
@@ -109,10 +120,21 @@ class Seating:
             loans.append(_Loan(self._models.draft, model.cache, model.length, model.reusable))
         return loans
 
-    def _awaited_prefix(self, request: Request, others: Iterable[Request]) -> int:
-        """The length of a prefix that one of the others is about to read, if that is worth waiting for."""
+    def _wait(self, request: Request, chosen: Sequence[Request], earlier: _Wait | None) -> _Wait | None:
+        """Comparing long prompts is slow, so the `earlier` answer stands for as long as its leader is on the way."""
+        leaders = [
+            other
+            for other in dict.fromkeys([*chosen, *self.running])
+            if other.is_prefilling and other not in self._waits
+        ]
+        if (
+            earlier
+            and earlier.leader in leaders
+            and earlier.length >= len(earlier.leader.cache.tokens) + _WORTH_WAITING
+        ):
+            return earlier
         tokens = request.reusable()
-        coming = max((shared_length(other.tokens, tokens) for other in others if other.is_prefilling), default=0)
-        if coming < _WORTH_WAITING or coming < self._models.target.longest_prefix(tokens)[1] + _WORTH_WAITING:
-            return 0
-        return coming
+        waits = (_Wait(other, shared_length(other.tokens, tokens)) for other in leaders)
+        if not (wait := max(waits, key=lambda wait: wait.length, default=None)) or wait.length < _WORTH_WAITING:
+            return None
+        return wait if wait.length >= self._models.target.longest_prefix(tokens)[1] + _WORTH_WAITING else None

@@ -49,11 +49,19 @@ def too_long(tokens: int, context: int, is_lower_bound: bool = False) -> Context
 
 
 def _check_length(tokenizer: Tokenizer, text: str, context: int) -> None:
-    # Such a token swallows the blanks beside it, however many they are.
-    if any(token.lstrip or token.rstrip for token in tokenizer.get_added_tokens_decoder().values()):
-        text = _LONG_BLANK.sub(" ", text)
     count = 0
-    for ids in encode_in_pieces(tokenizer, text):
+    for ids in encode_in_pieces(tokenizer, _without_swallowed_blanks(tokenizer, text)):
         count += max(0, len(ids) - _TOKENS_PER_CUT)
         if count >= context:
             raise too_long(count, context, is_lower_bound=True)
+
+
+def _without_swallowed_blanks(tokenizer: Tokenizer, text: str) -> str:
+    """Some tokens take in the blanks beside them, however many, which a piece cannot see."""
+    added = tokenizer.get_added_tokens_decoder().values()
+    before, after = (tuple(token.content for token in added if getattr(token, side)) for side in ("rstrip", "lstrip"))
+
+    def remains(blank: re.Match[str]) -> str:
+        return "" if text.endswith(before, 0, blank.start()) or text.startswith(after, blank.end()) else blank[0]
+
+    return _LONG_BLANK.sub(remains, text) if before or after else text

@@ -78,6 +78,8 @@ class PromptEncoder:
     ) -> tuple[list[int], Dialect]:
         if self._conversations is None:
             raise PromptError("This model has no chat template. Pass the prompt as a string.")
+        if context is not None and len(messages) >= context:  # Rendering so many would take seconds.
+            raise too_long(len(messages), context, is_lower_bound=True)
         hidden = [self._hide(check_message(message, index)) for index, message in enumerate(messages)]
         tools, options = self._literals.hide([structure.tools, structure.template_options])
         rendered = require_unicode(self._conversations.render(hidden, tools, options), "A message")
@@ -87,8 +89,9 @@ class PromptEncoder:
 
     def _hide(self, message: Message) -> Message:
         """A system message may teach the tags, and a template looks for them in the assistant's earlier text."""
-        hidden: Message = self._literals.hide(message)
-        if message["role"] in ("system", "developer", "assistant"):
+        keeps_tags = message["role"] in ("system", "developer", "assistant")
+        hidden: Message = self._literals.hide(message | {"content": ""} if keeps_tags else message)
+        if keeps_tags:
             hidden["content"] = self._literals.hide_declared(message["content"])
         return hidden
 

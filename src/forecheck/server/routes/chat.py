@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from forecheck import Chunk, Result
+from forecheck import Chunk, ContextLengthError, Result
 from forecheck.server.body import Json
 from forecheck.server.exchange import Served, new_id
 from forecheck.server.fields import ChatFields, Choices, Content, Format, Limit, Many, Shape, text_of
@@ -56,6 +56,9 @@ class Chat(ChoicesExchange):
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, served: Served, body: Json) -> None:
+        # The engine would refuse so many too, but checking their fields takes seconds.
+        if isinstance(given := body.get("messages"), list) and len(given) >= (context := served.engine.info.context):
+            raise ContextLengthError("There are too many messages.", len(given), context, is_lower_bound=True)
         request = Request.check(body)
         messages = [message.for_engine() for message in request.messages]
         super().__init__(served, request, [messages], request.options(), request.n)
