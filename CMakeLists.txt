@@ -8,4 +8,4 @@ add_subdirectory(csrc)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
 target_link_libraries(_core PRIVATE forecheck_core)
 
-install(TARGETS _core LIBRARY DESTINATION forecheck/backends/native)
+install(TARGETS _core LIBRARY DESTINATION forecheck)

@@ -9,7 +9,7 @@ from typing import Any
 
 import contest
 from forecheck import Engine
-from forecheck.checkpoints.checkpoint import open_checkpoint
+from forecheck.models.checkpoint import open_checkpoint
 
 
 class WrongDrafter:

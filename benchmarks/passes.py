@@ -3,9 +3,9 @@
 import time
 
 from forecheck.backends.cached_text import PREFILL_ROWS, CachedText
-from forecheck.backends.native.backend import NativeRuntime
-from forecheck.backends.native.weights import STORED
-from forecheck.checkpoints.checkpoint import open_checkpoint
+from forecheck.backends.native import NativeRuntime
+from forecheck.models.checkpoint import open_checkpoint
+from forecheck.models.weights import STORED
 
 
 def any_tokens(count: int) -> list[int]:

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 import contest
-from forecheck.backends.native.backend import NativeRuntime
-from forecheck.backends.native.weights import STORED
+from forecheck.backends.native import NativeRuntime
 from forecheck.backends.protocol import Backend, Row
-from forecheck.checkpoints.checkpoint import open_checkpoint
+from forecheck.models.checkpoint import open_checkpoint
+from forecheck.models.weights import STORED
 
 _TOLERANCE = 0.01
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import contest
 from forecheck import Engine
-from forecheck.backends.native.backend import NativeRuntime
-from forecheck.backends.native.weights import STORED
-from forecheck.checkpoints.checkpoint import open_checkpoint
+from forecheck.backends.native import NativeRuntime
+from forecheck.models.checkpoint import open_checkpoint
+from forecheck.models.weights import STORED
 
 _ROUNDS, _TOKENS = 21, 12
 _FLAGS = ("-O3", "-march=native", "-std=c++17", "-pthread")

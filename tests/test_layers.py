@@ -4,7 +4,8 @@ import ast
 from pathlib import Path
 
 SOURCE = Path(__file__).parents[1] / "src" / "forecheck"
-INSIDE = ["engine", "drafting", "sampling", "text", "backends", "checkpoints", "machine", "files", "checks", "errors"]
+INSIDE = ["engine", "drafting", "sampling", "text", "backends", "models", "checkpoints"]
+INSIDE += ["machine", "files", "checks", "errors", "_core"]
 ALLOWED = {part: INSIDE[index:] for index, part in enumerate(INSIDE)}
 ALLOWED |= {"bench": ["bench", "files"], "server": ["server"], "cli": ["cli", "server", "bench", "files"]}
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from forecheck import Engine, ModelError
-from forecheck.backends.native.backend import NativeRuntime
-from forecheck.backends.native.weights import READY_MADE_FORMATS, STORED
+from forecheck.backends.native import NativeRuntime
 from forecheck.checkpoints import tensors as tensor_reading
-from forecheck.checkpoints.checkpoint import open_checkpoint
+from forecheck.models.checkpoint import open_checkpoint
+from forecheck.models.weights import READY_MADE_FORMATS, STORED
 from support.gguf_files import rounded_reference, tokenizer_metadata, write_gguf
 from support.models import ARCHITECTURES, VOCAB_SIZE, edited_copy, write_tiny
 from support.operations import PATHS, chain
@@ -121,6 +121,13 @@ def logit_error(path, reference):
             {"attention.sliding_window_pattern": 2},
         ),
         ({"architecture": "gemma3_text", "layer_types": ALTERNATING[:1] * 6}, {"attention.sliding_window": None}),
+        ({"architecture": "smollm3"}, {}),
+        ({"architecture": "smollm3", "no_rope_layers": [0, 1, 1, 1]}, {"attention.rope_pattern": [False, *[True] * 3]}),
+        ({"architecture": "granite", "attention_bias": True}, {"rope.scaling.finetuned": True}),
+        (
+            {"architecture": "granite", "attention_multiplier": 12**-0.5, "residual_multiplier": 1.0},
+            {"attention.scale": None, "residual_scale": 0.0},
+        ),
         ({"architecture": "gpt2"}, {}),
         ({"architecture": "gpt2"}, {"attention.key_length": 12, "attention.head_count_kv": 6, "rope.freq_base": 1e4}),
         ({"architecture": "gpt2", "tie_word_embeddings": False, "layer_norm_epsilon": 0.01}, {}),

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from forecheck import Engine, ModelError
-from forecheck.checkpoints.checkpoint import open_checkpoint
+from forecheck.models.checkpoint import open_checkpoint
 from support.gguf_files import write_gguf
 from support.models import VOCAB_SIZE, write_tiny
 

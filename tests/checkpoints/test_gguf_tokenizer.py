@@ -12,7 +12,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.tokenization_utils_base import generate_merges
 
 from forecheck import Engine, ModelError
-from forecheck.checkpoints.checkpoint import open_checkpoint
+from forecheck.models.checkpoint import open_checkpoint
 from forecheck.text.chat_template import ChatTemplate
 from forecheck.text.vocabulary import first_difference
 from support.gguf_files import tokenizer_metadata, write_gguf
@@ -312,6 +312,6 @@ def test_padding_gives_way_to_another_releases_tokens(tiny, tmp_path):
     rebuilt = open_checkpoint(str(write_gguf(padded, tmp_path / "model.gguf")))
     later = open_checkpoint(str(tiny)).tokenizer
     later.add_tokens(["<think>"])
-    assert rebuilt.config.vocab_size == VOCAB_SIZE + 20
+    assert rebuilt.architecture.vocab_size == VOCAB_SIZE + 20
     assert first_difference(rebuilt.tokenizer, later) is first_difference(later, rebuilt.tokenizer) is None
     assert rebuilt.tokenizer.decode([VOCAB_SIZE + 1], skip_special_tokens=False) == ""

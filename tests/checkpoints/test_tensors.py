@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, Gemma3Config, GPT2Config
 
-from forecheck.checkpoints.checkpoint import open_checkpoint
+from forecheck.models.checkpoint import open_checkpoint
 from support.models import byte_tokenizer
 
 

@@ -6,21 +6,23 @@ from types import SimpleNamespace
 import pytest
 
 from forecheck import Engine, ModelError, machine
-from forecheck.checkpoints.checkpoint import open_checkpoint
 from forecheck.drafting import siblings
+from forecheck.models.architecture import Sibling
+from forecheck.models.architectures.llama import Llama
+from forecheck.models.checkpoint import open_checkpoint
 from support.models import MEDIUM, SMALL, edited_copy
 
 
 def test_smollm2_is_known_by_its_tokenizer():
     medium = open_checkpoint(MEDIUM)
     large = dataclasses.replace(medium, raw_config={**medium.raw_config, "num_hidden_layers": 170})
-    assert siblings.pick_sibling(large, large.config) == SMALL
+    assert siblings.pick_sibling(large, large.architecture) == SMALL
     assert (
-        siblings.pick_sibling(dataclasses.replace(large, chat_template=None), large.config)
+        siblings.pick_sibling(dataclasses.replace(large, chat_template=None), large.architecture)
         == "HuggingFaceTB/SmolLM2-135M"
     )
     with pytest.raises(ModelError, match="no member small enough"):
-        siblings.pick_sibling(medium, medium.config)
+        siblings.pick_sibling(medium, medium.architecture)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +36,7 @@ def test_smollm2_is_known_by_its_tokenizer():
     ],
 )
 def test_other_families(architecture, vocabulary, parameters, draft):
-    config = SimpleNamespace(architecture=architecture, parameters=parameters)
+    config = SimpleNamespace(model_type=architecture, parameters=parameters)
     target = SimpleNamespace(tokenizer=SimpleNamespace(token_to_id=vocabulary.get), chat_template="x")
     assert siblings.pick_sibling(target, config) == draft
 
@@ -42,7 +44,7 @@ def test_other_families(architecture, vocabulary, parameters, draft):
 @pytest.fixture
 def family(monkeypatch):
     def name_draft(folder):
-        monkeypatch.setattr(siblings, "FAMILIES", [siblings.Family("llama", ("<|turn|>", 1), str(folder), "", 1)])
+        monkeypatch.setattr(Llama, "siblings", [Sibling(("<|turn|>", 1), str(folder), "", 1)])
 
     return name_draft
 

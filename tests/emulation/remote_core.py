@@ -110,7 +110,7 @@ def pytest_unconfigure():
     _server.communicate(timeout=10)
 
 
-core = sys.modules["forecheck.backends.native._core"] = types.ModuleType("_core")
+core = sys.modules["forecheck._core"] = types.ModuleType("_core")
 core.kernel_paths = lambda: [os.environ["CORE_SERVER_PATH"]]
 core.packed_bytes = functools.partial(_number, "packed_bytes")
 # Sampling is no part of a model's pass, so it stays on this machine's own build.

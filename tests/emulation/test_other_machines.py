@@ -10,7 +10,7 @@ import cmake
 import ninja
 import pytest
 
-from forecheck.backends.native import _core
+from forecheck import _core
 from support.operations import PATHS
 
 HERE = Path(__file__).parent

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from forecheck import Engine
-from forecheck.backends.native.weights import FORMATS
+from forecheck.models.weights import FORMATS
 from support.models import ARCHITECTURES, MEDIUM, SMALL, write_tiny
 from support.operations import PATHS
 from support.scripts import Replay, fix_costs, ids_of, outcome, wrong_at

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from forecheck import Engine, ForecheckError, ModelError, Result
-from forecheck.backends.native.backend import NativeBackend
+from forecheck.backends.native import NativeBackend
 from support.models import END, SMALL, VOCAB_SIZE, edited_copy, write_tiny
 from support.scripts import ToyModel, fix_costs, ids_of, outcome, reciting, settle
 

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from forecheck.backends.native import _core
+from forecheck import _core
 from support.operations import PATHS, chain, matrix, program
 
 PATH = PATHS[0]

@@ -4,8 +4,8 @@ import gguf
 import numpy as np
 import pytest
 
-from forecheck.backends.native import _core
-from forecheck.backends.native.weights import READY_MADE_FORMATS
+from forecheck import _core
+from forecheck.models.weights import READY_MADE_FORMATS
 from support.numbers import awkward, quantised_inputs, rounds_by_quads
 from support.operations import PATHS, apply, chain, matrix, program, ready_made, table_rows
 

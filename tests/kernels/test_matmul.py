@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from forecheck.backends.native import _core
-from forecheck.backends.native.weights import FORMATS
+from forecheck import _core
+from forecheck.models.weights import FORMATS
 from support.numbers import awkward, quantised_inputs, rounds_by_quads
 from support.operations import PATHS, apply, chain, matrix, program, table_rows
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from forecheck.backends.native import _core
+from forecheck import _core
 from support.operations import PATHS, chain, matrix, table_rows
 
 PATH = PATHS[0]

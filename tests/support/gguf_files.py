@@ -131,8 +131,15 @@ def _settings(config):
     if rope["rope_type"] in ("linear", "yarn"):
         settings |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": float(rope["factor"])}
         settings |= {f"rope.scaling.{theirs}": rope.get(ours) for ours, theirs in YARN_KEYS.items()}
-    if config.model_type in ("llama", "mistral"):
-        settings |= {"vocab_size": config.vocab_size, "rope.dimension_count": config.head_dim}
+    if config.model_type in ("llama", "mistral", "smollm3", "granite"):
+        settings |= {"vocab_size": config.vocab_size, "rope.dimension_count": _head_dim(config)}
+    if config.model_type == "granite":
+        settings |= {
+            "attention.scale": float(config.attention_multiplier),
+            "embedding_scale": float(config.embedding_multiplier),
+            "residual_scale": float(config.residual_multiplier),
+            "logit_scale": float(config.logits_scaling),
+        }
     if config.model_type == "gemma3_text":
         settings |= {
             "attention.sliding_window": config.sliding_window,
@@ -142,6 +149,10 @@ def _settings(config):
     return settings
 
 
+def _head_dim(config):
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
 def _tensors(folder, config, architecture, types):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     tensors = {}
@@ -149,9 +160,9 @@ def _tensors(folder, config, architecture, types):
         plain = config.rope_parameters["rope_theta"] ** (-np.arange(0, config.head_dim, 2) / config.head_dim)
         tensors["rope_freqs.weight"] = ("f32", np.float32(plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0].numpy()))
     for name, (kind, stored) in _quantised_weights(folder, types).items():
-        if architecture == "llama" and re.search("[qk]_proj", name):
+        if architecture in ("llama", "smollm3", "granite") and re.search("[qk]_proj", name):
             # Within a head, output i and output i + half become neighbours.
-            order = np.arange(len(stored)).reshape(-1, 2, config.head_dim // 2).transpose(0, 2, 1)
+            order = np.arange(len(stored)).reshape(-1, 2, _head_dim(config) // 2).transpose(0, 2, 1)
             stored = stored[order.ravel()]
         if architecture == "gemma3" and name.endswith("norm.weight"):
             stored = stored + 1

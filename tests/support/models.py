@@ -37,6 +37,9 @@ ARCHITECTURES = {
     "gemma3_text": _ROTARY
     | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8}
     | {"num_hidden_layers": 6, "tie_word_embeddings": False},
+    "smollm3": _ROTARY | {"num_hidden_layers": 4, "pad_token_id": None, "tie_word_embeddings": False},
+    "granite": _ROTARY
+    | {"embedding_multiplier": 1.5, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 1.25},
     "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 512},
 }
 

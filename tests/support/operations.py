@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from forecheck.backends.native import _core
+from forecheck import _core
 
 PATHS = _core.kernel_paths()
 

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 
 from forecheck import Engine
-from forecheck.backends.native.backend import NativeRuntime
+from forecheck.backends.native import NativeRuntime
 from forecheck.drafting.costs import MAX_ROWS, CostCurve
 from support.models import VOCAB_SIZE, byte_tokenizer
 

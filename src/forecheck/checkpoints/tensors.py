@@ -75,6 +75,15 @@ class Tensor:
                 yield first, chunk
 
 
+class Transposed(Tensor):
+    """Stored as [inputs, outputs], so every row needs the whole tensor."""
+
+    def chunks(self) -> Iterator[tuple[int, Bytes]]:
+        ((_, whole),) = self._read(rows_together=self.rows)
+        items = whole.view(f"u{self.row_bytes // self.shape[1]}").reshape(self.shape[::-1])
+        yield 0, np.ascontiguousarray(items.T).view(np.uint8)
+
+
 class Tensors:
     """The tensors of one model's files, by name."""
 

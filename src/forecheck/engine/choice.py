@@ -8,11 +8,11 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 from forecheck import checks
-from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.engine.memory_limit import require_mappable
 from forecheck.engine.on_native import OnNative
 from forecheck.engine.platform import Platform
 from forecheck.errors import ModelError, OptionError, UnsupportedModelError
+from forecheck.models.checkpoint import Checkpoint
 
 _DEVICE = re.compile(r"cpu|mps|cuda(:\d{1,3})?", re.ASCII)
 # Of NVIDIA's driver, AMD's, and WSL's.
@@ -64,7 +64,7 @@ def choose_platform(
 def _native_gap(models: Sequence[Checkpoint]) -> str | None:
     try:
         for model in models:
-            _ = model.config
+            _ = model.architecture
     except UnsupportedModelError as error:
         return str(error)
     return None

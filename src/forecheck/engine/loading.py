@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from forecheck import checks, machine
-from forecheck.backends.native.backend import MAX_THREADS
-from forecheck.backends.native.weights import STORED
-from forecheck.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from forecheck.backends.native import MAX_THREADS
 from forecheck.drafting.siblings import pick_sibling
 from forecheck.engine.caches import HEADROOM, Caches
 from forecheck.engine.choice import choose_platform
@@ -16,6 +14,8 @@ from forecheck.engine.memory_limit import require_mappable, within_memory_limit
 from forecheck.engine.platform import Platform
 from forecheck.engine.results import EngineInfo
 from forecheck.errors import ModelError, OptionError
+from forecheck.models.checkpoint import Checkpoint, open_checkpoint
+from forecheck.models.weights import STORED
 from forecheck.sampling.sampler import Sampler
 from forecheck.sampling.settings import check_sampling
 from forecheck.text.vocabulary import first_difference

@@ -3,12 +3,12 @@
 import logging
 
 from forecheck import checks, machine
-from forecheck.backends.native.backend import NativeRuntime
-from forecheck.backends.native.weights import DRAFT_FORMAT, FORMATS, STORED
+from forecheck.backends.native import NativeRuntime
 from forecheck.backends.protocol import Outline
-from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.engine.caches import Caches
 from forecheck.engine.platform import Platform
+from forecheck.models.checkpoint import Checkpoint
+from forecheck.models.weights import DRAFT_FORMAT, FORMATS, STORED
 from forecheck.sampling.host import HostSampler
 
 _log = logging.getLogger("forecheck")
@@ -24,7 +24,7 @@ class OnNative(Platform):
         self.savings = savings.get(self.weights, ["q4_0 weights"])
 
     def outline(self, checkpoint: Checkpoint) -> Outline:
-        return checkpoint.config
+        return checkpoint.architecture
 
     def draft_weights(self, draft: Checkpoint) -> str:
         """A file that has as few bits already would lose by a second rounding, and gain next to nothing."""
@@ -37,7 +37,7 @@ class OnNative(Platform):
         return self._runtime.weight_bytes(checkpoint, weights)
 
     def cache_bytes_per_token(self, checkpoint: Checkpoint) -> int:
-        return self._runtime.cache_bytes_per_token(checkpoint)
+        return checkpoint.architecture.cache_bytes_per_token
 
     def load(self, checkpoint: Checkpoint, weights: str) -> Caches:
         return Caches(self._runtime.load(checkpoint, weights), True, self.cache_bytes_per_token(checkpoint))

@@ -8,10 +8,10 @@ from forecheck.backends.torch import devices
 from forecheck.backends.torch.blueprint import Blueprint
 from forecheck.backends.torch.self_check import checked_backend
 from forecheck.backends.torch.weights import load_model
-from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.engine.caches import Caches
 from forecheck.engine.platform import Platform
 from forecheck.engine.warming import warm_up
+from forecheck.models.checkpoint import Checkpoint
 from forecheck.sampling.device.sampler import DeviceSampler
 from forecheck.sampling.host import HostSampler
 

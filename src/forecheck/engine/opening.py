@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.drafting.auto import AutoPlanner
 from forecheck.drafting.chain import ChainPlanner
 from forecheck.drafting.lookup import Lookup
@@ -21,6 +20,7 @@ from forecheck.engine.options import Settings
 from forecheck.engine.request import Request
 from forecheck.engine.tally import Tally
 from forecheck.engine.texts import Texts
+from forecheck.models.checkpoint import Checkpoint
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Match, Rejection, Rule, Threshold
 from forecheck.text.detokenizer import Detokenizer

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from forecheck.backends.protocol import Outline
-from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.engine.caches import Caches
+from forecheck.models.checkpoint import Checkpoint
 from forecheck.sampling.sampler import Sampler
 
 

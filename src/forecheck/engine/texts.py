@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from forecheck import checks
-from forecheck.checkpoints.checkpoint import Checkpoint
+from forecheck.models.checkpoint import Checkpoint
 from forecheck.text.prompts import PromptEncoder
 from forecheck.text.structured.constraint import Constraint
 from forecheck.text.structured.markup import ANSWER_TAGS, END_THINK, THINK, Dialect

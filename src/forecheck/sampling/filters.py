@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forecheck.backends.native import _core
+from forecheck import _core
 from forecheck.sampling.settings import Sampling
 
 # A token this far below the best cannot win whatever its noise, which spans less than 41.

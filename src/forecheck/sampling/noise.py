@@ -8,7 +8,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from forecheck.backends.native import _core
+from forecheck import _core
 
 
 def stream_key(seed: int, position: int) -> int:

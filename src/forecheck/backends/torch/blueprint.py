@@ -13,8 +13,8 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 
 from forecheck.backends.torch.cache import Span
 from forecheck.backends.torch.devices import is_out_of_memory
-from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.errors import ModelError
+from forecheck.models.checkpoint import Checkpoint
 
 # The kinds of layer that cache a key and a value for each token, or nothing.
 _ROLLING_BACK = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
@@ -33,7 +33,7 @@ class Blueprint:
         with asking_transformers(self.name):
             self.config = _read_config(checkpoint)
             text = self.config.get_text_config(decoder=True)
-            self.architecture: str = text.model_type
+            self.model_type: str = text.model_type
             self.vocab_size = int(text.vocab_size)
             self.context = _settle_context(text, context)
             spans = read_spans(self.config)
@@ -46,7 +46,7 @@ class Blueprint:
 
     def cannot_roll_back(self) -> ModelError:
         return ModelError(
-            f"{self.name} ({self.architecture!r}) cannot roll back a wrong guess, since its state is not just a key "
+            f"{self.name} ({self.model_type!r}) cannot roll back a wrong guess, since its state is not just a key "
             "and a value for each token. Use a model with plain causal attention in every layer."
         )
 

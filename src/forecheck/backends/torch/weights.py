@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.utils.import_utils import is_peft_available
 
 from forecheck.backends.torch.blueprint import Blueprint, asking_transformers
-from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.errors import ModelError
+from forecheck.models.checkpoint import Checkpoint
 
 _log = logging.getLogger("forecheck")
 

@@ -2,60 +2,23 @@
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import gguf
 import numpy as np
 
 from forecheck.checkpoints.gguf.header import StoredTensor
+from forecheck.checkpoints.gguf.layout import GgufLayout
+from forecheck.checkpoints.gguf.metadata import Metadata
+from forecheck.checkpoints.source import damaged
 from forecheck.checkpoints.tensors import Bytes, Floats, Tensor, Tensors
 from forecheck.errors import ModelError
 
 # A setting stored as a tensor, which belongs in the config.
-ROPE_DIVISORS = "rope_freqs.weight"
+_ROPE_DIVISORS = "rope_freqs.weight"
 
-_LLAMA_NAMES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "blk.N.attn_norm": "model.layers.N.input_layernorm",
-    "blk.N.attn_q": "model.layers.N.self_attn.q_proj",
-    "blk.N.attn_k": "model.layers.N.self_attn.k_proj",
-    "blk.N.attn_v": "model.layers.N.self_attn.v_proj",
-    "blk.N.attn_q_norm": "model.layers.N.self_attn.q_norm",
-    "blk.N.attn_k_norm": "model.layers.N.self_attn.k_norm",
-    "blk.N.attn_output": "model.layers.N.self_attn.o_proj",
-    "blk.N.ffn_norm": "model.layers.N.post_attention_layernorm",
-    "blk.N.ffn_gate": "model.layers.N.mlp.gate_proj",
-    "blk.N.ffn_up": "model.layers.N.mlp.up_proj",
-    "blk.N.ffn_down": "model.layers.N.mlp.down_proj",
-}
-_GEMMA3_NAMES = _LLAMA_NAMES | {
-    "blk.N.post_attention_norm": "model.layers.N.post_attention_layernorm",
-    "blk.N.ffn_norm": "model.layers.N.pre_feedforward_layernorm",
-    "blk.N.post_ffw_norm": "model.layers.N.post_feedforward_layernorm",
-}
-_GPT2_NAMES = {
-    "token_embd": "wte",
-    "position_embd": "wpe",
-    "output_norm": "ln_f",
-    "output": "lm_head",
-    "blk.N.attn_norm": "h.N.ln_1",
-    "blk.N.attn_qkv": "h.N.attn.c_attn",
-    "blk.N.attn_output": "h.N.attn.c_proj",
-    "blk.N.ffn_norm": "h.N.ln_2",
-    "blk.N.ffn_up": "h.N.mlp.c_fc",
-    "blk.N.ffn_down": "h.N.mlp.c_proj",
-}
-NAMES = {
-    "llama": _LLAMA_NAMES,
-    "qwen2": _LLAMA_NAMES,
-    "qwen3": _LLAMA_NAMES,
-    "gemma3": _GEMMA3_NAMES,
-    "gpt2": _GPT2_NAMES,
-}
 _STORED_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<part>\w+)\.(?P<kind>weight|bias)")
 
 
@@ -82,7 +45,7 @@ class _Blocks(Tensor):
 
 @dataclass(frozen=True)
 class _Interleaved(_Blocks):
-    """Llama's Q and K. GGUF puts side by side the two outputs that rope turns together."""
+    """Moves whole stored rows, so that nothing is rounded."""
 
     head_dim: int
 
@@ -94,31 +57,43 @@ class _Interleaved(_Blocks):
 
 
 class _PlusOne(_Blocks):
-    """Gemma's norms. GGUF stores the whole gain, and transformers its difference from 1."""
-
     def _decode(self, stored: Bytes) -> Floats:
         return super()._decode(stored) - np.float32(1)
 
 
-def translate(model: str, architecture: str, stored: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> Tensors:
+def translate(model: str, layout: GgufLayout, stored: Mapping[str, StoredTensor], head_dim: int) -> Tensors:
     tensors: list[Tensor] = []
     for tensor in stored.values():
-        if tensor.name == ROPE_DIVISORS:
+        if tensor.name == _ROPE_DIVISORS:
             continue
-        if (name := _translate_name(tensor.name, NAMES[architecture])) is None:
+        if (name := _translate_name(tensor.name, layout.names)) is None:
             raise ModelError(
-                f"{model} has the tensor {tensor.name!r:.80}, which is not supported. Use a plain {architecture} model."
+                f"{model} has the tensor {tensor.name!r:.80}, which is not supported. "
+                f"Use a plain {layout.architecture} model."
             )
         fields = (name, tensor.path, tensor.offset, _format(tensor), tensor.shape)
-        if architecture == "llama" and re.search(r"\.[qk]_proj\.", name):
-            tensors.append(_Interleaved(*fields, config["head_dim"]))
+        if layout.interleaves_rope and re.search(r"\.[qk]_proj\.", name):
+            tensors.append(_Interleaved(*fields, head_dim))
         else:
-            tensors.append((_PlusOne if architecture == "gemma3" and "norm" in name else _Blocks)(*fields))
+            tensors.append((_PlusOne if layout.norms_add_one and "norm" in name else _Blocks)(*fields))
     return Tensors(model, tensors, "Download or convert the model again.")
 
 
-def read_vector(tensor: StoredTensor) -> list[float]:
+def rope_divisors(stored: Mapping[str, StoredTensor], head_dim: int) -> list[float] | None:
+    if not (tensor := stored.get(_ROPE_DIVISORS)):
+        return None
+    if tensor.shape != (head_dim // 2,):
+        raise damaged(tensor.path, f"{_ROPE_DIVISORS} has the shape {tensor.shape}")
     return _Blocks(tensor.name, tensor.path, tensor.offset, _format(tensor), tensor.shape).vector()
+
+
+def format_label(metadata: Metadata, tensors: Mapping[str, StoredTensor]) -> str:
+    """The quantiser's name for its mix of types, or else the type that takes the most room."""
+    labels = {kind.value: kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
+    sizes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        sizes[tensor.type.name] += tensor.size
+    return (labels.get(metadata.get("general.file_type", int, -1)) or sizes.most_common(1)[0][0]).lower()
 
 
 def _translate_name(stored: str, names: Mapping[str, str]) -> str | None:

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from tqdm import tqdm
 
-from forecheck.backends.native._core import Matrix
-from forecheck.checkpoints.config import ModelConfig
+from forecheck._core import Matrix
 from forecheck.checkpoints.tensors import Tensor, Tensors
 from forecheck.errors import ModelError
 
@@ -62,15 +61,17 @@ class Weights:
         """A table that is only looked up, and too small to be worth rounding."""
         return self._stack([self._take(f"{layer}.weight", rows, columns)], STORED)
 
-    def embedding_and_head(self, embedding: str, head: str, config: ModelConfig) -> tuple[Matrix, Matrix]:
+    def embedding_and_head(
+        self, embedding: str, head: str, shape: tuple[int, int], is_tied: bool
+    ) -> tuple[Matrix, Matrix]:
         """As in transformers, a stored head of its own overrules a config that says that the two are tied."""
 
         def matrix(layer: str) -> Matrix:
-            tensor = self._take(f"{layer}.weight", config.vocab_size, config.hidden_size)
+            tensor = self._take(f"{layer}.weight", *shape)
             return self._stack([tensor], vocabulary_format(self._format))
 
         table = matrix(embedding)
-        if config.tied_head and not self._tensors.differs(f"{head}.weight", f"{embedding}.weight"):
+        if is_tied and not self._tensors.differs(f"{head}.weight", f"{embedding}.weight"):
             self._used.add(f"{head}.weight")
             return table, table
         return table, matrix(head)

@@ -5,13 +5,12 @@ import math
 import os
 from collections.abc import Sequence
 
-from forecheck import checks
-from forecheck.backends.native import _core
-from forecheck.backends.native.architectures import ARCHITECTURES
-from forecheck.backends.native.weights import STORED, Weights, packed_format, vocabulary_format
+from forecheck import _core, checks
 from forecheck.backends.protocol import Logits, Row
-from forecheck.checkpoints.checkpoint import Checkpoint
 from forecheck.errors import CacheMemoryError, ModelError, OptionError
+from forecheck.models.checkpoint import Checkpoint
+from forecheck.models.recorder import Recorder
+from forecheck.models.weights import STORED, Weights, packed_format, vocabulary_format
 
 MAX_THREADS = 1024
 
@@ -58,17 +57,12 @@ class NativeRuntime:
 
         if weights_format == STORED:
             return sum(size(math.prod(tensor.shape), packed_format(tensor, STORED)) for tensor in checkpoint.tensors())
-        vocabulary = checkpoint.config.vocabulary_parameters
-        rest = size(checkpoint.config.parameters - vocabulary, weights_format)
+        vocabulary = checkpoint.architecture.vocabulary_parameters
+        rest = size(checkpoint.architecture.parameters - vocabulary, weights_format)
         return rest + size(vocabulary, vocabulary_format(weights_format))
 
-    def cache_bytes_per_token(self, checkpoint: Checkpoint) -> int:
-        """A key and a value of 16 bits for each dimension, of which a head has a multiple of 16."""
-        config = checkpoint.config
-        return 4 * config.layers * config.kv_heads * math.ceil(config.head_dim / 16) * 16
-
     def load(self, checkpoint: Checkpoint, weights_format: str) -> NativeBackend:
-        config, tensors = checkpoint.config, checkpoint.tensors()
+        architecture, tensors = checkpoint.architecture, checkpoint.tensors()
         converted = {tensor.format for tensor in tensors if packed_format(tensor, STORED) != tensor.format}
         if converted and weights_format == STORED:
             _log.warning(
@@ -79,10 +73,10 @@ class NativeRuntime:
             )
         try:
             graph, weights = _core.Graph(self.kernel_path), Weights(tensors, self.kernel_path, weights_format)
-            logits = ARCHITECTURES[config.architecture](graph, weights, config).record()
+            logits = architecture.record(Recorder(graph, weights, architecture.hidden_size))
             weights.fill(self.threads)
         except MemoryError:
             raise ModelError(
                 f"{checkpoint.name} does not fit in memory. Use smaller weights or a smaller model."
             ) from None
-        return NativeBackend(_core.Program(graph, logits, self._pool), config.vocab_size)
+        return NativeBackend(_core.Program(graph, logits, self._pool), architecture.vocab_size)

@@ -1,13 +1,13 @@
 """Rotary position embeddings: how fast each pair of a head's dimensions turns."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from forecheck import checks
 from forecheck.errors import UnsupportedModelError
+from forecheck.models.config import FIXED, Config
 
 
 class Rope(NamedTuple):
@@ -16,15 +16,13 @@ class Rope(NamedTuple):
     context: int  # the positions that it is meant for
 
 
-def parse_rope(settings: Mapping[str, Any], head_dim: int, name: str) -> Rope:
-    """`settings` is the config, with the rope's own settings laid over it."""
-
-    def positive(key: str, default: float | None = None) -> float:
-        return checks.number(key, settings.get(key, default), 1e-6, 1e30)
-
+def parse_rope(config: Config, head_dim: int, context: int) -> Rope:
+    """The rope's own settings have been laid over `config`."""
+    config.require(FIXED)
+    settings, positive = config.values, config.positive
     theta = checks.number("rope_theta", settings.get("rope_theta", 10000.0), 1, 1e30, above_low=True)
     pairs = np.arange(head_dim // 2)
-    frequencies, gain, context = theta ** (-2 * pairs / head_dim), 1.0, settings["max_position_embeddings"]
+    frequencies, gain = theta ** (-2 * pairs / head_dim), 1.0
     # The scaled types stretch slow waves by `factor`, keep fast ones, and blend those between.
     match settings.get("rope_type", settings.get("type", "default")):
         case "default":
@@ -46,7 +44,7 @@ def parse_rope(settings: Mapping[str, Any], head_dim: int, name: str) -> Rope:
                 head_dim / 2 * math.log(trained / (2 * math.pi * turns), theta)
                 for turns in (positive("beta_fast", 32), positive("beta_slow", 1))
             )
-            if checks.boolean("truncate", settings.get("truncate", True)):
+            if config.flag("truncate", True):
                 fast, slow = math.floor(fast), math.ceil(slow)
             fast, slow = max(fast, 0), min(slow, head_dim - 1)
             stretched = np.clip((pairs - fast) / (slow - fast or 1e-3), 0, 1)
@@ -55,7 +53,7 @@ def parse_rope(settings: Mapping[str, Any], head_dim: int, name: str) -> Rope:
         case other:
             kind = "'yarn' with mscale" if other == "yarn" else f"{other!r:.60}"
             raise UnsupportedModelError(
-                f"{name} has the rope type {kind}, and the native backend has default, linear, llama3 and yarn."
+                f"{config.model} has the rope type {kind}, and the native backend has default, linear, llama3 and yarn."
             )
     # GGUF stores the outcome of Llama 3's scaling in place of its settings.
     divisors = settings.get("rope_divisors", [1] * pairs.size)

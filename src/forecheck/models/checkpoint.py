@@ -9,12 +9,14 @@ from typing import Any
 import tokenizers
 
 from forecheck import checks
-from forecheck.checkpoints.config import ModelConfig, parse_config
+from forecheck.checkpoints.gguf.settings import GgufSettings, architecture_name, sampling_defaults
 from forecheck.checkpoints.safetensors import read_safetensors
 from forecheck.checkpoints.source import GgufSource, Source, damaged, names_gguf
 from forecheck.checkpoints.tensors import Tensors
 from forecheck.errors import ModelError, UnsupportedModelError
 from forecheck.files import read_text
+from forecheck.models.architecture import Architecture
+from forecheck.models.architectures import ARCHITECTURES, find_architecture, parse_config
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -33,7 +35,7 @@ class Checkpoint:
     tensors: Callable[[], Tensors]  # downloads the weights if need be, so call it after every cheaper check
 
     @cached_property
-    def config(self) -> ModelConfig:
+    def architecture(self) -> Architecture:
         """Raises UnsupportedModelError for a sound model that only another backend could run."""
         try:
             return parse_config(self.raw_config, self.name)
@@ -49,30 +51,38 @@ def open_checkpoint(name: str) -> Checkpoint:
 
 def _open_gguf(name: str) -> Checkpoint:
     # These import the `gguf` package, which folders do not need.
-    from forecheck.checkpoints.gguf import config, gemma3, shards, tensors, vocabulary
+    from forecheck.checkpoints.gguf import shards, tensors, vocabulary
 
     source = GgufSource(name)
     header = shards.first_shard(source)
     # The first shard is enough to refuse most models, so the others are fetched last.
-    architecture = config.architecture(header.metadata)
-    metadata = gemma3.restate(header.metadata) if architecture == "gemma3" else header.metadata
+    by_name: dict[str, type[Architecture]] = {}
+    for each in ARCHITECTURES:  # Of those that share a name, the first reads the file.
+        by_name.setdefault(each.gguf.architecture, each)
+    architecture = by_name[architecture_name(header.metadata, by_name)]
+    layout, metadata = architecture.gguf, architecture.restate_gguf(header.metadata)
     words = vocabulary.Vocabulary(metadata)
     tokenizer = words.tokenizer()
-    stored = shards.stored_tensors(source, header)
-    if architecture == "gemma3":
-        stored = gemma3.language_model(stored)
-    raw_config = config.translate(metadata, stored, words.size)
-    weights = tensors.translate(name, architecture, stored, raw_config)
+    stored = {
+        key: each for key, each in shards.stored_tensors(source, header).items() if not key.startswith(layout.towers)
+    }
+    keys = GgufSettings(metadata, layout.architecture, stored)
+    raw_config: dict[str, Any] = {"vocab_size": words.size, "tie_word_embeddings": "output.weight" not in stored}
+    raw_config |= architecture.from_gguf(keys)
+    keys.refuse_unread()
+    head_dim = raw_config.get("head_dim", 0)
+    raw_config["rope_divisors"] = tensors.rope_divisors(stored, head_dim)
+    weights = tensors.translate(name, layout, stored, head_dim)
     return Checkpoint(
         name=name,
         path=metadata.path,
         raw_config=raw_config,
-        gguf_format=config.format_label(metadata, stored),
+        gguf_format=tensors.format_label(metadata, stored),
         tokenizer=tokenizer,
         chat_template=words.chat_template,
         named_tokens=words.named_tokens,
         end_tokens=words.end_tokens,
-        sampling_defaults=config.sampling_defaults(metadata),
+        sampling_defaults=sampling_defaults(metadata),
         tensors=lambda: weights,
     )
 
@@ -102,8 +112,14 @@ def _open_folder(name: str) -> Checkpoint:
         named_tokens=named_tokens,
         end_tokens=frozenset(filter(checks.is_integer, end_tokens)),
         sampling_defaults=defaults,
-        tensors=lambda: read_safetensors(name, source.weight_files(), raw_config.get("model_type")),
+        tensors=lambda: _read_tensors(source, find_architecture(raw_config)),
     )
+
+
+def _read_tensors(source: Source, architecture: type[Architecture] | None) -> Tensors:
+    stored = [tensor for path in source.weight_files() for tensor in read_safetensors(path)]
+    named = architecture.restate_safetensors(stored) if architecture else stored
+    return Tensors(source.name, named, "Check that config.json and the weights belong together.")
 
 
 def _read_tokenizer(source: Source) -> tokenizers.Tokenizer:

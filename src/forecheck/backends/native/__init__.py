@@ -1,1 +1,0 @@
-"""The CPU backend, over the C++ core."""

@@ -1,0 +1,174 @@
+"""The settings in a GGUF file's metadata.
+
+A setting of the architecture that is left over may change the arithmetic, so it is refused unless it is known not to.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from forecheck.checkpoints.gguf.metadata import Metadata, Scalar
+from forecheck.errors import ModelError
+
+if TYPE_CHECKING:  # It imports the `gguf` package, which folders do not need.
+    from forecheck.checkpoints.gguf.header import StoredTensor
+
+# The tensors and the tokenizer say the same, or these have no bearing on the logits of these architectures.
+_REMARKS = {
+    "vocab_size",
+    "embedding_length_out",
+    "tensor_data_layout",
+    "use_parallel_residual",
+    "attention.layer_norm_epsilon",
+    "attention.layer_norm_rms_epsilon",
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
+}
+# Settings that are not implemented, with the values that turn them off. Zero is not always one of those.
+_NEUTRAL_VALUES: dict[str, tuple[int | str, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.rope_pattern": (True,),
+    "attention.scale": (0,),
+    "attention.sliding_window": (0,),
+    "attention.sliding_window_pattern": (0,),
+    "attention.temperature_length": (0,),
+    "attention.temperature_scale": (0,),
+    "attn_logit_softcapping": (0,),
+    "classifier.pooling_type": (0,),
+    "classifier_free_guidance": (False,),
+    "embedding_scale": (0, 1),
+    "expert_count": (0,),
+    "expert_feed_forward_length": (0,),
+    "expert_group_count": (0,),
+    "expert_group_used_count": (0,),
+    "expert_shared_count": (0,),
+    "expert_shared_feed_forward_length": (0,),
+    "expert_used_count": (0,),
+    "final_logit_softcapping": (0,),
+    "logit_scale": (0, 1),
+    "nextn_predict_layers": (0,),
+    "pooling_type": (0,),
+    "residual_scale": (0, 1),
+    "rope.scaling.alpha": (0,),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (1, -1),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "rope.section_order": ("tyxz",),
+}
+_YARN_KEYS = {"attention_factor": "yarn_attn_factor", "beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
+_SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
+_MAX_SIZE = 1 << 24
+
+
+class GgufSettings:
+    """The keys under the architecture's name. It remembers which of them nobody has asked for."""
+
+    def __init__(self, metadata: Metadata, architecture: str, tensors: Mapping[str, "StoredTensor"]) -> None:
+        self.tensors = tensors
+        self._metadata = metadata
+        self._prefix = f"{architecture}."
+        self._unread = {key.removeprefix(self._prefix) for key in metadata.values if key.startswith(self._prefix)}
+        self.layers = self.size("block_count", limit=len(tensors))
+
+    def __contains__(self, key: str) -> bool:
+        return self._prefix + key in self._metadata.values
+
+    def get(self, key: str, kind: type[Scalar], default: Scalar | None = None) -> Scalar:
+        if self._is_list(key):
+            raise self.unsupported(key)
+        self._unread.discard(key)
+        return self._metadata.get(self._prefix + key, kind, default)
+
+    def size(self, key: str, default: int | None = None, limit: int = _MAX_SIZE) -> int:
+        if not 1 <= (size := self.get(key, int, default)) <= limit:
+            raise self._metadata.refusal(self._prefix + key, f"from 1 to {limit}")
+        return size
+
+    def flags(self, key: str) -> list[bool] | None:
+        """One for each layer, if the key is a list."""
+        if not self._is_list(key):
+            return None
+        self._unread.discard(key)
+        return list(map(bool, self._metadata.numbers(self._prefix + key, self.layers)))
+
+    def rope_theta(self) -> float:
+        return self.get("rope.freq_base", float, 10000.0)
+
+    def rope_scaling(self, context: int) -> dict[str, Any] | None:
+        kind = self.get("rope.scaling.type", str, "linear")
+        factor = self.get("rope.scaling.factor", float, self.get("rope.scale_linear", float, 0.0))
+        if kind not in ("none", "linear", "yarn"):
+            raise self.unsupported("rope.scaling.type")
+        if kind != "yarn" or factor == 0:
+            self.ignore("rope.scaling.yarn_")
+        if kind == "none" or factor == 0:
+            return None
+        scaling: dict[str, Any] = {"rope_type": kind, "factor": factor}
+        if kind == "yarn":
+            scaling["original_max_position_embeddings"] = (
+                self.get("rope.scaling.original_context_length", int, 0) or context
+            )
+            scaling["truncate"] = self.get("rope.scaling.yarn_truncate", bool, True)
+            keys = {ours: f"rope.scaling.{theirs}" for ours, theirs in _YARN_KEYS.items()}
+            scaling |= {ours: self.get(key, float) for ours, key in keys.items() if key in self}
+            # The converter puts vLLM's `attn_factor` under the same key. DeepSeek's Qwen3 cancels the default so.
+            if factor > 1 and math.isclose(
+                scaling.get("attention_factor", 0) * (1 + math.log(factor) / 10), 1, rel_tol=1e-6
+            ):
+                scaling["attention_factor"] = 1.0
+        return scaling
+
+    def window_with_same_rope(self) -> int:
+        """0 for none. It is for an architecture whose sliding layers have no rope of their own."""
+        if window := self.get("attention.sliding_window", int, 0):
+            self.require_neutral("rope.freq_base_swa", self.rope_theta())
+        self.ignore("rope.freq_base_swa")
+        return window
+
+    def require_neutral(self, key: str, *neutral: int | float | str) -> None:
+        self._unread.discard(key)
+        self._metadata.require_neutral(self._prefix + key, *neutral)
+
+    def ignore(self, start: str) -> None:
+        self._unread = {key for key in self._unread if not key.startswith(start)}
+
+    def refuse_unread(self) -> None:
+        for key in sorted(self._unread - _REMARKS):
+            self.require_neutral(key, *_NEUTRAL_VALUES.get(key, ()))
+
+    def unsupported(self, key: str) -> ModelError:
+        return self._metadata.unsupported(self._prefix + key)
+
+    def _is_list(self, key: str) -> bool:
+        return isinstance(self._metadata.values.get(self._prefix + key), list | np.ndarray)
+
+
+def architecture_name(metadata: Metadata, known: Collection[str]) -> str:
+    kind = metadata.get("general.type", str, "model")
+    if kind != "model" or metadata.get("general.architecture", str) == "clip":
+        kinds = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
+        found = "a vision or audio encoder" if kind in ("model", "mmproj", "clip-vision") else f"of type {kind!r:.40}"
+        raise ModelError(f"{metadata.path} is {kinds.get(kind, found)}. Name the language model's own GGUF file.")
+    if (name := metadata.get("general.architecture", str)) not in known:
+        raise ModelError(
+            f"{metadata.path} has the architecture {name!r:.40}, and GGUF files run only as {', '.join(known)}. "
+            "Use one of those, or this model's safetensors with the PyTorch backend."
+        )
+    # Such a file has the usual tensors, but they expect rotated inputs.
+    metadata.require_neutral("prism.hadamard.version")
+    return name
+
+
+def sampling_defaults(metadata: Metadata) -> dict[str, Any]:
+    keys = {ours: f"general.sampling.{theirs}" for ours, theirs in _SAMPLING_KEYS.items()}
+    defaults = {ours: metadata.get(key, float) for ours, key in keys.items() if key in metadata.values}
+    if "general.sampling.top_k" in metadata.values:
+        defaults["top_k"] = max(metadata.get("general.sampling.top_k", int), 0)
+    # A penalty on the last 0 tokens is none.
+    if metadata.get("general.sampling.penalty_last_n", int, -1) == 0:
+        defaults.pop("repetition_penalty", None)
+    return defaults

@@ -1,0 +1,1 @@
+"""The architectures that run natively, and a checkpoint as the engine sees it."""

@@ -1,0 +1,78 @@
+"""What an architecture's file says: how its files name things, what its settings mean, and its pass."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from forecheck.checkpoints.gguf.layout import GgufLayout
+from forecheck.checkpoints.gguf.metadata import Metadata
+from forecheck.checkpoints.gguf.settings import GgufSettings
+from forecheck.checkpoints.tensors import Tensor
+from forecheck.models.config import Config
+from forecheck.models.layers import Layer
+from forecheck.models.recorder import Recorder
+
+
+class Sibling(NamedTuple):
+    """A small model that drafts for a family. That is known by its tokenizer, so folders and fine-tunes are too."""
+
+    marker: tuple[str, int]  # a token, and its id in this family
+    chat: str
+    base: str
+    parameters: float
+
+
+class Architecture(ABC):
+    """An instance is one model's shape. A setting that would change the arithmetic is never ignored."""
+
+    model_type: ClassVar[str]
+    # The type of a checkpoint that holds this as its `text_config`, beside towers that text does not pass through.
+    multimodal_type: ClassVar[str | None] = None
+    defaults: ClassVar[Mapping[str, Any]]  # what transformers assumes of a key that a config leaves out
+    gguf: ClassVar[GgufLayout]
+    siblings: ClassVar[tuple[Sibling, ...]] = ()
+
+    context: int
+    hidden_size: int
+    layers: list[Layer]
+
+    def __init__(self, config: Config) -> None:
+        self.vocab_size = config.size("vocab_size")
+        self.tied_head = config.flag("tie_word_embeddings")
+
+    @abstractmethod
+    def record(self, net: Recorder) -> int:
+        """Records one pass, and returns its logits [wanted rows, vocabulary]."""
+
+    @classmethod
+    @abstractmethod
+    def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
+        """The settings as config.json would have them. Keys that are left unread are refused, unless they are off."""
+
+    @classmethod
+    def restate_gguf(cls, metadata: Metadata) -> Metadata:
+        """Another converter's file, as llama.cpp's would have written it."""
+        return metadata
+
+    @classmethod
+    def restate_safetensors(cls, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
+        """The language model's tensors, under the names that `record` asks for."""
+        return tensors
+
+    @property
+    def vocabulary_parameters(self) -> int:
+        return self.vocab_size * self.hidden_size * (1 if self.tied_head else 2)
+
+    @property
+    def parameters(self) -> int:
+        return self.vocabulary_parameters + sum(
+            part.parameters(self.hidden_size) for layer in self.layers for part in layer
+        )
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return sum(layer.mixer.cache_bytes_per_token for layer in self.layers)
+
+    def live_rows(self, net: Recorder, hidden: int, index: int) -> int:
+        """Nothing is cached after the last layer's mixer, so only the wanted rows go on from there."""
+        return net.graph.wanted_rows(hidden) if index == len(self.layers) - 1 else hidden

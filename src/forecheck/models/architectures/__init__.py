@@ -1,0 +1,42 @@
+"""A file for each architecture, and the list of them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from forecheck.errors import ModelError, OptionError, UnsupportedModelError
+from forecheck.models.architecture import Architecture
+from forecheck.models.architectures import gemma3, gpt2, granite, llama, mistral, qwen2, qwen3, smollm3
+from forecheck.models.config import FIXED, Config
+
+ARCHITECTURES: tuple[type[Architecture], ...] = (
+    llama.Llama,
+    mistral.Mistral,
+    qwen2.Qwen2,
+    qwen3.Qwen3,
+    gemma3.Gemma3,
+    smollm3.SmolLM3,
+    granite.Granite,
+    gpt2.GPT2,
+)
+
+
+def find_architecture(raw: Mapping[str, Any]) -> type[Architecture] | None:
+    """For a config.json. One of a multimodal type must hold the language model's."""
+    kind, has_text = raw.get("model_type"), isinstance(raw.get("text_config"), dict)
+    found = (each for each in ARCHITECTURES if kind == each.model_type or (has_text and kind == each.multimodal_type))
+    return next(found, None) if isinstance(kind, str) else None
+
+
+def parse_config(raw: Mapping[str, Any], name: str) -> Architecture:
+    if (architecture := find_architecture(raw)) is None:
+        known = ", ".join(each.model_type for each in ARCHITECTURES)
+        raise UnsupportedModelError(
+            f"{name} has the architecture {raw.get('model_type')!r:.60}, and the native backend has {known}."
+        )
+    text = {} if raw["model_type"] == architecture.model_type else raw["text_config"]
+    config = Config({**architecture.defaults, **raw, **text}, name)
+    try:
+        config.require(FIXED)
+        return architecture(config)
+    except OptionError as cause:
+        raise ModelError(f"The configuration of {name} is corrupt: {cause}") from None

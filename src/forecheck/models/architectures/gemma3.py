@@ -1,0 +1,157 @@
+"""Gemma 3's text model: Llama with GELU, norms on the heads and after each block, and mostly sliding layers."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from forecheck.checkpoints.gguf.layout import GgufLayout
+from forecheck.checkpoints.gguf.metadata import Metadata, Value
+from forecheck.checkpoints.gguf.settings import GgufSettings
+from forecheck.checkpoints.tensors import Tensor
+from forecheck.models.architecture import Sibling
+from forecheck.models.architectures.llama import FULL, GGUF_NAMES, SLIDING, Llama, layer_types
+from forecheck.models.config import TANH_GELU, Config
+from forecheck.models.layers import Attention, FeedForward, GatedMlp
+from forecheck.models.recorder import Recorder
+
+_GGUF_NAMES = GGUF_NAMES | {
+    "blk.N.post_attention_norm": "model.layers.N.post_attention_layernorm",
+    "blk.N.ffn_norm": "model.layers.N.pre_feedforward_layernorm",
+    "blk.N.post_ffw_norm": "model.layers.N.post_feedforward_layernorm",
+}
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_TEXT = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+# GGUF files record neither the period of the full layers nor the query scale, which differs in the 27B.
+_PERIOD, _LAYERS_OF_27B = 6, 62
+
+
+class Gemma3(Llama):
+    model_type, multimodal_type = "gemma3_text", "gemma3"
+    defaults: ClassVar = {
+        "vocab_size": 262208,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": True,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "rope_theta": 1e6,
+    }
+    gguf = GgufLayout("gemma3", _GGUF_NAMES, norms_add_one=True, towers=("v.", "mm."))
+    siblings = (Sibling(("<end_of_turn>", 106), "google/gemma-3-270m-it", "google/gemma-3-270m", 268e6),)
+    norm_offset = 1.0
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.embedding_scale = self.hidden_size**0.5
+
+    def sliding_layers(self, config: Config, count: int) -> list[bool]:
+        period = config.size("sliding_window_pattern", _PERIOD)
+        return [(index + 1) % period != 0 for index in range(count)]
+
+    def attention(self, config: Config, is_sliding: bool) -> Attention:
+        scale = config.positive("query_pre_attn_scalar") ** -0.5
+        return replace(super().attention(config, is_sliding), scale=scale, qk_norm=self.norm)
+
+    def rope_settings(self, config: Config, is_sliding: bool) -> dict[str, Any]:
+        """The sliding layers have a rope of their own, which is never scaled."""
+        scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
+        if is_sliding:
+            return {"rope_theta": config.values.get("rope_local_base_freq", 1e4)} | parameters.section(SLIDING).values
+        return parameters.section(FULL).values | scaling.values
+
+    def feed_forward(self, config: Config) -> FeedForward:
+        config.require({"hidden_activation": TANH_GELU})
+        return GatedMlp(config.size("intermediate_size"), "gelu", config.flag("mlp_bias"))
+
+    def record_layer(self, net: Recorder, hidden: int, name: str, index: int) -> int:
+        (mixer, feed_forward), norm = self.layers[index], self.norm.record
+        mixed = mixer.record(net, norm(net, hidden, f"{name}.input_layernorm"), f"{name}.self_attn")
+        hidden = self.live_rows(net, net.graph.add(hidden, norm(net, mixed, f"{name}.post_attention_layernorm")), index)
+        fed = feed_forward.record(net, norm(net, hidden, f"{name}.pre_feedforward_layernorm"), f"{name}.mlp")
+        return net.graph.add(hidden, norm(net, fed, f"{name}.post_feedforward_layernorm"))
+
+    @classmethod
+    def restate_safetensors(cls, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Releases of transformers differ in where they put `language_model` in a name."""
+        return (
+            replace(tensor, name=_TEXT.sub("", tensor.name)) for tensor in tensors if not _VISION.match(tensor.name)
+        )
+
+    @classmethod
+    def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
+        config = super().from_gguf(keys)
+        is_27b = keys.layers == _LAYERS_OF_27B
+        # The tokenizer has a token for images, for which the embedding may have no row.
+        if embedding := keys.tensors.get("token_embd.weight"):
+            config["vocab_size"] = embedding.shape[0]
+        return config | {
+            "query_pre_attn_scalar": config["hidden_size"] // config["num_attention_heads"]
+            if is_27b
+            else config["head_dim"],
+            "final_logit_softcapping": keys.get("final_logit_softcapping", float, 0.0) or None,
+        }
+
+    @classmethod
+    def windows_from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
+        local_rope = {"rope_local_base_freq": keys.get("rope.freq_base_swa", float, 10000.0)}
+        return local_rope | layer_types(keys, keys.get("attention.sliding_window", int, 0), _PERIOD)
+
+    @classmethod
+    def restate_gguf(cls, metadata: Metadata) -> Metadata:
+        return _from_ollama(metadata)
+
+
+# What follows is for Ollama's files.
+_VISION_KEYS = ("gemma3.vision.", "gemma3.mm.")
+_GLOBAL_BASE, _LOCAL_BASE = "gemma3.rope.global.freq_base", "gemma3.rope.local.freq_base"
+_RENAMED = {_GLOBAL_BASE: "gemma3.rope.freq_base", _LOCAL_BASE: "gemma3.rope.freq_base_swa"}
+_OLLAMA_DEFAULTS: dict[str, Value] = {
+    "gemma3.attention.layer_norm_rms_epsilon": 1e-6,
+    "gemma3.rope.freq_base": 1e6,
+    "tokenizer.ggml.add_space_prefix": False,
+}
+_STRETCHED_ROPE: dict[str, Value] = {"gemma3.rope.scaling.type": "linear", "gemma3.rope.scaling.factor": 8.0}
+_ADDED = re.compile(r"<.+>|▁{2,}|\n+|\t+")
+# Gemma has no turn for the system, whose text leads the user's.
+_CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if loop.first or loop.previtem.role != 'system' %}"
+    "{{ '<start_of_turn>' + ('model' if message.role == 'assistant' else 'user') + '\\n' }}{% endif %}"
+    "{{ message.content + '\\n\\n' if message.role == 'system' else message.content | trim + '<end_of_turn>\\n' }}"
+    "{% endfor %}{{ '<start_of_turn>model\\n' if add_generation_prompt }}"
+)
+
+
+def _from_ollama(metadata: Metadata) -> Metadata:
+    stored = metadata.values
+    values = {_RENAMED.get(key, key): value for key, value in stored.items() if not key.startswith(_VISION_KEYS)}
+    defaults = dict(_OLLAMA_DEFAULTS)
+    if _LOCAL_BASE in stored or "gemma3.rope.freq_base" not in stored:
+        # Only Ollama writes the rope so, and it keeps the template in another file.
+        defaults["tokenizer.chat_template"] = _CHAT_TEMPLATE
+        if "tokenizer.ggml.scores" in stored:
+            values["tokenizer.ggml.token_type"] = _restored_types(metadata)
+        # Every size with a vision tower has this rope, and Ollama records none for them.
+        if "gemma3.vision.block_count" in stored and "gemma3.rope.freq_base" not in values:
+            defaults |= _STRETCHED_ROPE
+    # Ollama's first converter wrote Gemma 2's cap for a model that has none.
+    if _GLOBAL_BASE in stored and metadata.get("gemma3.final_logit_softcapping", float, 0.0) == 30:
+        del values["gemma3.final_logit_softcapping"]
+    return Metadata(metadata.path, defaults | values)
+
+
+def _restored_types(metadata: Metadata) -> Value:
+    """Ollama types the added tokens as ordinary, though no merges lead to `<table>`, say. They have no score."""
+    from gguf import TokenType  # Folders do not need this package.
+
+    spellings = metadata.strings("tokenizer.ggml.tokens")
+    types, scores = (metadata.numbers(f"tokenizer.ggml.{key}", len(spellings)) for key in ("token_type", "scores"))
+    unscored = np.flatnonzero((types == TokenType.NORMAL) & (scores == 0)).tolist()
+    types = types.copy()
+    types[[i for i in unscored if _ADDED.fullmatch(spellings[i])]] = TokenType.USER_DEFINED
+    return types

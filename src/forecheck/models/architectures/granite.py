@@ -1,0 +1,42 @@
+"""Granite without experts: Llama with four scales of its own."""
+
+from dataclasses import replace
+from typing import Any
+
+from forecheck.checkpoints.gguf.layout import GgufLayout
+from forecheck.checkpoints.gguf.settings import GgufSettings
+from forecheck.models.architectures.llama import GGUF_NAMES, Llama
+from forecheck.models.config import Config
+from forecheck.models.layers import Attention
+
+
+class Granite(Llama):
+    model_type = "granite"
+    gguf = GgufLayout("granite", GGUF_NAMES, interleaves_rope=True)
+    siblings = ()
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.embedding_scale = config.positive("embedding_multiplier", 1)
+        self.residual_scale = config.positive("residual_multiplier", 1)
+        self.logit_scale = 1 / config.positive("logits_scaling", 1)
+
+    def attention(self, config: Config, is_sliding: bool) -> Attention:
+        return replace(super().attention(config, is_sliding), scale=config.positive("attention_multiplier", 1))
+
+    @classmethod
+    def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
+        # For Granite, false means a model without rope.
+        keys.require_neutral("rope.scaling.finetuned", True)
+        config = super().from_gguf(keys)
+        # A scale of 0 is the usual one.
+        return config | {
+            "attention_multiplier": keys.get("attention.scale", float, 0.0) or config["head_dim"] ** -0.5,
+            "embedding_multiplier": keys.get("embedding_scale", float, 0.0) or 1,
+            "residual_multiplier": keys.get("residual_scale", float, 0.0) or 1,
+            "logits_scaling": keys.get("logit_scale", float),
+        }
+
+    @classmethod
+    def windows_from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
+        return {}

@@ -1,0 +1,146 @@
+"""Llama, in steps that its descendants override."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from forecheck import checks
+from forecheck.checkpoints.gguf.layout import GgufLayout
+from forecheck.checkpoints.gguf.settings import GgufSettings
+from forecheck.models.architecture import Architecture, Sibling
+from forecheck.models.config import MAX_LAYERS, MAX_SIZE, Config
+from forecheck.models.layers import Attention, FeedForward, GatedMlp, Layer, RmsNorm
+from forecheck.models.recorder import Recorder
+from forecheck.models.rope import parse_rope
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+GGUF_NAMES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "blk.N.attn_norm": "model.layers.N.input_layernorm",
+    "blk.N.attn_q": "model.layers.N.self_attn.q_proj",
+    "blk.N.attn_k": "model.layers.N.self_attn.k_proj",
+    "blk.N.attn_v": "model.layers.N.self_attn.v_proj",
+    "blk.N.attn_q_norm": "model.layers.N.self_attn.q_norm",
+    "blk.N.attn_k_norm": "model.layers.N.self_attn.k_norm",
+    "blk.N.attn_output": "model.layers.N.self_attn.o_proj",
+    "blk.N.ffn_norm": "model.layers.N.post_attention_layernorm",
+    "blk.N.ffn_gate": "model.layers.N.mlp.gate_proj",
+    "blk.N.ffn_up": "model.layers.N.mlp.up_proj",
+    "blk.N.ffn_down": "model.layers.N.mlp.down_proj",
+}
+
+
+class Llama(Architecture):
+    model_type = "llama"
+    defaults: ClassVar[Mapping[str, Any]] = {"max_position_embeddings": 2048}
+    gguf = GgufLayout("llama", GGUF_NAMES, interleaves_rope=True)
+    siblings: ClassVar[tuple[Sibling, ...]] = (
+        Sibling(("<repo_name>", 3), "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M", 135e6),
+        Sibling(("<|eot_id|>", 128009), "meta-llama/Llama-3.2-1B-Instruct", "meta-llama/Llama-3.2-1B", 1.24e9),
+    )
+    norm_offset = 0.0
+    # Of the embedding, of what each block adds to the hidden state, and of the logits.
+    embedding_scale = residual_scale = logit_scale = 1.0
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.hidden_size = config.size("hidden_size")
+        self.context = checks.integer("max_position_embeddings", config.values.get("max_position_embeddings"), 2, 2**53)
+        self.norm = RmsNorm(config.fraction("rms_norm_eps", 1e-6), self.norm_offset)
+        feed_forward = self.feed_forward(config)
+        mixers = self.mixers(config, config.size("num_hidden_layers", limit=MAX_LAYERS))
+        self.context = max((mixer.rope.context for mixer in mixers if mixer.rope), default=self.context)
+        self.layers = [Layer(mixer, feed_forward) for mixer in mixers]
+
+    def mixers(self, config: Config, count: int) -> Sequence[Attention]:
+        listed = config.by_layer("layer_types", count, [FULL, SLIDING])
+        if listed is not None:
+            slides = [kind == SLIDING for kind in listed]
+        else:
+            slides = self.sliding_layers(config, count) if "sliding_window" in config else [False] * count
+        by_kind = {is_sliding: self.attention(config, is_sliding) for is_sliding in set(slides)}
+        return [by_kind[is_sliding] for is_sliding in slides]
+
+    def sliding_layers(self, config: Config, count: int) -> list[bool]:
+        """For a config that has a window, and does not list its layers."""
+        if config.size("sliding_window") < self.context:
+            config.require({"sliding_window": []})
+        return [False] * count
+
+    def attention(self, config: Config, is_sliding: bool) -> Attention:
+        heads = config.size("num_attention_heads")
+        kv_heads, head_dim = (
+            config.size("num_key_value_heads", heads),
+            config.size("head_dim", self.hidden_size // heads),
+        )
+        if heads % kv_heads:
+            raise checks.refusal("num_key_value_heads", f"a divisor of {heads}", kv_heads)
+        if head_dim % 2 or head_dim * heads > MAX_SIZE:
+            raise checks.refusal("head_dim", f"even and at most {MAX_SIZE // heads}", head_dim)
+        window, bias = config.size("sliding_window") if is_sliding else None, config.flag("attention_bias")
+        rope = parse_rope(config | self.rope_settings(config, is_sliding), head_dim, self.context)
+        return Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, rope, qkv_bias=bias, output_bias=bias)
+
+    def rope_settings(self, config: Config, is_sliding: bool) -> dict[str, Any]:
+        """transformers 5 moved them into `rope_parameters`."""
+        scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
+        return scaling.values or parameters.values
+
+    def feed_forward(self, config: Config) -> FeedForward:
+        config.require({"hidden_act": ["silu"]})
+        return GatedMlp(config.size("intermediate_size"), bias=config.flag("mlp_bias"))
+
+    def record(self, net: Recorder) -> int:
+        shape = self.vocab_size, self.hidden_size
+        embedding, head = net.weights.embedding_and_head("model.embed_tokens", "lm_head", shape, self.tied_head)
+        hidden = net.scale(net.graph.embed(embedding), self.embedding_scale)  # [rows, width]
+        for index in range(len(self.layers)):
+            hidden = self.record_layer(net, hidden, f"model.layers.{index}", index)
+        # The head is linear, and its input is far narrower than the logits.
+        return net.graph.linear(net.scale(self.norm.record(net, hidden, "model.norm"), self.logit_scale), head)
+
+    def record_layer(self, net: Recorder, hidden: int, name: str, index: int) -> int:
+        (mixer, feed_forward), norm = self.layers[index], self.norm.record
+        mixed = mixer.record(net, norm(net, hidden, f"{name}.input_layernorm"), f"{name}.self_attn")
+        hidden = self.live_rows(net, net.graph.add(hidden, net.scale(mixed, self.residual_scale)), index)
+        fed = feed_forward.record(net, norm(net, hidden, f"{name}.post_attention_layernorm"), f"{name}.mlp")
+        return net.graph.add(hidden, net.scale(fed, self.residual_scale))
+
+    @classmethod
+    def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
+        width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
+        head_dim, context = keys.size("attention.key_length", width // heads), keys.size("context_length")
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            keys.require_neutral(key, head_dim)
+            keys.require_neutral(f"{key}_swa", head_dim)
+        config = {
+            "model_type": cls.model_type,
+            "num_hidden_layers": keys.layers,
+            "hidden_size": width,
+            "intermediate_size": keys.size("feed_forward_length"),
+            "num_attention_heads": heads,
+            "num_key_value_heads": keys.size("attention.head_count_kv", heads),
+            "head_dim": head_dim,
+            "max_position_embeddings": context,
+            "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
+            "rope_theta": keys.rope_theta(),
+            "rope_scaling": keys.rope_scaling(context),
+            "attention_bias": "blk.0.attn_q.bias" in keys.tensors,
+            "mlp_bias": "blk.0.ffn_up.bias" in keys.tensors,
+        }
+        return config | cls.windows_from_gguf(keys)
+
+    @classmethod
+    def windows_from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
+        # Mistral is stored as Llama, from which it differs by the window alone.
+        window = keys.window_with_same_rope()
+        return {"model_type": "mistral", "sliding_window": window} if window else {}
+
+
+def layer_types(keys: GgufSettings, window: int, default_period: int = 0) -> dict[str, Any]:
+    """A file lists its sliding layers, or gives the period of those that are not."""
+    if (slides := keys.flags("attention.sliding_window_pattern")) is None:
+        period = keys.get("attention.sliding_window_pattern", int, default_period)
+        slides = [period == 0 or (index + 1) % period != 0 for index in range(keys.layers)]
+    return {"sliding_window": window or None, "layer_types": [SLIDING if window and flag else FULL for flag in slides]}

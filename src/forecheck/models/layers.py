@@ -1,0 +1,89 @@
+"""The parts that layers are made of. A layer chooses its mixer and its feed-forward part separately."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from forecheck.models.recorder import Recorder
+from forecheck.models.rope import Rope
+
+
+class FeedForward(Protocol):
+    """It works on each row alone."""
+
+    def parameters(self, width: int) -> int: ...
+
+    def record(self, net: Recorder, x: int, name: str) -> int:
+        """From and to [rows, width], with the tensors under `name`."""
+
+
+class Mixer(FeedForward, Protocol):
+    """It reads a row's history, from what it has cached."""
+
+    @property
+    def cache_bytes_per_token(self) -> int: ...
+
+
+class Layer(NamedTuple):
+    mixer: Mixer
+    feed_forward: FeedForward
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    epsilon: float
+    offset: float = 0.0  # added to the stored weights
+
+    def record(self, net: Recorder, x: int, name: str, width: int | None = None) -> int:
+        """Of the whole row, or of each head of this `width`."""
+        weight = [self.offset + value for value in net.weights.vector(f"{name}.weight", width or net.width)]
+        return net.graph.rms_norm(x, weight, self.epsilon)
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None  # the positions that a token sees, its own included
+    rope: Rope | None = None
+    qk_norm: RmsNorm | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """A key and a value of 16 bits for each dimension, of which a head has a multiple of 16."""
+        return 4 * self.kv_heads * (self.head_dim + -self.head_dim % 16)
+
+    def parameters(self, width: int) -> int:
+        return 2 * (self.heads + self.kv_heads) * self.head_dim * width
+
+    def record(self, net: Recorder, x: int, name: str) -> int:
+        counts = {"q_proj": self.heads, "k_proj": self.kv_heads, "v_proj": self.kv_heads}
+        outputs = {f"{name}.{part}": count * self.head_dim for part, count in counts.items()}
+        queries, keys, values = net.project(x, net.width, outputs, self.qkv_bias)  # [rows, heads * head_dim]
+        if self.qk_norm:
+            queries = self.qk_norm.record(net, queries, f"{name}.q_norm", self.head_dim)
+            keys = self.qk_norm.record(net, keys, f"{name}.k_norm", self.head_dim)
+        if self.rope:
+            queries, keys = net.rotate(queries, self.rope), net.rotate(keys, self.rope)
+        scale = self.scale * self.rope.gain**2 if self.rope else self.scale
+        mixed = net.graph.attend(queries, keys, values, self.head_dim, scale, self.window)
+        return net.project(mixed, self.heads * self.head_dim, {f"{name}.o_proj": net.width}, self.output_bias)[0]
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    inner: int
+    activation: Literal["silu", "gelu"] = "silu"
+    bias: bool = False
+
+    def parameters(self, width: int) -> int:
+        return 3 * self.inner * width
+
+    def record(self, net: Recorder, x: int, name: str) -> int:
+        outputs = {f"{name}.gate_proj": self.inner, f"{name}.up_proj": self.inner}
+        gate, up = net.project(x, net.width, outputs, self.bias)  # [rows, inner]
+        gated = net.graph.silu_gate(gate, up) if self.activation == "silu" else net.graph.gelu_gate(gate, up)
+        return net.project(gated, self.inner, {f"{name}.down_proj": net.width}, self.bias)[0]
