@@ -66,27 +66,27 @@ class _WiderVocabulary:
 
     def recording(self) -> Any:
         def recorded(method: Any) -> Any:
-            def call(sampler: HostSampler, logits: Logits, question: Any) -> Any:
+            def call(sampler: HostSampler, logits: Logits, row_input: Any) -> Any:
                 self._count += 1
                 if self._count % self._EVERY == 0:
-                    self._calls.append((method, sampler, logits, question))
-                return method(sampler, logits, question)
+                    self._calls.append((method, sampler, logits, row_input))
+                return method(sampler, logits, row_input)
 
             return call
 
-        methods = {name: recorded(getattr(HostSampler, name)) for name in ("_verdict", "_proposal")}
+        methods = {name: recorded(getattr(HostSampler, name)) for name in ("_output", "_proposal")}
         return mock.patch.multiple(HostSampler, **methods)
 
     def extra_seconds(self) -> float:
         """What all the calls would have taken more."""
         extra = 0.0
-        for method, sampler, logits, question in self._calls:
+        for method, sampler, logits, row_input in self._calls:
             wide = np.resize(logits, self._size)
             wide[logits.size :] = np.minimum(wide[logits.size :], np.quantile(logits, 0.99))
             for sign, row in ((-1, logits.copy()), (1, wide)):
                 sampler._penalties.vocab_size = row.size
                 started = time.perf_counter()
-                method(sampler, row, question)
+                method(sampler, row, row_input)
                 extra += sign * (time.perf_counter() - started)
         return extra * self._EVERY
 

@@ -38,13 +38,13 @@ size_t read_chunk(const Line* chunk) {
 template <int kStreams, int kLinesAhead>
 void measure(const Line* memory, size_t chunks, int threads) {
   std::atomic<size_t> next = 0, bytes = 0;
-  std::vector<std::thread> crew;
+  std::vector<std::thread> workers;
   const auto started = std::chrono::steady_clock::now();
   for (int thread = 0; thread < threads; thread++)
-    crew.emplace_back([&] {
+    workers.emplace_back([&] {
       for (size_t i; (i = next++) < chunks;) bytes += read_chunk<kStreams, kLinesAhead>(memory + i * kChunkLines);
     });
-  for (std::thread& thread : crew) thread.join();
+  for (std::thread& thread : workers) thread.join();
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - started;
   std::cout << kStreams << (kLinesAhead ? " prefetched," : ",") << bytes / seconds.count() / 1e9 << "\n";
 }

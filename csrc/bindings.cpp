@@ -83,10 +83,10 @@ const Kernels& sampling_kernels() {
   return *supported.front();
 }
 
-auto candidates(const Vector<float>& scores, double temperature, double reach, int64_t top_k, double top_p,
+auto candidates(const Vector<float>& scores, double temperature, double max_gap, int64_t top_k, double top_p,
                 double min_p, std::optional<uint64_t> key, double margin) {
-  Candidates kept =
-      filter(sampling_kernels(), scores.data(), scores.size(), {temperature, reach, top_k, top_p, min_p, key, margin});
+  Candidates kept = filter(sampling_kernels(), scores.data(), scores.size(),
+                           {temperature, max_gap, top_k, top_p, min_p, key, margin});
   return std::tuple(to_numpy(std::move(kept.ids)), to_numpy(std::move(kept.scores)));
 }
 
@@ -106,7 +106,7 @@ NB_MODULE(_core, module) {
   module.def("packed_bytes", [](const std::string& path, const std::string& format, int rows, int columns) {
     return Matrix::packed_bytes(find_kernels(path), find_format(format), rows, columns);
   });
-  module.def("candidates", &candidates, "scores"_a, "temperature"_a, "reach"_a, "top_k"_a = 0, "top_p"_a = 1.0,
+  module.def("candidates", &candidates, "scores"_a, "temperature"_a, "max_gap"_a, "top_k"_a = 0, "top_p"_a = 1.0,
              "min_p"_a = 0.0, "key"_a = nb::none(), "margin"_a = 0.0);
   module.def("gumbel", &noise);
 

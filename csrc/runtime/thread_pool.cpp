@@ -38,11 +38,11 @@ int ThreadPool::Share::claim(bool from_front) {
   }
 }
 
-ThreadPool::ThreadPool(int threads) : threads_(threads), process_(getpid()), crew_(std::make_unique<Crew>()) {
+ThreadPool::ThreadPool(int threads) : threads_(threads), process_(getpid()), workers_(std::make_unique<Workers>()) {
   require(threads >= 1 && threads <= kMaxThreads, "the thread count must be from 1 to 1024");
   shares_ = std::make_unique<Share[]>(threads);
   try {
-    for (int thread = 1; thread < threads; thread++) crew_->workers.emplace_back(&ThreadPool::work, this, thread);
+    for (int thread = 1; thread < threads; thread++) workers_->threads.emplace_back(&ThreadPool::work, this, thread);
   } catch (...) {
     stop();
     throw;
@@ -53,20 +53,20 @@ ThreadPool::~ThreadPool() {
   if (getpid() == process_)
     stop();
   else
-    static_cast<void>(crew_.release());
+    static_cast<void>(workers_.release());
 }
 
 void ThreadPool::stop() {
   stopping_ = true;
   announce();
-  for (std::thread& worker : crew_->workers) worker.join();
+  for (std::thread& worker : workers_->threads) worker.join();
 }
 
 void ThreadPool::announce() {
   loops_++;
   if (sleepers_ > 0 && getpid() == process_) {
-    const std::lock_guard lock(crew_->mutex);
-    crew_->wake.notify_all();
+    const std::lock_guard lock(workers_->mutex);
+    workers_->wake.notify_all();
   }
 }
 
@@ -105,9 +105,9 @@ void ThreadPool::work(int thread) {
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     while (!spin(has_news)) {
       if (std::chrono::steady_clock::now() < deadline) continue;
-      std::unique_lock lock(crew_->mutex);
+      std::unique_lock lock(workers_->mutex);
       sleepers_++;
-      crew_->wake.wait(lock, has_news);
+      workers_->wake.wait(lock, has_news);
       sleepers_--;
     }
     seen = loops_;

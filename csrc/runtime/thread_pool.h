@@ -46,8 +46,8 @@ class ThreadPool {
   };
 
   // What a forked child, which has no workers, must neither wait on nor destroy.
-  struct Crew {
-    std::vector<std::thread> workers;
+  struct Workers {
+    std::vector<std::thread> threads;
     std::mutex mutex;
     std::condition_variable wake;
   };
@@ -62,7 +62,7 @@ class ThreadPool {
   const pid_t process_;
   std::mutex turn_;
   std::unique_ptr<Share[]> shares_;
-  std::unique_ptr<Crew> crew_;
+  std::unique_ptr<Workers> workers_;
   alignas(128) std::atomic<uint64_t> loops_{0};
   const void* body_ = nullptr;
   Call call_ = nullptr;

@@ -27,24 +27,24 @@ class Shortlist {
     require(std::isfinite(best_), "the best score must be finite");
   }
 
-  void take_within(double reach) {
-    const float floor = std::nextafter(float(std::max<double>(best_ - reach / coldness_, -FLT_MAX)), -FLT_MAX);
+  void take_within(double max_gap) {
+    const float floor = std::nextafter(float(std::max<double>(best_ - max_gap / coldness_, -FLT_MAX)), -FLT_MAX);
     end_ = begin() + kernels_.at_least(scores_, size_, floor, begin());
   }
 
   // Ties with the last are kept.
-  void take_best(int64_t count, double reach) {
-    widen(reach, [&] { return end_ - begin() >= count; });
+  void take_best(int64_t count, double max_gap) {
+    widen(max_gap, [&] { return end_ - begin() >= count; });
     if (end_ - begin() <= count) return;
     std::vector<int32_t> ranked(begin(), end_);
     std::nth_element(ranked.begin(), ranked.begin() + count - 1, ranked.end(), is_better());
     keep_if([last = scores_[ranked[count - 1]], this](int32_t id) { return scores_[id] >= last; });
   }
 
-  void take_nucleus(double share, double reach) {
+  void take_nucleus(double share, double max_gap) {
     const float factor = float(std::clamp<double>(coldness_, FLT_MIN, FLT_MAX));
     const double wanted = share * kernels_.sum_exp(scores_, size_, best_, factor);
-    widen(reach, [&] { return weight() >= wanted; });
+    widen(max_gap, [&] { return weight() >= wanted; });
     keep_fewest(wanted);
   }
 
@@ -108,10 +108,10 @@ class Shortlist {
   }
 
   template <class Enough>
-  void widen(double reach, const Enough& is_enough) {
+  void widen(double max_gap, const Enough& is_enough) {
     for (double tried = kWidening;; tried += std::max(kWidening, tried / 4)) {
-      take_within(std::min(tried, reach));
-      if (tried >= reach || is_enough()) return;
+      take_within(std::min(tried, max_gap));
+      if (tried >= max_gap || is_enough()) return;
     }
   }
 
@@ -133,17 +133,17 @@ class Shortlist {
 
 Candidates filter(const Kernels& kernels, const float* scores, size_t size, const Filters& filters) {
   require(size > 0 && size <= kMaxSize, "a row has 1 to 2^24 scores");
-  require(filters.temperature > 0 && filters.reach >= 0 && filters.top_k >= 0 && filters.top_p >= 0 &&
+  require(filters.temperature > 0 && filters.max_gap >= 0 && filters.top_k >= 0 && filters.top_p >= 0 &&
               filters.min_p >= 0 && filters.min_p <= 1 && filters.margin >= 0,
           "a filter is out of range");
   Shortlist list(kernels, scores, int(size), filters.temperature);
   if (filters.top_k > 0 && size_t(filters.top_k) < size) {
-    list.take_best(filters.top_k, filters.reach);
+    list.take_best(filters.top_k, filters.max_gap);
     if (filters.top_p < 1) list.keep_fewest(filters.top_p * list.weight());
   } else if (filters.top_p < 1) {
-    list.take_nucleus(filters.top_p, filters.reach);
+    list.take_nucleus(filters.top_p, filters.max_gap);
   } else {
-    list.take_within(std::min(filters.reach, -std::log(filters.min_p)));
+    list.take_within(std::min(filters.max_gap, -std::log(filters.min_p)));
   }
   if (filters.min_p > 0) list.keep_above(std::log(filters.min_p));
   if (filters.key) list.keep_contenders(*filters.key, filters.margin);

@@ -12,8 +12,8 @@ namespace forecheck {
 // They apply in this order, except that without top_k, top_p is a share of the whole row.
 struct Filters {
   double temperature;
-  double reach;   // how far below the best a tempered score may be
-  int64_t top_k;  // 0 for no limit
+  double max_gap;  // how far below the best a tempered score may be
+  int64_t top_k;   // 0 for no limit
   double top_p, min_p;
   // With a key, only tokens whose score plus noise comes within `margin` of the best such sum.
   std::optional<uint64_t> key;

@@ -7,7 +7,7 @@ import sys
 def main() -> None:
     # During the imports there is nothing to clean up, so Ctrl-C may simply end the process.
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
-    from forecheck.engine.memory_limit import within_memory_limit
+    from forecheck.engine.loading.memory_limit import within_memory_limit
     from forecheck.errors import ModelError
 
     try:

@@ -12,7 +12,7 @@ def packed_bytes(path: str, format: str, rows: int, columns: int, /) -> int: ...
 def candidates(
     scores: NDArray[np.float32],
     temperature: float,
-    reach: float,
+    max_gap: float,
     top_k: int = 0,
     top_p: float = 1.0,
     min_p: float = 0.0,

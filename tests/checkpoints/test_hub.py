@@ -15,7 +15,7 @@ import huggingface_hub
 import pytest
 
 from forecheck import Engine, ModelError
-from forecheck.engine import loading
+from forecheck.engine.loading import models as loading
 from support.gguf_files import write_gguf
 from support.models import write_tiny
 

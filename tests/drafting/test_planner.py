@@ -156,8 +156,8 @@ def test_every_place_that_was_drawn_at_is_checked(toy, monkeypatch):
     """The rejection rule's exactness rests on this, and the bias without it is too small to sample."""
     drawn_at = []
 
-    def choose(self, winners, real=AutoPlanner.choose):
-        chosen, tree = real(self, winners), list(self._tree[0].children.values())
+    def choose(self, selected, real=AutoPlanner.choose):
+        chosen, tree = real(self, selected), list(self._tree[0].children.values())
         for guess in tree:
             tree.extend(guess.children.values())
         drawn_at.extend(guess in chosen for guess in tree if guess.draw)

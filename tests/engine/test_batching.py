@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from forecheck import Engine, ForecheckError, ModelError, OptionError, PromptError, Result
-from forecheck.engine.caches import HEADROOM
-from forecheck.engine.seating import MOST_RUNNING
-from forecheck.engine.tickets import MOST_UNREAD
+from forecheck.engine.kv_cache import HEADROOM
+from forecheck.engine.scheduling.admission import MOST_RUNNING
+from forecheck.engine.scheduling.handles import MOST_UNREAD
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.settings import Sampling
 from support.scripts import Replay, ToyModel, fix_costs, ids_of, outcome, reciting, settle, wrong_at
@@ -29,9 +29,9 @@ def prompts(count, length, seed=0):
     return [chance.choices(range(10, 260), k=length) for _ in range(count)]
 
 
-def watch(monkeypatch, caches):
+def watch(monkeypatch, kv_cache):
     """The rows of each pass from now on."""
-    passes, backend = [], caches.backend
+    passes, backend = [], kv_cache.backend
     monkeypatch.setattr(backend, "run", lambda rows, run=backend.run: passes.append(rows) or run(rows))
     return passes
 
@@ -43,7 +43,7 @@ def sequences(rows):
 @pytest.mark.parametrize("speculation", ["off", 3, "auto"])
 def test_a_batch_shares_passes_of_both_models(engine, cold, monkeypatch, speculation):
     batch = [PROMPT, PROMPT[:5], PROMPT * 9, PROMPT[::-1], PROMPT]
-    target, draft = (watch(monkeypatch, caches) for caches in fix_costs(engine, row=0.01)._models.caches)
+    target, draft = (watch(monkeypatch, kv_cache) for kv_cache in fix_costs(engine, row=0.01)._models.kv_caches)
     results = engine.generate_batch(batch, speculation=speculation, repetition_penalty=1.2, **OPTIONS)
     assert list(map(outcome, results)) == [outcome(cold(each, repetition_penalty=1.2, **OPTIONS)) for each in batch]
     assert max(map(sequences, target)) >= 4
@@ -159,7 +159,7 @@ def test_a_long_queue_is_served_in_order(engine, monkeypatch):
 def test_a_prefill_does_not_stall_the_others(engine, monkeypatch):
     writer = engine.stream(PROMPT, **OPTIONS | {"max_tokens": 200, "speculation": "off"})
     next(writer)
-    target, draft = (watch(monkeypatch, caches) for caches in fix_costs(engine)._models.caches)
+    target, draft = (watch(monkeypatch, kv_cache) for kv_cache in fix_costs(engine)._models.kv_caches)
     engine.generate(TEXT[:480], **OPTIONS | {"max_tokens": 3, "speculation": 1})
     writer.close()
     assert all(sequences(rows) == 2 and len(rows) <= 33 for rows in target)
@@ -196,9 +196,9 @@ def test_conversations_that_take_turns_keep_their_caches(engine, cold):
 
 @pytest.mark.parametrize("speculation", [4, "auto"])
 def test_a_tight_budget_holds_and_changes_no_answer(tiny, sibling, engine, cold, monkeypatch, speculation):
-    per_token = sum(caches.bytes_per_token for caches in engine._models.caches)
+    per_token = sum(kv_cache.bytes_per_token for kv_cache in engine._models.kv_caches)
     roomy, engine = engine, Engine(tiny, sibling, cache_gb=900 * per_token / 1e9)
-    sizes, backends = [], [caches.backend for caches in engine._models.caches]
+    sizes, backends = [], [kv_cache.backend for kv_cache in engine._models.kv_caches]
 
     def run(rows, real=backends[0].run):
         logits = real(rows)
@@ -287,12 +287,12 @@ def test_a_prompt_that_is_evicted_while_it_is_scored(tiny, engine, monkeypatch):
     next(older)
     evicted = []
 
-    def make_room(seating=tight._scheduler._seating):
-        if seating.preemptions and not evicted:
+    def make_room(admission=tight._scheduler._admission):
+        if admission.preemptions and not evicted:
             evicted.extend(len(text.tokens) for text in tight._models.target.idle)
             tight._models.target.clear()
 
-    monkeypatch.setattr(tight._scheduler._seating, "make_room", make_room)
+    monkeypatch.setattr(tight._scheduler._admission, "make_room", make_room)
     scored = tight.generate(TEXT[:380], prompt_logprobs=1, **options)
     assert 0 < max(evicted) < 379
     assert scored.prompt_logprobs == engine.generate(TEXT[:380], prompt_logprobs=1, **options).prompt_logprobs
@@ -319,7 +319,7 @@ def test_prompts_that_the_draft_has_skipped_are_not_priced_row_by_row(toy, monke
     engine, asked = fix_costs(toy(reciting(TEXT), reciting(TEXT))), []
     costs = engine._models.draft.costs
     costs.seconds = lambda most=48, real=costs.seconds: asked.append(most) or real(most)
-    monkeypatch.setattr("forecheck.engine.loop.is_crowded", lambda costs, requests: True)
+    monkeypatch.setattr("forecheck.engine.decoding.loop.is_crowded", lambda costs, requests: True)
     engine.generate_batch([TEXT[:500]] * 8, temperature=0, max_tokens=3)
     assert max(asked) == 2047
 

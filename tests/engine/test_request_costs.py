@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from forecheck import ContextLengthError, Engine, OptionError, Result
-from forecheck.engine import caches as caching
-from forecheck.engine import seating
-from forecheck.engine.caches import HEADROOM
+from forecheck.engine import kv_cache
+from forecheck.engine.kv_cache import HEADROOM
+from forecheck.engine.scheduling import admission
 from forecheck.text import encoding
 from forecheck.text.structured.compiler import Compiler
 from support.models import SMALL, byte_tokenizer, edited_copy
@@ -159,13 +159,13 @@ def test_a_long_prediction_is_tokenised_in_pieces(engine, tokenised):
 
 def tight(pair, engine, tokens, monkeypatch):
     """An engine whose cache holds this many tokens, and the requests and the bytes that it has after each pass."""
-    per_token = sum(caches.bytes_per_token for caches in engine._models.caches)
+    per_token = sum(kv_cache.bytes_per_token for kv_cache in engine._models.kv_caches)
     engine, passes = Engine(*pair, cache_gb=tokens * per_token / 1e9), []
     backend = engine._models.target.backend
 
     def run(rows, real=backend.run):
         logits = real(rows)
-        passes.append((len({row.sequence for row in rows}), engine._scheduler._seating.cache_bytes()))
+        passes.append((len({row.sequence for row in rows}), engine._scheduler._admission.cache_bytes()))
         return logits
 
     monkeypatch.setattr(backend, "run", run)
@@ -189,8 +189,8 @@ def test_a_draft_with_a_shorter_context_shares_its_pages_too(long_pair, engine, 
 
 
 def test_answers_that_wait_for_one_prefill_are_not_compared_in_each_pass(long_pair, monkeypatch):
-    compare = mock.Mock(side_effect=seating.shared_length)
-    for module in (seating, caching):
+    compare = mock.Mock(side_effect=admission.shared_length)
+    for module in (admission, kv_cache):
         monkeypatch.setattr(module, "shared_length", compare)
     engine = Engine(long_pair[0], None)
     monkeypatch.setattr(engine._models.target, "prefill_rows", 16)

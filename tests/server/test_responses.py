@@ -107,11 +107,11 @@ def test_a_named_tool_is_called(server_saying):
 
 
 def test_a_random_model_follows_a_text_format(server):
-    class Verdict(pydantic.BaseModel):
+    class SamplerOutput(pydantic.BaseModel):
         mood: Literal["good", "bad"]
 
-    response = server.client.responses.parse(model="any", input="hi", text_format=Verdict, extra_body={"seed": 1})
-    assert isinstance(response.output_parsed, Verdict)
+    response = server.client.responses.parse(model="any", input="hi", text_format=SamplerOutput, extra_body={"seed": 1})
+    assert isinstance(response.output_parsed, SamplerOutput)
 
 
 @both_ways

@@ -21,17 +21,17 @@ CALLS = "\n".join(
 )
 
 
-class Verdict(pydantic.BaseModel):
+class SamplerOutput(pydantic.BaseModel):
     mood: Literal["good", "bad"]
     is_sure: bool
 
 
 def test_a_random_model_follows_a_schema(server):
     def verdict(speculation):
-        fields = {"response_format": Verdict, "seed": 1, "extra_body": {"speculation": speculation}}
+        fields = {"response_format": SamplerOutput, "seed": 1, "extra_body": {"speculation": speculation}}
         return server.client.chat.completions.parse(model="any", messages=HELLO, **fields).choices[0].message
 
-    assert isinstance(verdict("auto").parsed, Verdict)
+    assert isinstance(verdict("auto").parsed, SamplerOutput)
     assert verdict("auto").content == verdict("off").content
 
 

@@ -61,10 +61,10 @@ def essence(chunk):
     return chunk.token_id, *parts, chunk.logprob, chunk.prompt_logprobs, chunk.finish_reason
 
 
-def _verdict_with_checksum(sampler, logits, question, real=HostSampler._verdict):
+def _output_with_checksum(sampler, logits, row_input, real=HostSampler._output):
     """A wrong mask or penalty seldom changes the pick, so a checksum of all the scores travels with the logprob."""
-    verdict, scores = real(sampler, logits, question), sampler._penalties.apply(logits, question.path)
-    return verdict and verdict._replace(logprob=(verdict.logprob, zlib.crc32(scores.tobytes())))
+    output, scores = real(sampler, logits, row_input), sampler._penalties.apply(logits, row_input.path)
+    return output and output._replace(logprob=(output.logprob, zlib.crc32(scores.tobytes())))
 
 
 class Hunt:
@@ -74,7 +74,7 @@ class Hunt:
         self.seen = Counter()  # how often each feature really came into play
         self.differences = []
 
-    @mock.patch.object(HostSampler, "_verdict", _verdict_with_checksum)
+    @mock.patch.object(HostSampler, "_output", _output_with_checksum)
     def round(self, seed):
         """Some requests at once, on an engine that keeps what earlier rounds have cached."""
         chance = random.Random(seed)
@@ -180,7 +180,7 @@ def _text(chance, most):
 
 def _change_budget(engine, chance):
     """Answers are too short to outgrow a budget often, so it shrinks under them."""
-    per_token = sum(caches.bytes_per_token for caches in engine._models.caches)
+    per_token = sum(kv_cache.bytes_per_token for kv_cache in engine._models.kv_caches)
     object.__setattr__(engine._models, "cache_budget", chance.choice([300, 800, 2000, 10**6, 10**6]) * per_token)
 
 

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from forecheck import Engine
 from forecheck.backends.torch import devices
-from forecheck.engine.scheduler import Scheduler
+from forecheck.engine.scheduling.scheduler import Scheduler
 from support.models import write_tiny
 
 _SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}

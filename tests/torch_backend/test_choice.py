@@ -45,7 +45,7 @@ def test_a_gpu_is_taken_unless_something_asks_for_the_cpu(tiny, gpu, monkeypatch
     for argument in ({"device": "cpu"}, {"backend": "native"}, {"weights": "q4_0"}):
         assert Engine(tiny, None, **argument).info.backend == "native"
     with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "forecheck.engine.on_torch", None)
+        patch.setitem(sys.modules, "forecheck.engine.loading.on_torch", None)
         assert Engine(tiny, None).info.backend == "native"
     monkeypatch.setattr(devices, "present_devices", lambda: ["cpu"])
     assert Engine(tiny, None).info.backend == "native"
@@ -90,7 +90,7 @@ sys.exit("torch" in sys.modules or "transformers" in sys.modules)
 
 
 def test_without_the_extra_the_error_gives_the_reason_and_the_command(zoo, tiny, monkeypatch):
-    monkeypatch.setitem(sys.modules, "forecheck.engine.on_torch", None)
+    monkeypatch.setitem(sys.modules, "forecheck.engine.loading.on_torch", None)
     with pytest.raises(ModelError, match=f"'bloom'.*{INSTALL}"):
         Engine(zoo("alibi"))
     for argument in ({"device": "mps"}, {"backend": "torch"}):

@@ -14,12 +14,17 @@ from forecheck.sampling.filters import values_at
 from forecheck.sampling.host import HostSampler
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Match, Rejection, Threshold
-from forecheck.sampling.sampler import CHOICES, Question
+from forecheck.sampling.sampler import CHOICES, SamplingInput
 from forecheck.sampling.settings import Sampling
 from support.statistics import fit, reference_distribution
 
 SIZE, PROMPT = 300, [1, 2, 2, 7]
-QUESTIONS = [Question(9, [], [3, 0, 8]), Question(10, [3], [5]), Question(10, [0], []), Question(12, [3, 5, 3], [0, 1])]
+QUESTIONS = [
+    SamplingInput(9, [], [3, 0, 8]),
+    SamplingInput(10, [3], [5]),
+    SamplingInput(10, [0], []),
+    SamplingInput(12, [3, 5, 3], [0, 1]),
+]
 examples = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
 
@@ -63,7 +68,7 @@ def test_the_noise_is_the_hosts():
 @examples
 @given(samplings(0.05, 0.7, 4.0), st.integers(0, 1000))
 def test_the_distribution_is_that_of_transformers(sampling, seed):
-    logits, paths = random_logits(seed), [question.path for question in QUESTIONS]
+    logits, paths = random_logits(seed), [row_input.path for row_input in QUESTIONS]
     actual = filtered(penalised(torch.from_numpy(logits), penalties_after(sampling), paths), sampling).softmax(1)
     expected = [
         reference_distribution(row, PROMPT, [2, 5, *path], sampling)
@@ -83,7 +88,7 @@ def test_the_distribution_is_that_of_transformers(sampling, seed):
 def test_verdicts_are_the_hosts(sampling, threshold, logprobs, seed):
     rule = Threshold(sampling, seed, threshold) if threshold else Match(sampling, seed)
     host, device = (
-        sampler(penalties_after(sampling), rule, logprobs).judge(random_logits(seed), QUESTIONS)
+        sampler(penalties_after(sampling), rule, logprobs).verify(random_logits(seed), QUESTIONS)
         for sampler in (HostSampler, DeviceSampler)
     )
     for row in range(len(QUESTIONS)):
@@ -104,8 +109,8 @@ def test_proposals_are_the_hosts_where_the_planner_looks(sampling, draft_size, s
         )
         for sampler in (HostSampler, DeviceSampler)
     )
-    for question, expected, actual in zip(QUESTIONS, host, device, strict=True):
-        wanted = np.array([*expected.ids[np.argsort(-expected.confidences)[:CHOICES]], *question.guesses])
+    for row_input, expected, actual in zip(QUESTIONS, host, device, strict=True):
+        wanted = np.array([*expected.ids[np.argsort(-expected.confidences)[:CHOICES]], *row_input.guesses])
         np.testing.assert_allclose(values_at(*actual[:2], wanted), values_at(*expected[:2], wanted), atol=1e-4)
         assert set(actual.ids) <= set(expected.ids)
 
@@ -125,15 +130,15 @@ def test_rejection_gives_the_target_and_keeps_the_overlap(sampling, has_draws):
     count, logits = 6000, np.random.default_rng(3).normal(size=(2, 8)).astype(np.float32)
     target, draft = (reference_distribution(row, PROMPT, [4], sampling) for row in logits)
     sampler = DeviceSampler(Penalties(sampling, PROMPT, 8), Rejection(sampling, seed=0), None)
-    questions = [Question(5, [4], [])] * count
+    row_inputs = [SamplingInput(5, [4], [])] * count
     if has_draws:
-        proposals = sampler.propose(np.tile(logits[1], (count, 1)), questions)
-        questions = [questions[0]._replace(draw=proposal.draw) for proposal in proposals]
-    verdict_at = sampler.judge(np.tile(logits[0], (count, 1)), questions)
-    tokens = [verdict_at(row).token for row in range(count)]
+        proposals = sampler.propose(np.tile(logits[1], (count, 1)), row_inputs)
+        row_inputs = [row_inputs[0]._replace(draw=proposal.draw) for proposal in proposals]
+    output_at = sampler.verify(np.tile(logits[0], (count, 1)), row_inputs)
+    tokens = [output_at(row).token for row in range(count)]
     assert fit(tokens, {token: chance for token, chance in enumerate(target) if chance}) > 1e-3
     if has_draws:
-        kept = np.mean([token == question.draw.token for token, question in zip(tokens, questions, strict=True)])
+        kept = np.mean([token == row_input.draw.token for token, row_input in zip(tokens, row_inputs, strict=True)])
         assert kept == pytest.approx(np.minimum(target, draft).sum(), abs=0.02)
 
 
@@ -143,5 +148,5 @@ def test_a_row_that_is_not_finite_spoils_no_other(poison, rule):
     logits, sampling = random_logits(0), Sampling(top_p=0.9)
     logits[1, 17] = poison
     sampler = DeviceSampler(penalties_after(sampling), rule(sampling, 0), 2)
-    for answers in (map(sampler.judge(logits, QUESTIONS), range(4)), sampler.propose(logits, QUESTIONS)):
+    for answers in (map(sampler.verify(logits, QUESTIONS), range(4)), sampler.propose(logits, QUESTIONS)):
         assert [answer is None for answer in answers] == [False, True, False, False]

@@ -1,18 +1,18 @@
-"""Speculation that tunes itself: one request's tree, grown and pruned at the market's prices."""
+"""Speculation that tunes itself: one request's tree, grown and pruned within the pass's row budget."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from forecheck.drafting.budget import DEAR_PRICE, LOWEST_PRICE, MOST_GUESSES, RowBudget, Throughput
 from forecheck.drafting.chances import Chances
 from forecheck.drafting.costs import MAX_ROWS
-from forecheck.drafting.market import DEAR_PRICE, LOWEST_PRICE, MOST_GUESSES, Market, Pace
 from forecheck.drafting.model import ModelDrafter
-from forecheck.drafting.planner import Bid
-from forecheck.drafting.rails import Rails
+from forecheck.drafting.planner import DraftStep
 from forecheck.drafting.sources import Source
 from forecheck.drafting.tree import Guess
+from forecheck.drafting.tree_constraint import TreeConstraint
 from forecheck.sampling.filters import values_at
 from forecheck.sampling.rules import Proposal
 from forecheck.sampling.sampler import CHOICES
@@ -31,14 +31,16 @@ _HORIZON = 64
 
 class AutoPlanner:
     follows_prices = True
-    _market: Market  # of the pass in hand
+    _budget: RowBudget  # of the pass in hand
 
-    def __init__(self, takes_trees: bool, model: ModelDrafter | None, sources: Sequence[Source], rails: Rails) -> None:
+    def __init__(
+        self, takes_trees: bool, model: ModelDrafter | None, sources: Sequence[Source], tree_constraint: TreeConstraint
+    ) -> None:
         self.model = model
-        self.pace = Pace()
+        self.throughput = Throughput()
         self._takes_trees = takes_trees
         self._sources = sources
-        self._rails = rails
+        self._tree_constraint = tree_constraint
         self._chances = Chances()
         self._tree: list[Guess] = []  # parents come before children
         self._depth = 0  # how far it may grow
@@ -50,14 +52,14 @@ class AutoPlanner:
         self._reading_budget = 0.0  # seconds
         self._drafter_seconds, self._drafter_worth = 0.0, 1.0  # of a recent call to the user's drafter
 
-    def begin(self, tokens: Sequence[int], root: Guess, depth: int, market: Market) -> None:
+    def begin(self, tokens: Sequence[int], root: Guess, depth: int, budget: RowBudget) -> None:
         self._passes_left = min(depth // 2 + 1, _HORIZON)
-        self._market, self._tree, self._predicted, depth = market, [root], (), min(depth, MOST_GUESSES)
-        market.trees.append(self._tree)
-        self._idle_seconds += market.seconds_each
-        self._reading_budget += _READING_SHARE * market.seconds_each
+        self._budget, self._tree, self._predicted, depth = budget, [root], (), min(depth, MOST_GUESSES)
+        budget.trees.append(self._tree)
+        self._idle_seconds += budget.seconds_each
+        self._reading_budget += _READING_SHARE * budget.seconds_each
         self._depth = depth
-        self._lay_forced(root)
+        self._add_forced(root)
         forced = len(self._tree) - 1
         for source in self._sources if depth else ():
             if source.origin == "drafter":
@@ -66,14 +68,16 @@ class AutoPlanner:
                 self._consult(source, tokens, depth)
         self._model_depth = min(depth, self.model.deepest()) if self.model else 0
 
-    def bid(self) -> Bid | None:
-        """The guesses that the model should read next, and the reaches that it may find below them."""
-        if not (model := self.model) or (price := self._market.next_price()) > DEAR_PRICE:
+    def draft_step(self) -> DraftStep | None:
+        """The guesses that the model should read next, and the path probabilities that it may find below them."""
+        if not (model := self.model) or (price := self._budget.next_price()) > DEAR_PRICE:
             return None
         unexplained = {
-            guess: guess.reach * (1 - sum(child.chance for child in guess.children.values()))
+            guess: guess.path_probability * (1 - sum(child.chance for child in guess.children.values()))
             for guess in self._tree
-            if guess.depth < self._model_depth and not self._rails.is_last(guess) and not model.has_read(guess)
+            if guess.depth < self._model_depth
+            and not self._tree_constraint.is_last(guess)
+            and not model.has_read(guess)
         }
         if not unexplained:
             return None
@@ -85,17 +89,17 @@ class AutoPlanner:
         # The model can read a guess only after its ancestors.
         needed = {step for guess in best for step in (*guess.path, guess)}
         places = [guess for guess in unexplained if guess in needed]
-        hopes = [unexplained[guess] * share for guess in places for share in shares]
-        return Bid(places, hopes, model.unread() // self._passes_left)
+        expected = [unexplained[guess] * share for guess in places for share in shares]
+        return DraftStep(places, expected, model.unread() // self._passes_left)
 
-    def settle(self, bid: Bid, has_won: bool) -> list[Guess]:
+    def places_to_read(self, draft_step: DraftStep, is_selected: bool) -> list[Guess]:
         assert self.model
-        if has_won and self._market.is_shared and self.model.unread() > self.model.cache.prefill_rows:
+        if is_selected and self._budget.is_shared and self.model.unread() > self.model.cache.prefill_rows:
             # Catching up at once would stall the other requests.
             self.model.read(self.model.cache.prefill_rows)
-        elif has_won or self._may_probe_model(self.model):
+        elif is_selected or self._may_probe_model(self.model):
             self._idle_seconds = 0.0
-            return bid.places if has_won else self._tree[:1]
+            return draft_step.places if is_selected else self._tree[:1]
         self._model_depth = 0
         return []
 
@@ -110,15 +114,15 @@ class AutoPlanner:
         for child, confidence in zip(place.children.values(), beliefs, strict=True):
             child.confidence, child.is_choice = confidence, child.token in choices
         self._chances.rate_children(place)
-        self._update_reaches()
+        self._update_path_probabilities()
         for child in place.children.values():
-            if child.reach >= LOWEST_PRICE:
-                self._lay_forced(child)
+            if child.path_probability >= LOWEST_PRICE:
+                self._add_forced(child)
 
-    def choose(self, winners: Sequence[Guess]) -> list[Guess]:
+    def choose(self, selected: Sequence[Guess]) -> list[Guess]:
         root = self._tree[0]
         root.credit(self._predicted, "prediction")
-        wanted = [guess for guess in winners if guess.path[0] is root][:MOST_GUESSES]
+        wanted = [guess for guess in selected if guess.path[0] is root][:MOST_GUESSES]
         # The rejection rule is exact only if no draw can escape its judgement.
         wanted += [guess for guess in self._tree if guess.draw]
         return list(_likeliest_first(root, {step for guess in wanted for step in guess.branch()}))
@@ -137,34 +141,34 @@ class AutoPlanner:
             self._predicted = offer.tokens
         for match, token in enumerate(offer.tokens, offer.match):
             if token not in tip.children:
-                if not self._rails.admits(tip, token):
+                if not self._tree_constraint.admits(tip, token):
                     break
                 self._tree.append(tip.child(token, source.origin))
             parent, tip = tip, tip.children[token]
             tip.match = max(match, tip.match or 0)
             self._chances.rate_children(parent)
-            tip.reach = parent.reach * tip.chance
-            if tip.reach < LOWEST_PRICE:
+            tip.path_probability = parent.path_probability * tip.chance
+            if tip.path_probability < LOWEST_PRICE:
                 break
-            self._lay_forced(tip)
-        self._update_reaches()
+            self._add_forced(tip)
+        self._update_path_probabilities()
 
-    def _lay_forced(self, guess: Guess) -> None:
-        for forced in self._rails.lay(guess, self._depth):
+    def _add_forced(self, guess: Guess) -> None:
+        for forced in self._tree_constraint.add_forced(guess, self._depth):
             self._tree.append(forced)
             self._chances.rate_children(forced.parent)
-            forced.reach = forced.parent.reach * forced.chance
+            forced.path_probability = forced.parent.path_probability * forced.chance
 
     def _consult_if_it_pays(self, source: Source, tokens: Sequence[int], depth: int) -> None:
         """A user's drafter may take any time."""
-        market = self._market
-        if self._drafter_worth < market.rate * self._drafter_seconds and not self._may_probe(self._drafter_seconds):
+        budget = self._budget
+        if self._drafter_worth < budget.rate * self._drafter_seconds and not self._may_probe(self._drafter_seconds):
             return
-        before, started = market.surplus(), time.perf_counter()
+        before, started = budget.net_gain(), time.perf_counter()
         self._consult(source, tokens, depth)
         self._drafter_seconds, self._idle_seconds = time.perf_counter() - started, 0.0
-        self._drafter_worth += 0.25 * (market.surplus() - before - self._drafter_worth)
-        market.drafting_seconds += self._drafter_seconds
+        self._drafter_worth += 0.25 * (budget.net_gain() - before - self._drafter_worth)
+        budget.drafting_seconds += self._drafter_seconds
 
     def _may_probe(self, seconds: float) -> bool:
         return seconds <= _PROBING_SHARE * self._idle_seconds
@@ -180,12 +184,12 @@ class AutoPlanner:
         self._reading_budget -= reading
         return True
 
-    def _update_reaches(self) -> None:
-        """If the target takes only chains, a guess that has a likelier sibling is out of reach."""
+    def _update_path_probabilities(self) -> None:
+        """If the target takes only chains, a guess that has a likelier sibling is never checked."""
         for guess in self._tree[1:]:
             parent = guess.parent
             counts = self._takes_trees or guess is max(parent.children.values(), key=lambda child: child.chance)
-            guess.reach = parent.reach * guess.chance if counts else 0.0
+            guess.path_probability = parent.path_probability * guess.chance if counts else 0.0
 
 
 def _likeliest_first(parent: Guess, chosen: set[Guess]) -> Iterator[Guess]:

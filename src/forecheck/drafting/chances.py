@@ -56,7 +56,7 @@ class Chances:
 
     def learn(self, parent: Guess, token: int) -> None:
         """`token` followed `parent`. That settles every child, the unchecked ones too."""
-        if parent.sequel == "forced":  # Being right there says nothing of a drafter.
+        if parent.grammar_state == "forced":  # Being right there says nothing of a drafter.
             return
         for child in parent.children.values():
             self._corrections[_kind(child)].update(self._chance(child), child.token == token)
@@ -80,7 +80,7 @@ class Chances:
         self.trust = trust + _SWITCHING * (1 - 2 * trust)
 
     def _chance(self, guess: Guess) -> float:
-        if guess.parent.sequel == "forced":
+        if guess.parent.grammar_state == "forced":
             return 1.0
         log_odds = _prior_log_odds(guess) + self._corrections[_kind(guess)].shift
         return (0.5 + 0.5 * math.tanh(log_odds / 2)) * (self.trust if guess.origin == "model" else 1)

@@ -106,8 +106,8 @@ def expand(places: Mapping[ModelDrafter, Sequence[Guess]]) -> list[list[Proposal
     with first.costs.timing(len(rows)):
         logits = first.cache.backend.run(rows)  # [places, vocabulary]
         for (drafter, guesses), (start, end) in zip(places.items(), bounds, strict=True):
-            questions = [guess.question(len(drafter._tokens), guess.children.values()) for guess in guesses]
-            answers.append(drafter._sampler.propose(logits[start:end], questions))
+            row_inputs = [guess.sampling_input(len(drafter._tokens), guess.children.values()) for guess in guesses]
+            answers.append(drafter._sampler.propose(logits[start:end], row_inputs))
     proposals = [list(own) for own in answers]
     for (drafter, guesses), own in zip(places.items(), proposals, strict=True):
         drafter.cache.extend(parts[drafter][0])

@@ -3,44 +3,44 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from forecheck.drafting.market import Market, Pace
+from forecheck.drafting.budget import RowBudget, Throughput
 from forecheck.drafting.model import ModelDrafter
 from forecheck.drafting.tree import Guess
 from forecheck.sampling.rules import Proposal
 
 
-class Bid(NamedTuple):
+class DraftStep(NamedTuple):
     """What a planner would have the draft model read next."""
 
     places: list[Guess]
-    hopes: list[float] | None  # the reaches that it may find there, or None to read them at any price
-    arrears: int = 0  # its share of the rows that it takes to catch up with the text
+    expected: list[float] | None  # the path probabilities that it may find, or None to read at any price
+    catch_up_rows: int = 0  # its share of the rows that it takes to catch up with the text
 
     @property
     def rows(self) -> int:
-        return len(self.places) + self.arrears
+        return len(self.places) + self.catch_up_rows
 
 
 class Planner(Protocol):
-    """For each pass: `begin`, then `bid` and `graft` for each step of the draft model, `choose`, and `learn`."""
+    """For each pass: `begin`, `draft_step` and `graft` for each step of the draft model, `choose`, and `learn`."""
 
     model: ModelDrafter | None
-    pace: Pace
+    throughput: Throughput
     follows_prices: bool
 
-    def begin(self, tokens: Sequence[int], root: Guess, depth: int, market: Market) -> None:
-        """Starts a tree of at most `depth` below `root`, and shows it to the market."""
+    def begin(self, tokens: Sequence[int], root: Guess, depth: int, budget: RowBudget) -> None:
+        """Starts a tree of at most `depth` below `root`, and enters it in the budget."""
 
-    def bid(self) -> Bid | None: ...
+    def draft_step(self) -> DraftStep | None: ...
 
-    def settle(self, bid: Bid, has_won: bool) -> list[Guess]:
+    def places_to_read(self, draft_step: DraftStep, is_selected: bool) -> list[Guess]:
         """The places to read in this step, if any."""
 
     def graft(self, place: Guess, proposal: Proposal | None) -> None:
         """Takes what the draft model expects at a place."""
 
-    def choose(self, winners: Sequence[Guess]) -> list[Guess]:
-        """The guesses to check, parents first. `winners` are those of any request that are worth a row."""
+    def choose(self, selected: Sequence[Guess]) -> list[Guess]:
+        """The guesses to check, parents first. `selected` are those of any request that are worth a row."""
 
     def learn(self, root: Guess, accepted: Sequence[Guess], last_token: int) -> None:
         """The target wrote the `accepted` guesses, and then `last_token`."""

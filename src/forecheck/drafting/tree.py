@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from forecheck.sampling.rules import Draw
-from forecheck.sampling.sampler import Question
+from forecheck.sampling.sampler import SamplingInput
 
 Origin = Literal["target", "model", "lookup", "prediction", "drafter", "grammar"]
 
@@ -20,7 +20,7 @@ class Guess:
     children: dict[int, "Guess"] = field(default_factory=dict)
     draw: Draw | None = None  # the child that was sampled, if one was
     row: int | None = None  # among the logits of the target's pass, if it is checked
-    sequel: Literal["unasked", "free", "forced", "none"] = "unasked"  # what a grammar allows after it
+    grammar_state: Literal["unasked", "free", "forced", "none"] = "unasked"  # what a grammar allows after it
 
     # The evidence for it, and what the planner makes of that.
     match: int | None = None  # for a copied token: how long a match led to it
@@ -28,7 +28,7 @@ class Guess:
     is_choice: bool = False  # whether the draft model offered it, first or not
     favourite: int | None = None  # the draft model's first choice of child
     chance: float = 1.0  # of being right, if its parent is
-    reach: float = 1.0  # the chance that it and all its ancestors are right
+    path_probability: float = 1.0  # the chance that it and all its ancestors are right
 
     @property
     def depth(self) -> int:
@@ -61,9 +61,9 @@ class Guess:
         """Those of its branch."""
         return [step.token for step in self.branch()]
 
-    def question(self, length: int, guesses: Iterable["Guess"]) -> Question:
+    def sampling_input(self, length: int, guesses: Iterable["Guess"]) -> SamplingInput:
         """What follows this guess, in a tree that follows `length` certain tokens? `guesses` are among its children."""
-        return Question(length + self.depth, self.tokens(), [guess.token for guess in guesses], self.draw)
+        return SamplingInput(length + self.depth, self.tokens(), [guess.token for guess in guesses], self.draw)
 
     def checked_children(self) -> list["Guess"]:
         """The likeliest first."""

@@ -5,15 +5,15 @@ from functools import partial
 from typing import Unpack
 
 from forecheck import checks
+from forecheck.engine.decoding.opening import Opener
+from forecheck.engine.decoding.request import Request
+from forecheck.engine.decoding.texts import Texts
 from forecheck.engine.forking import fork_guard
-from forecheck.engine.loading import ModelName, load_models
-from forecheck.engine.opening import Opener
+from forecheck.engine.loading.models import ModelName, load_models
 from forecheck.engine.options import Options, Settings, check_options
-from forecheck.engine.readers import read_chunks, read_chunks_async, read_results
-from forecheck.engine.request import Request
 from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result
-from forecheck.engine.scheduler import Scheduler
-from forecheck.engine.texts import Texts
+from forecheck.engine.scheduling.readers import read_chunks, read_chunks_async, read_results
+from forecheck.engine.scheduling.scheduler import Scheduler
 from forecheck.errors import PromptError
 from forecheck.text.prompts import Prompt
 

@@ -34,13 +34,17 @@ def values_at(ids: NDArray[np.intp], values: NDArray[np.float64], wanted: NDArra
     return np.where(ids[places] == wanted, values[places], 0.0)
 
 
-def within(scores: NDArray[np.float32], temperature: float, reach: float) -> Candidates:
-    """The tokens whose score, over a positive temperature, is at most `reach` below the best."""
-    return Candidates(*_core.candidates(scores, temperature, reach))
+def within(scores: NDArray[np.float32], temperature: float, max_gap: float) -> Candidates:
+    """The tokens whose score, over a positive temperature, is at most `max_gap` below the best."""
+    return Candidates(*_core.candidates(scores, temperature, max_gap))
 
 
 def filtered(
-    scores: NDArray[np.float32], sampling: Sampling, reach: float = _HOPELESS, key: int | None = None, margin: float = 0
+    scores: NDArray[np.float32],
+    sampling: Sampling,
+    max_gap: float = _HOPELESS,
+    key: int | None = None,
+    margin: float = 0,
 ) -> Candidates:
     """The distribution that `sampling` makes of one row's scores [vocabulary].
 
@@ -49,4 +53,4 @@ def filtered(
     if sampling.temperature == 0:
         return Candidates(np.array([scores.argmax()]), np.zeros(1))
     limits = min(sampling.top_k, scores.size), sampling.top_p, sampling.min_p
-    return Candidates(*_core.candidates(scores, sampling.temperature, reach, *limits, key, margin))
+    return Candidates(*_core.candidates(scores, sampling.temperature, max_gap, *limits, key, margin))

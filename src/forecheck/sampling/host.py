@@ -9,7 +9,7 @@ from forecheck.backends.protocol import Logits, Output
 from forecheck.sampling.logprobs import token_logprob
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Proposal, Rule
-from forecheck.sampling.sampler import Question, Verdict
+from forecheck.sampling.sampler import SamplerOutput, SamplingInput
 
 
 class HostSampler:
@@ -18,26 +18,26 @@ class HostSampler:
         self._rule = rule
         self._logprobs = logprobs
 
-    def judge(self, logits: Output, questions: Sequence[Question]) -> Callable[[int], Verdict | None]:
+    def verify(self, logits: Output, row_inputs: Sequence[SamplingInput]) -> Callable[[int], SamplerOutput | None]:
         rows = np.asarray(logits)
-        return lambda row: self._verdict(rows[row], questions[row])
+        return lambda row: self._output(rows[row], row_inputs[row])
 
-    def propose(self, logits: Output, questions: Sequence[Question]) -> Iterable[Proposal | None]:
-        return map(self._proposal, np.asarray(logits), questions)
+    def propose(self, logits: Output, row_inputs: Sequence[SamplingInput]) -> Iterable[Proposal | None]:
+        return map(self._proposal, np.asarray(logits), row_inputs)
 
     def fetch(self, logits: Output) -> Logits:
         return np.asarray(logits)
 
-    def _verdict(self, logits: Logits, question: Question) -> Verdict | None:
-        scores = self._penalties.apply(logits, question.path)
+    def _output(self, logits: Logits, row_input: SamplingInput) -> SamplerOutput | None:
+        scores = self._penalties.apply(logits, row_input.path)
         if not _is_sound(scores):
             return None
-        token = self._rule.choose(scores, question.position, question.guesses, question.draw)
-        return Verdict(token, None if self._logprobs is None else token_logprob(logits, token, self._logprobs))
+        token = self._rule.choose(scores, row_input.position, row_input.guesses, row_input.draw)
+        return SamplerOutput(token, None if self._logprobs is None else token_logprob(logits, token, self._logprobs))
 
-    def _proposal(self, logits: Logits, question: Question) -> Proposal | None:
-        scores = self._penalties.apply(_resized(logits, self._penalties.vocab_size), question.path)
-        return self._rule.propose(scores, question.position) if _is_sound(scores) else None
+    def _proposal(self, logits: Logits, row_input: SamplingInput) -> Proposal | None:
+        scores = self._penalties.apply(_resized(logits, self._penalties.vocab_size), row_input.path)
+        return self._rule.propose(scores, row_input.position) if _is_sound(scores) else None
 
 
 def _is_sound(scores: Logits) -> bool:

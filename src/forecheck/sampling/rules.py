@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 Scores = NDArray[np.float32]  # [vocabulary]
 
 # A draft ignores tokens this far below its best: they are hardly ever right, and there are many.
-GREEDY_REACH = 8.0
-SAMPLED_REACH = 12.0
+GREEDY_MAX_GAP = 8.0
+SAMPLED_MAX_GAP = 12.0
 
 
 class Draw(NamedTuple):
@@ -56,12 +56,12 @@ class Match:
         """What to guess at `position`, given a draft model's scores."""
         temperature = self.sampling.temperature
         if temperature == 0:
-            candidates = within(scores, 1, GREEDY_REACH)
+            candidates = within(scores, 1, GREEDY_MAX_GAP)
         else:
             # The target will add the same noise. What is left in doubt is the draft's own error,
             # which has the scale of the logits, as it does for a greedy guess.
-            key, margin = stream_key(self.seed, position), GREEDY_REACH / temperature
-            ids, tempered = filtered(scores, self.sampling, SAMPLED_REACH, key, margin)
+            key, margin = stream_key(self.seed, position), GREEDY_MAX_GAP / temperature
+            ids, tempered = filtered(scores, self.sampling, SAMPLED_MAX_GAP, key, margin)
             noisy = tempered + gumbel(self.seed, position, ids)
             candidates = Candidates(ids, (noisy - noisy.max()) * temperature)
         return Proposal(candidates.ids, candidates.probabilities())
@@ -94,7 +94,7 @@ class Rejection:
         return self._sample(ids, residual if residual.any() else target)
 
     def propose(self, scores: Scores, position: int) -> Proposal:
-        candidates = filtered(scores, self.sampling, SAMPLED_REACH)
+        candidates = filtered(scores, self.sampling, SAMPLED_MAX_GAP)
         probabilities = candidates.probabilities()
         return Proposal(candidates.ids, probabilities, Draw(self._sample(candidates.ids, probabilities), candidates))
 

@@ -12,7 +12,7 @@ from forecheck.sampling.rules import Draw, Proposal, Rule
 CHOICES = 4
 
 
-class Question(NamedTuple):
+class SamplingInput(NamedTuple):
     """Which token comes at one place of a tree? One row of logits answers it."""
 
     position: int
@@ -21,23 +21,23 @@ class Question(NamedTuple):
     draw: Draw | None = None
 
 
-class Verdict(NamedTuple):
+class SamplerOutput(NamedTuple):
     token: int
     logprob: TokenLogprob | None
 
 
 class Sampler(Protocol):
-    """Serves one request. Its methods take logits [questions, vocabulary], and answer None to a row that is not finite.
+    """Serves one request. Its methods take logits [rows, vocabulary], and answer None to a row that is not finite.
 
     They return once the pass that computes the logits is over, so a clock around the two times that pass.
     """
 
     def __init__(self, penalties: Penalties, rule: Rule, logprobs: int | None) -> None: ...
 
-    def judge(self, logits: Output, questions: Sequence[Question]) -> Callable[[int], Verdict | None]:
-        """The target's verdicts, by row. Ask for each at most once, and before the penalties record anything more."""
+    def verify(self, logits: Output, row_inputs: Sequence[SamplingInput]) -> Callable[[int], SamplerOutput | None]:
+        """The target's tokens, by row. Ask for each at most once, and before the penalties record anything more."""
 
-    def propose(self, logits: Output, questions: Sequence[Question]) -> Iterable[Proposal | None]:
+    def propose(self, logits: Output, row_inputs: Sequence[SamplingInput]) -> Iterable[Proposal | None]:
         """A draft model's proposals. Its vocabulary may be padded differently from the target's."""
 
     def fetch(self, logits: Output) -> Logits:

@@ -37,14 +37,14 @@ def penalised(logits: Tensor, penalties: Penalties, paths: Sequence[Sequence[int
     return scores
 
 
-def within(scores: Tensor, temperature: float, reach: float = math.inf) -> Tensor:
-    """Scores over a positive temperature, the best of a row being 0, down to `reach` below it."""
-    return _at_least((scores - scores.amax(1, keepdim=True)) / max(temperature, LOWEST_TEMPERATURE), -reach)
+def within(scores: Tensor, temperature: float, max_gap: float = math.inf) -> Tensor:
+    """Scores over a positive temperature, the best of a row being 0, down to `max_gap` below it."""
+    return _at_least((scores - scores.amax(1, keepdim=True)) / max(temperature, LOWEST_TEMPERATURE), -max_gap)
 
 
-def filtered(scores: Tensor, sampling: Sampling, reach: float = math.inf) -> Tensor:
+def filtered(scores: Tensor, sampling: Sampling, max_gap: float = math.inf) -> Tensor:
     """The distributions that `sampling`, at a positive temperature, makes of the scores."""
-    tempered = within(scores, sampling.temperature, reach)
+    tempered = within(scores, sampling.temperature, max_gap)
     if 0 < sampling.top_k < scores.shape[1]:
         tempered = _at_least(tempered, tempered.topk(sampling.top_k).values[:, -1:])
     if sampling.top_p < 1:

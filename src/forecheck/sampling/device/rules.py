@@ -11,58 +11,58 @@ from forecheck.backends.torch.devices import upload
 from forecheck.sampling.device.filters import LOWEST_TEMPERATURE, filtered, within
 from forecheck.sampling.device.noise import gumbel
 from forecheck.sampling.noise import stream_key
-from forecheck.sampling.rules import GREEDY_REACH, SAMPLED_REACH, Match, Rejection, Rule, Threshold
-from forecheck.sampling.sampler import Question
+from forecheck.sampling.rules import GREEDY_MAX_GAP, SAMPLED_MAX_GAP, Match, Rejection, Rule, Threshold
+from forecheck.sampling.sampler import SamplingInput
 
 
-def choose(rule: Rule, scores: Tensor, questions: Sequence[Question]) -> Tensor:
+def choose(rule: Rule, scores: Tensor, row_inputs: Sequence[SamplingInput]) -> Tensor:
     """The target's token at each place."""
     if isinstance(rule, Rejection):
-        return _judge_draws(rule, filtered(scores, rule.sampling).softmax(1), questions)
+        return _verify_draws(rule, filtered(scores, rule.sampling).softmax(1), row_inputs)
     if rule.sampling.temperature == 0:
         tempered, picks = scores, scores.argmax(1, keepdim=True)
     else:
         tempered = filtered(scores, rule.sampling)
-        picks = _with_noise(rule, tempered, questions).argmax(1, keepdim=True)
-    return _indulge(rule, within(tempered, 1), picks, questions) if isinstance(rule, Threshold) else picks
+        picks = _with_noise(rule, tempered, row_inputs).argmax(1, keepdim=True)
+    return _indulge(rule, within(tempered, 1), picks, row_inputs) if isinstance(rule, Threshold) else picks
 
 
-def propose(rule: Rule, scores: Tensor, questions: Sequence[Question]) -> tuple[Tensor, Tensor | None]:
+def propose(rule: Rule, scores: Tensor, row_inputs: Sequence[SamplingInput]) -> tuple[Tensor, Tensor | None]:
     """A draft model's confidences [rows, vocabulary], and the tokens drawn from them if the rule draws."""
     temperature = rule.sampling.temperature
     if temperature == 0:
-        return within(scores, 1, GREEDY_REACH).softmax(1), None
-    tempered = filtered(scores, rule.sampling, SAMPLED_REACH)
+        return within(scores, 1, GREEDY_MAX_GAP).softmax(1), None
+    tempered = filtered(scores, rule.sampling, SAMPLED_MAX_GAP)
     if isinstance(rule, Rejection):
         return tempered.softmax(1), _sample(rule, tempered)
-    noisy = _with_noise(rule, tempered, questions) * max(temperature, LOWEST_TEMPERATURE)
-    return within(noisy, 1, GREEDY_REACH).softmax(1), None
+    noisy = _with_noise(rule, tempered, row_inputs) * max(temperature, LOWEST_TEMPERATURE)
+    return within(noisy, 1, GREEDY_MAX_GAP).softmax(1), None
 
 
-def guessed_ids(questions: Sequence[Question], device: torch.device) -> Tensor:
+def guessed_ids(row_inputs: Sequence[SamplingInput], device: torch.device) -> Tensor:
     """[rows, most guesses at one place], padded with -1."""
-    ids = np.full((len(questions), max(len(question.guesses) for question in questions)), -1)
-    for row, question in zip(ids, questions, strict=True):
-        row[: len(question.guesses)] = question.guesses
+    ids = np.full((len(row_inputs), max(len(row_input.guesses) for row_input in row_inputs)), -1)
+    for row, row_input in zip(ids, row_inputs, strict=True):
+        row[: len(row_input.guesses)] = row_input.guesses
     return upload(ids, device)
 
 
-def _with_noise(rule: Match, tempered: Tensor, questions: Sequence[Question]) -> Tensor:
-    return tempered + gumbel([stream_key(rule.seed, question.position) for question in questions], tempered)
+def _with_noise(rule: Match, tempered: Tensor, row_inputs: Sequence[SamplingInput]) -> Tensor:
+    return tempered + gumbel([stream_key(rule.seed, row_input.position) for row_input in row_inputs], tempered)
 
 
-def _indulge(rule: Threshold, tempered: Tensor, picks: Tensor, questions: Sequence[Question]) -> Tensor:
+def _indulge(rule: Threshold, tempered: Tensor, picks: Tensor, row_inputs: Sequence[SamplingInput]) -> Tensor:
     """The first guess that is close enough to the best, where none is the pick."""
-    guesses = guessed_ids(questions, picks.device)
+    guesses = guessed_ids(row_inputs, picks.device)
     is_close = (tempered.gather(1, guesses.clamp(min=0)) >= math.log(rule.threshold)) & (guesses >= 0)
     is_close &= (guesses != picks).all(1, keepdim=True)
     first = torch.cat([is_close.int(), torch.ones_like(picks, dtype=torch.int32)], 1).argmax(1, keepdim=True)
     return torch.cat([guesses, picks], 1).gather(1, first)
 
 
-def _judge_draws(rule: Rejection, target: Tensor, questions: Sequence[Question]) -> Tensor:
+def _verify_draws(rule: Rejection, target: Tensor, row_inputs: Sequence[SamplingInput]) -> Tensor:
     """A place without a draw has a draft of zeros, which leaves all of the target as the residual."""
-    draws, nothing = [question.draw for question in questions], torch.zeros_like(target[0])
+    draws, nothing = [row_input.draw for row_input in row_inputs], torch.zeros_like(target[0])
     draft = torch.stack([torch.as_tensor(draw.distribution) if draw else nothing for draw in draws])
     drawn = upload(np.array([[draw.token if draw else 0] for draw in draws]), target.device)
     uniforms = upload(rule.random.random((len(draws), 1), np.float32), target.device)

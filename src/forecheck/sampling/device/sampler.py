@@ -15,7 +15,7 @@ from forecheck.sampling.device.filters import penalised
 from forecheck.sampling.logprobs import TokenLogprob
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Draw, Proposal, Rule
-from forecheck.sampling.sampler import CHOICES, Question, Verdict
+from forecheck.sampling.sampler import CHOICES, SamplerOutput, SamplingInput
 
 
 class DeviceSampler:
@@ -25,25 +25,25 @@ class DeviceSampler:
         self._logprobs = logprobs
 
     @computing()
-    def judge(self, logits: Output, questions: Sequence[Question]) -> Callable[[int], Verdict | None]:
+    def verify(self, logits: Output, row_inputs: Sequence[SamplingInput]) -> Callable[[int], SamplerOutput | None]:
         logits = torch.as_tensor(logits)
-        scores, is_finite = self._scores(logits, questions)
-        ids = rules.choose(self._rule, scores, questions)  # [rows, the token and then the likeliest]
+        scores, is_finite = self._scores(logits, row_inputs)
+        ids = rules.choose(self._rule, scores, row_inputs)  # [rows, the token and then the likeliest]
         if self._logprobs:
             ids = torch.cat([ids, logits.topk(self._logprobs).indices], 1)
         logprobs = ids if self._logprobs is None else logits.log_softmax(1).gather(1, ids)
         rows = _fetch(is_finite, ids, logprobs)
-        return lambda row: self._verdict(*found) if (found := rows[row]) else None
+        return lambda row: self._output(*found) if (found := rows[row]) else None
 
     @computing()
-    def propose(self, logits: Output, questions: Sequence[Question]) -> Iterable[Proposal | None]:
+    def propose(self, logits: Output, row_inputs: Sequence[SamplingInput]) -> Iterable[Proposal | None]:
         logits, size = torch.as_tensor(logits), self._penalties.vocab_size
         if logits.shape[1] != size:
             logits = torch.nn.functional.pad(logits, (0, size - logits.shape[1]), value=-math.inf)
-        scores, is_finite = self._scores(logits, questions)
-        confidences, drawn = rules.propose(self._rule, scores, questions)
+        scores, is_finite = self._scores(logits, row_inputs)
+        confidences, drawn = rules.propose(self._rule, scores, row_inputs)
         choices = confidences.topk(min(CHOICES, size)).indices if drawn is None else drawn
-        ids = torch.cat([choices, rules.guessed_ids(questions, logits.device).clamp(min=0)], 1)
+        ids = torch.cat([choices, rules.guessed_ids(row_inputs, logits.device).clamp(min=0)], 1)
         rows = _fetch(is_finite, ids, confidences.gather(1, ids))
         return [
             _proposal(*found, None if drawn is None else confidences[row]) if found else None
@@ -54,16 +54,16 @@ class DeviceSampler:
     def fetch(self, logits: Output) -> Logits:
         return torch.as_tensor(logits).cpu().numpy()
 
-    def _scores(self, logits: Tensor, questions: Sequence[Question]) -> tuple[Tensor, Tensor]:
+    def _scores(self, logits: Tensor, row_inputs: Sequence[SamplingInput]) -> tuple[Tensor, Tensor]:
         """Also whether each row is finite [rows, 1]. One that is not becomes zeros, which are safe to go on with."""
-        scores = penalised(logits, self._penalties, [question.path for question in questions])
+        scores = penalised(logits, self._penalties, [row_input.path for row_input in row_inputs])
         is_finite = scores.amax(1, keepdim=True).isfinite()
         return scores.masked_fill(~is_finite, 0), is_finite
 
-    def _verdict(self, ids: NDArray[np.intp], logprobs: NDArray[np.float64]) -> Verdict:
+    def _output(self, ids: NDArray[np.intp], logprobs: NDArray[np.float64]) -> SamplerOutput:
         (token, logprob), *top = zip(ids.tolist(), logprobs.tolist(), strict=True)
         top.sort(key=lambda entry: (-entry[1], entry[0]))
-        return Verdict(token, None if self._logprobs is None else TokenLogprob(token, logprob, top))
+        return SamplerOutput(token, None if self._logprobs is None else TokenLogprob(token, logprob, top))
 
 
 def _fetch(is_finite: Tensor, ids: Tensor, values: Tensor) -> list[tuple[NDArray[np.intp], NDArray[np.float64]] | None]:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from forecheck.backends.cached_text import CachedText
 from forecheck.drafting.planner import Planner
 from forecheck.drafting.tree import Guess
-from forecheck.engine.answer import Answer
+from forecheck.engine.decoding.answer import Answer
+from forecheck.engine.decoding.tally import Tally
 from forecheck.engine.results import Chunk
-from forecheck.engine.tally import Tally
 from forecheck.errors import OptionError
 from forecheck.sampling.logprobs import TokenLogprob
 from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.sampler import Sampler, Verdict
+from forecheck.sampling.sampler import Sampler, SamplerOutput
 
 
 @dataclass(eq=False)
@@ -45,9 +45,9 @@ class Request:
         """The leading tokens whose logits are not needed, so that a cache may stand in for reading them."""
         return self.tokens[: len(self.prompt_logprobs) if self.is_scoring else -1]
 
-    def write(self, verdict: Verdict, checked: Mapping[int, Guess]) -> None:
+    def write(self, output: SamplerOutput, checked: Mapping[int, Guess]) -> None:
         """Adds the target's token. `checked` has the guesses at it, likeliest first."""
-        token = verdict.token
+        token = output.token
         guess, likeliest = checked.get(token), next(iter(checked.values()), None)
         discarded = likeliest.checked_chain() if likeliest and not guess else []
         prompt_logprobs = self.prompt_logprobs if self.is_scoring else None
@@ -63,7 +63,7 @@ class Request:
                 token_id=token,
                 origin=guess.origin if guess else "target",
                 discarded=tuple(wrong.token for wrong in discarded),
-                logprob=verdict.logprob,
+                logprob=output.logprob,
                 prompt_logprobs=prompt_logprobs,
                 finish_reason=self.answer.finish_reason,
                 stats=self.tally.stats(self.answer.length) if self.answer.finish_reason else None,

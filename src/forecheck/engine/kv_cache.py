@@ -1,4 +1,4 @@
-"""A loaded model, and the texts that it has cached."""
+"""A loaded model's KV cache: the texts of the running requests, and the prefix cache of those that are over."""
 
 from forecheck.backends.cached_text import PREFILL_ROWS, CachedText, shared_length
 from forecheck.backends.protocol import Backend
@@ -10,7 +10,7 @@ HEADROOM = 192
 _MOST_IDLE = 64
 
 
-class Caches:
+class KVCacheManager:
     """Starts a request from the longest prefix that any other has read, be that one running or over."""
 
     def __init__(

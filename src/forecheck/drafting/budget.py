@@ -1,7 +1,7 @@
 """What the rows of one pass cost, and which guesses can afford them.
 
-Time is priced in tokens, at the rate that all the requests have lately been writing them. A guess is worth its chance
-of being reached. So a row, or a step of the draft model, is bought when it is worth more than its price, which
+Time is priced in tokens, at the rate that all the requests have lately been writing them. A guess is worth its path
+probability. So a row, or a step of the draft model, is bought when it is worth more than its price, which
 maximises tokens per second. More requests raise the rate and take the cheap rows, so less is drafted.
 """
 
@@ -21,7 +21,7 @@ _MOST_GUESSES_IN_ALL = 128
 DEAR_PRICE = 0.7
 
 
-class Pace:
+class Throughput:
     """A request's recent tokens and time. Time counts in passes of one row, so that the machine's speed cancels."""
 
     def __init__(self) -> None:
@@ -37,13 +37,13 @@ class Pace:
         return self._tokens / (self._time + self._supposed_passes * plain_time)
 
 
-class Market:
-    def __init__(self, costs: CostCurve, paces: Sequence[Pace], certain_rows: int) -> None:
-        """`paces` has one for each request that may guess. `certain_rows` counts their roots and any prefill."""
-        self._writers = writers = len(paces)
+class RowBudget:
+    def __init__(self, costs: CostCurve, throughputs: Sequence[Throughput], certain_rows: int) -> None:
+        """`throughputs` has one for each request that may guess. `certain_rows` counts their roots and any prefill."""
+        self._writers = writers = len(throughputs)
         self._seconds = seconds = costs.seconds(certain_rows + min(writers * MOST_GUESSES, _MOST_GUESSES_IN_ALL))
         self.seconds_each = seconds[writers] / writers  # a request's share of a plain pass
-        recent = sum(pace.rate(seconds[writers] / seconds[1]) for pace in paces) / seconds[1]
+        recent = sum(throughput.rate(seconds[writers] / seconds[1]) for throughput in throughputs) / seconds[1]
         self.rate = max(1 / self.seconds_each, recent)  # tokens per second
         # Of the first guess's row, the second's, and so on. They never fall.
         self._prices = [max(LOWEST_PRICE, self.rate * (more - less)) for less, more in pairwise(seconds[certain_rows:])]
@@ -51,23 +51,23 @@ class Market:
         self.trees: list[list[Guess]] = []  # each with its root first, and parents before children
         self.drafting_seconds = 0.0
 
-    def surplus(self, hopes: Sequence[float] = ()) -> float:
-        """The tokens expected of the best rows, less their price, if guesses with the reaches `hopes` were added."""
-        reaches = sorted([*(guess.reach for tree in self.trees for guess in tree[1:]), *hopes], reverse=True)
-        return sum(reach - price for reach, price in zip(reaches, self._prices, strict=False) if reach > price)
+    def net_gain(self, expected: Sequence[float] = ()) -> float:
+        """The tokens that the best rows give, less their price, with new guesses of the `expected` probabilities."""
+        worths = sorted([*(guess.path_probability for tree in self.trees for guess in tree[1:]), *expected])[::-1]
+        return sum(worth - price for worth, price in zip(worths, self._prices, strict=False) if worth > price)
 
-    def winners(self) -> list[Guess]:
+    def selected(self) -> list[Guess]:
         """The guesses that are worth a row, best first."""
-        ranked = sorted((guess for tree in self.trees for guess in tree[1:]), key=lambda guess: -guess.reach)
+        ranked = sorted((guess for tree in self.trees for guess in tree[1:]), key=lambda guess: -guess.path_probability)
         gains = {
-            guess: guess.reach - price
+            guess: guess.path_probability - price
             for guess, price in zip(ranked, self._prices, strict=False)
-            if guess.reach > price
+            if guess.path_probability > price
         }
         return list(gains) if self.is_shared or sum(gains.values()) >= _LONE_ROW_SAVING else []
 
     def next_price(self) -> float:
-        return self._prices[min(len(self.winners()), len(self._prices) - 1)]
+        return self._prices[min(len(self.selected()), len(self._prices) - 1)]
 
     def planned_time(self, guesses: int) -> float:
         """In passes of one row. A prefill is left out: it has to be paid for whatever is guessed."""

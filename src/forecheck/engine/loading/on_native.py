@@ -5,8 +5,8 @@ import logging
 from forecheck import checks, machine
 from forecheck.backends.native import NativeRuntime
 from forecheck.backends.protocol import Outline
-from forecheck.engine.caches import Caches
-from forecheck.engine.platform import Platform
+from forecheck.engine.kv_cache import KVCacheManager
+from forecheck.engine.loading.platform import Platform
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.models.weights import DRAFT_FORMAT, FORMATS, STORED
 from forecheck.sampling.host import HostSampler
@@ -39,8 +39,8 @@ class OnNative(Platform):
     def cache_bytes_per_token(self, checkpoint: Checkpoint) -> int:
         return checkpoint.architecture.cache_bytes_per_token
 
-    def load(self, checkpoint: Checkpoint, weights: str) -> Caches:
-        return Caches(self._runtime.load(checkpoint, weights), True, self.cache_bytes_per_token(checkpoint))
+    def load(self, checkpoint: Checkpoint, weights: str) -> KVCacheManager:
+        return KVCacheManager(self._runtime.load(checkpoint, weights), True, self.cache_bytes_per_token(checkpoint))
 
 
 def _target_weights(target: Checkpoint, asked: str | None) -> str:

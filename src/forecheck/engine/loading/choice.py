@@ -8,9 +8,9 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 from forecheck import checks
-from forecheck.engine.memory_limit import require_mappable
-from forecheck.engine.on_native import OnNative
-from forecheck.engine.platform import Platform
+from forecheck.engine.loading.memory_limit import require_mappable
+from forecheck.engine.loading.on_native import OnNative
+from forecheck.engine.loading.platform import Platform
 from forecheck.errors import ModelError, OptionError, UnsupportedModelError
 from forecheck.models.checkpoint import Checkpoint
 
@@ -49,7 +49,7 @@ def choose_platform(
     if backend != "torch" and reason is None:
         return OnNative(models[0], weights, threads), None
     try:
-        from forecheck.engine.on_torch import OnTorch
+        from forecheck.engine.loading.on_torch import OnTorch
     except (ImportError, OSError) as cause:
         if not isinstance(cause, ModuleNotFoundError):
             require_mappable(_TORCH_LIBRARY_BYTES)
@@ -79,7 +79,7 @@ def _found_gpu(may_use_one: bool) -> str | None:
         if present_devices() == ["cpu"]:
             return None
         # Some other program may have installed a transformers that is too old for the backend.
-        import_module("forecheck.engine.on_torch")
+        import_module("forecheck.engine.loading.on_torch")
     except (ImportError, OSError):
         return None
     return "There is a GPU."

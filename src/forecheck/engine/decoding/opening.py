@@ -11,15 +11,15 @@ from forecheck.drafting.lookup import Lookup
 from forecheck.drafting.model import ModelDrafter
 from forecheck.drafting.planner import Planner
 from forecheck.drafting.prediction import Prediction
-from forecheck.drafting.rails import Rails
 from forecheck.drafting.sources import Source, UserSource
-from forecheck.engine.answer import Answer
+from forecheck.drafting.tree_constraint import TreeConstraint
+from forecheck.engine.decoding.answer import Answer
+from forecheck.engine.decoding.request import Request
+from forecheck.engine.decoding.tally import Tally
+from forecheck.engine.decoding.texts import Texts
 from forecheck.engine.forking import fork_guard
-from forecheck.engine.loading import Models
+from forecheck.engine.loading.models import Models
 from forecheck.engine.options import Settings
-from forecheck.engine.request import Request
-from forecheck.engine.tally import Tally
-from forecheck.engine.texts import Texts
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Match, Rejection, Rule, Threshold
@@ -80,7 +80,7 @@ class Opener:
         if draft and settings.chain_length != 0 and settings.drafter is None and answer.limit > 2:
             context = models.draft_context
             model = ModelDrafter(tokens, draft.empty_text(), draft.costs, context, draft.takes_trees, sampler)
-        planner = self._planner(model, Rails(constraint, self._end_tokens), len(tokens))
+        planner = self._planner(model, TreeConstraint(constraint, self._end_tokens), len(tokens))
         tally = Tally(len(tokens), lossy=isinstance(rule, Threshold))
         cache = models.target.empty_text()
         return Request(tokens, cache, planner, penalties, sampler, answer, tally, settings.prompt_logprobs)
@@ -99,10 +99,10 @@ class Opener:
         for ids in encode_in_pieces(self._models.checkpoint.tokenizer, self._settings.prediction):
             self._expected.extend(token for token in ids if token < vocab_size)
 
-    def _planner(self, model: ModelDrafter | None, rails: Rails, prompt_length: int) -> Planner:
+    def _planner(self, model: ModelDrafter | None, tree_constraint: TreeConstraint, prompt_length: int) -> Planner:
         length, drafter = self._settings.chain_length, self._settings.drafter
         if length == 0:
-            return ChainPlanner(0, None, [], rails)
+            return ChainPlanner(0, None, [], tree_constraint)
         # The first to guess a token gets the credit for it.
         sources: list[Source] = [Prediction(self._expected, prompt_length)] if self._expected else []
         if drafter is not None:
@@ -110,8 +110,8 @@ class Opener:
         elif length is None or model is None:
             sources.append(Lookup())
         if length is None:
-            return AutoPlanner(self._models.target.takes_trees, model, sources, rails)
-        return ChainPlanner(length, model, sources, rails)
+            return AutoPlanner(self._models.target.takes_trees, model, sources, tree_constraint)
+        return ChainPlanner(length, model, sources, tree_constraint)
 
 
 def _end_tokens(checkpoint: Checkpoint, settings: Settings) -> set[int]:

@@ -7,14 +7,14 @@ import math
 from collections import deque
 from collections.abc import Callable
 
-from forecheck.engine.request import Request
+from forecheck.engine.decoding.request import Request
 from forecheck.engine.results import Chunk
 
 # A request that is this many chunks ahead of its reader gives way until the reader has caught up.
 MOST_UNREAD = 256
 
 
-class Ticket:
+class RequestHandle:
     def __init__(self, request: Request, lead: float, notify: Callable[[], object]) -> None:
         """Passes run for its sake until it is `lead` chunks ahead. `notify` is called when there is news."""
         self.request = request

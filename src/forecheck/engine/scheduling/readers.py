@@ -8,23 +8,23 @@ from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from functools import partial
 from queue import SimpleQueue
 
-from forecheck.engine.request import Request
+from forecheck.engine.decoding.request import Request
 from forecheck.engine.results import Chunk, Result
-from forecheck.engine.scheduler import Scheduler
-from forecheck.engine.tickets import MOST_UNREAD, Ticket
+from forecheck.engine.scheduling.handles import MOST_UNREAD, RequestHandle
+from forecheck.engine.scheduling.scheduler import Scheduler
 
 
 def read_chunks(scheduler: Scheduler, open_request: Callable[[], Request]) -> Generator[Chunk, None, None]:
     """It asks for a pass only when its reader waits, and otherwise rides along in those of other requests."""
     news: SimpleQueue[None] = SimpleQueue()
-    ticket = Ticket(open_request(), 0, lambda: news.put(None))
-    with scheduler.serving([ticket]):
+    handle = RequestHandle(open_request(), 0, lambda: news.put(None))
+    with scheduler.serving([handle]):
         while True:
-            ticket.asked += 1
-            while not ticket.is_ready():
+            handle.asked += 1
+            while not handle.is_ready():
                 scheduler.wake()
                 news.get()
-            if not (chunk := ticket.take()):
+            if not (chunk := handle.take()):
                 return
             yield chunk
 
@@ -34,15 +34,15 @@ async def read_chunks_async(scheduler: Scheduler, open_request: Callable[[], Req
     import asyncio  # Whoever gets here has paid for this import, and the commands need not.
 
     event_loop, news = asyncio.get_running_loop(), asyncio.Event()
-    ticket = Ticket(open_request(), MOST_UNREAD, lambda: event_loop.call_soon_threadsafe(news.set))
-    with scheduler.serving([ticket]):
+    handle = RequestHandle(open_request(), MOST_UNREAD, lambda: event_loop.call_soon_threadsafe(news.set))
+    with scheduler.serving([handle]):
         while True:
-            ticket.asked += 1
-            while not ticket.is_ready():
+            handle.asked += 1
+            while not handle.is_ready():
                 scheduler.wake()
                 await news.wait()
                 news.clear()
-            if not (chunk := ticket.take()):
+            if not (chunk := handle.take()):
                 return
             yield chunk
 
@@ -50,9 +50,9 @@ async def read_chunks_async(scheduler: Scheduler, open_request: Callable[[], Req
 def read_results(scheduler: Scheduler, requests: Sequence[Request]) -> list[Result]:
     """The first request to fail cancels the rest, whose answers nobody would get."""
     ended: SimpleQueue[Request] = SimpleQueue()
-    tickets = [Ticket(request, math.inf, partial(ended.put, request)) for request in requests]
-    with scheduler.serving(tickets):
-        for _ in tickets:
+    handles = [RequestHandle(request, math.inf, partial(ended.put, request)) for request in requests]
+    with scheduler.serving(handles):
+        for _ in handles:
             if error := ended.get().error:
                 raise error
-        return [Result.from_chunks(iter(ticket.take, None)) for ticket in tickets]
+        return [Result.from_chunks(iter(handle.take, None)) for handle in handles]

@@ -1,13 +1,13 @@
-"""Which requests hold caches, within the memory budget."""
+"""Admission and preemption: which requests hold a KV cache, within its budget."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from forecheck.backends.cached_text import PAGE_TOKENS, CachedText, shared_length
-from forecheck.engine.caches import HEADROOM, Caches
-from forecheck.engine.loading import Models
-from forecheck.engine.request import Request
+from forecheck.engine.decoding.request import Request
+from forecheck.engine.kv_cache import HEADROOM, KVCacheManager
+from forecheck.engine.loading.models import Models
 
 MOST_RUNNING = 32
 # A request waits for one that is reading this many more of its tokens than the cache has.
@@ -16,10 +16,10 @@ _WORTH_WAITING = 16
 _SHORT_PROMPT = 1024
 
 
-class _Loan(NamedTuple):
+class _Allocation(NamedTuple):
     """A request's text in one model's cache."""
 
-    caches: Caches
+    kv_cache: KVCacheManager
     cache: CachedText
     length: int  # once the model has read all that there is
     reusable: Callable[[], list[int]]
@@ -30,8 +30,8 @@ class _Wait(NamedTuple):
     length: int  # of the prefix that it is about to read
 
 
-class Seating:
-    """The oldest requests run. One that loses its seat leaves its text in the cache, as if it had ended.
+class Admission:
+    """The oldest requests run. One that is preempted leaves its text in the prefix cache, as if it had ended.
 
     So it resumes as any request starts, and rereads only what had to be evicted meanwhile.
     """
@@ -66,59 +66,59 @@ class Seating:
                 break
         for request in [request for request in self.running if request not in chosen]:
             self.preemptions += 1
-            self.unseat(request)
+            self.release(request)
         return chosen
 
-    def seat(self, request: Request) -> None:
+    def admit(self, request: Request) -> None:
         """Leaves it waiting if another is about to read the same prefix."""
         if request in self.running or request in self._waits:
             return
         now = time.perf_counter()
         self.running.append(request)
-        for loan in self._loans(request):
-            loan.caches.check_out(loan.cache, loan.reusable())
+        for allocation in self._allocations(request):
+            allocation.kv_cache.check_out(allocation.cache, allocation.reusable())
         request.tally.start(len(request.cache.tokens), now)
 
-    def unseat(self, request: Request) -> None:
+    def release(self, request: Request) -> None:
         if request in self.running:
             self.running.remove(request)
-        for loan in self._loans(request):
-            loan.caches.check_in(loan.cache)
+        for allocation in self._allocations(request):
+            allocation.kv_cache.check_in(allocation.cache)
 
     def make_room(self) -> None:
         """Evicts idle texts, the least recently used first, until the running requests can grow."""
         growth = sum(
-            (loan.length - len(loan.cache.tokens) + HEADROOM) * loan.caches.bytes_per_token
+            (allocation.length - len(allocation.cache.tokens) + HEADROOM) * allocation.kv_cache.bytes_per_token
             for request in self.running
-            for loan in self._loans(request)
+            for allocation in self._allocations(request)
         )
         models = self._models
-        while any(caches.idle for caches in models.caches) and self.cache_bytes() + growth > models.cache_budget:
-            for caches in models.caches:
-                caches.evict()
+        while any(kv_cache.idle for kv_cache in models.kv_caches) and self.cache_bytes() + growth > models.cache_budget:
+            for kv_cache in models.kv_caches:
+                kv_cache.evict()
 
     def cache_bytes(self) -> int:
-        return sum(backend.cache_bytes() for backend in {caches.backend for caches in self._models.caches})
+        return sum(backend.cache_bytes() for backend in {kv_cache.backend for kv_cache in self._models.kv_caches})
 
     def _need(self, request: Request, counted: set[int]) -> tuple[int, list[int]]:
         """The bytes that it takes beyond the `counted` pages of those chosen before it, and its own pages."""
         need, own = 0, []
-        for caches, cache, length, reusable in self._loans(request):
+        for kv_cache, cache, length, reusable in self._allocations(request):
             if wait := self._waits.get(request):
                 shared = min(wait.length, length) // PAGE_TOKENS
             else:
-                source, cached = (cache, length) if request in self.running else caches.longest_prefix(reusable())
+                source, cached = (cache, length) if request in self.running else kv_cache.longest_prefix(reusable())
                 pages = source.pages()[: cached // PAGE_TOKENS] if source else []
                 shared = len(counted.intersection(pages))
                 own += pages
-            need += (length - shared * PAGE_TOKENS * self._models.shares_pages + HEADROOM) * caches.bytes_per_token
+            need += (length - shared * PAGE_TOKENS * self._models.shares_pages + HEADROOM) * kv_cache.bytes_per_token
         return need, own
 
-    def _loans(self, request: Request) -> list[_Loan]:
-        loans = [_Loan(self._models.target, request.cache, len(request.tokens), request.reusable)]
+    def _allocations(self, request: Request) -> list[_Allocation]:
+        allocations = [_Allocation(self._models.target, request.cache, len(request.tokens), request.reusable)]
         if (model := request.planner.model) and self._models.draft:
-            loans.append(_Loan(self._models.draft, model.cache, model.length, model.reusable))
-        return loans
+            allocations.append(_Allocation(self._models.draft, model.cache, model.length, model.reusable))
+        return allocations
 
     def _wait(self, request: Request, chosen: Sequence[Request], earlier: _Wait | None) -> _Wait | None:
         """Comparing long prompts is slow, so the `earlier` answer stands for as long as its leader is on the way."""

@@ -11,18 +11,18 @@ from contextlib import contextmanager
 from functools import partial
 
 from forecheck.drafting.costs import CostCurve
-from forecheck.engine import loop
+from forecheck.engine.decoding import loop
+from forecheck.engine.decoding.request import Request
 from forecheck.engine.forking import fork_guard
-from forecheck.engine.loading import Models
-from forecheck.engine.request import Request
+from forecheck.engine.loading.models import Models
 from forecheck.engine.results import EngineStatus
-from forecheck.engine.seating import Seating
-from forecheck.engine.tickets import Ticket
-from forecheck.engine.worker import Worker
+from forecheck.engine.scheduling.admission import Admission
+from forecheck.engine.scheduling.handles import RequestHandle
+from forecheck.engine.scheduling.worker import Worker
 from forecheck.errors import CacheMemoryError, ForecheckError
 
-# While others are writing, prompts get a pass this many times smaller than usual.
-_COURTESY = 4
+# While others are decoding, the token budget for prefill is this many times smaller.
+_BUDGET_DIVISOR = 4
 _EXIT_SECONDS = 30
 
 _schedulers: weakref.WeakSet["Scheduler"] = weakref.WeakSet()
@@ -33,27 +33,27 @@ class Scheduler:
 
     def __init__(self, models: Models) -> None:
         self._models = models
-        self._seating = Seating(models)
+        self._admission = Admission(models)
         self._worker = Worker()
-        self._errands: deque[Callable[[], object]] = deque()
-        self._tickets: list[Ticket] = []  # in order of arrival
+        self._tasks: deque[Callable[[], object]] = deque()
+        self._handles: list[RequestHandle] = []  # in order of arrival
         self._passes = 0
         self._tears = fork_guard.tears
         self._publish()
         _schedulers.add(self)
 
     @contextmanager
-    def serving(self, tickets: Sequence[Ticket]) -> Iterator[None]:
+    def serving(self, handles: Sequence[RequestHandle]) -> Iterator[None]:
         """Leaving the block cancels whatever is unfinished. That does not wait for the pass in hand."""
-        for ticket in tickets:
-            ticket.request.tally.queued_at = time.perf_counter()
+        for handle in handles:
+            handle.request.tally.queued_at = time.perf_counter()
         try:
-            self._send(partial(self._tickets.extend, tickets))
+            self._send(partial(self._handles.extend, handles))
             yield
         finally:
-            for ticket in tickets:
-                ticket.is_cancelled = True
-            if not all(ticket.is_over for ticket in tickets) and self._tears == fork_guard.tears:
+            for handle in handles:
+                handle.is_cancelled = True
+            if not all(handle.is_over for handle in handles) and self._tears == fork_guard.tears:
                 self.wake()
 
     def check_process(self) -> None:
@@ -72,22 +72,22 @@ class Scheduler:
 
     def leave(self) -> None:
         """Stops all work, since a library may abort if Python exits while a thread is inside it."""
-        if self._worker.thread and self._tickets:
-            self._call(self._tickets.clear, _EXIT_SECONDS)
+        if self._worker.thread and self._handles:
+            self._call(self._handles.clear, _EXIT_SECONDS)
 
     def forked(self) -> None:
         """In a child. Requests that run ahead of their readers were for threads and event loops that it lacks."""
-        self._errands.append(partial(_cancel_those_that_lead, self._tickets))
+        self._tasks.append(partial(_cancel_those_that_lead, self._handles))
 
-    def _send(self, errand: Callable[[], object]) -> None:
+    def _send(self, task: Callable[[], object]) -> None:
         if threading.current_thread() is self._worker.thread:
             raise ForecheckError("A drafter cannot call the engine that it drafts for, which is waiting for it.")
-        self._errands.append(errand)
+        self._tasks.append(task)
         self.wake()
 
-    def _call(self, errand: Callable[[], object], timeout: float | None = None) -> None:
+    def _call(self, task: Callable[[], object], timeout: float | None = None) -> None:
         done = threading.Event()
-        self._send(errand)
+        self._send(task)
         self._send(done.set)
         done.wait(timeout)
 
@@ -95,42 +95,42 @@ class Scheduler:
         while True:
             try:
                 with fork_guard.busy():
-                    while self._errands:
-                        self._errands.popleft()()
+                    while self._tasks:
+                        self._tasks.popleft()()
                     self._sweep()
-                    if not any(ticket.wants_pass for ticket in self._tickets):
+                    if not any(handle.wants_pass for handle in self._handles):
                         return
                     self._turn()
             except BaseException as error:  # Whatever it is, readers must not wait for ever.
-                for ticket in self._tickets:
-                    ticket.request.error = error
+                for handle in self._handles:
+                    handle.request.error = error
 
     def _sweep(self) -> None:
         """Ends the requests that are over, and hands the others' chunks to their readers."""
-        for ticket in list(self._tickets):
-            if ticket.is_cancelled or ticket.request.error or ticket.request.answer.finish_reason:
-                self._end(ticket)
-            elif ticket.request.chunks:
-                ticket.hand_over(is_over=False)
+        for handle in list(self._handles):
+            if handle.is_cancelled or handle.request.error or handle.request.answer.finish_reason:
+                self._end(handle)
+            elif handle.request.chunks:
+                handle.hand_over(is_over=False)
 
-    def _end(self, ticket: Ticket) -> None:
-        self._tickets.remove(ticket)
+    def _end(self, handle: RequestHandle) -> None:
+        self._handles.remove(handle)
         try:
-            self._seating.unseat(ticket.request)
+            self._admission.release(handle.request)
             self._publish()
         except BaseException as error:
-            ticket.request.error = error
-        ticket.hand_over(is_over=True)
+            handle.request.error = error
+        handle.hand_over(is_over=True)
 
     def _turn(self) -> None:
-        seating, target = self._seating, self._models.target
-        for request in seating.choose(ticket.request for ticket in self._tickets if ticket.may_run()):
-            self._seat(request)
-        seating.make_room()
+        admission, target = self._admission, self._models.target
+        for request in admission.choose(handle.request for handle in self._handles if handle.may_run()):
+            self._admit(request)
+        admission.make_room()
         self._publish()
-        requests, rows = [request for request in seating.running if not request.error], target.prefill_rows
+        requests, rows = [request for request in admission.running if not request.error], target.prefill_rows
         if not all(request.is_prefilling for request in requests):
-            rows = max(1, rows // _COURTESY)
+            rows = max(1, rows // _BUDGET_DIVISOR)
         # Short prompts need not wait for a long one, nor can they starve it.
         if self._passes % 2:
             requests.sort(key=lambda request: request.unread)
@@ -151,46 +151,46 @@ class Scheduler:
             if is_retry or (len(requests) == 1 and not lacks_memory):
                 requests[0].error = error
                 return
-            for caches in self._models.caches if lacks_memory else ():
-                caches.clear()
+            for kv_cache in self._models.kv_caches if lacks_memory else ():
+                kv_cache.clear()
             for request in requests:
-                self._seating.unseat(request)
-                if self._seat(request):
+                self._admission.release(request)
+                if self._admit(request):
                     self._step([request], prefill_rows, is_retry=True)
 
-    def _seat(self, request: Request) -> bool:
+    def _admit(self, request: Request) -> bool:
         try:
-            self._seating.seat(request)
+            self._admission.admit(request)
         except BaseException as error:
             request.error = error
-        return request in self._seating.running and not request.error
+        return request in self._admission.running and not request.error
 
     def _clear(self) -> None:
         self._sweep()
-        for caches in self._models.caches:
-            caches.clear()
+        for kv_cache in self._models.kv_caches:
+            kv_cache.clear()
             # A request that is under way relies on the timings so far.
-            if not self._tickets:
-                caches.costs = CostCurve()
+            if not self._handles:
+                kv_cache.costs = CostCurve()
         self._publish()
 
     def _publish(self) -> None:
-        seating = self._seating
+        admission = self._admission
         self.status = EngineStatus(
-            running=len(seating.running),
-            waiting=len(self._tickets) - len(seating.running),
+            running=len(admission.running),
+            waiting=len(self._handles) - len(admission.running),
             passes=self._passes,
-            preemptions=seating.preemptions,
-            cache_bytes=seating.cache_bytes(),
+            preemptions=admission.preemptions,
+            cache_bytes=admission.cache_bytes(),
             cache_budget_bytes=self._models.cache_budget,
             cached_texts=len(self._models.target.idle),
         )
 
 
-def _cancel_those_that_lead(tickets: list[Ticket]) -> None:
-    for ticket in tickets:
-        if ticket.lead:
-            ticket.request.error = ForecheckError("This request belongs to the process that this one was forked from.")
+def _cancel_those_that_lead(handles: list[RequestHandle]) -> None:
+    for handle in handles:
+        if handle.lead:
+            handle.request.error = ForecheckError("This request belongs to the process that this one was forked from.")
 
 
 def _all_forked() -> None:

@@ -8,9 +8,9 @@ from forecheck.backends.torch import devices
 from forecheck.backends.torch.blueprint import Blueprint
 from forecheck.backends.torch.self_check import checked_backend
 from forecheck.backends.torch.weights import load_model
-from forecheck.engine.caches import Caches
-from forecheck.engine.platform import Platform
-from forecheck.engine.warming import warm_up
+from forecheck.engine.kv_cache import KVCacheManager
+from forecheck.engine.loading.platform import Platform
+from forecheck.engine.loading.warming import warm_up
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.sampling.device.sampler import DeviceSampler
 from forecheck.sampling.host import HostSampler
@@ -51,14 +51,14 @@ class OnTorch(Platform):
     def cache_bytes_per_token(self, checkpoint: Checkpoint) -> int:
         return self.outline(checkpoint).cached_values * devices.DTYPES[self.weights].itemsize
 
-    def load(self, checkpoint: Checkpoint, weights: str) -> Caches:
+    def load(self, checkpoint: Checkpoint, weights: str) -> KVCacheManager:
         blueprint = self.outline(checkpoint)
         model = load_model(checkpoint, blueprint, devices.DTYPES[weights], self._device)
         backend = checked_backend(blueprint, model, self._threads)
         if not backend.takes_trees:
             _log.info("%s cannot read a tree in one pass, so it gets chains.", checkpoint.name)
         rows = devices.prefill_rows(self._device, model.dtype, model.config._attn_implementation == "sdpa")
-        caches = Caches(backend, backend.takes_trees, self.cache_bytes_per_token(checkpoint), rows)
+        kv_cache = KVCacheManager(backend, backend.takes_trees, self.cache_bytes_per_token(checkpoint), rows)
         if self._device.type != "cpu":
-            warm_up(caches, self.sampler, min(blueprint.context, self._context or blueprint.context))
-        return caches
+            warm_up(kv_cache, self.sampler, min(blueprint.context, self._context or blueprint.context))
+        return kv_cache

@@ -11,14 +11,14 @@ from itertools import accumulate, pairwise
 
 from forecheck.backends.cached_text import PREFILL_ROWS
 from forecheck.backends.protocol import Output, Row
-from forecheck.drafting.market import Market, is_crowded
+from forecheck.drafting.budget import RowBudget, is_crowded
 from forecheck.drafting.rounds import grow_trees
 from forecheck.drafting.tree import Guess
-from forecheck.engine.caches import Caches
-from forecheck.engine.request import Request
+from forecheck.engine.decoding.request import Request
+from forecheck.engine.kv_cache import KVCacheManager
 from forecheck.errors import ModelError
 from forecheck.sampling.logprobs import token_logprob
-from forecheck.sampling.sampler import Verdict
+from forecheck.sampling.sampler import SamplerOutput
 
 # How many tokens of a prompt a draft model reads for each of the target's.
 _DRAFT_LEAD = 4
@@ -36,7 +36,7 @@ class _Plan:
     time: float | None = None  # what the planners expect the pass to take, if this one took part
 
 
-def step(target: Caches, requests: Sequence[Request], prefill_rows: int) -> None:
+def step(target: KVCacheManager, requests: Sequence[Request], prefill_rows: int) -> None:
     """Advances the requests by one pass of the target. Prompts get the `prefill_rows` in the order given.
 
     If this raises, no request has changed, except in its caches. A later fault becomes one request's `error`.
@@ -49,18 +49,18 @@ def step(target: Caches, requests: Sequence[Request], prefill_rows: int) -> None
     with target.costs.timing(len(rows)):
         logits = target.backend.run(rows)  # [wanted rows, vocabulary]
         shares = [logits[start:end] for start, end in bounds]
-        verdicts = [_judge(plan, share) for plan, share in zip(plans, shares, strict=True)]
-    for plan, share, verdict_at in zip(plans, shares, verdicts, strict=True):
+        outputs = [_verify(plan, share) for plan, share in zip(plans, shares, strict=True)]
+    for plan, share, output_at in zip(plans, shares, outputs, strict=True):
         try:
             _score_prompt(plan, share)
             plan.request.cache.extend(plan.pending)
-            if verdict_at:
-                _commit(plan, _accept(plan, verdict_at))
+            if output_at:
+                _commit(plan, _accept(plan, output_at))
         except BaseException as error:
             plan.request.error = error
 
 
-def _plan_reading(target: Caches, requests: Sequence[Request], room: int) -> list[_Plan]:
+def _plan_reading(target: KVCacheManager, requests: Sequence[Request], room: int) -> list[_Plan]:
     crowded, plans = is_crowded(target.costs, len(requests)), []
     for request in requests:
         count = request.unread
@@ -89,19 +89,21 @@ def _share_prefill(request: Request, room: int, crowded: bool) -> tuple[int, int
     return count, max(count, math.ceil(reading / _DRAFT_LEAD))
 
 
-def _plan_guesses(target: Caches, plans: Sequence[_Plan]) -> None:
+def _plan_guesses(target: KVCacheManager, plans: Sequence[_Plan]) -> None:
     if not (writers := [plan for plan in plans if plan.tree and plan.request.answer.length]):
         return
     started, planners = time.perf_counter(), [plan.request.planner for plan in writers]
-    market = Market(target.costs, [planner.pace for planner in planners], sum(len(plan.pending) for plan in plans))
+    budget = RowBudget(
+        target.costs, [planner.throughput for planner in planners], sum(len(plan.pending) for plan in plans)
+    )
     for plan, planner in zip(writers, planners, strict=True):
         answer = plan.request.answer
         # The target adds a token of its own, so a guess at the last one would gain nothing.
-        planner.begin(plan.request.tokens, plan.tree[0], answer.limit - answer.length - 1, market)
-    trees = grow_trees(planners, market)
+        planner.begin(plan.request.tokens, plan.tree[0], answer.limit - answer.length - 1, budget)
+    trees = grow_trees(planners, budget)
     for plan, guesses in zip(writers, trees, strict=True):
         plan.tree += guesses
-        plan.time = market.planned_time(sum(map(len, trees)))
+        plan.time = budget.planned_time(sum(map(len, trees)))
         plan.request.tally.draft_seconds += time.perf_counter() - started
 
 
@@ -116,15 +118,15 @@ def _rows(plan: _Plan) -> list[Row]:
     return rows
 
 
-def _judge(plan: _Plan, logits: Output) -> Callable[[int], Verdict | None] | None:
-    questions = [guess.question(len(plan.request.tokens), guess.checked_children()) for guess in plan.tree]
-    return plan.request.sampler.judge(logits[len(plan.scored) :], questions) if questions else None
+def _verify(plan: _Plan, logits: Output) -> Callable[[int], SamplerOutput | None] | None:
+    row_inputs = [guess.sampling_input(len(plan.request.tokens), guess.checked_children()) for guess in plan.tree]
+    return plan.request.sampler.verify(logits[len(plan.scored) :], row_inputs) if row_inputs else None
 
 
 def _score_prompt(plan: _Plan, logits: Output) -> None:
     request = plan.request
     if plan.scored and request.prompt_top is not None:
-        # A request that lost its seat, and then its cached text, reads again what it had scored.
+        # A request that was preempted, and then lost its cached text, reads again what it had scored.
         del request.prompt_logprobs[len(request.cache.tokens) :]
         for row, token in zip(request.sampler.fetch(logits[: len(plan.scored)]), plan.scored, strict=True):
             if not math.isfinite(row.max()):
@@ -132,21 +134,21 @@ def _score_prompt(plan: _Plan, logits: Output) -> None:
             request.prompt_logprobs.append(token_logprob(row, token, request.prompt_top))
 
 
-def _accept(plan: _Plan, verdict_at: Callable[[int], Verdict | None]) -> list[Guess]:
+def _accept(plan: _Plan, output_at: Callable[[int], SamplerOutput | None]) -> list[Guess]:
     """Writes the target's tokens for as long as a checked guess foresaw them. Returns those guesses."""
     request, node = plan.request, plan.tree[0]
     if request.answer.length:
         request.tally.count_pass(plan.tree[1:])
     while True:
         assert node.row is not None
-        if (verdict := verdict_at(node.row)) is None:
+        if (output := output_at(node.row)) is None:
             request.check_grammar()
             raise ModelError(_NOT_FINITE)
         checked = {child.token: child for child in node.checked_children()}
-        request.write(verdict, checked)
-        if verdict.token not in checked or request.answer.finish_reason:
+        request.write(output, checked)
+        if output.token not in checked or request.answer.finish_reason:
             return node.branch()
-        node = checked[verdict.token]
+        node = checked[output.token]
 
 
 def _commit(plan: _Plan, accepted: list[Guess]) -> None:
@@ -157,7 +159,7 @@ def _commit(plan: _Plan, accepted: list[Guess]) -> None:
         request.penalties.record(token)
     request.cache.keep_branch([guess.token for guess in accepted], [_slot(guess, length) for guess in accepted])
     if plan.time is not None:
-        request.planner.pace.record(len(accepted) + 1, plan.time)
+        request.planner.throughput.record(len(accepted) + 1, plan.time)
         request.planner.learn(plan.tree[0], accepted, request.tokens[-1])
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from forecheck import checks, machine
 from forecheck.backends.native import MAX_THREADS
 from forecheck.drafting.siblings import pick_sibling
-from forecheck.engine.caches import HEADROOM, Caches
-from forecheck.engine.choice import choose_platform
-from forecheck.engine.memory_limit import require_mappable, within_memory_limit
-from forecheck.engine.platform import Platform
+from forecheck.engine.kv_cache import HEADROOM, KVCacheManager
+from forecheck.engine.loading.choice import choose_platform
+from forecheck.engine.loading.memory_limit import require_mappable, within_memory_limit
+from forecheck.engine.loading.platform import Platform
 from forecheck.engine.results import EngineInfo
 from forecheck.errors import ModelError, OptionError
 from forecheck.models.checkpoint import Checkpoint, open_checkpoint
@@ -51,8 +51,8 @@ class _Fit(NamedTuple):
 @dataclass(frozen=True)
 class Models:
     checkpoint: Checkpoint
-    target: Caches
-    draft: Caches | None
+    target: KVCacheManager
+    draft: KVCacheManager | None
     draft_context: int
     sampler: type[Sampler]
     shares_passes: bool
@@ -61,7 +61,7 @@ class Models:
     info: EngineInfo
 
     @property
-    def caches(self) -> list[Caches]:
+    def kv_caches(self) -> list[KVCacheManager]:
         return [self.target, self.draft] if self.draft else [self.target]
 
 
@@ -91,21 +91,23 @@ def load_models(
     members = [_Member(target, platform.weights, shares_weights=False)]
     fit = _fit(platform, members, context, budget)
 
-    drafting, draft_caches, draft_note = None, None, None
+    drafting, draft_kv_cache, draft_note = None, None, None
     if draft is not None:
         try:
             found = named[0] if named else open_checkpoint(pick_sibling(target, outline))
             helper = _as_draft(found, target, platform)
             fit_with_draft = _fit(platform, [*members, helper], context, budget)
-            draft_caches = None if helper.shares_weights else platform.load(helper.checkpoint, helper.weights)
+            draft_kv_cache = None if helper.shares_weights else platform.load(helper.checkpoint, helper.weights)
             drafting, fit = helper, fit_with_draft
         except ModelError as cause:
             if not is_auto:
                 raise
             draft_note = str(cause)
-    caches = platform.load(target, platform.weights)
+    kv_cache = platform.load(target, platform.weights)
     if drafting and drafting.shares_weights:
-        draft_caches = Caches(caches.backend, caches.takes_trees, caches.bytes_per_token, caches.prefill_rows)
+        draft_kv_cache = KVCacheManager(
+            kv_cache.backend, kv_cache.takes_trees, kv_cache.bytes_per_token, kv_cache.prefill_rows
+        )
 
     info = EngineInfo(
         model=target.name,
@@ -127,7 +129,7 @@ def load_models(
     _log.info("Loaded %s", info)
     draft_context = platform.outline(drafting.checkpoint).context if drafting else 0
     sharing = platform.shares_passes, platform.shares_pages
-    return Models(target, caches, draft_caches, draft_context, platform.sampler, *sharing, fit.cache_budget, info)
+    return Models(target, kv_cache, draft_kv_cache, draft_context, platform.sampler, *sharing, fit.cache_budget, info)
 
 
 def _name(argument: str, value: object) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from forecheck.backends.protocol import Outline
-from forecheck.engine.caches import Caches
+from forecheck.engine.kv_cache import KVCacheManager
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.sampling.sampler import Sampler
 
@@ -32,4 +32,4 @@ class Platform(Protocol):
 
     def cache_bytes_per_token(self, checkpoint: Checkpoint) -> int: ...
 
-    def load(self, checkpoint: Checkpoint, weights: str) -> Caches: ...
+    def load(self, checkpoint: Checkpoint, weights: str) -> KVCacheManager: ...
