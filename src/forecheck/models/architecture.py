@@ -1,7 +1,9 @@
 """What an architecture's file says: how its files name things, what its settings mean, and its pass."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from forecheck.checkpoints.gguf.layout import GgufLayout
@@ -65,13 +67,17 @@ class Architecture(ABC):
 
     @property
     def parameters(self) -> int:
-        return self.vocabulary_parameters + sum(
-            part.parameters(self.hidden_size) for layer in self.layers for part in layer
-        )
+        parts = (count * part.parameters(self.hidden_size) for layer, count in self._counts.items() for part in layer)
+        return self.vocabulary_parameters + sum(parts)
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return sum(layer.mixer.cache_bytes_per_token for layer in self.layers)
+        return sum(count * layer.mixer.cache_bytes_per_token for layer, count in self._counts.items())
+
+    @cached_property
+    def _counts(self) -> Counter[Layer]:
+        """Layers that are alike count together, so that a corrupt config with millions is soon refused."""
+        return Counter(self.layers)
 
     def live_rows(self, net: Recorder, hidden: int, index: int) -> int:
         """Nothing is cached after the last layer's mixer, so only the wanted rows go on from there."""

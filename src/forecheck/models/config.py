@@ -7,7 +7,6 @@ from forecheck import checks
 from forecheck.errors import UnsupportedModelError
 
 MAX_SIZE = 1 << 22
-MAX_LAYERS = 1 << 17
 TANH_GELU = ["gelu_pytorch_tanh", "gelu_new", "gelu_fast"]
 # Settings that any architecture may have, and that are implemented with these values only.
 FIXED: dict[str, list[object]] = {
@@ -36,8 +35,8 @@ class Config:
     def __or__(self, changes: Mapping[str, Any]) -> "Config":
         return Config({**self.values, **changes}, self.model)
 
-    def size(self, key: str, default: int | None = None, limit: int = MAX_SIZE) -> int:
-        return checks.integer(key, self.values.get(key, default), 1, limit)
+    def size(self, key: str, default: int | None = None) -> int:
+        return checks.integer(key, self.values.get(key, default), 1, MAX_SIZE)
 
     def positive(self, key: str, default: float | None = None) -> float:
         return checks.number(key, self.values.get(key, default), 1e-6, 1e30)

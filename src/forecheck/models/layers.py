@@ -39,7 +39,7 @@ class RmsNorm:
         return net.graph.rms_norm(x, weight, self.epsilon)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Attention:
     heads: int
     kv_heads: int
@@ -73,7 +73,7 @@ class Attention:
         return net.project(mixed, self.heads * self.head_dim, {f"{name}.o_proj": net.width}, self.output_bias)[0]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GatedMlp:
     inner: int
     activation: Literal["silu", "gelu"] = "silu"

@@ -9,7 +9,7 @@ from forecheck.checkpoints.gguf.layout import GgufLayout
 from forecheck.checkpoints.gguf.settings import GgufSettings
 from forecheck.checkpoints.tensors import Tensor, Transposed
 from forecheck.models.architecture import Architecture, Sibling
-from forecheck.models.config import MAX_LAYERS, MAX_SIZE, TANH_GELU, Config
+from forecheck.models.config import MAX_SIZE, TANH_GELU, Config
 from forecheck.models.layers import Attention, Layer
 from forecheck.models.recorder import Recorder
 
@@ -59,7 +59,7 @@ class GPT2(Architecture):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         config.require({"activation_function": TANH_GELU})
-        width, heads, count = config.size("n_embd"), config.size("n_head"), config.size("n_layer", limit=MAX_LAYERS)
+        width, heads, count = config.size("n_embd"), config.size("n_head"), config.size("n_layer")
         if width % heads:
             raise checks.refusal("n_head", f"a divisor of {width}", heads)
         self.hidden_size, self._epsilon = width, config.fraction("layer_norm_epsilon")

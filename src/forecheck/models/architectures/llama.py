@@ -7,7 +7,7 @@ from forecheck import checks
 from forecheck.checkpoints.gguf.layout import GgufLayout
 from forecheck.checkpoints.gguf.settings import GgufSettings
 from forecheck.models.architecture import Architecture, Sibling
-from forecheck.models.config import MAX_LAYERS, MAX_SIZE, Config
+from forecheck.models.config import MAX_SIZE, Config
 from forecheck.models.layers import Attention, FeedForward, GatedMlp, Layer, RmsNorm
 from forecheck.models.recorder import Recorder
 from forecheck.models.rope import parse_rope
@@ -49,9 +49,10 @@ class Llama(Architecture):
         self.context = checks.integer("max_position_embeddings", config.values.get("max_position_embeddings"), 2, 2**53)
         self.norm = RmsNorm(config.fraction("rms_norm_eps", 1e-6), self.norm_offset)
         feed_forward = self.feed_forward(config)
-        mixers = self.mixers(config, config.size("num_hidden_layers", limit=MAX_LAYERS))
-        self.context = max((mixer.rope.context for mixer in mixers if mixer.rope), default=self.context)
-        self.layers = [Layer(mixer, feed_forward) for mixer in mixers]
+        mixers = self.mixers(config, config.size("num_hidden_layers"))
+        distinct = {mixer: Layer(mixer, feed_forward) for mixer in set(mixers)}
+        self.context = max((mixer.rope.context for mixer in distinct if mixer.rope), default=self.context)
+        self.layers = [distinct[mixer] for mixer in mixers]
 
     def mixers(self, config: Config, count: int) -> Sequence[Attention]:
         listed = config.by_layer("layer_types", count, [FULL, SLIDING])
