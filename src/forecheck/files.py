@@ -1,16 +1,23 @@
 """Reads text as people save it, and says what is wrong with it."""
 
+import codecs
 from json import JSONDecodeError
 from pathlib import Path
 
-from w3lib.encoding import read_bom
-
 from forecheck.errors import ForecheckError, PromptError
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_ENCODINGS_BY_MARK = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 def decode_text(data: bytes, name: str, error: type[ForecheckError] = PromptError) -> str:
     """Decodes UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every line ending becomes a line feed."""
-    encoding = read_bom(data)[0] or "utf-8"
+    encoding = next((found for mark, found in _ENCODINGS_BY_MARK.items() if data.startswith(mark)), "utf-8")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as cause:
