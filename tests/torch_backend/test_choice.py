@@ -9,7 +9,7 @@ import torch
 
 from forecheck import Engine, ModelError, OptionError
 from forecheck.backends.torch import devices
-from forecheck.engine import choice
+from forecheck.engine.loading import choice
 from support.commands import forecheck
 from support.gguf_files import write_gguf
 
