@@ -7,7 +7,7 @@ SOURCE = Path(__file__).parents[1] / "src" / "forecheck"
 INSIDE = ["engine", "drafting", "sampling", "text", "backends", "models", "checkpoints"]
 INSIDE += ["machine", "files", "checks", "errors", "_core"]
 ALLOWED = {part: INSIDE[index:] for index, part in enumerate(INSIDE)}
-ALLOWED |= {"bench": ["bench", "files"], "server": ["server"], "cli": ["cli", "server", "bench", "files"]}
+ALLOWED |= {"bench": ["bench", "files"], "server": ["server", "files"], "cli": ["cli", "server", "bench", "files"]}
 
 
 def imported_parts(path):

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from forecheck.drafting.proposers.user import Drafter
+    from forecheck.engine.description import ModelInfo
     from forecheck.engine.engine import Engine
     from forecheck.engine.options import Options
     from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result, Stats, ToolCall
     from forecheck.errors import ContextLengthError, ForecheckError, ModelError, OptionError, PromptError
     from forecheck.sampling.logprobs import TokenLogprob
+    from forecheck.text.infill import Infill
     from forecheck.text.structured.parser import ToolCallPart
 
 __all__ = [
@@ -20,7 +22,9 @@ __all__ = [
     "EngineInfo",
     "EngineStatus",
     "ForecheckError",
+    "Infill",
     "ModelError",
+    "ModelInfo",
     "OptionError",
     "Options",
     "PromptError",
@@ -31,7 +35,7 @@ __all__ = [
     "ToolCallPart",
 ]
 
-_HOMES = ("errors", "drafting.proposers.user", "engine.results", "engine.engine")
+_HOMES = ("errors", "drafting.proposers.user", "engine.results", "text.infill", "engine.engine")
 
 if not TYPE_CHECKING:
 

@@ -1,9 +1,12 @@
 """Reads text as people save it, and says what is wrong with it."""
 
+import re
 from json import JSONDecodeError, detect_encoding
 from pathlib import Path
 
 from forecheck.errors import ForecheckError, PromptError
+
+_SURROGATE_ESCAPE = re.compile(r"(\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})|\\ud[89a-f][0-9a-f]{2}", re.I)
 
 
 def decode_text(data: bytes, name: str, error: type[ForecheckError] = PromptError) -> str:
@@ -26,6 +29,11 @@ def read_text(path: Path, error: type[ForecheckError] = PromptError) -> str:
     except OSError as cause:
         raise error(f"Cannot read {path}: {cause.strerror}.") from None
     return decode_text(data, str(path), error)
+
+
+def without_lone_surrogates(text: str) -> str:
+    """For JSON text. A client that cuts a string between the halves of a character writes one half as an escape."""
+    return _SURROGATE_ESCAPE.sub(lambda found: found[1] or "\ufffd", text)
 
 
 def json_fault(name: Path | str, cause: JSONDecodeError) -> str:

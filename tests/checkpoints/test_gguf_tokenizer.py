@@ -13,7 +13,8 @@ from transformers.tokenization_utils_base import generate_merges
 
 from forecheck import Engine, ModelError
 from forecheck.models.checkpoint import open_checkpoint
-from forecheck.text.chat_template import ChatTemplate
+from forecheck.text.chat.encoder import ChatEncoder
+from forecheck.text.chat.template import ChatTemplate
 from forecheck.text.prompts import PromptEncoder
 from forecheck.text.structured.settings import check_structure
 from forecheck.text.vocabulary import have_same_ids
@@ -341,6 +342,7 @@ def test_gemma_4_starts_and_ends_whatever_its_file_says(rebuild):
     rebuilt = rebuild(original, model="gemma4", merges=merges, add_bos_token=False)
     assert rebuilt.tokenizer.encode("lo").ids == [0, original.token_to_id("lo")]
     assert original.token_to_id("<eos>") in rebuilt.end_tokens
-    encoder = PromptEncoder(rebuilt.tokenizer, "{{ messages[0].content }}<|channel>", {}, original.get_vocab_size())
+    chat = ChatEncoder(rebuilt.tokenizer, "{{ messages[0].content }}<|channel>", {})
+    encoder = PromptEncoder(rebuilt.tokenizer, chat, original.get_vocab_size())
     ids, _ = encoder.prepare([{"role": "user", "content": "<|channel>"}], check_structure({}))
     assert ids.count(original.token_to_id("<|channel>")) == 1

@@ -26,6 +26,7 @@ samplings = st.builds(
     top_p=st.sampled_from([0.01, 0.5, 0.93, 1.0]),
     min_p=st.sampled_from([0.0, 0.04, 1.0]),
     repetition_penalty=st.sampled_from([0.5, 1.0, 1.7]),
+    repetition_window=st.sampled_from([0, 0, 1, 5]),
     frequency_penalty=st.sampled_from([-1.0, 0.0, 0.6]),
     presence_penalty=st.sampled_from([-2.0, 0.0, 1.1]),
     logit_bias=st.dictionaries(st.integers(0, 9), st.sampled_from([-np.inf, -3.0, 5.0])),

@@ -20,6 +20,12 @@ def roomy(tiny, tmp_path_factory):
     return edited_copy(tiny, tmp_path_factory.mktemp("roomy"), max_position_embeddings=2048)
 
 
+@pytest.fixture(scope="session")
+def roomy_server(roomy):
+    with serving("--model", roomy, "--threads", 1) as server:
+        yield server
+
+
 @pytest.fixture
 def toy_server(roomy):
     """Starts a server around a toy model."""

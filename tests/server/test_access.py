@@ -2,7 +2,7 @@
 
 import openai
 import pytest
-from fastapi import Depends, FastAPI
+from fastapi import Depends, FastAPI, Response
 from fastapi.testclient import TestClient
 
 from forecheck.server.app import create_app
@@ -64,7 +64,8 @@ def test_only_these_gets_answer_under_a_foreign_name(engine):
             for path, methods in paths.items()
             if "get" in methods and server.http.get(path, headers={"Host": "site.example"}).status_code != 403
         }
-    assert answering == {"/", "/page/{name}", "/health", "/metrics", "/v1/models", "/v1/models/{name}"}
+    reports = ["/health", "/models", "/models/{name}"]
+    assert answering == {"/", "/page/{name}", "/metrics", *reports, *(f"/v1{path}" for path in reports)}
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_only_these_gets_answer_under_a_foreign_name(engine):
     ],
 )
 def test_a_guarded_get_checks_the_host(host, api_key, origins, is_allowed):
-    app = FastAPI(exception_handlers={ApiError: lambda request, error: error.response()})
+    app = FastAPI(exception_handlers={ApiError: lambda request, error: Response(status_code=error.status)})
     app.get("/", dependencies=[Depends(Guard(api_key, origins))])(lambda: "private")
     reply = TestClient(app).get("/", headers={"Host": host, "X-Api-Key": "s3cret"})
     assert reply.status_code == (200 if is_allowed else 403)

@@ -25,7 +25,7 @@ def error_of(reply, status=400):
 
 
 def schema_format(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": True}}}
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def schema_format(schema):
         (CHAT, {"web_search_options": {}}, "web_search_options", "web_search_options"),
         (CHAT, {"grammar": "root ::= 'a'"}, "grammar", "grammar"),
         (CHAT, {"mirostat": 2}, "mirostat", "mirostat"),
-        (CHAT, {"repeat_penalty": 1.1}, "repeat_penalty", "repetition_penalty"),
+        (CHAT, {"repeat_penalty": -1}, "repeat_penalty", "from 0.01"),
         (CHAT, {"thinking_budget_tokens": 0}, "thinking_budget_tokens", "enable_thinking"),
         (CHAT, {"reasoning_budget_tokens": 512}, "reasoning_budget_tokens", "enable_thinking"),
         (CHAT, {"thinking_token_budget": 512}, "thinking_token_budget", "enable_thinking"),
@@ -114,8 +114,6 @@ def test_a_bad_field_is_named(server, route, fields, param, words):
         (b"[1]", "JSON object"),
         (b'{"prompt": "\xff\xfe"}', "UTF-8"),
         ('{"prompt": "hi"}'.encode("utf-16"), "UTF-8"),
-        (rb'{"prompt": "\ud83d"}', "not valid JSON"),
-        (rb'{"prompt": "hi", "\udc00": 1}', "not valid JSON"),
         (b'{"prompt": "hi", "temperature": NaN}', "not valid JSON"),
         (b'{"prompt": "hi", "temperature": 1e999}', "temperature"),
         (b'{"prompt": "hi", "seed": 1e999}', "seed"),
@@ -145,7 +143,7 @@ def test_a_body_that_is_too_large(server):
 
 
 def test_a_wrong_path_or_method(server):
-    assert CHAT in error_of(server.http.post("/chat/completions", json={}), 404)["message"]
+    assert CHAT in error_of(server.http.post("/v2/chat/completions", json={}), 404)["message"]
     assert error_of(server.http.get(CHAT), 405)["code"] == "unknown_url"
     for path in ["/docs", "/openapi.json", "/page/..%2fapp.py", "/page/%00", "/%ed%a0%80", "/v1/responses/resp_1"]:
         error_of(server.http.get(path), 404)

@@ -8,6 +8,9 @@ import openai
 import pydantic
 import pytest
 
+from forecheck.server import limits
+from forecheck.server.routes.responses.request import Item
+
 LONG = {"ignore_eos": True}
 PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
 TOOLS = [{"type": "function", "name": "f", "parameters": PARAMETERS, "strict": False}]
@@ -27,8 +30,11 @@ def streamed(server, **fields):
     assert events[-1].type == f"response.{response.status}"
     for position, item in enumerate(response.output):
         own = [event for event in events if getattr(event, "output_index", None) == position]
-        text = item.arguments if item.type == "function_call" else item.content[0].text
-        assert "".join(event.delta for event in own if event.type.endswith(".delta")) == text
+        text = getattr(item, "arguments", None) or getattr(item, "input", None) or item.content[0].text
+        deltas = [event for event in own if event.type.endswith(".delta")]
+        assert "".join(event.delta for event in deltas if "summary" not in event.type) == text
+        summary = "".join(part.text for part in getattr(item, "summary", ()))
+        assert "".join(event.delta for event in deltas if "summary" in event.type) == summary
         assert (own[0].item.id, own[0].item.status) == (item.id, "in_progress")
         assert (own[-1].item.id, own[-1].item.status) == (item.id, item.status)
     return response
@@ -47,7 +53,7 @@ def test_it_gives_the_librarys_answer(server, engine, get):
     assert [entry.logprob for entry in response.output[0].content[0].logprobs] == [e.logprob for e in expected.logprobs]
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert (response.usage.input_tokens, response.usage.output_tokens) == (expected.stats.prompt_tokens, 30)
-    assert (response.metadata, response.store, response.timings["predicted_n"]) == ({"a": "b"}, False, 30)
+    assert (response.metadata, response.store, response.timings["predicted_n"]) == ({"a": "b"}, True, 30)
 
 
 def test_the_order_of_events(server_saying):
@@ -131,13 +137,97 @@ def test_an_empty_answer_is_an_empty_message(server_saying, get):
         ({"conversation": "conv_1"}, "conversation"),
         ({"background": True}, "background"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
+        ({"tools": [{"type": "namespace", "name": "a"}]}, "tools[0]"),
+        ({"input": [{"type": "compaction"}]}, "input[0]"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
         ({"input": [{"type": "function_call_output", "output": "7"}]}, "input[0]"),
     ],
 )
-def test_what_needs_state_or_other_tools_is_refused_by_name(server, fields, param):
+def test_what_cannot_be_served_is_refused_by_name(server, fields, param):
     with pytest.raises(openai.BadRequestError) as caught:
         created(server, **{"input": "hi"} | fields)
     assert caught.value.param == param
+
+
+def is_same_prompt(server, first, second):
+    """The second is cached up to its last token only if it is the first."""
+    server.engine.clear_cache()
+    one, other = (created(server, max_output_tokens=1, **fields).usage for fields in (first, second))
+    return one.input_tokens == other.input_tokens == other.input_tokens_details.cached_tokens + 1
+
+
+PATCH = '*** Begin "é🙂"\n\\ End'
+CODEX_TOOLS = [
+    {"type": "web_search", "external_web_access": False},
+    {"type": "namespace", "name": "mcp__demo", "description": "A server.", "tools": TOOLS},
+    {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "a"'}},
+]
+
+
+@both_ways
+def test_namespaces_and_custom_tools(server_saying, get):
+    calls = [{"name": "mcp__demo__f", "arguments": {"x": 1}}, {"name": "patch", "arguments": {"input": PATCH}}]
+    server = server_saying("\n".join(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls))
+    inner, custom = get(server, input="hi", tools=CODEX_TOOLS, text={"verbosity": "low"}).output
+    assert (inner.type, inner.namespace, inner.name, inner.arguments) == ("function_call", "mcp__demo", "f", '{"x": 1}')
+    assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", PATCH)
+
+    said = [{"role": "user", "content": "hi"}, inner, custom]
+    picture = [{"type": "input_image", "image_url": "data:,"}]
+    results = [
+        {"type": "function_call_output", "call_id": inner.call_id, "output": picture},
+        {"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "Done"},
+    ]
+    in_order = {"input": said + results, "tools": CODEX_TOOLS}
+    assert is_same_prompt(server, in_order, {"input": said + results[::-1], "tools": CODEX_TOOLS[1:]})
+
+
+def test_tools_that_the_input_adds(server_saying):
+    found = {"type": "tool_search_output", "call_id": "1", "execution": "client", "tools": TOOLS}
+    search = {"type": "tool_search", "execution": "client", "parameters": PARAMETERS}
+    server = server_saying(CALLS.replace('"f"', '"tool_search"', 1))
+    items = [
+        {"role": "user", "content": "hi"},
+        {"type": "tool_search_call", "call_id": "1", "arguments": {}},
+        found,
+        found,
+    ]
+    first, second = server.http.post("/v1/responses", json={"input": items, "tools": [search]}).json()["output"]
+    assert (first["type"], first["arguments"], second["name"]) == ("tool_search_call", {"x": 1}, "f")
+
+
+@both_ways
+def test_stored_items_and_responses_stand_for_themselves(server_saying, get):
+    server, question = server_saying("<think>Hm.</think>So."), {"role": "user", "content": "hi"}
+    first = get(server, input=[question], instructions="Not inherited.")
+    whole = {"input": [question, *first.output, question]}
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    assert is_same_prompt(server, whole, {"input": [question, *references, question]})
+    assert is_same_prompt(server, whole, {"input": "hi", "previous_response_id": first.id})
+    second = get(server, input="hi", previous_response_id=first.id)
+    longer = {"input": [*whole["input"], *second.output, question]}
+    assert is_same_prompt(server, longer, {"input": "hi", "previous_response_id": second.id})
+    assert server.client.responses.retrieve(first.id).output_text == "So."
+
+    server.client.responses.delete(first.id)
+    for gone in (first, get(server, input="hi", store=False)):
+        with pytest.raises(openai.BadRequestError, match="not stored, or has been forgotten"):
+            created(server, input="hi", previous_response_id=gone.id)
+        with pytest.raises(openai.NotFoundError):
+            created(server, input=[{"type": "item_reference", "id": gone.output[0].id}])
+
+
+def test_the_store_forgets_what_was_used_least_recently(server_saying, monkeypatch):
+    monkeypatch.setattr(limits, "STORE_BYTES", 8000)
+    server = server_saying("So.")
+    used, unused = (created(server, input="hi") for _ in range(2))
+    for _ in range(8):
+        created(server, input=[{"role": "user", "content": "hi"}, {"type": "item_reference", "id": used.output[0].id}])
+    with pytest.raises(openai.NotFoundError):
+        server.client.responses.retrieve(unused.id)
+
+
+def test_a_thought_comes_back_through_a_client_that_stores_nothing(server_saying):
+    server = server_saying("<think>Hm é.</think>So.")
+    thought, _ = created(server, input="hi", store=False, include=["reasoning.encrypted_content"]).output
+    assert Item(type="reasoning", encrypted_content=thought.encrypted_content).thought() == "Hm é."

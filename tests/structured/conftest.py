@@ -13,12 +13,12 @@ PADDED_SIZE = 300
 @pytest.fixture(scope="session")
 def folder_with(tmp_path_factory):
     """A random model with a padded vocabulary, and this template and kind of tags."""
-    padded = write_tiny(tmp_path_factory.mktemp("padded"), vocab_size=PADDED_SIZE, max_position_embeddings=2048)
+    padded = write_tiny(tmp_path_factory.mktemp("padded"), vocab_size=PADDED_SIZE, max_position_embeddings=4096)
 
     @functools.cache
     def folder(template=QWEN_STYLE, kind="added", make=byte_tokenizer):
         copy = edited_copy(padded, tmp_path_factory.mktemp(kind), "tokenizer_config.json", chat_template=template)
-        with_tags(kind, make).save(str(copy / "tokenizer.json"))
+        with_tags(kind, make, template).save(str(copy / "tokenizer.json"))
         return copy
 
     return folder

@@ -11,7 +11,7 @@ from forecheck import Engine
 from forecheck.text.structured import compiler as compiling
 from forecheck.text.structured.compiler import Compiler
 from forecheck.text.structured.grammar import answer_grammar
-from forecheck.text.structured.markup import LLAMA, Dialect
+from forecheck.text.structured.markup import LLAMA, Dialect, Markup
 from forecheck.text.structured.settings import check_structure
 from support.models import END, SMALL
 from support.structures import BRANCHING_SCHEMAS, BRANCHING_TOOLS, json_tokenizer, with_tags
@@ -24,13 +24,13 @@ GRAMMARS = [({"json_schema": schema}, Dialect()) for schema in BRANCHING_SCHEMAS
 GRAMMARS += [
     ({"tools": BRANCHING_TOOLS, "tool_choice": "required"}, Dialect("open")),
     ({"tools": BRANCHING_TOOLS}, Dialect("optional")),
-    ({"tools": BRANCHING_TOOLS, "json_schema": BRANCHING_SCHEMAS[0]}, Dialect("never", LLAMA)),
+    ({"tools": BRANCHING_TOOLS, "json_schema": BRANCHING_SCHEMAS[0]}, Dialect("never", Markup(LLAMA))),
 ]
 
 
 @pytest.fixture(scope="module")
 def compiler():
-    return Compiler(TOKENIZER, SIZE, {END})
+    return Compiler(TOKENIZER, SIZE, range(4))
 
 
 class Fresh:

@@ -6,7 +6,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from forecheck import OptionError, PromptError
-from forecheck.text.prompts import PromptEncoder
+from forecheck.text.chat.encoder import ChatEncoder
 from forecheck.text.structured.markup import HERMES, LLAMA, TAGS
 from forecheck.text.structured.settings import check_structure
 from support.models import SPECIALS, TEMPLATE
@@ -27,8 +27,7 @@ def exchange(*calls, result="12 °C"):
 
 def prepare(template, messages, tokenizer=None, **options):
     tokenizer = tokenizer or with_tags("added")
-    encoder = PromptEncoder(tokenizer, template, {"bos_token": "<s>"}, tokenizer.get_vocab_size())
-    return encoder.prepare(messages, check_structure(options))
+    return ChatEncoder(tokenizer, template, {"bos_token": "<s>"}).encode(messages, check_structure(options), None)
 
 
 def rendered(template, messages, **options):
@@ -46,7 +45,7 @@ def test_ids_equal_those_of_transformers(kind, template, form):
     messages = exchange(call(json.dumps(arguments)))
     messages[0], messages[1]["content"] = QUESTION[0] | {"tool_calls": None}, None
     tokens, dialect = prepare(template, messages, with_tags(kind), tools=PLAIN_TOOLS, template_options=options)
-    assert (tokens, dialect.calls) == (expected["input_ids"], form)
+    assert (tokens, dialect.markup.calls) == (expected["input_ids"], form)
 
 
 @pytest.mark.parametrize("make", [lambda: with_tags("added"), lambda: with_tags("special", sentencepiece_tokenizer)])
@@ -85,10 +84,10 @@ def test_a_template_without_tools_gets_them_written_out():
     assert results == "<|turn|>user" + "\n<tool_response>\n12 °C\n</tool_response>" * 2
 
 
-def test_a_template_with_another_call_format_or_no_system_role():
+def test_a_template_with_calls_that_cannot_be_parsed_and_no_system_role():
     template = (
         "{{ tools | tojson if tools }}{% for m in messages %}{{ raise_exception('No') if m.role == 'system' }}"
-        "[{{ m.role }}]{{ m.content }}{{ '[CALLS]' ~ m.tool_calls | tojson if m.tool_calls }}{% endfor %}"
+        "[{{ m.role }}]{{ m.content }}{{ '[CALLS]' ~ m.tool_calls | tojson | reverse if m.tool_calls }}{% endfor %}"
     )
     text = rendered(template, exchange(call("{}")), tools=PLAIN_TOOLS)
     assert text.startswith("[user]You can call these functions")
@@ -114,7 +113,7 @@ def test_the_end_of_the_prompt_says_whether_thinking_may_follow():
         return prepare(template, messages, with_tags(kind), template_options=options)[1].thinking
 
     assert thinking(QWEN_STYLE) == thinking(QWEN_STYLE, kind="plain") == thinking(TEMPLATE) == "optional"
-    assert thinking(QWEN_STYLE, enable_thinking=False) == thinking(QWEN_STYLE, "<think>") == "never"
+    assert thinking(QWEN_STYLE, enable_thinking=False) == "never"
     assert thinking(TEMPLATE + "<think>\n", kind="plain") == "open"
     assert thinking(TEMPLATE, kind="plain") == "unexpected"
     assert thinking("{{ messages[0].content }}", [{"role": "user", "content": "<think>"}]) == "optional"
@@ -127,7 +126,7 @@ def test_the_end_of_the_prompt_says_whether_thinking_may_follow():
         ({"tool_calls": [{"name": "weather"}]}, "needs the form"),
         ({"tool_calls": [call(7)]}, "needs the form"),
         ({"tool_calls": [call({"city": {1}})]}, "cannot be written as JSON"),
-        ({"tool_calls": [call('{"city": "\\ud800"}')]}, "not valid Unicode"),
+        ({"tool_calls": [call({"city": "\ud800"})]}, "not valid Unicode"),
         ({"reasoning_content": 7}, "must be a string"),
         ({"extra": json.loads("[" * 70 + "]" * 70)}, "nested more than 64"),
     ],

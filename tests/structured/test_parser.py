@@ -4,7 +4,7 @@ from itertools import combinations, pairwise
 
 import pytest
 
-from forecheck.text.structured.markup import HERMES, LLAMA, Dialect
+from forecheck.text.structured.markup import HERMES, LLAMA, Dialect, Markup
 from forecheck.text.structured.parser import AnswerParser
 from forecheck.text.structured.settings import check_structure
 from support.structures import TOOLS
@@ -62,7 +62,7 @@ def test_every_split_gives_the_same_parse(options, thinking, form, text, expecte
     places = range(len(text) + 1)
     for cuts in [(), *combinations(places, 1), *((cut, cut + 7) for cut in places), places]:
         pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text) + 7])]
-        assert parse(options, Dialect(thinking, form), pieces) == (expected or ("", text, [])), pieces
+        assert parse(options, Dialect(thinking, Markup(form)), pieces) == (expected or ("", text, [])), pieces
 
 
 def test_nothing_is_held_longer_than_it_must_be():

@@ -169,7 +169,7 @@ def test_a_grammar_that_fails_midway_fails_only_its_request(engine):
 def test_a_long_forced_text_is_tokenised_only_as_far_as_a_pass_can_use():
     text = "é hello" * 2800
     structure = check_structure({"json_schema": {"const": text}})
-    constraint = Compiler(byte_tokenizer(), VOCAB_SIZE, {END}).compile(structure, Dialect(), {END})
+    constraint = Compiler(byte_tokenizer(), VOCAB_SIZE, range(4)).compile(structure, Dialect(), {END})
     runs = []
     while not constraint.is_complete([]):
         runs.append(constraint.forced([]))

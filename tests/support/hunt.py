@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 from forecheck import Engine, ForecheckError
 from forecheck.engine.decoding.request import Request
 from forecheck.sampling.host import HostSampler
-from support import heads
+from support import heads, templates
 from support.models import END, OTHER_MERGES, byte_tokenizer, edited_copy, randomise, write_tiny
 from support.scripts import Replay, fix_costs
 from support.structures import (
@@ -34,10 +34,12 @@ from support.structures import (
 CONTEXT = 3072
 TARGETS = [
     ("llama", QWEN_STYLE, "added"),
-    ("mistral", QWEN_STYLE, "special"),
+    ("mistral", templates.MISTRAL, "special"),
     ("qwen3", LLAMA_STYLE, "plain"),
-    ("qwen3_5_moe_text", QWEN_STYLE, "added"),
-    ("gemma4_text", QWEN_STYLE, "added"),
+    ("qwen3_5_moe_text", templates.XML, "added"),
+    ("gemma4_text", templates.GEMMA, "added"),
+    ("gpt_oss", templates.HARMONY, "special"),
+    ("lfm2", templates.PYTHONIC, "special"),
 ]
 DRAFTS = {
     "fair": {"disturbance": 0.15},
@@ -55,6 +57,10 @@ HEADS = {
     "qwen3_5_moe_text": heads.Mtp,
     "gemma4_text": heads.Assistant,
 }
+GRAMMARS = [
+    'root ::= ([a-c]+ " "? | "12")+ "\\n"',
+    'root ::= "[" (item ("," item)*)? "]"\nitem ::= root | [^,\\x5b\\]]{1,3}',
+]
 WORDS = ["hello", " world", '{"name": "a", "person": "ab"}', '["a", "ab"]', "\n", "é🙂", "<|end|>", " 12", "<think>"]
 
 
@@ -122,7 +128,7 @@ class Hunt:
 
     def _load(self, target, draft, role=None):
         architecture, template, tags = target
-        tokenizer = with_tags(tags, json_tokenizer)
+        tokenizer = with_tags(tags, json_tokenizer, template)
 
         def write(name, **settings):
             if not (folder := self._folder / f"{architecture} {name}").exists():
@@ -150,12 +156,18 @@ class Hunt:
         def token(text):
             return reference.encode(text)[-1]
 
+        def first(text):
+            return reference.encode(text)[0]
+
         text = stem + _text(chance, 6)
         options = {"seed": chance.getrandbits(32), "temperature": chance.choice([0, 0.7, 1, 1, 2]), "logprobs": 2}
         options |= {"max_tokens": chance.choice([3, 20, 40, 70])} | maybe(0.2, ignore_eos=[True])
         options |= maybe(0.2, top_k=[3, 40]) | maybe(0.2, top_p=[0.5, 0.95]) | maybe(0.1, min_p=[0.02])
         options |= maybe(0.3, repetition_penalty=[0.7, 1.3], frequency_penalty=[0, 0.6], presence_penalty=[-1, 0, 1])
-        options |= maybe(0.5, json_schema=BRANCHING_SCHEMAS) | maybe(0.05, prompt_logprobs=[1])
+        options |= maybe(0.5, repetition_window=[2, 9])
+        options |= (maybe(0.4, json_schema=BRANCHING_SCHEMAS) or maybe(0.25, grammar=GRAMMARS)) | maybe(
+            0.05, prompt_logprobs=[1]
+        )
         # A random model needs a push to close a string, a thought or its answer.
         quotes = [i for i in range(reference.info.vocab_size) if b'"' in reference.token_bytes(i)]
         bias = dict.fromkeys(quotes, chance.choice([0, 1, 2, 3])) | {END: chance.choice([0, 3])}
@@ -163,7 +175,9 @@ class Hunt:
             choices = ["auto", "required", named("note")]
             options |= maybe(0.5, tools=[BRANCHING_TOOLS], tool_choice=choices, parallel_tool_calls=[True, False])
             options |= maybe(0.7, template_options=[{"opening": "<think>"}] * 3 + [{"enable_thinking": False}])
-            bias |= {token(tag): chance.choice([0, 6]) for tag in ("<think>", "<tool_call>")} | {token("</think>"): 8}
+            markup = next(iter(reference._texts.encoder.chat.markups))
+            bias |= {first(tag): chance.choice([0, 6]) for tag in (markup.thought[0], *markup.calls.firsts)}
+            bias |= {first(markup.thought[1]): 8} | {first(markup.calls.notation.quote or '"'): 3}
         earlier = [{"role": "user", "content": stem}, {"role": "assistant", "content": _text(chance, 3)}]
         prompt = [*earlier[: chance.choice([0, 2])], {"role": "user", "content": text}] if is_chat else text
         options["logit_bias"] = bias | {token("a"): chance.choice([0, 0, 2, -math.inf])}
@@ -196,6 +210,8 @@ class Hunt:
         signs = {
             "comparisons": True,
             "schemas": "json_schema" in case.options,
+            "grammars": "grammar" in case.options,
+            f"calls of {models.checkpoint.raw_config['model_type']}": any(chunk.tool_calls for chunk in chunks),
             "tool calls": any(chunk.tool_calls for chunk in chunks),
             "reasoning": any(c.reasoning for c in chunks) and any(c.text or c.tool_calls for c in chunks),
             "stops": "stop" in case.options and stats and chunks[-1].finish_reason == "stop",

@@ -1,6 +1,7 @@
 """Servers on a free loopback port: the real command, or the application around a toy engine."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -11,7 +12,9 @@ import threading
 import time
 from pathlib import Path
 
+import anthropic
 import httpx
+import ollama
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -34,12 +37,21 @@ class Server(contextlib.AbstractContextManager):
     """`client` is OpenAI's, and checks each reply against its types. `http` is for all else."""
 
     def __init__(self, url, api_key=None):
-        self.url, self.port = url, int(url.rpartition(":")[2])
+        self.url, self.port, self._api_key = url, int(url.rpartition(":")[2]), api_key
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.http = httpx.Client(base_url=url, headers=headers, timeout=PATIENCE, trust_env=False)
         self.client = openai.OpenAI(
             base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0, _strict_response_validation=True
         )
+
+    @functools.cached_property
+    def anthropic(self):
+        key = self._api_key or "none"
+        return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0, _strict_response_validation=True)
+
+    @functools.cached_property
+    def ollama(self):
+        return ollama.Client(self.url, headers=dict(self.http.headers), trust_env=False)
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""

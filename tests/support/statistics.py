@@ -9,7 +9,7 @@ from scipy import stats
 
 def reference_distribution(logits, prompt, answer, sampling):
     scores = torch.tensor(logits, dtype=torch.float64)[None]
-    history = torch.tensor([[*prompt, *answer]], dtype=torch.long)
+    history = torch.tensor([[*prompt, *answer][-sampling.repetition_window :]], dtype=torch.long)
     for token, bias in sampling.logit_bias.items():
         scores[0, token] += bias
     scores = transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(history, scores)

@@ -1,6 +1,7 @@
 """Schemas, tools, and small chat templates in the manner of Qwen and Llama 3."""
 
 import json
+import re
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -120,9 +121,11 @@ def json_tokenizer():
     return Tokenizer.from_str(json.dumps(parts))
 
 
-def with_tags(kind, make=byte_tokenizer):
-    """A tokenizer whose tags are "special" tokens, "added" ones, or "plain" text."""
+def with_tags(kind, make=byte_tokenizer, template=""):
+    """A tokenizer whose tags are "special" tokens, "added" ones, or "plain" text. A template adds its own."""
     tokenizer = make()
     if kind != "plain":
-        tokenizer.add_tokens([AddedToken(tag, normalized=False, special=kind == "special") for tag in TAGS])
+        own = [tag for tag in re.findall(r"<\|\w+\|>|\[/?[A-Z_]+\]", template) if tokenizer.token_to_id(tag) is None]
+        tags = dict.fromkeys([*TAGS, *own])
+        tokenizer.add_tokens([AddedToken(tag, normalized=False, special=kind == "special") for tag in tags])
     return tokenizer

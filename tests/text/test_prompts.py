@@ -5,6 +5,7 @@ from tokenizers import AddedToken, Tokenizer, processors
 from transformers import PreTrainedTokenizerFast
 
 from forecheck import Engine, ModelError, PromptError
+from forecheck.text.chat.encoder import ChatEncoder
 from forecheck.text.prompts import PromptEncoder
 from support.models import SMALL, TEMPLATE, byte_tokenizer, edited_copy
 from support.sentencepiece import sentencepiece_tokenizer
@@ -17,7 +18,7 @@ CONVERSATION = [
     {"role": "user", "content": ""},
 ]
 FANCY_TEMPLATE = """{% for m in messages %}
-    {% if m.role == 'system' %}{% continue %}{% endif %}
+    {% if not m.content %}{% continue %}{% endif %}
     {% generation %}<|turn|> {{ m | tojson(indent=1) }}{% endgeneration %}
 {% endfor %}
 {{ strftime_now('%Y') | length }}{{ tools is none }}{{ bos_token }}"""
@@ -29,7 +30,7 @@ def adding_bos(tokenizer, single="<s> $A"):
 
 
 def encoder(tokenizer, template=TEMPLATE):
-    return PromptEncoder(tokenizer, template, NAMED, tokenizer.get_vocab_size())
+    return PromptEncoder(tokenizer, template and ChatEncoder(tokenizer, template, NAMED), tokenizer.get_vocab_size())
 
 
 @pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
@@ -113,10 +114,10 @@ def test_a_template_that_fails(template, error, cause):
 
 
 def test_where_a_template_may_be_kept(tiny, tmp_path):
-    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
+    named = [{"name": "tool_use", "template": "{{ 'tools' }}"}, {"name": "default", "template": "{{ 'listed' }}"}]
     folder = edited_copy(tiny, tmp_path, "tokenizer_config.json", chat_template=named)
     assert (engine := Engine(folder, None)).decode(engine.encode(CONVERSATION)) == "listed"
-    (folder / "chat_template.jinja").write_text("own file")
+    (folder / "chat_template.jinja").write_text("{{ 'own file' }}")
     assert (engine := Engine(folder, None)).decode(engine.encode(CONVERSATION)) == "own file"
 
 

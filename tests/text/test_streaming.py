@@ -39,8 +39,8 @@ def test_an_answer_may_finish_the_last_character_of_its_prompt():
 def test_a_stop_string_cuts_as_partition_does(text, stop, piece):
     scanner, released = StopScanner([stop]), ""
     for start in range(0, len(text), piece):
-        released += "" if scanner.stopped else scanner.push(text[start : start + piece])
-    assert (released + scanner.flush(), scanner.stopped) == (text.partition(stop)[0], stop in text)
+        released += "" if scanner.found else scanner.push(text[start : start + piece])
+    assert (released + scanner.flush(), scanner.found) == (text.partition(stop)[0], stop if stop in text else None)
 
 
 class Counting:

@@ -13,6 +13,7 @@ from forecheck.errors import ModelError
 from forecheck.files import json_fault, read_text
 
 GGUF_MAGIC = b"GGUF"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 _log = logging.getLogger("forecheck")
 _WEIGHTS = "model.safetensors"
@@ -20,6 +21,7 @@ _INDEX = "model.safetensors.index.json"
 _REQUIRED = ["config.json", "tokenizer.json"]
 _OPTIONAL = [
     "chat_template.jinja",
+    TOOL_TEMPLATE,
     "generation_config.json",
     "special_tokens_map.json",
     "tokenizer_config.json",

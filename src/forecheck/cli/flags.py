@@ -47,6 +47,7 @@ MODEL = [
     flag("--threads", int, "Default: one for each usable core.", "Model"),
     flag("--context", int, "Most tokens in prompt and answer. Default: the model's.", "Model"),
     flag("--shared-lookup/--no-shared-lookup", bool, "Guess from earlier answers too.", "Model", default=True),
+    flag("--chat-template", FILE, "A file with a Jinja template, in place of the model's.", "Model"),
 ]
 ANSWER = [
     flag("--stop", str, "End before this text. May be repeated.", "Ending", multiple=True),
@@ -59,6 +60,7 @@ ANSWER = [
     flag("--show-speculation", bool, "Colour each token by who guessed it.", "Speculation"),
     flag("--show-discarded", bool, "Colour tokens, and show wrong guesses too.", "Speculation"),
     flag("--json-schema", FILE, "A file with a JSON schema that the answer must fit.", "Structure"),
+    flag("--grammar-file grammar", FILE, "A file with a GBNF grammar that the answer must fit.", "Structure"),
     flag(
         "--template-option",
         str,
@@ -86,6 +88,8 @@ def load_engine(values: Values, cache_gb: float | None = None) -> Engine:
     arguments = {each.name: values[each.name] for each in MODEL if each.name}
     if values["draft"].lower() == "none":
         arguments["draft"] = None
+    if values["chat_template"]:
+        arguments["chat_template"] = read_text(values["chat_template"], OptionError)
     engine = Engine(**arguments, cache_gb=cache_gb)
     terminal.report(terminal.load_line(engine.info))
     return engine
@@ -110,6 +114,7 @@ _READERS: dict[str, Callable[[Any], object]] = {
     "logit_bias": lambda texts: dict(map(_parse_bias, texts)),
     "speculation": lambda text: int(text) if text.isdecimal() and len(text) < 10 else text,
     "prediction": read_text,
+    "grammar": lambda path: read_text(path, OptionError),
     "json_schema": structure.read_schema,
     "tools": structure.read_tools,
     "tool_choice": structure.parse_tool_choice,

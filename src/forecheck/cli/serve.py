@@ -21,7 +21,7 @@ from forecheck.server import limits
     *MODEL,
 )
 def serve(host: str, port: int, api_key: str | None, origins: tuple[str, ...], max_queue: int, **values: Any) -> None:
-    """Serve OpenAI's API, and a chat page."""
+    """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page."""
     # FastAPI is slow to import, and no other command needs it.
     from forecheck.server import listening
     from forecheck.server.app import create_app

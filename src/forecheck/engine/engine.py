@@ -1,13 +1,14 @@
 """The public face of the engine."""
 
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import Unpack
 
 from forecheck import checks
 from forecheck.engine.decoding.opening import Opener
 from forecheck.engine.decoding.request import Request
 from forecheck.engine.decoding.texts import Texts
+from forecheck.engine.description import ModelInfo, describe
 from forecheck.engine.forking import fork_guard
 from forecheck.engine.loading.models import ModelName, load_models
 from forecheck.engine.options import Options, Settings, check_options
@@ -34,6 +35,7 @@ class Engine:
         context: The most tokens in a prompt and its answer. By default the model's own, if it fits.
         cache_gb: The memory for cached text. By default a quarter of what the weights leave free.
         shared_lookup: Whether to guess from earlier requests' answers too.
+        chat_template: The text of a Jinja template, in place of the model's own.
     """
 
     def __init__(
@@ -48,8 +50,11 @@ class Engine:
         context: int | None = None,
         cache_gb: float | None = None,
         shared_lookup: bool = True,
+        chat_template: str | None = None,
     ) -> None:
-        self._models = load_models(model, draft, weights, backend, device, threads, context, cache_gb, shared_lookup)
+        self._models = load_models(
+            model, draft, weights, backend, device, threads, context, cache_gb, shared_lookup, chat_template
+        )
         self._scheduler = Scheduler(self._models)
         self._checkpoint = self._models.checkpoint
         self._texts = Texts(self._checkpoint, self.info.vocab_size, self._models.draft)
@@ -58,12 +63,16 @@ class Engine:
     def info(self) -> EngineInfo:
         return self._models.info
 
+    @cached_property
+    def model_info(self) -> ModelInfo:
+        return describe(self._models, self._texts.encoder)
+
     @property
     def status(self) -> EngineStatus:
         return self._scheduler.status
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
-        """The whole answer to a string, a list of token ids or a list of chat messages."""
+        """The whole answer to a string, a list of token ids, a list of chat messages or an `Infill`."""
         return self.generate_batch([prompt], **options)[0]
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Result]:
@@ -88,15 +97,19 @@ class Engine:
         requests = self._prepare(prompts, options, checks.integer("n", n, 1))
         return [read_chunks_async(self._scheduler, open_request) for open_request in requests]
 
-    def encode(self, prompt: Prompt, *, must_fit: bool = False, **options: Unpack[Options]) -> list[int]:
+    def encode(
+        self, prompt: Prompt, *, must_fit: bool = False, add_special_tokens: bool = True, **options: Unpack[Options]
+    ) -> list[int]:
         """The token ids that the model would read for this prompt. Of the options, tools and the template's matter.
 
         With `must_fit`, a prompt that is too long is refused as `generate` would, without tokenising all of it.
+        Without `add_special_tokens`, a string gets no start token.
         """
         self._scheduler.check_process()
         context = self.info.context if checks.boolean("must_fit", must_fit) else None
+        adds_start = checks.boolean("add_special_tokens", add_special_tokens)
         with fork_guard.busy():
-            return self._texts.encoder.prepare(prompt, self._check(options).structure, context)[0]
+            return self._texts.encoder.prepare(prompt, self._check(options).structure, context, adds_start)[0]
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text of these tokens, special ones included."""

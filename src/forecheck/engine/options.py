@@ -10,7 +10,7 @@ from forecheck.checks import Option
 from forecheck.drafting.proposers.user import Drafter
 from forecheck.errors import OptionError
 from forecheck.sampling.settings import Sampling, SamplingOptions, check_sampling
-from forecheck.text.prompts import require_unicode
+from forecheck.text.encoding import require_unicode
 from forecheck.text.structured.settings import Structure, check_structure
 
 MAX_SPECULATION = 64
@@ -33,10 +33,14 @@ class Options(SamplingOptions, total=False):
     prediction: str | None
     drafter: Drafter | None
     json_schema: Mapping[str, Any] | None
+    strict_schema: bool | None
+    grammar: str | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     template_options: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
 
 
 @dataclass(frozen=True)

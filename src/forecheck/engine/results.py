@@ -42,7 +42,10 @@ class Chunk:
     discarded: tuple[int, ...]  # the likeliest run of wrong guesses that was checked in its place
     logprob: TokenLogprob | None
     prompt_logprobs: list[TokenLogprob] | None  # on the first chunk only
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of those
     finish_reason: FinishReason | None  # on the last chunk only
+    stop_reason: str | None = None  # the stop string that this token completed
     stats: Stats | None  # on the last chunk only
 
 
@@ -59,6 +62,7 @@ class Result:
     tool_calls: list[ToolCall]
     token_ids: list[int]  # with the end token, or the token that completed a stop string
     finish_reason: FinishReason
+    stop_reason: str | None = None  # the stop string that ended the answer
     logprobs: list[TokenLogprob] | None
     prompt_logprobs: list[TokenLogprob] | None  # of the prompt's tokens after the first
     stats: Stats
@@ -76,6 +80,7 @@ class Result:
             tool_calls=_joined(part for chunk in chunks for part in chunk.tool_calls),
             token_ids=[chunk.token_id for chunk in chunks],
             finish_reason=last.finish_reason,
+            stop_reason=last.stop_reason,
             logprobs=[chunk.logprob for chunk in chunks if chunk.logprob] or None,
             prompt_logprobs=chunks[0].prompt_logprobs,
             stats=last.stats,

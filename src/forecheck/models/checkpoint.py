@@ -10,8 +10,9 @@ import tokenizers
 
 from forecheck import checks
 from forecheck.checkpoints.gguf.settings import GgufSettings, architecture_name, sampling_defaults
+from forecheck.checkpoints.infill_tokens import file_end_tokens
 from forecheck.checkpoints.safetensors import MISMATCH_REMEDY, read_weights
-from forecheck.checkpoints.source import GgufSource, Source, damaged, names_gguf
+from forecheck.checkpoints.source import TOOL_TEMPLATE, GgufSource, Source, damaged, names_gguf
 from forecheck.checkpoints.tensors import Tensors
 from forecheck.errors import ModelError, UnsupportedModelError
 from forecheck.files import read_text
@@ -36,6 +37,7 @@ class Checkpoint:
     end_tokens: frozenset[int]
     sampling_defaults: dict[str, Any]
     tensors: Callable[[], Tensors]  # downloads the weights if need be, so call it after every cheaper check
+    tool_template: str | None = None  # that replaces `chat_template` where there are tools
     lacks_weights: Callable[[], bool] = lambda: False  # whether `tensors` would download them
     # What opens any head inside it. To tell, it may download the weights.
     own_head: Callable[[], Callable[[], HeadFiles] | None] = lambda: None
@@ -103,8 +105,9 @@ def _open_gguf(name: str) -> Checkpoint | HeadFiles:
         gguf_format=tensors.format_label(metadata, stored),
         tokenizer=tokenizer,
         chat_template=words.chat_template,
+        tool_template=metadata.get("tokenizer.chat_template.tool_use", str, "") or None,
         named_tokens=words.named_tokens,
-        end_tokens=words.end_tokens,
+        end_tokens=words.end_tokens | file_end_tokens(tokenizer),
         sampling_defaults=sampling_defaults(metadata),
         tensors=lambda: weights,
         own_head=lambda: open_head if has_mtp else None,
@@ -137,9 +140,10 @@ def _open_folder(name: str) -> Checkpoint | HeadFiles:
         raw_config=raw_config,
         gguf_format=None,
         tokenizer=tokenizer,
-        chat_template=_chat_template(source, settings),
+        chat_template=_chat_template(source.folder / "chat_template.jinja", settings, "default"),
+        tool_template=_chat_template(source.folder / TOOL_TEMPLATE, settings, "tool_use"),
         named_tokens=named_tokens,
-        end_tokens=frozenset(filter(checks.is_integer, end_tokens)),
+        end_tokens=file_end_tokens(tokenizer).union(filter(checks.is_integer, end_tokens)),
         sampling_defaults=defaults,
         tensors=lambda: _read_tensors(source, architecture),
         lacks_weights=source.lacks_weights,
@@ -176,11 +180,10 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {key: spelling for key, spelling in spellings.items() if isinstance(spelling, str)}
 
 
-def _chat_template(source: Source, settings: dict[str, Any]) -> str | None:
-    if (path := source.folder / "chat_template.jinja").is_file():
+def _chat_template(path: Path, settings: dict[str, Any], name: str) -> str | None:
+    if path.is_file():
         return read_text(path, ModelError)
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        named = (entry for entry in template if isinstance(entry, dict))
-        template = next((entry.get("template") for entry in named if entry.get("name") == "default"), None)
-    return template if isinstance(template, str) and template else None
+    given = settings.get("chat_template")
+    entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    named = (entry.get("template") for entry in entries if isinstance(entry, dict) and entry.get("name") == name)
+    return template if isinstance(template := next(named, None), str) and template else None

@@ -1,5 +1,7 @@
 """Biases, penalties and a grammar's mask, which depend on the tokens so far."""
 
+import sys
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,20 +32,26 @@ class Penalties:
             self._seen = np.zeros(vocab_size, np.bool_)
             self._seen[list(prompt)] = True
             self._answer_counts = np.zeros(vocab_size, np.int32)
+            window = min(sampling.repetition_window, sys.maxsize)
+            self._recent = deque(prompt[-window:] if window else (), window)
 
     def record(self, token: int) -> None:
         if self.penalises:
             self._seen[token] = True
             self._answer_counts[token] += 1
+            self._recent.append(token)
         if self.constraint:
             self.constraint.record(token)
 
-    def uses(self, guessed: Sequence[int]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """The ids that are in the text once `guessed` follows it, and how often its answer has each."""
+    def uses(self, guessed: Sequence[int]) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.float32]]:
+        """The ids in the text once `guessed` follows it, how often its answer has each, and each one's penalty."""
         path, seen = np.array(guessed, np.intp), self._seen.copy()
         seen[path] = True
         ids = np.flatnonzero(seen)
-        return ids, self._answer_counts[ids] + np.bincount(ids.searchsorted(path), minlength=ids.size)
+        factors = np.full(ids.size, self.sampling.repetition_penalty, np.float32)
+        if window := self._recent.maxlen:
+            factors[~np.isin(ids, [*self._recent, *guessed][-window:])] = 1
+        return ids, self._answer_counts[ids] + np.bincount(ids.searchsorted(path), minlength=ids.size), factors
 
     def apply(self, logits: NDArray[np.float32], guessed: Sequence[int] = ()) -> NDArray[np.float32]:
         """Scores [vocabulary] for the token after the recorded ones and then `guessed`."""
@@ -54,8 +62,8 @@ class Penalties:
         scores = logits.copy()
         scores[self.biased] += self.biases
         if self.penalises:
-            sampling, (ids, counts) = self.sampling, self.uses(guessed)
-            chosen, penalty = scores[ids], sampling.repetition_penalty
+            sampling, (ids, counts, penalty) = self.sampling, self.uses(guessed)
+            chosen = scores[ids]
             chosen = np.where(chosen > 0, chosen / penalty, chosen * penalty)
             scores[ids] = chosen - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
         return scores

@@ -18,6 +18,7 @@ class SamplingOptions(TypedDict, total=False):
     ]
     min_p: Annotated[float | None, Option("Drop tokens below this share of the best.", 0.0, low=0, high=1)]
     repetition_penalty: Annotated[float | None, Option("1 is none.", 1.0, low=0.01, high=100)]
+    repetition_window: Annotated[int | None, Option("How many last tokens that covers. 0 is all.", 0, low=0)]
     frequency_penalty: Annotated[float | None, Option("From -2 to 2.", 0.0, low=-2, high=2)]
     presence_penalty: Annotated[float | None, Option("From -2 to 2.", 0.0, low=-2, high=2)]
     logit_bias: Mapping[int, float] | None

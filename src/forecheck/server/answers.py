@@ -53,7 +53,8 @@ class Answers:
         return ready
 
     async def take_all(self) -> dict[int, list[Chunk]]:
-        await asyncio.wait(self._readers, return_when=asyncio.FIRST_EXCEPTION)
+        if self._readers:
+            await asyncio.wait(self._readers, return_when=asyncio.FIRST_EXCEPTION)
         if self._error:
             raise self._error
         return self._ready

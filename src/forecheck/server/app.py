@@ -1,8 +1,8 @@
 """Puts the routes together."""
 
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -13,20 +13,51 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forecheck import Engine
 from forecheck.server import limits
+from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
-from forecheck.server.exchange import Served
+from forecheck.server.exchange import Exchange, Report, Served
 from forecheck.server.guard import Guard
-from forecheck.server.logprobs import Speller
 from forecheck.server.metrics import Metrics
 from forecheck.server.outcomes import Outcomes
 from forecheck.server.queue import Queue
 from forecheck.server.reply import Generating
-from forecheck.server.routes.chat import Chat
-from forecheck.server.routes.completions import Completions
-from forecheck.server.routes.responses import Responses
+from forecheck.server.routes.anthropic import exchange as anthropic
+from forecheck.server.routes.llama_server import reports as llama_server
+from forecheck.server.routes.llama_server.completion import Completion, Infilling
+from forecheck.server.routes.ollama import exchange as ollama
+from forecheck.server.routes.ollama import reports as ollama_reports
+from forecheck.server.routes.openai.chat import Chat
+from forecheck.server.routes.openai.completions import Completions
+from forecheck.server.routes.responses import stored
+from forecheck.server.routes.responses.exchange import Responses
 from forecheck.server.static import page
 
-_GENERATING = {"/v1/chat/completions": Chat, "/v1/completions": Completions, "/v1/responses": Responses}
+# Clients differ in whether they add "/v1" to the address that they are given.
+_PREFIXES = ("/v1", "")
+_VERSIONED: dict[str, Callable[[Served, Json], Exchange]] = {
+    "/chat/completions": Chat,
+    "/completions": Completions,
+    "/responses": Responses,
+    "/messages": anthropic.Messages,
+    "/messages/count_tokens": partial(Report, anthropic.count_tokens),
+}
+_POSTS: dict[str, Callable[[Served, Json], Exchange]] = {
+    **{prefix + path: exchange for prefix in _PREFIXES for path, exchange in _VERSIONED.items()},
+    "/api/chat": ollama.Chat,
+    "/api/generate": ollama.Generate,
+    "/api/show": partial(Report, ollama_reports.show),
+    "/completion": Completion,
+    "/infill": Infilling,
+    "/tokenize": partial(Report, llama_server.tokenize),
+    "/detokenize": partial(Report, llama_server.detokenize),
+    "/apply-template": partial(Report, llama_server.apply_template),
+}
+_GETS = {
+    "/api/tags": ollama_reports.tags,
+    "/api/ps": ollama_reports.running,
+    "/api/version": ollama_reports.version,
+    "/props": llama_server.props,
+}
 
 
 def create_app(
@@ -38,54 +69,76 @@ def create_app(
     max_queue: int = limits.QUEUE,
 ) -> FastAPI:
     """The server as an ASGI application. `name` is what it calls the model, though clients may call it anything."""
-    served, queue = Served(engine, name or engine.info.model, Speller(engine)), Queue(max_queue)
+    served, queue = Served(engine, name or engine.info.model), Queue(max_queue)
     metrics, large_bodies = Metrics(engine, queue), ThreadPoolExecutor(1)
 
     guard = Guard(api_key, cors_origins)
     guarded, reports = (APIRouter(dependencies=[Depends(check)]) for check in (guard, guard.under_any_host))
-    for path, exchange_type in _GENERATING.items():
+    for path, exchange_type in _POSTS.items():
         guarded.post(path)(_endpoint(Generating(exchange_type, served, queue, metrics, large_bodies)))
-    _add_reports(reports, served, metrics)
+    for path, report in _GETS.items():
+        guarded.api_route(path, methods=["GET", "HEAD"])(_reporting(partial(report, served)))
+    for prefix in _PREFIXES:
+        _add_models(reports, prefix, served)
+        _add_stored(guarded, prefix, served)
+    reports.get("/metrics")(lambda: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST))
 
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
     app.include_router(guarded)
     app.include_router(reports)
     app.include_router(page)
-    app.api_route("/health", methods=["GET", "HEAD"])(_health)
-    app.add_middleware(Outcomes, metrics=metrics)
+    for prefix in _PREFIXES:
+        app.api_route(prefix + "/health", methods=["GET", "HEAD"])(_health)
+    app.add_middleware(Outcomes, metrics=metrics, error_body=_error_body)
     if cors_origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=cors_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["Retry-After"],
         )
     return app
 
 
-def _add_reports(router: APIRouter, served: Served, metrics: Metrics) -> None:
+def _add_models(router: APIRouter, prefix: str, served: Served) -> None:
+    """With OpenAI's fields and Anthropic's."""
+    name, context = served.name, served.engine.info.context
     model = {
-        "id": served.name,
+        "id": name,
         "object": "model",
-        "created": int(time.time()),
+        "created": served.created,
         "owned_by": "forecheck",
-        "max_model_len": served.engine.info.context,
+        "max_model_len": context,
     }
+    model |= {"type": "model", "display_name": name, "created_at": served.created_at, "max_input_tokens": context}
+    model["lifecycle"] = "active"
 
-    @router.get("/v1/models")
+    @router.get(prefix + "/models")
     async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [model]})
+        return JSONResponse({"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name})
 
-    @router.get("/v1/models/{name:path}")
+    @router.get(prefix + "/models/{name:path}")
     async def get_model(name: str) -> Response:
         if name != served.name:
             raise ApiError(f"The only model here is {served.name!r}.", "model", status=404, code="model_not_found")
         return JSONResponse(model)
 
-    @router.get("/metrics")
-    def get_metrics() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+def _add_stored(router: APIRouter, prefix: str, served: Served) -> None:
+    @router.api_route(prefix + "/responses/{key}", methods=["GET", "DELETE"])
+    def stored_response(key: str, request: Request) -> Response:
+        return JSONResponse((stored.retrieve if request.method == "GET" else stored.delete)(served.store, key))
+
+
+def _reporting(report: Callable[[], Json]) -> Callable[[], Response]:
+    return lambda: JSONResponse(report())
+
+
+def _error_body(error: ApiError, path: str) -> Json:
+    if path.removeprefix("/v1").startswith("/messages"):
+        return anthropic.error_body(error)
+    return ollama.error_body(error) if path.startswith("/api/") else error.body()
 
 
 class _Handover(Response):
@@ -111,8 +164,9 @@ async def _health() -> Response:
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
+    posts = ", ".join(path for path in _POSTS if path not in _VERSIONED)
     message = (
-        f"There is no {request.method} {request.scope['path']!r:.100}. This server has POST {', '.join(_GENERATING)} "
-        "and GET /v1/models, /health, /metrics."
+        f"There is no {request.method} {request.scope['path']!r:.100}. This server has POST {posts} "
+        f"and GET /v1/models, /health, /metrics, {', '.join(_GETS)}."
     )
-    return ApiError(message, status=error.status_code, code="unknown_url", headers=error.headers).response()
+    raise ApiError(message, status=error.status_code, code="unknown_url", headers=error.headers)

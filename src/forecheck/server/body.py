@@ -6,6 +6,7 @@ from typing import Any
 from pydantic_core import from_json
 from starlette.requests import Request
 
+from forecheck.files import without_lone_surrogates
 from forecheck.server import limits
 from forecheck.server.errors import ApiError
 
@@ -28,10 +29,10 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_body(body: bytes) -> Json:
-    """The parser refuses bad UTF-8, lone surrogates, NaN and endless numbers, so nothing later meets them."""
+    """The parser refuses bad UTF-8, NaN and endless numbers, so nothing later meets them, nor a lone surrogate."""
     too_deep = ApiError(f"The body is nested more than {limits.NESTING} levels deep.")
     try:
-        fields = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
+        fields = from_json(without_lone_surrogates(body.decode("utf-8-sig")), allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         if "recursion" in str(error):
             raise too_deep from None

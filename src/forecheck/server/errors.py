@@ -1,11 +1,9 @@
-"""Failures in OpenAI's shape."""
+"""Failures, which have OpenAI's shape unless a protocol has its own."""
 
 import logging
 import traceback
 from collections.abc import Collection, Mapping
 from typing import Any
-
-from fastapi.responses import JSONResponse
 
 from forecheck import ContextLengthError, ModelError, OptionError, PromptError
 
@@ -15,7 +13,8 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 # The fields that stand for the engine's arguments.
 _FIELDS = {
     "prompt": ("messages", "input", "prompt"),
-    "json_schema": ("response_format", "text"),
+    "json_schema": ("json_schema", "response_format", "text"),
+    "repetition_penalty": ("repetition_penalty", "repeat_penalty"),
     "max_tokens": ("max_tokens", "n_predict"),
     "logprobs": ("top_logprobs", "logprobs"),
     "prompt_logprobs": ("logprobs",),
@@ -32,16 +31,15 @@ class ApiError(Exception):
         status: int = 400,
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
+        overflow: ContextLengthError | None = None,
     ) -> None:
         super().__init__(message)
         self.param, self.status, self.code, self.headers = param, status, code, headers
+        self.overflow = overflow
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self.headers)
 
 
 def unsupported(param: str, advice: str = "Leave it out.", what: str | None = None) -> ApiError:
@@ -59,6 +57,7 @@ def explain(error: Exception, fields: Collection[str] = ()) -> ApiError:
             f"The prompt is too long: it has {'at least ' * error.is_lower_bound}{error.prompt_tokens} tokens.",
             _field(error.param, fields),
             code="context_length_exceeded",
+            overflow=error,
         )
     if isinstance(error, OptionError | PromptError):
         return ApiError(str(error), _field(error.param, fields))

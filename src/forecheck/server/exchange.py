@@ -3,28 +3,44 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from fastapi.sse import format_sse_event
 from pydantic_core import to_json
 
-from forecheck import Chunk, Engine, Stats
+from forecheck import Chunk, ContextLengthError, Engine, Stats
 from forecheck.server import limits
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
 from forecheck.server.logprobs import Speller
+from forecheck.server.store import Store
 from forecheck.server.usage import Usage
 
 Stream = AsyncGenerator[Chunk, None]
 
+# Not ": ping", which disturbs Continue's parser.
+_KEEP_ALIVE = format_sse_event(comment="keep-alive")
 
-@dataclass(frozen=True)
+
 class Served:
-    engine: Engine
-    name: str
-    speller: Speller
+    """What all requests share."""
+
+    def __init__(self, engine: Engine, name: str) -> None:
+        self.engine, self.name, self.created = engine, name, int(time.time())
+        self.created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.created))
+        self.speller, self.store = Speller(engine), Store(limits.STORE_BYTES)
+
+    def encode(self, prompt: Any, **options: Any) -> list[int]:
+        """For counting, so the prompt need not fit the context. Tokenising takes 150 bytes of memory for each."""
+        is_large = len(encode(prompt)) > limits.COUNTED_BYTES
+        return self.engine.encode(prompt, must_fit=is_large, **options)
+
+
+def check_message_count(served: Served, messages: object) -> None:
+    """The engine would refuse so many too, but checking their fields takes seconds."""
+    if isinstance(messages, list) and len(messages) >= (context := served.engine.info.context):
+        raise ContextLengthError("There are too many messages.", len(messages), context, is_lower_bound=True)
 
 
 class Exchange(ABC):
@@ -34,6 +50,7 @@ class Exchange(ABC):
     """
 
     id_prefix: str
+    stream_type = b"text/event-stream; charset=utf-8"
 
     def __init__(self, served: Served, prompts: Sequence[Any], options: Json, choices: int, streamed: bool) -> None:
         self.served, self.streamed = served, streamed
@@ -42,7 +59,7 @@ class Exchange(ABC):
         self._prompts, self._options, self._choices = prompts, options, choices
         self._stats: dict[int, Stats] = {}
         limit = served.engine.info.context * limits.PREDICTION_BYTES_PER_TOKEN
-        if (size := len((options["prediction"] or "").encode())) > limit:
+        if (size := len((options.get("prediction") or "").encode())) > limit:
             raise ApiError(f"The prediction has {size} bytes, and the limit is {limit}.", "prediction")
 
     def open_streams(self) -> list[Stream]:
@@ -59,10 +76,10 @@ class Exchange(ABC):
     @property
     def is_heavy(self) -> bool:
         """Whether an event may take so long to write that it must not hold up the event loop."""
-        return self._options["logprobs"] is not None
+        return self._options.get("logprobs") is not None
 
     @abstractmethod
-    def whole(self, answers: Mapping[int, list[Chunk]]) -> Json:
+    def whole(self, answers: Mapping[int, list[Chunk]]) -> Json | list[Json]:
         """The reply, if it is not streamed."""
 
     def begin(self) -> Iterable[bytes]:
@@ -72,21 +89,49 @@ class Exchange(ABC):
     def advance(self, index: int, chunks: list[Chunk]) -> Iterable[bytes]:
         """The events for some more tokens of one answer. After the last of all, those that end the stream too."""
 
+    def keep_alive(self) -> bytes:
+        """For a second in which there is nothing to send."""
+        return _KEEP_ALIVE
+
     def fail(self, error: ApiError) -> Iterable[bytes]:
         return [event(error.body())]
+
+
+class Report(Exchange):
+    """A request that generates nothing, and is under the same limits as the others."""
+
+    id_prefix = ""
+
+    def __init__(self, report: Callable[[Served, Json], Json], served: Served, body: Json) -> None:
+        super().__init__(served, [], {}, 1, streamed=False)
+        self._reply = report(served, body)
+
+    def whole(self, answers: Mapping[int, list[Chunk]]) -> Json:
+        return self._reply
+
+    def advance(self, index: int, chunks: list[Chunk]) -> Iterable[bytes]:
+        return ()
 
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def encode(fields: Json) -> bytes:
-    return to_json(fields, inf_nan_mode="null")
+def encode(value: object) -> bytes:
+    return to_json(value, inf_nan_mode="null")
 
 
 def event(fields: Json, name: str | None = None) -> bytes:
+    return format_sse_event(data_str=_one_line(fields), event=name)
+
+
+def json_line(fields: Json) -> bytes:
+    return _one_line(fields).encode() + b"\n"
+
+
+def _one_line(fields: Json) -> str:
     data = encode(fields).decode()
     # JSON allows these raw, but clients that use `str.splitlines` would end the line there.
     for separator in "\x85\u2028\u2029":
         data = data.replace(separator, f"\\u{ord(separator):04x}")
-    return format_sse_event(data_str=data, event=name)
+    return data

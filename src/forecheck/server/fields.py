@@ -36,6 +36,7 @@ def _mapped(value: object) -> object:
     return {str(token): -math.inf if bias is False else bias for token, bias in value}
 
 
+UnlessEmpty = BeforeValidator(lambda value: value or None)  # Clients send an empty value for none.
 Many = Annotated[list[Item], Field(fail_fast=True)]
 Integer = Annotated[int, BeforeValidator(_whole)]
 Limit = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_limit)]
@@ -57,8 +58,20 @@ class Shape(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
 
+class Checked(Shape):
+    """A whole body."""
+
+    @classmethod
+    def check(cls, fields: Json) -> Self:
+        check_foreign(fields, cls.model_fields)
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise _refusal(error) from None
+
+
 class Part(Shape):
-    type: Literal["text", "input_text", "output_text", "reasoning_text", "refusal"]
+    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"]
     text: str | None = None
     refusal: str | None = None
 
@@ -89,10 +102,12 @@ class Prediction(Shape):
 
 class StreamOptions(Shape):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class SchemaFormat(Shape):
     schema_: Json | None = Field(None, alias="schema")
+    strict: bool = False
 
 
 class Format(SchemaFormat):
@@ -133,7 +148,7 @@ class Passed(Shape):
     threshold: float | None = None
 
 
-class Fields(Passed):
+class Fields(Checked, Passed):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -141,14 +156,10 @@ class Fields(Passed):
     n_predict: Integer | None = None
     stop: Annotated[Many[Stop], Field(max_length=limits.STOPS), BeforeValidator(_listed)] = []
     prediction: Prediction | None = None
-
-    @classmethod
-    def check(cls, fields: Json) -> Self:
-        check_foreign(fields, cls.model_fields)
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            raise _refusal(error) from None
+    repeat_penalty: float | None = None
+    repeat_last_n: Annotated[Integer, Field(ge=-1)] = 64
+    grammar: Annotated[str | None, UnlessEmpty] = None
+    json_schema: Annotated[Json | None, UnlessEmpty] = None
 
     def options(self) -> Json:
         """As the engine takes them. Other servers' clients say -1 for no limit and for no seed."""
@@ -161,19 +172,23 @@ class Fields(Passed):
                 options[name] = unset
         if options["top_p"] == 0:  # OpenAI allows it, and keeps the best token.
             options |= {"top_p": 1, "top_k": 1}
-        return options
+        if self.repeat_penalty not in (None, 1) and self.repeat_last_n and options["repetition_penalty"] is None:
+            options |= {"repetition_penalty": self.repeat_penalty, "repetition_window": max(0, self.repeat_last_n)}
+        return options | {"grammar": self.grammar} | self.schema_options(None)
+
+    def schema_options(self, form: Format | None) -> Json:
+        schema = form and form.required_schema()
+        if form and schema is not None:
+            if self.json_schema:
+                raise ApiError("Give a schema as json_schema or as a format, not both.", "json_schema")
+            return {"json_schema": schema, "strict_schema": form.strict or (form.json_schema or form).strict}
+        return {"json_schema": self.json_schema, "strict_schema": False} if self.json_schema else {}
 
     def token_limit(self) -> int | None:
         return self.n_predict if self.max_tokens is None else self.max_tokens
 
 
-class ChatFields(Fields):
-    """What the two routes that apply the chat template share."""
-
-    tools: Many[Json] = []
-    tool_choice: Any = None
-    parallel_tool_calls: bool | None = None
-    top_logprobs: TopCount | None = None
+class TemplateFields(Shape):
     template_options: Json = {}
     chat_template_kwargs: Json = {}
 
@@ -182,10 +197,29 @@ class ChatFields(Fields):
         thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         return thinking | self.chat_template_kwargs | self.template_options or None
 
+
+class ChatFields(Fields, TemplateFields):
+    """What OpenAI's two routes for conversations share."""
+
+    tools: Many[Json] = []
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    top_logprobs: TopCount | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+    def options(self) -> Json:
+        return super().options() | self.model_dump(include={"continue_final_message", "add_generation_prompt"})
+
     def tool_options(self, tools: list[Json], choice: object) -> Json:
         if not tools and choice in (None, "none", "auto"):
             return {}
         return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
+
+
+def function_tool(name: object, description: object, parameters: object, is_strict: object) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters, "strict": is_strict}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
 def _refusal(error: ValidationError) -> ApiError:

@@ -37,20 +37,16 @@ _NEUTRAL |= {
     "t_max_predict_ms": (-1, 0),
     "tool_choice": ("none", "auto"),
     "top_n_sigma": (-1, 0),
-    "verbosity": ("medium",),
 }
 
-_STATELESS = "It keeps no state, so send the whole conversation as input."
 _THINKING = 'Use template_options: {"enable_thinking": ...}.'
 _ADVICE = {
-    "conversation": _STATELESS,
-    "previous_response_id": _STATELESS,
+    "conversation": "Use previous_response_id, or send the whole conversation as input.",
     "function_call": "Use tool_choice.",
     "functions": "Use tools.",
     "guided_json": "Use response_format.",
-    "json_schema": "Use response_format.",
+    "guided_grammar": "Use grammar.",
     "prompt_logprobs": "Use echo and logprobs on /v1/completions.",
-    "repeat_penalty": "Use repetition_penalty, which covers the whole text.",
     **dict.fromkeys(["enable_thinking", "think", "thinking", *_BUDGETS], _THINKING),
 }
 

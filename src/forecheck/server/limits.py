@@ -15,3 +15,5 @@ ECHOED_LOGPROBS = 2_000_000
 
 QUEUE = 1024  # answers, running or waiting
 STALL_SECONDS = 60.0  # to send the body, and to read any of the reply
+STORE_BYTES = 64 << 20  # of responses and their items
+COUNTED_BYTES = 2 << 20  # of a prompt that is only tokenised, and does not fit the context

@@ -1,18 +1,22 @@
-"""Counts how each request ends, and sees that every failure reaches the client in OpenAI's shape."""
+"""Counts how each request ends, and sees that every failure reaches the client in its protocol's shape."""
 
 import time
+from collections.abc import Callable
 
+from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from forecheck.server.errors import explain
+from forecheck.server.body import Json
+from forecheck.server.errors import ApiError, explain
 from forecheck.server.metrics import Metrics
 
 CLIENT_LEFT = 499  # nginx's name for it
 
 
 class Outcomes:
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+    def __init__(self, app: ASGIApp, metrics: Metrics, error_body: Callable[[ApiError, str], Json]) -> None:
+        """`error_body` is also given the path."""
+        self._app, self._metrics, self._error_body = app, metrics, error_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -28,8 +32,10 @@ class Outcomes:
         try:
             await self._app(scope, receive, noting)
         except Exception as error:
-            response = explain(error).response()
+            failure = explain(error)
             if status is None:
+                path = scope["path"].removeprefix(scope.get("root_path", ""))
+                response = JSONResponse(self._error_body(failure, path), failure.status, failure.headers)
                 await response(scope, receive, noting)
         finally:
             # The route's pattern, since a client could invent paths without end.

@@ -5,13 +5,15 @@ Each replica is an engine behind the usual FastAPI app. Ray routes the requests 
 
 import logging
 import os
+from pathlib import Path
 
 import ray
 from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, field_validator
 from ray import serve
 
-from forecheck import Engine
+from forecheck import Engine, OptionError
+from forecheck.files import read_text
 from forecheck.server import limits
 from forecheck.server.app import create_app
 from forecheck.server.guard import Guard
@@ -41,6 +43,7 @@ class Arguments(BaseModel):
     context: int | None = None
     cache_gb: float | None = None
     shared_lookup: bool = True
+    chat_template: Path | None = None
     name: str | None = None
     api_key: str | None = Field(default_factory=lambda: os.environ.get(_KEY_VARIABLE), repr=False)
     cors_origins: list[str] = []
@@ -85,6 +88,7 @@ class _Replica:
             **arguments.model_dump(
                 include={"model", "draft", "weights", "backend", "context", "cache_gb", "shared_lookup"}
             ),
+            chat_template=read_text(arguments.chat_template, OptionError) if arguments.chat_template else None,
             threads=max(1, int(reserved.get("CPU", 0))),
             device=None if reserved.get("GPU") else "cpu",
         )

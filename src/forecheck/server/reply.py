@@ -8,7 +8,6 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 
-from fastapi.sse import format_sse_event
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
@@ -24,18 +23,12 @@ from forecheck.server.queue import Queue
 # A body of this size takes up to a tenth of a second to prepare.
 LARGE_BODY_BYTES = 1 << 16
 KEEP_ALIVE_SECONDS = 1.0
-# Not ": ping", which disturbs Continue's parser.
-KEEP_ALIVE = format_sse_event(comment="keep-alive")
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 @dataclass(frozen=True)
 class Generating:
-    """The ASGI application of a route that generates text."""
+    """The ASGI application of a route that has a body."""
 
     exchange_type: Callable[[Served, Json], Exchange]
     served: Served
@@ -107,11 +100,14 @@ async def _departure(receive: Receive) -> None:
 
 async def _stream(exchange: Exchange, answers: Answers, send: Send, fields: Collection[str]) -> bytes:
     """Sends whatever is ready as one write, and returns the last of them unsent."""
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    events = b"".join(exchange.begin())
+    headers = [(b"content-type", exchange.stream_type), *_STREAM_HEADERS]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    events, sent_at = b"".join(exchange.begin()), time.perf_counter()
     while not answers.are_over:
-        if events:
-            await send({"type": "http.response.body", "body": events, "more_body": True})
+        # Tokens may come that release nothing, as inside a call that is sent whole.
+        if events or time.perf_counter() - sent_at >= 0.9 * KEEP_ALIVE_SECONDS:
+            await send({"type": "http.response.body", "body": events or exchange.keep_alive(), "more_body": True})
+            sent_at = time.perf_counter()
         try:
             ready = await answers.take(KEEP_ALIVE_SECONDS)
             if exchange.is_heavy:
@@ -124,5 +120,4 @@ async def _stream(exchange: Exchange, answers: Answers, send: Send, fields: Coll
 
 
 def _events(exchange: Exchange, ready: Mapping[int, list[Chunk]]) -> bytes:
-    events = b"".join(event for index, chunks in ready.items() for event in exchange.advance(index, chunks))
-    return events or KEEP_ALIVE
+    return b"".join(event for index, chunks in ready.items() for event in exchange.advance(index, chunks))

@@ -17,6 +17,9 @@ class Run:
     name: str | None = None  # of the tool, where a call begins
     chunks: list[Chunk] = field(default_factory=list)
 
+    def continues(self, earlier: "Run") -> bool:
+        return (self.kind, self.call) == (earlier.kind, earlier.call)
+
 
 def runs_of(chunks: Iterable[Chunk]) -> list[Run]:
     """Every chunk belongs to one run: that of its text, if it also adds to another."""
@@ -27,7 +30,7 @@ def runs_of(chunks: Iterable[Chunk]) -> list[Run]:
             last = runs[-1]
             if last.kind is None:
                 piece.chunks, runs[-1] = last.chunks, piece
-            elif (last.kind, last.call) == (piece.kind, piece.call):
+            elif piece.continues(last):
                 last.text += piece.text
             else:
                 runs.append(piece)

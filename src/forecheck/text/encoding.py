@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tokenizers import Encoding, Tokenizer
 
-from forecheck.errors import ContextLengthError
+from forecheck.errors import ContextLengthError, PromptError
 
 _PIECE_CHARACTERS = 1 << 16
 # A text up to this size is tokenised at once, without being counted first.
@@ -65,3 +65,11 @@ def _without_swallowed_blanks(tokenizer: Tokenizer, text: str) -> str:
         return "" if text.endswith(before, 0, blank.start()) or text.startswith(after, blank.end()) else blank[0]
 
     return _LONG_BLANK.sub(remains, text) if before or after else text
+
+
+def require_unicode(text: str, name: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as cause:
+        raise PromptError(f"{name} is not valid Unicode: it holds {text[cause.start]!a}. Use UTF-8.") from None
+    return text

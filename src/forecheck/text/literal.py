@@ -10,7 +10,7 @@ authority, so they are treated alike.
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from itertools import groupby
 from os.path import commonprefix
@@ -19,14 +19,13 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from forecheck.text.encoding import encode
-from forecheck.text.structured.markup import TAGS
 
 
 class LiteralSpecials:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, tags: Collection[str]) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
-        self._specials = {i: token for i, token in added.items() if token.special or token.content in TAGS}
+        self._specials = {i: token for i, token in added.items() if token.special or token.content in tags}
         self._ids = {token.content: i for i, token in self._specials.items()}
         self._spelling = _any_of(self._ids)
         self._declared_spelling = _any_of(token.content for token in added.values() if token.special)

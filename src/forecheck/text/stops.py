@@ -7,14 +7,14 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.found: str | None = None
 
     def push(self, text: str) -> str:
         """The text that can no longer turn out to be part of a stop string."""
         text = self._held + text
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(starts)]
+        if starts := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            (start, self.found), self._held = min(starts), ""
+            return text[:start]
         safe = min((unfinished_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]

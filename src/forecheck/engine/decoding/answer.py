@@ -27,6 +27,10 @@ class Answer:
         self.limit = limit
         self.finish_reason: FinishReason | None = None
 
+    @property
+    def stop_reason(self) -> str | None:
+        return self._stops.found
+
     def push(self, token: int, is_complete: bool) -> Piece:
         """What this token releases. `is_complete` says that a grammar allows no more."""
         self.length += 1
@@ -35,10 +39,10 @@ class Answer:
         piece = self._parser.push("" if is_end else self._detokenizer.push(token), is_last)
         # Stop strings see the content alone, so they never cut a call or the thinking.
         piece.text = self._stops.push(piece.text)
-        if self._stops.stopped:
+        if self._stops.found:
             piece.tool_calls.clear()
-        if is_last or self._stops.stopped:
-            self.finish_reason = "stop" if is_end or is_complete or self._stops.stopped else "length"
+        if is_last or self._stops.found:
+            self.finish_reason = "stop" if is_end or is_complete or self._stops.found else "length"
         if is_last or piece.tool_calls:
             piece.text += self._stops.flush()
         return piece

@@ -68,7 +68,10 @@ class Request:
                 discarded=tuple(wrong.token for wrong in discarded),
                 logprob=output.logprob,
                 prompt_logprobs=prompt_logprobs,
+                prompt_tokens=self.tally.prompt_tokens,
+                cached_tokens=self.tally.cached_tokens,
                 finish_reason=self.answer.finish_reason,
+                stop_reason=self.answer.stop_reason,
                 stats=self.tally.stats(self.answer.length) if self.answer.finish_reason else None,
             )
         )
@@ -79,12 +82,13 @@ class Request:
         if not (constraint := self.penalties.constraint):
             return
         allowed, place = constraint.allowed(self._unrecorded()), f"after {self.answer.length} tokens of the answer"
+        source = "the option grammar" if constraint.option == "grammar" else "json_schema or tools"
         if not allowed.any():
-            message = f"The grammar of json_schema or tools failed {place}: {constraint.failure}"
+            message = f"The grammar of {source} failed {place}: {constraint.failure}"
             raise OptionError(message, param=constraint.option)
         if allowed[self.penalties.banned].sum() == allowed.sum():
             raise OptionError(
-                f"logit_bias bans every token that json_schema or tools allow {place}.", param="logit_bias"
+                f"logit_bias bans every token that the grammar of {source} allows {place}.", param="logit_bias"
             )
 
     def _unrecorded(self) -> list[int]:

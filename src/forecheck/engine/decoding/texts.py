@@ -2,15 +2,17 @@
 
 import threading
 from collections.abc import Collection
+from functools import cache
 from typing import TYPE_CHECKING
 
 from forecheck import checks
 from forecheck.engine.loading.loader import Draft
 from forecheck.models.checkpoint import Checkpoint
+from forecheck.text.chat.encoder import ChatEncoder
 from forecheck.text.draft_prompts import DraftPrompts
 from forecheck.text.prompts import PromptEncoder
 from forecheck.text.structured.constraint import Constraint
-from forecheck.text.structured.markup import ANSWER_TAGS, END_THINK, THINK, Dialect
+from forecheck.text.structured.markup import Dialect, Markup
 from forecheck.text.structured.settings import Structure
 from forecheck.text.token_bytes import TokenBytes
 
@@ -27,18 +29,17 @@ class Texts:
             encoder = _encoder(draft.checkpoint, draft.kv_cache.backend.vocab_size)
             self.draft_prompts = DraftPrompts(encoder, draft.translator)
         self.bytes = TokenBytes(tokenizer)
-        self._special_tags = {i: spelling for i, spelling in self.bytes.specials.items() if spelling in ANSWER_TAGS}
+        self._specials_in = cache(self._find_specials)
         self._checkpoint = checkpoint
         self._vocab_size = vocab_size
-        self._compiler: Compiler | None = None
+        self._compilers: dict[Markup, Compiler] = {}
         self._lock = threading.Lock()
 
     def spelled_tags(self, structure: Structure, dialect: Dialect) -> dict[int, str]:
         """The special tokens that count as text in an answer, since its grammar or its parser knows them."""
-        if structure.needs_grammar:
-            return self._special_tags
-        wanted = () if dialect.thinking == "never" else (THINK, END_THINK)
-        return {i: tag for i, tag in self._special_tags.items() if tag in wanted}
+        markup = dialect.markup
+        marks = markup.marks() if structure.needs_grammar else markup.text_marks(dialect.thinking != "never")
+        return self._specials_in(*marks)
 
     def constraint(self, structure: Structure, dialect: Dialect, end_tokens: Collection[int]) -> Constraint | None:
         if not structure.needs_grammar:
@@ -46,10 +47,21 @@ class Texts:
         from forecheck.text.structured.compiler import Compiler  # It imports llguidance.
 
         with self._lock, checks.argument(structure.grammar_option):
-            if self._compiler is None:
-                self._compiler = Compiler(self._checkpoint.tokenizer, self._vocab_size, self._checkpoint.end_tokens)
-        return self._compiler.compile(structure, dialect, end_tokens)
+            if dialect.markup not in self._compilers:
+                silent = self.bytes.specials.keys() - self._specials_in(*dialect.markup.marks()).keys()
+                compiler = Compiler(self._checkpoint.tokenizer, self._vocab_size, silent | self._checkpoint.end_tokens)
+                self._compilers[dialect.markup] = compiler
+        return self._compilers[dialect.markup].compile(structure, dialect, end_tokens)
+
+    def _find_specials(self, *marks: str) -> dict[int, str]:
+        text = "\n".join(marks)
+        return {i: spelling for i, spelling in self.bytes.specials.items() if spelling in text}
 
 
 def _encoder(checkpoint: Checkpoint, vocab_size: int) -> PromptEncoder:
-    return PromptEncoder(checkpoint.tokenizer, checkpoint.chat_template, checkpoint.named_tokens, vocab_size)
+    tokenizer, chat = checkpoint.tokenizer, None
+    if template := checkpoint.chat_template:
+        chat = ChatEncoder(
+            tokenizer, template, checkpoint.named_tokens, checkpoint.end_tokens, checkpoint.tool_template
+        )
+    return PromptEncoder(tokenizer, chat, vocab_size)

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from forecheck import checks, machine
 from forecheck.backends.kv_cache import KVCacheManager
@@ -21,6 +21,7 @@ from forecheck.errors import ModelError, OptionError
 from forecheck.models.checkpoint import Checkpoint, open_checkpoint, open_draft
 from forecheck.sampling.sampler import Sampler
 from forecheck.sampling.settings import check_sampling
+from forecheck.text.chat.named import template_source
 
 ModelName = str | os.PathLike[str]
 
@@ -38,6 +39,8 @@ class Models:
     shares_passes: bool
     shares_pages: bool
     cache_budget: int  # bytes
+    parameters: int
+    weight_bytes: int
     info: EngineInfo
 
     @property
@@ -56,13 +59,18 @@ def load_models(
     context: int | None,
     cache_gb: float | None,
     shared_lookup: bool,
+    chat_template: str | None,
 ) -> Models:
     answers = AnswerIndex() if checks.boolean("shared_lookup", shared_lookup) else None
     threads = machine.default_threads() if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
     context = None if context is None else checks.integer("context", context, 2)
     budget = None if cache_gb is None else int(checks.number("cache_gb", cache_gb, 0, 1e6, above_low=True) * 1e9)
     is_auto = isinstance(draft, str) and draft == "auto"
+    if chat_template is not None and not (isinstance(chat_template, str) and chat_template.strip()):
+        raise checks.refusal("chat_template", "the text of a Jinja template", chat_template)
+    supplied = chat_template and template_source(chat_template)
     target = open_checkpoint(_name("model", model))
+    target = replace(target, chat_template=supplied, tool_template=None) if supplied else target
     named = None if draft is None or is_auto else open_draft(_name("draft", draft))
     models, head = ([target, named], None) if isinstance(named, Checkpoint) else ([target], named)
     platform, backend_note = choose_platform(models, head, backend, device, weights, threads, context)
@@ -101,7 +109,8 @@ def load_models(
         _log.warning("Drafting %s. %s", f"with {info.draft}" if drafting else "by lookup alone", " ".join(reasons))
     _log.info("Loaded %s", info)
     sharing = platform.shares_passes, platform.shares_pages
-    return Models(target, kv_cache, drafter, loaded_head, answers, platform.sampler, *sharing, fit.cache_budget, info)
+    sizes = fit.cache_budget, outline.parameters, platform.weight_bytes(target, platform.weights)
+    return Models(target, kv_cache, drafter, loaded_head, answers, platform.sampler, *sharing, *sizes, info)
 
 
 @contextmanager

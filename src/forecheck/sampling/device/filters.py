@@ -26,10 +26,10 @@ def penalised(logits: Tensor, penalties: Penalties, paths: Sequence[Sequence[int
     if penalties.biased.size:
         scores[:, upload(penalties.biased, device)] += upload(penalties.biases, device)
     if penalties.penalises:
-        uses = [penalties.uses(path) for path in paths]
-        places = upload(np.concatenate([row * scores.shape[1] + ids for row, (ids, _) in enumerate(uses)]), device)
-        counts = upload(np.concatenate([counts for _, counts in uses], dtype=np.float32), device)
-        chosen, penalty = scores.view(-1)[places], sampling.repetition_penalty
+        ids, uses, factors = zip(*map(penalties.uses, paths), strict=True)
+        places = upload(np.concatenate([row * scores.shape[1] + own for row, own in enumerate(ids)]), device)
+        counts = upload(np.concatenate(uses, dtype=np.float32), device)
+        chosen, penalty = scores.view(-1)[places], upload(np.concatenate(factors), device)
         chosen = torch.where(chosen > 0, chosen / penalty, chosen * penalty)
         scores.view(-1)[places] = (
             chosen - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)

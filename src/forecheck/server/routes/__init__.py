@@ -1,1 +1,1 @@
-"""What each of the generating routes reads and writes."""
+"""What each protocol reads and writes."""

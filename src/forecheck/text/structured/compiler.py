@@ -8,8 +8,9 @@ from tokenizers import Tokenizer
 
 from forecheck.errors import OptionError
 from forecheck.text.structured.constraint import Constraint, reason
-from forecheck.text.structured.grammar import answer_grammar, schema_rule
-from forecheck.text.structured.markup import ANSWER_TAGS, Dialect
+from forecheck.text.structured.enforceable import fault
+from forecheck.text.structured.grammar import answer_grammar
+from forecheck.text.structured.markup import Dialect
 from forecheck.text.structured.settings import Structure
 from forecheck.text.token_bytes import TokenBytes
 
@@ -22,36 +23,30 @@ _FORCED_CHARACTERS = 4096
 
 
 class Compiler:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, silent: Collection[int]) -> None:
+        """No grammar allows the `silent` tokens as text."""
         self._vocab_size = vocab_size
-        wrapper = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, end_tokens))
+        wrapper = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, silent))
         self._tokenizer = LLTokenizer(wrapper, slices=LLTokenizer.json_slices())
 
     def compile(self, structure: Structure, dialect: Dialect, end_tokens: Collection[int]) -> Constraint:
         """`end_tokens` are those that end this answer."""
-        grammar = answer_grammar(structure, dialect)
+        _check_strict(structure)
+        grammar, name = answer_grammar(structure, dialect), structure.grammar_option
         start = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         if (matcher := start()).is_error():
-            raise self._refusal(structure, matcher.get_error())
-        constraint = Constraint(matcher, start, self._vocab_size, end_tokens, structure.grammar_option)
+            raise OptionError(f"{name} is invalid or unsupported: {reason(matcher.get_error())}", param=name)
+        constraint = Constraint(matcher, start, self._vocab_size, end_tokens, name)
         if not constraint.allowed(()).any():
-            name = constraint.option
             raise OptionError(f"No answer can begin under {name}: {constraint.failure}", param=name)
         return constraint
 
-    def _refusal(self, structure: Structure, error: str) -> OptionError:
-        """Names the schema that is at fault, if one is by itself."""
-        rules = {
-            f"In tools, the schema of {function.name!r}": schema_rule(function.parameters, function.is_strict)
-            for function in structure.functions
-        }
-        if structure.json_schema is not None:
-            rules["json_schema"] = schema_rule(structure.json_schema, is_strict=True)
-        for name, rule in rules.items():
-            if (matcher := LLMatcher(self._tokenizer, f"start: {rule}", log_level=0, limits=_LIMITS)).is_error():
-                option = name if name == "json_schema" else "tools"
-                return OptionError(f"{name} is invalid or unsupported: {reason(matcher.get_error())}", param=option)
-        return OptionError(f"tools cannot be compiled together: {reason(error)}", param="tools")
+
+def _check_strict(structure: Structure) -> None:
+    for function in structure.functions:
+        if function.is_strict and (error := fault(function.parameters, is_strict=True)):
+            message = f"In tools, the schema of {function.name!r} is invalid or unsupported: {reason(error)}"
+            raise OptionError(message, param="tools")
 
 
 class _Vocabulary:
@@ -60,11 +55,12 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, silent: Collection[int]) -> None:
         spelled = TokenBytes(tokenizer)
         if not spelled.are_exact:
-            raise OptionError("json_schema and tools need a model whose tokenizer is byte-level BPE or SentencePiece.")
-        silent = {i for i, spelling in spelled.specials.items() if spelling not in ANSWER_TAGS}.union(end_tokens)
+            raise OptionError(
+                "json_schema, grammar and tools need a model whose tokenizer is byte-level BPE or SentencePiece."
+            )
         pieces = (b"" if i in silent else spelled.of(i) for i in range(vocab_size))
         self.tokens = [b"" if _MARKER in piece else piece for piece in pieces] + [_MARKER + b"<end>"]
         self.eos_token_id = vocab_size

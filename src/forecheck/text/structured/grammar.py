@@ -1,100 +1,148 @@
-"""Writes the grammar of a whole answer, in llguidance's dialect of Lark. The parser reads what this allows."""
+"""Writes the grammar of a whole answer. The parser reads what this allows."""
 
-import json
-import re
+from collections.abc import Iterator
 
+from forecheck.text.structured import gbnf
+from forecheck.text.structured.enforceable import INDENTED, ONE_LINE, loosened, schema_rule
 from forecheck.text.structured.markup import (
     ANY_BLANKS,
-    END_THINK,
+    GAP,
+    LLAMA,
     PYTHON_TAG,
-    THINK,
-    CallFormat,
     Dialect,
-    head_pattern,
+    bare_head_pattern,
+    escape,
+    pattern_of,
 )
-from forecheck.text.structured.schemas import Json
+from forecheck.text.structured.rules import ANYTHING, Rules, choice, frame, lexeme
 from forecheck.text.structured.settings import Structure
-
-# Models learn calls as `json.dumps` writes them, and then all between two values is forced.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# A small model that may not indent an answer writes nonsense, and one that may do so without bound never stops.
-_INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,64}", "item_separator": ",", "key_separator": ": "}
-_ANYTHING = "(?s:.*)"
+from forecheck.text.structured.values import ArgumentRules
 
 
 def answer_grammar(structure: Structure, dialect: Dialect) -> str:
-    rules = _call_rules(structure, dialect.calls) if structure.functions else {}
-    if structure.must_call:
-        rules |= _bound_start(dialect, "calls")
-    elif structure.json_schema is not None:
-        rules |= _bound_start(dialect, "(value | calls)" if structure.functions else "value")
+    rules = Rules()
+    rules.define("start", _AnswerRules(rules, structure, dialect).start())
+    return rules.text()
+
+
+class _AnswerRules:
+    def __init__(self, rules: Rules, structure: Structure, dialect: Dialect) -> None:
+        self._rules, self._structure, self._dialect = rules, structure, dialect
+        self._markup, self._form = dialect.markup, dialect.markup.calls
+        self._arguments = {
+            function.name: rules.add(ArgumentRules(rules, self._form, function).write())
+            for function in structure.functions
+        }
+        # With channels, a blank may belong to the start of a part.
+        self._gap = GAP if self._markup.text_openings else ""
+        if structure.functions:
+            self._define_calls()
+
+    def start(self) -> str:
+        structure = self._structure
+        if structure.must_call or structure.has_value:
+            return self._bound()
+        return self._free_parts() if self._markup.text_openings else self._free()
+
+    def _define_calls(self) -> None:
+        """`call` begins at a name, `more` at the end of the arguments, and `calls` is the whole."""
+        form, several = self._form, self._structure.calls_several and self._form.next is not None
+        if form == LLAMA:
+            # In JSON's own words, so that the lexer need not choose between a call and a value that begins alike.
+            heads = {name: _words(f'"{name}"', ", ", '"parameters"', ": ") for name in self._arguments}
+            first = _words("{", '"name"', ": ")
+            following = f"{_words('}', '; ')} {first}"
+        else:
+            heads = {name: choice(frame(name + middle, name) for middle in form.middles) for name in self._arguments}
+            first, following = choice(map(frame, form.firsts)), frame(form.next or "")
+        self._rules.define("call", " | ".join(f"{heads[name]} {own}" for name, own in self._arguments.items()))
+        self._rules.define("more", f"({following} call)* " * several + frame(form.last))
+        self._rules.define("calls", f"{choice(self._named_headers()) if self._gap else first + ' call'} more")
+
+    def _named_headers(self) -> Iterator[str]:
+        """With channels, a call's header may begin as a text's does. So it is one lexeme, with the name."""
+        firsts = "|".join(map(self._pattern, self._form.firsts))
+        for name, arguments in self._arguments.items():
+            middles = "|".join(pattern_of(name + middle, escape(name)) for middle in self._form.middles)
+            yield f"/({firsts})({middles})/ {arguments}"
+
+    def _bound(self) -> str:
+        """Nothing but thinking may come before a value or calls."""
+        structure, markup, thinking = self._structure, self._markup, self._dialect.thinking
+        bodies = ["calls"] * bool(structure.functions)
+        if self._dialect.is_in_text and markup.text_closing:
+            bodies = [f"{lexeme(markup.text_closing)} {body}" for body in bodies]
+        if not structure.must_call:
+            bodies.append(f"{self._text_opening()} {self._value()}")
+        body = choice(bodies)
+        if thinking in ("never", "unexpected"):
+            return body
+        opening = "" if thinking == "open" else self._pattern(markup.thought[0])
+        thought = self._thought(opening) + ("" if self._gap else r" /[ \n]{1,4}/?")
+        return choice([f"({thought}){'?' * bool(opening)} {body}", *self._calls_in_thought(opening)])
+
+    def _value(self) -> str:
+        structure = self._structure
+        if structure.json_schema is None:
+            return gbnf.add_rules(self._rules, structure.grammar or "")
         # The lexer can follow a value and a call that begin alike only if they have one layout.
-        is_ambiguous = structure.functions and not dialect.calls.tag
-        rules["value"] = schema_rule(structure.json_schema, True, _ONE_LINE if is_ambiguous else _INDENTED)
-    else:
-        rules |= _free_start(structure, dialect)
-    return "\n".join(f"{name}: {body}" for name, body in rules.items())
+        layout = ONE_LINE if structure.functions and self._form == LLAMA else INDENTED
+        schema = structure.json_schema if structure.is_strict else loosened(structure.json_schema)
+        return self._rules.add(schema_rule(schema, structure.is_strict, layout))
 
+    def _free(self) -> str:
+        """Any text, until a call has begun."""
+        markup, thinking, not_text = self._markup, self._dialect.thinking, []
+        opening = "" if thinking == "open" else (ANY_BLANKS * (thinking == "optional")) + escape(markup.thought[0])
+        if thinking in ("optional", "unexpected"):
+            not_text.append(opening)
+        if self._form == LLAMA:
+            tag = ANY_BLANKS + escape(PYTHON_TAG)
+            not_text += [tag, ANY_BLANKS + bare_head_pattern(self._arguments)]
+            calls = [f"/{tag}/ calls"]
+            for name, arguments in self._arguments.items():
+                calls.append(f'/{ANY_BLANKS}{bare_head_pattern([name])}/ " "? {arguments} more')
+        else:
+            calls = [self._calls_after("TEXT", tag, first) for tag, first in self._with_firsts(markup.tags)]
+        self._rules.define("TEXT", " & ~".join(f"/{start}{ANYTHING}/" for start in ["", *not_text]))
+        body = choice(["TEXT", *calls])
+        if thinking == "never":
+            return body
+        thought = f"{self._thought(opening)}{'?' * bool(opening)} {body}"
+        return choice([thought, f"/{opening}{ANYTHING}/", *self._calls_in_thought(opening)])
 
-def schema_rule(schema: Json, is_strict: bool, layout: Json = _ONE_LINE) -> str:
-    """A schema's own options for llguidance are dropped, since they could make the answer invalid."""
-    return "%json " + json.dumps(schema | {"x-guidance": layout | {"lenient": not is_strict}})
+    def _free_parts(self) -> str:
+        markup, opening = self._markup, self._pattern(self._markup.thought[0])
+        said = self._rules.lazy(f"/{ANYTHING}{escape(markup.text_closing)}/")
+        text, thought, any_text = self._text_opening(is_new=True), f"/{opening}/", f"/{ANYTHING}/"
+        parts = f"({thought} {self._thought('')} | {text} {said})* (calls | ({thought} | {text}) {any_text})"
+        # Where text has a closing of its own, the end may follow that.
+        parts = self._rules.add(f"{parts} | ({thought} {self._thought('')})? {text} {said}")
+        if self._dialect.thinking == "open":
+            return f"{any_text} | {self._thought('')} {parts}"
+        return f"{any_text} | {said} {parts}?" if self._dialect.is_in_text else parts
 
+    def _text_opening(self, is_new: bool = False) -> str:
+        openings = () if self._dialect.is_in_text and not is_new else self._markup.text_openings
+        return choice(frame(self._gap + opening) for opening in openings) if openings else ""
 
-def _call_rules(structure: Structure, form: CallFormat) -> dict[str, str]:
-    """`call` comes after the tag. It is made of JSON's own words, so that the lexer need not choose between it and a
-    value that begins in the same way."""
-    rules, named = {}, []
-    for index, function in enumerate(structure.functions):
-        rules[f"arguments_{index}"] = schema_rule(function.parameters, function.is_strict)
-        named.append(_words(f'"{function.name}"', ", ", f'"{form.key}"', ": ") + f" arguments_{index}")
-    head = _words(form.opening, "{", '"name"', ": ")
-    return rules | {
-        "call": f"{head} ({' | '.join(named)}) {_words('}', form.closing)}",
-        "more": f"({_words(form.separator, form.tag)} call)*" if structure.calls_several else '""',
-        "calls": f"{_words(form.tag)} call more",
-    }
+    def _thought(self, opening: str) -> str:
+        return self._rules.lazy(f"/{opening}{ANYTHING}{escape(self._markup.thought[1])}/")
 
+    def _calls_in_thought(self, opening: str) -> list[str]:
+        heads = self._markup.heads_in_thought if self._arguments else []
+        return [self._calls_after(f"/{opening}{ANYTHING}/", head, first) for head, first in self._with_firsts(heads)]
 
-def _bound_start(dialect: Dialect, body: str) -> dict[str, str]:
-    """Nothing but thinking may come before `body`."""
-    if dialect.thinking in ("never", "unexpected"):
-        return {"start": body}
-    is_open = dialect.thinking == "open"
-    return {
-        "start": rf"(thought /[ \n]{{1,4}}/?){'' if is_open else '?'} {body}",
-        "thought[lazy]": _thought("" if is_open else THINK),
-    }
+    def _with_firsts(self, starts: list[str]) -> list[tuple[str, str]]:
+        return list(zip(starts, self._form.firsts, strict=False))
 
+    def _calls_after(self, text: str, start: str, first: str) -> str:
+        """`text` ends as soon as the `start` of `first` has come."""
+        return f"{self._rules.lazy(f'{text} {lexeme(start)}')} {frame(first.removeprefix(start))} call more"
 
-def _free_start(structure: Structure, dialect: Dialect) -> dict[str, str]:
-    """Any text, until a call has begun."""
-    form, not_text = dialect.calls, []
-    if form.tag:
-        rules = {"body": "TEXT | lead call more", "lead[lazy]": f"TEXT {_words(form.tag)}"}
-    else:
-        names, tag = [function.name for function in structure.functions], ANY_BLANKS + _escape(PYTHON_TAG)
-        bare = [f'/{ANY_BLANKS}{head_pattern([name])}/ " "? arguments_{i} "}}"' for i, name in enumerate(names)]
-        rules = {"body": f"TEXT | (/{tag}/ call | {' | '.join(bare)}) more"}
-        not_text += [tag, ANY_BLANKS + head_pattern(names)]
-    if dialect.thinking == "never":
-        rules["start"] = "body"
-    elif dialect.thinking == "open":
-        rules |= {"start": "thought body", "thought[lazy]": _thought("")}
-    else:
-        opening = (ANY_BLANKS if dialect.thinking == "optional" else "") + THINK
-        rules |= {"start": "thought? body", "thought[lazy]": _thought(opening)}
-        not_text.append(opening)
-    return rules | {"TEXT": " & ~".join(f"/{start}{_ANYTHING}/" for start in ["", *not_text])}
-
-
-def _thought(opening: str) -> str:
-    return f"/{opening}{_ANYTHING}{_escape(END_THINK)}/"
+    def _pattern(self, mark: str) -> str:
+        return pattern_of(self._gap + mark)
 
 
 def _words(*words: str) -> str:
-    return " ".join(json.dumps(word) for word in words if word)
-
-
-def _escape(tag: str) -> str:
-    return re.sub("[|/]", r"\\\g<0>", tag)
+    return " ".join(map(lexeme, words))

@@ -1,40 +1,119 @@
-"""How models mark their thinking and their tool calls.
+"""How a model marks its thinking, its text and its tool calls.
 
 A tag may be a special token, an added token or plain text. Grammars and the parser know it by its spelling alone.
 """
 
+import json
 import re
-from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 RESULT, END_RESULT = "<tool_response>", "</tool_response>"
 PYTHON_TAG = "<|python_tag|>"
-ANSWER_TAGS = (THINK, END_THINK, CALL, END_CALL, PYTHON_TAG)
-# GGUF files type these as ordinary text.
+# Tokenizers that have these often do not call them special.
 _GEMMA_TAGS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
-TAGS = (*ANSWER_TAGS, RESULT, END_RESULT, *_GEMMA_TAGS)
+TAGS = (THINK, END_THINK, CALL, END_CALL, PYTHON_TAG, RESULT, END_RESULT, *_GEMMA_TAGS)
+TAG = re.compile(r"<[^<>\s=]+>|\[/?[A-Z_]+\]")
 
 BLANKS = " \t\r\n"
 ANY_BLANKS = r"[ \t\r\n]*"
 
+# What varies in the text around a call: its function, its id, its number, and blanks that may be left out.
+NAME, ID, NUMBER, GAP = "\0\1\2\3"
+_VARYING = {ID: "[A-Za-z0-9_-]{1,40}", NUMBER: "[0-9]{1,4}", GAP: r"[ \n]{0,2}"}
+
+
+class Notation(NamedTuple):
+    """How a value is written. The default is what `json.dumps` writes, and then all between two values is forced."""
+
+    comma: str = ", "
+    colon: str = ": "
+    has_python_constants: bool = False  # besides JSON's
+    has_python_strings: bool = False
+    quote: str = ""  # around strings that have no escapes. Keys are then bare
+
+
+class Members(NamedTuple):
+    """How arguments are written that are no JSON object: `key_start`, a key, an opening, its value and `closing`."""
+
+    key_start: str
+    openings: tuple[str, ...]  # some templates name the value's type there
+    closing: str
+    separator: str
+    text: tuple[str, str] | None = None  # the opening and closing of a string, if that has no quotes
+    has_cdata: bool = False  # whether such a string may be wrapped as in XML
+
 
 class CallFormat(NamedTuple):
-    """A call is `tag`, `opening`, `{"name": NAME, KEY: ARGUMENTS}` and `closing`."""
+    """One of `firsts`, a name, one of `middles`, and the arguments. Then comes `last`, or `next` and a name."""
 
-    tag: str  # if there is none, calls can only be known at the start of an answer
-    opening: str
-    key: str
-    closing: str
-    separator: str  # between calls
+    firsts: tuple[str, ...]
+    middles: tuple[str, ...]
+    next: str | None  # None if an answer has one call at most
+    last: str
+    notation: Notation = Notation()
+    members: Members | None = None
 
-    def write(self, name: str, arguments: str) -> str:
-        return f'{self.tag}{self.opening}{{"name": "{name}", "{self.key}": {arguments}}}{self.closing}'
+    def write(self, calls: Sequence[tuple[str, Any]]) -> str:
+        """For a template that does not. Each call is a name and its arguments."""
+        written = [name + self.middles[0].replace(NAME, name) + self._arguments(arguments) for name, arguments in calls]
+        text = self.firsts[0] + (self.next or self.last + self.firsts[0]).join(written) + self.last
+        return text.translate({ord(ID): "0", ord(NUMBER): "0", ord(GAP): "\n"})
+
+    def _arguments(self, arguments: Any) -> str:
+        if isinstance(arguments, str):  # A limit cut the call short.
+            return arguments
+        if not (members := self.members):
+            return json.dumps(arguments, ensure_ascii=False)
+        return members.separator.join(self._members(members, arguments))
+
+    def _members(self, members: Members, arguments: Mapping[str, Any]) -> Iterator[str]:
+        for key, value in arguments.items():
+            if members.text and isinstance(value, str):
+                yield members.key_start + key + value.join(members.text)
+            else:
+                is_constant = self.notation.has_python_strings and isinstance(value, bool | None)
+                literal = repr(value) if is_constant else json.dumps(value, ensure_ascii=False)
+                yield members.key_start + key + members.openings[0] + literal + members.closing
 
 
-HERMES = CallFormat(CALL, "\n", "arguments", "\n" + END_CALL, "\n")
-LLAMA = CallFormat("", "", "parameters", "", "; ")
+HERMES = CallFormat(
+    (CALL + '\n{"name": "',), ('", "arguments": ',), f'}}\n{END_CALL}{GAP}{CALL}\n{{"name": "', "}\n" + END_CALL
+)
+# It has no tag, so a call can only be known at the start of an answer.
+LLAMA = CallFormat(('{"name": "',), ('", "parameters": ',), '}; {"name": "', "}")
+
+
+class Markup(NamedTuple):
+    calls: CallFormat = HERMES
+    thought: tuple[str, str] = (THINK, END_THINK)
+    # With channels, as in Harmony, an answer is a series of parts, and text has an opening and a closing too.
+    text_openings: tuple[str, ...] = ()
+    text_closing: str = ""
+
+    @property
+    def tags(self) -> list[str]:
+        """Each begins a call inside text."""
+        if self.calls == LLAMA or self.text_openings:
+            return []
+        return [tag[0] if (tag := TAG.match(first)) else fixed_start(first) for first in self.calls.firsts]
+
+    @property
+    def heads_in_thought(self) -> list[str]:
+        """Each begins a call though the thought is not closed. A tag alone may be the thought's subject."""
+        return list(map(fixed_start, self.calls.firsts)) if self.tags else []
+
+    def text_marks(self, thinks: bool) -> list[str]:
+        return [*(self.thought if thinks else ()), *self.text_openings, self.text_closing]
+
+    def marks(self) -> list[str]:
+        form, members = self.calls, self.calls.members or Members("", (), "", "")
+        frame = [*form.firsts, *form.middles, form.next or "", form.last, form.notation.quote, PYTHON_TAG]
+        arguments = [members.key_start, *members.openings, members.closing, members.separator, *(members.text or ())]
+        return self.text_marks(thinks=True) + frame + arguments
+
 
 # "unexpected" is for a model that shows no sign of being able to think, and "open" for a prompt that ends in the tag.
 Thinking = Literal["never", "unexpected", "optional", "open"]
@@ -44,20 +123,33 @@ class Dialect(NamedTuple):
     """The markup that may follow one prompt."""
 
     thinking: Thinking = "never"
-    calls: CallFormat = HERMES
+    markup: Markup = Markup()
+    is_in_text: bool = False  # whether the answer continues a message
 
 
-def call_heads(name: str) -> list[list[str]]:
-    """The words of a call up to its arguments, in each way that models write them. Blanks may come between."""
-    return [
-        ["{", *kind, '"name"', ":", f'"{name}"', ",", f'"{key}"', ":"]
-        for kind in ([], ['"type"', ":", '"function"', ","])
-        for key in (HERMES.key, LLAMA.key)
-    ]
+def fixed_start(frame: str) -> str:
+    return re.split(f"[{NAME}-{GAP}]", frame)[0]
 
 
-def head_pattern(names: Iterable[str]) -> str:
-    """Matches the `call_heads` of these names, in Python's syntax and in llguidance's. Group 1 is the name."""
+def pattern_of(frame: str, name: str = "") -> str:
+    """A regular expression, in Python's syntax and in llguidance's. `name` is one too."""
+    varying = _VARYING | {NAME: name}
+    return "".join(varying.get(character) or escape(character) for character in frame)
+
+
+def escape(text: str) -> str:
+    """`re.escape` puts a backslash before characters that llguidance wants bare."""
+    return re.sub(r"[\x00-\x1f\x7f$(-+./?[-^{-}]", lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def bare_heads(name: str) -> list[str]:
+    """A call in Llama's format up to its arguments, in each way that models write it, without the blanks."""
+    kinds, keys = ("", '"type":"function",'), ("arguments", "parameters")
+    return [f'{{{kind}"name":"{name}","{key}":' for kind in kinds for key in keys]
+
+
+def bare_head_pattern(names: Iterable[str]) -> str:
+    """Matches the `bare_heads` of these names, with blanks. Group 1 is the name."""
     kind = ANY_BLANKS.join(['(?:"type"', ":", '"function"', ",", ")?"])
-    name = '"(' + "|".join(re.sub("[./]", r"\\\g<0>", name) for name in names) + ')"'
-    return ANY_BLANKS.join([r"\{", kind + '"name"', ":", name, ",", f'"(?:{HERMES.key}|{LLAMA.key})"', ":"])
+    name = '"(' + "|".join(map(escape, names)) + ')"'
+    return ANY_BLANKS.join([r"\{", kind + '"name"', ":", name, ",", '"(?:arguments|parameters)"', ":"])

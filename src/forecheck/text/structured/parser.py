@@ -1,21 +1,27 @@
 """Sorts an answer's text into thinking, content and tool calls, with the same result wherever the text is split."""
 
+import itertools
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-from forecheck.text.stops import unfinished_start
+from forecheck.text.structured.arguments import read_arguments
 from forecheck.text.structured.markup import (
     ANY_BLANKS,
     BLANKS,
-    END_THINK,
+    LLAMA,
     PYTHON_TAG,
-    THINK,
     Dialect,
-    call_heads,
-    head_pattern,
+    bare_head_pattern,
+    bare_heads,
+    escape,
+    fixed_start,
+    pattern_of,
 )
-from forecheck.text.structured.settings import Structure
+from forecheck.text.structured.reader import Reader, Step
+from forecheck.text.structured.schemas import Json
+from forecheck.text.structured.settings import NAME_CHARACTER, Structure
 
 _WITHOUT_BLANKS = str.maketrans("", "", BLANKS)
 
@@ -37,108 +43,115 @@ class Piece:
 
 
 class AnswerParser:
-    """A state is a method that takes what it can of the held text, and names its successor once it is done.
-
-    The blanks around thinking and calls are markup. A call that has begun is well formed, as the grammar sees to that.
-    """
+    """The blanks around thinking and calls are markup. Once a call has begun, the grammar allows only calls."""
 
     def __init__(self, structure: Structure, dialect: Dialect) -> None:
-        names = [function.name for function in structure.functions]
-        self._dialect = dialect
-        self._head = re.compile(head_pattern(names) + ANY_BLANKS + r"(?=\{)") if names else None
-        self._openings = [dialect.calls.tag or PYTHON_TAG] if names else []
-        self._bare_heads = [] if dialect.calls.tag else ["".join(head) for name in names for head in call_heads(name)]
-        # Inside a JSON value, a tag is a string's text.
-        self._tag_in_text = dialect.calls.tag if names and structure.json_schema is None else ""
-        first = {"never": self._body_start, "open": self._thought_start}
-        self._state: Callable[[], object] = first.get(dialect.thinking, self._answer_start)
-        self._held, self._piece, self._has_ended = "", Piece(), False
-        self._calls = 0
-        self._depth, self._in_string, self._is_escaped = 0, False, False
+        self._dialect, self._markup = dialect, dialect.markup
+        self._parameters: Mapping[str, Json] = {each.name: each.parameters for each in structure.functions}
+        self._has_value = structure.has_value
+        self._reader, self._piece = Reader(), Piece()
+        self._steps = self._answer()
 
     def push(self, text: str, is_last: bool = False) -> Piece:
-        self._held, self._piece, self._has_ended = self._held + text, Piece(), is_last
-        while callable(successor := self._state()):
-            self._state = successor
+        self._reader.held += text
+        self._reader.has_ended, self._piece = is_last, Piece()
+        next(self._steps, None)
         return self._piece
 
-    def _answer_start(self) -> object:
-        start = self._held.lstrip(BLANKS) if self._dialect.thinking == "optional" else self._held
-        if start.startswith(THINK):
-            self._held = start.removeprefix(THINK)
-            return self._thought_start
-        return None if THINK.startswith(start) and not self._has_ended else self._body_start
-
-    def _thought_start(self) -> object:
-        return self._skip_blanks() and self._thought
-
-    def _thought(self) -> object:
-        self._piece.reasoning, is_done = self._take_until(END_THINK)
-        return is_done and self._thought_end
-
-    def _thought_end(self) -> object:
-        return self._skip_blanks() and self._body_start
-
-    def _body_start(self) -> object:
-        if self._head is None:
-            return self._content
-        start = self._held.lstrip(BLANKS)
-        if start.startswith(tuple(self._openings)) or (self._bare_heads and self._head.match(start)):
-            return self._call_head
-        packed = start.translate(_WITHOUT_BLANKS)
-        may_be_call = any(opening.startswith(packed) for opening in self._openings + self._bare_heads)
-        return None if may_be_call and not self._has_ended else self._content
-
-    def _content(self) -> object:
-        if not self._tag_in_text:
-            self._piece.text, self._held = self._held, ""
-            return None
-        self._piece.text, is_done = self._take_until(self._tag_in_text)
-        return is_done and self._call_head
-
-    def _call_head(self) -> object:
-        """Also passes over the end of the call before."""
-        assert self._head
-        if not (head := self._head.search(self._held)):
-            return None
-        self._held = self._held[head.end() :]
-        self._piece.tool_calls.append(ToolCallPart(self._calls, head[1], self._take_arguments()))
-        self._calls += 1
-        return self._arguments if self._depth else self._call_head
-
-    def _arguments(self) -> object:
-        if arguments := self._take_arguments():
-            self._piece.tool_calls.append(ToolCallPart(self._calls - 1, None, arguments))
-        return not self._depth and self._call_head
-
-    def _skip_blanks(self) -> bool:
-        """Whether anything follows them."""
-        self._held = self._held.lstrip(BLANKS)
-        return bool(self._held)
-
-    def _take_until(self, tag: str) -> tuple[str, bool]:
-        """The text that is surely before the tag and its blanks, and whether the tag has come."""
-        before, found, after = self._held.partition(tag)
-        if found:
-            self._held = after
-            return before.rstrip(BLANKS), True
-        sure = before if self._has_ended else before[: unfinished_start(before, tag)].rstrip(BLANKS)
-        self._held = before[len(sure) :]
-        return sure, False
-
-    def _take_arguments(self) -> str:
-        """The held text, up to the brace that closes the object."""
-        text, end = self._held, len(self._held)
-        for index, character in enumerate(text):
-            if self._is_escaped:
-                self._is_escaped = False
-            elif self._in_string:
-                self._is_escaped, self._in_string = character == "\\", character != '"'
-            else:
-                self._in_string = character == '"'
-                self._depth += (character == "{") - (character == "}")
-                if not self._depth:
-                    end = index + 1
+    def _answer(self) -> Step[None]:
+        reader, markup, thinking = self._reader, self._markup, self._dialect.thinking
+        is_in_text = self._dialect.is_in_text
+        if thinking == "open" and (yield from self._thought()):
+            return (yield from self._calls())
+        may_think = thinking in ("optional", "unexpected")
+        while True:
+            if may_think and (yield from reader.peek(markup.thought[:1], after_blanks=thinking == "optional")):
+                reader.pass_over(markup.thought[0])
+                if (yield from self._thought()):
                     break
-        self._held = text[end:]
-        return text[:end]
+                may_think = bool(markup.text_openings)
+                continue
+            if not (is_in_text and markup.text_openings):
+                if self._parameters and (yield from self._is_call()):
+                    break
+                if opening := (yield from reader.peek(markup.text_openings, after_blanks=True)):
+                    reader.pass_over(opening)
+            if (yield from self._text()):
+                break
+            is_in_text = False
+        return (yield from self._calls())
+
+    def _thought(self) -> Step[bool]:
+        """Whether a call ends it."""
+        reader, closing = self._reader, self._markup.thought[1]
+        heads = self._markup.heads_in_thought if self._parameters else []
+        yield from reader.skip_blanks()
+        if (yield from reader.until([closing, *heads], self._think, BLANKS)) != closing:
+            return True
+        reader.pass_over(closing)
+        yield from reader.skip_blanks()
+        return False
+
+    def _text(self) -> Step[bool]:
+        """Whether a call ends it."""
+        # Inside a value, a tag is a string's text.
+        tags = self._markup.tags if self._parameters and not self._has_value else []
+        closing = self._markup.text_closing
+        if (yield from self._reader.until([closing] if closing else tags, self._say, BLANKS)) != closing:
+            return True
+        self._reader.pass_over(closing)
+        return False
+
+    def _is_call(self) -> Step[bool]:
+        reader, form = self._reader, self._markup.calls
+        marks = [PYTHON_TAG] if form == LLAMA else self._markup.tags
+        # With channels, only the name may tell a call's header from that of a text.
+        marks = marks or [fixed_start(first + name) for first in form.firsts for name in self._parameters]
+        if (yield from reader.peek(marks, after_blanks=True)):
+            return True
+        if form != LLAMA:
+            return False
+        heads = [head for name in self._parameters for head in bare_heads(name)]
+        while not self._head().match(reader.held):
+            packed = reader.held.translate(_WITHOUT_BLANKS)
+            if reader.has_ended or not any(head.startswith(packed) for head in heads):
+                return False
+            yield
+        return True
+
+    def _calls(self) -> Step[None]:
+        head = self._head()
+        for index in itertools.count():
+            name = (yield from self._reader.take(head))[1]
+            self._piece.tool_calls.append(ToolCallPart(index, name, ""))
+            form, emit = self._markup.calls, partial(self._add, index)
+            yield from read_arguments(self._reader, form, self._parameters[name], emit)
+            head = self._head(is_first=False)
+
+    def _head(self, is_first: bool = True) -> re.Pattern[str]:
+        """All from the last call's arguments, or from the text, to the next arguments. Group 1 is the name."""
+        form = self._markup.calls
+        if form == LLAMA:
+            before = f"{ANY_BLANKS}(?:{escape(PYTHON_TAG)})?" if is_first else escape("}; ")
+            return re.compile(before + bare_head_pattern(self._parameters) + ANY_BLANKS + r"(?=\{)")
+        if is_first:
+            before = ANY_BLANKS + "(?:" + "|".join(map(pattern_of, form.firsts)) + ")"
+        else:
+            before = "(?!)" if form.next is None else pattern_of(form.next)
+        names = "|".join(map(escape, sorted(self._parameters, key=len, reverse=True)))
+        middles = "|".join(pattern_of(middle, r"(?:\1)") for middle in form.middles)
+        # Where nothing follows the name, only the next character shows that it is whole.
+        return re.compile(f"{before}({names})(?:{middles})" + (f"(?=.)(?!{NAME_CHARACTER})" * (not middles)), re.DOTALL)
+
+    def _think(self, text: str) -> None:
+        self._piece.reasoning += text
+
+    def _say(self, text: str) -> None:
+        self._piece.text += text
+
+    def _add(self, index: int, text: str) -> None:
+        parts = self._piece.tool_calls
+        if parts and parts[-1].index == index:
+            parts[-1] = replace(parts[-1], arguments=parts[-1].arguments + text)
+        elif text:
+            parts.append(ToolCallPart(index, None, text))

@@ -8,13 +8,15 @@ from typing import Any
 
 from forecheck import checks
 from forecheck.errors import OptionError
-from forecheck.text.structured.schemas import Json, check_limits, closed, without_lookaround
+from forecheck.text.structured.schemas import Json, check_limits, closed
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 MAX_TOOLS = 512
 
-_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+NAME_CHARACTER = "[A-Za-z0-9_.:/-]"
+
+_NAME = re.compile(NAME_CHARACTER + "{1,128}")
 _COLLECTIONS = ("properties", "required")
 _TOOL_SHAPE = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
 
@@ -23,26 +25,35 @@ _TOOL_SHAPE = '{"type": "function", "function": {"name": ..., "parameters": ...}
 class Function:
     name: str
     parameters: Json
-    is_strict: bool  # whether a keyword that cannot be enforced is an error
+    is_strict: bool  # whether a keyword that cannot be enforced is an error, or is passed over
 
 
 @dataclass(frozen=True)
 class Structure:
     json_schema: Json | None = None
+    is_strict: bool = True  # of `json_schema`
+    grammar: str | None = None  # GBNF
     tools: list[Json] = field(default_factory=list)  # as given, for the prompt
     functions: list[Function] = field(default_factory=list)  # those that the answer may call
     must_call: bool = False
     calls_several: bool = True
     template_options: Json = field(default_factory=dict)
+    continues: bool = False  # whether the answer goes on from the last message's text
+    opens_turn: bool = True  # whether the prompt ends with the start of the assistant's turn
+
+    @property
+    def has_value(self) -> bool:
+        """Whether the content is held to a schema or a grammar."""
+        return self.json_schema is not None or self.grammar is not None
 
     @property
     def needs_grammar(self) -> bool:
-        return self.json_schema is not None or bool(self.functions)
+        return self.has_value or bool(self.functions)
 
     @property
     def grammar_option(self) -> str:
         """The option to blame for the grammar as a whole."""
-        return "tools" if self.json_schema is None else "json_schema"
+        return "grammar" if self.grammar else "tools" if self.json_schema is None else "json_schema"
 
 
 def check_structure(options: Mapping[str, Any]) -> Structure:
@@ -51,8 +62,19 @@ def check_structure(options: Mapping[str, Any]) -> Structure:
     choice = options.get("tool_choice", "auto")
     chosen = _chosen(choice, _check_tools(tools))
     calls_several = checks.boolean("parallel_tool_calls", options.get("parallel_tool_calls", True))
+    if "json_schema" in options and "grammar" in options:
+        raise OptionError("Give json_schema or grammar, not both.", param="grammar")
+    continues = checks.boolean("continue_final_message", options.get("continue_final_message", False))
+    opens_turn = checks.boolean("add_generation_prompt", options.get("add_generation_prompt", not continues))
+    if continues and opens_turn:
+        message = "continue_final_message goes on with the last turn, so add_generation_prompt must be false."
+        raise OptionError(message, param="add_generation_prompt")
     return Structure(
         json_schema=_check_schema(options["json_schema"]) if "json_schema" in options else None,
+        is_strict=checks.boolean("strict_schema", options.get("strict_schema", True)),
+        grammar=_copy("grammar", options["grammar"], str, "GBNF, as a string") if "grammar" in options else None,
+        continues=continues,
+        opens_turn=opens_turn,
         tools=tools if chosen else [],
         functions=chosen,
         must_call=bool(chosen) and choice != "auto",
@@ -123,14 +145,13 @@ def _check_tool(place: str, tool: object) -> Function:
     if not isinstance(given.get("description", ""), str):
         raise checks.refusal(f"The description of {place}", "a string", given["description"])
     parameters = given.get("parameters", {})
-    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+    is_strict = checks.boolean(f"In {place}, strict", given.get("strict", False))
+    if not isinstance(parameters, dict) or (is_strict and parameters.get("type", "object") != "object"):
         raise checks.refusal(f"The parameters of {place}", "the JSON schema of an object", parameters)
     # Typed clients write null for an empty map or list.
     parameters = {key: value for key, value in parameters.items() if value is not None or key not in _COLLECTIONS}
-    is_strict = checks.boolean(f"In {place}, strict", given.get("strict", False))
     check_limits(f"In tools, the schema of {name!r}", parameters)
-    parameters = closed((parameters or {"properties": {}}) | {"type": "object"})
-    return Function(name, parameters if is_strict else without_lookaround(parameters), is_strict)
+    return Function(name, closed((parameters or {"properties": {}}) | {"type": "object"}), is_strict)
 
 
 def _function_of(tool: object) -> Mapping[str, Any] | None:

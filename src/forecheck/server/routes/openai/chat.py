@@ -1,16 +1,25 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from forecheck import Chunk, ContextLengthError, Result
+from forecheck import Chunk, Result
 from forecheck.server.body import Json
-from forecheck.server.exchange import Served, new_id
+from forecheck.server.exchange import Served, check_message_count, new_id
 from forecheck.server.fields import ChatFields, Choices, Content, Format, Limit, Many, Shape, text_of
-from forecheck.server.routes.choices import ChoicesExchange
+from forecheck.server.routes.openai.choices import ChoicesExchange
 from forecheck.server.runs import Run, runs_of
+
+
+def _is_thought(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in (
+        "thinking",
+        "redacted_thinking",
+        "reasoning",
+        "reasoning_text",
+    )
 
 
 class Message(Shape):
@@ -18,13 +27,28 @@ class Message(Shape):
     content: Content | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None
+    thoughts: Many[Json] = []
     tool_calls: Many[Json] | None = None
     tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_thoughts_apart(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        parts = given["content"] if given.get("role") == "assistant" and isinstance(given.get("content"), list) else []
+        thoughts = list(filter(_is_thought, parts))
+        return (
+            given | {"thoughts": thoughts} | ({"content": [p for p in parts if not _is_thought(p)]} if thoughts else {})
+        )
+
     def for_engine(self) -> Json:
-        given = {name: value for name, value in self if value}
+        given = {name: value for name, value in self if value and name != "thoughts"}
+        if self.thoughts:
+            return given | {"content": [*self.thoughts, {"type": "text", "text": text_of(self.content)}]}
         return given if self.content is None else given | {"content": text_of(self.content)}
 
 
@@ -45,9 +69,15 @@ class Request(ChatFields):
             **super().options(),
             **self.tool_options(self.tools, self.tool_choice),
             "logprobs": self.top_logprobs or (0 if self.logprobs else None),
-            "json_schema": self.response_format and self.response_format.required_schema(),
+            **self.schema_options(self.response_format),
             "template_options": self.variables(self.reasoning_effort),
         }
+
+
+def read_chat(served: Served, body: Json) -> tuple[Request, list[Json]]:
+    check_message_count(served, body.get("messages"))
+    request = Request.check(body)
+    return request, [message.for_engine() for message in request.messages]
 
 
 class Chat(ChoicesExchange):
@@ -56,11 +86,7 @@ class Chat(ChoicesExchange):
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, served: Served, body: Json) -> None:
-        # The engine would refuse so many too, but checking their fields takes seconds.
-        if isinstance(given := body.get("messages"), list) and len(given) >= (context := served.engine.info.context):
-            raise ContextLengthError("There are too many messages.", len(given), context, is_lower_bound=True)
-        request = Request.check(body)
-        messages = [message.for_engine() for message in request.messages]
+        request, messages = read_chat(served, body)
         super().__init__(served, request, [messages], request.options(), request.n)
         self._shows_speculation = request.show_speculation
         self._has_begun = False

@@ -1,4 +1,4 @@
-"""`/v1/responses`, without stored state."""
+"""`/v1/responses`."""
 
 import itertools
 import time
@@ -7,28 +7,34 @@ from collections.abc import Iterator, Mapping
 from forecheck import Chunk
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
-from forecheck.server.exchange import Exchange, Served, event
-from forecheck.server.routes.responses_input import Request
-from forecheck.server.routes.responses_items import Call, Events, Item, Message, Thought
+from forecheck.server.exchange import Exchange, Served, check_message_count, event
+from forecheck.server.routes.responses import stored
+from forecheck.server.routes.responses.items import CALLS, Events, Item, Message, Thought
+from forecheck.server.routes.responses.request import Request, whole_input
 from forecheck.server.runs import Run, runs_of
 from forecheck.server.usage import Usage
+
+# Codex gives up after five minutes without an event, and a comment is none.
+_SILENCES_PER_EVENT = 30
 
 
 class Responses(Exchange):
     id_prefix = "resp_"
 
     def __init__(self, served: Served, body: Json) -> None:
-        request = Request.check(body)
-        messages = request.messages()
-        super().__init__(served, [messages], request.options(), 1, request.stream)
+        check_message_count(served, body.get("input"))
+        self._input = whole_input(body, served.store)
+        self._request = request = Request.check(body | {"input": self._input})
+        self._tools = request.all_tools()
+        super().__init__(served, [request.messages()], request.options_with(self._tools), 1, request.stream)
         self._settings = {
             "instructions": request.instructions,
             "max_output_tokens": request.max_output_tokens,
             "metadata": request.metadata,
             "parallel_tool_calls": request.parallel_tool_calls is not False,
-            "previous_response_id": None,
-            "reasoning": {"effort": request.reasoning.effort, "summary": None},
-            "store": False,
+            "previous_response_id": request.previous_response_id or None,
+            "reasoning": {"effort": request.reasoning.effort, "summary": request.reasoning.summary},
+            "store": request.store,
             "temperature": body.get("temperature"),
             "text": body.get("text") or {"format": {"type": "text"}},
             "tool_choice": request.tool_choice or "auto",
@@ -41,7 +47,7 @@ class Responses(Exchange):
         self._last: Run | None = None  # that added to an item
         self._held: list[Chunk] = []  # tokens that have released nothing, so their item is not known
         self._reasoning_tokens = 0
-        self._numbers = itertools.count()
+        self._numbers, self._silences = itertools.count(), itertools.count(1)
 
     def whole(self, answers: Mapping[int, list[Chunk]]) -> Json:
         *_, (_, last) = self._events(answers[0])
@@ -52,6 +58,11 @@ class Responses(Exchange):
 
     def advance(self, index: int, chunks: list[Chunk]) -> Iterator[bytes]:
         return self._encode(self._events(chunks))
+
+    def keep_alive(self) -> bytes:
+        if next(self._silences) % _SILENCES_PER_EVENT:
+            return super().keep_alive()
+        return b"".join(self._encode(iter([("response.in_progress", self._snapshot())])))
 
     def fail(self, error: ApiError) -> Iterator[bytes]:
         code = "server_error" if error.status >= 500 else "invalid_prompt"
@@ -67,10 +78,10 @@ class Responses(Exchange):
             yield from self._end(usage, was_cut_off=chunks[-1].finish_reason == "length")
 
     def _add(self, run: Run) -> Events:
-        if not self._last or (self._last.kind, self._last.call) != (run.kind, run.call):
+        if not self._last or not run.continues(self._last):
             if self._items:
                 yield from self._items[-1].close("completed")
-            self._items.append(_item(run, len(self._items)))
+            self._items.append(self._item(run, len(self._items)))
             yield from self._items[-1].open()
         self._last = run
         if run.kind == "reasoning":
@@ -96,7 +107,10 @@ class Responses(Exchange):
                 "total_tokens": usage.prompt + usage.generated,
             },
         }
-        yield f"response.{status}", self._snapshot()
+        snapshot = self._snapshot()
+        if self._request.store:
+            stored.keep(self.served.store, self._input, snapshot["response"])
+        yield f"response.{status}", snapshot
 
     def _snapshot(self) -> Json:
         head = {"id": self.id, "object": "response", "created_at": self.created, "model": self.served.name}
@@ -106,8 +120,12 @@ class Responses(Exchange):
         for kind, fields in events:
             yield event({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
 
-
-def _item(run: Run, position: int) -> Item:
-    if run.kind == "call":
-        return Call(position, run.name or "")
-    return Thought(position) if run.kind == "reasoning" else Message(position)
+    def _item(self, run: Run, position: int) -> Item:
+        if run.kind == "call":
+            tool = self._tools.by_name[run.name or ""]
+            return CALLS[tool.kind](position, tool)
+        if run.kind != "reasoning":
+            return Message(position)
+        request = self._request
+        has_summary = request.reasoning.summary not in (None, "none")
+        return Thought(position, has_summary, "reasoning.encrypted_content" in request.include)

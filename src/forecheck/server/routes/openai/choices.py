@@ -19,6 +19,8 @@ class ChoicesExchange(Exchange):
     def __init__(self, served: Served, fields: Fields, prompts: Sequence[Any], options: Json, choices: int) -> None:
         super().__init__(served, prompts, options, choices, fields.stream)
         self._sends_usage = fields.stream_options.include_usage
+        self._counts_as_it_goes = fields.stream_options.continuous_usage_stats
+        self._generated = [0] * self.size
         kind = self.chunk_object if self.streamed else self.whole_object
         self._head: Json = {"id": self.id, "object": kind, "created": self.created, "model": served.name}
         if self._sends_usage:
@@ -41,6 +43,9 @@ class ChoicesExchange(Exchange):
 
     def advance(self, index: int, chunks: list[Chunk]) -> Iterator[bytes]:
         events: list[Json] = [self._head | {"choices": [delta]} for delta in self.deltas(index, chunks)]
+        if self._counts_as_it_goes:
+            counts = self._running_counts(index, chunks)
+            events = [each | {"usage": counts} for each in events]
         usage = self.finish(index, stats) if (stats := chunks[-1].stats) else None
         if usage:
             events[-1] |= usage.extras()
@@ -49,3 +54,9 @@ class ChoicesExchange(Exchange):
         yield from map(event, events)
         if usage:
             yield format_sse_event(data_str="[DONE]")
+
+    def _running_counts(self, index: int, chunks: list[Chunk]) -> Json:
+        """Of this answer alone, as at vLLM."""
+        self._generated[index] += len(chunks)
+        prompt, generated = chunks[0].prompt_tokens, self._generated[index]
+        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}

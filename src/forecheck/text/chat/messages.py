@@ -1,13 +1,19 @@
 """Checks chat messages, and turns OpenAI's shapes into those that templates expect."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from forecheck.errors import PromptError
+from forecheck.files import without_lone_surrogates
 from forecheck.text.structured.settings import MAX_DEPTH, is_too_deep
 
 Message = dict[str, Any]
+
+# Says that a message's reasoning came as a part of its content, which is the only form that some templates read.
+THOUGHT_WAS_PART = "thought_was_part"
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 
 
 def check_message(message: object, index: int) -> Message:
@@ -19,11 +25,12 @@ def check_message(message: object, index: int) -> Message:
     content = message.get("content")
     if content is None and message["role"] in ("assistant", "tool"):
         content = ""
+    thoughts: list[object] = []
     if isinstance(content, list | tuple):
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
-        content = "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else None
-    if not isinstance(content, str):
-        raise PromptError(f'The "content" of message {index} must be a string or a list of text parts.')
+        thoughts = [_thought_of(part) for part in content if _is_thought(part)]
+        content = _joined(part for part in content if not _is_thought(part))
+    if not isinstance(content, str) or not all(isinstance(thought, str) for thought in thoughts):
+        raise PromptError(f'The "content" of message {index} must be a string or a list of text and thinking parts.')
     if not isinstance(message.get("reasoning_content"), str | None):
         raise PromptError(f'The "reasoning_content" of message {index} must be a string.')
     if not isinstance(calls := message.get("tool_calls"), list | tuple | None):
@@ -31,7 +38,26 @@ def check_message(message: object, index: int) -> Message:
     checked = {**message, "content": content, "tool_calls": [_check_call(call, index) for call in calls or ()]}
     if not calls:  # Some templates ask only whether the key is there.
         del checked["tool_calls"]
-    return checked
+    reasoning = next((message[key] for key in _REASONING_FIELDS if isinstance(message.get(key), str)), None)
+    if any(thoughts):
+        reasoning, checked[THOUGHT_WAS_PART] = "".join(map(str, thoughts)), True
+    # As transformers does, since templates differ in the name that they read.
+    return checked if reasoning is None else {"thinking": reasoning, **checked, "reasoning_content": reasoning}
+
+
+def _is_thought(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _REASONING_PARTS
+
+
+def _thought_of(part: Mapping[str, Any]) -> object:
+    """Mistral's clients put a list of text parts there."""
+    thought = next((part[key] for key in ("thinking", "reasoning", "text") if part.get(key) is not None), "")
+    return _joined(thought) if isinstance(thought, list | tuple) else thought
+
+
+def _joined(parts: Iterable[object]) -> str | None:
+    texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
+    return "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else None
 
 
 def _check_call(call: object, index: int) -> dict[str, Any]:
@@ -48,7 +74,7 @@ def _check_call(call: object, index: int) -> dict[str, Any]:
 def _parsed(arguments: str | Mapping[str, Any]) -> object:
     """Templates expect an object. Other text stays as it is, since a limit may have cut the model's own call short."""
     try:
-        value = json.loads(arguments) if isinstance(arguments, str) else arguments
+        value = json.loads(without_lone_surrogates(arguments)) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         return arguments
     return value if isinstance(value, Mapping) and not is_too_deep(value) else arguments

@@ -3,37 +3,47 @@
 import codecs
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Annotated, Any
 
-from forecheck import Chunk, Stats, TokenLogprob
+from forecheck import Chunk, Infill, Stats, TokenLogprob
 from forecheck.server import limits
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
 from forecheck.server.exchange import Served
-from forecheck.server.fields import Choices, Fields, Format, TopCount
-from forecheck.server.routes.choices import ChoicesExchange
+from forecheck.server.fields import Choices, Fields, Format, TopCount, UnlessEmpty
+from forecheck.server.routes.openai.choices import ChoicesExchange
 from forecheck.server.usage import Usage
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route only
+
+
+def listed_prompts(given: Any, choices: int) -> list[Any]:
+    is_batch = isinstance(given, list) and given and isinstance(given[0], str | list)
+    prompts = given if is_batch else [given]
+    if len(prompts) * choices > limits.ANSWERS:
+        message = f"{len(prompts)} prompts with n={choices} make more than the limit of {limits.ANSWERS} answers."
+        raise ApiError(message, "prompt")
+    for prompt in prompts:
+        if not (isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int})):
+            raise ApiError("prompt must be a string, a list of token ids, or a list of either.", "prompt")
+    return list(prompts)
 
 
 class Request(Fields):
     prompt: Any
     n: Choices = 1
     echo: bool = False
+    suffix: Annotated[str | None, UnlessEmpty] = None
     logprobs: TopCount | None = None
     response_format: Format | None = None
 
-    def prompts(self) -> list[str | list[int]]:
-        is_batch = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
-        prompts = self.prompt if is_batch else [self.prompt]
-        if len(prompts) * self.n > limits.ANSWERS:
-            message = f"{len(prompts)} prompts with n={self.n} make more than the limit of {limits.ANSWERS} answers."
-            raise ApiError(message, "prompt")
-        for prompt in prompts:
-            if not (isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int})):
-                raise ApiError("prompt must be a string, a list of token ids, or a list of either.", "prompt")
-        return list(prompts)
+    def prompts(self) -> list[Any]:
+        prompts = listed_prompts(self.prompt, self.n)
+        if not self.suffix:
+            return prompts
+        if self.echo or not all(isinstance(prompt, str) for prompt in prompts):
+            raise ApiError("suffix needs a prompt that is text, and cannot go with echo.", "suffix")
+        return [Infill(prompt, self.suffix) for prompt in prompts]
 
     def token_limit(self) -> int | None:
         return DEFAULT_MAX_TOKENS if (limit := super().token_limit()) is None else limit
@@ -42,7 +52,7 @@ class Request(Fields):
         options = super().options() | {
             "logprobs": self.logprobs,
             "prompt_logprobs": self.logprobs if self.echo else None,
-            "json_schema": self.response_format and self.response_format.required_schema(),
+            **self.schema_options(self.response_format),
         }
         # The pass that reads the prompt gives a token anyway, which is then left out.
         return options | {"max_tokens": 1} if self.token_limit() == 0 else options
@@ -108,8 +118,8 @@ class Completions(ChoicesExchange):
 
     def _prompt_text(self, number: int) -> str:
         """That of token ids is worked out only if the reply needs it."""
-        if isinstance(given := self._given[number], str):
-            return given
+        if isinstance(given := self._given[number], str | Infill):
+            return given if isinstance(given, str) else given.prefix
         return self.served.engine.decode(given) if self.is_heavy else ""
 
     def _prompt_offsets(self, text: str, tokens: list[int]) -> list[int]:

@@ -13,6 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forecheck.errors import ModelError, OptionError, PromptError
+from forecheck.text.chat.named import template_source
 
 
 class ChatTemplate:
@@ -20,10 +21,16 @@ class ChatTemplate:
         self.source = source
         self._named_tokens = named_tokens
 
-    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[object], options: Mapping[str, Any]) -> str:
-        """The conversation, up to the point where the assistant's answer begins."""
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[object],
+        options: Mapping[str, Any],
+        opens_turn: bool = True,
+    ) -> str:
+        """The conversation, and with `opens_turn` the start of the assistant's answer."""
         template = self._template
-        own = {"messages": messages, "tools": tools or None, "add_generation_prompt": True, **self._named_tokens}
+        own = {"messages": messages, "tools": tools or None, "add_generation_prompt": opens_turn, **self._named_tokens}
         for name in options.keys() & own.keys():
             message = f"template_options cannot set {name!r}, which the engine sets itself."
             raise OptionError(message, param="template_options")
@@ -41,7 +48,7 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
         try:
-            return environment.from_string(self.source)
+            return environment.from_string(template_source(self.source))
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as cause:
             raise ModelError(
                 f"The model's chat template is broken at line {getattr(cause, 'lineno', 1)} ({cause}). "

@@ -1,0 +1,40 @@
+"""What a model is, and what it can do."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from forecheck.engine.loading.models import Models
+from forecheck.errors import ModelError
+from forecheck.text.prompts import PromptEncoder
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    architecture: str
+    parameters: int
+    weight_bytes: int  # as loaded
+    is_gguf: bool
+    chat_template: str | None
+    named_tokens: Mapping[str, str]  # "bos_token" and the like, to their spellings
+    sampling_defaults: Mapping[str, Any]
+    can_think: bool
+    can_infill: bool
+
+
+def describe(models: Models, encoder: PromptEncoder) -> ModelInfo:
+    checkpoint, can_think = models.checkpoint, False
+    with suppress(ModelError):  # A broken template fails only the requests that use it.
+        can_think = encoder.chat is not None and encoder.chat.can_think
+    return ModelInfo(
+        architecture=str(checkpoint.raw_config.get("model_type", "unknown")),
+        parameters=models.parameters,
+        weight_bytes=models.weight_bytes,
+        is_gguf=checkpoint.gguf_format is not None,
+        chat_template=checkpoint.chat_template,
+        named_tokens=dict(checkpoint.named_tokens),
+        sampling_defaults=dict(checkpoint.sampling_defaults),
+        can_think=can_think,
+        can_infill=encoder.infill.tokens is not None,
+    )

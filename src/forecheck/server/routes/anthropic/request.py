@@ -1,0 +1,184 @@
+"""Reads a request to `/v1/messages` as chat messages and options."""
+
+import re
+from itertools import groupby
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from forecheck.server import limits
+from forecheck.server.body import Json
+from forecheck.server.fields import Fields, Integer, Many, Shape, Stop, TemplateFields, function_tool
+from forecheck.server.turns import LEFT_OUT, Turns
+
+# Claude Code's, whose values change from one request to the next. It would spoil the cache from the first line on.
+_HEADER = re.compile(r"\A\s*x-anthropic-billing-header:(?:(?:[ \t]*[\w-]+=[^;\s]*;)+(?![ \t]*[\w-]+=)|[^\n]*)\s*")
+_REQUIRED = {
+    "text": ("text",),
+    "thinking": ("thinking",),
+    "redacted_thinking": (),
+    "tool_use": ("id", "name", "input"),
+    "tool_result": ("tool_use_id",),
+    "document": ("source",),
+    "search_result": ("content",),
+    "tool_reference": ("tool_name",),
+}
+
+
+def _as_blocks(value: object) -> object:
+    """Those of tools that only Anthropic runs are passed over."""
+    if isinstance(value, str):
+        return [{"type": "text", "text": value}]
+    return [block for block in value if not _is_hosted(block)] if isinstance(value, list) else value
+
+
+def _is_hosted(block: object) -> bool:
+    kind = str(block.get("type")) if isinstance(block, dict) else ""
+    return kind.endswith(("_tool_use", "_tool_result"))
+
+
+def _is_text(block: Json) -> bool:
+    source = block.get("source")
+    is_readable = isinstance(source, dict) and source.get("type") == "text" and isinstance(source.get("data"), str)
+    return is_readable if block.get("type") == "document" else block.get("type") != "image"
+
+
+def _only_text(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    unread = {"type": "text", "text": LEFT_OUT}
+    return [unread if isinstance(block, dict) and not _is_text(block) else block for block in content]
+
+
+class Block(Shape):
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Json | None = None
+    tool_use_id: str | None = None
+    content: Annotated[Many["Block"], BeforeValidator(_as_blocks), BeforeValidator(_only_text)] | None = None
+    is_error: bool = False
+    source: Any = None
+    title: str | None = None
+    tool_name: str | None = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.type not in _REQUIRED or not _is_text({"type": self.type, "source": self.source}):
+            raise ValueError("this server reads only text, thinking, tool_use and tool_result blocks")
+        if missing := [name for name in _REQUIRED[self.type] if getattr(self, name) is None]:
+            raise ValueError(f"a {self.type} block needs {' and '.join(missing)}")
+        return self
+
+    def as_text(self) -> str:
+        if self.type == "tool_reference":
+            return f"Now available: {self.tool_name}."
+        body = self.source["data"] if self.type == "document" else self.text or _text_of(self.content or [])
+        return f"{self.title}\n{body}" if self.title else body
+
+
+Blocks = Annotated[Many[Block], BeforeValidator(_as_blocks)]
+
+
+def _text_of(blocks: list[Block]) -> str:
+    return "\n\n".join(filter(None, (block.as_text() for block in blocks)))
+
+
+class Message(Shape):
+    role: Literal["system", "user", "assistant"]
+    content: Blocks
+
+
+class Tool(Shape):
+    type: str = "custom"
+    name: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+
+class ToolChoice(Shape):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Shape):
+    type: str = "disabled"
+
+
+class OutputFormat(Shape):
+    type: Literal["json_schema"]
+    schema_: Json = Field(alias="schema")
+
+
+class OutputConfig(Shape):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class Request(Fields, TemplateFields):
+    messages: Annotated[Many[Message], Field(min_length=1)]
+    system: Blocks = []
+    max_tokens: Annotated[Integer, Field(ge=1)] | None = None
+    stop_sequences: Annotated[Many[Stop], Field(max_length=limits.STOPS)] = []
+    tools: Many[Tool] = []
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None
+    context_management: Json = {}  # Its edits only save tokens.
+
+    @property
+    def thinks(self) -> bool:
+        return self.thinking.type != "disabled"
+
+    def prompt(self) -> tuple[list[Json], Json]:
+        """The messages, and all the options."""
+        messages, form = self._messages(), self.output_config.format or self.output_format
+        last = messages[-1] if messages else {"role": ""}
+        effort = {"reasoning_effort": self.output_config.effort} if self.thinks and self.output_config.effort else {}
+        options = self.options() | self._tool_options() | ({"json_schema": form.schema_} if form else {})
+        return messages, options | {
+            "stop": list(filter(None, self.stop_sequences + self.stop)),
+            "template_options": {"enable_thinking": self.thinks} | effort | (self.variables(None) or {}),
+            "continue_final_message": last["role"] == "assistant" and "tool_calls" not in last,
+        }
+
+    def _messages(self) -> list[Json]:
+        turns = Turns()
+        if system := _HEADER.sub("", _text_of(self.system)):
+            turns.say("system", system)
+        # Anthropic too takes neighbouring messages of one role as one.
+        for role, run in groupby(self.messages, lambda message: message.role):
+            blocks = [block for message in run for block in message.content]
+            if role == "assistant":
+                _add_answer(turns, blocks)
+                continue
+            results = [block for block in blocks if block.type == "tool_result"]
+            for result in results:
+                turns.result(result.tool_use_id or "", "Error: " * result.is_error + result.as_text())
+            if (text := _text_of([block for block in blocks if block.type != "tool_result"])) or not results:
+                turns.say(role, text)
+        return turns.messages
+
+    def _tool_options(self) -> Json:
+        """A tool of a type that Anthropic defines comes with no schema, and is left out."""
+        own = [tool for tool in self.tools if tool.type == "custom"]
+        tools = [function_tool(each.name, each.description, each.input_schema, each.strict) for each in own]
+        given, is_hosted = self.tool_choice, self.tool_choice.name in {t.name for t in self.tools if t.type != "custom"}
+        choices: Json = {"any": "required", "tool": {"type": "function", "function": {"name": given.name}}}
+        choice = "auto" if is_hosted or (self.tools and not tools) else choices.get(given.type, given.type)
+        return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": not given.disable_parallel_tool_use}
+
+
+def _add_answer(turns: Turns, blocks: list[Block]) -> None:
+    for block in blocks:
+        if block.type == "tool_use":
+            turns.call(block.id or "", block.name or "", block.input or {})
+        elif block.thinking:
+            turns.think(block.thinking)
+        elif text := block.as_text():
+            turns.say("assistant", text)

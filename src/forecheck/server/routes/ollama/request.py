@@ -1,0 +1,123 @@
+"""Reads requests to `/api/chat` and `/api/generate` as prompts and options."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+from pydantic_core import from_json
+
+from forecheck import Infill
+from forecheck.server.body import Json
+from forecheck.server.errors import ApiError, unsupported
+from forecheck.server.fields import Checked, Fields, Integer, Many, Shape, TemplateFields, TopCount
+from forecheck.server.foreign import check_foreign
+
+_NO_IMAGES = Annotated[list[Any], Field(max_length=0)]
+
+
+class Options(Fields):
+    """Those that say how to load a model, such as `num_ctx`, are ignored."""
+
+    num_predict: Integer | None = None
+
+    def token_limit(self) -> int | None:
+        return self.num_predict if self.num_predict and self.num_predict > 0 else super().token_limit()
+
+
+def _known_options(given: object) -> object:
+    if isinstance(given, dict):
+        check_foreign(given, Options.model_fields)
+    return given
+
+
+class Common(Checked, TemplateFields):
+    model: str | None = None
+    stream: bool = True
+    format: Literal["", "json"] | Json = ""
+    options: Annotated[Options, BeforeValidator(_known_options)] = Options()
+    think: bool | str | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount | None = None
+    keep_alive: Any = None
+
+    def engine_options(self, is_chat: bool) -> Json:
+        options = self.options.options() | {"logprobs": self.top_logprobs or (0 if self.logprobs else None)}
+        if self.format:
+            options |= {"json_schema": {"type": "object"} if self.format == "json" else self.format}
+        if is_chat:
+            switch = {"enable_thinking": self.think} if isinstance(self.think, bool) else {}
+            effort = self.think if isinstance(self.think, str) else None
+            options["template_options"] = switch | (self.variables(effort) or {})
+        return options | {"strict_schema": False}
+
+
+class Message(Shape):
+    role: Annotated[
+        Literal["system", "developer", "user", "assistant", "tool"],
+        BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
+    ]
+    content: str = ""
+    thinking: str | None = None
+    images: _NO_IMAGES = []
+    tool_calls: Many[Json] = []
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+    def for_engine(self) -> Json:
+        given = {"reasoning_content": self.thinking, "name": self.tool_name, "tool_call_id": self.tool_call_id}
+        calls = [_plain_call(call) for call in self.tool_calls]
+        return {"role": self.role, "content": self.content, "tool_calls": calls} | {k: v for k, v in given.items() if v}
+
+
+def _plain_call(call: Json) -> Json:
+    """Without its `index`, which a template that prints the whole function would show."""
+    if not isinstance(function := call.get("function"), dict):
+        return call
+    return {"type": "function"} | call | {"function": {key: function.get(key) for key in ("name", "arguments")}}
+
+
+def _without_nulls(value: Any) -> Any:
+    """The Python client writes one for each field of a schema that is not given."""
+    return {k: _without_nulls(v) for k, v in value.items() if v is not None} if isinstance(value, dict) else value
+
+
+class ChatRequest(Common):
+    messages: Many[Message] = []
+    tools: Many[Json] = []
+
+    def prompt_and_options(self) -> tuple[list[Json], Json]:
+        """As at Ollama, the answer continues a last message of the assistant's."""
+        last = self.messages[-1]
+        continues = last.role == "assistant" and not last.tool_calls
+        tools = [{"type": "function"} | _without_nulls(tool) for tool in self.tools]
+        options = self.engine_options(is_chat=True) | {"tools": tools, "continue_final_message": continues}
+        return [message.for_engine() for message in self.messages], options
+
+
+class GenerateRequest(Common):
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    template: str = ""
+    raw: bool = False
+    context: Many[int] = []
+
+    def engine_prompt(self, has_template: bool) -> str | Infill | list[Json]:
+        if self.template:
+            raise unsupported("template", "Start the server with --chat-template, or send the text with raw.")
+        if self.raw and (self.system or self.context):
+            raise ApiError("raw mode does not support system or context.", "raw")
+        if self.suffix:
+            return Infill(self.prompt, self.suffix)
+        if self.raw or not (has_template or self.system or self.context):
+            return self.prompt
+        earlier = self._earlier()
+        if self.system:
+            earlier = [{"role": "system", "content": self.system}, *(m for m in earlier if m["role"] != "system")]
+        return [*earlier, {"role": "user", "content": self.prompt}]
+
+    def _earlier(self) -> list[Json]:
+        """Our `context` is the conversation's JSON, byte by byte, so that the template sees all of it again."""
+        try:
+            return [Message.model_validate(each).for_engine() for each in from_json(bytes(self.context) or b"[]")]
+        except (ValueError, TypeError):
+            raise ApiError("context must be one that this server returned.", "context") from None

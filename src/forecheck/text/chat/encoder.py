@@ -1,0 +1,104 @@
+"""Turns chat messages into token ids, and says what markup their answer may have."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+
+from tokenizers import Tokenizer
+
+from forecheck.errors import OptionError
+from forecheck.text.chat.conversation import Conversations
+from forecheck.text.chat.detection import Detection
+from forecheck.text.chat.messages import Message, check_message
+from forecheck.text.chat.template import ChatTemplate
+from forecheck.text.encoding import require_unicode, too_long
+from forecheck.text.literal import LiteralSpecials
+from forecheck.text.structured.markup import TAG, TAGS, Dialect, Markup, Thinking
+from forecheck.text.structured.settings import Structure
+
+
+class ChatEncoder:
+    """Templates are compiled and tried on first use, so that loading does not wait for them."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: str,
+        named_tokens: Mapping[str, str],
+        end_tokens: Collection[int] = (),
+        tool_template: str | None = None,
+    ) -> None:
+        self._tokenizer, self._end_tokens = tokenizer, end_tokens
+        self._template = ChatTemplate(template, named_tokens)
+        self._tool_template = ChatTemplate(tool_template, named_tokens) if tool_template else None
+
+    @property
+    def can_think(self) -> bool:
+        return self._without_tools.detection.can_think
+
+    @property
+    def markups(self) -> set[Markup]:
+        return {self._without_tools.detection.markup, self._with_tools.detection.markup}
+
+    def encode(
+        self, messages: Sequence[object], structure: Structure, context: int | None
+    ) -> tuple[list[int], Dialect]:
+        if context is not None and len(messages) >= context:  # Rendering so many would take seconds.
+            raise too_long(len(messages), context, is_lower_bound=True)
+        hidden = [self._hide(check_message(message, index)) for index, message in enumerate(messages)]
+        tools, options = self._literals.hide([structure.tools, structure.template_options])
+        conversations = self._with_tools if tools else self._without_tools
+        rendered = require_unicode(conversations.render(hidden, tools, options, structure), "A message")
+        if structure.continues:
+            dialect = _continuing(conversations.detection.markup, hidden[-1]["content"], structure)
+        else:
+            dialect = Dialect(_thinking(conversations.detection, rendered.rstrip()), conversations.detection.markup)
+        return self._literals.encode(rendered, context), dialect
+
+    @cached_property
+    def _without_tools(self) -> Conversations:
+        return self._conversations(self._template)
+
+    @cached_property
+    def _with_tools(self) -> Conversations:
+        return self._conversations(self._tool_template) if self._tool_template else self._without_tools
+
+    def _conversations(self, template: ChatTemplate) -> Conversations:
+        tokenizer = self._tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        ends = [added[token].content for token in self._end_tokens if token in added]
+        return Conversations(template, Detection(template, ends, lambda tag: tokenizer.token_to_id(tag) is not None))
+
+    @cached_property
+    def _literals(self) -> LiteralSpecials:
+        own = (tag for markup in self.markups for mark in markup.marks() for tag in TAG.findall(mark))
+        return LiteralSpecials(self._tokenizer, {*TAGS, *own})
+
+    def _hide(self, message: Message) -> Message:
+        """A system message may teach the tags, and a template looks for them in the assistant's earlier text."""
+        keeps_tags = message["role"] in ("system", "developer", "assistant")
+        hidden: Message = self._literals.hide(message | {"content": ""} if keeps_tags else message)
+        if keeps_tags:
+            hidden["content"] = self._literals.hide_declared(message["content"])
+        return hidden
+
+
+def _thinking(detection: Detection, rendered: str) -> Thinking:
+    opening, closing = detection.markup.thought
+    if not detection.can_think:
+        return "unexpected"
+    if rendered.endswith(opening):
+        return "open"
+    # With channels, the same words close a thought and open a turn.
+    return "never" if rendered.endswith(closing) and not detection.markup.text_openings else "optional"
+
+
+def _continuing(markup: Markup, begun: str, structure: Structure) -> Dialect:
+    opening, closing = markup.thought
+    if begun.rfind(opening) > begun.rfind(closing):
+        return Dialect("open", markup)
+    if structure.has_value and begun.rpartition(closing)[2].strip():
+        message = (
+            f"{structure.grammar_option} holds the answer from its start, so a message cannot be continued under it."
+        )
+        raise OptionError(message, param="continue_final_message")
+    return Dialect("never", markup, is_in_text=True)

@@ -1,0 +1,174 @@
+"""Each family's own calls are allowed, held to the schema, and parsed. The texts here are written out in full."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+
+from forecheck import Engine, Result
+from support import templates
+from support.structures import QUESTION, QWEN_STYLE, SCHEMA, named, tool
+
+EDIT = {"type": "object", "properties": {"old": {"type": "string"}, "all": {"type": "boolean"}}}
+PROPERTIES = {
+    "path": {"type": "string"},
+    "offset": {"type": "integer"},
+    "limit": {"anyOf": [{"type": "number"}, {"type": "null"}]},
+    "note": {"type": ["string", "null"]},
+    "edits": {"type": "array", "items": EDIT},
+}
+TOOLS = [tool("read", {"properties": PROPERTIES, "required": ["path"]}), tool("read_all")]
+NOTE = "a \"b\" 'c'\n\\é</parameter>}"
+# Not in the schema's order, at either depth.
+CALLS = [("read", {"limit": 9.5, "edits": [{"all": True, "old": "1"}], "path": "12", "note": NOTE, "offset": 40})]
+CALLS += [("read_all", {})]
+JSON = json.dumps(CALLS[0][1], ensure_ascii=False)
+STOP = "<|stop|><|turn|>assistant"
+WRITTEN = {
+    "hermes": f'<tool_call>\n{{"name": "read", "arguments": {JSON}}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "read_all", "arguments": {}}\n</tool_call>',
+    "xml": "<tool_call>\n<function=read>\n<parameter=limit>\n9.5\n</parameter>\n"
+    '<parameter=edits>\n[{"all": true, "old": "1"}]\n</parameter>\n<parameter=path>\n12\n</parameter>\n'
+    f"<parameter=note>\n{NOTE}\n</parameter>\n<parameter=offset>\n40\n</parameter>\n</function>\n</tool_call>\n"
+    "<tool_call>\n<function=read_all>\n</function>\n</tool_call>",
+    "gemma": '<|tool_call>call:read{limit:9.5,edits:[{all:true,old:<|"|>1<|"|>}],path:<|"|>12<|"|>,'
+    f'note:<|"|>{NOTE}<|"|>,offset:40}}<tool_call|><|tool_call>call:read_all{{}}<tool_call|>',
+    "harmony": "<|channel|>commentary to=functions.read <|constrain|>json<|message|>"
+    + json.dumps(CALLS[0][1], separators=(",", ":")),
+    "mistral": f"[TOOL_CALLS]read[ARGS]{JSON}[TOOL_CALLS]read_all[ARGS]{{}}",
+    "nemo": f'[TOOL_CALLS][{{"name": "read", "arguments": {JSON}, "id": "abcDEF123"}}, '
+    '{"name": "read_all", "arguments": {}, "id": "abcDEF124"}]',
+    "granite": f'<|tool_call|>[{{"name": "read", "arguments": {JSON}}}, {{"name": "read_all", "arguments": {{}}}}]',
+    "pythonic": "<|tool_call_start|>[read(limit=9.5, edits=[{'all': True, \"old\": '1'}], path=\"12\", "
+    f"note={NOTE!r}, offset=40), read_all()]<|tool_call_end|>",
+}
+TEMPLATES = templates.ALL | {"hermes": QWEN_STYLE}
+THOUGHTS = {
+    "gemma": "<|channel>thought\nHm.\n<channel|>",
+    "harmony": f"<|channel|>analysis<|message|>Hm.{STOP}",
+    "mistral": "[THINK]Hm.[/THINK]",
+}
+each_format = pytest.mark.parametrize("family", TEMPLATES)
+
+
+def parts(chunks):
+    result = Result.from_chunks(chunks)
+    assert result.finish_reason == "stop"
+    return result.reasoning, result.text, [(call.name, json.loads(call.arguments)) for call in result.tool_calls]
+
+
+def calls_of(family):
+    return CALLS[:1] if family == "harmony" else CALLS
+
+
+@each_format
+@pytest.mark.parametrize("kind", ["special", "plain"])
+def test_a_thought_some_text_and_calls(speaking, family, kind):
+    text = f"<|channel|>commentary<|message|>So.{STOP}" if family == "harmony" else "So.\n"
+    whole = THOUGHTS.get(family, "<think>Hm.</think>") + text + WRITTEN[family]
+    chunks = speaking(whole, QUESTION, TEMPLATES[family], kind, tools=TOOLS, max_tokens=600)
+    assert parts(chunks) == ("Hm.", "So.", calls_of(family))
+    assert sum(bool(chunk.tool_calls) for chunk in chunks) > 25
+
+
+@each_format
+def test_a_required_call_has_its_frame_drafted(speaking, family):
+    options = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 600}
+    chunks = speaking(WRITTEN[family], QUESTION, TEMPLATES[family], "special", **options)
+    assert parts(chunks) == ("", "", calls_of(family))
+    assert sum(chunk.origin == "grammar" for chunk in chunks) > 20
+
+
+@pytest.mark.parametrize("family", THOUGHTS)
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS}, {"json_schema": {"type": "integer"}}])
+def test_a_thought_and_an_answer(speaking, family, options):
+    text = THOUGHTS[family] + "<|channel|>final<|message|>" * (family == "harmony") + "4"
+    assert parts(speaking(text, QUESTION, TEMPLATES[family], "special", **options)) == ("Hm.", "4", [])
+
+
+def test_harmony_as_its_template_writes_it(speaking):
+    text = f"{THOUGHTS['harmony'] * 2} to=functions.read<|channel|>commentary json<|message|>{JSON}"
+    chunks = speaking(text, QUESTION, templates.HARMONY, "special", tools=TOOLS)
+    assert parts(chunks) == ("Hm.Hm.", "", CALLS[:1])
+
+
+@pytest.mark.parametrize("family", ["hermes", "xml"])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_ends_a_thought_that_was_not_closed(speaking, family, choice):
+    options = {"tools": TOOLS, "tool_choice": choice, "template_options": {"opening": "<think>\n"}, "max_tokens": 600}
+    chunks = speaking(f"Use <tool_call> now.\n{WRITTEN[family]}", QUESTION, TEMPLATES[family], "plain", **options)
+    assert parts(chunks) == ("Use <tool_call> now.", "", CALLS)
+
+
+def test_an_answer_may_end_inside_its_thought(speaking):
+    options = {"tools": TOOLS, "template_options": {"opening": "<think>\n"}}
+    assert parts(speaking("Hm.", QUESTION, QWEN_STYLE, "plain", **options)) == ("Hm.", "", [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "expected"),
+    [
+        *(({"type": "string"}, text, text) for text in ("12", "null", '"a"', "", " a\n", "[1]")),
+        *(({"type": ["string", "null"]}, *pair) for pair in [("None", None), ("null", None), ("nulls", "nulls")]),
+        *(({}, *pair) for pair in [("12", 12), ("12 b", "12 b"), ('{"a": [1]}', {"a": [1]}), ("[", "["), ("}", "}")]),
+        ({"type": "boolean"}, "True", True),
+        ({"enum": ["1", 2]}, "2", 2),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"type": ["string", "integer"]}, "1.5", "1.5"),
+        ({"type": "string", "pattern": "^[0-9]+$", "maxLength": 3}, "123", "123"),
+        ({"$ref": "#/$defs/count"}, "7", 7),
+    ],
+)
+def test_an_unquoted_value_gets_its_schemas_type(speaking, schema, text, expected):
+    tools = [tool("f", {"properties": {"a": schema}, "$defs": {"count": {"type": "integer"}}})]
+    call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    assert parts(speaking(call, QUESTION, templates.XML, tools=tools))[2] == [("f", {"a": expected})]
+
+
+@pytest.mark.parametrize("count", [3, 64, 70])
+def test_each_argument_comes_once_and_the_required_ones_must(speaking, count):
+    schema = {"properties": {f"p{i}": {"const": i} for i in range(count)}, "required": ["p1"]}
+
+    def answer(*numbers):
+        members = ", ".join(f'"p{i}": {i}' for i in numbers)
+        text = f'<tool_call>\n{{"name": "f", "arguments": {{{members}}}}}\n</tool_call>'
+        (call,) = Result.from_chunks(speaking(text, QUESTION, tools=[tool("f", schema)], max_tokens=900)).tool_calls
+        return [int(key[1:]) for key, _ in json.loads(call.arguments, object_pairs_hook=list)]
+
+    assert answer(2, 0, 1) == [2, 0, 1] and answer(1, count - 1) == [1, count - 1]
+    assert 1 in answer(2) and answer(1, 2, 2).count(2) == 1
+
+
+BOUNDED = {
+    "properties": SCHEMA["properties"]
+    | {
+        "a:b": {"type": ["number", "null"], "minimum": 0, "maximum": 1, "multipleOf": 0.5},
+        "day": {"$ref": "#/$defs/day"},
+    },
+    "required": ["name", "points"],
+    "$defs": SCHEMA["$defs"]
+    | {
+        "day": {
+            "type": "object",
+            "properties": {"on": {"type": "string", "format": "date"}},
+            "additionalProperties": False,
+        }
+    },
+}
+
+
+@each_format
+def test_whatever_a_random_model_writes_fits_the_schema(folder_with, family):
+    engine, tools = Engine(folder_with(TEMPLATES[family], "special"), None), [tool("f", BOUNDED, strict=True)]
+    # It must not begin a thought, which it would never end.
+    banned = {
+        engine.encode(tag)[0]: -100
+        for tag in ("<think>", "<|channel>", "[THINK]", "<|channel|>")
+        if len(engine.encode(tag)) == 1
+    }
+    for seed in random.Random(family).sample(range(999), 8):
+        options = {"tools": tools, "tool_choice": named("f"), "temperature": 3, "logit_bias": banned}
+        result = engine.generate(QUESTION, seed=seed, max_tokens=900, **options)
+        (call,) = result.tool_calls
+        jsonschema.validate(json.loads(call.arguments), BOUNDED)

@@ -1,0 +1,85 @@
+"""What cannot be enforced in a schema that is not strict is passed over, and the rest still holds."""
+
+import json
+import sys
+from pathlib import Path
+
+import pydantic
+import pytest
+
+from forecheck import OptionError, Result
+from support import templates
+from support.structures import QUESTION, QWEN_STYLE, tool
+
+INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+ODD = [
+    (INT64, -5),
+    ({"type": "number", "minimum": -sys.float_info.max, "maximum": sys.float_info.max}, 1.5),
+    ({"type": "string", "maxLength": 2**53 - 1}, "a"),
+    *(({"type": "string", "pattern": each}, "a") for each in (r"\ba", r"[^\0]", r"(a)\1", "(", "^a{1000000000}$", 7)),
+    ({"type": "any"}, [1]),
+    ({"type": ["string", "date"]}, "a"),
+    ({"$ref": "#/$defs/nothing"}, 1),
+    ({"$ref": "https://example.com/a.json"}, 1),
+    ({"$ref": "#/properties/odd"}, 1),
+    ({"type": "integer", "minimum": 2, "maximum": 1}, 3),
+    ({"type": "string", "enum": []}, "a"),
+    ({"type": "array", "items": "string", "minItems": "1"}, [1]),
+    ({"type": "array", "items": [{"type": "colour"}]}, [1]),
+    ({"type": "object", "properties": [], "required": True}, {}),
+    ({"allOf": [{"type": "string"}, {"type": "integer"}]}, 1),
+    ({"anyOf": [{"not": {}}, {"type": "integer", "exclusiveMinimum": True}]}, 1),
+    ("string", 1),
+    (None, 1),
+]
+
+
+def beside(odd):
+    return {"type": "object", "properties": {"odd": odd, "kept": {"const": 1}}, "required": ["odd", "kept"]}
+
+
+@pytest.mark.parametrize(("odd", "value"), ODD, ids=str)
+def test_a_tool_never_fails_a_request(speaking, odd, value):
+    tools = [tool("f", beside(odd)), tool("g", {"type": "any", "properties": {"a": {"type": "array", "items": odd}}})]
+    text = f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': {'odd': value, 'kept': 2}})}\n</tool_call>"
+    result = Result.from_chunks(speaking(text, QUESTION, QWEN_STYLE, tools=tools, parallel_tool_calls=False))
+    assert json.loads(result.tool_calls[0].arguments) == {"odd": value, "kept": 1}
+    for template in (templates.XML, templates.GEMMA, templates.PYTHONIC):
+        assert Result.from_chunks(speaking("hi", QUESTION, template, tools=tools)).text == "hi"
+
+
+@pytest.mark.parametrize(("odd", "value"), ODD, ids=str)
+def test_nor_does_a_schema_that_is_not_strict(speaking, odd, value):
+    schema = beside(odd) | {"additionalProperties": False}
+    chunks = speaking(json.dumps({"odd": value, "kept": 2}), QUESTION, json_schema=schema, strict_schema=False)
+    assert json.loads(Result.from_chunks(chunks).text) == {"odd": value, "kept": 1}
+
+
+def test_only_the_keyword_at_fault_is_dropped(speaking):
+    schema = {"type": "string", "pattern": r"\ba", "maxLength": 2}
+    chunks = speaking('"abc"', QUESTION, json_schema=schema, strict_schema=False)
+    assert Result.from_chunks(chunks).text == '"ab"'
+
+
+def test_pydantics_own_types(speaking):
+    class Files(pydantic.BaseModel):
+        tags: set[int]
+        path: Path
+        data: bytes
+
+    text, schema = '{"tags": [1], "path": "a", "data": "b"}', Files.model_json_schema()
+    assert Result.from_chunks(speaking(text, QUESTION, json_schema=schema, strict_schema=False)).text == text
+    with pytest.raises(OptionError, match="uniqueItems"):
+        speaking(text, QUESTION, json_schema=schema)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "number", "fits"),
+    [
+        *((INT64, number, True) for number in (2**63 - 1, -(2**63) + 1024, 0)),
+        *((INT64, number, False) for number in (2**63, -(2**63) - 1)),
+        ({"type": "integer", "maximum": 10**18 - 1}, 10**18, False),
+    ],
+)
+def test_a_strict_schema_is_held_to_large_bounds(speaking, bounds, number, fits):
+    assert (Result.from_chunks(speaking(str(number), QUESTION, json_schema=bounds)).text == str(number)) == fits
