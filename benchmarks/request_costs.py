@@ -143,6 +143,30 @@ def tokens_without_text(model: str, scale: int) -> Figures:
     return figures
 
 
+def agent_tools(size: int) -> list[dict[str, Any]]:
+    """About so many bytes of definitions, with no two schemas alike."""
+    tools: list[dict[str, Any]] = []
+    while len(json.dumps(tools)) < size:
+        n = len(tools)
+        edit = {"type": "object", "properties": {f"old{n}": {"type": "string"}, "new": {"type": "string"}}}
+        kinds: list[Any] = [{"type": "string"}, {"type": "integer", "minimum": n}, {"type": "boolean"}]
+        kinds += [{"type": "string", "enum": ["fast", f"slow{n}"]}, {"type": "array", "items": edit}]
+        properties = {f"field{i}": kind | {"description": text(50 + n)} for i, kind in enumerate(kinds)}
+        parameters = {"type": "object", "properties": properties, "required": ["field0"]}
+        function = {"name": f"tool{n}", "description": text(300), "parameters": parameters}
+        tools.append({"type": "function", "function": function})
+    return tools
+
+
+def repeated_tools(model: str, scale: int) -> Figures:
+    tools = agent_tools(17_000 * scale)
+    with serving(model) as (post, process):
+        post(messages=chat("Hi"), tools=tools, max_tokens=1)
+        with measuring(process) as figures:
+            post(messages=chat("Hi"), tools=tools, max_tokens=1)
+    return figures
+
+
 CASES = [
     long_prompt,
     long_prompt_served,
@@ -152,6 +176,7 @@ CASES = [
     many_answers_to_a_new_prompt,
     next_turn,
     tokens_without_text,
+    repeated_tools,
 ]
 
 

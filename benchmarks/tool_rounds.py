@@ -58,7 +58,7 @@ def main() -> None:
             for side in (number % 2, 1 - number % 2):
                 result = engines[side].generate(messages, max_tokens=256, **OPTIONS, **contest.NO_THINKING)
                 runs[side].append(contest.run_of(result))
-            # As text, since some templates drop a message's calls.
+            # As text, since the limit may have cut the call short.
             written = engines[0].decode(result.token_ids[:-1])
             messages += [{"role": "assistant", "content": written}, {"role": "tool", "content": outcome}]
         tokens, (off, on) = sum(run.length - 1 for run in runs[0]), map(contest.decode_speed, runs)

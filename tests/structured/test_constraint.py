@@ -105,6 +105,19 @@ def test_guesses_that_use_up_the_lexers_limit_do_not_fail_the_answer(compiler, m
     assert restarts and constraint.failure is None
 
 
+def test_a_repeated_grammar_starts_anew_and_a_similar_one_is_not_taken_for_it(compiler):
+    def first_bytes(constraint):
+        return {compiler._tokenizer.decode_bytes([int(token)])[:1] for token in np.flatnonzero(constraint.allowed(()))}
+
+    def compiled(value):
+        return compiler.compile(check_structure({"json_schema": {"const": value}}), Dialect(), [END])
+
+    used = compiled(1)
+    used.record(int(np.flatnonzero(used.allowed(()))[0]))
+    assert used.allowed(())[END]
+    assert [first_bytes(compiled(value)) for value in (1, True)] == [{b"1"}, {b"t"}]
+
+
 def test_a_dead_end_among_the_guesses_does_not_keep_a_whole_answer_open(compiler):
     endless = {"type": "array", "prefixItems": [{"$ref": "#/$defs/x"}], "minItems": 1}
     schema = {

@@ -178,6 +178,8 @@ class Hunt:
             markup = next(iter(reference._texts.encoder.chat.markups))
             bias |= {first(tag): chance.choice([0, 6]) for tag in (markup.thought[0], *markup.calls.firsts)}
             bias |= {first(markup.thought[1]): 8} | {first(markup.calls.notation.quote or '"'): 3}
+            if markup.text_openings and "tools" in options:  # A channel's header alone is some 50 of these tokens.
+                options["max_tokens"] += 120
         earlier = [{"role": "user", "content": stem}, {"role": "assistant", "content": _text(chance, 3)}]
         prompt = [*earlier[: chance.choice([0, 2])], {"role": "user", "content": text}] if is_chat else text
         options["logit_bias"] = bias | {token("a"): chance.choice([0, 0, 2, -math.inf])}

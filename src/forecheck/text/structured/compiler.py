@@ -1,7 +1,9 @@
 """Compiles grammars with llguidance, for one model's vocabulary."""
 
-from collections.abc import Collection
-from functools import partial
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
@@ -20,6 +22,15 @@ _LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
 _MARKER = b"\xff"
 # llguidance has the whole of a forced text tokenised anew for every mask, but a pass can use only its start.
 _FORCED_CHARACTERS = 4096
+# Agents send the same tools with each request.
+_KEPT = 4
+
+
+@dataclass(frozen=True)
+class _Request:
+    text: str  # which tells 1 from 1.0 and from True, and one order of properties from another
+    structure: Structure = field(compare=False)
+    dialect: Dialect = field(compare=False)
 
 
 class Compiler:
@@ -28,18 +39,27 @@ class Compiler:
         self._vocab_size = vocab_size
         wrapper = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, silent))
         self._tokenizer = LLTokenizer(wrapper, slices=LLTokenizer.json_slices())
+        self._compiled = lru_cache(_KEPT)(self._compile)
+        self._copying = threading.Lock()  # A matcher serves one thread at a time.
 
     def compile(self, structure: Structure, dialect: Dialect, end_tokens: Collection[int]) -> Constraint:
         """`end_tokens` are those that end this answer."""
-        _check_strict(structure)
-        grammar, name = answer_grammar(structure, dialect), structure.grammar_option
-        start = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        if (matcher := start()).is_error():
-            raise OptionError(f"{name} is invalid or unsupported: {reason(matcher.get_error())}", param=name)
+        matcher, start = self._compiled(_Request(repr((structure, dialect)), structure, dialect))
+        with self._copying:
+            matcher = matcher.deep_copy()
+        name = structure.grammar_option
         constraint = Constraint(matcher, start, self._vocab_size, end_tokens, name)
         if not constraint.allowed(()).any():
             raise OptionError(f"No answer can begin under {name}: {constraint.failure}", param=name)
         return constraint
+
+    def _compile(self, request: _Request) -> tuple[LLMatcher, Callable[[], LLMatcher]]:
+        _check_strict(request.structure)
+        grammar, name = answer_grammar(request.structure, request.dialect), request.structure.grammar_option
+        start = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        if (matcher := start()).is_error():
+            raise OptionError(f"{name} is invalid or unsupported: {reason(matcher.get_error())}", param=name)
+        return matcher, start
 
 
 def _check_strict(structure: Structure) -> None:
