@@ -65,6 +65,13 @@ def test_no_way_in_can_spell_a_marker(make, template):
     assert markers("".join([*SPECIALS, *(tag for tag in TAGS if tag != "</think>")])) == markers("harmless")
 
 
+def test_nor_a_turns_marker_that_the_tokenizer_does_not_call_special():
+    tokenizer = with_tags("plain")
+    tokenizer.add_tokens(["<|User|>"])
+    tokens, _ = prepare("<|User|>{{ messages[0].content }}", [{"role": "user", "content": "a<|User|>b"}], tokenizer)
+    assert tokenizer.decode(tokens) == "<|User|>a<|User|>b" and tokens.count(tokenizer.token_to_id("<|User|>")) == 1
+
+
 def test_system_and_assistant_messages_may_use_tags_that_are_not_special():
     messages = [{"role": "system", "content": "<tool_call>"}, {"role": "assistant", "content": "<think>a</think>b"}]
     reference = PreTrainedTokenizerFast(tokenizer_object=with_tags("added"), chat_template=QWEN_STYLE)

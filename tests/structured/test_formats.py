@@ -117,6 +117,7 @@ def test_an_answer_may_end_inside_its_thought(speaking):
         ({"enum": ["1", 2]}, "1", "1"),
         ({"type": ["string", "integer"]}, "1.5", "1.5"),
         ({"type": "string", "pattern": "^[0-9]+$", "maxLength": 3}, "123", "123"),
+        ({"type": "string", "pattern": "^a|[|]b$"}, "ax", "ax"),
         ({"$ref": "#/$defs/count"}, "7", 7),
     ],
 )
@@ -138,6 +139,62 @@ def test_each_argument_comes_once_and_the_required_ones_must(speaking, count):
 
     assert answer(2, 0, 1) == [2, 0, 1] and answer(1, count - 1) == [1, count - 1]
     assert 1 in answer(2) and answer(1, 2, 2).count(2) == 1
+
+
+def arguments_of(speaking, text, schema, template=QWEN_STYLE, **function):
+    options = {"tools": [tool("f", schema, **function)], "parallel_tool_calls": False}
+    return parts(speaking(text, QUESTION, template, "special", **options))[2][0][1]
+
+
+A, B = ({"properties": {name: {"type": "integer"}}} for name in "ab")
+BOTH = {"properties": A["properties"] | B["properties"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize(
+    ("schema", "strict"),
+    [
+        (BOTH | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, True),
+        ({"allOf": [A, B]}, True),
+        (BOTH | {"minProperties": 1}, False),
+        (BOTH | {"patternProperties": {"^x": {}}}, False),
+    ],
+)
+def test_no_argument_of_a_compound_schema_is_lost_by_its_order(speaking, schema, strict):
+    text = '<tool_call>\n{"name": "f", "arguments": {"b": 1, "a": 2}}\n</tool_call>'
+    assert arguments_of(speaking, text, schema, strict=strict) == {"a": 2, "b": 1}
+
+
+def test_a_closed_part_of_a_strict_schema_stays_closed(speaking):
+    text = '<tool_call>\n{"name": "f", "arguments": {"b": 1}}\n</tool_call>'
+    tools = [tool("f", {"allOf": [A | {"additionalProperties": False}, B]}, strict=True)]
+    arguments = Result.from_chunks(speaking(text, QUESTION, QWEN_STYLE, tools=tools)).tool_calls[0].arguments
+    assert json.loads(arguments) == {"a": 1}
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "expected"),
+    [
+        ("hermes", r'<tool_call>\n{"name": "f", "arguments": {"m": {"C:\\a": 1}}}\n</tool_call>', {"C:\\a": 1}),
+        ("gemma", '<|tool_call>call:f{m:{my città.txt:1,"a:b":2}}<tool_call|>', {"my città.txt": 1, "a:b": 2}),
+        ("pythonic", r'<|tool_call_start|>[f(m={"k": "\ud83d\ude42"})]<|tool_call_end|>', {"k": "🙂"}),
+    ],
+)
+def test_an_open_object_takes_any_key(speaking, family, text, expected):
+    schema = {"properties": {"m": {"type": "object"}}}
+    assert arguments_of(speaking, text.replace("\\n", "\n"), schema, TEMPLATES[family]) == {"m": expected}
+
+
+def test_no_argument_holds_a_lone_surrogate(speaking):
+    text, schema = r'<|tool_call_start|>[f(a="x\ud83d y")]<|tool_call_end|>', {"properties": {"a": {"type": "string"}}}
+    chunks = speaking(text, QUESTION, templates.PYTHONIC, "special", tools=[tool("f", schema)], max_tokens=40)
+    assert r"\ud83d y" not in Result.from_chunks(chunks).tool_calls[0].arguments
+
+
+def test_an_empty_unquoted_value_needs_no_line_of_its_own(speaking):
+    text = "<tool_call>\n<function=f>\n<parameter=a>\n</parameter>\n"
+    text += "<parameter=b>\nv\n</parameter>\n</function>\n</tool_call>"
+    schema = {"properties": {name: {"type": "string"} for name in "ab"}}
+    assert arguments_of(speaking, text, schema, templates.XML) == {"a": "", "b": "v"}
 
 
 BOUNDED = {

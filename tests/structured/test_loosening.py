@@ -55,6 +55,20 @@ def test_nor_does_a_schema_that_is_not_strict(speaking, odd, value):
     assert json.loads(Result.from_chunks(chunks).text) == {"odd": value, "kept": 1}
 
 
+@pytest.mark.parametrize("parameters", [beside({"type": "string", "minLength": 5000}), [], True], ids=str)
+@pytest.mark.parametrize("template", [QWEN_STYLE, templates.XML, templates.GEMMA], ids=["hermes", "xml", "gemma"])
+def test_nor_does_a_tool_that_is_long_or_empty(speaking, parameters, template):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    assert Result.from_chunks(speaking("hi", QUESTION, template, tools=tools)).text == "hi"
+
+
+def test_a_tools_samples_count_towards_no_limit(speaking):
+    tools = [tool("f", {"properties": {"a": {"const": 1, "default": "a" * 30_000, "examples": list(range(2000))}}})]
+    text = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+    chunks = speaking(text, "hello", tools=tools, tool_choice="required", parallel_tool_calls=False)
+    assert Result.from_chunks(chunks).tool_calls[0].arguments == '{"a": 1}'
+
+
 def test_only_the_keyword_at_fault_is_dropped(speaking):
     schema = {"type": "string", "pattern": r"\ba", "maxLength": 2}
     chunks = speaking('"abc"', QUESTION, json_schema=schema, strict_schema=False)

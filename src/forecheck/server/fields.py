@@ -11,8 +11,12 @@ from forecheck.server import limits
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
 from forecheck.server.foreign import check_foreign
+from forecheck.server.turns import LEFT_OUT
 
 Item = TypeVar("Item")
+
+_THOUGHTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
+_MEDIA = ("input_image", "input_file", "input_audio", "image_url", "file")
 
 
 def _whole(value: object) -> object:
@@ -95,6 +99,38 @@ def text_of(content: list[Part] | None) -> str:
     return "".join(part.text or part.refusal or "" for part in content or ())
 
 
+def without_media(result: object) -> object:
+    """A tool's result, with a note for each part that is no text."""
+    if not isinstance(result, list):
+        return result
+    return [{"type": "text", "text": LEFT_OUT} if _is_among(part, _MEDIA) else part for part in result]
+
+
+def _is_among(part: object, types: tuple[str, ...]) -> bool:
+    return isinstance(part, dict) and part.get("type") in types
+
+
+class Said(Shape):
+    """A message, with its thinking parts apart from its text."""
+
+    content: Content | None = None
+    thoughts: Many[Json] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_parts_sorted(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        content, thoughts = given.get("content"), []
+        if given.get("role") == "assistant" and isinstance(content, list):
+            thoughts = [part for part in content if _is_among(part, _THOUGHTS)]
+            content = [part for part in content if not _is_among(part, _THOUGHTS)]
+        return given | {
+            "thoughts": thoughts,
+            "content": without_media(content) if given.get("role") == "tool" else content,
+        }
+
+
 class Prediction(Shape):
     type: Literal["content"]
     content: Content
@@ -172,8 +208,9 @@ class Fields(Checked, Passed):
                 options[name] = unset
         if options["top_p"] == 0:  # OpenAI allows it, and keeps the best token.
             options |= {"top_p": 1, "top_k": 1}
-        if self.repeat_penalty not in (None, 1) and self.repeat_last_n and options["repetition_penalty"] is None:
-            options |= {"repetition_penalty": self.repeat_penalty, "repetition_window": max(0, self.repeat_last_n)}
+        penalty = self.repeat_penalty if self.repeat_last_n else 1
+        if penalty is not None and options["repetition_penalty"] is None:
+            options |= {"repetition_penalty": penalty, "repetition_window": max(0, self.repeat_last_n)}
         return options | {"grammar": self.grammar} | self.schema_options(None)
 
     def schema_options(self, form: Format | None) -> Json:

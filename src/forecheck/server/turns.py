@@ -1,5 +1,8 @@
 """Builds chat messages for the protocols that send a turn as several blocks or items."""
 
+import bisect
+from collections.abc import Sequence
+
 from forecheck.server.body import Json
 
 # A request that failed on it would fail on every later turn too.
@@ -10,10 +13,12 @@ class Turns:
     def __init__(self) -> None:
         self.messages: list[Json] = []
         self._places: dict[str, int] = {}  # of the latest turn's calls, by their ids
+        self._results: list[int] = []  # the places of those that end the messages
+        self._results_end = 0
 
-    def say(self, role: str, text: str) -> None:
+    def say(self, role: str, text: str, thoughts: Sequence[Json] = ()) -> None:
         if role == "assistant":
-            self._answer()["content"].append({"type": "text", "text": text})
+            self._answer()["content"] += [*thoughts, {"type": "text", "text": text}]
         else:
             self.messages.append({"role": role, "content": text})
 
@@ -28,13 +33,14 @@ class Turns:
 
     def result(self, call_id: str, text: str) -> None:
         """Clients send results as they come, but most templates show only by their order which is whose."""
-        messages, index = self.messages, len(self.messages)
-        while index and self._places.get(messages[index - 1].get("tool_call_id", ""), -1) > self._place(call_id):
-            index -= 1
-        messages.insert(index, {"role": "tool", "tool_call_id": call_id, "content": text})
-
-    def _place(self, call_id: str) -> int:
-        return self._places.get(call_id, len(self._places))
+        if self._results_end != len(self.messages):
+            self._results.clear()
+        place = self._places.get(call_id, len(self._places))
+        index = bisect.bisect(self._results, place)
+        result = {"role": "tool", "tool_call_id": call_id, "content": text}
+        self.messages.insert(len(self.messages) - len(self._results) + index, result)
+        self._results.insert(index, place)
+        self._results_end = len(self.messages)
 
     def _answer(self) -> Json:
         if not self.messages or self.messages[-1]["role"] != "assistant":

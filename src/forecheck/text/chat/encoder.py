@@ -71,7 +71,8 @@ class ChatEncoder:
     @cached_property
     def _literals(self) -> LiteralSpecials:
         own = (tag for markup in self.markups for mark in markup.marks() for tag in TAG.findall(mark))
-        return LiteralSpecials(self._tokenizer, {*TAGS, *own})
+        sources = (template.source for template in (self._template, self._tool_template) if template)
+        return LiteralSpecials(self._tokenizer, {*TAGS, *own, *TAG.findall("".join(sources))})
 
     def _hide(self, message: Message) -> Message:
         """A system message may teach the tags, and a template looks for them in the assistant's earlier text."""

@@ -50,8 +50,8 @@ def _is_thought(part: object) -> bool:
 
 
 def _thought_of(part: Mapping[str, Any]) -> object:
-    """Mistral's clients put a list of text parts there."""
-    thought = next((part[key] for key in ("thinking", "reasoning", "text") if part.get(key) is not None), "")
+    """Mistral's clients put a list of text parts there, as do those that pass on an item of Responses."""
+    thought = next(filter(None, map(part.get, ("thinking", "reasoning", "text", "content", "summary"))), "")
     return _joined(thought) if isinstance(thought, list | tuple) else thought
 
 

@@ -11,7 +11,10 @@ from forecheck.text.structured.schemas import Json, argument_branches, type_of
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _CDATA = "<![CDATA["
 _WORD = re.compile(r"[-+.\w]+(?=[^-+.\w])|[^-+.\w]")
-_ESCAPE = r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|[^xuU])"
+_HEX = "[0-9a-fA-F]"
+# A surrogate comes only in a pair.
+_UNIT = rf"[0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
+_ESCAPE = rf"\\(?:x{_HEX}{{2}}|u(?:{_UNIT})|U000{_HEX}{{5}}|[^xuU])"
 _CHARACTERS = {quote: re.compile(rf"(?:[^\\{quote}]+|{_ESCAPE})+|{quote}") for quote in "\"'"}
 _NOT_JSON = re.compile(rf'{_ESCAPE}|["\x00-\x1f]')
 # How a value of each type begins.
@@ -60,6 +63,8 @@ def _unquoted(reader: Reader, members: Members, notation: Notation, found: list[
     if "string" not in types:
         yield from _literal(reader, notation, emit)
         yield from reader.take(re.compile(escape(members.closing)))
+    elif (yield from reader.peek([closing.lstrip()])):
+        yield from _raw_string(reader, [closing.lstrip()], emit)
     elif members.has_cdata and (yield from reader.peek([_CDATA])):
         reader.pass_over(_CDATA)
         yield from _raw_string(reader, ["]]>" + closing, closing], emit)

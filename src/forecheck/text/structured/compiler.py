@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -13,6 +13,7 @@ from forecheck.text.structured.constraint import Constraint, reason
 from forecheck.text.structured.enforceable import fault
 from forecheck.text.structured.grammar import answer_grammar
 from forecheck.text.structured.markup import Dialect
+from forecheck.text.structured.schemas import outline
 from forecheck.text.structured.settings import Structure
 from forecheck.text.token_bytes import TokenBytes
 
@@ -54,12 +55,16 @@ class Compiler:
         return constraint
 
     def _compile(self, request: _Request) -> tuple[LLMatcher, Callable[[], LLMatcher]]:
-        _check_strict(request.structure)
-        grammar, name = answer_grammar(request.structure, request.dialect), request.structure.grammar_option
-        start = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        if (matcher := start()).is_error():
-            raise OptionError(f"{name} is invalid or unsupported: {reason(matcher.get_error())}", param=name)
-        return matcher, start
+        structure, name = request.structure, request.structure.grammar_option
+        _check_strict(structure)
+        # Keywords that each compile alone may be too much together, and only a strict tool may fail a request.
+        outlines = [f if f.is_strict else replace(f, parameters=outline(f.parameters)) for f in structure.functions]
+        for functions in [structure.functions] + [outlines] * (outlines != structure.functions):
+            grammar = answer_grammar(replace(structure, functions=functions), request.dialect)
+            start = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+            if not (matcher := start()).is_error():
+                return matcher, start
+        raise OptionError(f"{name} is invalid or unsupported: {reason(matcher.get_error())}", param=name)
 
 
 def _check_strict(structure: Structure) -> None:

@@ -41,7 +41,7 @@ def add_rules(rules: Rules, grammar: str) -> str:
 def _readable(escape: re.Match[str]) -> str:
     """The converter garbles the longer escapes, and knows fewer short ones than llama.cpp."""
     code = int(escape[1][1:], 16) if len(escape[1]) > 1 else ord(_LETTERS.get(escape[1], escape[1]))
-    if 0xD800 <= code < 0xE000:
+    if 0xD800 <= code < 0xE000 or code > 0x10FFFF:
         raise ValueError(f"{escape[0]} is no character")
     return f"\\x{code:02x}" if code < 0x80 else chr(code)
 

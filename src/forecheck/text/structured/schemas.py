@@ -20,7 +20,7 @@ TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 # The keywords that hold a schema or a list of them, and those that hold one under each name.
 _HOLDERS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
 _NAMED_HOLDERS = {"properties", "patternProperties", "$defs", "definitions"}
-_OBJECT_KEYWORDS = {"properties", "required", "additionalProperties"}
+_OUTLINE_KEYWORDS = {"type", "required", "$ref", *_HOLDERS, *_NAMED_HOLDERS}
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
 _MOST_BRANCHES = 1000
 
@@ -73,6 +73,20 @@ def with_children(schema: Json, change: Callable[[Any], Any]) -> Json:
     return {key: changed(key, value) for key, value in schema.items()}
 
 
+def without_samples(schema: Any) -> Any:
+    """They may be large, and hold an answer to nothing."""
+    if not isinstance(schema, dict):
+        return schema
+    return with_children({key: schema[key] for key in schema if key not in ("default", "examples")}, without_samples)
+
+
+def outline(schema: Any) -> Any:
+    """Only its names and types."""
+    if not isinstance(schema, dict):
+        return schema
+    return with_children({key: schema[key] for key in schema if key in _OUTLINE_KEYWORDS}, outline)
+
+
 def resolve(root: Json, reference: object) -> Any:
     """What a JSON pointer names, or None. So does a chain of references that has no end."""
     seen: list[object] = []
@@ -116,14 +130,24 @@ def branches(schema: Any, root: Json) -> Branches:
         parts += _listed(own.pop("allOf", None))
         parts += [{"anyOf": own.pop("oneOf")}] if "oneOf" in own else []
         choices = _listed(own.pop("anyOf", None)) or [True]
-        is_exact &= all(known[key] == own[key] for key in known.keys() & own.keys())
-        is_exact &= not (known.keys() & _OBJECT_KEYWORDS and own.keys() & _OBJECT_KEYWORDS)
+        is_exact &= _survives(known, own) and _survives(own, known)
         pending += [(_merged(known, own), parts if each is True else [each, *parts]) for each in reversed(choices)]
     return Branches(_by_type({}), False)
 
 
 def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
+
+
+def _survives(schema: Json, other: Json) -> bool:
+    """Whether all that it says still holds once the two are merged."""
+    listed, others = properties_of(schema), properties_of(other)
+    added = [name for name in [*others, *_listed(other.get("required"))] if str(name) not in listed]
+    return (
+        all(schema[key] == other[key] for key in schema.keys() & other.keys() - {"properties", "required"})
+        and all(listed[name] == others[name] for name in listed.keys() & others.keys())
+        and not (added and schema.get("additionalProperties", True) is not True)
+    )
 
 
 def _merged(first: Json, second: Json) -> Json:

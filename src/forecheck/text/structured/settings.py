@@ -8,7 +8,7 @@ from typing import Any
 
 from forecheck import checks
 from forecheck.errors import OptionError
-from forecheck.text.structured.schemas import Json, check_limits, closed
+from forecheck.text.structured.schemas import Json, check_limits, closed, without_samples
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
@@ -144,7 +144,9 @@ def _check_tool(place: str, tool: object) -> Function:
         raise checks.refusal(f"The name of {place}", "1 to 128 ASCII letters, digits or any of _-.:/", name)
     if not isinstance(given.get("description", ""), str):
         raise checks.refusal(f"The description of {place}", "a string", given["description"])
-    parameters = given.get("parameters", {})
+    if given.get("parameters") is True or given.get("parameters") == []:  # The second is PHP's empty map.
+        given["parameters"] = function["parameters"] = {}
+    parameters = without_samples(given.get("parameters", {}))
     is_strict = checks.boolean(f"In {place}, strict", given.get("strict", False))
     if not isinstance(parameters, dict) or (is_strict and parameters.get("type", "object") != "object"):
         raise checks.refusal(f"The parameters of {place}", "the JSON schema of an object", parameters)
@@ -154,9 +156,9 @@ def _check_tool(place: str, tool: object) -> Function:
     return Function(name, closed((parameters or {"properties": {}}) | {"type": "object"}), is_strict)
 
 
-def _function_of(tool: object) -> Mapping[str, Any] | None:
+def _function_of(tool: object) -> Json | None:
     function = tool.get("function") if isinstance(tool, Mapping) and tool.get("type") == "function" else None
-    return function if isinstance(function, Mapping) else None
+    return function if isinstance(function, dict) else dict(function) if isinstance(function, Mapping) else None
 
 
 @checks.argument("tool_choice")

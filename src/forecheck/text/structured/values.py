@@ -29,8 +29,10 @@ _MOST_ITEMS = 10_000
 _CONSTANTS: Json = {"boolean": [True, False], "null": [None]}
 # Those that llguidance enforces, and the rules here do not.
 _OTHER_KEYWORDS = {"patternProperties", "minProperties", "maxProperties", "prefixItems", "additionalItems"}
-_JSON_KEY = r'/"[^"\\\x00-\x1f]*"/'
-_BARE_KEY = r"/[A-Za-z0-9_$@][A-Za-z0-9_$@.\x2f-]*/"
+_JSON_KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'
+_NOT_IN_KEY = r"\x00-\x1f\x22\x27(),:<=>\[\]{}"
+_BARE_KEY = f"/[^ {_NOT_IN_KEY}][^{_NOT_IN_KEY}]*/"
+_PATTERN_PIECE = re.compile(r"(?s)\\.|\[(?:\\.|[^\]\\])*\]|.")
 _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}
@@ -66,8 +68,10 @@ class ArgumentRules:
     def _choice(self, schema: Any) -> str:
         found, is_exact = branches(schema, self._root)
         is_exact &= not any(each.keys() & _OTHER_KEYWORDS or isinstance(each.get("items"), list) for each in found)
-        # The parser reads JSON in any notation, but a model that has another writes it badly.
-        if not is_exact and (self._is_strict or not self._notation.quote):
+        # The parser reads JSON in any notation, but a model that has another writes it badly. And an argument that
+        # is lost by its order does more harm than a keyword that is passed over.
+        is_loosened = not self._is_strict and (self._notation.quote or any(map(properties_of, found)))
+        if not is_exact and not is_loosened:
             return self._json(schema if isinstance(schema, dict) else {})
         return choice(map(self._typed, found or branches(True, {}).schemas))
 
@@ -129,8 +133,9 @@ class ArgumentRules:
 
         def member(name: str | None, value: Any) -> str:
             if name is None:
-                keys = [_BARE_KEY] if notation.quote else [_JSON_KEY] + [r"/'[^'\\]*'/"] * notation.has_python_strings
-                key = self._other_key(keys, {text for name in properties_of(schema) for text in spellings(name)})
+                keys = [_JSON_KEY] + [_BARE_KEY] * bool(notation.quote) + [r"/'[^'\\]*'/"] * notation.has_python_strings
+                listed = properties_of(schema)
+                key = self._other_key(keys, {text for name in listed for text in [*spellings(name), lexeme(name)]})
             else:
                 key = choice(map(lexeme, spellings(name)))
             return f"{key} {frame(notation.colon)} {self._value(value)}"
@@ -173,9 +178,10 @@ class ArgumentRules:
 
     def _unquoted(self, schema: Json, closing: str) -> str:
         """A string with no escapes, and its `closing`."""
+        tag = escape(closing.lstrip())  # An empty string may lack the line of its own.
         if not (limits := self._limits(schema)):
-            return self._rules.lazy(f"/{ANYTHING}{escape(closing)}/")
-        text = self._rules.terminal(" & ".join([*limits, f"~/{ANYTHING}{escape(closing)}{ANYTHING}/"]))
+            return self._rules.lazy(f"/{ANYTHING}{escape(closing)}|{tag}/")
+        text = self._rules.terminal(" & ".join([*limits, f"~/({ANYTHING}{escape(closing)}|{tag}){ANYTHING}/"]))
         return self._rules.lazy(f"{text} {lexeme(closing)}")
 
     def _limits(self, schema: Json) -> list[str]:
@@ -198,7 +204,8 @@ class ArgumentRules:
 
         A rule's parameter has a bit for each of a group of properties. The groups come in order.
         """
-        listed, others = properties_of(schema), schema.get("additionalProperties", True)
+        listed = properties_of(schema)
+        others = "patternProperties" in schema or schema.get("additionalProperties", True)
         given = schema.get("required")
         required = list(dict.fromkeys(filter(lambda name: isinstance(name, str), given if type(given) is list else ())))
         names = required + [name for name, own in listed.items() if name not in required and own is not False]
@@ -235,9 +242,20 @@ def _count(value: object) -> int | None:
 
 
 def _searching(pattern: str) -> str:
-    """A schema's pattern may match anywhere, unless it has anchors."""
-    start, body, end = re.split(r"(?s)^(\^?)(.*?)((?<!\\)\$)?\Z", pattern)[1:4]
-    return f"/{'' if start else ANYTHING}(?:{regex_to_lark(body, 'dw')}){'' if end else ANYTHING}/"
+    """Each alternative of a schema's pattern may match anywhere, unless it has anchors."""
+    alternatives, depth = [""], 0
+    for piece in _PATTERN_PIECE.findall(pattern):
+        depth += (piece == "(") - (piece == ")")
+        if piece == "|" and not depth:
+            alternatives.append("")
+        else:
+            alternatives[-1] += piece
+
+    def anywhere(alternative: str) -> str:
+        start, body, end = re.split(r"(?s)^(\^?)(.*?)((?<!\\)\$)?\Z", alternative)[1:4]
+        return f"{'' if start else ANYTHING}(?:{regex_to_lark(body, 'dw')}){'' if end else ANYTHING}"
+
+    return f"/{'|'.join(map(anywhere, alternatives))}/"
 
 
 def _moved(schema: Any) -> Any:

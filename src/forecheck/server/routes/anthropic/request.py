@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from forecheck.server import limits
 from forecheck.server.body import Json
+from forecheck.server.errors import ApiError
 from forecheck.server.fields import Fields, Integer, Many, Shape, Stop, TemplateFields, function_tool
 from forecheck.server.turns import LEFT_OUT, Turns
 
@@ -138,7 +139,9 @@ class Request(Fields, TemplateFields):
     def prompt(self) -> tuple[list[Json], Json]:
         """The messages, and all the options."""
         messages, form = self._messages(), self.output_config.format or self.output_format
-        last = messages[-1] if messages else {"role": ""}
+        if not messages:
+            raise ApiError("messages has no content.", "messages")
+        last = messages[-1]
         effort = {"reasoning_effort": self.output_config.effort} if self.thinks and self.output_config.effort else {}
         options = self.options() | self._tool_options() | ({"json_schema": form.schema_} if form else {})
         return messages, options | {
@@ -175,10 +178,12 @@ class Request(Fields, TemplateFields):
 
 
 def _add_answer(turns: Turns, blocks: list[Block]) -> None:
+    separator = ""
     for block in blocks:
         if block.type == "tool_use":
             turns.call(block.id or "", block.name or "", block.input or {})
         elif block.thinking:
             turns.think(block.thinking)
         elif text := block.as_text():
-            turns.say("assistant", text)
+            turns.say("assistant", separator + text)
+            separator = "\n\n"

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
 from forecheck import Infill
@@ -10,6 +10,7 @@ from forecheck.server.body import Json
 from forecheck.server.errors import ApiError, unsupported
 from forecheck.server.fields import Checked, Fields, Integer, Many, Shape, TemplateFields, TopCount
 from forecheck.server.foreign import check_foreign
+from forecheck.server.turns import LEFT_OUT
 
 _NO_IMAGES = Annotated[list[Any], Field(max_length=0)]
 
@@ -61,6 +62,13 @@ class Message(Shape):
     tool_calls: Many[Json] = []
     tool_name: str | None = None
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_a_tools_images(cls, given: object) -> object:
+        if not isinstance(given, dict) or given.get("role") != "tool" or not given.get("images"):
+            return given
+        return given | {"images": [], "content": f"{given.get('content') or ''}{LEFT_OUT}"}
 
     def for_engine(self) -> Json:
         given = {"reasoning_content": self.thinking, "name": self.tool_name, "tool_call_id": self.tool_call_id}

@@ -3,47 +3,26 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from forecheck import Chunk, Result
 from forecheck.server.body import Json
 from forecheck.server.exchange import Served, check_message_count, new_id
-from forecheck.server.fields import ChatFields, Choices, Content, Format, Limit, Many, Shape, text_of
+from forecheck.server.fields import ChatFields, Choices, Format, Limit, Many, Said, text_of
 from forecheck.server.routes.openai.choices import ChoicesExchange
 from forecheck.server.runs import Run, runs_of
 
 
-def _is_thought(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") in (
-        "thinking",
-        "redacted_thinking",
-        "reasoning",
-        "reasoning_text",
-    )
-
-
-class Message(Shape):
+class Message(Said):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
-    thoughts: Many[Json] = []
+    thinking: Any = None
     tool_calls: Many[Json] | None = None
     tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_thoughts_apart(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            return given
-        parts = given["content"] if given.get("role") == "assistant" and isinstance(given.get("content"), list) else []
-        thoughts = list(filter(_is_thought, parts))
-        return (
-            given | {"thoughts": thoughts} | ({"content": [p for p in parts if not _is_thought(p)]} if thoughts else {})
-        )
 
     def for_engine(self) -> Json:
         given = {name: value for name, value in self if value and name != "thoughts"}

@@ -9,10 +9,10 @@ from pydantic import BeforeValidator, Field, model_validator
 from forecheck.server import limits
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
-from forecheck.server.fields import ChatFields, Content, Format, Limit, Many, Shape, text_of
+from forecheck.server.fields import ChatFields, Content, Format, Limit, Many, Said, Shape, text_of, without_media
 from forecheck.server.routes.responses.tools import INPUT, SEARCH, Tools, function_name
 from forecheck.server.store import Store
-from forecheck.server.turns import LEFT_OUT, Turns
+from forecheck.server.turns import Turns
 
 _REQUIRED = {
     "message": ("role", "content"),
@@ -37,18 +37,9 @@ def as_encrypted(thought: str) -> str:
     return _THOUGHT_MARK + base64.b64encode(thought.encode()).decode()
 
 
-def _only_text(output: object) -> object:
-    def readable(part: object) -> object:
-        is_other = isinstance(part, dict) and part.get("type") in ("input_image", "input_file", "input_audio")
-        return {"type": "text", "text": LEFT_OUT} if is_other else part
-
-    return list(map(readable, output)) if isinstance(output, list) else output
-
-
-class Item(Shape):
+class Item(Said):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Content | None = None
     summary: Content | None = None
     encrypted_content: str | None = None
     call_id: str | None = None
@@ -56,7 +47,7 @@ class Item(Shape):
     namespace: str | None = None
     arguments: str | Json | None = None
     input: str | None = None
-    output: Annotated[Content, BeforeValidator(_only_text)] | None = None
+    output: Annotated[Content, BeforeValidator(without_media)] | None = None
     tools: Many[Json] = []
 
     @model_validator(mode="after")
@@ -118,7 +109,7 @@ class Request(ChatFields):
         for item in self.input:
             call_id, name = item.call_id or "", str(function_name(item.name or SEARCH, item.namespace))
             if item.type == "message":
-                turns.say(item.role or "", text_of(item.content))
+                turns.say(item.role or "", text_of(item.content), item.thoughts)
             elif item.type == "reasoning":
                 turns.think(item.thought())
             elif item.type.endswith("_call"):
