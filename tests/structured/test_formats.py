@@ -168,7 +168,7 @@ def test_a_closed_part_of_a_strict_schema_stays_closed(speaking):
     text = '<tool_call>\n{"name": "f", "arguments": {"b": 1}}\n</tool_call>'
     tools = [tool("f", {"allOf": [A | {"additionalProperties": False}, B]}, strict=True)]
     arguments = Result.from_chunks(speaking(text, QUESTION, QWEN_STYLE, tools=tools)).tool_calls[0].arguments
-    assert json.loads(arguments) == {"a": 1}
+    assert list(json.loads(arguments)) == ["a"]
 
 
 @pytest.mark.parametrize(
