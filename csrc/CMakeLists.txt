@@ -17,6 +17,7 @@ add_library(forecheck_core STATIC
   runtime/memory.cpp
   runtime/program.cpp
   runtime/routing.cpp
+  runtime/schedule.cpp
   runtime/sequence.cpp
   runtime/thread_pool.cpp
   sampling/filters.cpp

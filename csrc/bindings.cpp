@@ -81,11 +81,33 @@ Output run(Program& program, const std::vector<Program::Request>& batch, int sta
   return out;
 }
 
+auto blocks(Program& program, int64_t sequence) {
+  std::vector<Sequence::Block> found;
+  {
+    const WithoutGil released;
+    found = program.blocks(sequence);
+  }
+  using Held = std::shared_ptr<Memory>;
+  std::vector<std::tuple<int, bool, nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>>> views;
+  for (const auto& [page, is_lasting, memory, bytes] : found) {
+    const nb::capsule owner(new Held(memory), [](void* held) noexcept { delete static_cast<Held*>(held); });
+    views.push_back({page, is_lasting, {memory->data<uint8_t>(), {bytes}, owner}});
+  }
+  return views;
+}
+
 template <class T>
 nb::ndarray<nb::numpy, T, nb::ndim<1>> to_numpy(std::vector<T> values) {
   auto* held = new std::vector<T>(std::move(values));
   const nb::capsule owner(held, [](void* data) noexcept { delete static_cast<std::vector<T>*>(data); });
   return {held->data(), {held->size()}, owner};
+}
+
+auto end_trace(ThreadPool& pool) {
+  std::vector<std::tuple<double, int, int64_t, decltype(to_numpy<float>({}))>> loops;
+  for (TracedLoop& loop : pool.end_trace())
+    loops.emplace_back(loop.seconds_before, loop.threads, loop.bytes, to_numpy(std::move(loop.item_seconds)));
+  return loops;
 }
 
 // A sampler belongs to no model, and serves PyTorch too, so it finds its own path.
@@ -125,8 +147,12 @@ NB_MODULE(_core, module) {
   module.def("candidates", &candidates, "scores"_a, "temperature"_a, "max_gap"_a, "top_k"_a = 0, "top_p"_a = 1.0,
              "min_p"_a = 0.0, "key"_a = nb::none(), "margin"_a = 0.0);
   module.def("gumbel", &noise);
+  module.def("interleave_memory", &interleave_memory);
 
-  nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<int>());
+  nb::class_<ThreadPool>(module, "ThreadPool")
+      .def(nb::init<int>())
+      .def("begin_trace", &ThreadPool::begin_trace)
+      .def("end_trace", &end_trace);
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", [](Matrix* self, const std::string& path, const std::string& format, int rows,
@@ -136,7 +162,12 @@ NB_MODULE(_core, module) {
       .def("set_codebook", &Matrix::set_codebook);
 
   nb::class_<Graph>(module, "Graph")
-      .def("__init__", [](Graph* self, const std::string& path) { new (self) Graph(find_kernels(path)); })
+      .def(
+          "__init__",
+          [](Graph* self, const std::string& path, const std::string& cache_format) {
+            new (self) Graph(find_kernels(path), cache_format);
+          },
+          "path"_a, "cache_format"_a = "f16")
       .def("embed", &Graph::embed)
       .def("embed_positions", &Graph::embed_positions)
       .def("linear", &Graph::linear)
@@ -182,6 +213,9 @@ NB_MODULE(_core, module) {
       .def("keep", &Program::keep, nb::call_guard<WithoutGil>())
       .def("release", &Program::release, nb::call_guard<WithoutGil>())
       .def("fork", &Program::fork, nb::call_guard<WithoutGil>())
+      .def("blocks", &blocks)
+      .def("allocate", &Program::allocate, nb::call_guard<WithoutGil>())
+      .def("steps", &Program::steps, "stage"_a = 0)
       .def("cache_bytes", &Program::cache_bytes, nb::call_guard<WithoutGil>());
 }
 

@@ -47,6 +47,24 @@ def test_hardware_threads_of_one_core_count_once(system):
     assert machine.default_threads(system("0::/", **files)) == 4
 
 
+@pytest.mark.parametrize(
+    ("capacities", "threads"), [([1024] * 2 + [380] * 6, 2), ([1024] * 2 + [700] * 4 + [250] * 2, 6)]
+)
+def test_very_slow_cores_are_left_out(system, capacities, threads):
+    files = {f"sys/devices/system/cpu/cpu{n}/cpu_capacity": str(each) for n, each in enumerate(capacities)}
+    assert machine.default_threads(system("0::/", **files)) == threads
+
+
+def test_cores_outside_the_last_cache_are_left_out(system):
+    files = {f"sys/devices/system/cpu/cpu{n}/cache/index3/size": "24576K" for n in range(6)}
+    assert machine.default_threads(system("0::/", **files)) == 6
+
+
+def test_only_the_nodes_of_allowed_cores_count(system):
+    files = {f"sys/devices/system/cpu/cpu{n}/node{n // 4}/cpulist": "" for n in range(16)}
+    assert machine.numa_nodes(system("0::/", **files)) == [0, 1]
+
+
 def test_a_memory_limit(system):
     files = {"sys/fs/cgroup/memory.max": "9000", "sys/fs/cgroup/memory.stat": "anon 2000\nfile 6000"}
     assert machine.available_memory(system("0::/", **files)) == 7000

@@ -11,6 +11,7 @@ constexpr int kStreams = 1;  // Zen 4 and Zen 5 read more no faster.
 // Tiles are as large as 32 registers allow.
 constexpr int kTileVectors = 2;
 constexpr int kQuantTileRows = 8, kNibbleTileRows = 8;
+constexpr int kUnpackedQuantRows = 6, kUnpackedNibbleRows = 6, kFewestToUnpack = 25;
 constexpr int kFloatTileRows = 12;
 constexpr int kAttentionSums = 24;
 
@@ -21,6 +22,9 @@ constexpr __mmask16 kAll = 0xffff;
 
 FORECHECK_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 FORECHECK_INLINE Words widen(Halves v) { return Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(v))); }
+FORECHECK_INLINE Ints load_bytes(const void* source) {
+  return Ints(_mm512_maskz_cvtepi8_epi32(kAll, load<__m128i>(source)));
+}
 FORECHECK_INLINE Floats from_f16(Halves v) { return _mm512_maskz_cvtph_ps(kAll, __m256i(v)); }
 FORECHECK_INLINE Halves to_f16(Floats v) { return Halves(_mm512_maskz_cvtps_ph(kAll, v, _MM_FROUND_TO_NEAREST_INT)); }
 FORECHECK_INLINE void store_bytes(void* target, Ints v) { store(target, _mm512_maskz_cvtepi32_epi8(kAll, __m512i(v))); }

@@ -8,6 +8,7 @@ constexpr int kLanes = 4;
 constexpr int kStreams = 1;
 constexpr int kTileVectors = 2;
 constexpr int kQuantTileRows = 4, kNibbleTileRows = 4;
+constexpr int kUnpackedQuantRows = 3, kUnpackedNibbleRows = 3, kFewestToUnpack = 17;
 constexpr int kFloatTileRows = 6;
 constexpr int kAttentionSums = 12;
 
@@ -34,6 +35,11 @@ FORECHECK_INLINE Halves to_f16(Floats v) {
   const Words subnormal = Words(Floats(absolute) + 0.5f) - Words(splat(0.5f));
   const Words number = Floats(absolute) < 0x1p-14f ? subnormal : lesser(normal, Words(splat(0x7c00)));
   return __builtin_convertvector((v == v ? number : Words(splat(0x7e00))) | (Words(v) >> 16 & 0x8000u), Halves);
+}
+
+FORECHECK_INLINE Ints load_bytes(const void* source) {
+  const int8_t* bytes = static_cast<const int8_t*>(source);
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
 FORECHECK_INLINE void store_bytes(void* target, Ints v) {

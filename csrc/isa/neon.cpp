@@ -11,6 +11,7 @@ constexpr int kStreams = 1;
 // A tile reads whole cache lines, and is as tall as 32 registers allow.
 constexpr int kTileVectors = 4;
 constexpr int kQuantTileRows = 4, kNibbleTileRows = 4;
+constexpr int kUnpackedQuantRows = 3, kUnpackedNibbleRows = 3, kFewestToUnpack = 17;
 constexpr int kFloatTileRows = 6;
 constexpr int kAttentionSums = 24;
 
@@ -22,6 +23,10 @@ FORECHECK_INLINE Floats from_f16(Halves v) { return vcvt_f32_f16(vreinterpret_f1
 FORECHECK_INLINE Halves to_f16(Floats v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
 FORECHECK_INLINE Ints look_up(Ints table, Ints v) { return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(v))); }
 FORECHECK_INLINE Words gather(const uint32_t* table, Words indices) { return gather_by_lane(table, indices); }
+
+FORECHECK_INLINE Ints load_bytes(const void* source) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(load<int32_t>(source))))));
+}
 
 FORECHECK_INLINE void store_bytes(void* target, Ints v) {
   const int16x4_t shorts = vmovn_s32(v);

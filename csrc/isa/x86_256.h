@@ -6,6 +6,7 @@ constexpr int kStreams = 4;  // Zen 3 reads four a third faster than one.
 // Tiles are as large as 16 registers allow.
 constexpr int kTileVectors = 2;
 constexpr int kQuantTileRows = 4, kNibbleTileRows = 6;
+constexpr int kUnpackedQuantRows = 3, kUnpackedNibbleRows = 4, kFewestToUnpack = 7;
 constexpr int kFloatTileRows = 6;
 constexpr int kAttentionSums = 12;
 
@@ -13,6 +14,7 @@ constexpr int kAttentionSums = 12;
 
 FORECHECK_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 FORECHECK_INLINE Words widen(Halves v) { return Words(_mm256_cvtepu16_epi32(__m128i(v))); }
+FORECHECK_INLINE Ints load_bytes(const void* source) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(source))); }
 FORECHECK_INLINE Floats from_f16(Halves v) { return _mm256_cvtph_ps(__m128i(v)); }
 FORECHECK_INLINE Halves to_f16(Floats v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 FORECHECK_INLINE Ints look_up(Ints table, Ints v) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(v))); }

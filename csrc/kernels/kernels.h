@@ -15,6 +15,8 @@ constexpr int kSegmentColumns = 32;
 constexpr int kPageSlots = 64;
 // Every row of floats has room up to a multiple of this, so kernels need no scalar tail.
 constexpr int kRowPadding = 32;
+// Attention divides a history into spans of this many positions, however many threads there are.
+constexpr int kSpanPositions = 256;
 // No kernel takes more queries at once.
 constexpr int kMaxQueries = 6;
 
@@ -27,6 +29,12 @@ struct Packed {
   size_t stream_bytes;
   int blocks;  // in a strip
   const uint32_t* codebook;
+};
+
+// One row of a product's inputs.
+struct InputRow {
+  std::byte* inputs;  // of the whole batch
+  int columns, row, rows;
 };
 
 // Some strips of weights against all the rows of a batch.
@@ -52,15 +60,16 @@ struct Format {
   bool (*convert)(const float* values, const Packed&, int row);
   bool (*repack)(const std::byte* source, const Packed&, int row);
   void (*unpack)(const Packed&, int row, float* out);
-  // Converts row `row` of a batch of `rows` into the layout that `multiply` reads.
-  void (*prepare)(const float* x, int columns, int row, int rows, std::byte* inputs);
-  // Does the same from what `prepare` made of that row alone.
-  void (*place)(const std::byte* alone, int columns, int row, int rows, std::byte* inputs);
+  // Converts columns [first, end) of a row into the layout that `multiply` reads. `first` begins a segment.
+  void (*prepare)(const float* x, int first, int end, const InputRow&);
+  // Does the same for a whole row, from what `prepare` made of it alone.
+  void (*place)(const std::byte* alone, const InputRow&);
   void (*multiply)(const Product&);
 };
 
 // One key-value head of one layer. In a page it is keys [padded_dim, kPageSlots], then values
-// [kPageSlots, padded_dim], so that neither product needs a sum across lanes.
+// [kPageSlots, padded_dim], so that neither product needs a sum across lanes. Those of 8 bits are followed by
+// their scales: floats [2, kPageSlots].
 struct CachedHead {
   std::byte* const* pages;
   size_t offset;
@@ -68,16 +77,32 @@ struct CachedHead {
   int padded_dim;
 };
 
+// What a query finds in one span. It is followed by the weighted sum of the values: floats [padded_dim].
+struct alignas(64) Partial {
+  float top;  // the best score, whose weight is 1
+  float sum;  // of the weights
+};
+
 // A query's history is slots [0, trunk) and then those of its branch, which ascend. It sees the
 // positions from `first` on.
 struct Query {
   const float* vector;  // [dim]
-  float* out;           // [dim]
   int trunk;
   const int* branch;
   int branch_length;
   int first;
-  float sink;  // a logit that takes its share of the attention, and has no value
+  Partial* partial;
+};
+
+// A format of keys and values. `table.h` lists them.
+struct CacheFormat {
+  const char* name;
+  int element_bytes;
+  bool has_scales;
+  void (*store)(const CachedHead&, int slot, const float* key, const float* value);
+  void (*move)(const CachedHead&, int from, int to);
+  // Each query must see some of the span.
+  void (*attend)(const CachedHead&, const Query*, int count, int span, float scale);
 };
 
 // What one row tells one head of a delta net, and what it asks.
@@ -94,6 +119,7 @@ struct Kernels {
   int strip_rows, streams;
   const Format* formats;
   int format_count;
+  CacheFormat cache_formats[2];
   void (*add)(const float* a, const float* b, int width, float* out);
   void (*multiply)(const float* a, const float* b, int width, float* out);
   // These two add to `out`.
@@ -111,10 +137,11 @@ struct Kernels {
   void (*clamped_gate)(const float* gate, const float* up, float alpha, float limit, int width, float* out);
   // Turns the first `dim` elements of each head: i with i + dim / 2. `angles` is cosines [dim / 2], then sines.
   void (*rotate)(const float* x, const float* angles, int dim, int head_dim, int width, float* out);
-  void (*store)(const CachedHead&, int slot, const float* key, const float* value);
-  // `scratch` is [kMaxQueries, scratch_stride], where a row has `padded_dim` floats and one for each slot of
-  // each page.
-  void (*attend)(const CachedHead&, const Query*, int count, float scale, float* scratch, size_t scratch_stride);
+  // An orthogonal transform of each run of `size` columns, which is a power of two.
+  void (*hadamard)(const float* x, int size, int width, float* out);
+  // Joins a query's spans, which lie `stride` bytes apart, and spoils them. A `sink` is a logit that takes its share of
+  // the attention, and has no value. It writes no padding.
+  void (*merge)(Partial* first, size_t stride, int spans, float scale, float sink, int dim, float* out);
   // `state` is [segments of value_dim, key_dim, kSegmentColumns]. With `scratch` for one segment, it is left as it was.
   void (*delta_steps)(const DeltaStep*, int count, int key_dim, int value_dim, float* state, float* scratch);
   float (*largest)(const float* x, int size);

@@ -22,7 +22,8 @@ template <class Weights>
 struct Matmul {
   using Block = typename Weights::Block;
   using Input = typename Weights::Input;
-  static constexpr int kSegments = Weights::kSegments;
+  static constexpr int kSegments = Weights::kSegments, kChunk = Weights::kChunk;
+  static constexpr int kStreamStep = sizeof(Block) / kSegments / kStreams;  // what a segment takes of each stream
 
   static Block& block_at(const Packed& packed, int strip, int index) {
     const size_t number = size_t(strip) * packed.blocks + index;
@@ -57,83 +58,144 @@ struct Matmul {
         Weights::unpack(block_at(packed, row / kStripRows, b), s, row % kStripRows, packed.codebook, out);
   }
 
-  // Inputs are [tile][segment][row of the tile]: the order in which `multiply` reads them.
+  // A large batch unpacks each chunk of a strip once, for all its tiles.
+  static bool unpacks(int rows) { return kChunk > 0 && rows >= kFewestToUnpack; }
+  static Tiling tiling_of(int rows) { return {rows, unpacks(rows) ? Weights::kUnpackedRows : Weights::kTileRows}; }
+
+  // Inputs are [chunk][tile][segment][row of the tile]: the order in which `multiply` reads them.
   template <class Write>
-  static void each_input(int columns, int row, int rows, std::byte* inputs, const Write& write) {
-    const Tiling tiling(rows, Weights::kTileRows);
-    const int segments = divide_up(columns, kSegmentColumns), tile = tiling.tile_of(row);
-    const int first = tiling.first_row(tile);
-    Input* input = reinterpret_cast<Input*>(inputs) + size_t(first) * segments + (row - first);
-    for (int s = 0; s < segments; s++, input += tiling.width(tile)) write(s, *input);
+  static void each_input(const InputRow& target, int first, int end, const Write& write) {
+    const Tiling tiling = tiling_of(target.rows);
+    const int segments = divide_up(target.columns, kSegmentColumns), chunk = unpacks(target.rows) ? kChunk : segments;
+    const int tile = tiling.tile_of(target.row), top = tiling.first_row(tile), width = tiling.width(tile);
+    for (int s = first / kSegmentColumns, start = s - s % chunk; s * kSegmentColumns < end; start += chunk) {
+      const int length = lesser(chunk, segments - start);
+      Input* const inputs =
+          reinterpret_cast<Input*>(target.inputs) + size_t(start) * target.rows + size_t(top) * length;
+      for (; s < start + length && s * kSegmentColumns < end; s++)
+        write(s, inputs[(s - start) * width + target.row - top]);
+    }
   }
 
-  static void prepare(const float* x, int columns, int row, int rows, std::byte* inputs) {
-    each_input(columns, row, rows, inputs,
-               [=](int s, Input& input) { Weights::prepare(read_segment<F32>(x, columns, s), input); });
+  static void prepare(const float* x, int first, int end, const InputRow& target) {
+    each_input(target, first, end,
+               [&](int s, Input& input) { Weights::prepare(read_segment<F32>(x, target.columns, s), input); });
   }
 
-  static void place(const std::byte* alone, int columns, int row, int rows, std::byte* inputs) {
-    each_input(columns, row, rows, inputs,
+  static void place(const std::byte* alone, const InputRow& target) {
+    each_input(target, 0, target.columns,
                [=](int s, Input& input) { input = reinterpret_cast<const Input*>(alone)[s]; });
   }
 
-  // One tile's walk along a strip, and the memory that it fetches for later.
+  // One tile's walk along some segments of a strip, and the memory that it fetches for later.
   struct Sweep {
     Packed weights;
-    int strip;
+    int strip, start, count;
     const Input* inputs;
     float* const* out;
     int output;
     uintptr_t ahead;  // in the first stream
     int ahead_step;
+
+    __attribute__((always_inline)) void fetch(uintptr_t address) const {
+      for (int i = 0; i < ahead_step; i += kCacheLine)
+        for (int stream = 0; stream < kStreams; stream++) prefetch(address + i + stream * weights.stream_bytes);
+    }
   };
 
-  // Flattened, so that a tile's arrays become registers.
+  // Of a whole strip, as it is packed. Flattened, so that a tile's arrays become registers.
   template <int kRows>
-  __attribute__((flatten, noinline)) static void run_tile(const Sweep& sweep) {
+  __attribute__((flatten, noinline)) static void sweep_strip(const Sweep& sweep) {
     Floats totals[kRows][kTileVectors] = {};
     uintptr_t ahead = sweep.ahead;
     const Input* inputs = sweep.inputs;
     for (int b = 0; b < sweep.weights.blocks; b++) {
       const Block& block = block_at(sweep.weights, sweep.strip, b);
       for (int s = 0; s < kSegments; s++, inputs += kRows, ahead += sweep.ahead_step) {
-        for (int i = 0; i < sweep.ahead_step; i += kCacheLine)
-          for (int stream = 0; stream < kStreams; stream++) prefetch(ahead + i + stream * sweep.weights.stream_bytes);
-        Weights::template accumulate<kRows>(block, s, sweep.weights.codebook, inputs, totals);
+        sweep.fetch(ahead);
+        Weights::with_segment(block, s, sweep.weights.codebook,
+                              [&](const auto& segment) { Weights::accumulate(segment, inputs, totals); });
       }
     }
     for_tile<kRows>([&](int r, int v) { store(sweep.out[r] + sweep.output + v * kLanes, totals[r][v]); });
   }
 
-  template <int kRows = Weights::kTileRows>
-  static void run(int rows, const Sweep& sweep) {
-    if constexpr (kRows > 1)
-      if (rows < kRows) return run<kRows - 1>(rows, sweep);
-    run_tile<kRows>(sweep);
+  template <int kRows, class Unpacked>
+  __attribute__((flatten, noinline)) static void sweep_chunk(const Sweep& sweep, const Unpacked* chunk) {
+    Floats totals[kRows][kTileVectors] = {};
+    if (sweep.start > 0)
+      for_tile<kRows>([&](int r, int v) { totals[r][v] = load<Floats>(sweep.out[r] + sweep.output + v * kLanes); });
+    for (int s = 0; s < sweep.count; s++) {
+      sweep.fetch(sweep.ahead + s * sweep.ahead_step);
+      Weights::accumulate(chunk[s], sweep.inputs + s * kRows, totals);
+    }
+    for_tile<kRows>([&](int r, int v) { store(sweep.out[r] + sweep.output + v * kLanes, totals[r][v]); });
   }
 
-  // A lone tile fetches a little ahead of itself. Of several, only the first would touch memory. So
-  // the last few share the fetching of the next strip, and memory is read while they compute.
-  static void multiply(const Product& product) {
-    constexpr int kStep = sizeof(Block) / kSegments / kStreams;  // what a segment takes of each stream
-    const Packed& weights = product.weights;
-    const Tiling tiling(product.rows, Weights::kTileRows);
-    const size_t segments = size_t(weights.blocks) * kSegments, strip_bytes = segments * kStep;
-    const int fetchers = lesser(tiling.count, divide_up(kStep, kCacheLine) + 1), step = divide_up(kStep, fetchers);
-    // One row waits on memory alone, and there the hardware's prefetcher does better with less help.
-    const int lead = sizeof(Block) + (product.rows == 1 ? kCacheLine : kPrefetchBytes / kStreams);
-    for (int strip = product.first_strip; strip < product.end_strip; strip++) {
-      uintptr_t ahead =
-          reinterpret_cast<uintptr_t>(weights.streams) + strip * strip_bytes + (tiling.count == 1 ? lead : strip_bytes);
-      for (int tile = 0; tile < tiling.count; tile++) {
-        const size_t first = tiling.first_row(tile);
-        const int own_step = tile < tiling.count - fetchers ? 0 : step;
-        run(tiling.width(tile),
-            {weights, strip, reinterpret_cast<const Input*>(product.inputs) + first * segments, product.out + first,
-             product.first_output + (strip - product.first_strip) * kStripRows, ahead, own_step});
-        ahead += own_step * segments;
-      }
+  template <class Unpacked>
+  __attribute__((flatten, noinline)) static void unpack_chunk(const Packed& weights, int strip, int start, int count,
+                                                              Unpacked* __restrict out) {
+    for (int b = start / kSegments; b * kSegments < start + count; b++) {
+      const Block& __restrict block = block_at(weights, strip, b);
+      FORECHECK_UNROLL
+      for (int s = 0; s < kSegments; s++, out++)
+        Weights::with_segment(block, s, weights.codebook, [&](const auto& segment) { out->write(segment); });
     }
+  }
+
+  // Calls `run(rows, sweep)` for each tile. A lone tile fetches a little ahead of itself. Of several, only the first
+  // would touch memory. So a few share the fetching of the segments that follow, and memory is read while they compute.
+  template <class Run>
+  FORECHECK_INLINE void each_tile(const Product& product, const Tiling& tiling, int strip, int start, int count,
+                                  const Run& run) {
+    const Packed& weights = product.weights;
+    const int fetchers = lesser(tiling.count, divide_up(kStreamStep, kCacheLine) + 1);
+    const int first_fetcher = unpacks(product.rows) ? 0 : tiling.count - fetchers;
+    // One row waits on memory alone, and there the hardware's prefetcher does better with less help.
+    const int lead = tiling.count > 1 ? (unpacks(product.rows) ? kChunk : count) * kStreamStep
+                                      : sizeof(Block) + (product.rows == 1 ? kCacheLine : kPrefetchBytes / kStreams);
+    const size_t segment = size_t(strip) * weights.blocks * kSegments + start;
+    Sweep sweep{weights,
+                strip,
+                start,
+                count,
+                reinterpret_cast<const Input*>(product.inputs) + size_t(start) * product.rows,
+                product.out,
+                product.first_output + (strip - product.first_strip) * kStripRows,
+                reinterpret_cast<uintptr_t>(weights.streams) + segment * kStreamStep + lead,
+                0};
+    for (int tile = 0; tile < tiling.count; tile++) {
+      const int rows = tiling.width(tile);
+      const bool fetches = tile >= first_fetcher && tile < first_fetcher + fetchers;
+      sweep.ahead_step = fetches ? divide_up(kStreamStep, fetchers) : 0;
+      run(rows, sweep);
+      sweep.inputs += size_t(rows) * count, sweep.out += rows, sweep.ahead += size_t(sweep.ahead_step) * count;
+    }
+  }
+
+  static void multiply_unpacked(const Product& product, const Tiling& tiling) {
+    constexpr int kRows = Weights::kUnpackedRows;
+    static_assert(kFewestToUnpack >= (kRows - 1) * (kRows - 2), "no tile may lack more than one row");
+    const int segments = product.weights.blocks * kSegments;
+    typename Weights::Unpacked chunk[kChunk];
+    for (int strip = product.first_strip; strip < product.end_strip; strip++)
+      for (int start = 0; start < segments; start += kChunk) {
+        const int count = lesser(kChunk, segments - start);
+        unpack_chunk(product.weights, strip, start, count, chunk);
+        each_tile(product, tiling, strip, start, count, [&](int rows, const Sweep& sweep) {
+          with_constant<kRows - 1, kRows>(rows, [&](auto constant) { sweep_chunk<constant>(sweep, chunk); });
+        });
+      }
+  }
+
+  static void multiply(const Product& product) {
+    const Tiling tiling = tiling_of(product.rows);
+    if constexpr (kChunk > 0)
+      if (unpacks(product.rows)) return multiply_unpacked(product, tiling);
+    for (int strip = product.first_strip; strip < product.end_strip; strip++)
+      each_tile(product, tiling, strip, 0, product.weights.blocks * kSegments, [](int rows, const Sweep& sweep) {
+        with_constant<1, Weights::kTileRows>(rows, [&](auto constant) { sweep_strip<constant>(sweep); });
+      });
   }
 
   template <int kAbilities>

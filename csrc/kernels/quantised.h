@@ -68,6 +68,7 @@ struct Quantised {
   using Scales = typename Type::Scales;
   using Dot = std::conditional_t<kLevelBits<Type> == 8, ByteDot, SmallDot>;
   static constexpr int kTileRows = kLevelBits<Type> == 4 ? kNibbleTileRows : kQuantTileRows;
+  static constexpr int kUnpackedRows = kLevelBits<Type> == 4 ? kUnpackedNibbleRows : kUnpackedQuantRows;
   static constexpr int kSegments = Scales::kSegments, kSourceBytes = Type::kSourceBytes;
   static constexpr int kPartGroups = kGroups / Scales::kParts;
   // How many groups a partial sum can take without overflow.
@@ -115,53 +116,87 @@ struct Quantised {
 
   static void prepare(const Segment& segment, Input& input) { input.write(segment); }
 
-  // Adds the products of kSteps groups, from `first`.
-  template <int kRows>
-  FORECHECK_INLINE void add_groups(const Codes<Type::kBits>& codes, int first, const Input* inputs,
-                                   Ints (&sums)[kRows][kTileVectors]) {
-    decltype(Dot::begin(Ints{})) partial[kRows][kTileVectors];
-    for_tile<kRows>([&](int r, int v) { partial[r][v] = Dot::begin(sums[r][v]); });
-    FORECHECK_UNROLL
-    for (int step = 0; step < kSteps; step++) {
-      Ints weights[kTileVectors];
-      for_tile<1>([&](int, int v) { weights[v] = levels(codes, v * kLanes, first + step); });
-      for_tile<kRows>([&](int r, int v) {
-        partial[r][v] =
-            Dot::add(partial[r][v], weights[v], splat(load<int32_t>(inputs[r].levels + 4 * (first + step))));
+  // A segment, as a product reads it: straight from its block, or unpacked once for many tiles.
+  struct InBlock {
+    const Block& block;
+    int segment;
+    const Codes<Type::kBits>& codes;
+
+    Ints levels(int group, int v) const { return Quantised::levels(codes, v * kLanes, group); }
+    Floats scale(int part, int v) const { return block.scales.scale(v * kLanes, segment, part); }
+    Floats minimum(int part, int v) const { return block.scales.minimum(v * kLanes, segment, part); }
+  };
+
+  struct Unpacked {
+    Ints groups[kGroups][kTileVectors];
+    Floats factors[(1 + Scales::kHasMinimum) * Scales::kParts][kTileVectors];
+
+    void write(const InBlock& source) {
+      for_tile<kGroups>([&](int group, int v) { groups[group][v] = source.levels(group, v); });
+      for_tile<Scales::kParts>([&](int part, int v) {
+        factors[part][v] = source.scale(part, v);
+        if constexpr (Scales::kHasMinimum) factors[Scales::kParts + part][v] = source.minimum(part, v);
       });
     }
-    for_tile<kRows>([&](int r, int v) {
-      if constexpr (Dot::kByQuads)
-        sums[r][v] = Dot::end(sums[r][v], partial[r][v], splat(inputs[r].multiples[first / kSteps]));
-      else
-        sums[r][v] = Dot::end(sums[r][v], partial[r][v]);
-    });
+
+    Ints levels(int group, int v) const { return groups[group][v]; }
+    Floats scale(int part, int v) const { return factors[part][v]; }
+    Floats minimum(int part, int v) const { return factors[Scales::kParts + part][v]; }
+  };
+
+  // As many segments as stay in the first cache once unpacked, beside a tile's inputs. Bytes need no unpacking.
+  static constexpr int kChunk = Type::kBits == 8 ? 0 : greater((21 << 10) / int(sizeof(Unpacked)) / 8, 1) * 8;
+
+  template <class Use>
+  FORECHECK_INLINE void with_segment(const Block& block, int segment, const uint32_t* codebook, const Use& use) {
+    use(InBlock{block, segment, block.codes(segment, codebook)});
   }
 
-  template <int kRows>
-  FORECHECK_INLINE void accumulate(const Block& block, int segment, const uint32_t* codebook, const Input* inputs,
-                                   Floats (&totals)[kRows][kTileVectors]) {
-    const auto& codes = block.codes(segment, codebook);
-    Floats factors[kTileVectors];
+  // Adds the products of kSteps groups, from `first`.
+  template <int kRows, class Source>
+  FORECHECK_INLINE void add_groups(const Source& source, int first, const Input* inputs,
+                                   Ints (&sums)[kRows][kTileVectors]) {
+    // A short partial sum is finished row by row, so that only one row's take registers.
+    constexpr int kHeld = kSteps <= 2 ? kSteps : 1;
+    decltype(Dot::begin(Ints{})) partial[kRows][kTileVectors];
+    FORECHECK_UNROLL
+    for (int step = 0; step < kSteps; step += kHeld) {
+      Ints weights[kHeld][kTileVectors];
+      for_tile<kHeld>([&](int i, int v) { weights[i][v] = source.levels(first + step + i, v); });
+      for_tile<kRows, 1>([&](int r, int) {
+        for_tile<kHeld>([&](int i, int v) {
+          const Ints four = splat(load<int32_t>(inputs[r].levels + 4 * (first + step + i)));
+          partial[r][v] = Dot::add(step + i ? partial[r][v] : Dot::begin(sums[r][v]), weights[i][v], four);
+        });
+        if (step + kHeld < kSteps) return;
+        for_tile<1>([&](int, int v) {
+          if constexpr (Dot::kByQuads)
+            sums[r][v] = Dot::end(sums[r][v], partial[r][v], splat(inputs[r].multiples[first / kSteps]));
+          else
+            sums[r][v] = Dot::end(sums[r][v], partial[r][v]);
+        });
+      });
+    }
+  }
+
+  template <int kRows, class Source>
+  FORECHECK_INLINE void accumulate(const Source& source, const Input* inputs, Floats (&totals)[kRows][kTileVectors]) {
     FORECHECK_UNROLL
     for (int part = 0; part < Scales::kParts; part++) {
       Ints sums[kRows][kTileVectors];
       for_tile<kRows>([&](int r, int v) { sums[r][v] = Type::kZero ? splat(inputs[r].starts[part]) : Ints{}; });
       FORECHECK_UNROLL
       for (int group = 0; group < kPartGroups; group += kSteps)
-        add_groups(codes, part * kPartGroups + group, inputs, sums);
-      for_tile<1>([&](int, int v) { factors[v] = block.scales.scale(v * kLanes, segment, part); });
-      for_tile<kRows>([&](int r, int v) {
-        totals[r][v] = fused(to_floats(sums[r][v]), factors[v] * inputs[r].scale, totals[r][v]);
+        add_groups(source, part * kPartGroups + group, inputs, sums);
+      Floats scales[kTileVectors], minima[kTileVectors];
+      for_tile<1>([&](int, int v) {
+        scales[v] = source.scale(part, v);
+        if constexpr (Scales::kHasMinimum) minima[v] = source.minimum(part, v);
       });
-    }
-    if constexpr (Scales::kHasMinimum) {
-      FORECHECK_UNROLL
-      for (int part = 0; part < Scales::kParts; part++) {
-        for_tile<1>([&](int, int v) { factors[v] = block.scales.minimum(v * kLanes, segment, part); });
-        for_tile<kRows>(
-            [&](int r, int v) { totals[r][v] = fused(factors[v], splat(inputs[r].sums[part]), totals[r][v]); });
-      }
+      for_tile<kRows>([&](int r, int v) {
+        totals[r][v] = fused(to_floats(sums[r][v]), scales[v] * inputs[r].scale, totals[r][v]);
+        if constexpr (Scales::kHasMinimum) totals[r][v] = fused(minima[v], splat(inputs[r].sums[part]), totals[r][v]);
+      });
     }
   }
 };

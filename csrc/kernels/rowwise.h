@@ -85,3 +85,14 @@ static void rotate(const float* __restrict x, const float* __restrict angles, in
     for (int i = dim; i < head_dim; i++) out[head + i] = x[head + i];
   }
 }
+
+static void hadamard(const float* x, int size, int width, float* out) {
+  const float gain = 1 / __builtin_sqrtf(float(size));
+  for (int i = 0; i < width; i++) out[i] = x[i] * gain;
+  for (int gap = 1; gap < size; gap *= 2)
+    for (int start = 0; start < width; start += 2 * gap)
+      for (int i = start; i < start + gap; i++) {
+        const float a = out[i], b = out[i + gap];
+        out[i] = a + b, out[i + gap] = a - b;
+      }
+}

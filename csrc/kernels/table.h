@@ -12,6 +12,7 @@
 #include "kernels/unquantised.h"
 #include "kernels/matmul.h"
 #include "kernels/rowwise.h"
+#include "kernels/cache_formats.h"
 #include "kernels/attention.h"
 #include "kernels/delta_rule.h"
 #include "kernels/scan.h"
@@ -49,6 +50,7 @@ const Kernels kKernels = {
     kStreams,
     kFormats,
     sizeof kFormats / sizeof(Format),
+    {Attention<Cache<F16>>::format("f16"), Attention<Cache<Int8>>::format("int8")},
     add,
     multiply,
     add_product,
@@ -64,8 +66,8 @@ const Kernels kKernels = {
     gate<gelu_tanh>,
     clamped_gate,
     rotate,
-    store_key_value,
-    attend<>,
+    hadamard,
+    merge_spans,
     delta_steps,
     largest,
     at_least,

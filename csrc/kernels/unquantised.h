@@ -5,7 +5,7 @@ template <class Type>
 struct Unquantised {
   using Element = typename Type::Element;
   static constexpr int kTileRows = kFloatTileRows, kSegments = 1, kSourceBytes = kSegmentColumns * sizeof(Element);
-  static constexpr int kCodebookSize = 0;
+  static constexpr int kCodebookSize = 0, kChunk = 0, kUnpackedRows = 0;
 
   struct Block {
     Element values[kSegmentColumns][kStripRows];
@@ -38,9 +38,13 @@ struct Unquantised {
 
   static void prepare(const Segment& segment, Input& input) { store(input.values, segment); }
 
+  template <class Use>
+  FORECHECK_INLINE void with_segment(const Block& block, int, const uint32_t*, const Use& use) {
+    use(block);
+  }
+
   template <int kRows>
-  FORECHECK_INLINE void accumulate(const Block& block, int, const uint32_t*, const Input* inputs,
-                                   Floats (&totals)[kRows][kTileVectors]) {
+  FORECHECK_INLINE void accumulate(const Block& block, const Input* inputs, Floats (&totals)[kRows][kTileVectors]) {
     _Pragma("GCC unroll 4") for (int c = 0; c < kSegmentColumns; c++) {
       Floats weights[kTileVectors];
       for_tile<1>([&](int, int v) { weights[v] = Type::read(&block.values[c][v * kLanes]); });

@@ -38,7 +38,7 @@ FORECHECK_INLINE T lesser(T a, T b) {
 }
 
 template <class T>
-FORECHECK_INLINE T greater(T a, T b) {
+FORECHECK_INLINE constexpr T greater(T a, T b) {
   return a > b ? a : b;
 }
 
@@ -54,6 +54,14 @@ FORECHECK_INLINE void for_tile(const Body& body) {
     FORECHECK_UNROLL
     for (int v = 0; v < kVectors; v++) body(r, v);
   }
+}
+
+// Calls `body` with `value` as a constant, which lies from kLeast to kMost.
+template <int kLeast, int kMost, class Body>
+FORECHECK_INLINE void with_constant(int value, const Body& body) {
+  if constexpr (kMost > kLeast)
+    if (value < kMost) return with_constant<kLeast, kMost - 1>(value, body);
+  body(std::integral_constant<int, kMost>());
 }
 
 // Besides conversions, an instruction set has `look_up`, which replaces each byte below 16 by that of a table that

@@ -1,30 +1,86 @@
 #include "runtime/attention.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <utility>
 
 #include "runtime/support.h"
 
 namespace forecheck {
 namespace {
 
+// The spans' results wait to be joined. Queries that need more room than this take several loops.
+constexpr size_t kPartialBytes = 32 << 20;
+
+// What the queries of one row see.
+struct History {
+  Query query;
+  int first_span, end_span;
+};
+
 // Queries that read the same keys, so that one walk through the cache serves them all. A key
 // head's queries are numbered by row, and then by head within its group.
 struct Tile {
   int64_t first;
   int count;
+  int first_span, end_span;
 };
 
-std::vector<Tile> make_tiles(const Pass& pass, const Value& queries, int64_t group) {
+// A tile of one key head.
+struct Unit {
+  int head;
+  const Tile* tile;
+  size_t first_partial;  // They are [query, span].
+};
+
+History history_of(const Row& row, const CachedLayer& layer, View view) {
+  const int first = std::max(0, row.position() + 1 - layer.window);
+  Query query{nullptr, row.trunk, row.branch.data(), int(row.branch.size()), first, nullptr};
+  if (view == View::kAfterFirst) query.first = std::max(first, std::min(1, row.position()));
+  if (view == View::kBlock || view == View::kContext) {
+    query.trunk = view == View::kBlock ? row.sequence->length() : row.sequence->context();
+    query.branch_length = 0;
+  }
+  if (view == View::kContext)
+    query.first = std::max(row.sequence->first_held(layer.first_head), query.trunk - layer.window - 1);
+  require(query.first < query.trunk + query.branch_length, "a row has nothing to attend to");
+  return {query, query.first / kSpanPositions, divide_up(query.trunk + query.branch_length, kSpanPositions)};
+}
+
+std::vector<Tile> make_tiles(const Pass& pass, const Value& queries, const std::vector<History>& histories,
+                             int64_t group) {
   const auto sequence = [&](int row) { return pass.rows[pass.in_batch(queries, row)].sequence; };
   std::vector<Tile> tiles;
   for (int start = 0, end = 0; start < pass.count(queries); start = end) {
     while (end < pass.count(queries) && sequence(end) == sequence(start)) end++;
     const int64_t total = (end - start) * group, count = divide_up<int64_t>(total, kMaxQueries);
-    for (int64_t i = 0; i < count; i++)
-      tiles.push_back({int64_t(start) * group + total * i / count, int(total * (i + 1) / count - total * i / count)});
+    for (int64_t i = 0; i < count; i++) {
+      Tile tile{start * group + total * i / count, int(total * (i + 1) / count - total * i / count), kMaxSize, 0};
+      for (int64_t row = tile.first / group; row * group < tile.first + tile.count; row++) {
+        tile.first_span = std::min(tile.first_span, histories[row].first_span);
+        tile.end_span = std::max(tile.end_span, histories[row].end_span);
+      }
+      tiles.push_back(tile);
+    }
   }
   return tiles;
+}
+
+// Each unit with each of its spans. Those that read the same keys come together, while they are in a core's cache.
+std::vector<std::pair<int, int>> list_items(const std::vector<Unit>& units) {
+  std::vector<std::pair<int, int>> items;
+  for (size_t start = 0, end = 0; start < units.size(); start = end) {
+    int first_span = kMaxSize, end_span = 0;
+    for (; end < units.size() && units[end].head == units[start].head; end++) {
+      first_span = std::min(first_span, units[end].tile->first_span);
+      end_span = std::max(end_span, units[end].tile->end_span);
+    }
+    for (int span = first_span; span < end_span; span++)
+      for (size_t unit = start; unit < end; unit++)
+        if (span >= units[unit].tile->first_span && span < units[unit].tile->end_span) items.emplace_back(unit, span);
+  }
+  return items;
 }
 
 }  // namespace
@@ -36,53 +92,80 @@ View find_view(const std::string& name) {
   return View(found - std::begin(kNames));
 }
 
-void CachedLayer::store(const Pass& pass, const Value& keys, const Value& values) const {
-  // A key is a column of its page, so storing one touches a cache line for each dimension.
-  pass.pool.for_each(heads, [&](int head, int) {
-    for (int r = 0; r < int(pass.rows.size()); r++)
-      kernels.store(pass.rows[r].sequence->head(first_head + head), pass.rows[r].slot,
-                    pass.at(keys, r) + head * head_dim, pass.at(values, r) + head * head_dim);
-  });
+void CachedLayer::store(const Piece& piece, const Value& keys, const Value& values) const {
+  for (int column = 0; column < piece.width; column += head_dim)
+    format.store(piece.row().sequence->head(first_head + (piece.first + column) / head_dim), piece.row().slot,
+                 piece.of(keys) + column, piece.of(values) + column);
 }
 
 void CachedLayer::attend(const Pass& pass, const Value& queries, float scale, const std::vector<float>& sinks,
-                         View view, const Value& out) const {
+                         View view, const Value& out, const Maps& epilogue) const {
   const int group = queries.width / (heads * head_dim);
-  int slots = 0;
-  for (const Row& row : pass.rows) slots = std::max(slots, row.slot + 1);
-  // The padding keeps the rows from falling on the same cache sets.
-  const size_t stride = round_up(head_dim, kRowPadding) + round_up(slots, kPageSlots) + kRowPadding;
-  pass.scratch.reserve(pass.pool.threads() * kMaxQueries * stride * sizeof(float));
+  std::vector<History> histories;
+  for (int r = 0; r < pass.count(queries); r++)
+    histories.push_back(history_of(pass.rows[pass.in_batch(queries, r)], *this, view));
+  const std::vector<Tile> tiles = make_tiles(pass, queries, histories, group);
+  const size_t stride = sizeof(Partial) + sizeof(float) * round_up(head_dim, 16);
 
-  const std::vector<Tile> tiles = make_tiles(pass, queries, group);
-  require(heads * tiles.size() <= INT32_MAX, "the batch has too many queries");
-  pass.pool.for_each(int(heads * tiles.size()), [&](int item, int thread) {
-    const int head = int(item / tiles.size());
-    const Tile& tile = tiles[item % tiles.size()];
-    Query members[kMaxQueries];
+  // Calls `body(row, head, partial)` for each query, with its result for the first span that it sees.
+  const auto each_query = [&](const Unit& unit, const auto& body) {
+    const Tile& tile = *unit.tile;
     for (int i = 0; i < tile.count; i++) {
-      const int r = int((tile.first + i) / group), own = int(head * group + (tile.first + i) % group);
-      const int column = own * head_dim;
-      const Row& row = pass.rows[pass.in_batch(queries, r)];
-      Query& query = members[i];
-      query = {pass.at(queries, r) + column,
-               pass.at(out, r) + column,
-               row.trunk,
-               row.branch.data(),
-               int(row.branch.size()),
-               std::max(0, row.position() + 1 - window),
-               sinks.empty() ? -INFINITY : sinks[own]};
-      if (view == View::kAfterFirst) query.first = std::max(query.first, std::min(1, row.position()));
-      if (view == View::kBlock || view == View::kContext) {
-        query.trunk = view == View::kBlock ? row.sequence->length() : row.sequence->context();
-        query.branch_length = 0;
-      }
-      if (view == View::kContext)
-        query.first = std::max(row.sequence->first_held(first_head), query.trunk - window - 1);
+      const int r = int((tile.first + i) / group);
+      const size_t index = size_t(i) * (tile.end_span - tile.first_span) + histories[r].first_span - tile.first_span;
+      body(r, int(unit.head * group + (tile.first + i) % group),
+           reinterpret_cast<Partial*>(pass.scratch.data() + (unit.first_partial + index) * stride));
     }
-    kernels.attend(pass.rows[pass.in_batch(queries, int(tile.first / group))].sequence->head(first_head + head),
-                   members, tile.count, scale, pass.scratch.data<float>() + thread * kMaxQueries * stride, stride);
-  });
+  };
+
+  const auto attend_span = [&](const Unit& unit, int span) {
+    Query members[kMaxQueries];
+    int count = 0;
+    each_query(unit, [&](int r, int head, Partial* first) {
+      if (span < histories[r].first_span || span >= histories[r].end_span) return;
+      Query& query = members[count++] = histories[r].query;
+      query.vector = pass.at(queries, r) + head * head_dim;
+      query.partial = first + (span - histories[r].first_span) * (stride / sizeof(Partial));
+    });
+    const Sequence& sequence = *pass.rows[pass.in_batch(queries, int(unit.tile->first / group))].sequence;
+    if (count) format.attend(sequence.head(first_head + unit.head), members, count, span, scale);
+  };
+
+  const auto finish = [&](int r, int head, Partial* first) {
+    kernels.merge(first, stride, histories[r].end_span - histories[r].first_span, scale,
+                  sinks.empty() ? -INFINITY : sinks[head], head_dim, pass.at(out, r) + head * head_dim);
+    const int parts = head_dim / kRowPadding;
+    epilogue.apply(pass, pass.in_batch(out, r), head * parts, (head + 1) * parts);
+  };
+
+  for (size_t next = 0; next < heads * tiles.size();) {
+    std::vector<Unit> units;
+    size_t partials = 0;
+    Effort effort;
+    for (const Sequence* last_read = nullptr; next < heads * tiles.size() && partials * stride < kPartialBytes;
+         next++) {
+      const Tile& tile = tiles[next % tiles.size()];
+      units.push_back({int(next / tiles.size()), &tile, partials});
+      partials += size_t(tile.count) * (tile.end_span - tile.first_span);
+      const int r = int(tile.first / group);
+      const Query& query = histories[r].query;
+      const int64_t elements =
+          2 * int64_t(head_dim) * (query.trunk + query.branch_length - query.first + kPageSlots / 2);
+      const Sequence* sequence = pass.rows[pass.in_batch(queries, r)].sequence;
+      const bool is_read = std::exchange(last_read, sequence) == sequence && &tile != tiles.data();
+      effort = effort + Effort{elements * tile.count / 12, is_read ? 0 : elements * format.element_bytes};
+    }
+    pass.scratch.reserve(partials * stride);
+    const auto items = list_items(units);
+    std::vector<std::atomic<int>> done(units.size());
+    // Whichever thread ends a unit's last span joins them all, so that needs no barrier.
+    pass.pool.for_each(int(items.size()), effort, [&](int item, int) {
+      const auto [index, span] = items[item];
+      const Unit& unit = units[index];
+      attend_span(unit, span);
+      if (++done[index] == unit.tile->end_span - unit.tile->first_span) each_query(unit, finish);
+    });
+  }
 }
 
 }  // namespace forecheck

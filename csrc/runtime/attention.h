@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "runtime/pass.h"
+#include "runtime/operation.h"
 
 namespace forecheck {
 
@@ -19,14 +19,15 @@ View find_view(const std::string& name);
 // The key-value heads that one layer caches. Later layers may read them too.
 struct CachedLayer {
   const Kernels& kernels;
+  const CacheFormat& format;
   int first_head;  // in the cache's layout
   int heads, head_dim;
   int window;  // how many positions a row sees, its own included
 
-  void store(const Pass& pass, const Value& keys, const Value& values) const;
-  // Shares the batch's queries among threads.
+  void store(const Piece& piece, const Value& keys, const Value& values) const;
+  // Threads divide the heads, the queries and the spans of their history.
   void attend(const Pass& pass, const Value& queries, float scale, const std::vector<float>& sinks, View view,
-              const Value& out) const;
+              const Value& out, const Maps& epilogue) const;
 };
 
 }  // namespace forecheck

@@ -45,6 +45,9 @@ struct CacheLayout {
     int width;
   };
 
+  explicit CacheLayout(const CacheFormat& format) : format(format) {}
+
+  const CacheFormat& format;
   std::vector<LayerGroup> groups;
   std::vector<Vector> vectors;
   std::vector<Head> heads;
@@ -53,7 +56,8 @@ struct CacheLayout {
 
   void add_head(int dim, int window) {
     const int padded_dim = round_up(dim, 16);
-    heads.push_back({reserve(window, 2 * sizeof(Half) * padded_dim), dim, padded_dim});
+    const size_t bytes = 2 * (size_t(format.element_bytes) * padded_dim + format.has_scales * sizeof(float));
+    heads.push_back({reserve(window, bytes), dim, padded_dim});
   }
 
   int add_vector(int width) {

@@ -52,7 +52,9 @@ void DeltaNet::operator()(const Pass& pass, const Value& out) const {
   const size_t stride = segment_bytes + round_up<size_t>(longest * sizeof(DeltaStep), 128);
   pass.scratch.reserve(pass.pool.threads() * stride);
   const int key_heads = keys.width / key_dim;
-  pass.pool.for_each(heads(), [&](int head, int thread) {
+  const int64_t floats = heads() * state_floats();
+  const Effort effort{floats * int64_t(pass.rows.size()) / 4, floats * 4 * int64_t(chains.size())};
+  pass.pool.for_each(heads(), effort, [&](int head, int thread) {
     const int recurrence = first_recurrence + head;
     const int key_column = (is_tiled ? head % key_heads : head / (heads() / key_heads)) * key_dim;
     std::byte* const scratch = pass.scratch.data() + thread * stride;

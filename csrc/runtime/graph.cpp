@@ -8,89 +8,101 @@
 
 namespace forecheck {
 
+static const CacheFormat& find_cache_format(const Kernels& kernels, const std::string& name) {
+  const auto found = std::find_if(std::begin(kernels.cache_formats), std::end(kernels.cache_formats),
+                                  [&](const CacheFormat& format) { return name == format.name; });
+  require(found != std::end(kernels.cache_formats), "no such cache format");
+  return *found;
+}
+
+Graph::Graph(const Kernels& kernels, const std::string& cache_format)
+    : kernels_(kernels), layout_(find_cache_format(kernels, cache_format)) {}
+
 Value Graph::value(int number) const {
   require(number >= 0 && size_t(number) < values_.size(), "no such value in this graph");
   return values_[number];
 }
 
-int Graph::record(const std::vector<Value>& inputs, int width, bool wanted_only,
-                  std::function<void(const Pass&, const Value&)> run) {
+Operation& Graph::record(std::vector<Value> inputs, int width, bool wanted_only, int granule) {
   for (const Value& input : inputs)
     require(size_t(input.buffer) >= stages_.back().first, "a value of an earlier stage");
-  const Value out{int(strides_.size()), 0, width, wanted_only};
+  values_.push_back({int(strides_.size()), 0, width, wanted_only});
   // The second padding serves a slice that starts anywhere.
   strides_.push_back(round_up(width, kRowPadding) + kRowPadding);
-  Operation operation{{}, [out, run = std::move(run)](const Pass& pass) {
-                        if (pass.count(out) > 0) run(pass, out);
-                      }};
-  for (const Value& input : inputs) operation.reads.push_back(input.buffer);
-  operations_.push_back(std::move(operation));
-  values_.push_back(out);
-  return int(values_.size()) - 1;
+  return operations_.emplace_back(Operation{std::move(inputs), values_.back(), width, granule});
 }
 
-int Graph::record_cached(const std::vector<Value>& inputs, int width, bool wanted_only,
-                         std::function<void(const Pass&, const Value&)> run) {
-  stages_.back().uses_cache = true;
-  return record(inputs, width, wanted_only, std::move(run));
+int Graph::record_map(std::vector<Value> inputs, int width, bool wanted_only, int granule,
+                      std::function<void(const Piece&)> map) {
+  for (const Value& input : inputs) require(wanted_only || !input.wanted_only, "a value lacks some rows of another");
+  record(std::move(inputs), width, wanted_only, granule).map = std::move(map);
+  return latest();
 }
 
-template <class Run>
-int Graph::rowwise(const Value& x, Run run) {
-  return record({x}, x.width, x.wanted_only, [x, run = std::move(run)](const Pass& pass, const Value& out) {
-    pass.for_rows(out, [&](int row) { run(pass.at(x, row), pass.at(out, row)); });
-  });
+int Graph::record_run(std::vector<Value> inputs, int width, bool wanted_only, Run run) {
+  record(std::move(inputs), width, wanted_only).run = [run = std::move(run)](const Pass& pass, const Value& result,
+                                                                             const Maps&) { run(pass, result); };
+  return latest();
 }
 
-template <class Run>
-int Graph::rowwise(const Value& a, const Value& b, Run run) {
-  require(a.wanted_only || !b.wanted_only, "the second value lacks some rows of the first");
-  return record({a, b}, a.width, a.wanted_only, [a, b, run = std::move(run)](const Pass& pass, const Value& out) {
-    pass.for_rows(out, [&](int row) { run(pass.at(a, row), pass.beside(b, a, row), pass.at(out, row)); });
-  });
+template <class Kernel>
+int Graph::rowwise(const Value& x, int granule, Kernel run) {
+  return record_map({x}, x.width, x.wanted_only, granule,
+                    [x, run = std::move(run)](const Piece& piece) { run(piece.of(x), piece.width, piece.out()); });
 }
 
 int Graph::embed(std::shared_ptr<Matrix> table) {
   require(table != nullptr, "embed needs a matrix");
   token_limit_ = token_limit_ ? std::min(token_limit_, table->rows()) : table->rows();
-  return record({}, table->columns(), false, [table](const Pass& pass, const Value& out) {
-    pass.for_rows(out, [&](int row) { table->read_row(pass.rows[row].token, pass.at(out, row)); });
-  });
+  return record_map({}, table->columns(), false, 0,
+                    [table](const Piece& piece) { table->read_row(piece.row().token, piece.out()); });
 }
 
 int Graph::embed_positions(std::shared_ptr<Matrix> table) {
   require(table != nullptr, "embed_positions needs a matrix");
-  return record_cached({}, table->columns(), false, [table](const Pass& pass, const Value& out) {
-    pass.for_rows(out, [&](int row) {
-      table->read_row(std::min(pass.rows[row].position(), table->rows() - 1), pass.at(out, row));
-    });
+  stages_.back().uses_cache = true;
+  return record_map({}, table->columns(), false, 0, [table](const Piece& piece) {
+    table->read_row(std::min(piece.row().position(), table->rows() - 1), piece.out());
   });
+}
+
+Value Graph::prepare(const Value& x, std::shared_ptr<Matrix> weights) {
+  const int floats = int(divide_up(weights->input_bytes(), sizeof(float)));
+  record_map({x}, floats, x.wanted_only, kRowPadding, [x, weights](const Piece& piece) { weights->prepare(piece, x); });
+  operations_.back().width = x.width;
+  return values_.back();
 }
 
 int Graph::linear(int x_number, std::shared_ptr<Matrix> weights) {
   const Value x = value(x_number);
   require(weights && weights->columns() == x.width, "linear needs a matrix with a column for each input");
-  return record({x}, weights->rows(), x.wanted_only,
-                [x, weights](const Pass& pass, const Value& out) { weights->multiply(pass, x, out); });
+  const Value inputs = prepare(x, weights);
+  record({inputs}, weights->rows(), x.wanted_only, kRowPadding).plan =
+      [inputs, weights](const Pass& pass, const Value& out, const Maps& epilogue) {
+        return weights->multiply(pass, inputs, out, epilogue);
+      };
+  return latest();
 }
 
 int Graph::linear_listed(int x_number, std::shared_ptr<Matrix> weights) {
   const Value x = value(x_number);
   require(weights && weights->columns() == x.width && x.wanted_only,
           "linear_listed needs the wanted rows, and a matrix with a column for each input");
-  return record({x}, weights->rows(), true, [x, weights](const Pass& pass, const Value& out) {
-    pass.shortlists.flags ? weights->multiply_listed(pass, x, out) : weights->multiply(pass, x, out);
-  });
+  const Value inputs = prepare(x, weights);
+  record({inputs}, weights->rows(), true).plan = [inputs, weights](const Pass& pass, const Value& out,
+                                                                   const Maps& none) {
+    return pass.shortlists.flags ? weights->multiply_listed(pass, inputs, out)
+                                 : weights->multiply(pass, inputs, out, none);
+  };
+  return latest();
 }
 
 int Graph::concat(int a, int b) {
   const Value left = value(a), right = value(b);
   require(left.wanted_only == right.wanted_only && left.width + right.width <= kMaxSize,
           "concat needs the same rows, and gives at most 2^24 columns");
-  return record({left, right}, left.width + right.width, left.wanted_only, [=](const Pass& pass, const Value& out) {
-    pass.for_rows(out, [&](int row) {
-      std::copy_n(pass.at(right, row), right.width, std::copy_n(pass.at(left, row), left.width, pass.at(out, row)));
-    });
+  return record_map({left, right}, left.width + right.width, left.wanted_only, 0, [=](const Piece& piece) {
+    std::copy_n(piece.of(right), right.width, std::copy_n(piece.of(left), left.width, piece.out()));
   });
 }
 
@@ -106,40 +118,34 @@ int Graph::head_columns(int x_number, int head_dim, int start, int width) {
   require(start >= 0 && width > 0 && head_dim > 0 && width <= head_dim - start && x.width % head_dim == 0,
           "head_columns needs whole heads, and columns that lie inside one");
   const int heads = x.width / head_dim;
-  return record({x}, heads * width, x.wanted_only, [=](const Pass& pass, const Value& out) {
-    pass.for_rows(out, [&](int row) {
-      for (int head = 0; head < heads; head++)
-        std::copy_n(pass.at(x, row) + head * head_dim + start, width, pass.at(out, row) + head * width);
-    });
+  return record_map({x}, heads * width, x.wanted_only, width, [=](const Piece& piece) {
+    for (int column = 0; column < piece.width; column += width)
+      std::copy_n(piece.whole(x) + (piece.first + column) / width * head_dim + start, width, piece.out() + column);
   });
 }
 
-int Graph::elementwise(Unary kernel, int x_number) {
-  const Value x = value(x_number);
-  return rowwise(x, [kernel, width = x.width](const float* row, float* out) { kernel(row, width, out); });
-}
+int Graph::elementwise(Unary kernel, int x) { return rowwise(value(x), kRowPadding, kernel); }
 
 template <class Kernel>
 int Graph::elementwise(Kernel kernel, int a_number, int b_number) {
-  const int width = value(a_number).width;
-  require(value(b_number).width == width, "the two values must have one shape");
-  return rowwise(value(a_number), value(b_number),
-                 [=](const float* a, const float* b, float* out) { kernel(a, b, width, out); });
+  const Value a = value(a_number), b = value(b_number);
+  require(b.width == a.width, "the two values must have one shape");
+  return record_map({a, b}, a.width, a.wanted_only, kRowPadding,
+                    [=](const Piece& piece) { kernel(piece.of(a), piece.of(b), piece.width, piece.out()); });
 }
 
 int Graph::add(int a, int b) { return elementwise(kernels_.add, a, b); }
 
-int Graph::multiply(int a, int b) {
-  if (value(b).width > 1) return elementwise(kernels_.multiply, a, b);
-  return rowwise(
-      value(a), value(b),
-      [kernel = kernels_.add_scaled, width = value(a).width](const float* row, const float* factor, float* out) {
-        std::fill_n(out, round_up(width, kRowPadding), 0.f);
-        kernel(row, *factor, width, out);
-      });
+int Graph::multiply(int a_number, int b_number) {
+  const Value a = value(a_number), b = value(b_number);
+  if (b.width > 1) return elementwise(kernels_.multiply, a_number, b_number);
+  return record_map({a, b}, a.width, a.wanted_only, kRowPadding, [=, kernel = kernels_.add_scaled](const Piece& piece) {
+    std::fill_n(piece.out(), round_up(piece.width, kRowPadding), 0.f);
+    kernel(piece.of(a), *piece.whole(b), piece.width, piece.out());
+  });
 }
 
-int Graph::centre(int x) { return elementwise(kernels_.centre, x); }
+int Graph::centre(int x) { return rowwise(value(x), 0, kernels_.centre); }
 
 int Graph::gelu(int x) { return elementwise(kernels_.gelu, x); }
 
@@ -149,7 +155,7 @@ int Graph::sigmoid(int x) { return elementwise(kernels_.sigmoid, x); }
 
 int Graph::decay(int x, std::vector<float> rates) {
   require(rates.size() == size_t(value(x).width), "decay needs a rate for each column");
-  return rowwise(value(x), [rates](const float* row, float* out) {
+  return rowwise(value(x), 0, [rates](const float* row, int, float* out) {
     for (size_t i = 0; i < rates.size(); i++) {
       const double softplus = std::max(row[i], 0.f) + std::log1p(std::exp(-std::abs(double(row[i]))));
       // A subnormal one would make every product with the state slow.
@@ -160,7 +166,7 @@ int Graph::decay(int x, std::vector<float> rates) {
 
 int Graph::soft_cap(int x, float cap) {
   require(cap > 0, "soft_cap needs a positive cap");
-  return rowwise(value(x), [kernel = kernels_.soft_cap, cap, width = value(x).width](const float* row, float* out) {
+  return rowwise(value(x), kRowPadding, [kernel = kernels_.soft_cap, cap](const float* row, int width, float* out) {
     kernel(row, cap, width, out);
   });
 }
@@ -183,8 +189,8 @@ int Graph::affine(int x_number, std::vector<float> scale, std::vector<float> shi
           "affine needs a scale and a shift for each column");
   scale.resize(round_up(x.width, kRowPadding));
   shift.resize(scale.size());
-  return rowwise(x, [kernel = kernels_.affine, scale, shift, width = x.width](const float* row, float* out) {
-    kernel(row, scale.data(), shift.data(), width, out);
+  return record_map({x}, x.width, x.wanted_only, kRowPadding, [=, kernel = kernels_.affine](const Piece& piece) {
+    kernel(piece.of(x), scale.data() + piece.first, shift.data() + piece.first, piece.width, piece.out());
   });
 }
 
@@ -193,7 +199,7 @@ int Graph::rms_norm(int x_number, std::vector<float> weight, float epsilon) {
   require(!weight.empty() && x.width % weight.size() == 0, "rms_norm needs a weight for each column of a row or head");
   const int run = int(weight.size());
   weight.resize(round_up(run, kRowPadding));
-  return rowwise(x, [kernel = kernels_.rms_norm, weight, epsilon, run, width = x.width](const float* row, float* out) {
+  return rowwise(x, run, [kernel = kernels_.rms_norm, weight, epsilon, run](const float* row, int width, float* out) {
     for (int start = 0; start < width; start += run) kernel(row + start, weight.data(), epsilon, run, out + start);
   });
 }
@@ -201,35 +207,41 @@ int Graph::rms_norm(int x_number, std::vector<float> weight, float epsilon) {
 int Graph::angles(std::vector<float> frequencies, float gain, bool fixed) {
   require(!frequencies.empty() && frequencies.size() <= kMaxSize / 2, "angles needs 1 to 2^23 frequencies");
   const int half = int(frequencies.size());
-  return record_cached({}, 2 * half, false, [frequencies, half, gain, fixed](const Pass& pass, const Value& out) {
-    pass.for_rows(out, [&](int row) {
-      const int position = fixed ? pass.rows[row].sequence->context() : pass.rows[row].position();
-      for (int i = 0; i < half; i++) {
-        // The product is rounded to a float, as it was when the model was trained.
-        const double angle = float(position) * frequencies[i];
-        pass.at(out, row)[i] = float(gain * std::cos(angle));
-        pass.at(out, row)[half + i] = float(gain * std::sin(angle));
-      }
-    });
+  stages_.back().uses_cache = true;
+  return record_map({}, 2 * half, false, 0, [frequencies, half, gain, fixed](const Piece& piece) {
+    const int position = fixed ? piece.row().sequence->context() : piece.row().position();
+    for (int i = 0; i < half; i++) {
+      // The product is rounded to a float, as it was when the model was trained.
+      const double angle = float(position) * frequencies[i];
+      piece.out()[i] = float(gain * std::cos(angle));
+      piece.out()[half + i] = float(gain * std::sin(angle));
+    }
   });
 }
 
-int Graph::rotate(int x, int angles, int head_dim) {
-  const int width = value(x).width, dim = value(angles).width;
-  require(dim % 2 == 0 && head_dim >= dim && width % head_dim == 0,
+int Graph::rotate(int x_number, int angles_number, int head_dim) {
+  const Value x = value(x_number), angles = value(angles_number);
+  require(angles.width % 2 == 0 && head_dim >= angles.width && x.width % head_dim == 0,
           "rotate needs whole heads at least as wide as the angles");
-  return rowwise(value(x), value(angles),
-                 [=, kernel = kernels_.rotate](const float* row, const float* turns, float* out) {
-                   kernel(row, turns, dim, head_dim, width, out);
-                 });
+  return record_map({x, angles}, x.width, x.wanted_only, head_dim, [=, kernel = kernels_.rotate](const Piece& piece) {
+    kernel(piece.of(x), piece.whole(angles), angles.width, head_dim, piece.width, piece.out());
+  });
+}
+
+// A key has a few very large dimensions, which would leave the rest few of its 8 bits. Turning keys and queries alike
+// spreads those out, and changes no score.
+Value Graph::spread(const Value& heads, int head_dim) {
+  if (!layout_.format.has_scales) return heads;
+  return value(rowwise(heads, head_dim, [kernel = kernels_.hadamard, head_dim](const float* x, int width, float* out) {
+    kernel(x, head_dim & -head_dim, width, out);
+  }));
 }
 
 int Graph::wanted_rows(int x_number) {
   const Value x = value(x_number);
   require(!x.wanted_only, "this value holds only the wanted rows already");
-  return record({x}, x.width, true, [x](const Pass& pass, const Value& out) {
-    pass.for_rows(out, [&](int row) { std::copy_n(pass.at(x, pass.wanted[row]), x.width, pass.at(out, row)); });
-  });
+  return record_map({x}, x.width, true, kRowPadding,
+                    [x](const Piece& piece) { std::copy_n(piece.of(x), piece.width, piece.out()); });
 }
 
 std::vector<Graph::Stage> Graph::stages(int output_number) const {

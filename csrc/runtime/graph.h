@@ -16,11 +16,6 @@ namespace forecheck {
 // takes and returns values by number.
 class Graph {
  public:
-  struct Operation {
-    std::vector<int> reads;  // buffers; it writes that of its own number
-    std::function<void(const Pass&)> run;
-  };
-
   // A run of operations that is replayed by itself. The first is a model's pass, and the others are its draft head's.
   // They share its cache, where their rows take slots that must be dropped before its next pass.
   struct Stage {
@@ -29,7 +24,8 @@ class Graph {
     bool uses_cache = false;  // If not, its rows take no slots.
   };
 
-  explicit Graph(const Kernels& kernels) : kernels_(kernels) {}
+  // `cache_format` is that of the keys and values.
+  explicit Graph(const Kernels& kernels, const std::string& cache_format = "f16");
 
   int embed(std::shared_ptr<Matrix> table);
   // A position past the table's end, which only a draft reaches, gets the last row.
@@ -115,21 +111,28 @@ class Graph {
  private:
   using Unary = void (*)(const float*, int, float*);
 
-  // Adds an operation that calls `run(pass, out)` on a new buffer.
-  int record(const std::vector<Value>& inputs, int width, bool wanted_only,
-             std::function<void(const Pass&, const Value&)> run);
-  // The same, for one that needs its rows' slots.
-  int record_cached(const std::vector<Value>& inputs, int width, bool wanted_only,
-                    std::function<void(const Pass&, const Value&)> run);
-  // These add one that calls `run(x, out)`, or `run(a, b, out)`, on each row.
-  template <class Run>
-  int rowwise(const Value& x, Run run);
-  template <class Run>
-  int rowwise(const Value& a, const Value& b, Run run);
+  using Run = std::function<void(const Pass&, const Value& result)>;
+
+  // Adds an operation with a new buffer. The caller says what it does.
+  Operation& record(std::vector<Value> inputs, int width, bool wanted_only, int granule = 0);
+  // These return the number of the result.
+  int record_map(std::vector<Value> inputs, int width, bool wanted_only, int granule,
+                 std::function<void(const Piece&)> map);
+  int record_run(std::vector<Value> inputs, int width, bool wanted_only, Run run);
+  int latest() const { return int(values_.size()) - 1; }
+  // Adds a map that calls `run(x, width, out)` on some columns of a row.
+  template <class Kernel>
+  int rowwise(const Value& x, int granule, Kernel run);
+  // The inputs of a product with `x`.
+  Value prepare(const Value& x, std::shared_ptr<Matrix> weights);
   int elementwise(Unary kernel, int x);
   template <class Kernel>
   int elementwise(Kernel kernel, int a, int b);
   CachedLayer add_layer(const Value& keys, const Value& values, int head_dim, std::optional<int> window);
+  // Queries or keys, as the cache's format wants them.
+  Value spread(const Value& heads, int head_dim);
+  int record_store(const CachedLayer& layer, const Value& keys, const Value& values);
+  int record_attend(const CachedLayer& layer, const Value& queries, float scale, std::vector<float> sinks, View view);
   const Routing& routing(int number, const Value& x) const;
 
   const Kernels& kernels_;

@@ -17,9 +17,8 @@ int Graph::route(int logits_number, int active, bool renormalise, std::vector<fl
   const Value logits = value(logits_number);
   require(active > 0 && active <= logits.width && scales.size() == size_t(logits.width),
           "route needs a scale for each expert, and chooses from one to all of them");
-  const int result = record({logits}, 2 * active, logits.wanted_only, [=](const Pass& pass, const Value& out) {
-    pass.for_rows(
-        logits, [&](int row) { choose_experts(pass.at(logits, row), scales, active, renormalise, pass.at(out, row)); });
+  const int result = record_map({logits}, 2 * active, logits.wanted_only, 0, [=](const Piece& piece) {
+    choose_experts(piece.of(logits), scales, active, renormalise, piece.out());
   });
   routings_.emplace(result, Routing{logits.width, active, value(result)});
   return result;
@@ -36,17 +35,17 @@ int Graph::expert_linear(int x_number, int routing_number, std::shared_ptr<Matri
       "expert_linear needs a matrix with a column for each input");
   const int height = weights->rows() / routing.experts;
   const auto shifts = std::make_shared<const std::vector<float>>(std::move(bias));
-  return record({x, routing.choices}, routing.active * height, x.wanted_only,
-                [=, add = kernels_.add](const Pass& pass, const Value& out) {
-                  weights->multiply_experts(pass, routing, x, out);
-                  if (shifts->empty()) return;
-                  pass.for_rows(out, [&](int row) {
-                    for (int rank = 0; rank < routing.active; rank++) {
-                      float* own = pass.at(out, row) + rank * height;
-                      add(own, shifts->data() + routing.expert(pass, row, rank) * height, height, own);
-                    }
-                  });
-                });
+  return record_run({x, routing.choices}, routing.active * height, x.wanted_only,
+                    [=, add = kernels_.add](const Pass& pass, const Value& out) {
+                      weights->multiply_experts(pass, routing, x, out);
+                      if (shifts->empty()) return;
+                      pass.for_rows(out, [&](int row) {
+                        for (int rank = 0; rank < routing.active; rank++) {
+                          float* own = pass.at(out, row) + rank * height;
+                          add(own, shifts->data() + routing.expert(pass, row, rank) * height, height, own);
+                        }
+                      });
+                    });
 }
 
 int Graph::combine(int x_number, int routing_number, int width) {
@@ -54,16 +53,13 @@ int Graph::combine(int x_number, int routing_number, int width) {
   const Routing routing = this->routing(routing_number, x);
   require(width > 0 && width <= x.width && x.width == int64_t(routing.active) * round_up(width, kRowPadding),
           "combine needs a padded result for each of a row's experts");
-  return record({x, routing.choices}, width, x.wanted_only,
-                [=, add_scaled = kernels_.add_scaled](const Pass& pass, const Value& out) {
-                  const int padded = x.width / routing.active;
-                  pass.for_rows(x, [&](int row) {
-                    std::fill_n(pass.at(out, row), padded, 0.f);
-                    for (int rank = 0; rank < routing.active; rank++)
-                      add_scaled(pass.at(x, row) + rank * padded, routing.weight(pass, row, rank), width,
-                                 pass.at(out, row));
-                  });
-                });
+  return record_map(
+      {x, routing.choices}, width, x.wanted_only, 0, [=, add_scaled = kernels_.add_scaled](const Piece& piece) {
+        const int padded = x.width / routing.active;
+        std::fill_n(piece.out(), padded, 0.f);
+        for (int rank = 0; rank < routing.active; rank++)
+          add_scaled(piece.of(x) + rank * padded, routing.weight(piece.pass, piece.index(), rank), width, piece.out());
+      });
 }
 
 int Graph::scatter(int x_number, std::vector<int> places, int width, std::optional<int> routing_number) {
@@ -74,15 +70,15 @@ int Graph::scatter(int x_number, std::vector<int> places, int width, std::option
   require(width > 0 && width <= kMaxSize && places.size() == size_t(height) * routing.experts &&
               std::all_of(places.begin(), places.end(), [=](int place) { return place < width; }),
           "scatter needs a place within the width for each column");
-  return record({x, routing.choices}, width, x.wanted_only, [=](const Pass& pass, const Value& out) {
-    pass.for_rows(out, [&](int row) {
-      std::fill_n(pass.at(out, row), width, -INFINITY);
-      for (int rank = 0; rank < routing.active; rank++) {
-        const int* own = places.data() + size_t(is_routed ? routing.expert(pass, row, rank) : 0) * height;
-        for (int i = 0; i < height; i++)
-          if (own[i] >= 0) pass.at(out, row)[own[i]] = pass.at(x, row)[rank * height + i];
-      }
-    });
+  return record_map({x, routing.choices}, width, x.wanted_only, 0, [=](const Piece& piece) {
+    float* const out = piece.out();
+    std::fill_n(out, width, -INFINITY);
+    for (int rank = 0; rank < routing.active; rank++) {
+      const int* own = places.data() + size_t(is_routed ? routing.expert(piece.pass, piece.index(), rank) : 0) * height;
+      const float* results = piece.of(x) + rank * height;
+      for (int i = 0; i < height; i++)
+        if (own[i] >= 0) out[own[i]] = results[i];
+    }
   });
 }
 

@@ -11,10 +11,31 @@ namespace forecheck {
 CachedLayer Graph::add_layer(const Value& keys, const Value& values, int head_dim, std::optional<int> window) {
   require(head_dim > 0 && keys.width == values.width && keys.width % head_dim == 0 && window.value_or(1) > 0,
           "a cached layer needs whole heads, and a positive window");
-  const CachedLayer layer{kernels_, int(layout_.heads.size()), keys.width / head_dim, head_dim,
-                          window.value_or(kMaxSize)};
+  const CachedLayer layer{kernels_, layout_.format,           int(layout_.heads.size()), keys.width / head_dim,
+                          head_dim, window.value_or(kMaxSize)};
   for (int head = 0; head < layer.heads; head++) layout_.add_head(head_dim, layer.window);
   return layer;
+}
+
+int Graph::record_store(const CachedLayer& layer, const Value& keys, const Value& values) {
+  const Value stored = spread(keys, layer.head_dim);
+  record_map({stored, values}, 1, false, layer.head_dim,
+             [=](const Piece& piece) { layer.store(piece, stored, values); });
+  operations_.back().width = keys.width, operations_.back().stores = true;
+  stages_.back().uses_cache = true;
+  cached_layers_.emplace(latest(), layer);
+  return latest();
+}
+
+int Graph::record_attend(const CachedLayer& layer, const Value& queries, float scale, std::vector<float> sinks,
+                         View view) {
+  const Value asking = spread(queries, layer.head_dim);
+  record({asking}, queries.width, queries.wanted_only, layer.head_dim).run = [=](const Pass& pass, const Value& out,
+                                                                                 const Maps& epilogue) {
+    layer.attend(pass, asking, scale, sinks, view, out, epilogue);
+  };
+  stages_.back().uses_cache = true;
+  return latest();
 }
 
 int Graph::attend(int queries_number, int keys_number, int values_number, int head_dim, float scale,
@@ -25,11 +46,8 @@ int Graph::attend(int queries_number, int keys_number, int values_number, int he
           "attend needs the same number of query heads for each key head, and a positive scale");
   require(sinks.empty() || sinks.size() == size_t(queries.width / head_dim), "attend needs a sink for each query head");
   const CachedLayer layer = add_layer(keys, values, head_dim, window);
-  const int result =
-      record_cached({queries, keys, values}, queries.width, false, [=](const Pass& pass, const Value& out) {
-        layer.store(pass, keys, values);
-        layer.attend(pass, queries, scale, sinks, View::kHistory, out);
-      });
+  record_store(layer, keys, values);
+  const int result = record_attend(layer, queries, scale, std::move(sinks), View::kHistory);
   cached_layers_.emplace(result, layer);
   return result;
 }
@@ -42,10 +60,7 @@ int Graph::store(int keys_number, int values_number, int head_dim, std::optional
   const CachedLayer layer = earlier ? cached_layers_.at(*earlier) : add_layer(keys, values, head_dim, window);
   require(layer.head_dim == head_dim && keys.width == layer.heads * head_dim && values.width == keys.width,
           "store needs the shape of the earlier one");
-  const int result =
-      record_cached({keys, values}, 1, false, [=](const Pass& pass, const Value&) { layer.store(pass, keys, values); });
-  cached_layers_.emplace(result, layer);
-  return result;
+  return record_store(layer, keys, values);
 }
 
 int Graph::attend_shared(int queries_number, int earlier, float scale, std::string view_name) {
@@ -54,9 +69,7 @@ int Graph::attend_shared(int queries_number, int earlier, float scale, std::stri
   const CachedLayer layer = cached_layers_.at(earlier);
   require(queries.width % (layer.heads * layer.head_dim) == 0 && scale > 0,
           "attend_shared needs the same number of query heads for each key head, and a positive scale");
-  const View view = find_view(view_name);
-  return record_cached({queries}, queries.width, queries.wanted_only,
-                       [=](const Pass& pass, const Value& out) { layer.attend(pass, queries, scale, {}, view, out); });
+  return record_attend(layer, queries, scale, {}, find_view(view_name));
 }
 
 int Graph::remember(int x_number, std::optional<int> earlier) {
@@ -64,7 +77,8 @@ int Graph::remember(int x_number, std::optional<int> earlier) {
   require(!earlier || (vectors_.count(*earlier) && layout_.vectors[vectors_.at(*earlier)].width == x.width),
           "remember needs the result of another as wide, or none");
   const int index = earlier ? vectors_.at(*earlier) : layout_.add_vector(x.width);
-  const int result = record_cached({x}, 1, false, [=](const Pass& pass, const Value&) {
+  stages_.back().uses_cache = true;
+  const int result = record_run({x}, 1, false, [=](const Pass& pass, const Value&) {
     const auto place = [&](int row) { return pass.rows[row].sequence->vector(index, pass.rows[row].slot); };
     for (size_t row = 0; x.wanted_only && row < pass.rows.size(); row++) std::fill_n(place(int(row)), x.width, 0.f);
     pass.for_rows(x, [&](int row) { std::copy_n(pass.at(x, row), x.width, place(pass.in_batch(x, row))); });
@@ -76,14 +90,13 @@ int Graph::remember(int x_number, std::optional<int> earlier) {
 int Graph::recall(int remembered) {
   require(vectors_.count(remembered), "recall needs the result of a remember");
   const int index = vectors_.at(remembered);
-  return record_cached({}, layout_.vectors[index].width, false, [index](const Pass& pass, const Value& out) {
-    pass.for_rows(out, [&](int row) {
-      const Sequence& sequence = *pass.rows[row].sequence;
-      if (const int parent = sequence.parent(pass.rows[row].slot); parent == Sequence::kNoParent)
-        std::fill_n(pass.at(out, row), out.width, 0.f);
-      else
-        std::copy_n(sequence.vector(index, parent), out.width, pass.at(out, row));
-    });
+  stages_.back().uses_cache = true;
+  return record_map({}, layout_.vectors[index].width, false, kRowPadding, [index](const Piece& piece) {
+    const Sequence& sequence = *piece.row().sequence;
+    if (const int parent = sequence.parent(piece.row().slot); parent == Sequence::kNoParent)
+      std::fill_n(piece.out(), piece.width, 0.f);
+    else
+      std::copy_n(sequence.vector(index, parent) + piece.first, piece.width, piece.out());
   });
 }
 
@@ -101,7 +114,8 @@ int Graph::delta_rule(int queries, int keys, int values, int decays, int strengt
   for (int head = 0; head < net.heads(); head++)
     layout_.add_recurrence(net.input_floats(), net.state_floats(),
                            [net](const float* slots, int count, float* state) { net.advance(slots, count, state); });
-  return record_cached(inputs, net.values.width, false, net);
+  stages_.back().uses_cache = true;
+  return record_run(inputs, net.values.width, false, net);
 }
 
 int Graph::convolve(int x_number, std::vector<float> weights) {
@@ -115,8 +129,9 @@ int Graph::convolve(int x_number, std::vector<float> weights) {
   layout_.add_recurrence(padded, (taps - 1) * padded, [convolution](const float* inputs, int count, float* state) {
     convolution->advance(inputs, count, state);
   });
-  return record_cached({x}, x.width, false,
-                       [convolution](const Pass& pass, const Value& out) { (*convolution)(pass, out); });
+  stages_.back().uses_cache = true;
+  return record_run({x}, x.width, false,
+                    [convolution](const Pass& pass, const Value& out) { (*convolution)(pass, out); });
 }
 
 }  // namespace forecheck

@@ -10,6 +10,7 @@ namespace forecheck {
 constexpr size_t kPage = 4096;
 // A thread claims enough products at a time to repay the claim, and few enough that the threads end together.
 constexpr int64_t kFewestProducts = 1 << 14, kMostProducts = 1 << 19, kItemsPerThread = 32;
+constexpr int64_t kProductsPerCycle = 32;
 
 static const Format& find_format(const Kernels& kernels, const std::string& name) {
   const Format* end = kernels.formats + kernels.format_count;
@@ -70,61 +71,78 @@ size_t Matrix::input_bytes() const {
   return format_.input_bytes * packed_.blocks * format_.block_columns / kSegmentColumns;
 }
 
-static int strips_at_a_time(int64_t strips, int64_t strip_products, int threads) {
-  return int(std::clamp(strips / (kItemsPerThread * threads), divide_up(kFewestProducts, strip_products),
-                        divide_up(kMostProducts, strip_products)));
+Effort Matrix::effort(int64_t strips, int64_t rows) const {
+  const int64_t outputs = strips * kernels_.strip_rows;
+  return {outputs * columns_ * rows / kProductsPerCycle, outputs * packed_.blocks * int64_t(format_.block_bytes)};
 }
 
-std::vector<float*> Matrix::prepare(const Pass& pass, const Value& x, const Value& out) const {
-  const int rows = pass.count(x);
-  pass.scratch.reserve(input_bytes() * rows);
-  std::vector<float*> outputs(rows);
-  pass.for_rows(x, [&](int row) {
-    format_.prepare(pass.at(x, row), columns_, row, rows, pass.scratch.data());
-    outputs[row] = pass.at(out, row);
-  });
-  return outputs;
+// How many units of a product a thread claims at a time.
+static int at_a_time(int64_t units, int64_t unit_products, int threads) {
+  return int(std::clamp(units / (kItemsPerThread * threads), divide_up(kFewestProducts, unit_products),
+                        divide_up(kMostProducts, unit_products)));
 }
 
-void Matrix::multiply(const Pass& pass, const Value& x, const Value& out) const {
-  const int rows = pass.count(x), strips = divide_up(rows_, kernels_.strip_rows);
-  const std::vector<float*> outputs = prepare(pass, x, out);
-  const int together = strips_at_a_time(strips, int64_t(kernels_.strip_rows) * columns_ * rows, pass.pool.threads());
-  pass.pool.for_each(divide_up(strips, together), [&](int item, int) {
-    const int first = item * together;
-    format_.multiply({packed_, first, std::min(strips, first + together), pass.scratch.data(), rows, outputs.data(),
-                      first * kernels_.strip_rows});
-  });
+static std::vector<float*> rows_of(const Pass& pass, const Value& value) {
+  std::vector<float*> rows(pass.count(value));
+  for (size_t row = 0; row < rows.size(); row++) rows[row] = pass.at(value, int(row));
+  return rows;
 }
 
-void Matrix::multiply_listed(const Pass& pass, const Value& x, const Value& out) const {
-  const int rows = pass.count(x), height = kernels_.strip_rows, strips = divide_up(rows_, height);
+static std::byte* bytes_of(const Pass& pass, const Value& value) {
+  return reinterpret_cast<std::byte*>(pass.at(value, 0));
+}
+
+void Matrix::prepare(const Piece& piece, const Value& x) const {
+  format_.prepare(piece.whole(x), piece.first, piece.first + piece.width,
+                  {bytes_of(piece.pass, piece.result), columns_, piece.index(), piece.pass.count(x)});
+}
+
+Work Matrix::multiply(const Pass& pass, const Value& inputs, const Value& out, const Maps& epilogue) const {
+  const int rows = pass.count(out), height = kernels_.strip_rows, strips = divide_up(rows_, height);
+  // A unit is a strip, or else what one part of the epilogue reads: some strips of each band.
+  const int units = epilogue.parts ? epilogue.parts : strips, unit_strips = epilogue.parts ? kRowPadding / height : 1;
+  const Effort whole = effort(strips, rows);
+  const int together =
+      at_a_time(units, int64_t(strips / units) * height * columns_ * rows, pass.pool.threads_for(whole));
+  return {divide_up(units, together), whole, [=, &pass, &epilogue, outputs = rows_of(pass, out)](int item) {
+            const int first = item * together, end = std::min(units, first + together);
+            for (int band = 0; band < strips; band += units * unit_strips) {
+              const int strip = band + first * unit_strips;
+              format_.multiply({packed_, strip, band + end * unit_strips, bytes_of(pass, inputs), rows, outputs.data(),
+                                strip * height});
+            }
+            for (int row = 0; epilogue.parts && row < rows; row++)
+              epilogue.apply(pass, pass.in_batch(out, row), first, end);
+          }};
+}
+
+Work Matrix::multiply_listed(const Pass& pass, const Value& inputs, const Value& out) const {
+  const int rows = pass.count(out), height = kernels_.strip_rows, strips = divide_up(rows_, height);
   const uint8_t* const flags = pass.shortlists.flags;
-  const int blocks = divide_up(rows_, kListedBlock);
+  const int blocks = divide_up(rows_, kListedBlock), each = kListedBlock / height;
   require(pass.shortlists.blocks == size_t(blocks), "a shortlist needs a flag for each block of outputs");
   // A block that any row lists is read once for them all.
   std::vector<uint8_t> is_read(blocks);
   for (int row = 0; row < rows; row++)
-    for (int block = 0; block < blocks; block++) is_read[block] |= flags[size_t(row) * blocks + block];
-  const int together = strips_at_a_time(strips / 8, int64_t(height) * columns_ * rows, pass.pool.threads());
-  std::vector<std::pair<int, int>> runs;
-  for (int block = 0, each = kListedBlock / height; block < blocks; block++) {
-    if (!is_read[block]) continue;
-    const int first = block * each;
-    if (runs.empty() || runs.back().second != first || first - runs.back().first >= together)
-      runs.emplace_back(first, 0);
-    runs.back().second = std::min(strips, first + each);
-  }
-  const std::vector<float*> outputs = prepare(pass, x, out);
-  pass.pool.for_each(int(runs.size()), [&](int item, int) {
-    const auto [first, end] = runs[item];
-    format_.multiply({packed_, first, end, pass.scratch.data(), rows, outputs.data(), first * height});
-  });
-  pass.for_rows(out, [&](int row) {
-    for (int block = 0; block < blocks; block++)
-      if (!flags[size_t(row) * blocks + block])
-        std::fill_n(outputs[row] + block * kListedBlock, kListedBlock, -INFINITY);
-  });
+    for (int block = 0; block < blocks; block++) is_read[block] |= flags[size_t(row) * blocks + block] != 0;
+  const int read = int(std::count(is_read.begin(), is_read.end(), 1));
+  const Effort whole = effort(read * each, rows);
+  const int together = at_a_time(read, int64_t(kListedBlock) * columns_ * rows, pass.pool.threads_for(whole));
+  std::vector<int> starts{0};  // of the items, each of which reads as many blocks
+  for (int block = 0, taken = 0; block < blocks; block++)
+    if (((taken += is_read[block]) == together) || block == blocks - 1) starts.push_back(block + 1), taken = 0;
+  return {int(starts.size()) - 1, whole, [=, &pass, outputs = rows_of(pass, out)](int item) {
+            for (int first = starts[item], end; first < starts[item + 1]; first = end + 1) {
+              for (end = first; end < starts[item + 1] && is_read[end];) end++;
+              if (end > first)
+                format_.multiply({packed_, first * each, std::min(strips, end * each), bytes_of(pass, inputs), rows,
+                                  outputs.data(), first * kListedBlock});
+            }
+            for (int row = 0; row < rows; row++)
+              for (int block = starts[item]; block < starts[item + 1]; block++)
+                if (!flags[size_t(row) * blocks + block])
+                  std::fill_n(outputs[row] + block * kListedBlock, kListedBlock, -INFINITY);
+          }};
 }
 
 void Matrix::multiply_experts(const Pass& pass, const Routing& routing, const Value& x, const Value& out) const {
@@ -136,23 +154,25 @@ void Matrix::multiply_experts(const Pass& pass, const Routing& routing, const Va
   std::byte *const inputs = pass.scratch.data(), *const alone = inputs + bytes * count;
   // An input that all of a row's experts read is rounded only once.
   if (is_shared)
-    pass.for_rows(x, [&](int row) { format_.prepare(pass.at(x, row), columns_, 0, 1, alone + bytes * row); });
+    pass.for_rows(
+        x, [&](int row) { format_.prepare(pass.at(x, row), 0, columns_, {alone + bytes * row, columns_, 0, 1}); });
   std::vector<float*> outputs(count);
-  pass.share(count, size_t(count) * columns_ / (is_shared ? 8 : 1), [&](int i) {
+  pass.pool.for_each(count, {int64_t(count) * columns_ / (is_shared ? 8 : 1)}, [&](int i, int) {
     const auto [row, rank, group] = groups.members[i];
     const auto [expert, first, size] = groups.groups[group];
+    const InputRow target{inputs + bytes * first, columns_, i - first, size};
     if (is_shared)
-      format_.place(alone + bytes * row, columns_, i - first, size, inputs + bytes * first);
+      format_.place(alone + bytes * row, target);
     else
-      format_.prepare(pass.at(x, row) + rank * (x.width / routing.active), columns_, i - first, size,
-                      inputs + bytes * first);
+      format_.prepare(pass.at(x, row) + rank * (x.width / routing.active), 0, columns_, target);
     outputs[i] = pass.at(out, row) + rank * height;
   });
   const int used = int(groups.groups.size()), strips = height / kernels_.strip_rows;
+  const Effort whole = effort(used * strips, divide_up(count, used));
   const int together =
-      strips_at_a_time(used * strips, int64_t(kernels_.strip_rows) * columns_ * count / used, pass.pool.threads());
+      at_a_time(used * strips, int64_t(kernels_.strip_rows) * columns_ * count / used, pass.pool.threads_for(whole));
   const int parts = divide_up(strips, together);
-  pass.pool.for_each(used * parts, [&](int item, int) {
+  pass.pool.for_each(used * parts, whole, [&](int item, int) {
     const auto [expert, first, size] = groups.groups[item / parts];
     const int start = item % parts * together, end = std::min(strips, start + together);
     format_.multiply({packed_, expert * strips + start, expert * strips + end, inputs + bytes * first, size,

@@ -4,7 +4,7 @@
 
 #include "kernels/kernels.h"
 #include "runtime/memory.h"
-#include "runtime/pass.h"
+#include "runtime/operation.h"
 #include "runtime/routing.h"
 
 namespace forecheck {
@@ -23,10 +23,13 @@ class Matrix {
   void set_codebook(const std::vector<int64_t>& entries);
   // `out` needs its padding.
   void read_row(int row, float* out) const;
-  // `x` is [rows of the batch, columns], and `out` [rows of the batch, rows].
-  void multiply(const Pass& pass, const Value& x, const Value& out) const;
+  size_t input_bytes() const;  // of one row
+  // Converts a piece of `x` [rows of the batch, columns] into the inputs of a product, which fill its result's buffer.
+  void prepare(const Piece& piece, const Value& x) const;
+  // `out` is [rows of the batch, rows].
+  Work multiply(const Pass& pass, const Value& inputs, const Value& out, const Maps& epilogue) const;
   // Only the blocks of outputs that are on a row's shortlist. The rest are minus infinity.
-  void multiply_listed(const Pass& pass, const Value& x, const Value& out) const;
+  Work multiply_listed(const Pass& pass, const Value& inputs, const Value& out) const;
 
   // Its rows are those of each expert in turn. `x` has one input for all of a row's experts, or one for each.
   void multiply_experts(const Pass& pass, const Routing& routing, const Value& x, const Value& out) const;
@@ -35,9 +38,8 @@ class Matrix {
   int columns() const { return columns_; }
 
  private:
-  size_t input_bytes() const;  // of one row
-  // Converts `x` into the pass's scratch memory, and returns the rows of `out`.
-  std::vector<float*> prepare(const Pass& pass, const Value& x, const Value& out) const;
+  // Of so many strips, against so many rows each.
+  Effort effort(int64_t strips, int64_t rows) const;
 
   const Kernels& kernels_;
   const Format& format_;

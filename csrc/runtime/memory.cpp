@@ -11,11 +11,34 @@
 
 #include "runtime/support.h"
 
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
+
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #endif
 
 namespace forecheck {
+
+bool interleave_memory(const std::vector<int>& nodes) {
+  constexpr int kNodes = 1024, kWordBits = 8 * sizeof(long);
+  unsigned long mask[kNodes / kWordBits] = {};
+  for (int node : nodes) {
+    require(node >= 0 && node < kNodes, "no such NUMA node");
+    mask[node / kWordBits] |= 1ul << node % kWordBits;
+  }
+#ifdef __linux__
+  // The C library has no wrappers for these, and libnuma is seldom installed.
+  constexpr int kDefault = 0, kInterleave = 3;
+  int policy = kDefault;
+  return syscall(SYS_get_mempolicy, &policy, nullptr, 0ul, nullptr, 0ul) == 0 && policy == kDefault &&
+         syscall(SYS_set_mempolicy, kInterleave, mask, kNodes + 1ul) == 0;
+#else
+  static_cast<void>(mask);
+  return false;
+#endif
+}
 
 #ifdef __SANITIZE_ADDRESS__
 

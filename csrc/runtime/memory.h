@@ -1,8 +1,13 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 namespace forecheck {
+
+// From now on the pages that this thread touches first are dealt in turn to these NUMA nodes. False if the system
+// cannot do that, or the user has set a policy.
+bool interleave_memory(const std::vector<int>& nodes);
 
 // Zeroed memory straight from the system, in huge pages where it has them.
 class Memory {

@@ -44,6 +44,7 @@ struct Pass {
   Memory& scratch;
   std::vector<Row> rows;
   std::vector<int> wanted;
+  std::vector<int> wanted_before;  // for each row, and for the end: how many earlier rows are wanted
   std::vector<Buffer> buffers;
   Shortlists shortlists;
 
@@ -55,22 +56,17 @@ struct Pass {
 
   // The place in the batch of a value's row.
   int in_batch(const Value& value, int row) const { return value.wanted_only ? wanted[row] : row; }
-  // The row of `value` that goes with a row of `other`, which may have only the wanted ones.
-  float* beside(const Value& value, const Value& other, int row) const {
-    return at(value, value.wanted_only ? row : in_batch(other, row));
+  // The reverse.
+  int in_value(const Value& value, int batch_row) const {
+    return value.wanted_only ? wanted_before[batch_row] : batch_row;
   }
-
-  // Calls `body(item)` for each item, on the pool only if there are enough floats in all to repay waking it.
-  template <class Body>
-  void share(int items, size_t floats, const Body& body) const {
-    constexpr size_t kWorthSharing = 8192;
-    if (floats >= kWorthSharing) return pool.for_each(items, [&](int item, int) { body(item); });
-    for (int item = 0; item < items; item++) body(item);
+  bool has(const Value& value, int batch_row) const {
+    return !value.wanted_only || wanted_before[batch_row + 1] > wanted_before[batch_row];
   }
 
   template <class Body>
   void for_rows(const Value& value, const Body& body) const {
-    share(count(value), size_t(count(value)) * value.width, body);
+    pool.for_each(count(value), {int64_t(count(value)) * value.width}, [&](int row, int) { body(row); });
   }
 };
 

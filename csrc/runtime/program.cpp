@@ -16,7 +16,10 @@ Program::Program(const Graph& graph, int output, std::shared_ptr<ThreadPool> poo
       pool_(std::move(pool)),
       starts_(strides_.size()) {
   require(pool_ != nullptr, "a program needs a thread pool");
-  for (const Graph::Stage& stage : stages_) row_floats_.push_back(place_buffers(stage));
+  for (const Graph::Stage& stage : stages_) {
+    steps_.push_back(schedule(operations_, stage.first, stage.end));
+    row_floats_.push_back(place_buffers(steps_.back(), stage.output.buffer));
+  }
 }
 
 const Graph::Stage& Program::stage(int number) const {
@@ -25,30 +28,32 @@ const Graph::Stage& Program::stage(int number) const {
 }
 
 // A buffer's place is reused after its last read, so that every layer works in the same warm memory.
-size_t Program::place_buffers(const Graph::Stage& stage) {
-  const size_t output = stage.output.buffer;
-  std::vector<std::vector<size_t>> ending_at(stage.end);
-  std::vector<size_t> last_use(stage.end);
-  for (size_t i = stage.first; i < stage.end; i++) {
-    last_use[i] = i;
-    for (int buffer : operations_[i].reads) last_use[buffer] = i;
-  }
-  for (size_t buffer = stage.first; buffer < stage.end; buffer++)
-    if (buffer != output) ending_at[last_use[buffer]].push_back(buffer);
+size_t Program::place_buffers(const std::vector<Step>& steps, int output) {
+  std::map<int, size_t> last_use;
+  for (size_t i = 0; i < steps.size(); i++)
+    for (const Operation* operation : steps[i].operations()) {
+      last_use[operation->result.buffer] = i;
+      for (const Value& input : operation->inputs) last_use[input.buffer] = i;
+    }
+  std::vector<std::vector<int>> ending_at(steps.size());
+  for (const auto& [buffer, step] : last_use)
+    if (buffer != output) ending_at[step].push_back(buffer);
 
   std::map<size_t, std::vector<size_t>> free_by_stride;
   size_t total = 0;
-  for (size_t i = stage.first; i < stage.end; i++) {
-    if (i != output) {
-      std::vector<size_t>& free = free_by_stride[strides_[i]];
+  for (size_t i = 0; i < steps.size(); i++) {
+    for (const Operation* operation : steps[i].operations()) {
+      const int buffer = operation->result.buffer;
+      if (buffer == output) continue;
+      std::vector<size_t>& free = free_by_stride[strides_[buffer]];
       if (free.empty()) {
         free.push_back(total);
-        total += strides_[i];
+        total += strides_[buffer];
       }
-      starts_[i] = free.back();
+      starts_[buffer] = free.back();
       free.pop_back();
     }
-    for (size_t buffer : ending_at[i]) free_by_stride[strides_[buffer]].push_back(starts_[buffer]);
+    for (int buffer : ending_at[i]) free_by_stride[strides_[buffer]].push_back(starts_[buffer]);
   }
   return total;
 }
@@ -57,12 +62,13 @@ void Program::run(const std::vector<Request>& batch, float* out, int number, Sho
   require(batch.size() <= kMaxSize, "a batch has at most 2^24 rows");
   const bool uses_cache = stage(number).uses_cache;
   const std::lock_guard turn(pool_->turn());
-  Pass pass{*pool_, scratch_, {}, {}, {}, shortlists};
+  Pass pass{*pool_, scratch_, {}, {}, {0}, {}, shortlists};
   std::map<int64_t, int> lengths_before;
   try {
     for (const auto& [token, name, parent, wanted] : batch) {
       require(token >= 0 && token < token_limit_, "a token id is outside the vocabulary");
       if (wanted) pass.wanted.push_back(int(pass.rows.size()));
+      pass.wanted_before.push_back(int(pass.wanted.size()));
       Row& row = pass.rows.emplace_back(Row{token, nullptr, 0, 0, {}});
       if (!uses_cache) continue;
       row.sequence = &sequences_.try_emplace(name, layout_).first->second;
@@ -84,7 +90,7 @@ void Program::execute(Pass& pass, float* out, int number) {
   for (size_t buffer = stage.first; buffer < stage.end; buffer++)
     pass.buffers[buffer] = {activations_.data<float>() + starts_[buffer] * pass.rows.size(), strides_[buffer]};
   pass.buffers[stage.output.buffer].data = out;
-  for (size_t i = stage.first; i < stage.end; i++) operations_[i].run(pass);
+  for (const Step& step : steps_[number]) step.run(pass);
 }
 
 void Program::keep(int64_t sequence, int length, const std::vector<int>& branch) {
@@ -114,6 +120,20 @@ size_t Program::cache_bytes() {
   double bytes = 0;
   for (const auto& [name, sequence] : sequences_) bytes += sequence.bytes();
   return size_t(std::llround(bytes));
+}
+
+std::vector<Sequence::Block> Program::blocks(int64_t sequence) {
+  const std::lock_guard turn(pool_->turn());
+  const auto found = sequences_.find(sequence);
+  require(found != sequences_.end(), "the sequence is empty");
+  return found->second.blocks();
+}
+
+void Program::allocate(int64_t sequence, int length, int floor) {
+  const std::lock_guard turn(pool_->turn());
+  Sequence blank(layout_, length, floor);
+  sequences_.erase(sequence);
+  sequences_.emplace(sequence, std::move(blank));
 }
 
 void Program::trim(int64_t name, int length, const std::vector<int>& branch) {

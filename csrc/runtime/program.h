@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/graph.h"
+#include "runtime/schedule.h"
 
 namespace forecheck {
 
@@ -33,19 +34,26 @@ class Program {
   // Makes `sequence` the first `length` slots of `source`.
   void fork(int64_t source, int64_t sequence, int length);
   size_t cache_bytes();
+  // As `Sequence::blocks`.
+  std::vector<Sequence::Block> blocks(int64_t sequence);
+  // Makes `sequence` a chain of `length` slots with this floor, whose blocks the caller is to fill.
+  void allocate(int64_t sequence, int length, int floor);
+  // How many steps a stage takes. Most are one loop, or none if it has too little work to share.
+  int steps(int stage = 0) const { return int(steps_[&this->stage(stage) - stages_.data()].size()); }
 
  private:
   const Graph::Stage& stage(int number) const;
-  size_t place_buffers(const Graph::Stage& stage);
+  size_t place_buffers(const std::vector<Step>& steps, int output);
   void execute(Pass& pass, float* out, int stage);
   void trim(int64_t sequence, int length, const std::vector<int>& branch);
 
-  const std::vector<Graph::Operation> operations_;
+  const std::vector<Operation> operations_;
   const std::vector<size_t> strides_;
   const std::vector<Graph::Stage> stages_;
   const CacheLayout layout_;
   const int token_limit_;
   const std::shared_ptr<ThreadPool> pool_;
+  std::vector<std::vector<Step>> steps_;  // by stage
   // Each buffer's start in `activations_`, and each stage's total, in floats for each row of the batch.
   std::vector<size_t> starts_, row_floats_;
   Memory activations_, scratch_;

@@ -1,17 +1,9 @@
 #include "runtime/sequence.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace forecheck {
-
-static void move_key_value(const CachedHead& head, int from, int to) {
-  const Half* source = reinterpret_cast<Half*>(head.pages[from / kPageSlots] + head.offset);
-  Half* target = reinterpret_cast<Half*>(head.pages[to / kPageSlots] + head.offset);
-  for (int d = 0; d < head.dim; d++)
-    target[d * kPageSlots + to % kPageSlots] = source[d * kPageSlots + from % kPageSlots];
-  std::copy_n(source + (kPageSlots + from % kPageSlots) * head.padded_dim, head.padded_dim,
-              target + (kPageSlots + to % kPageSlots) * head.padded_dim);
-}
 
 // Copies memory that another sequence holds too, and makes it if there is none.
 static void make_own(std::shared_ptr<Memory>& memory, size_t bytes) {
@@ -30,6 +22,23 @@ Sequence::Sequence(const CacheLayout& layout) : layout_(layout), tables_(layout.
   if (layout.state_floats) make_own(state_, layout.state_floats * sizeof(float));
 }
 
+Sequence::Sequence(const CacheLayout& layout, int length, int floor) : Sequence(layout) {
+  require(floor >= 0 && floor <= length && length <= kMaxSize, "a sequence's floor lies within its length");
+  parents_.resize(length);
+  std::iota(parents_.begin(), parents_.end(), kNoParent);
+  trunk_ = context_ = length, floor_ = floor;
+  for (size_t group = 0; group < tables_.size(); group++) {
+    PageTable& table = tables_[group];
+    const auto [first, end] = live_pages(group);
+    table.first = first;
+    table.pages.resize(end), table.starts.resize(end);
+    for (int page = first; page < end; page++) {
+      make_own(table.pages[page], layout.groups[group].page_bytes);
+      table.starts[page] = table.pages[page]->data();
+    }
+  }
+}
+
 Sequence::Sequence(const Sequence& source, int length) : Sequence(source) {
   require(length >= floor_ && length <= std::min(trunk_, context_),
           "only a sequence's trunk can be shared, from its floor on");
@@ -41,6 +50,23 @@ Sequence::Sequence(const Sequence& source, int length) : Sequence(source) {
     // The state says all that these pages did, and one of them may be larger than it.
     if (length == floor_ && layout_.groups[group].window == 1 && !table.pages.empty()) table.pages.back().reset();
   }
+}
+
+std::pair<int, int> Sequence::live_pages(size_t group) const {
+  const int oldest = std::max(0, floor_ - (layout_.groups[group].window - 1)), first = oldest / kPageSlots;
+  return {first, oldest == length() ? first : divide_up(length(), kPageSlots)};
+}
+
+std::vector<Sequence::Block> Sequence::blocks() const {
+  require(trunk_ == length() && context_ == length(), "only a chain has blocks");
+  std::vector<Block> all;
+  for (size_t group = 0; group < tables_.size(); group++) {
+    const auto [window, bytes] = layout_.groups[group];
+    for (auto [page, end] = live_pages(group); page < end; page++)
+      all.push_back({page, window == kMaxSize, tables_[group].pages[page], bytes});
+  }
+  if (state_) all.push_back({-1, false, state_, layout_.state_floats * sizeof(float)});
+  return all;
 }
 
 void Sequence::make_writable(int slot) {
@@ -86,11 +112,13 @@ void Sequence::keep(int kept, const std::vector<int>& branch, ThreadPool& pool) 
 
 void Sequence::move_slots(const std::vector<int>& from, int to, ThreadPool& pool) {
   const int heads = int(layout_.heads.size());
-  pool.for_each(heads + int(layout_.recurrences.size()), [&](int index, int) {
+  // A key has a cache line for each dimension.
+  const Effort effort{0, int64_t(from.size() * heads) * 64 * (heads ? layout_.heads[0].dim : 0)};
+  pool.for_each(heads + int(layout_.recurrences.size()), effort, [&](int index, int) {
     for (int i = 0; i < int(from.size()); i++) {
       if (from[i] == to + i) continue;
       if (const int r = index - heads; r < 0)
-        move_key_value(head(index), from[i], to + i);
+        layout_.format.move(head(index), from[i], to + i);
       else
         std::copy_n(inputs(r, from[i]), layout_.recurrences[r].input_floats, inputs(r, to + i));
     }
@@ -117,7 +145,8 @@ void Sequence::release(int length, ThreadPool& pool) {
 
 void Sequence::advance_state(int length, ThreadPool& pool) {
   make_own(state_, layout_.state_floats * sizeof(float));
-  pool.for_each(int(layout_.recurrences.size()), [&](int index, int) {
+  const int64_t floats = layout_.state_floats;
+  pool.for_each(int(layout_.recurrences.size()), {floats * (length - floor_) / 8, floats * 8}, [&](int index, int) {
     const CacheLayout::Recurrence& recurrence = layout_.recurrences[index];
     for (int slot = floor_, next; slot < length; slot = next) {
       next = std::min(length, slot - slot % kPageSlots + kPageSlots);

@@ -16,7 +16,17 @@ class Sequence {
  public:
   static constexpr int kNoParent = -1;
 
+  // Some memory that a sequence holds. While anyone else holds it too, the sequence does not write to it.
+  struct Block {
+    int page;         // its number, or -1 for the state
+    bool is_lasting;  // whether every later row reads it
+    std::shared_ptr<Memory> memory;
+    size_t bytes;
+  };
+
   explicit Sequence(const CacheLayout& layout);
+  // A chain whose blocks are all zeros.
+  Sequence(const CacheLayout& layout, int length, int floor);
   // Begins with the first `length` slots of the trunk of `source`.
   Sequence(const Sequence& source, int length);
 
@@ -43,6 +53,8 @@ class Sequence {
   float* state(int recurrence) const;
   // Memory that n sequences share counts as 1/n.
   double bytes() const;
+  // All that a chain needs, in an order that depends only on its length and its floor.
+  std::vector<Block> blocks() const;
 
  private:
   // One group's pages. Those before `first` are freed.
@@ -54,6 +66,8 @@ class Sequence {
     void truncate(size_t count);
   };
 
+  // The pages of a group that are still read.
+  std::pair<int, int> live_pages(size_t group) const;
   void make_writable(int slot);
   void move_slots(const std::vector<int>& from, int to, ThreadPool& pool);
   void advance_state(int length, ThreadPool& pool);

@@ -2,7 +2,8 @@
 
 #include <unistd.h>
 
-#include <chrono>
+#include <algorithm>
+#include <utility>
 
 #include "runtime/support.h"
 
@@ -11,6 +12,8 @@ namespace {
 
 // Long enough to span the Python between two passes. After that a worker sleeps.
 constexpr std::chrono::microseconds kSpinTime(2000);
+// A thread's share of a loop is at least about a microsecond, which is what a barrier costs.
+constexpr int64_t kCyclesPerThread = 4096, kBytesPerCycle = 8;
 
 // Spins briefly, and then offers the core to any thread that wants it. True once `ready` is.
 template <class Ready>
@@ -58,50 +61,85 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::stop() {
   stopping_ = true;
-  announce();
+  announce(0);
   for (std::thread& worker : workers_->threads) worker.join();
 }
 
-void ThreadPool::announce() {
-  loops_++;
+void ThreadPool::announce(int threads) {
+  loop_ = ((loop_ >> 16) + 1) << 16 | threads;
   if (sleepers_ > 0 && getpid() == process_) {
     const std::lock_guard lock(workers_->mutex);
     workers_->wake.notify_all();
   }
 }
 
-void ThreadPool::run(int count, const void* body, Call call) {
-  if (count <= 1 || threads_ == 1) {
+int ThreadPool::threads_for(const Effort& effort) const {
+  return int(std::clamp<int64_t>((effort.cycles + effort.bytes / kBytesPerCycle) / kCyclesPerThread, 1, threads()));
+}
+
+void ThreadPool::run(int count, const Effort& effort, const void* body, Call call) {
+  const int threads = std::min(count, threads_for(effort));
+  if (threads <= 1) {
     for (int item = 0; item < count; item++) call(body, item, 0);
     return;
   }
+  if (traced_threads_) return trace(count, threads, effort.bytes, body, call);
   body_ = body;
   call_ = call;
   unfinished_.store(count, std::memory_order_relaxed);
-  for (int thread = 0; thread < threads_; thread++) {
-    const uint64_t first = uint64_t(count) * thread / threads_, end = uint64_t(count) * (thread + 1) / threads_;
+  for (int thread = 0; thread < threads; thread++) {
+    const uint64_t first = uint64_t(count) * thread / threads, end = uint64_t(count) * (thread + 1) / threads;
     shares_[thread].range.store(first | end << 32, std::memory_order_release);
   }
-  announce();
-  drain(0);
+  announce(threads);
+  drain(0, threads);
   while (!spin([this] { return unfinished_ == 0; })) {
   }
 }
 
 // The body is read only after a claim, and the caller cannot move on before that item is counted.
 // So a worker that arrives late simply joins the current loop.
-void ThreadPool::drain(int thread) {
-  int finished = 0;
-  for (int i = 0; i < threads_; i++) {
-    Share& share = shares_[(thread + i) % threads_];
+void ThreadPool::drain(int thread, int threads) {
+  for (int i = 0; i < threads && (i == 0 || unfinished_.load(std::memory_order_relaxed) > 0); i++) {
+    Share& share = shares_[(thread + i) % threads];
+    int finished = 0;
     for (int item; (item = share.claim(i == 0)) >= 0; finished++) call_(body_, item, thread);
+    // Counted at once, so that the loop does not wait while this thread looks through the other shares.
+    if (finished) unfinished_ -= finished;
   }
-  if (finished) unfinished_ -= finished;
+}
+
+void ThreadPool::begin_trace(int threads) {
+  require(threads >= 1 && threads <= kMaxThreads, "the thread count must be from 1 to 1024");
+  const std::lock_guard turn(turn_);
+  traced_threads_ = threads;
+  traced_until_ = std::chrono::steady_clock::now();
+}
+
+void ThreadPool::trace(int count, int threads, int64_t bytes, const void* body, Call call) {
+  const auto lap = [this] {
+    const auto before = std::exchange(traced_until_, std::chrono::steady_clock::now());
+    return std::chrono::duration<double>(traced_until_ - before).count();
+  };
+  TracedLoop& loop = trace_.emplace_back(TracedLoop{lap(), threads, bytes, {}});
+  loop.item_seconds.resize(count);
+  lap();
+  for (int item = 0; item < count; item++) {
+    call(body, item, 0);
+    loop.item_seconds[item] = float(lap());
+  }
+}
+
+std::vector<TracedLoop> ThreadPool::end_trace() {
+  const std::lock_guard turn(turn_);
+  trace(0, 1, 0, nullptr, nullptr);  // It holds the time since the last loop.
+  traced_threads_ = 0;
+  return std::exchange(trace_, {});
 }
 
 void ThreadPool::work(int thread) {
   for (uint64_t seen = 0;;) {
-    const auto has_news = [&] { return loops_ != seen; };
+    const auto has_news = [&] { return loop_ != seen; };
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     while (!spin(has_news)) {
       if (std::chrono::steady_clock::now() < deadline) continue;
@@ -110,9 +148,9 @@ void ThreadPool::work(int thread) {
       workers_->wake.wait(lock, has_news);
       sleepers_--;
     }
-    seen = loops_;
+    seen = loop_;
     if (stopping_) return;
-    drain(thread);
+    if (const int threads = seen & 0xffff; thread < threads) drain(thread, threads);
   }
 }
 

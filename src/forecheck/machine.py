@@ -3,22 +3,33 @@
 import math
 import os
 import resource
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 _ROOT = Path("/")
+# Of the fastest core's speed. A slower one holds a pass up by its last item for about as long as it saves.
+_SLOWEST_USEFUL = 0.4
 
 
 def default_threads(root: Path = _ROOT) -> int:
-    """One for each core that the affinity mask allows, within the CPU quota.
+    """One for each fast core that the affinity mask allows, within the CPU quota.
 
     A core's second hardware thread adds no memory bandwidth. A quota is rounded down, because
     a thread beyond it gets the whole process paused in the middle of a pass.
     """
     cores = _allowed_cores(root)
     return max(1, int(min([cores, *_cpu_quotas(root)])))
+
+
+def numa_nodes(root: Path = _ROOT) -> list[int]:
+    """Those with a core that this process may use."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    links = (link for cpu in cpus for link in (root / f"sys/devices/system/cpu/cpu{cpu}").glob("node[0-9]*"))
+    return sorted({int(link.name.removeprefix("node")) for link in links})
 
 
 def available_memory(root: Path = _ROOT) -> int:
@@ -37,10 +48,21 @@ def mappable_memory() -> float:
 
 def _allowed_cores(root: Path) -> int:
     if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
-    cpus = root / "sys/devices/system/cpu"
-    siblings = {cpu: _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") for cpu in os.sched_getaffinity(0)}
-    return len({core or cpu for cpu, core in siblings.items()})
+        return _performance_cores() or psutil.cpu_count(logical=False) or 1
+    cpus = [root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in os.sched_getaffinity(0)]
+    # Intel's low-power cores lie outside the last cache, and are far from memory.
+    cpus = [cpu for cpu in cpus if (cpu / "cache/index3").exists()] or cpus
+    speeds = {cpu: int(_read(cpu / "cpu_capacity") or 1024) for cpu in cpus}
+    least = _SLOWEST_USEFUL * max(speeds.values())
+    return len({_read(cpu / "topology/thread_siblings_list") or cpu for cpu in cpus if speeds[cpu] >= least})
+
+
+def _performance_cores() -> int:
+    """Of Apple silicon, whose efficiency cores have about a third of their speed. Elsewhere 0."""
+    if sys.platform != "darwin":
+        return 0
+    count = subprocess.run(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True).stdout
+    return int(count.strip() or 0)
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:

@@ -122,7 +122,7 @@ const std::map<string, std::function<void()>> kCalls = {
      })},
     {"set_codebook",
      serve(+[](shared_ptr<Matrix> matrix, std::vector<int64_t> entries) { matrix->set_codebook(entries); })},
-    {"Graph", serve(+[](string path) { adopt(std::make_shared<Graph>(find_kernels(path))); })},
+    {"Graph", serve(+[](string path, string format) { adopt(std::make_shared<Graph>(find_kernels(path), format)); })},
     {"embed", serve(&Graph::embed)},
     {"embed_positions", serve(&Graph::embed_positions)},
     {"linear", serve(&Graph::linear)},

@@ -84,6 +84,9 @@ class Matrix(Remote):
 
 
 class Graph(Remote):
+    def __init__(self, path, cache_format="f16"):
+        super().__init__(path, cache_format)
+
     def __getattr__(self, name):
         return functools.partial(_number, name, self)
 
@@ -137,5 +140,5 @@ _spec = importlib.util.spec_from_file_location("_core", os.environ["LOCAL_CORE"]
 _local = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(_local)
 core.candidates, core.gumbel, core.formats = _local.candidates, _local.gumbel, _local.formats
-core.LISTED_BLOCK = _local.LISTED_BLOCK
+core.LISTED_BLOCK, core.interleave_memory = _local.LISTED_BLOCK, _local.interleave_memory
 core.ThreadPool, core.Matrix, core.Graph, core.Program = ThreadPool, Matrix, Graph, Program

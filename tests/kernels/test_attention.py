@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.linalg import hadamard
 from scipy.special import softmax
 
 from support.operations import PATHS, chain, program
@@ -10,21 +11,22 @@ pytestmark = pytest.mark.parametrize("path", PATHS)
 every_shape = pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(1, 1, 2), (6, 2, 12), (4, 4, 64), (7, 1, 100)])
 
 
-def attention(path, inputs, heads, kv_heads, dim, threads=2, window=None, sinks=()):
+def attention(path, inputs, heads, kv_heads, dim, threads=2, window=None, sinks=(), cache="f16"):
     def operation(graph, x):
         widths, starts = [heads, kv_heads, kv_heads], [0, heads, heads + kv_heads]
         parts = [graph.columns(x, start * dim, width * dim) for start, width in zip(starts, widths, strict=True)]
         return graph.attend(*parts, dim, dim**-0.5, window, sinks)
 
-    return program(path, inputs, operation, threads)
+    return program(path, inputs, operation, threads, cache=cache)
 
 
-def reference(inputs, heads, kv_heads, dim, window=10**9, sinks=-np.inf):
+def halves(x):
+    return x.clip(-65504, 65504).astype(np.float16).astype(np.float64)
+
+
+def reference(inputs, heads, kv_heads, dim, window=10**9, sinks=-np.inf, stored=halves):
     queries, keys, values = np.split(inputs.reshape(len(inputs), -1, dim), [heads, heads + kv_heads], axis=1)
-    keys, values = (
-        x.clip(-65504, 65504).astype(np.float16).astype(np.float64).repeat(heads // kv_heads, axis=1)
-        for x in (keys, values)
-    )
+    keys, values = (stored(x).repeat(heads // kv_heads, axis=1) for x in (keys, values))
     scores = np.einsum("qhd,khd->hqk", queries, keys) * dim**-0.5
     seen = np.where(np.tri(len(inputs)) - np.tri(len(inputs), k=-window), scores, -np.inf)
     sinks = np.broadcast_to(np.reshape(sinks, (-1, 1, 1)), (heads, len(inputs), 1))
@@ -52,17 +54,54 @@ def test_a_sliding_window_matches_float64(path, heads, kv_heads, dim, window):
     np.testing.assert_allclose(actual, reference(inputs, heads, kv_heads, dim, window), rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("window", [10**9, 5, 256, 300])
+@pytest.mark.parametrize("size", [1, 900])
+def test_several_spans_match_float64(path, window, size):
+    inputs, sinks = random_inputs(600, 2, 1, 16), [-np.inf, 2.0]
+    inputs[:, :32] *= size  # The queries, and so the scores and their rounding.
+    actual = attention(path, inputs, 2, 1, 16, window=window, sinks=sinks).run(chain(range(600)))
+    np.testing.assert_allclose(actual, reference(inputs, 2, 1, 16, window, sinks), rtol=0, atol=1e-5 * size)
+
+
+@every_shape
+def test_8_bits_keep_what_they_can_hold_exactly(path, heads, kv_heads, dim):
+    """That is whole multiples of a 127th of a head's largest value. Keys are held after a Hadamard transform."""
+    random, size = np.random.default_rng(0), dim & -dim
+    levels = random.integers(-127, 128, (150, 2, kv_heads, dim))
+    levels[..., 0] = 127
+    keys, values = (levels * random.uniform(0, 0.02, (150, 2, kv_heads, 1))).swapaxes(0, 1)
+    keys = keys.reshape(-1, size) @ hadamard(size) / size**0.5
+    inputs = np.hstack([random.normal(size=(150, heads * dim)), keys.reshape(150, -1), values.reshape(150, -1)])
+    actual = attention(path, inputs, heads, kv_heads, dim, cache="int8").run(chain(range(150)))
+    np.testing.assert_allclose(actual, reference(inputs, heads, kv_heads, dim, stored=np.asarray), rtol=0, atol=2e-5)
+
+
+def test_a_key_with_one_huge_dimension_keeps_the_others_at_8_bits(path):
+    inputs = random_inputs(150, 1, 1, 64)
+    inputs[:, 0], inputs[:, 64] = 0, 60
+    expected = reference(inputs, 1, 1, 64)
+    error = attention(path, inputs, 1, 1, 64, cache="int8").run(chain(range(150))) - expected
+    # Rounded as they are, such keys would give about 12%.
+    assert np.linalg.norm(error) < 0.03 * np.linalg.norm(expected)
+
+
 @every_shape
 @pytest.mark.parametrize(
-    ("trunk", "window"), [(1, None), (50, None), (64, None), (120, None), (5, 8), (60, 3), (120, 61)]
+    ("trunk", "window", "cache"),
+    [
+        *((trunk, None, "f16") for trunk in (1, 50, 64, 120, 240, 253)),
+        *((trunk, window, "f16") for trunk, window in [(5, 8), (60, 3), (120, 61), (254, 3), (250, 250)]),
+        *((trunk, window, "int8") for trunk, window in [(50, None), (253, None), (254, 3)]),
+    ],
 )
-def test_a_tree_equals_each_of_its_branches_alone(path, heads, kv_heads, dim, trunk, window):
-    inputs, random = random_inputs(200, heads, kv_heads, dim), np.random.default_rng(trunk)
-    tree, single = (attention(path, inputs, heads, kv_heads, dim, threads, window) for threads in (3, 1))
+def test_a_tree_equals_each_of_its_branches_alone(path, heads, kv_heads, dim, trunk, window, cache):
+    inputs, random = random_inputs(300, heads, kv_heads, dim), np.random.default_rng(trunk)
+    tree, single = (attention(path, inputs, heads, kv_heads, dim, threads, window, cache=cache) for threads in (3, 1))
+    single.run(chain(range(trunk)))
 
     def alone(tokens):
-        single.keep(0, 0, [])
-        single.run(chain(tokens[:-1]))
+        single.keep(0, trunk, [])
+        single.run(chain(tokens[trunk:-1], start=trunk))
         return single.run(chain(tokens[-1:], start=len(tokens) - 1)).tobytes()
 
     # Token i goes in slot i. The tree grows over two passes, beside another sequence.
@@ -81,7 +120,8 @@ def test_a_tree_equals_each_of_its_branches_alone(path, heads, kv_heads, dim, tr
     assert tree.run(chain([199], start=len(kept))).tobytes() == alone([*kept, 199])
 
 
-def test_a_dropped_row_leaves_no_trace_even_if_it_was_nan(path):
+@pytest.mark.parametrize("cache", ["f16", "int8"])
+def test_a_dropped_row_leaves_no_trace_even_if_it_was_nan(path, cache):
     inputs = random_inputs(3, 1, 1, 16)
     inputs[2] = 3e38
 
@@ -90,7 +130,7 @@ def test_a_dropped_row_leaves_no_trace_even_if_it_was_nan(path):
         normed = graph.rms_norm(doubled, [1.0] * 48, 1e-5)  # infinity times zero, for the last token
         return graph.attend(*(graph.columns(normed, start, 16) for start in (0, 16, 32)), 16, 0.25)
 
-    clean, soiled = program(path, inputs, operation), program(path, inputs, operation)
+    clean, soiled = (program(path, inputs, operation, cache=cache) for _ in range(2))
     outputs = soiled.run(chain([0, 2, 2, 2]))
     assert np.isfinite(outputs[0]).all()
     assert np.isnan(outputs[1:]).all()

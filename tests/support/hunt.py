@@ -16,6 +16,7 @@ from unittest import mock
 from transformers import AutoModelForCausalLM
 
 from forecheck import Engine, ForecheckError
+from forecheck.backends.prompt_cache import PromptCache
 from forecheck.engine.decoding.request import Request
 from forecheck.sampling.host import HostSampler
 from support import heads, templates
@@ -52,6 +53,7 @@ DRAFTS = {
     "head": None,
     "block head": None,
 }
+CACHES = [("f16", False), ("int8", False), ("f16", True), ("int8", True)]  # and whether one is on disk
 HEADS = {
     "llama": functools.partial(heads.Eagle3, trainer="deepspec"),
     "qwen3_5_moe_text": heads.Mtp,
@@ -104,29 +106,46 @@ class Hunt:
         self.seen["tokens from other answers"] += bool(guess and guess.source and guess.source.is_private)
         return guess
 
+    def _count_restored(self, *arguments, real=PromptCache.restore):
+        is_restored = real(*arguments)
+        self.seen["prefixes from disk"] += is_restored
+        return is_restored
+
     @mock.patch.object(HostSampler, "_output", _output_with_checksum)
     def round(self, seed):
         """Some requests at once, on an engine that keeps what earlier rounds have cached."""
         chance = random.Random(seed)
         target = chance.choice(TARGETS)
-        engine = self._engine(target, chance.choice(list(DRAFTS)))
+        draft = chance.choice(list(DRAFTS))
+        # Not drawn, which would double the engines to load.
+        cache = CACHES[(TARGETS.index(target) + list(DRAFTS).index(draft)) % len(CACHES)]
+        engine = self._engine(target, draft, *cache)
         _change_budget(engine, chance)
         fix_costs(engine, row=chance.choice([0, 0.01, 0.1]), draft=chance.choice([0.001, 0.05]))
-        reference, stem = self._engine(target, "none", "reference"), _text(chance, chance.choice([30, 30, 120]))
+        reference, stem = (
+            self._engine(target, "none", cache[0], False, "reference"),
+            _text(chance, chance.choice([30, 30, 120])),
+        )
         cases = [self._case(chance, reference, stem) for _ in range(chance.randint(1, 4))]
         runs = [(case, self._way(chance, engine, case)) for case in cases for _ in range(chance.randint(1, 3))]
         # Where each is cancelled, if it gets so far.
         limits = [chance.randint(1, 30) if chance.random() < 0.15 else None for _ in runs]
         preemptions, read = engine.status.preemptions, chance.choice([_read_in_turn, _read_together])
-        with mock.patch.object(Request, "write", lambda *arguments: self._count_private(*arguments)):
+        with (
+            mock.patch.object(Request, "write", lambda *arguments: self._count_private(*arguments)),
+            mock.patch.object(PromptCache, "restore", lambda *arguments: self._count_restored(*arguments)),
+        ):
             traces = read(engine, [(case.prompt, case.options | way) for case, way in runs], limits, chance)
         for (case, way), limit, found in zip(runs, limits, traces, strict=True):
             if [item if isinstance(item, str) else essence(item) for item in found] != case.plain[:limit]:
                 self.differences.append((seed, case.prompt, case.options, way))
             self._note(engine._models, case, found, len(runs) > 1)
+        self.seen["8-bit caches"] += len(runs) * (cache[0] == "int8")
         self.seen["preemptions"] += engine.status.preemptions - preemptions
 
-    def _load(self, target, draft, role=None):
+    def _load(self, target, draft, kv_cache_dtype, has_disk, role=None):
+        disk = self._folder / "prompts" if has_disk else None
+        arguments = {"threads": 1, "kv_cache_dtype": kv_cache_dtype, "prompt_cache": disk, "prompt_cache_gb": 0.02}
         architecture, template, tags = target
         tokenizer = with_tags(tags, json_tokenizer, template)
 
@@ -146,8 +165,8 @@ class Hunt:
                 AutoModelForCausalLM.from_pretrained(folder)
             )
             randomise(head, seed=5)
-            return Engine(folder, head.save(folder / "head", folder), threads=1)
-        return Engine(write("target"), DRAFTS[draft] and write(draft, **DRAFTS[draft]), threads=1)
+            return Engine(folder, head.save(folder / "head", folder), **arguments)
+        return Engine(write("target"), DRAFTS[draft] and write(draft, **DRAFTS[draft]), **arguments)
 
     def _case(self, chance, reference, stem):
         def maybe(odds, **choices):

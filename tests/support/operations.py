@@ -29,9 +29,9 @@ def table_rows(path, table, count):
     return _core.Program(graph, graph.wanted_rows(graph.embed(table)), _core.ThreadPool(1)).run(chain(range(count)))
 
 
-def program(path, inputs, operation, threads=2, input_format="f32"):
+def program(path, inputs, operation, threads=2, input_format="f32", cache="f16"):
     """A program in which token i stands for row i of `inputs`."""
-    graph = _core.Graph(path)
+    graph = _core.Graph(path, cache)
     out = operation(graph, graph.embed(matrix(path, input_format, inputs)))
     return _core.Program(graph, graph.wanted_rows(out), _core.ThreadPool(threads))
 

@@ -4,8 +4,10 @@ import contextlib
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
+from forecheck.backends.cache_spec import PAGE_TOKENS
 from forecheck.backends.cached_text import CachedText, shared_length
 from forecheck.backends.costs import CostModel
+from forecheck.backends.prompt_cache import PromptCache
 from forecheck.backends.protocol import Backend
 from forecheck.errors import CacheMemoryError
 
@@ -29,7 +31,15 @@ class KVCacheManager:
     checkpoint joins the prefix cache: a text of its own, which shares its pages with the longer one.
     """
 
-    def __init__(self, backend: Backend, takes_trees: bool, costs: CostModel, end_tokens: Container[int] = ()) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        takes_trees: bool,
+        costs: CostModel,
+        end_tokens: Container[int] = (),
+        disk: PromptCache | None = None,
+    ) -> None:
+        self.disk = disk
         self._end_tokens = end_tokens
         self.backend = backend
         self.takes_trees = takes_trees  # If not, each branch of one costs a pass.
@@ -56,11 +66,12 @@ class KVCacheManager:
         best, length, matched = self.longest_prefix(tokens)
         self._in_use.append(cache)
         keeps_all = self.spec.slack is None
+        if self.disk and self.disk.restore(cache, tokens, length):
+            best, length = None, len(cache.tokens)
         if not keeps_all:
-            # Where one prompt has branched off, more will.
-            cache.checkpoint_lengths = {each for each in (matched, *self._likely_branches(tokens)) if each > length}
+            self._plan_checkpoints(cache, tokens, length, matched)
         if best is None:
-            return 0
+            return length
         if best in self.idle:
             self.idle.remove(best)
             if keeps_all and length == len(best.tokens):
@@ -74,9 +85,13 @@ class KVCacheManager:
         """Empties a cache that was checked out, and keeps its text for whoever needs it next."""
         if cache not in self._in_use:
             return
-        if self.spec.slack == 0 and cache.tokens:
-            with contextlib.suppress(CacheMemoryError):
+        with contextlib.suppress(CacheMemoryError):
+            if self.spec.slack == 0 and cache.tokens:
                 cache.shrink()
+            elif cache.saved_lengths & cache.checkpoint_lengths:
+                cache.rows([], wants_logits=False)  # It makes the checkpoints that are due.
+            elif self.disk and self.spec.slack is None:
+                self.disk.save(cache)
         self.collect_checkpoints()
         self._in_use.remove(cache)
         kept = self.empty_text()
@@ -86,7 +101,10 @@ class KVCacheManager:
     def collect_checkpoints(self) -> None:
         for text in self._in_use:
             while text.checkpoints:
-                self._add(text.checkpoints.pop())
+                checkpoint = text.checkpoints.pop()
+                if self.disk and len(checkpoint.tokens) in text.saved_lengths:
+                    self.disk.save(checkpoint)
+                self._add(checkpoint)
 
     def evict(self) -> None:
         if self.idle:
@@ -97,17 +115,24 @@ class KVCacheManager:
         while self.idle:
             self.evict()
 
-    def _likely_branches(self, tokens: list[int]) -> list[int]:
-        """The next turn may leave out this answer's reasoning, and with it the prompt's last few tokens.
+    def _plan_checkpoints(self, cache: CachedText, tokens: list[int], restored: int, matched: int) -> None:
+        """Where one prompt has branched off, more will. And the next turn may leave out this answer's reasoning, and
+        with it the prompt's last few tokens.
 
         A state cannot be cut back by those. So it is also saved after the first message and the last two, and for
-        another question on a long document.
+        another question on a long document. Each is large, so only a few go to disk.
         """
-        if self.spec.slack:
-            return [len(tokens)]
         ends = [length for length, token in enumerate(tokens, 1) if token in self._end_tokens]
-        before_question = [len(tokens) - _QUESTION] if len(tokens) - max([0, *ends[-2:-1]]) > 2 * _QUESTION else []
-        return [*ends[:1], *ends[-2:], *before_question, len(tokens)]
+        lengths = {matched, len(tokens)}
+        if self.spec.slack == 0:
+            is_document = len(tokens) - max([0, *ends[-2:-1]]) > 2 * _QUESTION
+            lengths |= {*ends[:1], *ends[-2:], *[len(tokens) - _QUESTION] * is_document}
+        if self.disk:
+            cache.saved_lengths = {*ends[:1], *(ends[-1:] or [len(tokens)])}
+            # A conversation's next turn is no branch.
+            if (branch := max(matched, self.disk.matched(tokens))) > restored + PAGE_TOKENS:
+                cache.saved_lengths.add(branch)
+        cache.checkpoint_lengths = {each for each in lengths | cache.saved_lengths if each > restored}
 
     def _add(self, text: CachedText) -> None:
         """No text stays that a longer one can restore."""

@@ -21,6 +21,7 @@ from forecheck.models.recorder import Recorder
 from forecheck.models.weights import DRAFT_FORMAT, STORED, Weights, packed_format, vocabulary_format
 
 MAX_THREADS = 1024
+KV_CACHE_DTYPES = ("f16", "int8")
 
 _log = logging.getLogger("forecheck")
 
@@ -85,17 +86,29 @@ class NativeBackend:
     def cache_bytes(self) -> int:
         return self._program.cache_bytes()
 
+    def blocks(self, sequence: int) -> list[tuple[int, bool, NDArray[np.uint8]]]:
+        """A chain's memory: each part's page or -1, whether all later rows read it, and its bytes.
+
+        While those are held, the chain copies them rather than write to them.
+        """
+        return self._program.blocks(sequence)
+
+    def allocate(self, sequence: int, length: int, floor: int) -> None:
+        """Makes a chain whose `blocks` the caller is to fill."""
+        with _growing_cache():
+            self._program.allocate(sequence, length, floor)
+
 
 class NativeRuntime:
     """A kernel path and a thread pool, which a target and its draft share."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, kv_cache_dtype: str = "f16") -> None:
         paths = _core.kernel_paths()
         forced = os.environ.get("FORECHECK_ISA")
         self.kernel_path = checks.choice("On this CPU, FORECHECK_ISA", forced, paths) if forced else paths[0]
-        self.threads = threads
+        self.threads, self.kv_cache_dtype = threads, kv_cache_dtype
         try:
-            self._pool = _core.ThreadPool(threads)
+            self.pool = _core.ThreadPool(threads)
         except RuntimeError as cause:
             raise OptionError(f"Cannot start {threads} threads ({cause}). Ask for fewer.") from None
 
@@ -122,7 +135,8 @@ class NativeRuntime:
                 " and ".join(sorted(converted)),
             )
         try:
-            graph, weights = _core.Graph(self.kernel_path), Weights(tensors, self.kernel_path, weights_format)
+            graph = _core.Graph(self.kernel_path, self.kv_cache_dtype)
+            weights = Weights(tensors, self.kernel_path, weights_format)
             net = Recorder(
                 graph, weights, architecture.hidden_size, max([0, *choice.head.target_layers]) if choice else 0
             )
@@ -134,7 +148,7 @@ class NativeRuntime:
             raise ModelError(
                 f"{checkpoint.name} does not fit in memory. Use smaller weights or a smaller model."
             ) from None
-        return NativeBackend(_core.Program(graph, logits, self._pool), architecture.vocab_size)
+        return NativeBackend(_core.Program(graph, logits, self.pool), architecture.vocab_size)
 
     def _load_head(self, choice: HeadChoice, target: Recorder, logits: int) -> int:
         """Ends the target's stage at its `logits`, and returns the head's last output."""

@@ -12,7 +12,7 @@ from forecheck.cli.terminal import report
 _HELP = "Ctrl-C stops an answer, /clear starts over, and /exit or Ctrl-D leaves. End a line with \\ to continue it."
 
 
-@flags.command(flags.SYSTEM, *flags.MODEL, *flags.ANSWER)
+@flags.command(flags.SYSTEM, *flags.MODEL, *flags.PROMPT_CACHE, *flags.ANSWER)
 def chat(system: str | None, **values: Any) -> None:
     """Hold a conversation in the terminal."""
     options = flags.read_options(values)

@@ -48,6 +48,12 @@ MODEL = [
     flag("--context", int, "Most tokens in prompt and answer. Default: the model's.", "Model"),
     flag("--shared-lookup/--no-shared-lookup", bool, "Guess from earlier answers too.", "Model", default=True),
     flag("--chat-template", FILE, "A file with a Jinja template, in place of the model's.", "Model"),
+    flag("--kv-cache-dtype", str, "f16 (default), or int8, which halves the cache.", "Model"),
+]
+# Not for the commands that measure, which empty the cache.
+PROMPT_CACHE = [
+    flag("--prompt-cache", FILE, "A folder in which prompts stay cached after a restart.", "Model"),
+    flag("--prompt-cache-gb", float, "The most that they take there.", "Model", default=10),
 ]
 ANSWER = [
     flag("--stop", str, "End before this text. May be repeated.", "Ending", multiple=True),
@@ -84,8 +90,8 @@ TOOLS = [
 
 
 def load_engine(values: Values, cache_gb: float | None = None) -> Engine:
-    """From the `MODEL` flags."""
-    arguments = {each.name: values[each.name] for each in MODEL if each.name}
+    """From the `MODEL` flags and any `PROMPT_CACHE` flags."""
+    arguments = {each.name: values[each.name] for each in (*MODEL, *PROMPT_CACHE) if each.name and each.name in values}
     if values["draft"].lower() == "none":
         arguments["draft"] = None
     if values["chat_template"]:

@@ -23,6 +23,7 @@ from forecheck.files import decode_text, read_text
     flag("--logprobs", int, "With --json: logprobs, and this many best tokens."),
     flags.JSON,
     *flags.MODEL,
+    *flags.PROMPT_CACHE,
     *flags.ANSWER,
     *flags.TOOLS,
 )

@@ -6,7 +6,7 @@ from typing import Any
 import rich_click as click
 
 from forecheck.cli import terminal
-from forecheck.cli.flags import MODEL, command, flag, load_engine
+from forecheck.cli.flags import MODEL, PROMPT_CACHE, command, flag, load_engine
 from forecheck.server import limits
 
 
@@ -19,6 +19,7 @@ from forecheck.server import limits
     flag("--max-queue", click.IntRange(1), "Most answers running and waiting.", "Server", default=limits.QUEUE),
     flag("--cache-gb", float, "The cache's memory. Default: a quarter of what is free.", "Server"),
     *MODEL,
+    *PROMPT_CACHE,
 )
 def serve(host: str, port: int, api_key: str | None, origins: tuple[str, ...], max_queue: int, **values: Any) -> None:
     """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page."""

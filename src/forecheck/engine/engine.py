@@ -10,7 +10,7 @@ from forecheck.engine.decoding.request import Request
 from forecheck.engine.decoding.texts import Texts
 from forecheck.engine.description import ModelInfo, describe
 from forecheck.engine.forking import fork_guard
-from forecheck.engine.loading.models import ModelName, load_models
+from forecheck.engine.loading.models import ModelName, cache_options, load_models
 from forecheck.engine.options import Options, Settings, check_options
 from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result
 from forecheck.engine.scheduling.readers import read_chunks, read_chunks_async, read_results
@@ -36,6 +36,9 @@ class Engine:
         cache_gb: The memory for cached text. By default a quarter of what the weights leave free.
         shared_lookup: Whether to guess from earlier requests' answers too.
         chat_template: The text of a Jinja template, in place of the model's own.
+        kv_cache_dtype: "f16" (the default), or "int8", which halves the cache and rounds it. Native only.
+        prompt_cache: A folder in which the cache outlives the process. It holds what was read and written. Native only.
+        prompt_cache_gb: The most that it takes there.
     """
 
     def __init__(
@@ -51,9 +54,13 @@ class Engine:
         cache_gb: float | None = None,
         shared_lookup: bool = True,
         chat_template: str | None = None,
+        kv_cache_dtype: str | None = None,
+        prompt_cache: ModelName | None = None,
+        prompt_cache_gb: float = 10,
     ) -> None:
+        cache = cache_options(kv_cache_dtype, prompt_cache, prompt_cache_gb)
         self._models = load_models(
-            model, draft, weights, backend, device, threads, context, cache_gb, shared_lookup, chat_template
+            model, draft, weights, backend, device, threads, context, cache_gb, shared_lookup, chat_template, cache
         )
         self._scheduler = Scheduler(self._models)
         self._checkpoint = self._models.checkpoint
@@ -124,7 +131,7 @@ class Engine:
         return self._texts.bytes.of(checks.integer("A token id", token_id, 0, self.info.vocab_size - 1))
 
     def clear_cache(self) -> None:
-        """Forgets earlier requests, their answers and their timings, so that the next one starts cold."""
+        """Forgets earlier requests, their answers and their timings, on disk too, so that the next one starts cold."""
         self._scheduler.clear_cache()
 
     def _check(self, options: Options) -> Settings:

@@ -99,12 +99,17 @@ class Architecture(ABC):
     @property
     def layer_groups(self) -> list[LayerGroup]:
         """One for each window."""
-        per_token, states = Counter[int | None](), Counter[int | None]()
+        groups: dict[int | None, LayerGroup] = {}
         for layer, count in self._counts.items():
-            cache = layer.mixer.cache
-            per_token[cache.window] += count * cache.bytes_per_token
-            states[cache.window] += count * cache.state_bytes
-        return [LayerGroup(size, window, states[window]) for window, size in per_token.items()]
+            own = layer.mixer.cache
+            total = groups.get(own.window, LayerGroup())
+            groups[own.window] = LayerGroup(
+                total.bytes_per_token + count * own.bytes_per_token,
+                own.window,
+                total.state_bytes + count * own.state_bytes,
+                total.int8_saving + count * own.int8_saving,
+            )
+        return list(groups.values())
 
     def expert_parameters(self, each_layer: Callable[[MixtureOfExperts], int]) -> int:
         """Of so many experts in each layer that has any."""

@@ -13,6 +13,11 @@ class LayerGroup(NamedTuple):
     bytes_per_token: int = 0
     window: int | None = None  # the tokens that a row reads, its own included, if not all
     state_bytes: int = 0  # of a recurrent layer, whose window is 1
+    int8_saving: int = 0  # the bytes per token that 8-bit keys and values take less
+
+    def stored_as(self, kv_cache_dtype: str) -> "LayerGroup":
+        saving = self.int8_saving if kv_cache_dtype == "int8" else 0
+        return LayerGroup(self.bytes_per_token - saving, self.window, self.state_bytes)
 
 
 class Experts(NamedTuple):
@@ -75,8 +80,9 @@ class Attention:
 
     @property
     def cache(self) -> LayerGroup:
-        """A key and a value of 16 bits for each dimension, of which a head has a multiple of 16."""
-        return LayerGroup(4 * self.kv_heads * (self.head_dim + -self.head_dim % 16), self.window)
+        """A head has a multiple of 16 dimensions. At 8 bits a key and a value each have a scale of 32."""
+        padded = self.head_dim + -self.head_dim % 16
+        return LayerGroup(4 * self.kv_heads * padded, self.window, int8_saving=2 * self.kv_heads * (padded - 4))
 
     def parameters(self, width: int) -> int:
         return 2 * (self.heads + self.kv_heads) * self.head_dim * width

@@ -42,6 +42,7 @@ class Arguments(BaseModel):
     backend: str = "auto"
     context: int | None = None
     cache_gb: float | None = None
+    kv_cache_dtype: str | None = None
     shared_lookup: bool = True
     chat_template: Path | None = None
     name: str | None = None
@@ -86,7 +87,16 @@ class _Replica:
         reserved = ray.get_runtime_context().get_assigned_resources()  # type: ignore[no-untyped-call]
         engine = Engine(
             **arguments.model_dump(
-                include={"model", "draft", "weights", "backend", "context", "cache_gb", "shared_lookup"}
+                include={
+                    "model",
+                    "draft",
+                    "weights",
+                    "backend",
+                    "context",
+                    "cache_gb",
+                    "kv_cache_dtype",
+                    "shared_lookup",
+                }
             ),
             chat_template=read_text(arguments.chat_template, OptionError) if arguments.chat_template else None,
             threads=max(1, int(reserved.get("CPU", 0))),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from forecheck import checks
 from forecheck.engine.loading.memory_limit import require_mappable
-from forecheck.engine.loading.on_native import OnNative
+from forecheck.engine.loading.on_native import CacheOptions, OnNative
 from forecheck.engine.loading.platform import Platform
 from forecheck.errors import ModelError, OptionError, UnsupportedModelError
 from forecheck.models.checkpoint import Checkpoint
@@ -29,6 +29,7 @@ def choose_platform(
     weights: str | None,
     threads: int,
     context: int | None,
+    cache: CacheOptions,
 ) -> tuple[Platform, str | None]:
     """For a target and any draft model or head that was named. Also why, if "auto" takes PyTorch."""
     checks.choice("backend", backend, ["auto", "native", "torch"])
@@ -51,10 +52,13 @@ def choose_platform(
 
     reason = None
     if backend == "auto" and not (gguf or head):
-        may_use_gpu = device is None and weights not in ("q8_0", "q5_0", "q4_0")
+        may_use_gpu = device is None and weights not in ("q8_0", "q5_0", "q4_0") and not any(cache)
         reason = f"The device is {device}." if wants_gpu else _native_gap(models) or _found_gpu(may_use_gpu)
     if backend != "torch" and reason is None:
-        return OnNative(models[0], weights, threads), None
+        return OnNative(models[0], weights, threads, cache), None
+    if any(cache):
+        option = "kv_cache_dtype" if cache.kv_cache_dtype else "prompt_cache"
+        raise OptionError(f"{reason or 'The backend is torch.'} Leave out {option}, which only the native one has.")
     try:
         from forecheck.engine.loading.on_torch import OnTorch
     except (ImportError, OSError) as cause:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from forecheck.backends.cache_spec import CacheSpec
 from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.native import HeadError
 from forecheck.drafting.proposers.head import LoadedHead
@@ -98,7 +97,7 @@ class Loader:
     def _with_head(self, files: HeadFiles) -> Loaded:
         assert isinstance(self.platform, OnNative)
         choice = self.platform.choose_head(files, self.target)
-        spec, context = CacheSpec(choice.head.layer_groups), self.target.architecture.context
+        spec, context = self.platform.head_spec(choice), self.target.architecture.context
         member = Member(files.name, format_name(files, choice.weights), self.platform.head_bytes(choice), spec, context)
         fit = self.fit(member)
         self._announce(files, choice.head.parameters)

@@ -5,17 +5,19 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from forecheck import checks, machine
+from forecheck.backends.disk_store import DiskStore
 from forecheck.backends.kv_cache import KVCacheManager
-from forecheck.backends.native import MAX_THREADS
+from forecheck.backends.native import KV_CACHE_DTYPES, MAX_THREADS
 from forecheck.drafting.answer_index import AnswerIndex
 from forecheck.drafting.proposers.head import LoadedHead
 from forecheck.engine.loading.choice import choose_platform
 from forecheck.engine.loading.finding import candidates
 from forecheck.engine.loading.loader import Draft, Loader, format_name
 from forecheck.engine.loading.memory_limit import within_memory_limit
-from forecheck.engine.loading.on_native import OnNative
+from forecheck.engine.loading.on_native import CacheOptions, OnNative
 from forecheck.engine.results import EngineInfo
 from forecheck.errors import ModelError, OptionError
 from forecheck.models.checkpoint import Checkpoint, open_checkpoint, open_draft
@@ -48,6 +50,15 @@ class Models:
         return [self.target, self.draft.kv_cache] if self.draft else [self.target]
 
 
+def cache_options(kv_cache_dtype: str | None, prompt_cache: ModelName | None, prompt_cache_gb: float) -> CacheOptions:
+    dtype = None if kv_cache_dtype is None else checks.choice("kv_cache_dtype", kv_cache_dtype, KV_CACHE_DTYPES)
+    budget = int(checks.number("prompt_cache_gb", prompt_cache_gb, 0, 1e6, above_low=True) * 1e9)
+    if prompt_cache is None:
+        return CacheOptions(dtype)
+    folder = os.path.expanduser(_name("prompt_cache", prompt_cache, "a folder"))  # noqa: PTH111 - Path's raises.
+    return CacheOptions(dtype, DiskStore(Path(folder).absolute(), budget))
+
+
 @within_memory_limit()
 def load_models(
     model: ModelName,
@@ -60,6 +71,7 @@ def load_models(
     cache_gb: float | None,
     shared_lookup: bool,
     chat_template: str | None,
+    cache: CacheOptions,
 ) -> Models:
     answers = AnswerIndex() if checks.boolean("shared_lookup", shared_lookup) else None
     threads = machine.default_threads() if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
@@ -73,7 +85,7 @@ def load_models(
     target = replace(target, chat_template=supplied, tool_template=None) if supplied else target
     named = None if draft is None or is_auto else open_draft(_name("draft", draft))
     models, head = ([target, named], None) if isinstance(named, Checkpoint) else ([target], named)
-    platform, backend_note = choose_platform(models, head, backend, device, weights, threads, context)
+    platform, backend_note = choose_platform(models, head, backend, device, weights, threads, context, cache)
     outline = platform.outline(target)
     _check_defaults(target, outline.vocab_size)
     if context is not None:
@@ -123,10 +135,10 @@ def _noting(reasons: list[str], loader: Loader) -> Iterator[None]:
         reasons.append(str(cause))
 
 
-def _name(argument: str, value: object) -> str:
+def _name(argument: str, value: object, wanted: str = "a Hub id, a folder or a GGUF file") -> str:
     name = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(name, str) or not name or "\0" in name:
-        raise checks.refusal(argument, "a Hub id, a folder or a GGUF file", value)
+        raise checks.refusal(argument, wanted, value)
     return name
 
 

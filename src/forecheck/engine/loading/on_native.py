@@ -1,18 +1,23 @@
 """The native backend as a platform."""
 
 import logging
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from forecheck import checks, machine
 from forecheck.backends.cache_spec import PREFILL_ROWS, CacheSpec
 from forecheck.backends.costs import CostModel
+from forecheck.backends.disk_store import DiskStore
 from forecheck.backends.kv_cache import KVCacheManager
-from forecheck.backends.native import HeadChoice, NativeRuntime
-from forecheck.backends.protocol import Backend, Outline
+from forecheck.backends.native import HeadChoice, NativeBackend, NativeRuntime
+from forecheck.backends.prompt_cache import PromptCache, model_key
+from forecheck.backends.protocol import Outline
 from forecheck.drafting.proposers.head import LoadedHead
 from forecheck.drafting.shortlist import listed_tokens
 from forecheck.engine.loading.platform import Platform
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.models.heads.files import HeadFiles
+from forecheck.models.layers import LayerGroup
 from forecheck.models.weights import DRAFT_FORMAT, FORMATS, STORED, vocabulary_format
 from forecheck.sampling.host import HostSampler
 
@@ -22,9 +27,16 @@ _EXPERT_PREFILL_ROWS = 256
 _log = logging.getLogger("forecheck")
 
 
+class CacheOptions(NamedTuple):
+    """What only the native backend offers."""
+
+    kv_cache_dtype: str | None = None
+    disk: DiskStore | None = None
+
+
 class OnNative(Platform):
-    def __init__(self, target: Checkpoint, weights: str | None, threads: int) -> None:
-        self._runtime = NativeRuntime(threads)
+    def __init__(self, target: Checkpoint, weights: str | None, threads: int, cache: CacheOptions) -> None:
+        self._runtime, self._disk = NativeRuntime(threads, cache.kv_cache_dtype or "f16"), cache.disk
         self.backend, self.device, self.kernel_path = "native", "cpu", self._runtime.kernel_path
         self.weights = _target_weights(target, weights)
         self._asked = weights
@@ -47,7 +59,11 @@ class OnNative(Platform):
 
     def cache_spec(self, checkpoint: Checkpoint) -> CacheSpec:
         architecture = checkpoint.architecture
-        return CacheSpec(architecture.layer_groups, _EXPERT_PREFILL_ROWS if architecture.experts else PREFILL_ROWS)
+        rows = _EXPERT_PREFILL_ROWS if architecture.experts else PREFILL_ROWS
+        return CacheSpec(self._stored(architecture.layer_groups), rows)
+
+    def head_spec(self, choice: HeadChoice) -> CacheSpec:
+        return CacheSpec(self._stored(choice.head.layer_groups))
 
     def load(self, checkpoint: Checkpoint, weights: str) -> KVCacheManager:
         return self._manager(checkpoint, weights, self._runtime.load(checkpoint, weights), self.cache_spec(checkpoint))
@@ -68,16 +84,25 @@ class OnNative(Platform):
         head, backend = choice.head, self._runtime.load(target, self.weights, choice)
         listed = listed_tokens(head.outputs) if head.takes_shortlist and not choice.is_exact else head.outputs
         row_bytes = self._runtime.packed_bytes(head.active_parameters + listed * head.width, choice.priced_as)
-        costs = CostModel(CacheSpec(head.layer_groups), row_bytes)
-        spec = self.cache_spec(target).with_groups(head.layer_groups)
-        return self._manager(target, self.weights, backend, spec), LoadedHead(
-            head, backend, costs, listed < head.outputs
-        )
+        costs = CostModel(self.head_spec(choice), row_bytes)
+        spec = self.cache_spec(target).with_groups(costs.spec.groups)
+        manager = self._manager(target, self.weights, backend, spec, choice)
+        return manager, LoadedHead(head, backend, costs, listed < head.outputs)
 
-    def _manager(self, checkpoint: Checkpoint, weights: str, backend: Backend, spec: CacheSpec) -> KVCacheManager:
-        architecture = checkpoint.architecture
-        row_bytes = self.weight_bytes(checkpoint, weights) * architecture.active_parameters / architecture.parameters
-        return KVCacheManager(backend, True, CostModel(spec, row_bytes, architecture.experts), checkpoint.end_tokens)
+    def _stored(self, groups: Iterable[LayerGroup]) -> list[LayerGroup]:
+        return [group.stored_as(self._runtime.kv_cache_dtype) for group in groups]
+
+    def _manager(
+        self, model: Checkpoint, weights: str, backend: NativeBackend, spec: CacheSpec, head: HeadChoice | None = None
+    ) -> KVCacheManager:
+        architecture, disk = model.architecture, None
+        row_bytes = self.weight_bytes(model, weights) * architecture.active_parameters / architecture.parameters
+        if self._disk:
+            files = {tensor.path for source in (model, head and head.files) if source for tensor in source.tensors()}
+            settings = self.kernel_path, self._runtime.kv_cache_dtype, weights, model.raw_config
+            key = model_key(files, *settings, head and (head.weights, head.files.raw_config))
+            disk = PromptCache(self._disk, key, backend, spec)
+        return KVCacheManager(backend, True, CostModel(spec, row_bytes, architecture.experts), model.end_tokens, disk)
 
 
 def _target_weights(target: Checkpoint, asked: str | None) -> str:

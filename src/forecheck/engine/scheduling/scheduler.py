@@ -174,6 +174,8 @@ class Scheduler:
             self._models.answers.clear()
         for kv_cache in self._models.kv_caches:
             kv_cache.clear()
+            if kv_cache.disk:
+                kv_cache.disk.clear()
             # A request that is under way relies on the timings so far.
             if not self._handles:
                 kv_cache.costs.forget()

@@ -1,0 +1,141 @@
+"""A private, bounded folder of disposable files, which one thread writes in the background."""
+
+import contextlib
+import functools
+import logging
+import os
+import re
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forecheck.errors import OptionError
+
+Blocks = Sequence[NDArray[np.uint8]]
+
+# Only files that are named so are ever deleted. The second is an unfinished one.
+_OWN_NAME = re.compile(r"[0-9a-f]{16}\.(?P<length>\d+)\.[\w.]+\.kv|unfinished-\w+")
+_CHECKSUM_BYTES = 4
+# What is left free on the disk for other programs.
+_SPARE_BYTES = 1 << 30
+
+_log = logging.getLogger("forecheck")
+
+
+@functools.cache
+def _writer(process: int) -> ThreadPoolExecutor:
+    """By process id, because a forked child has no threads. Python waits for it before it exits."""
+    return ThreadPoolExecutor(1, "forecheck-disk")
+
+
+class DiskStore:
+    """A file is its blocks, and a checksum of those and its name. Processes may share the folder."""
+
+    def __init__(self, parent: Path, budget: int) -> None:
+        self._folder, self._budget, self._has_warned = parent / "forecheck-prompts", budget, False
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            if self._folder.lstat().st_uid != os.getuid():
+                raise OptionError(f"{self._folder} belongs to another user. Give prompt_cache a folder of your own.")
+            self._folder.chmod(0o700)
+        except OSError as cause:
+            raise OptionError(f"Cannot keep a prompt cache in {parent}: {cause.strerror}.") from None
+
+    def __contains__(self, name: str) -> bool:
+        return os.access(self._folder / name, os.R_OK)
+
+    def names(self, pattern: str) -> list[str]:
+        return [path.name for path in self._folder.glob(pattern)]
+
+    def read(self, name: str, blocks: Blocks) -> bool:
+        """Fills the blocks. A file that cannot is deleted, so that it gets written again."""
+        with contextlib.suppress(OSError), (self._folder / name).open("rb") as file:
+            is_whole = all(file.readinto(block.data) == block.size for block in blocks)
+            if is_whole and file.read(_CHECKSUM_BYTES + 1) == _checksum(name, blocks):
+                return True
+        self._delete([name])
+        return False
+
+    def write(self, files: Mapping[str, Blocks]) -> None:
+        """Marks them as just used, and writes those that are new. Each is of use only with those before it."""
+        with contextlib.suppress(RuntimeError):  # Python is exiting.
+            _writer(os.getpid()).submit(self._write_all, files)
+
+    def clear(self, pattern: str) -> None:
+        self.flush()
+        self._delete(self.names(pattern))
+
+    def flush(self) -> None:
+        _writer(os.getpid()).submit(int).result()
+
+    def _write_all(self, files: Mapping[str, Blocks]) -> None:
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # The user may have deleted it.
+            now, new = time.time_ns(), {name: blocks for name, blocks in files.items() if name not in self}
+            for name in files.keys() - new.keys():
+                os.utime(self._folder / name, ns=(now, now))
+            room = self._make_room(sum(map(_size, new.values())), files) if new else 0
+            for name, blocks in new.items():
+                if (room := room - _size(blocks)) < 0:
+                    break
+                self._write_one(name, blocks, now)
+        except FileNotFoundError:
+            pass  # Another process has deleted it.
+        except OSError as cause:
+            self._warn(f"Cannot write the prompt cache in {self._folder}: {cause.strerror}.")
+
+    def _write_one(self, name: str, blocks: Blocks, now: int) -> None:
+        """There is no need to sync: a file that a crash has torn fails its checksum."""
+        descriptor, path = tempfile.mkstemp(prefix="unfinished-", dir=self._folder)
+        unfinished = Path(path)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.writelines([*(block.data for block in blocks), _checksum(name, blocks)])
+            os.utime(unfinished, ns=(now, now))
+            unfinished.replace(self._folder / name)
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+    def _make_room(self, wanted: int, spared: Mapping[str, Blocks]) -> int:
+        """Deletes the least recently used files, the end of a text first. Returns the room that there is."""
+        found = []
+        for entry in os.scandir(self._folder):
+            if match := _OWN_NAME.fullmatch(entry.name):
+                with contextlib.suppress(FileNotFoundError):
+                    stat = entry.stat()
+                    found.append((stat.st_mtime_ns, -int(match["length"] or 0), entry.name, stat.st_size))
+        free = shutil.disk_usage(self._folder).free - _SPARE_BYTES
+        room = min(self._budget - sum(size for *_, size in found), free)
+        for *_, name, size in sorted(found):
+            if room < wanted and name not in spared:
+                self._delete([name])
+                room += size
+        if room < wanted:
+            self._warn(f"A text does not fit the prompt cache in {self._folder}. Raise its size, or free the disk.")
+        return room
+
+    def _delete(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                (self._folder / name).unlink()
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning("%s", message)
+
+
+def _size(blocks: Blocks) -> int:
+    return sum(block.size for block in blocks) + _CHECKSUM_BYTES
+
+
+def _checksum(name: str, blocks: Blocks) -> bytes:
+    value = functools.reduce(lambda value, block: zlib.crc32(block.data, value), blocks, zlib.crc32(name.encode()))
+    return value.to_bytes(_CHECKSUM_BYTES)

@@ -1,0 +1,104 @@
+"""One model's KV cache on disk, so that a long prompt is not read again after a restart.
+
+A page's file is named by a hash of the tokens up to its end, so texts share the files of a common prefix. Sliding and
+recurrent layers can resume only at a checkpoint, whose windows and states are in one more file: its tail.
+"""
+
+import hashlib
+import itertools
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forecheck import _core
+from forecheck.backends.cache_spec import PAGE_TOKENS, CacheSpec
+from forecheck.backends.cached_text import CachedText
+from forecheck.backends.disk_store import DiskStore
+from forecheck.backends.native import NativeBackend
+from forecheck.errors import CacheMemoryError
+
+FORMAT_VERSION = 1
+# A token is read from disk at least this many times faster than it is computed.
+_SPEED_UP = 100
+_TAIL = re.compile(r"\w+\.(\d{1,8})\.\w+\.(\d{1,8})\.tail\.kv", re.ASCII)
+
+
+def model_key(files: Iterable[Path], *settings: object) -> str:
+    """Changes with the code, the weights' files and the `settings`. A file's change time cannot be set back."""
+    stats = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in map(Path.stat, sorted(files))]
+    models = sorted((Path(__file__).parents[1] / "models").rglob("*.py"))
+    code = [hashlib.sha256(path.read_bytes()).digest() for path in (Path(_core.__file__), *models)]
+    parts = FORMAT_VERSION, metadata.version("forecheck"), code, stats, settings
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+class PromptCache:
+    def __init__(self, store: DiskStore, key: str, backend: NativeBackend, spec: CacheSpec) -> None:
+        self._store, self._key, self._backend = store, key, backend
+        self._needs_tail = spec.slack is not None
+        self._has_pages = any(group.bytes_per_token and not group.window for group in spec.groups)
+
+    def save(self, text: CachedText) -> None:
+        if len(text.tokens) >= PAGE_TOKENS:
+            self._backend.keep(text.sequence, len(text.tokens))
+            self._store.write(self._files(text.sequence, text.tokens, text.floor))
+
+    def matched(self, tokens: list[int]) -> int:
+        """How many of the tokens have their pages on disk."""
+        return PAGE_TOKENS * sum(1 for _ in itertools.takewhile(self._store.__contains__, self._page_names(tokens)))
+
+    def restore(self, text: CachedText, tokens: list[int], rival: int) -> bool:
+        """Fills an empty text with a prefix of `tokens`, if there is one that is worth more than `rival` of them."""
+        limit = len(tokens)
+        while True:
+            length, floor = self._longest(tokens[:limit])
+            if length <= rival + length // _SPEED_UP:
+                return False
+            try:
+                self._backend.allocate(text.sequence, length, floor)
+            except CacheMemoryError:
+                return False
+            if all(itertools.starmap(self._store.read, self._files(text.sequence, tokens[:length], floor).items())):
+                text.tokens, text.floor = tokens[:length], floor
+                return True
+            text.clear()
+            limit = length - 1
+
+    def clear(self) -> None:
+        self._store.clear(f"{self._key}.*.kv")
+
+    def _longest(self, tokens: list[int]) -> tuple[int, int]:
+        """The length and the floor of the longest prefix that has all its files."""
+        if not self._needs_tail:
+            return self.matched(tokens), 0
+        limit = min(len(tokens), self.matched(tokens) + PAGE_TOKENS - 1) if self._has_pages else len(tokens)
+        tails = filter(None, map(_TAIL.fullmatch, self._store.names(f"{self._key}.*.tail.kv")))
+        for length, floor, name in sorted(((int(tail[1]), int(tail[2]), tail[0]) for tail in tails), reverse=True):
+            if floor <= length <= limit and name == self._tail_name(tokens[:length], floor):
+                return length, floor
+        return 0, 0
+
+    def _files(self, sequence: int, tokens: list[int], floor: int) -> dict[str, list[NDArray[np.uint8]]]:
+        """A sequence's memory, by the file that holds it."""
+        names = list(self._page_names(tokens))
+        files: dict[str, list[NDArray[np.uint8]]] = defaultdict(list)
+        tail: list[NDArray[np.uint8]] = []
+        for page, is_lasting, block in self._backend.blocks(sequence):
+            has_own_file = 0 <= page < len(names) and (is_lasting or not self._needs_tail)
+            (files[names[page]] if has_own_file else tail).append(block)
+        return {**files, self._tail_name(tokens, floor): tail} if self._needs_tail else files
+
+    def _page_names(self, tokens: list[int]) -> Iterable[str]:
+        digest = hashlib.sha256()
+        for end in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
+            digest.update(array("i", tokens[end - PAGE_TOKENS : end]))
+            yield f"{self._key}.{end}.{digest.hexdigest()}.kv"
+
+    def _tail_name(self, tokens: list[int], floor: int) -> str:
+        return f"{self._key}.{len(tokens)}.{hashlib.sha256(array('i', tokens)).hexdigest()}.{floor}.tail.kv"

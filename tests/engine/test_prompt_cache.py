@@ -1,0 +1,174 @@
+"""The prompt cache on disk. A new engine stands for a restart, but for one test that starts real processes."""
+
+import errno
+import json
+import os
+import random
+import shutil
+import stat
+import subprocess
+from unittest import mock
+
+import pytest
+
+from forecheck import Engine, OptionError
+from forecheck.backends import disk_store, prompt_cache
+from support.commands import FORECHECK
+from support.heads import Pair
+from support.models import END, edited_copy, write_tiny
+from support.operations import PATHS
+from support.scripts import outcome
+
+TEXT = random.Random(0).choices(range(10, 260), k=2000)
+SYSTEM = [*TEXT[:200], END]
+FIRST, SECOND = ([*SYSTEM, *TEXT[start : start + 90], END, 7, 8] for start in (500, 700))
+OPTIONS = {"seed": 3, "max_tokens": 8, "ignore_eos": True, "logprobs": 2}
+
+
+@pytest.fixture
+def restarted(tmp_path):
+    """Answers from a new engine, checks the answer, and gives the count of cached tokens."""
+
+    def generate(model, prompt, draft=None, prompt_cache_gb=10, **arguments):
+        engine = Engine(model, draft, prompt_cache=tmp_path / "cache", prompt_cache_gb=prompt_cache_gb, **arguments)
+        result = engine.generate(prompt, speculation=3, **OPTIONS)
+        engine._scheduler._call(engine._models.target.disk._store.flush)
+        plain = Engine(model, None, **arguments).generate(prompt, speculation="off", **OPTIONS)
+        assert outcome(result) == outcome(plain)
+        generate.stats = result.stats
+        return result.stats.cached_tokens
+
+    return generate
+
+
+@pytest.fixture
+def files(tmp_path):
+    return lambda: sorted((tmp_path / "cache").glob("*/*"), key=lambda path: int(path.name.split(".")[1]))
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["f16", "int8"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma4_text", "qwen3_5_text", "lfm2", "gpt2"])
+def test_a_system_prompt_survives_a_restart(restarted, tiny_of, architecture, kv_cache_dtype):
+    arguments = {"draft": tiny_of(architecture, 0.1), "kv_cache_dtype": kv_cache_dtype}
+    assert restarted(tiny_of(architecture), FIRST, **arguments) == 0
+    assert 192 <= restarted(tiny_of(architecture), SECOND, **arguments) <= len(SYSTEM)
+    assert restarted(tiny_of(architecture), [*FIRST[:-2], *TEXT[900:950], END], **arguments) >= 256
+
+
+@pytest.mark.parametrize("name", ["mtp", "assistant", "dspark", "eagle3"])
+def test_a_head_guesses_alike_after_a_restart(restarted, tmp_path, name):
+    pair = Pair(tmp_path, name)
+    assert restarted(pair.model, FIRST, pair.draft) == 0
+    cold = restarted.stats
+    assert restarted(pair.model, FIRST, pair.draft) >= 256
+    assert (restarted.stats.drafted_by, restarted.stats.accepted_by) == (cold.drafted_by, cold.accepted_by)
+
+
+def test_two_commands_share_it(tiny, tmp_path):
+    def run():
+        flags = "--prompt-cache", tmp_path, "--kv-cache-dtype", "int8", "--seed", "1", "--max-tokens", "5", "--json"
+        return json.loads(subprocess.check_output([FORECHECK, "generate", "-m", tiny, *flags, "abc " * 70]))
+
+    first, second = run(), run()
+    assert (first["stats"]["cached_tokens"], second["stats"]["cached_tokens"]) == (0, 256)
+    assert first["token_ids"] == second["token_ids"]
+
+
+def test_whatever_changes_the_bits_changes_the_key(restarted, tiny, sibling, tmp_path, monkeypatch):
+    model = edited_copy(tiny, tmp_path / "model")
+    assert [restarted(model, FIRST), restarted(model, FIRST, threads=1)] == [0, 256]
+    assert restarted(model, FIRST, weights="f32") == 0
+    assert restarted(model, FIRST, kv_cache_dtype="int8") == 0
+    with mock.patch.object(prompt_cache, "FORMAT_VERSION", 0):
+        assert restarted(model, FIRST) == 0
+    with mock.patch.dict(os.environ, FORECHECK_ISA=PATHS[-1]):
+        assert restarted(model, FIRST) == (0 if len(PATHS) > 1 else 256)
+    config = model / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.01}))
+    assert restarted(model, FIRST) == 0
+    # Other weights in the same file, with its size and its time.
+    before = (weights := model / "model.safetensors").stat()
+    weights.write_bytes((sibling / "model.safetensors").read_bytes())
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert restarted(model, FIRST) == 0
+
+
+DAMAGE = {
+    "a flipped bit": lambda data, other: data[:99] + bytes([data[99] ^ 1]) + data[100:],
+    "cut short": lambda data, other: data[:-1],
+    "empty": lambda data, other: b"",
+    "too long": lambda data, other: data + b"\0",
+    "another's": lambda data, other: other,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_a_damaged_file_is_rebuilt(restarted, files, tiny_of, architecture, damage):
+    restarted(model := tiny_of(architecture), FIRST)
+    whole = restarted(model, FIRST)
+    for path in files()[1:]:
+        path.write_bytes(DAMAGE[damage](path.read_bytes(), files()[0].read_bytes()))
+        assert restarted(model, FIRST) < whole or "tail" in path.name
+    assert restarted(model, FIRST) == whole
+
+
+def test_it_keeps_within_its_size_and_drops_what_was_used_longest_ago(restarted, files, tiny):
+    texts = [TEXT[start : start + 260] for start in (0, 300, 600)]
+    restarted(tiny, texts[0])
+    budget = 10 * files()[0].stat().st_size
+    order = [1, 0, 2, 0, 1]
+    assert [restarted(tiny, texts[i], prompt_cache_gb=(budget + 1) / 1e9) for i in order] == [0, 256, 0, 256, 128]
+    assert sum(path.stat().st_size for path in files()) == budget
+
+
+def test_it_is_private_and_leaves_other_files_alone(restarted, files, tiny, tmp_path):
+    restarted(tiny, FIRST)
+    folder = files()[0].parent
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (folder, *files())} == {0o700, 0o600}
+    (notes := folder / "notes.1.kv").write_text("mine")
+    restarted(tiny, TEXT[1000:1300], prompt_cache_gb=1e-9)
+    assert files() == [notes]
+
+
+def test_clear_cache_clears_the_disk(files, tiny, tmp_path):
+    engine = Engine(tiny, None, prompt_cache=tmp_path / "cache")
+    engine.generate(FIRST, **OPTIONS)
+    engine.clear_cache()
+    assert (files(), engine.generate(FIRST, **OPTIONS).stats.cached_tokens) == ([], 0)
+
+
+@pytest.mark.parametrize("is_sudden", [False, True])
+def test_a_full_disk_costs_only_a_warning(restarted, files, tiny, monkeypatch, caplog, is_sudden):
+    with monkeypatch.context() as full:
+        if is_sudden:
+            full.setattr(disk_store, "_checksum", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+        else:
+            full.setattr(shutil, "disk_usage", lambda path: mock.Mock(free=10**6))
+        restarted(tiny, FIRST)
+    assert (files(), ["prompt cache" in message for message in caplog.messages]) == ([], [True])
+    assert [restarted(tiny, FIRST), restarted(tiny, FIRST)] == [0, 256]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"prompt_cache": __file__}, "Cannot keep a prompt cache in .*test_prompt_cache.py"),
+        ({"prompt_cache": ""}, "prompt_cache must be a folder"),
+        ({"prompt_cache_gb": 0}, "prompt_cache_gb"),
+        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype.*int8"),
+        ({"kv_cache_dtype": "int8", "backend": "torch"}, "Leave out kv_cache_dtype"),
+    ],
+)
+def test_bad_settings(tiny, arguments, message):
+    with pytest.raises(OptionError, match=message):
+        Engine(tiny, None, **arguments)
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["f16", "int8"])
+def test_the_budget_counts_the_bytes_that_a_cache_really_takes(tmp_path, kv_cache_dtype):
+    engine = Engine(write_tiny(tmp_path, "qwen3", head_dim=128), None, kv_cache_dtype=kv_cache_dtype)
+    engine.generate(TEXT[:256], max_tokens=1, speculation="off")
+    # Two layers of two heads, each with a key and a value.
+    expected = 256 * 8 * {"f16": 2 * 128, "int8": 128 + 4}[kv_cache_dtype]
+    assert engine.status.cache_bytes == engine._models.target.backend.cache_bytes() == expected
