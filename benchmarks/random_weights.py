@@ -43,6 +43,13 @@ def llama(layers: int) -> Model:
     return head_keys(32, 32, 64) | {"feed_forward_length": 8192}, {"token_embd": (49152, 2048)}, [layer] * layers
 
 
+def llama_8b(layers: int) -> Model:
+    """Llama 3.1 8B, which has 32 layers"""
+    layer = attention(4096, 32, 8, 128) | mlp(4096, 14336) | {"ffn_norm": (4096,)}
+    tables: Shapes = dict.fromkeys(["token_embd", "output"], (128256, 4096))
+    return head_keys(32, 8, 128) | {"feed_forward_length": 14336}, tables, [layer] * layers
+
+
 def qwen3(layers: int) -> Model:
     """Qwen3-4B"""
     layer = attention(2560, 32, 8, 128) | mlp(2560, 9728) | {"ffn_norm": (2560,)}
@@ -141,15 +148,23 @@ def gpt_oss(layers: int) -> Model:
 
 MODELS = {"llama": llama, "qwen35": qwen35, "qwen35moe": qwen35moe, "gemma4": gemma4, "gpt-oss": gpt_oss}
 MODELS |= {"qwen3": qwen3, "dflash": dspark, "qwen35+mtp": qwen35_with_mtp, "gemma4-assistant": assistant}
+MODELS |= {"llama+8b": llama_8b}
 
 
-def stored_type(architecture: str, name: str, shape: tuple[int, ...], only: Type | None) -> Type:
-    """Much as in Q4_K_M, or in gpt-oss's own files."""
+def six_bit_tensors(tables: Shapes, layers: int) -> set[str]:
+    """Q4_K_M's: the head, and two matrices in the first and last eighth of the layers and in every third between."""
+    eighth = layers // 8
+    chosen = [i for i in range(layers) if not eighth <= i < 7 * layers // 8 or (i - eighth) % 3 == 2]
+    names = [f"blk.{i}.{part}" for i in chosen for part in ("attn_v", "ffn_down", "ffn_down_exps")]
+    return {f"{name}.weight" for name in [*names, "output" if "output" in tables else "token_embd"]}
+
+
+def stored_type(architecture: str, name: str, shape: tuple[int, ...], usual: Type) -> Type:
     if len(shape) == 1 or any(part in name for part in _FLOATS):
         return Type.F32
-    if architecture == "gpt-oss":
+    if architecture == "gpt-oss":  # As in its own files.
         return Type.MXFP4 if "_exps" in name else Type.Q8_0
-    return only or (Type.Q6_K if name.startswith(("token_embd", "output")) or "attn_v" in name else Type.Q4_K)
+    return usual
 
 
 def random_rows(name: str, shape: tuple[int, ...], kind: Type, random: np.random.Generator) -> NDArray[Any]:
@@ -207,8 +222,9 @@ def main() -> None:
     writer.add_token_types([1] * size)
     writer.add_token_merges(["a b"])
     writer.add_mask_token_id(size - 1)
+    finer = six_bit_tensors(tables, len(layers))
     for name, shape in named(tables | {"output_norm": (width,)}, layers):
-        stored = stored_type(architecture, name, shape, arguments.type)
+        stored = stored_type(architecture, name, shape, arguments.type or (Type.Q6_K if name in finer else Type.Q4_K))
         writer.add_tensor(name, random_rows(name, shape, stored, random), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -1,4 +1,4 @@
-"""Plain decoding beside the fastest way found to read memory. --model is a GGUF file whose head is its embedding."""
+"""Plain decoding beside the fastest way found to read memory. --model is a GGUF file with no experts."""
 
 import argparse
 import os
@@ -8,11 +8,10 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import gguf
+
 import contest
 from forecheck import Engine
-from forecheck.backends.native import NativeRuntime
-from forecheck.models.checkpoint import open_checkpoint
-from forecheck.models.weights import STORED
 
 _ROUNDS, _TOKENS = 21, 12
 _FLAGS = ("-O3", "-march=native", "-std=c++17", "-pthread")
@@ -23,7 +22,9 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
-    size = NativeRuntime(1).weight_bytes(open_checkpoint(arguments.model), STORED)
+    sizes = {tensor.name: int(tensor.n_bytes) for tensor in gguf.GGUFReader(arguments.model).tensors}
+    # A token reads only its own row of an embedding that is not the head too.
+    size = sum(sizes.values()) - (sizes["token_embd.weight"] if "output.weight" in sizes else 0)
     engine = Engine(arguments.model, None, threads=arguments.threads)
     decode = contest.forecheck(engine, speculation="off", temperature=0, max_tokens=_TOKENS, ignore_eos=True)
 

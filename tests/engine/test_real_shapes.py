@@ -75,10 +75,10 @@ def test_chains_trees_and_threads_change_no_bit(pair):
             assert any(branches(*call.args) for call in run.call_args_list) == (speculation == "auto")
 
 
-@pytest.mark.parametrize(("architecture", "most"), [("llama", 8), ("qwen3", 8), ("smollm3", 8), ("gemma3_text", 8)])
-def test_the_barriers_of_a_dense_layer(tmp_path, architecture, most):
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "smollm3", "gemma3_text"])
+def test_a_dense_layer_has_at_most_eight_barriers(tmp_path, architecture):
     def steps(layers):
         shape = heads(4, 2, 64) | {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": layers}
         return Engine(write_tiny(tmp_path, architecture, **shape), None)._models.target.backend._program.steps()
 
-    assert steps(7) - steps(6) <= most
+    assert steps(7) - steps(6) <= 8

@@ -53,17 +53,18 @@ def test_product_matches_float64(path, name, outputs, columns):
 
 
 @every_format
-def test_a_row_is_the_same_in_any_batch_and_on_any_vector_path(path, name):
-    random, (blocks, _) = np.random.default_rng(2), random_blocks(name, 70, 512)
-    inputs = awkward(random, 12, 512)
+@pytest.mark.parametrize(("columns", "sizes"), [(512, range(1, 13)), (2816, [25, 29])], ids=["small", "unpacked"])
+def test_a_row_is_the_same_in_any_batch_and_on_any_vector_path(path, name, columns, sizes):
+    random, (blocks, _) = np.random.default_rng(2), random_blocks(name, 70, columns)
+    inputs = awkward(random, max(sizes), columns)
 
     def product(path, threads):
-        return program(path, inputs, lambda g, x: g.linear(x, ready_made(path, name, blocks, 512)), threads)
+        return program(path, inputs, lambda g, x: g.linear(x, ready_made(path, name, blocks, columns)), threads)
 
     rounds_its_own_way = path == "generic" or rounds_by_quads(path, name)
     alone, together = product(path if rounds_its_own_way else PATHS[0], 1), product(path, 3)
     expected = np.vstack([alone.run(chain([row], sequence=row)) for row in range(len(inputs))])
-    for size in range(1, len(inputs) + 1):
+    for size in sizes:
         rows = random.permutation(len(inputs))[:size].tolist()
         assert together.run(chain(rows, sequence=size)).tobytes() == expected[rows].tobytes()
 

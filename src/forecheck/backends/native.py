@@ -57,9 +57,9 @@ class HeadChoice(NamedTuple):
 
 
 class NativeBackend:
-    def __init__(self, program: _core.Program, vocab_size: int) -> None:
+    def __init__(self, program: _core.Program, pool: _core.ThreadPool, vocab_size: int) -> None:
         self._program = program
-        self.vocab_size = vocab_size
+        self.pool, self.vocab_size = pool, vocab_size
 
     def run(self, rows: Sequence[Row]) -> Logits:
         with _growing_cache():
@@ -148,7 +148,7 @@ class NativeRuntime:
             raise ModelError(
                 f"{checkpoint.name} does not fit in memory. Use smaller weights or a smaller model."
             ) from None
-        return NativeBackend(_core.Program(graph, logits, self.pool), architecture.vocab_size)
+        return NativeBackend(_core.Program(graph, logits, self.pool), self.pool, architecture.vocab_size)
 
     def _load_head(self, choice: HeadChoice, target: Recorder, logits: int) -> int:
         """Ends the target's stage at its `logits`, and returns the head's last output."""
