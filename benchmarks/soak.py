@@ -29,7 +29,7 @@ WORDS = ["the", "river", "def", "return", "Why", "blue", "42", "안녕", "🙂",
 SPOILED: list[dict[str, Any]] = [
     {"temperature": -1},
     {"temperature": float("nan")},
-    {"stop": "\ud800"},
+    {"stop": 7},
     {"n": 10**6},
     {"logit_bias": {"-1": 1}},
     {"mirostat": 2},
