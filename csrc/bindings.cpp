@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <string>
 
@@ -132,6 +133,39 @@ auto noise(uint64_t key, const Vector<int64_t>& ids) {
   return to_numpy(std::move(values));
 }
 
+// The next three are a few calls of NumPy each. But a pass leaves its code out of every cache, and it is large.
+auto softmax(const Vector<double>& scores) {
+  std::vector<double> weights(scores.size());
+  double total = 0;
+  for (size_t i = 0; i < weights.size(); i++) total += weights[i] = std::exp(scores.data()[i]);
+  for (double& weight : weights) weight /= total;
+  return to_numpy(std::move(weights));
+}
+
+std::vector<int64_t> best_ids(const Vector<int64_t>& ids, const Vector<double>& values, size_t count) {
+  require(ids.size() == values.size(), "each id needs a value");
+  std::vector<int64_t> best;
+  for (size_t i = 0; i < ids.size(); i++) {
+    auto place = best.end();
+    while (place != best.begin() && values.data()[i] > values.data()[place[-1]]) --place;
+    if (size_t(place - best.begin()) < count) best.insert(place, i);
+    if (best.size() > count) best.pop_back();
+  }
+  for (int64_t& index : best) index = ids.data()[index];
+  return best;
+}
+
+std::vector<double> values_at(const Vector<int64_t>& ids, const Vector<double>& values,
+                              const std::vector<int64_t>& wanted) {
+  require(ids.size() == values.size(), "each id needs a value");
+  std::vector<double> found;
+  for (int64_t id : wanted) {
+    const size_t place = std::lower_bound(ids.data(), ids.data() + ids.size(), id) - ids.data();
+    found.push_back(place < ids.size() && ids.data()[place] == id ? values.data()[place] : 0);
+  }
+  return found;
+}
+
 }  // namespace
 
 NB_MODULE(_core, module) {
@@ -147,6 +181,9 @@ NB_MODULE(_core, module) {
   module.def("candidates", &candidates, "scores"_a, "temperature"_a, "max_gap"_a, "top_k"_a = 0, "top_p"_a = 1.0,
              "min_p"_a = 0.0, "key"_a = nb::none(), "margin"_a = 0.0);
   module.def("gumbel", &noise);
+  module.def("softmax", &softmax);
+  module.def("best_ids", &best_ids);
+  module.def("values_at", &values_at);
   module.def("interleave_memory", &interleave_memory);
 
   nb::class_<ThreadPool>(module, "ThreadPool")

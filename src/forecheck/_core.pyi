@@ -27,6 +27,15 @@ def candidates(
     """The ids that pass the filters of `sampling/filters.h`, and their tempered scores."""
 
 def gumbel(key: int, ids: NDArray[np.intp], /) -> NDArray[np.float64]: ...
+def softmax(scores: NDArray[np.float64], /) -> NDArray[np.float64]:
+    """Of a few scores, which are at most 0."""
+
+def best_ids(ids: NDArray[np.intp], values: NDArray[np.float64], count: int, /) -> list[int]:
+    """Those with the largest values, the best first. Of equals, the earlier."""
+
+def values_at(ids: NDArray[np.intp], values: NDArray[np.float64], wanted: Sequence[int], /) -> list[float]:
+    """Reads a sparse vector, whose `ids` ascend."""
+
 def interleave_memory(nodes: Sequence[int], /) -> bool:
     """Deals the calling thread's new pages to these NUMA nodes, if the system can and the user has set no policy."""
 

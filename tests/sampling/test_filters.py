@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
+from forecheck import _core
 from forecheck.sampling.filters import filtered
 from forecheck.sampling.logprobs import token_logprob
 from forecheck.sampling.noise import gumbel, stream_key
@@ -117,3 +118,12 @@ def test_logprobs_come_before_penalties_and_filters(engine):
     shaped = engine.generate("hello", temperature=0.3, top_k=2, logit_bias={9: 50}, repetition_penalty=2, **options)
     assert shaped.token_ids == [9]
     assert shaped.logprobs[0].top == engine.generate("hello", **options).logprobs[0].top
+
+
+@pytest.mark.parametrize("size", [1, 3, 500])
+def test_the_cores_short_lists_agree_with_numpy(size):
+    random = np.random.default_rng(size)
+    ids, scores = np.sort(random.choice(1000, size, replace=False)), -random.integers(0, 200, size).astype(np.float64)
+    np.testing.assert_allclose(_core.softmax(scores), np.exp(scores) / np.exp(scores).sum())
+    assert _core.best_ids(ids, scores, 4) == ids[np.argsort(-scores, kind="stable")[:4]].tolist()
+    assert _core.values_at(ids, scores, range(1001)) == np.bincount(ids, scores, 1001).tolist()

@@ -6,11 +6,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from forecheck._core import values_at
 from forecheck.sampling import noise
 from forecheck.sampling.device import noise as device_noise
 from forecheck.sampling.device.filters import filtered, penalised
 from forecheck.sampling.device.sampler import DeviceSampler
-from forecheck.sampling.filters import values_at
 from forecheck.sampling.host import HostSampler
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Match, Rejection, Threshold
@@ -111,7 +111,7 @@ def test_proposals_are_the_hosts_where_the_planner_looks(sampling, draft_size, s
         for sampler in (HostSampler, DeviceSampler)
     )
     for row_input, expected, actual in zip(QUESTIONS, host, device, strict=True):
-        wanted = np.array([*expected.ids[np.argsort(-expected.confidences)[:CHOICES]], *row_input.guesses])
+        wanted = [*expected.ids[np.argsort(-expected.confidences)[:CHOICES]].tolist(), *row_input.guesses]
         np.testing.assert_allclose(values_at(*actual[:2], wanted), values_at(*expected[:2], wanted), atol=1e-4)
         assert set(actual.ids) <= set(expected.ids)
 

@@ -9,9 +9,9 @@ Time counts in readings of the weights that one row needs. A pass has two parts:
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,15 @@ _ROW_ATTENTION = np.array([0.02, 0.06, 0.15, 0.3, 0.6, 1.5], np.float32)  # a ro
 _NOISE = 0.1  # of one timing, relative
 _MEMORY = 0.99
 _INSTANT = 1e-9  # seconds; a pass is taken to be this quick until one has been timed
+_MOST_UNFITTED = 7
+
+
+class _Curve(NamedTuple):
+    """The candidates' mean, in seconds. Attention's are for a cache as large as the weights."""
+
+    products: list[float]  # by rows
+    reading: float
+    each_row: float
 
 
 class CostModel:
@@ -51,17 +60,19 @@ class CostModel:
     def forget(self) -> None:
         self._levels: NDArray[np.float32] | None = None  # log seconds
         self._misfit = np.zeros_like(self._prior_misfit)
+        self._unfitted: list[tuple[Sequence[Row], float]] = []
+        self._fitted = 0
+        self._curves: dict[int, _Curve] = {}  # by their most rows
 
-    @contextmanager
-    def timing(self, rows: Sequence[Row]) -> Iterator[None]:
-        """Goes around a pass and the reading of its logits, since a GPU is still at work when `run` returns."""
-        started = time.perf_counter()
-        yield
-        seconds, sequences = (
-            time.perf_counter() - started,
-            (list(own) for _, own in groupby(rows, lambda r: r.sequence)),
-        )
-        self.observe([(len(own), own[0].parent or 0) for own in sequences], seconds)
+    def record(self, rows: Sequence[Row], started: float) -> None:
+        """Comes after a pass and the reading of its logits, since a GPU is still at work when `run` returns."""
+        self._unfitted.append((rows, time.perf_counter() - started))
+        # A pass leaves NumPy's code and arrays out of every cache, so several timings cost little more than one.
+        if len(self._unfitted) > min(self._fitted // 2, _MOST_UNFITTED):
+            for each, seconds in self._unfitted:
+                sequences = (list(own) for _, own in groupby(each, lambda row: row.sequence))
+                self.observe([(len(own), own[0].parent or 0) for own in sequences], seconds)
+            self._unfitted.clear()
 
     def observe(self, sequences: Sequence[tuple[int, int]], seconds: float) -> None:
         """Takes the time of a pass, in which each sequence had so many rows, after a context of such a length."""
@@ -69,6 +80,7 @@ class CostModel:
         attention = sum(share for _, share in caches) + _ROW_ATTENTION * sum(rows * share for rows, share in caches)
         products = self._products(sum(rows for rows, _ in caches))[-1]
         levels = math.log(max(seconds, _INSTANT)) - np.log(products + attention[:, None])
+        self._fitted, self._curves = self._fitted + 1, {}
         if self._levels is None:
             self._levels = levels
             return
@@ -82,15 +94,23 @@ class CostModel:
         """The expected time of a pass of 0 to `most` rows, spread over sequences of these lengths."""
         if self._levels is None:
             return [_INSTANT] * (most + 1)
+        if (size := max(most, MAX_ROWS)) not in self._curves:
+            self._curves[size] = self._curve(self._levels, size)
+        (products, reading, each_row), count = self._curves[size], len(contexts)
+        share = sum(map(self._cache_share, contexts)) / count
+        return [
+            products[rows] + share * (reading * (rows if rows < count else count) + each_row * rows)
+            for rows in range(most + 1)
+        ]
+
+    def _curve(self, levels: NDArray[np.float32], most: int) -> _Curve:
         misfit = self._misfit + self._prior_misfit
         trust = np.exp(np.maximum(misfit.min() - misfit, -30))  # Denormal numbers would be slow.
-        weights = np.exp(self._levels) * trust / trust.sum()
+        weights = np.exp(levels) * trust / trust.sum()
         # Not a matrix product, which would wake BLAS's threads to fight ours for the cores.
         products = np.einsum("rc,c", self._products(most), weights.sum(0), dtype=np.float64)
-        by_attention, rows = weights.sum(1, np.float64), np.arange(most + 1)
-        attention = by_attention.sum() * np.minimum(rows, len(contexts)) + (by_attention * _ROW_ATTENTION).sum() * rows
-        seconds: list[float] = (products + attention * (sum(map(self._cache_share, contexts)) / len(contexts))).tolist()
-        return seconds
+        by_attention = weights.sum(1, np.float64)
+        return _Curve(products.tolist(), float(by_attention.sum()), float((by_attention * _ROW_ATTENTION).sum()))
 
     def _cache_share(self, context: int) -> float:
         return self.spec.read_bytes(context) / self._row_bytes

@@ -3,9 +3,8 @@
 import logging
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,13 +22,13 @@ from forecheck.models.weights import DRAFT_FORMAT, STORED, Weights, packed_forma
 MAX_THREADS = 1024
 KV_CACHE_DTYPES = ("f16", "int8")
 
+_Result = TypeVar("_Result")
 _log = logging.getLogger("forecheck")
 
 
-@contextmanager
-def _growing_cache() -> Iterator[None]:
+def _growing_cache(call: Callable[[], _Result]) -> _Result:
     try:
-        yield
+        return call()
     except MemoryError:
         raise CacheMemoryError("The cache ran out of memory. Use a shorter prompt or free some memory.") from None
 
@@ -62,23 +61,20 @@ class NativeBackend:
         self.pool, self.vocab_size = pool, vocab_size
 
     def run(self, rows: Sequence[Row]) -> Logits:
-        with _growing_cache():
-            return self._program.run(rows)
+        return _growing_cache(lambda: self._program.run(rows))
 
     def run_head(self, stage: int, rows: Sequence[Row], shortlists: NDArray[np.uint8] | None) -> Logits:
         """A stage of the draft head. Its rows must be dropped before the next `run`.
 
         `shortlists` is [wanted rows, blocks of the vocabulary]. The blocks that a row does not flag get minus infinity.
         """
-        with _growing_cache():
-            return self._program.run(rows, stage, shortlists)
+        return _growing_cache(lambda: self._program.run(rows, stage, shortlists))
 
     def keep(self, sequence: int, length: int, branch: Sequence[int] = ()) -> None:
         self._program.keep(sequence, length, branch)
 
     def release(self, sequence: int, length: int) -> int:
-        with _growing_cache():  # A shared state is copied.
-            return self._program.release(sequence, length)
+        return _growing_cache(lambda: self._program.release(sequence, length))  # A shared state is copied.
 
     def fork(self, source: int, sequence: int, length: int) -> None:
         self._program.fork(source, sequence, length)
@@ -95,8 +91,7 @@ class NativeBackend:
 
     def allocate(self, sequence: int, length: int, floor: int) -> None:
         """Makes a chain whose `blocks` the caller is to fill."""
-        with _growing_cache():
-            self._program.allocate(sequence, length, floor)
+        _growing_cache(lambda: self._program.allocate(sequence, length, floor))
 
 
 class NativeRuntime:

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
+from forecheck import _core
 from forecheck.drafting.budget import LOWEST_PRICE, MOST_GUESSES
 from forecheck.drafting.chances import Chances
 from forecheck.drafting.guess import Guess, Origin, Source, outcomes
 from forecheck.drafting.tree_constraint import TreeConstraint
-from forecheck.sampling.filters import values_at
 from forecheck.sampling.rules import Proposal
 from forecheck.sampling.sampler import CHOICES
 
@@ -43,10 +41,10 @@ class DraftTree:
     def add_choices(self, place: Guess, proposal: Proposal, source: Source) -> None:
         """Adds the best of what a model expects after `place`, and rates the guesses already there by it."""
         ids, confidences, draw = proposal
-        choices = [draw.token] if draw else ids[np.argsort(-confidences, kind="stable")[:CHOICES]].tolist()
+        choices = [draw.token] if draw else _core.best_ids(ids, confidences, CHOICES)
         place.favourite, place.draw = choices[0], draw
         self.guesses.extend([place.child(token, source) for token in choices if token not in place.children])
-        beliefs = values_at(ids, confidences, np.array(list(place.children))).tolist()
+        beliefs = _core.values_at(ids, confidences, list(place.children))
         for child, confidence in zip(place.children.values(), beliefs, strict=True):
             child.confidence, child.is_choice = confidence, child.token in choices
         self._chances.rate_children(place)

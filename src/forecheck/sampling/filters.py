@@ -25,13 +25,8 @@ class Candidates(NamedTuple):
 
     def probabilities_of(self, ids: NDArray[np.intp]) -> NDArray[np.float64]:
         """Zero for an id that is no candidate."""
-        return values_at(self.ids, self.probabilities(), ids)
-
-
-def values_at(ids: NDArray[np.intp], values: NDArray[np.float64], wanted: NDArray[np.intp]) -> NDArray[np.float64]:
-    """Reads a sparse vector, given as ascending `ids` and their `values`."""
-    places = np.minimum(ids.searchsorted(wanted), ids.size - 1)
-    return np.where(ids[places] == wanted, values[places], 0.0)
+        places = np.minimum(self.ids.searchsorted(ids), self.ids.size - 1)
+        return np.where(self.ids[places] == ids, self.probabilities()[places], 0.0)
 
 
 def within(scores: NDArray[np.float32], temperature: float, max_gap: float) -> Candidates:

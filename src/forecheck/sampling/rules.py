@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forecheck import _core
 from forecheck.sampling.filters import Candidates, filtered, within
 from forecheck.sampling.noise import gumbel, stream_key
 from forecheck.sampling.settings import Sampling
@@ -64,7 +65,7 @@ class Match:
             ids, tempered = filtered(scores, self.sampling, SAMPLED_MAX_GAP, key, margin)
             noisy = tempered + gumbel(self.seed, position, ids)
             candidates = Candidates(ids, (noisy - noisy.max()) * temperature)
-        return Proposal(candidates.ids, candidates.probabilities())
+        return Proposal(candidates.ids, _core.softmax(candidates.scores))
 
 
 class Rejection:

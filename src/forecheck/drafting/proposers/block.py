@@ -1,5 +1,6 @@
 """Drafting with a head that guesses a whole block in one pass."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -21,12 +22,13 @@ class BlockProposer(HeadProposer):
     def expand(cls, places: Mapping[Self, Sequence[Guess]]) -> None:
         blocks = [proposer._block() for proposer in places]
         # A whole block is priced as one row.
-        with next(iter(places)).costs.timing([block[0] for block in blocks]):
-            logits = cls._run(
-                DRAFT_STAGE, [row for block in blocks for row in block], {each: each._depth for each in places}
-            )
-            for proposer in places:
-                proposer._grow(logits[proposer])
+        started = time.perf_counter()
+        logits = cls._run(
+            DRAFT_STAGE, [row for block in blocks for row in block], {each: each._depth for each in places}
+        )
+        for proposer in places:
+            proposer._grow(logits[proposer])
+        next(iter(places)).costs.record([block[0] for block in blocks], started)
 
     def deepest(self) -> int:
         return self._loaded.head.guesses

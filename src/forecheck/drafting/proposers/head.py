@@ -1,5 +1,6 @@
 """Drafting with a head, which finds all that it needs in the target's cache."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
@@ -57,9 +58,10 @@ class HeadProposer(SteppingProposer):
             proposer: own for proposer in places if (own := list(filter(proposer._is_ready, places[proposer])))
         }:
             rows = [proposer._row(guess) for proposer, own in ready.items() for guess in own]
-            with next(iter(ready)).costs.timing(rows):
-                logits = cls._run(DRAFT_STAGE, rows, {proposer: len(own) for proposer, own in ready.items()})
-                proposals = {proposer: proposer._proposals(logits[proposer], own) for proposer, own in ready.items()}
+            started = time.perf_counter()
+            logits = cls._run(DRAFT_STAGE, rows, {proposer: len(own) for proposer, own in ready.items()})
+            proposals = {proposer: proposer._proposals(logits[proposer], own) for proposer, own in ready.items()}
+            next(iter(ready)).costs.record(rows, started)
             for proposer, own in ready.items():
                 for guess, proposal in zip(own, proposals[proposer], strict=True):
                     proposer.graft(guess, proposal)

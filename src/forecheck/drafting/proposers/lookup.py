@@ -1,11 +1,7 @@
 """Drafting from the request's own text: what followed its longest repeated suffix last time."""
 
-from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
-
-import numpy as np
-from numpy.typing import NDArray
 
 from forecheck.drafting.budget import RowBudget
 from forecheck.drafting.guess import Origin
@@ -14,6 +10,7 @@ from forecheck.drafting.tree import DraftTree
 
 # A search looks back no further, which bounds its cost on a text that repeats itself. Longer matches grow by following.
 _LONGEST_SEARCH = 64
+_CHARACTERS = (1 << 20) - 1
 
 
 class Lookup(Proposer):
@@ -27,7 +24,7 @@ class Lookup(Proposer):
 
     def __init__(self, tokens: Sequence[int]) -> None:
         self._tokens = tokens  # the request's, which grow in place
-        self._text = array("i")
+        self._text = ""  # a character for each token, so that a scan is one call
         self._end, self._match = 0, 0  # where the earlier copy of the text's suffix ends, and its length
 
     @classmethod
@@ -37,22 +34,22 @@ class Lookup(Proposer):
 
     def continuation(self, limit: int) -> tuple[Iterator[int], int]:
         """The guesses, and the length of the match."""
-        text, new = self._text, array("i", self._tokens[len(self._text) :])
-        text += new
-        if self._match and text[self._end : self._end + len(new)] == new:
+        new = "".join([chr(token & _CHARACTERS) for token in self._tokens[len(self._text) :]])
+        text = self._text = self._text + new
+        if self._match and text.startswith(new, self._end):
             self._end, self._match = self._end + len(new), self._match + len(new)
         else:
-            self._end, self._match = _longest_repeat(np.frombuffer(text, np.intc))
+            self._end, self._match = _longest_repeat(text)
         # A copy that reaches the end of the text goes on by copying itself.
         start, period = self._end, len(text) - self._end
-        return (text[start + i % period] for i in range(limit if self._match else 0)), self._match
+        return (self._tokens[start + i % period] for i in range(limit if self._match else 0)), self._match
 
 
-def _longest_repeat(text: NDArray[np.intc]) -> tuple[int, int]:
+def _longest_repeat(text: str) -> tuple[int, int]:
     """The end and the length of the longest earlier copy of a suffix. Of several, the latest."""
-    lasts, end, match = np.flatnonzero(text[:-1] == text[-1]), 0, 0  # where the copies so far have their last tokens
-    while lasts.size and match < _LONGEST_SEARCH:
-        end, match = int(lasts[-1]) + 1, match + 1
-        lasts = lasts[1:] if lasts[0] < match else lasts
-        lasts = lasts[text[lasts - match] == text[-1 - match]]
+    end, match = len(text) - 1, 0
+    # A longer copy ends no later than the last copy of a shorter one.
+    while match < _LONGEST_SEARCH and (start := text.rfind(text[-1 - match :], 0, end)) >= 0:
+        match += 1
+        end = start + match
     return end, match

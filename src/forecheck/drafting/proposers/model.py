@@ -1,6 +1,7 @@
 """Drafting with a small model. Unless a subclass translates, it reads the target's tokens as they are."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Self
@@ -30,10 +31,11 @@ class ModelProposer(SteppingProposer):
         parts = [proposer._rows(guesses) for proposer, guesses in places.items()]
         rows, first, proposals = [row for _, own in parts for row in own], next(iter(places)), []
         bounds = pairwise(accumulate(map(len, places.values()), initial=0))
-        with first.costs.timing(rows):
-            logits = first._cache.backend.run(rows)  # [places, vocabulary]
-            for (proposer, guesses), (start, end) in zip(places.items(), bounds, strict=True):
-                proposals.append(proposer._sampler.propose(logits[start:end], proposer._sampling_inputs(guesses)))
+        started = time.perf_counter()
+        logits = first._cache.backend.run(rows)  # [places, vocabulary]
+        for (proposer, guesses), (start, end) in zip(places.items(), bounds, strict=True):
+            proposals.append(proposer._sampler.propose(logits[start:end], proposer._sampling_inputs(guesses)))
+        first.costs.record(rows, started)
         for (proposer, guesses), (pending, _), own in zip(places.items(), parts, proposals, strict=True):
             proposer._cache.extend(pending)
             for guess, proposal in zip(guesses, list(own), strict=True):
@@ -53,8 +55,10 @@ class ModelProposer(SteppingProposer):
         unread, cache = self._unread_tokens()[:count], self._cache
         for start in range(0, len(unread), cache.spec.prefill_rows):
             chunk = unread[start : start + cache.spec.prefill_rows]
-            with self.costs.timing(rows := cache.rows(chunk, wants_logits=False)):
-                cache.backend.run(rows)
+            rows = cache.rows(chunk, wants_logits=False)
+            started = time.perf_counter()
+            cache.backend.run(rows)
+            self.costs.record(rows, started)
             cache.extend(chunk)
 
     def deepest(self) -> int:

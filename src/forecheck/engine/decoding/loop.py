@@ -5,9 +5,8 @@ A prefill chunk is a step without logits, and plain decoding is a step without g
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -74,14 +73,13 @@ def _run(
     """Each plan's logits, and the tokens that follow its rows."""
     if not (rows := [row for part in parts for row in part]):
         return [(plan, np.empty((0, 0), np.float32), None) for plan in plans]
-    with target.costs.timing(rows):
-        logits = target.backend.run(rows)  # [wanted rows, vocabulary]
-        shares = [logits[start:end] for start, end in _bounds(sum(row.wants_logits for row in part) for part in parts)]
-        return [(plan, share, _verify(plan, share)) for plan, share in zip(plans, shares, strict=True)]
-
-
-def _bounds(lengths: Iterable[int]) -> Iterable[tuple[int, int]]:
-    return pairwise(accumulate(lengths, initial=0))
+    started, results, end = time.perf_counter(), [], 0
+    logits = target.backend.run(rows)  # [wanted rows, vocabulary]
+    for plan, part in zip(plans, parts, strict=True):
+        share = logits[end : (end := end + sum(row.wants_logits for row in part))]
+        results.append((plan, share, _verify(plan, share)))
+    target.costs.record(rows, started)
+    return results
 
 
 def _plan_reading(target: KVCacheManager, requests: Sequence[Request], room: int) -> list[_Plan]:

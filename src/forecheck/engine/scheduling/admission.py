@@ -90,12 +90,14 @@ class Admission:
 
     def make_room(self) -> None:
         """Evicts idle texts, the least recently used first, until the running requests can grow."""
+        models = self._models
+        if not any(kv_cache.idle for kv_cache in models.kv_caches):
+            return
         growth = sum(
             kv_cache.spec.size(length) - kv_cache.spec.size(len(cache.tokens)) + kv_cache.spec.headroom
             for request in self.running
             for kv_cache, cache, length, _ in self._allocations(request)
         )
-        models = self._models
         while any(kv_cache.idle for kv_cache in models.kv_caches) and self.cache_bytes() + growth > models.cache_budget:
             for kv_cache in models.kv_caches:
                 kv_cache.evict()

@@ -125,10 +125,13 @@ class Scheduler:
 
     def _turn(self) -> None:
         admission, target = self._admission, self._models.target
-        for request in admission.choose(handle.request for handle in self._handles if handle.may_run()):
+        candidates = [handle.request for handle in self._handles if handle.may_run()]
+        is_settled = len(candidates) == 1 and candidates == admission.running  # The oldest always runs.
+        for request in () if is_settled else admission.choose(candidates):
             self._admit(request)
         admission.make_room()
-        self._publish()
+        if not is_settled:
+            self._publish()
         requests, rows = [request for request in admission.running if not request.error], target.spec.prefill_rows
         if not all(request.is_prefilling for request in requests):
             rows = max(1, rows // _BUDGET_DIVISOR)
