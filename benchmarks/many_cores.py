@@ -48,18 +48,17 @@ def replay(loops: Sequence[Loop], cores: int, barrier: float, bandwidth: float =
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
-    parser.add_argument("--draft", default="none")
     parser.add_argument("--depth", type=int, default=256, help="the prompt's length")
     parser.add_argument("--barrier", type=float, default=2, help="microseconds")
     parser.add_argument("--bandwidth", type=float, default=80, help="GB/s")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    engine = Engine(arguments.model, arguments.draft, threads=2)
+    engine = Engine(arguments.model, None, threads=2)
     pool, barrier = engine._models.target.backend.pool, arguments.barrier / 1e6  # type: ignore[attr-defined]
     prompt, starts = passes.any_tokens(arguments.depth), iter(range(1100, 10**6))
 
     def decode() -> None:
-        engine.generate(prompt, temperature=0, max_tokens=_TOKENS, ignore_eos=True)
+        engine.generate(prompt, speculation="off", temperature=0, max_tokens=_TOKENS, ignore_eos=True)
 
     def prefill() -> None:
         engine.generate([*prompt, next(starts), *passes.any_tokens(127)], max_tokens=1)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import contest
 
-PROMPT = "Name three rivers in one sentence."
+# It goes through no template, some of which are long.
+PROMPT = "Three rivers are the"
 # A shorter answer has no use for the draft, which would then not read the prompt.
 _TOKENS = 3
 # A virtual machine hands idle memory back to its host within seconds, and is then slow to get it again.
@@ -38,14 +39,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=Path, required=True, help="the folder of llama-completion")
     parser.add_argument("--model", required=True)
-    parser.add_argument("--draft", default=contest.DRAFT)
+    parser.add_argument("--draft", default="auto")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     theirs = [arguments.programs / "llama-completion", "-m", arguments.model, "-t", arguments.threads, "-n", _TOKENS]
-    theirs += ["--temp", 0, "--single-turn", "--jinja", "--no-display-prompt", "--no-warmup", "-p", PROMPT]
+    theirs += ["--temp", 0, "-no-cnv", "--no-display-prompt", "--no-warmup", "-p", PROMPT]
     ours = [sys.executable, "-m", "forecheck", "generate", "--model", arguments.model, "--threads", arguments.threads]
-    ours += ["--temperature", 0, "--max-tokens", _TOKENS, PROMPT]
+    ours += ["--raw", "--temperature", 0, "--max-tokens", _TOKENS, PROMPT]
     commands = {
         "llama.cpp": theirs,
         "llama.cpp, context 512": [*theirs, "-c", 512],

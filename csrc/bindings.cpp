@@ -11,7 +11,9 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <cstring>
 #include <string>
+#include <utility>
 
 #include "isa/dispatch.h"
 #include "runtime/program.h"
@@ -63,6 +65,22 @@ auto formats() {
 bool fill(Matrix& matrix, int first_row, const Bytes& rows, const std::string& source) {
   const WithoutGil released;
   return matrix.fill(first_row, rows.shape(0), rows.shape(1), reinterpret_cast<const std::byte*>(rows.data()), source);
+}
+
+// A header has up to a million, over which Python would take half a second.
+auto read_strings(const Vector<uint8_t>& data, size_t position, size_t count, const char* errors) {
+  const auto take = [&](uint64_t size) {
+    if (position > data.size() || size > data.size() - position) throw nb::index_error();
+    return reinterpret_cast<const char*>(data.data()) + std::exchange(position, position + size);
+  };
+  nb::list strings;
+  for (uint64_t size; count > 0; count--) {
+    std::memcpy(&size, take(sizeof size), sizeof size);
+    const nb::object string = nb::steal(PyUnicode_DecodeUTF8(take(size), size, errors));
+    if (!string) throw nb::python_error();
+    strings.append(string);
+  }
+  return std::tuple(strings, position);
 }
 
 Output new_output(size_t rows, int width, size_t stride) {
@@ -184,6 +202,7 @@ NB_MODULE(_core, module) {
   module.def("softmax", &softmax);
   module.def("best_ids", &best_ids);
   module.def("values_at", &values_at);
+  module.def("read_strings", &read_strings);
   module.def("interleave_memory", &interleave_memory);
 
   nb::class_<ThreadPool>(module, "ThreadPool")

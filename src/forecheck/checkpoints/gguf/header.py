@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType
 
+from forecheck import _core
 from forecheck.checkpoints.gguf.metadata import Metadata, Value
 from forecheck.checkpoints.source import GGUF_MAGIC, damaged
 from forecheck.errors import ModelError
@@ -24,7 +25,6 @@ _MAX_ENTRIES = 1 << 16
 _MAX_DIMENSIONS = 4
 _VERSIONS = (2, 3)
 _REMARKS = ("general.", "quantize.")
-_LENGTH = struct.Struct("<Q")
 
 
 class StoredTensor(NamedTuple):
@@ -134,21 +134,15 @@ class _Parser:
         return self._strings(1)[0]
 
     def _strings(self, count: int, errors: str = "strict") -> list[str]:
-        """Most of a header's time goes here, so the loop calls no method of ours."""
         if count > self._strings_left:
             raise damaged(self._path, f"it claims a list of {count:,} strings")
         self._strings_left -= count
-        data, end, position, read_length = self._data, len(self._data), self._position, _LENGTH.unpack_from
-        strings = []
         try:
-            for _ in range(count):
-                start = position + 8
-                if start > end or (position := start + read_length(data, position)[0]) > end:
-                    raise self._overrun()
-                strings.append(data[start:position].decode("utf-8", errors))
+            strings, self._position = _core.read_strings(self._data, self._position, count, errors)
+        except IndexError:
+            raise self._overrun() from None
         except UnicodeDecodeError:
             raise damaged(self._path, "a string is not UTF-8") from None
-        self._position = position
         return strings
 
     def _count(self, code: str, what: str, limit: int) -> int:
