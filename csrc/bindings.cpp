@@ -106,10 +106,9 @@ auto blocks(Program& program, int64_t sequence) {
     const WithoutGil released;
     found = program.blocks(sequence);
   }
-  using Held = std::shared_ptr<Memory>;
   std::vector<std::tuple<int, bool, nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>>> views;
   for (const auto& [page, is_lasting, memory, bytes] : found) {
-    const nb::capsule owner(new Held(memory), [](void* held) noexcept { delete static_cast<Held*>(held); });
+    const nb::capsule owner(new Loan(memory), [](void* loan) noexcept { delete static_cast<Loan*>(loan); });
     views.push_back({page, is_lasting, {memory->data<uint8_t>(), {bytes}, owner}});
   }
   return views;

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
+#include <memory>
+#include <utility>
 #include <vector>
 
 namespace forecheck {
@@ -28,9 +31,25 @@ class Memory {
     return static_cast<T*>(start_);
   }
 
+  int loans() const { return loans_; }
+
  private:
+  friend class Loan;
+
   void* start_ = nullptr;
   size_t bytes_ = 0;
+  std::atomic<int> loans_{0};
+};
+
+// Keeps shared memory alive and unchanged for a reader, who is not charged a share of its size.
+class Loan {
+ public:
+  explicit Loan(std::shared_ptr<Memory> memory) : memory_(std::move(memory)) { memory_->loans_++; }
+  Loan(const Loan&) = delete;
+  ~Loan() { memory_->loans_--; }
+
+ private:
+  std::shared_ptr<Memory> memory_;
 };
 
 }  // namespace forecheck

@@ -186,7 +186,7 @@ float* Sequence::state(int index) const { return state_->data<float>() + layout_
 
 double Sequence::bytes() const {
   const auto share = [](const std::shared_ptr<Memory>& memory, double bytes) {
-    return memory ? bytes / memory.use_count() : 0;
+    return memory ? bytes / std::max(1L, memory.use_count() - memory->loans()) : 0;
   };
   double total = share(state_, layout_.state_floats * sizeof(float));
   for (size_t group = 0; group < tables_.size(); group++)

@@ -1,18 +1,23 @@
 """The prompt cache on disk. A new engine stands for a restart, but for one test that starts real processes."""
 
 import errno
+import itertools
 import json
 import os
 import random
 import shutil
 import stat
 import subprocess
+import sys
+import threading
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from forecheck import Engine, OptionError
 from forecheck.backends import disk_store, prompt_cache
+from forecheck.models.weights import Weights
 from support.commands import FORECHECK
 from support.heads import Pair
 from support.models import END, edited_copy, write_tiny
@@ -113,6 +118,68 @@ def test_a_damaged_file_is_rebuilt(restarted, files, tiny_of, architecture, dama
     assert restarted(model, FIRST) == whole
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text", "gemma3_text", "mistral"])
+def test_one_run_rebuilds_them_all(restarted, files, tiny_of, architecture):
+    restarted(model := tiny_of(architecture), FIRST)
+    wholes = [restarted(model, FIRST), restarted(model, SECOND)]
+    for path in files():
+        path.write_bytes(b"")
+    assert [restarted(model, prompt) for prompt in (FIRST, FIRST, SECOND)] == [0, *wholes]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text", "gemma3_text", "mistral"])
+def test_a_system_prompt_outlives_the_questions(restarted, files, tiny_of, tmp_path, architecture):
+    restarted(model := tiny_of(architecture), FIRST)
+    gigabytes = 4 * sum(path.stat().st_size for path in files()) / 1e9
+    engine = Engine(model, None, prompt_cache=tmp_path / "cache", prompt_cache_gb=gigabytes)
+    for start in range(1000, 1040):
+        engine.generate([*SYSTEM, *TEXT[start : start + 90], END, 7, 8], **OPTIONS)
+    engine._models.target.disk._store.flush()
+    assert restarted(model, SECOND) >= 192
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "program",
+    [
+        "stream = engine.stream(prompt, max_tokens=500, ignore_eos=True); [next(stream) for _ in range(3)]",
+        "Thread(target=lambda: (main_thread().join(), engine.generate(prompt, max_tokens=3))).start()",
+    ],
+    ids=["in the middle of an answer", "while a thread works on"],
+)
+def test_a_prompt_is_saved_though_the_program_ends(restarted, tiny_of, tmp_path, architecture, program):
+    model = tiny_of(architecture)
+    start = f"engine = Engine({str(model)!r}, None, prompt_cache={str(tmp_path / 'cache')!r}); prompt = {FIRST}"
+    subprocess.run(
+        [sys.executable, "-c", f"from forecheck import *; from threading import *; {start}; {program}"], check=True
+    )
+    assert restarted(model, FIRST) >= 256
+
+
+def test_weights_that_are_replaced_while_they_load(restarted, tiny, sibling, tmp_path, caplog):
+    model, fill = edited_copy(tiny, tmp_path / "model"), Weights.fill
+
+    def fill_and_replace(weights, threads):
+        fill(weights, threads)
+        Path(shutil.copy(sibling / "model.safetensors", tmp_path)).replace(model / "model.safetensors")
+
+    with mock.patch.object(Weights, "fill", fill_and_replace):
+        Engine(model, None, prompt_cache=tmp_path / "cache").generate(FIRST, **OPTIONS)
+    assert "changed while it was loading" in caplog.text
+    assert restarted(model, FIRST) == 0
+
+
+def test_a_slow_disk_hides_no_memory_and_holds_little(files, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_store, "_BACKLOG_BYTES", 1)
+    engines, disk = [Engine(tiny, None, prompt_cache=tmp_path / "cache"), Engine(tiny, None)], threading.Event()
+    disk_store._submit(lambda: disk.wait(30))
+    for engine, start in itertools.product(engines, (0, 300, 600)):
+        engine.generate(TEXT[start : start + 260], speculation="off", **OPTIONS)
+    disk.set()
+    engines[0]._models.target.disk._store.flush()
+    assert (engines[0].status.cache_bytes, len(files())) == (engines[1].status.cache_bytes, 4)
+
+
 def test_it_keeps_within_its_size_and_drops_what_was_used_longest_ago(restarted, files, tiny):
     texts = [TEXT[start : start + 260] for start in (0, 300, 600)]
     restarted(tiny, texts[0])
@@ -131,7 +198,8 @@ def test_it_is_private_and_leaves_other_files_alone(restarted, files, tiny, tmp_
     assert files() == [notes]
 
 
-def test_clear_cache_clears_the_disk(files, tiny, tmp_path):
+def test_clear_cache_clears_the_disk(restarted, files, tiny, tmp_path):
+    restarted(tiny, FIRST, kv_cache_dtype="int8")
     engine = Engine(tiny, None, prompt_cache=tmp_path / "cache")
     engine.generate(FIRST, **OPTIONS)
     engine.clear_cache()
@@ -148,6 +216,18 @@ def test_a_full_disk_costs_only_a_warning(restarted, files, tiny, monkeypatch, c
         restarted(tiny, FIRST)
     assert (files(), ["prompt cache" in message for message in caplog.messages]) == ([], [True])
     assert [restarted(tiny, FIRST), restarted(tiny, FIRST)] == [0, 256]
+
+
+def test_a_disk_that_others_have_filled_keeps_its_entries(restarted, tiny, monkeypatch):
+    restarted(tiny, FIRST)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: mock.Mock(free=9 * 10**8))
+    assert [restarted(tiny, TEXT[1000:1300]), restarted(tiny, FIRST)] == [0, 256]
+
+
+def test_an_empty_flag_is_not_the_current_folder(tiny, tmp_path):
+    command = [FORECHECK, "generate", "-m", tiny, "--prompt-cache", "", "abc"]
+    finished = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert ("must be a folder" in finished.stderr, list(tmp_path.iterdir())) == (True, [])
 
 
 @pytest.mark.parametrize(

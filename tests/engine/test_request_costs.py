@@ -15,7 +15,7 @@ from forecheck.backends.cache_spec import HEADROOM
 from forecheck.engine.scheduling import admission
 from forecheck.text import encoding
 from forecheck.text.structured.compiler import Compiler
-from support.models import SMALL, byte_tokenizer, edited_copy
+from support.models import SMALL, byte_tokenizer, edited_copy, write_tiny
 from support.scripts import outcome
 from support.sentencepiece import sentencepiece_tokenizer
 from support.structures import SCHEMA
@@ -210,3 +210,17 @@ def test_a_short_request_does_not_wait_behind_a_long_one_that_has_no_room(long_p
     engine, _ = tight(long_pair, engine, 3000, monkeypatch)
     first, second, short = engine.generate_batch([TEXT[:2000], TEXT[2000:], [7, 8]], **OPTIONS)
     assert short.stats.queue_seconds < first.stats.prefill_seconds < second.stats.queue_seconds
+
+
+def test_scoring_prompts_holds_few_logits_at_once(tmp_path, monkeypatch):
+    engine, sizes = Engine(write_tiny(tmp_path, "llama", vocab_size=262144), None), []
+    run = (backend := engine._models.target.backend).run
+
+    def measured(rows):
+        sizes.append((logits := run(rows)).nbytes)
+        return logits
+
+    monkeypatch.setattr(backend, "run", measured)
+    results = engine.generate_batch([TEXT[:100], TEXT[100:200]], prompt_logprobs=0, max_tokens=1)
+    assert max(sizes) <= 2**25
+    assert results[1].prompt_logprobs == engine.generate(TEXT[100:200], prompt_logprobs=0, max_tokens=1).prompt_logprobs

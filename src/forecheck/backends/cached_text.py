@@ -29,7 +29,7 @@ class CachedText:
         self.tokens: list[int] = []
         self.floor = 0  # the shortest of its prefixes that the backend can still restore
         self.checkpoint_lengths: set[int] = set()  # prefixes to copy before they are lost
-        self.saved_lengths: set[int] = set()  # those of them that go to disk
+        self.saved_lengths: set[int] = set()  # the prefixes that go to disk
         self.checkpoints: list[CachedText] = []  # those copies
         self._pages: list[int] = []
 

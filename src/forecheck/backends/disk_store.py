@@ -9,8 +9,8 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,8 @@ _OWN_NAME = re.compile(r"[0-9a-f]{16}\.(?P<length>\d+)\.[\w.]+\.kv|unfinished-\w
 _CHECKSUM_BYTES = 4
 # What is left free on the disk for other programs.
 _SPARE_BYTES = 1 << 30
+# Blocks stay in memory until they are written. Past this backlog new ones are not taken.
+_BACKLOG_BYTES = 1 << 30
 
 _log = logging.getLogger("forecheck")
 
@@ -35,16 +37,27 @@ def _writer(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "forecheck-disk")
 
 
+def _submit(task: Callable[[], object]) -> Future[object]:
+    try:
+        return _writer(os.getpid()).submit(task)
+    except RuntimeError:  # Python is exiting, and the writer has stopped.
+        done = Future[object]()
+        done.set_result(task())
+        return done
+
+
 class DiskStore:
     """A file is its blocks, and a checksum of those and its name. Processes may share the folder."""
 
     def __init__(self, parent: Path, budget: int) -> None:
         self._folder, self._budget, self._has_warned = parent / "forecheck-prompts", budget, False
+        self._backlog: dict[Future[object], int] = {}  # bytes
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             if self._folder.lstat().st_uid != os.getuid():
                 raise OptionError(f"{self._folder} belongs to another user. Give prompt_cache a folder of your own.")
-            self._folder.chmod(0o700)
+            if self._folder.stat().st_mode & 0o077:
+                self._folder.chmod(0o700)
         except OSError as cause:
             raise OptionError(f"Cannot keep a prompt cache in {parent}: {cause.strerror}.") from None
 
@@ -58,30 +71,42 @@ class DiskStore:
         """Fills the blocks. A file that cannot is deleted, so that it gets written again."""
         with contextlib.suppress(OSError), (self._folder / name).open("rb") as file:
             is_whole = all(file.readinto(block.data) == block.size for block in blocks)
-            if is_whole and file.read(_CHECKSUM_BYTES + 1) == _checksum(name, blocks):
+            is_own = os.fstat(file.fileno()).st_uid == os.getuid()  # Another user may have made the folder anew.
+            if is_whole and is_own and file.read(_CHECKSUM_BYTES + 1) == _checksum(name, blocks):
                 return True
-        self._delete([name])
+        self.delete([name])
         return False
 
-    def write(self, files: Mapping[str, Blocks]) -> None:
-        """Marks them as just used, and writes those that are new. Each is of use only with those before it."""
-        with contextlib.suppress(RuntimeError):  # Python is exiting.
-            _writer(os.getpid()).submit(self._write_all, files)
+    def touch(self, names: Sequence[str]) -> None:
+        """Marks as just used those that exist."""
+        _submit(lambda: self._write_all({}, names))
 
-    def clear(self, pattern: str) -> None:
+    def write(self, files: Mapping[str, Blocks]) -> None:
+        """Touches them, and writes those that are new. Each is of use only with those before it."""
+        self._backlog = {write: size for write, size in self._backlog.items() if not write.done()}
+        has_room = sum(self._backlog.values()) < _BACKLOG_BYTES
+        new = {name: blocks for name, blocks in files.items() if has_room and name not in self}
+        self._backlog[_submit(functools.partial(self._write_all, new, list(files)))] = sum(map(_size, new.values()))
+
+    def delete(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                (self._folder / name).unlink()
+
+    def clear(self) -> None:
         self.flush()
-        self._delete(self.names(pattern))
+        self.delete(filter(_OWN_NAME.fullmatch, self.names("*")))
 
     def flush(self) -> None:
-        _writer(os.getpid()).submit(int).result()
+        _submit(int).result()
 
-    def _write_all(self, files: Mapping[str, Blocks]) -> None:
+    def _write_all(self, files: Mapping[str, Blocks], used: Sequence[str]) -> None:
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)  # The user may have deleted it.
             now, new = time.time_ns(), {name: blocks for name, blocks in files.items() if name not in self}
-            for name in files.keys() - new.keys():
+            for name in filter(self.__contains__, used):
                 os.utime(self._folder / name, ns=(now, now))
-            room = self._make_room(sum(map(_size, new.values())), files) if new else 0
+            room = self._make_room(sum(map(_size, new.values())), set(used)) if new else 0
             for name, blocks in new.items():
                 if (room := room - _size(blocks)) < 0:
                     break
@@ -103,7 +128,7 @@ class DiskStore:
         finally:
             unfinished.unlink(missing_ok=True)
 
-    def _make_room(self, wanted: int, spared: Mapping[str, Blocks]) -> int:
+    def _make_room(self, wanted: int, spared: set[str]) -> int:
         """Deletes the least recently used files, the end of a text first. Returns the room that there is."""
         found = []
         for entry in os.scandir(self._folder):
@@ -111,20 +136,17 @@ class DiskStore:
                 with contextlib.suppress(FileNotFoundError):
                     stat = entry.stat()
                     found.append((stat.st_mtime_ns, -int(match["length"] or 0), entry.name, stat.st_size))
-        free = shutil.disk_usage(self._folder).free - _SPARE_BYTES
-        room = min(self._budget - sum(size for *_, size in found), free)
+        used = sum(size for *_, size in found)
+        limit = min(self._budget, used + shutil.disk_usage(self._folder).free - _SPARE_BYTES)
+        # On a disk that is too full whatever is deleted, the old files may as well stay.
+        goal = limit - wanted if limit > 0 else self._budget
         for *_, name, size in sorted(found):
-            if room < wanted and name not in spared:
-                self._delete([name])
-                room += size
-        if room < wanted:
+            if used > goal and name not in spared:
+                self.delete([name])
+                used -= size
+        if limit - used < wanted:
             self._warn(f"A text does not fit the prompt cache in {self._folder}. Raise its size, or free the disk.")
-        return room
-
-    def _delete(self, names: Iterable[str]) -> None:
-        for name in names:
-            with contextlib.suppress(OSError):
-                (self._folder / name).unlink()
+        return limit - used
 
     def _warn(self, message: str) -> None:
         if not self._has_warned:

@@ -1,6 +1,7 @@
 """A loaded model's KV cache: the texts of the running requests, and the prefix cache of those that are over."""
 
 import contextlib
+import math
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
@@ -70,6 +71,8 @@ class KVCacheManager:
             best, length = None, len(cache.tokens)
         if not keeps_all:
             self._plan_checkpoints(cache, tokens, length, matched)
+        elif self.disk:
+            cache.saved_lengths = {len(tokens)}
         if best is None:
             return length
         if best in self.idle:
@@ -100,6 +103,10 @@ class KVCacheManager:
 
     def collect_checkpoints(self) -> None:
         for text in self._in_use:
+            # A prompt is saved once it is read, since the process may not see the end of a long answer.
+            if self.disk and self.spec.slack is None and len(text.tokens) >= min(text.saved_lengths, default=math.inf):
+                text.saved_lengths.clear()
+                self.disk.save(text)
             while text.checkpoints:
                 checkpoint = text.checkpoints.pop()
                 if self.disk and len(checkpoint.tokens) in text.saved_lengths:

@@ -3,7 +3,8 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -35,6 +36,14 @@ def _growing_cache(call: Callable[[], _Result]) -> _Result:
 
 class HeadError(ModelError):
     """The head is at fault, and not the target that was being loaded with it."""
+
+
+@contextmanager
+def blaming_the_head() -> Iterator[None]:
+    try:
+        yield
+    except ModelError as cause:
+        raise HeadError(str(cause)) from cause.__cause__
 
 
 class HeadChoice(NamedTuple):
@@ -147,13 +156,11 @@ class NativeRuntime:
 
     def _load_head(self, choice: HeadChoice, target: Recorder, logits: int) -> int:
         """Ends the target's stage at its `logits`, and returns the head's last output."""
-        try:
+        with blaming_the_head():
             weights = Weights(choice.files.tensors(), self.kernel_path, choice.weights)
             net = HeadRecorder(target, weights, choice.head.width, choice.is_exact)
             choice.head.record_context(net)
             net.end_stage(logits)
             output = choice.head.record(net)
             weights.fill(self.threads)
-        except ModelError as cause:
-            raise HeadError(str(cause)) from cause.__cause__
         return output

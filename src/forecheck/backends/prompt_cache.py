@@ -4,14 +4,16 @@ A page's file is named by a hash of the tokens up to its end, so texts share the
 recurrent layers can resume only at a checkpoint, whose windows and states are in one more file: its tail.
 """
 
+import functools
 import hashlib
 import itertools
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +23,7 @@ from forecheck.backends.cache_spec import PAGE_TOKENS, CacheSpec
 from forecheck.backends.cached_text import CachedText
 from forecheck.backends.disk_store import DiskStore
 from forecheck.backends.native import NativeBackend
+from forecheck.checkpoints.tensors import Tensor
 from forecheck.errors import CacheMemoryError
 
 FORMAT_VERSION = 1
@@ -29,13 +32,29 @@ _SPEED_UP = 100
 _TAIL = re.compile(r"\w+\.(\d{1,8})\.\w+\.(\d{1,8})\.tail\.kv", re.ASCII)
 
 
-def model_key(files: Iterable[Path], *settings: object) -> str:
-    """Changes with the code, the weights' files and the `settings`. A file's change time cannot be set back."""
-    stats = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in map(Path.stat, sorted(files))]
-    models = sorted((Path(__file__).parents[1] / "models").rglob("*.py"))
-    code = [hashlib.sha256(path.read_bytes()).digest() for path in (Path(_core.__file__), *models)]
-    parts = FORMAT_VERSION, metadata.version("forecheck"), code, stats, settings
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+def model_key(tensors: Sequence[Tensor], *settings: object) -> str | None:
+    """Changes with the code, the weights' files and the `settings`. None if a file has gone."""
+    places = [(tensor.name, tensor.offset, tensor.format, tensor.shape) for tensor in tensors]
+    try:
+        stats = [path.stat() for path in sorted({tensor.path for tensor in tensors})]
+    except OSError:
+        return None
+    # A file's change time cannot be set back.
+    files = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
+    return hashlib.sha256(repr((FORMAT_VERSION, _code(), files, places, settings)).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _code() -> list[object]:
+    paths = Path(_core.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))
+    versions = map(metadata.version, ("forecheck", "gguf", "numpy"))
+    return [*versions, *(hashlib.sha256(path.read_bytes()).digest() for path in paths)]
+
+
+class _Tail(NamedTuple):
+    length: int
+    floor: int
+    name: str
 
 
 class PromptCache:
@@ -55,34 +74,51 @@ class PromptCache:
 
     def restore(self, text: CachedText, tokens: list[int], rival: int) -> bool:
         """Fills an empty text with a prefix of `tokens`, if there is one that is worth more than `rival` of them."""
-        limit = len(tokens)
+        limit, tails = len(tokens), self._tails(tokens)
+        if tails:
+            # The first may end a system prompt. It is in use even where memory serves it.
+            self._store.touch([*self._page_names(tokens[: tails[-1].length]), tails[0].name, tails[-1].name])
         while True:
-            length, floor = self._longest(tokens[:limit])
+            length, floor = self._longest(tokens[:limit], tails)
             if length <= rival + length // _SPEED_UP:
                 return False
             try:
                 self._backend.allocate(text.sequence, length, floor)
             except CacheMemoryError:
                 return False
-            if all(itertools.starmap(self._store.read, self._files(text.sequence, tokens[:length], floor).items())):
+            # All are read even if one fails, so that every damaged one is found and written again.
+            read = list(itertools.starmap(self._store.read, self._files(text.sequence, tokens[:length], floor).items()))
+            if all(read):
                 text.tokens, text.floor = tokens[:length], floor
                 return True
             text.clear()
-            limit = length - 1
+            limit = min(length - 1, self._reach(tokens))
+            self._store.delete(tail.name for tail in tails if limit < tail.length < length)  # They cannot be checked.
 
     def clear(self) -> None:
-        self._store.clear(f"{self._key}.*.kv")
+        self._store.clear()
 
-    def _longest(self, tokens: list[int]) -> tuple[int, int]:
+    def _tails(self, tokens: list[int]) -> list[_Tail]:
+        """Those on disk that end a prefix of the tokens, the shortest first."""
+        names = self._store.names(f"{self._key}.*.tail.kv") if self._needs_tail else []
+        tails = sorted(_Tail(int(tail[1]), int(tail[2]), tail[0]) for tail in map(_TAIL.fullmatch, names) if tail)
+        ids = array("i", tokens)
+        return [
+            tail
+            for tail in tails
+            if tail.floor <= tail.length <= len(ids) and tail.name == self._tail_name(ids[: tail.length], tail.floor)
+        ]
+
+    def _reach(self, tokens: list[int]) -> int:
+        """The longest prefix that lacks no full page."""
+        return min(len(tokens), self.matched(tokens) + PAGE_TOKENS - 1) if self._has_pages else len(tokens)
+
+    def _longest(self, tokens: list[int], tails: Iterable[_Tail]) -> tuple[int, int]:
         """The length and the floor of the longest prefix that has all its files."""
         if not self._needs_tail:
             return self.matched(tokens), 0
-        limit = min(len(tokens), self.matched(tokens) + PAGE_TOKENS - 1) if self._has_pages else len(tokens)
-        tails = filter(None, map(_TAIL.fullmatch, self._store.names(f"{self._key}.*.tail.kv")))
-        for length, floor, name in sorted(((int(tail[1]), int(tail[2]), tail[0]) for tail in tails), reverse=True):
-            if floor <= length <= limit and name == self._tail_name(tokens[:length], floor):
-                return length, floor
-        return 0, 0
+        reach = self._reach(tokens)
+        return max(((tail.length, tail.floor) for tail in tails if tail.length <= reach), default=(0, 0))
 
     def _files(self, sequence: int, tokens: list[int], floor: int) -> dict[str, list[NDArray[np.uint8]]]:
         """A sequence's memory, by the file that holds it."""
@@ -100,5 +136,5 @@ class PromptCache:
             digest.update(array("i", tokens[end - PAGE_TOKENS : end]))
             yield f"{self._key}.{end}.{digest.hexdigest()}.kv"
 
-    def _tail_name(self, tokens: list[int], floor: int) -> str:
+    def _tail_name(self, tokens: Sequence[int], floor: int) -> str:
         return f"{self._key}.{len(tokens)}.{hashlib.sha256(array('i', tokens)).hexdigest()}.{floor}.tail.kv"

@@ -52,7 +52,7 @@ MODEL = [
 ]
 # Not for the commands that measure, which empty the cache.
 PROMPT_CACHE = [
-    flag("--prompt-cache", FILE, "A folder in which prompts stay cached after a restart.", "Model"),
+    flag("--prompt-cache", str, "A folder in which prompts stay cached after a restart.", "Model", metavar="PATH"),
     flag("--prompt-cache-gb", float, "The most that they take there.", "Model", default=10),
 ]
 ANSWER = [

@@ -112,7 +112,9 @@ class Weights:
 
     def fill(self, threads: int) -> None:
         self._tensors.refuse_others(self._used)
-        executor = ThreadPoolExecutor(threads, initializer=_spread_over_nodes)
+        # Any thread may read any weight, so every node's memory should serve its share of each matrix.
+        nodes = machine.numa_nodes()
+        executor = ThreadPoolExecutor(threads, initializer=lambda: len(nodes) > 1 and interleave_memory(nodes))
         try:
             filled = executor.map(lambda job: _fill(*job), self._unfilled)
             for _ in tqdm(filled, "Loading", len(self._unfilled), leave=False, disable=None, delay=0.5):
@@ -134,12 +136,6 @@ class Weights:
         for tensor, first_row in zip(tensors, itertools.accumulate(heights, initial=0), strict=False):
             self._unfilled.append((matrix, packed_as, first_row, tensor))
         return matrix
-
-
-def _spread_over_nodes() -> None:
-    """Any thread may read any weight, so every node's memory should serve its share of each matrix."""
-    if len(nodes := machine.numa_nodes()) > 1:
-        interleave_memory(nodes)
 
 
 def _fill(matrix: Matrix, packed_as: str, first_row: int, tensor: Tensor) -> None:

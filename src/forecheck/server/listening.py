@@ -92,7 +92,7 @@ def run(app: ASGIApp, listener: socket.socket) -> None:
             server.should_exit = True
             logger.warning("Finishing the requests in progress, if any. Ctrl-C stops them.")
         elif number == signal.SIGINT:
-            os._exit(130)  # There is nothing to save, and any gentler way waits for the requests' threads.
+            os._exit(130)  # Any gentler way waits for the requests' threads.
 
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)

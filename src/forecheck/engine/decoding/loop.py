@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forecheck.backends.cache_spec import PREFILL_ROWS
 from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.protocol import Output, Row
 from forecheck.drafting import planner
@@ -25,6 +24,8 @@ from forecheck.sampling.sampler import SamplerOutput
 
 # How many tokens of a prompt a draft model reads for each of the target's.
 _DRAFT_LEAD = 4
+# The most logits of a prompt in one pass, which bounds their memory.
+_SCORED_LOGITS = 1 << 23
 _NOT_FINITE = "The model's output is not finite. Its weights or config are corrupt, or overflow f16."
 
 _OutputAt = Callable[[int], SamplerOutput | None]  # by row
@@ -84,10 +85,12 @@ def _run(
 
 def _plan_reading(target: KVCacheManager, requests: Sequence[Request], room: int) -> list[_Plan]:
     crowded, plans = is_crowded(target.costs, [len(request.tokens) for request in requests]), []
+    scored_room = max(1, _SCORED_LOGITS // target.backend.vocab_size)
     for request in requests:
         count, allowance = request.unread, 0
         if request.is_prefilling:
-            count, allowance = _share_prefill(request, room, crowded)
+            count, allowance = _share_prefill(request, room, crowded, scored_room)
+            scored_room -= count if request.is_scoring else 0
             room -= max(count, math.ceil(allowance / _DRAFT_LEAD))
         start, tokens = len(request.cache.tokens), request.tokens
         scored = tokens[start + 1 : start + 1 + count] if request.is_scoring else []
@@ -97,10 +100,9 @@ def _plan_reading(target: KVCacheManager, requests: Sequence[Request], room: int
     return plans
 
 
-def _share_prefill(request: Request, room: int, crowded: bool) -> tuple[int, int]:
+def _share_prefill(request: Request, room: int, crowded: bool, scored_room: int) -> tuple[int, int]:
     """How many tokens the target is to read, and how many a draft model. The target does not finish first."""
-    # Each scored row has logits as large as the vocabulary.
-    count = min(request.unread, min(room, PREFILL_ROWS) if request.is_scoring else room)
+    count = min(request.unread, min(room, scored_room) if request.is_scoring else room)
     if request.answer.length and request.planner.reads_target:  # It resumes, and the root's pass must come later.
         return min(count, request.unread - 1), 0
     if request.answer.length or (crowded and request.planner.chain_length is None):

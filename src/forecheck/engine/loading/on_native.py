@@ -9,7 +9,7 @@ from forecheck.backends.cache_spec import PREFILL_ROWS, CacheSpec
 from forecheck.backends.costs import CostModel
 from forecheck.backends.disk_store import DiskStore
 from forecheck.backends.kv_cache import KVCacheManager
-from forecheck.backends.native import HeadChoice, NativeBackend, NativeRuntime
+from forecheck.backends.native import HeadChoice, NativeBackend, NativeRuntime, blaming_the_head
 from forecheck.backends.prompt_cache import PromptCache, model_key
 from forecheck.backends.protocol import Outline
 from forecheck.drafting.proposers.head import LoadedHead
@@ -66,7 +66,7 @@ class OnNative(Platform):
         return CacheSpec(self._stored(choice.head.layer_groups))
 
     def load(self, checkpoint: Checkpoint, weights: str) -> KVCacheManager:
-        return self._manager(checkpoint, weights, self._runtime.load(checkpoint, weights), self.cache_spec(checkpoint))
+        return self._load(checkpoint, weights, self.cache_spec(checkpoint))[0]
 
     def choose_head(self, files: HeadFiles, target: Checkpoint) -> HeadChoice:
         weights = "f32" if self._asked == "f32" else self.draft_weights(files)
@@ -81,28 +81,36 @@ class OnNative(Platform):
         )
 
     def load_with_head(self, target: Checkpoint, choice: HeadChoice) -> tuple[KVCacheManager, LoadedHead]:
-        head, backend = choice.head, self._runtime.load(target, self.weights, choice)
+        head = choice.head
         listed = listed_tokens(head.outputs) if head.takes_shortlist and not choice.is_exact else head.outputs
         row_bytes = self._runtime.packed_bytes(head.active_parameters + listed * head.width, choice.priced_as)
         costs = CostModel(self.head_spec(choice), row_bytes)
         spec = self.cache_spec(target).with_groups(costs.spec.groups)
-        manager = self._manager(target, self.weights, backend, spec, choice)
+        manager, backend = self._load(target, self.weights, spec, choice)
         return manager, LoadedHead(head, backend, costs, listed < head.outputs)
 
     def _stored(self, groups: Iterable[LayerGroup]) -> list[LayerGroup]:
         return [group.stored_as(self._runtime.kv_cache_dtype) for group in groups]
 
-    def _manager(
-        self, model: Checkpoint, weights: str, backend: NativeBackend, spec: CacheSpec, head: HeadChoice | None = None
-    ) -> KVCacheManager:
-        architecture, disk = model.architecture, None
-        row_bytes = self.weight_bytes(model, weights) * architecture.active_parameters / architecture.parameters
-        if self._disk:
-            files = {tensor.path for source in (model, head and head.files) if source for tensor in source.tensors()}
-            settings = self.kernel_path, self._runtime.kv_cache_dtype, weights, model.raw_config
-            key = model_key(files, *settings, head and (head.weights, head.files.raw_config))
+    def _load(
+        self, model: Checkpoint, weights: str, spec: CacheSpec, head: HeadChoice | None = None
+    ) -> tuple[KVCacheManager, NativeBackend]:
+        key, disk = self._disk and self._key(model, weights, head), None
+        backend = self._runtime.load(model, weights, head)
+        if self._disk and key and key == self._key(model, weights, head):
             disk = PromptCache(self._disk, key, backend, spec)
-        return KVCacheManager(backend, True, CostModel(spec, row_bytes, architecture.experts), model.end_tokens, disk)
+        elif self._disk:
+            _log.warning("%s changed while it was loading, so it does not use the prompt cache.", model.name)
+        architecture = model.architecture
+        row_bytes = self.weight_bytes(model, weights) * architecture.active_parameters / architecture.parameters
+        costs = CostModel(spec, row_bytes, architecture.experts)
+        return KVCacheManager(backend, True, costs, model.end_tokens, disk), backend
+
+    def _key(self, model: Checkpoint, weights: str, head: HeadChoice | None) -> str | None:
+        with blaming_the_head():
+            tensors = list(head.files.tensors()) if head else []
+        settings = self.kernel_path, self._runtime.kv_cache_dtype, weights, model.raw_config
+        return model_key([*model.tensors(), *tensors], *settings, head and (head.weights, head.files.raw_config))
 
 
 def _target_weights(target: Checkpoint, asked: str | None) -> str:
