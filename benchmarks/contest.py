@@ -53,9 +53,8 @@ def common_arguments(description: str | None) -> argparse.ArgumentParser:
 
 
 def load(arguments: argparse.Namespace) -> tuple[Engine, Prompts]:
-    engine = Engine(
-        arguments.model, arguments.draft, weights=arguments.weights, backend="native", threads=arguments.threads
-    )
+    draft = None if arguments.draft == "none" else arguments.draft
+    engine = Engine(arguments.model, draft, weights=arguments.weights, backend="native", threads=arguments.threads)
     print(engine.info)
     prompts = read_prompts(arguments.prompts)
     if arguments.ids:

@@ -17,7 +17,7 @@ import contest
 import passes
 from forecheck import Engine
 
-_TOKENS = 24
+_TOKENS = 64  # which fill one page of the cache
 _SIMULATED = (8, 16, 64)
 
 # The serial seconds before it, its threads, the bytes that it reads from memory, and each item's seconds.

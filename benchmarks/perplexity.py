@@ -29,6 +29,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=512, help="tokens in a chunk")
     parser.add_argument("--chunks", type=int, default=16, help="at most this many")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--int8-cache", action="store_true", help="add the change that an 8-bit KV cache makes")
     arguments = parser.parse_args()
     # llama.cpp keeps line endings as they are, and drops one line feed at the end.
     text = arguments.text.read_bytes().decode().removesuffix("\n")
@@ -42,14 +43,19 @@ def main() -> None:
         if count < 2:
             raise SystemExit(f"{arguments.text} has {len(ids)} tokens, and llama.cpp needs two whole chunks.")
         chunks = np.reshape(ids[: count * arguments.context], (count, -1)).tolist()
-        backend = NativeRuntime(arguments.threads).load(checkpoint, STORED)
-        ours = perplexity(backend, [start + chunk[len(start) :] for chunk in chunks])
+        chunks = [start + chunk[len(start) :] for chunk in chunks]
+        ours, *with_int8 = (
+            perplexity(NativeRuntime(arguments.threads, dtype).load(checkpoint, STORED), chunks)
+            for dtype in (["f16", "int8"] if arguments.int8_cache else ["f16"])
+        )
         theirs = peer_perplexity(arguments, checkpoint.path, count)
         same_ids, difference = ids == expected_ids, ours / theirs - 1
         all_agree &= same_ids and abs(difference) <= _TOLERANCE
         verdict = f"{len(ids)} equal" if same_ids else "differ"
         rows.append([checkpoint.gguf_format, verdict, f"{ours:.3f}", f"{theirs:.3f}", f"{difference:+.2%}"])
-    contest.print_table(["Format", "Ids", "Forecheck", "llama.cpp", "Difference"], rows)
+        rows[-1] += [f"{own:.3f} ({own / ours - 1:+.2%})" for own in with_int8]
+    heading = ["Format", "Ids", "Forecheck", "llama.cpp", "Difference"]
+    contest.print_table(heading + ["With an 8-bit cache"] * arguments.int8_cache, rows)
     raise SystemExit(0 if all_agree else 1)
 
 

@@ -211,7 +211,7 @@ def main() -> None:
     architecture, random = arguments.architecture.partition("+")[0], np.random.default_rng(0)
     keys, tables, layers = MODELS[arguments.architecture](arguments.layers)
     size, width = tables["token_embd"]
-    keys |= {"block_count": len(layers), "context_length": 8192, "embedding_length": width, "rope.freq_base": 1e6}
+    keys |= {"block_count": len(layers), "context_length": 32768, "embedding_length": width, "rope.freq_base": 1e6}
     writer = gguf.GGUFWriter(arguments.file, architecture)
     for key, value in (keys | {"attention.layer_norm_rms_epsilon": 1e-6}).items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)

@@ -48,8 +48,7 @@ def main() -> None:
     ours = [sys.executable, "-m", "forecheck", "generate", "--model", arguments.model, "--threads", arguments.threads]
     ours += ["--raw", "--temperature", 0, "--max-tokens", _TOKENS, PROMPT]
     commands = {
-        "llama.cpp": theirs,
-        "llama.cpp, context 512": [*theirs, "-c", 512],
+        "llama.cpp": [*theirs, "-c", 512],  # It clears a cache for the whole context, so a short one starts it soonest.
         "Forecheck": [*ours, "--draft", arguments.draft],
         "Forecheck, no draft": [*ours, "--draft", "none"],
     }
