@@ -6,6 +6,7 @@
 namespace forecheck::avx2 {
 
 constexpr char kName[] = "avx2";
+constexpr bool kUsesWinograd = false;
 
 #include "isa/x86_256.h"
 

@@ -1,4 +1,4 @@
-// AVX-512 with VNNI: Zen 4, Cascade Lake and later.
+// AVX-512 with VNNI: Cascade Lake and later.
 #include <immintrin.h>
 
 #include "kernels/kernels.h"
@@ -6,49 +6,11 @@
 namespace forecheck::avx512 {
 
 constexpr char kName[] = "avx512";
-constexpr int kLanes = 16;
-constexpr int kStreams = 1;  // Zen 4 and Zen 5 read more no faster.
-// Tiles are as large as 32 registers allow.
-constexpr int kTileVectors = 2;
-constexpr int kQuantTileRows = 8, kNibbleTileRows = 8;
-constexpr int kUnpackedQuantRows = 6, kUnpackedNibbleRows = 6, kFewestToUnpack = 25;
-constexpr int kFloatTileRows = 12;
-constexpr int kAttentionSums = 24;
+constexpr bool kUsesWinograd = false;
 
-#include "kernels/vectors.h"
-
-// The masked forms, with every lane on, avoid a false warning in the headers of GCC 12.
-constexpr __mmask16 kAll = 0xffff;
-
-FORECHECK_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-FORECHECK_INLINE Words widen(Halves v) { return Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(v))); }
-FORECHECK_INLINE Ints load_bytes(const void* source) {
-  return Ints(_mm512_maskz_cvtepi8_epi32(kAll, load<__m128i>(source)));
-}
-FORECHECK_INLINE Floats from_f16(Halves v) { return _mm512_maskz_cvtph_ps(kAll, __m256i(v)); }
-FORECHECK_INLINE Halves to_f16(Floats v) { return Halves(_mm512_maskz_cvtps_ph(kAll, v, _MM_FROUND_TO_NEAREST_INT)); }
-FORECHECK_INLINE void store_bytes(void* target, Ints v) { store(target, _mm512_maskz_cvtepi32_epi8(kAll, __m512i(v))); }
-FORECHECK_INLINE Ints look_up(Ints table, Ints v) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(v))); }
-FORECHECK_INLINE Words gather(const uint32_t* table, Words indices) {
-  return Words(_mm512_mask_i32gather_epi32(__m512i{}, kAll, __m512i(indices), table, 4));
-}
-
-// The instruction wants unsigned weights.
-struct ByteDot : WideSums {
-  static constexpr int kZero = 128;
-  FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
-#if defined(__AVX512VNNI__) && !defined(__clang__)
-    // As an intrinsic, GCC copies the sum to another register before and after.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
-    return sum;
-#else
-    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs)));
-#endif
-  }
-};
-
-using SmallDot = ByteDot;
-
+// clang-format off: the kernels build on the instructions.
+#include "isa/x86_512.h"
 #include "kernels/table.h"
+// clang-format on
 
 }  // namespace forecheck::avx512

@@ -6,6 +6,7 @@
 namespace forecheck::avxvnni {
 
 constexpr char kName[] = "avxvnni";
+constexpr bool kUsesWinograd = false;
 
 #include "isa/x86_256.h"
 

@@ -1,6 +1,7 @@
 #include "isa/dispatch.h"
 
 #include <stdexcept>
+#include <utility>
 
 #if defined(FORECHECK_X86)
 #include <cpuid.h>
@@ -10,6 +11,9 @@
 
 namespace forecheck {
 
+namespace zen4 {
+extern const Kernels kKernels;
+}
 namespace avx512 {
 extern const Kernels kKernels;
 }
@@ -35,8 +39,11 @@ std::vector<const Kernels*> supported_kernels() {
   const bool has_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
   const bool has_avx2 = has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
-    paths.push_back(&avx512::kKernels);
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512vnni")) {
+    paths = {&avx512::kKernels, &zen4::kKernels};
+    if (__builtin_cpu_is("amd")) std::swap(paths[0], paths[1]);
+  }
   if (has_avx2 && has_vnni) paths.push_back(&avxvnni::kKernels);
   if (has_avx2) paths.push_back(&avx2::kKernels);
 #elif defined(FORECHECK_ARM) && defined(__linux__)

@@ -4,6 +4,7 @@
 namespace forecheck::generic {
 
 constexpr char kName[] = "generic";
+constexpr bool kUsesWinograd = false;
 constexpr int kLanes = 4;
 constexpr int kStreams = 1;
 constexpr int kTileVectors = 2;
@@ -48,7 +49,6 @@ FORECHECK_INLINE void store_bytes(void* target, Ints v) {
 
 // Never inlined, since in unrolled tiles its loop would take the compiler minutes.
 __attribute__((noinline)) static Ints look_up(Ints table, Ints v) {
-  using Bytes = uint8_t __attribute__((vector_size(16)));
   Bytes bytes = Bytes(v);
   for (int i = 0; i < 16; i++) bytes[i] = Bytes(table)[bytes[i] & 15];
   return Ints(bytes);

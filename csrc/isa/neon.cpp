@@ -6,6 +6,7 @@
 namespace forecheck::neon {
 
 constexpr char kName[] = "neon";
+constexpr bool kUsesWinograd = false;
 constexpr int kLanes = 4;
 constexpr int kStreams = 1;
 // A tile reads whole cache lines, and is as tall as 32 registers allow.

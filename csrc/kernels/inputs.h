@@ -3,6 +3,12 @@
 
 constexpr int kGroups = kSegmentColumns / 4;
 
+// Inputs to narrow weights leave room for a weight in their byte, which winograd.h needs. All paths round so, to agree.
+template <class Type>
+constexpr bool kLeavesRoom = kLevelBits<Type> <= 6;
+template <class Type>
+constexpr int kLargestInput = kLeavesRoom<Type> ? 128 - (1 << kLevelBits<Type>) / 2 : 127;
+
 // One scale for the segment, as in GGUF's Q8_0.
 template <class Type>
 struct PlainInput {
@@ -18,7 +24,7 @@ struct PlainInput {
   void write(const Segment& segment) {
     constexpr int kPartColumns = kSegmentColumns / Scales::kParts;
     // A NaN must reach the logits, where it is reported, rather than be rounded away here.
-    scale = segment.largest_magnitude() / 127 + segment.poison();
+    scale = segment.largest_magnitude() / kLargestInput<Type> + segment.poison();
     quantise_bytes(segment, scale, levels);
     for (int part = 0; part < Scales::kParts; part++) {
       int16_t total = 0;

@@ -62,7 +62,7 @@ struct LevelTable {
   }
 };
 
-template <class Type, class StripBlock = CodedBlock<Type>>
+template <class Type, class StripBlock>
 struct Quantised {
   using Block = StripBlock;
   using Scales = typename Type::Scales;
@@ -153,8 +153,8 @@ struct Quantised {
   }
 
   // Adds the products of kSteps groups, from `first`.
-  template <int kRows, class Source>
-  FORECHECK_INLINE void add_groups(const Source& source, int first, const Input* inputs,
+  template <int kRows, class Source, class Row>
+  FORECHECK_INLINE void add_groups(const Source& source, int first, const Row* inputs,
                                    Ints (&sums)[kRows][kTileVectors]) {
     // A short partial sum is finished row by row, so that only one row's take registers.
     constexpr int kHeld = kSteps <= 2 ? kSteps : 1;
@@ -179,8 +179,22 @@ struct Quantised {
     }
   }
 
-  template <int kRows, class Source>
-  FORECHECK_INLINE void accumulate(const Source& source, const Input* inputs, Floats (&totals)[kRows][kTileVectors]) {
+  template <int kRows, class Source, class Row>
+  FORECHECK_INLINE void add_part(const Source& source, int part, const Row* inputs,
+                                 const Ints (&sums)[kRows][kTileVectors], Floats (&totals)[kRows][kTileVectors]) {
+    Floats scales[kTileVectors], minima[kTileVectors];
+    for_tile<1>([&](int, int v) {
+      scales[v] = source.scale(part, v);
+      if constexpr (Scales::kHasMinimum) minima[v] = source.minimum(part, v);
+    });
+    for_tile<kRows>([&](int r, int v) {
+      totals[r][v] = fused(to_floats(sums[r][v]), scales[v] * inputs[r].scale, totals[r][v]);
+      if constexpr (Scales::kHasMinimum) totals[r][v] = fused(minima[v], splat(inputs[r].sums[part]), totals[r][v]);
+    });
+  }
+
+  template <int kRows, class Source, class Row>
+  FORECHECK_INLINE void accumulate(const Source& source, const Row* inputs, Floats (&totals)[kRows][kTileVectors]) {
     FORECHECK_UNROLL
     for (int part = 0; part < Scales::kParts; part++) {
       Ints sums[kRows][kTileVectors];
@@ -188,15 +202,7 @@ struct Quantised {
       FORECHECK_UNROLL
       for (int group = 0; group < kPartGroups; group += kSteps)
         add_groups(source, part * kPartGroups + group, inputs, sums);
-      Floats scales[kTileVectors], minima[kTileVectors];
-      for_tile<1>([&](int, int v) {
-        scales[v] = source.scale(part, v);
-        if constexpr (Scales::kHasMinimum) minima[v] = source.minimum(part, v);
-      });
-      for_tile<kRows>([&](int r, int v) {
-        totals[r][v] = fused(to_floats(sums[r][v]), scales[v] * inputs[r].scale, totals[r][v]);
-        if constexpr (Scales::kHasMinimum) totals[r][v] = fused(minima[v], splat(inputs[r].sums[part]), totals[r][v]);
-      });
+      add_part(source, part, inputs, sums, totals);
     }
   }
 };

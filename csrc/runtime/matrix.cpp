@@ -9,7 +9,7 @@ namespace forecheck {
 
 constexpr size_t kPage = 4096;
 // A thread claims enough products at a time to repay the claim, and few enough that the threads end together.
-constexpr int64_t kFewestProducts = 1 << 14, kMostProducts = 1 << 19, kItemsPerThread = 32;
+constexpr int64_t kFewestProducts = 1 << 14, kItemsPerThread = 8;
 constexpr int64_t kProductsPerCycle = 32;
 
 static const Format& find_format(const Kernels& kernels, const std::string& name) {
@@ -78,8 +78,7 @@ Effort Matrix::effort(int64_t strips, int64_t rows) const {
 
 // How many units of a product a thread claims at a time.
 static int at_a_time(int64_t units, int64_t unit_products, int threads) {
-  return int(std::clamp(units / (kItemsPerThread * threads), divide_up(kFewestProducts, unit_products),
-                        divide_up(kMostProducts, unit_products)));
+  return int(std::max(units / (kItemsPerThread * threads), divide_up(kFewestProducts, unit_products)));
 }
 
 static std::vector<float*> rows_of(const Pass& pass, const Value& value) {

@@ -63,8 +63,9 @@ def test_neon_under_qemu(tmp_path):
         run_kernel_tests("neon", f"qemu-aarch64 -cpu cortex-a72 '{server}'")
 
 
-@pytest.mark.parametrize("path", ["avxvnni", "avx512"])
+@pytest.mark.parametrize("path", ["avxvnni", "zen4"])
 def test_vnni_through_emulated_intrinsics(tmp_path, path):
+    """`zen4` runs all the instructions that `avx512` does."""
     if path in PATHS and not os.environ.get("EMULATE_ALL"):
         pytest.skip("the other tests run it on this CPU")
     need("libsimde-dev and clang", "/usr/include/simde/x86/avx512.h", "clang++")

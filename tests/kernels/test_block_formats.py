@@ -45,7 +45,7 @@ def test_product_matches_float64(path, name, outputs, columns):
     (blocks, values), inputs = random_blocks(name, outputs, columns), awkward(np.random.default_rng(1), 13, columns)
     actual = apply(path, inputs, lambda graph, x: graph.linear(x, ready_made(path, name, blocks, columns)))
 
-    seen = quantised_inputs(inputs, rounds_by_quads(path, name))
+    seen = quantised_inputs(inputs, path, name)
     # A scaled level and a minimum may cancel, so the rounding follows a block's largest weights.
     largest = np.abs(values).reshape(outputs, -1, 256).max(-1).repeat(256, axis=1)
     additions = 2 * columns // 32 + 4

@@ -49,7 +49,7 @@ def test_product_matches_float64(path, weights_format, outputs, columns):
     actual = apply(path, inputs, lambda graph, x: graph.linear(x, matrix(path, weights_format, weights)))
 
     kept = stored(weights, weights_format).astype(np.float64)
-    rounded = quantised_inputs(inputs, rounds_by_quads(path, weights_format))
+    rounded = quantised_inputs(inputs, path, weights_format)
     seen = rounded if weights_format.startswith("q") else inputs.astype(np.float64)
     # Each addition may lose half a last place of the running total.
     additions = columns // 32 + 4 if weights_format.startswith("q") else columns + 1

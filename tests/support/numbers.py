@@ -7,10 +7,16 @@ def rounds_by_quads(path, weights_format):
     return path == "avx2" and weights_format in ("q8_0", "iq4_nl", "iq4_xs")
 
 
-def quantised_inputs(values, by_quads=False):
+# A byte must hold an input plus a weight's level, where that has this many bits.
+_LEVEL_BITS = {"q2": 2, "q3": 3, "q4": 4, "q5": 5, "q6": 6, "mxfp4": 5, "iq3_s": 5}
+
+
+def quantised_inputs(values, path, weights_format):
+    by_quads = rounds_by_quads(path, weights_format)
+    bits = next((bits for name, bits in _LEVEL_BITS.items() if weights_format.startswith(name)), 1)
     blocks = np.pad(values, [(0, 0), (0, -values.shape[1] % 32)]).reshape(len(values), -1, 32)
     sizes = _quad_steps(blocks) if by_quads else np.abs(blocks)
-    scales = sizes.max(-1, keepdims=True) / np.float32(4096 if by_quads else 127)
+    scales = sizes.max(-1, keepdims=True) / np.float32(4096 if by_quads else (256 - 2**bits) // 2)
     inverses = 1 / np.where(scales == 0, 1, scales)
     multiples = np.floor(sizes * inverses) + 1 if by_quads else 1
     scaled = blocks * inverses / multiples

@@ -1,0 +1,16 @@
+// The same instructions on AMD's Zen 4 and later, where two of the four vector pipes can add and not multiply.
+#include <immintrin.h>
+
+#include "kernels/kernels.h"
+
+namespace forecheck::zen4 {
+
+constexpr char kName[] = "zen4";
+constexpr bool kUsesWinograd = true;
+
+// clang-format off: the kernels build on the instructions.
+#include "isa/x86_512.h"
+#include "kernels/table.h"
+// clang-format on
+
+}  // namespace forecheck::zen4
