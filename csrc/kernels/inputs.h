@@ -5,7 +5,7 @@ constexpr int kGroups = kSegmentColumns / 4;
 
 // Inputs to narrow weights leave room for a weight in their byte, which winograd.h needs. All paths round so, to agree.
 template <class Type>
-constexpr bool kLeavesRoom = kLevelBits<Type> <= 6;
+constexpr bool kLeavesRoom = kLevelBits<Type> <= 5;
 template <class Type>
 constexpr int kLargestInput = kLeavesRoom<Type> ? 128 - (1 << kLevelBits<Type>) / 2 : 127;
 
@@ -21,19 +21,37 @@ struct PlainInput {
     float sums[Scales::kParts];      // what the minimum multiplies
   };
 
-  void write(const Segment& segment) {
-    constexpr int kPartColumns = kSegmentColumns / Scales::kParts;
+  // The sum of `term(v)` over the vectors and lanes of a part.
+  template <class Term>
+  FORECHECK_INLINE int32_t sum_part(int part, const Term& term) {
+    constexpr int kVectors = kSegmentVectors / Scales::kParts;
+    Ints total = {};
+    for (int v = part * kVectors; v < (part + 1) * kVectors; v++) total += term(v);
+    return lane_sum(total);
+  }
+
+  // Leaves the levels in `wide` too, since bytes that were just stored are slow to read back.
+  __attribute__((always_inline)) void write(const Segment& segment, Ints (&wide)[kSegmentVectors]) {
+    const float largest = segment.largest_magnitude_or_nan();
     // A NaN must reach the logits, where it is reported, rather than be rounded away here.
-    scale = segment.largest_magnitude() / kLargestInput<Type> + segment.poison();
-    quantise_bytes(segment, scale, levels);
+    const float step = largest / kLargestInput<Type> + largest * 0, inverse = inverse_or_zero(step);
+    for (int v = 0; v < kSegmentVectors; v++) {
+      wide[v] = step == step ? round_away(segment.vectors[v] * inverse) : Ints{};
+      store_bytes(levels + v * kLanes, wide[v]);
+    }
+    scale = step;
     for (int part = 0; part < Scales::kParts; part++) {
-      int16_t total = 0;
-      for (int c = 0; c < kPartColumns; c++) total += levels[kPartColumns * part + c];
+      const int32_t total = sum_part(part, [&](int v) { return wide[v]; });
       if constexpr (Scales::kHasMinimum)
-        sums[part] = scale * total;
+        sums[part] = step * total;
       else
         starts[part] = -Type::kZero * total;
     }
+  }
+
+  void write(const Segment& segment) {
+    Ints wide[kSegmentVectors];
+    write(segment, wide);
   }
 };
 

@@ -12,6 +12,14 @@ struct Segment {
     return largest_lane(largest);
   }
 
+  // As integers, magnitudes keep their order, and a NaN is the largest.
+  float largest_magnitude_or_nan() const {
+    Ints largest = Ints(magnitude(vectors[0]));
+    for (int v = 1; v < kSegmentVectors; v++) largest = greater(largest, Ints(magnitude(vectors[v])));
+    const int32_t bits = reduce(largest, [](Ints a, Ints b) { return greater(a, b); });
+    return load<float>(&bits);
+  }
+
   // Zero if all values are finite, and NaN otherwise.
   float poison() const {
     Floats zeros = {};
@@ -38,7 +46,7 @@ FORECHECK_INLINE Segment read_segment(const void* row, int columns, int index) {
 
 FORECHECK_INLINE float inverse_or_zero(float scale) { return __builtin_fabsf(scale) >= 0x1p-126f ? 1 / scale : 0; }
 
-// GGUF's Q8_0 rule, which the inputs of a quantised product follow too.
+// GGUF's Q8_0 rule.
 FORECHECK_INLINE void quantise_bytes(const Segment& segment, float scale, int8_t* levels) {
   const float inverse = inverse_or_zero(scale);
   for (int v = 0; v < kSegmentVectors; v++) store_bytes(levels + v * kLanes, round_away(segment.vectors[v] * inverse));

@@ -19,12 +19,13 @@ struct Winograd : Quantised<Type, StripBlock> {
   };
 
   static void prepare(const Segment& segment, Input& input) {
-    input.write(segment);
+    Ints wide[kSegmentVectors];  // Each is four groups.
+    input.write(segment, wide);
     for (int part = 0; part < kParts; part++) {
-      int32_t excess = 0;
-      for (int first = part * kPartGroups * 4; first < (part + 1) * kPartGroups * 4; first += 16)
-        for (int c = first; c < first + 4; c++)
-          excess += (input.levels[c + 4] + kFirstOffset) * input.levels[c] + kSecondOffset * input.levels[c + 4];
+      const int32_t excess = Input::sum_part(part, [&](int v) {
+        const auto pair = [](Ints x0, Ints x1) { return (x1 + kFirstOffset) * x0 + kSecondOffset * x1; };
+        return lane_numbers() < 4 ? combine_across<4 % kLanes>(wide[v], pair) : Ints{};
+      });
       input.paired_starts[part] = (Type::kZero ? input.starts[part] : 0) - excess;
     }
   }

@@ -8,7 +8,7 @@ def rounds_by_quads(path, weights_format):
 
 
 # A byte must hold an input plus a weight's level, where that has this many bits.
-_LEVEL_BITS = {"q2": 2, "q3": 3, "q4": 4, "q5": 5, "q6": 6, "mxfp4": 5, "iq3_s": 5}
+_LEVEL_BITS = {"q2": 2, "q3": 3, "q4": 4, "q5": 5, "mxfp4": 5, "iq3_s": 5}
 
 
 def quantised_inputs(values, path, weights_format):
