@@ -10,7 +10,8 @@ from forecheck.models.weights import STORED
 
 
 def any_tokens(count: int) -> list[int]:
-    return [100 + i % 1000 for i in range(count)]
+    """No lone bytes, since ik_llama.cpp fails if a model goes on with those."""
+    return [300 + i % 800 for i in range(count)]
 
 
 def load(model: str, threads: int) -> CachedText:

@@ -11,6 +11,7 @@ from pathlib import Path
 import gguf
 
 import contest
+import passes
 from forecheck import Engine
 
 _ROUNDS, _TOKENS = 21, 12
@@ -27,6 +28,7 @@ def main() -> None:
     size = sum(sizes.values()) - (sizes["token_embd.weight"] if "output.weight" in sizes else 0)
     engine = Engine(arguments.model, None, threads=arguments.threads)
     decode = contest.forecheck(engine, speculation="off", temperature=0, max_tokens=_TOKENS, ignore_eos=True)
+    prompt = contest.Prompt(ids := passes.any_tokens(16), {}, ids)
 
     decoding, reading = [], defaultdict(list)  # GB/s, and the same by streams for each thread
     with tempfile.TemporaryDirectory() as folder:
@@ -40,7 +42,7 @@ def main() -> None:
                 while line := reader.stdout.readline().strip():
                     pattern, speed = line.split(",")
                     reading[pattern].append(float(speed))
-                decoding.append(size * contest.decode_speed([decode(contest.warm_up_prompt(engine))]) / 1e9)
+                decoding.append(size * contest.decode_speed([decode(prompt)]) / 1e9)
 
     speeds = {pattern: statistics.median(own) for pattern, own in reading.items()}
     contest.print_table(["Streams for each thread", *speeds], [["GB/s", *(f"{s:.1f}" for s in speeds.values())]])
