@@ -151,9 +151,11 @@ struct Matmul {
     const Packed& weights = product.weights;
     const int fetchers = lesser(tiling.count, divide_up(kStreamStep, kCacheLine) + 1);
     const int first_fetcher = unpacks(product.rows) ? 0 : tiling.count - fetchers;
-    // One row waits on memory alone, and there the hardware's prefetcher does better with less help.
+    // One row of whole bytes, or in several streams, waits on memory alone. The hardware's prefetcher then does
+    // better with less help.
+    const bool only_waits = product.rows == 1 && (kChunk == 0 || kStreams > 1);
     const int lead = tiling.count > 1 ? (unpacks(product.rows) ? kChunk : count) * kStreamStep
-                                      : sizeof(Block) + (product.rows == 1 ? kCacheLine : kPrefetchBytes / kStreams);
+                                      : sizeof(Block) + (only_waits ? kCacheLine : kPrefetchBytes / kStreams);
     const size_t segment = size_t(strip) * weights.blocks * kSegments + start;
     Sweep sweep{weights,
                 strip,
