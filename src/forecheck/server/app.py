@@ -17,6 +17,7 @@ from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
 from forecheck.server.exchange import Exchange, Report, Served
 from forecheck.server.guard import Guard
+from forecheck.server.markdown import markdown
 from forecheck.server.metrics import Metrics
 from forecheck.server.outcomes import Outcomes
 from forecheck.server.queue import Queue
@@ -78,6 +79,7 @@ def create_app(
         guarded.post(path)(_endpoint(Generating(exchange_type, served, queue, metrics, large_bodies)))
     for path, report in _GETS.items():
         guarded.api_route(path, methods=["GET", "HEAD"])(_reporting(partial(report, served)))
+    guarded.include_router(markdown)
     for prefix in _PREFIXES:
         _add_models(reports, prefix, served)
         _add_stored(guarded, prefix, served)

@@ -1,0 +1,5 @@
+"""Parses Markdown for the page."""
+
+from fastapi import APIRouter
+
+markdown = APIRouter()
