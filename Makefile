@@ -4,6 +4,7 @@ PROMPT ?= Explain how a CPU's branch predictor works, in two short paragraphs.
 export PROMPT
 
 BIN := .venv/bin
+GECKO := .venv/geckodriver
 # Python sources are linked into the environment, so only these call for a new install.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
@@ -78,8 +79,13 @@ emulators:
 	@[ "$$(uname -m)" != x86_64 ] || \
 	$(call install-packages,g++-aarch64-linux-gnu qemu-user libsimde-dev clang,the other kernel paths)
 
-browser:
-	@command -v chromium >/dev/null || $(call install-packages,chromium,the chat page)
+# Debian has no driver for Firefox, so that comes from conda-forge.
+browser: | $(BIN)/pip
+	@$(call install-packages,chromium chromium-driver firefox-esr,the chat page)
+	@if command -v geckodriver >/dev/null || [ -x $(GECKO)/bin/geckodriver ]; then :; \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/$(GECKO)" --override-channels --channel conda-forge geckodriver; \
+	else echo "To test the chat page in Firefox too: install geckodriver, or micromamba to fetch it" >&2; fi
 
 simulator:
 	@$(call install-packages,verilator qemu-user,the checked core)

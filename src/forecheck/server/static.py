@@ -7,7 +7,7 @@ from fastapi.staticfiles import StaticFiles
 
 # Some installers link each file of a package from elsewhere.
 _FILES = StaticFiles(directory=Path(__file__).with_name("page"), follow_symlink=True)
-_HEADERS = {
+HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
@@ -21,5 +21,5 @@ page = APIRouter()
 @page.api_route("/page/{name}", methods=["GET", "HEAD"])
 async def _file(request: Request) -> Response:
     response = await _FILES.get_response(request.path_params.get("name", "index.html"), request.scope)
-    response.headers.update(_HEADERS)
+    response.headers.update(HEADERS)
     return response

@@ -1,105 +1,59 @@
-// One answer as it streams: its tokens by origin, the discarded guesses, and its speed.
+// An answer as plain data, just as it is saved, and how a stream fills it in.
 
 import { streamChat } from "./api.js";
-import { element, fromTemplate } from "./elements.js";
+import { allowAsking } from "./key.js";
+import { contextOf, models, refreshModels } from "./models.js";
 
-export class Answer {
-  card = fromTemplate("answer");
-  text = "";
-  reasoning = "";
-  /** "stop" or "length" for a whole answer, and otherwise "cancelled" or "failed". */
-  ending = null;
-  #timings = null;
-  #counts = new Map();
-  #start = null;
+export function newAnswer(model) {
+  return { model, tokens: [], reasoning: "", ending: null, error: null, context: null, timings: null };
+}
 
-  constructor(title) {
-    this.#part("h2").textContent = title;
-  }
+export const textOf = (answer) => answer.tokens.map(([text]) => text).join("");
 
-  get isWhole() {
-    return this.ending === "stop" || this.ending === "length";
-  }
+/** Whether the server wrote it to an end. */
+export const isWhole = (answer) => ["stop", "length", "context"].includes(answer.ending);
 
-  /** Tokens per second by the server's clock. It leaves out the prefill, and the first token with it. */
-  get speed() {
-    return this.#timings?.predicted_per_second;
-  }
+/** Tokens per second by the server's clock. It leaves out the prefill, and the first token with it. */
+export const speedOf = (answer) => answer.timings?.predicted_per_second;
 
-  async write(body, signal) {
-    this.card.ariaBusy = "true";
-    try {
-      for await (const chunk of streamChat(body, signal)) this.#show(chunk);
-    } catch (error) {
-      this.ending = signal.aborted ? "cancelled" : "failed";
-      if (!signal.aborted) this.#part(".error").textContent = error.message;
+export function contextUsed({ timings }) {
+  return (timings?.cache_n ?? 0) + (timings?.prompt_n ?? 0) + (timings?.predicted_n ?? 0);
+}
+
+/** Never fails: the answer's `ending` tells how it went. `onChunk` is called once a chunk has been added. */
+export async function writeAnswer(answer, body, signal, onChunk) {
+  allowAsking();
+  try {
+    if (!answer.model) {
+      await refreshModels(signal);
+      [answer.model] = models.contexts.keys();
     }
-    this.card.ariaBusy = "false";
-    if (this.#timings) this.#showSpeed(this.speed);
-    this.#part(".facts").textContent = this.#facts(body.seed).join(" · ");
-  }
-
-  #show({ choices: [choice], timings }) {
-    this.#timings = timings ?? this.#timings;
-    if (!choice) return;
-    this.ending = choice.finish_reason ?? this.ending;
-    if (choice.delta.reasoning_content) {
-      this.reasoning += choice.delta.reasoning_content;
-      this.#part(".reasoning").hidden = false;
-      this.#part(".reasoning p").append(choice.delta.reasoning_content);
+    let reason = "stop";
+    for await (const chunk of streamChat({ ...body, model: answer.model }, signal)) {
+      add(answer, chunk);
+      reason = chunk.choices[0]?.finish_reason ?? reason;
+      onChunk();
     }
-    for (const token of choice.speculation ?? []) this.#showToken(token);
-    if (choice.speculation?.length) this.#showProgress();
-  }
-
-  #showToken({ text, origin, discarded }) {
-    this.#counts.set(origin, (this.#counts.get(origin) ?? 0) + 1);
-    this.text += text;
-    // Guesses from the reasoning would otherwise pile up in front of the answer.
-    if (discarded && this.text) {
-      const guess = element("del", discarded.replaceAll("\n", "↵").trim() || "␣");
-      guess.title = "discarded";
-      guess.ariaHidden = "true";
-      this.#part(".text").append(guess);
-    }
-    if (text) this.#part(".text").append(marked(text, origin));
-  }
-
-  #showProgress() {
-    const counts = [...this.#counts];
-    const items = counts.map(([origin, count]) => element("li", marked(origin, origin), ` ${count}`));
-    this.#part(".origins").replaceChildren(...items);
-
-    const now = { time: performance.now(), tokens: counts.reduce((sum, [, count]) => sum + count, 0) };
-    this.#start ??= now;
-    const milliseconds = now.time - this.#start.time;
-    // The tokens of one pass arrive together, so a shorter span would read far too fast.
-    if (milliseconds > 250) this.#showSpeed((1000 * (now.tokens - this.#start.tokens)) / milliseconds);
-  }
-
-  #showSpeed(speed) {
-    this.#part(".speed").textContent = speed ? `${speed.toFixed(1)} tokens/s` : "";
-  }
-
-  #facts(seed) {
-    if (!this.isWhole) return this.ending === "cancelled" ? ["Stopped"] : [];
-    const { predicted_n, prompt_ms, cache_n, draft_n, draft_n_accepted } = this.#timings;
-    return [
-      `${predicted_n} ${predicted_n === 1 ? "token" : "tokens"}`,
-      this.ending === "length" && "cut off at the limit",
-      draft_n && `${draft_n_accepted} of ${draft_n} guesses kept`,
-      `prefill ${(prompt_ms / 1000).toFixed(2)} s${cache_n ? ` (${cache_n} cached)` : ""}`,
-      `seed ${seed}`,
-    ].filter(Boolean);
-  }
-
-  #part(selector) {
-    return this.card.querySelector(selector);
+    // Only the context's size tells a full one from a limit on tokens, and it is unknown until a model has loaded.
+    if (reason === "length" && !contextOf(answer.model)) await refreshModels(signal).catch(() => {});
+    answer.context = contextOf(answer.model);
+    const isFull = reason === "length" && contextUsed(answer) >= (answer.context ?? Infinity);
+    answer.ending = isFull ? "context" : reason;
+  } catch (error) {
+    Object.assign(answer, signal.aborted ? { ending: "cancelled" } : failure(error, answer.model));
   }
 }
 
-function marked(text, origin) {
-  const span = element("span", text);
-  span.dataset.origin = span.title = origin;
-  return span;
+function add(answer, { choices: [choice], model, timings }) {
+  // A server with one model answers to any name, so only its reply tells which model it was.
+  answer.model = model ?? answer.model;
+  answer.timings = timings ?? answer.timings;
+  answer.reasoning += choice?.delta.reasoning_content ?? "";
+  for (const { text, origin, discarded } of choice?.speculation ?? []) answer.tokens.push([text, origin, discarded]);
+}
+
+function failure({ code, message }, model) {
+  if (code === "context_length_exceeded") return { ending: "overflow", context: contextOf(model) };
+  const error = code === "model_not_found" ? `The server no longer has ${model}. Pick a model, and retry.` : message;
+  return { ending: "failed", error };
 }

@@ -1,42 +1,54 @@
-// The server's routes. Every failure is thrown as an Error whose message a person can act on.
+// The server's routes. Every failure is thrown as an Error whose message a person can act on, with the API's `code`.
 
-import { askForKey, keyHeaders } from "./key.js";
+import { currentKey, replaceKey } from "./key.js";
 
-export async function modelName() {
-  const response = await request("v1/models");
-  return (await response.json()).data[0].id;
+export async function listModels(signal) {
+  return (await (await request("v1/models", { signal })).json()).data;
+}
+
+export async function parseMarkdown(text) {
+  return (await (await post("markdown", { text })).json()).blocks;
 }
 
 /** Yields the chunks of a streamed answer. */
 export async function* streamChat(body, signal) {
-  const response = await request("v1/chat/completions", {
-    method: "POST",
-    headers: { "Content-Type": "application/json" },
-    body: JSON.stringify({ ...body, stream: true, show_speculation: true }),
-    signal,
-  });
+  const response = await post("v1/chat/completions", { ...body, stream: true, show_speculation: true }, signal);
   for await (const line of lines(response)) {
     if (!line.startsWith("data:")) continue;
     const data = line.slice("data:".length).trim();
     if (data === "[DONE]") return;
     const chunk = JSON.parse(data);
-    if (chunk.error) throw new Error(chunk.error.message);
+    if (chunk.error) throw failure(chunk.error);
     yield chunk;
   }
   throw new Error("The connection was lost before the answer ended.");
 }
 
-async function request(route, options = {}) {
+function post(route, body, signal) {
+  const headers = { "Content-Type": "application/json" };
+  return request(route, { method: "POST", headers, body: JSON.stringify(body), signal });
+}
+
+async function request(route, options) {
   for (;;) {
-    const response = await fetch(route, { ...options, headers: { ...options.headers, ...keyHeaders() } }).catch(() => {
+    const key = currentKey();
+    const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
+    const response = await fetch(route, { ...options, headers, cache: "no-store" }).catch(() => {
       throw new Error("The server cannot be reached.");
     });
     if (response.ok) return response;
-    if (response.status === 401 && (await askForKey())) continue;
+    if (response.status === 401) {
+      if (await replaceKey(key)) continue;
+      throw new Error("This server needs an API key.");
+    }
     // A proxy's own errors are not in OpenAI's shape.
-    const body = await response.json().catch(() => null);
-    throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+    const { error } = (await response.json().catch(() => null)) ?? {};
+    throw failure(error?.message ? error : { message: `The server answered with status ${response.status}.` });
   }
+}
+
+function failure({ message, code }) {
+  return Object.assign(new Error(message), { code });
 }
 
 /** The whole lines of a response, up to its end or a break in the connection. */

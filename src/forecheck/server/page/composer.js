@@ -1,0 +1,70 @@
+// The box for the next message. Each chat has its own unsent text, which other tabs show too.
+
+import { find } from "./elements.js";
+import { draftOf, readNote, watchNotes, writeNote } from "./notes.js";
+
+const message = find("#message");
+const touchScreen = matchMedia("(pointer: coarse)");
+let note = null;
+
+/** `send` is given the text, and returns whether it took it. */
+export function connectComposer({ send, stop }) {
+  find("#composer").addEventListener("submit", (event) => {
+    event.preventDefault();
+    const sentNote = note;
+    if (!message.value.trim() || !send(message.value)) return;
+    writeNote(sentNote, "");
+    fill();
+    focusComposer();
+  });
+  // Stop has a place of its own beside Send, so that a double click on either never reaches the other.
+  find("#stop").addEventListener("click", stop);
+  addEventListener("keydown", ({ key, isComposing }) => {
+    if (key === "Escape" && !isComposing && !find("dialog[open], :popover-open")) stop();
+  });
+}
+
+export function showComposer(chat) {
+  const name = draftOf(chat.turns.length ? chat.id : "new");
+  if (name !== note) {
+    note = name;
+    fill();
+  }
+  const hadFocus = document.activeElement === find(chat.isBusy ? "#send" : "#stop");
+  message.disabled = false;
+  find("#send").disabled = chat.isBusy;
+  find("#stop").hidden = !chat.isBusy;
+  if (hadFocus) focusComposer();
+}
+
+/** On a touch screen that would cover the answer with a keyboard. */
+export function focusComposer() {
+  if (!touchScreen.matches) message.focus();
+}
+
+/** Enter submits the field's form. A touch keyboard has no Shift+Enter, so there it starts a new line. */
+export function submitOnEnter(field) {
+  field.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || touchScreen.matches) return;
+    event.preventDefault();
+    field.form.requestSubmit(field.form.querySelector(".primary"));
+  });
+}
+
+function fill() {
+  message.value = readNote(note);
+  fit();
+}
+
+/** Firefox has no `field-sizing`. */
+function fit() {
+  message.style.height = "auto";
+  message.style.height = `${message.scrollHeight}px`;
+}
+
+submitOnEnter(message);
+message.addEventListener("input", () => {
+  writeNote(note, message.value);
+  fit();
+});
+watchNotes((name) => name === note && fill());

@@ -1,0 +1,75 @@
+// The chats' records, by id. They are in IndexedDB, for its room and for transactions that hold across tabs.
+
+const STORE = "chats";
+let opening = null;
+
+export async function readAll() {
+  const [ids, records] = await transact("readonly", (store) => [store.getAllKeys(), store.getAll()]);
+  return ids.result.map((id, index) => [id, records.result[index]]);
+}
+
+export async function read(id) {
+  return (await transact("readonly", (store) => store.get(id))).result;
+}
+
+/** Writes only if `mayReplace` accepts what is there now. Resolves to whether it wrote. */
+export async function write(id, record, mayReplace) {
+  let isWritten = false;
+  await transact("readwrite", (store) => {
+    store.get(id).onsuccess = ({ target }) => {
+      isWritten = mayReplace(target.result);
+      if (isWritten) store.put(record, id);
+    };
+  }).catch(async (error) => {
+    // After a full disk, Firefox gives the next transaction to tidying up, and would refuse a write in it.
+    await transact("readwrite", () => {});
+    throw error;
+  });
+  return isWritten;
+}
+
+export async function remove(id) {
+  const attempt = () => transact("readwrite", (store) => store.delete(id));
+  // Even this can need room, and Firefox lends it to the transaction after one that found none.
+  await attempt().catch(attempt);
+}
+
+/** For telling other tabs which record has changed. It is null in a Firefox that blocks storage. */
+export function openChannel(onId) {
+  try {
+    return Object.assign(new BroadcastChannel("forecheck"), { onmessage: ({ data }) => onId(data) });
+  } catch {
+    return null;
+  }
+}
+
+/** Waits for the commit, since a full disk shows only then. */
+async function transact(mode, use) {
+  const database = await (opening ??= open()).catch((error) => {
+    opening = null;
+    throw error;
+  });
+  const transaction = database.transaction(STORE, mode);
+  const requests = use(transaction.objectStore(STORE));
+  return new Promise((resolve, reject) => {
+    transaction.oncomplete = () => resolve(requests);
+    transaction.onabort = () => reject(transaction.error);
+  });
+}
+
+function open() {
+  return new Promise((resolve, reject) => {
+    // With no version, so that a database that a later release has upgraded still opens. Each record has its own.
+    const request = indexedDB.open("forecheck");
+    request.onupgradeneeded = () => request.result.createObjectStore(STORE);
+    request.onerror = () => reject(request.error);
+    request.onsuccess = ({ target: { result: database } }) => {
+      // Clearing the site's data closes the connection, and a later release may ask for that.
+      database.onclose = database.onversionchange = () => {
+        database.close();
+        opening = null;
+      };
+      resolve(database);
+    };
+  });
+}

@@ -1,0 +1,36 @@
+// The ways out of the page: the clipboard, and a file.
+
+import { button, element } from "./elements.js";
+
+/** `getText` is called at the click, since the text may still be growing. */
+export function copyButton(getText) {
+  const made = button("Copy", async () => {
+    made.textContent = (await copy(getText())) ? "Copied" : "Could not copy";
+    setTimeout(() => (made.textContent = "Copy"), 2000);
+  });
+  made.ariaLive = "polite";
+  return made;
+}
+
+async function copy(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    // A page that came over plain HTTP from another machine has only the older way.
+    const fill = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    };
+    document.addEventListener("copy", fill);
+    const isCopied = document.execCommand("copy");
+    document.removeEventListener("copy", fill);
+    return isCopied;
+  }
+}
+
+export function download(name, text) {
+  const href = URL.createObjectURL(new Blob([text], { type: "application/octet-stream" }));
+  Object.assign(element("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}

@@ -1,0 +1,50 @@
+// What the page says about answers. The guide in index.html explains each figure.
+
+import { contextUsed, isWhole, speedOf, textOf } from "./answer.js";
+import { element } from "./elements.js";
+import { models } from "./models.js";
+
+const number = (value) => value.toLocaleString("en");
+const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+export const speedLabel = (speed) => (speed ? `${speed.toFixed(1)} tokens/s` : "");
+
+export function waitLabel(answer) {
+  if (answer.tokens.length) return "";
+  return models.contexts.get(answer.model) === null ? "Loading the model, which can take minutes…" : "Waiting…";
+}
+
+export function facts(answer, { options, start }) {
+  if (!isWhole(answer)) return { cancelled: "Stopped", null: "Unfinished" }[answer.ending] ?? "";
+  const { prompt_ms = 0, cache_n, draft_n, draft_n_accepted } = answer.timings ?? {};
+  const all = [
+    counted(answer.timings?.predicted_n ?? answer.tokens.length, "token"),
+    answer.ending === "length" && "cut off at the limit on tokens",
+    draft_n && `${draft_n_accepted} of ${draft_n} guesses kept`,
+    `prefill ${(prompt_ms / 1000).toFixed(2)} s${cache_n ? ` (${number(cache_n)} cached)` : ""}`,
+    answer.context && `context ${number(contextUsed(answer))} of ${number(answer.context)}`,
+    start && `${counted(start, "earlier turn")} left out`,
+    `seed ${options.seed}`,
+  ];
+  return all.filter(Boolean).join(" · ");
+}
+
+/** Empty unless the context was too small. */
+export function fullContext({ ending, context }, hasHistory) {
+  const room = `the model's context${context ? ` of ${counted(context, "token")}` : ""}`;
+  if (ending === "context") return `The answer was cut off, because the chat has filled ${room}.`;
+  if (ending !== "overflow") return "";
+  if (hasHistory) return `This chat has grown too long for ${room}.`;
+  return `This message is too long for ${room}. Shorten it or the system prompt, or pick another model.`;
+}
+
+export function verdict(speculative, plain) {
+  if (!plain || !isWhole(plain)) return [];
+  if (speculative.model !== plain.model) return ["Another model answered this time, so the two cannot be compared."];
+  const isSame = textOf(speculative) === textOf(plain) && speculative.reasoning === plain.reasoning;
+  const sameness = isSame ? "Identical text" : "The texts differ";
+  if (!speedOf(speculative) || !speedOf(plain)) return [`${sameness}. One token is too few to time.`];
+  const ratio = element("strong", `${(speedOf(speculative) / speedOf(plain)).toFixed(2)}×`);
+  const method = element("small", "The same seed, one run after the other. Prefill is left out.");
+  return [`${sameness}. Speculation ran at `, ratio, " the speed. ", method];
+}

@@ -1,0 +1,72 @@
+// The list of chats, with the newest first. On a narrow screen it is a drawer.
+
+import { textOf } from "./answer.js";
+import { find, fromTemplate, setChildren, setText, showDialog } from "./elements.js";
+import { download } from "./export.js";
+import { deleteChat, library } from "./library.js";
+
+const search = find("#search");
+let rows = new Map();
+let openChat = null;
+
+export function showSidebar(chat) {
+  openChat = chat;
+  const chats = [...library.chats.values()].filter(matchesSearch).sort((a, b) => b.updated - a.updated);
+  const ids = [...chats.map(({ id }) => id), ...library.unreadable.keys()];
+  rows = new Map(ids.map((id) => [id, rows.get(id) ?? newRow(id)]));
+  rows.forEach(updateRow);
+  setChildren(find("#chats"), [...rows.values()]);
+  setText(find("#no-chats"), rows.size ? "" : search.value ? "No chat has that." : "Chats are kept in this browser.");
+}
+
+function matchesSearch({ turns }) {
+  const sought = search.value.trim().toLowerCase();
+  const matches = (text) => text.toLowerCase().includes(sought);
+  return !sought || turns.some(({ question, answer }) => matches(question) || matches(textOf(answer)));
+}
+
+function newRow(id) {
+  const row = fromTemplate("chat");
+  row.querySelector(".download").addEventListener("click", () => save(id));
+  row.querySelector(".delete").addEventListener("click", () => confirmDeletion(id));
+  return row;
+}
+
+function updateRow(row, id) {
+  const chat = library.chats.get(id);
+  const link = row.querySelector("a");
+  if (chat) link.href = `#${id}`;
+  else link.removeAttribute("href");
+  link.ariaCurrent = chat === openChat ? "page" : null;
+  setText(row.querySelector("span"), titleOf(id));
+  setText(row.querySelector("small"), chat ? stateOf(chat) : `It is ${library.unreadable.get(id).flaw}`);
+  row.classList.toggle("troubled", !chat || library.refused.has(chat));
+  row.querySelector(".download").ariaLabel = `Download ${titleOf(id)}`;
+  row.querySelector(".delete").ariaLabel = `Delete ${titleOf(id)}`;
+}
+
+const titleOf = (id) => library.chats.get(id)?.title ?? "Unreadable chat";
+const dates = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+
+function stateOf(chat) {
+  if (library.refused.has(chat)) return "Not saved";
+  return chat.isBusy ? "Answering…" : dates.format(chat.updated);
+}
+
+function save(id) {
+  const chat = library.chats.get(id);
+  if (chat) download(`${chat.title.slice(0, 40)}.md`, chat.markdown);
+  else download("forecheck-chat.json", JSON.stringify(library.unreadable.get(id).record));
+}
+
+async function confirmDeletion(id) {
+  find("#deletion p").textContent = titleOf(id);
+  if ((await showDialog(find("#deletion"))) !== "delete") return;
+  await deleteChat(id);
+  if (!rows.has(id)) find("#new-chat").focus();
+}
+
+search.addEventListener("input", () => showSidebar(openChat));
+find("#sidebar").addEventListener("click", ({ target }) => {
+  if (target.closest("a[href]")) find("#sidebar:popover-open")?.hidePopover();
+});

@@ -1,0 +1,345 @@
+"""Asking, comparing, stopping and failing."""
+
+import json
+import re
+
+from selenium.webdriver import Keys
+from selenium.webdriver.support.select import Select
+from starlette.responses import HTMLResponse
+
+from page.stage import CHAT, DONE, KEY, MARKUP, MODELS, PREFIX, Stream, ending, refusal, token
+from support.browsers import eventually
+
+SHORT = {"Seed": "7", "Most tokens": "40"}
+HELLO = {"role": "user", "content": "hello"}
+
+
+def questions(body):
+    return [message["content"] for message in body["messages"] if message["role"] == "user"]
+
+
+def test_a_conversation_equals_the_librarys(user, engine):
+    messages = [{"role": "system", "content": "Be brief."}]
+    user.settle(SHORT | {"System prompt": "Be brief.", "Temperature": "0.7", "Top-k": "9", "Repetition": "1.2"})
+    user.click("Show guesses")
+    for question in ["hello", "world"]:
+        messages.append({"role": "user", "content": question})
+        expected = engine.generate(messages, seed=7, max_tokens=40, temperature=0.7, top_k=9, repetition_penalty=1.2)
+        user.ask(question)
+        assert user.tokens() == expected.text
+        assert user.texts(".facts")[-1].startswith(f"{len(expected.token_ids)} tokens")
+        messages.append({"role": "assistant", "content": expected.text})
+
+    user.click("New chat")
+    user.sees(".turn", [])
+    assert user.ask("again")["messages"] == [messages[0], {"role": "user", "content": "again"}]
+
+
+def test_origins_and_discarded_guesses_are_the_engines(user, stage, engine):
+    user.settle(SHORT)
+    # A fixed length, because what the planner drafts depends on the clock.
+    stage.changes = {"speculation": 3, "ignore_eos": True}
+    user.ask("hello")
+    assert user.texts(".tokens") == []
+    user.click("Show guesses")
+    chunks = list(engine.stream([HELLO], seed=7, max_tokens=40, speculation=3, ignore_eos=True))
+    shown = user.each(".tokens > *", "e.title")
+    first = next(index for index, chunk in enumerate(chunks) if chunk.text)
+    marks = [["discarded"] * bool(chunk.discarded) + [chunk.origin] * bool(chunk.text) for chunk in chunks[first:]]
+    assert shown == [mark for own in marks for mark in own]
+    assert {"target", "model", "discarded"} <= set(shown)
+    assert f"model {sum(chunk.origin == 'model' for chunk in chunks)}" in user.texts(".origins li")
+    user.click("Discarded")
+    assert user.texts(".tokens del") == []
+
+
+def test_a_prediction_and_a_schema_reach_the_engine(user, stage):
+    user.settle(SHORT)
+    user.click("Show guesses")
+    user.ask("hello")
+    user.settle({"Prediction": user.tokens()})
+    stage.changes = {"speculation": 3}
+    user.choose("Retry")
+    assert user.texts(".tokens [data-origin=prediction]")
+
+    user.settle({"Prediction": "", "Most tokens": "", "JSON schema": json.dumps({"const": f"*{MARKUP}*"})})
+    user.choose("Retry")
+    assert user.texts(".tokens [data-origin=grammar]")
+    user.click("Show guesses")
+    assert json.loads(user.texts(".prose pre")[0]) == f"*{MARKUP}*"
+
+
+def test_the_comparison_repeats_the_request_without_speculation(user, stage):
+    user.settle({"Most tokens": "40"})
+    stage.changes = {"ignore_eos": True}
+    first = user.ask("hello")
+    user.settle({"Temperature": "0.1"})
+    second = user.choose("Compare")
+    assert isinstance(first["seed"], int)
+    assert (first["speculation"], second) == ("auto", first | {"speculation": "off"})
+    assert re.match(r"Identical text. Speculation ran at \d+\.\d\d. the speed", user.texts(".verdict")[0])
+    assert user.texts(".answer:last-child .origins li") == ["target 40"]
+    assert len(user.ask("world")["messages"]) == 3
+
+
+def test_the_verdict_leaves_out_prefill_and_sees_a_difference(user, stage):
+    stage.stream(token("a"), ending(per_second=30, prompt_ms=9000), DONE)
+    user.ask("hello")
+    stage.stream(token("b"), ending(per_second=12, prompt_ms=1), DONE)
+    user.choose("Compare")
+    user.sees(".verdict", "The texts differ. Speculation ran at 2.50")
+    user.sees(".speed", ["30.0 tokens/s", "12.0 tokens/s"])
+
+
+def test_the_guide_explains_each_mark_and_figure_after_the_first_answer(user, stage):
+    stage.changes = {"speculation": 3, "ignore_eos": True, "max_tokens": 20}
+    user.ask("hello")
+    user.choose("Retry")
+    user.click("Guide")
+    terms, figures = user.texts("dialog dt"), " ".join(user.texts(".speed, .facts"))
+    assert terms[:6] == ["target", "model", "lookup", "prediction", "grammar", "discarded"]
+    for figure in ["tokens/s", "guesses kept", "prefill", "cached", "context", "seed"]:
+        assert figure in figures
+        assert figure in terms
+
+
+def test_speed_is_live_and_stopping_frees_the_server(user, stage):
+    stage.changes = {"ignore_eos": True}
+    for stop in [lambda: user.click("Stop"), lambda: user.press(Keys.ESCAPE)]:
+        user.begin("hello")
+        user.sees(".speed", "tokens/s")
+        assert stage.server.metric("running") == 1
+        stop()
+        user.sees(".facts", ["Stopped"])
+        eventually(lambda: stage.server.metric("running"), 0)
+        user.click("New chat")
+        user.sees(".turn", [])
+
+
+def test_a_double_click_does_what_was_meant_once(user, stage):
+    stream = stage.stream(token("One"))
+    user.fill("Message", "hello")
+    user.double_click("Send")
+    user.sees(".prose", ["One"])
+    stream.add(token(" two"))
+    user.sees(".prose", ["One two"])
+
+    user.fill("Message", "unsent")
+    user.press(Keys.ENTER)
+    user.double_click("Stop")
+    user.sees(".facts", ["Stopped"])
+    assert (user.value("Message"), len(stage.chats)) == ("unsent", 1)
+
+    stage.say("Again")
+    user.double_click("Retry")
+    user.sees(".prose", ["Again"])
+    assert len(stage.chats) == 2
+
+
+def test_keys_in_the_settings_neither_send_nor_stop(user, stage):
+    user.fill("Message", "hello")
+    user.click("Settings")
+    user.fill("Temperature", "0.5")
+    user.press(Keys.ENTER)
+    user.sees("dialog", [])
+    assert (user.value("Message"), user.texts(".turn"), user.texts(".count")) == ("hello", [], ["1"])
+
+    stream = stage.stream(token("One"))
+    assert user.begin("hello")["temperature"] == 0.5
+    user.click("Settings")
+    user.click("Clear all")
+    user.press(Keys.ESCAPE)
+    stream.add(token(" two"), ending(), DONE)
+    user.sees(".prose", ["One two"])
+    stage.say("Hi")
+    assert "temperature" not in user.choose("Retry")
+
+
+def test_a_wrong_setting_is_pointed_out_and_the_message_stays(user, stage):
+    user.click("Settings")
+    user.fill("JSON schema", "{")
+    user.press(Keys.ESCAPE)
+    user.fill("Message", "hello")
+    user.click("Send")
+    assert "not valid JSON" in user.find("dialog textarea:focus").get_property("validationMessage")
+    assert (user.each("#message", "e.value"), stage.chats) == (["hello"], [])
+
+
+def test_failures_are_shown_and_retrying_leaves_no_copies(user, stage):
+    user.settle({"Temperature": "1e9"})
+    user.ask("hello")
+    user.sees(".answer .error", "temperature")
+    user.settle(SHORT | {"Temperature": ""})
+
+    stage.stream(token("half"), None)
+    user.choose("Retry")
+    user.sees(".answer .error", ["The connection was lost before the answer ended."])
+    stage.reply(HTMLResponse("<html>", 502))
+    assert user.ask("hello")["messages"] == [HELLO]
+    user.sees(".answer .error", ["The server answered with status 502."])
+    user.run("window.working = window.fetch; window.fetch = () => window.Promise.reject()")
+    user.click("Retry")
+    user.sees(".answer .error", ["The server cannot be reached."])
+    user.run("window.fetch = window.working")
+    assert user.texts(".question") == ["hello"]
+
+    assert questions(user.ask("at last")) == ["at last"]
+    user.sees(".facts", "seed 7")
+
+
+def test_the_last_question_can_be_edited(user, stage):
+    for text in ["One", "Two", "Three"]:
+        stage.say(text)
+    user.ask("first")
+    user.ask("secnod")
+    user.click("Edit")
+    assert user.value("Question") == "secnod"
+    user.fill("Question", "second")
+    assert questions(user.choose("Ask again")) == ["first", "second"]
+    user.sees(".question, .prose", ["first", "One", "second", "Three"])
+
+
+def test_an_answer_goes_on_while_another_chat_is_open(user, stage):
+    stream = stage.stream(token("One"))
+    user.begin("first")
+    user.click("New chat")
+    user.sees(".turn", [])
+    stage.say("Other")
+    user.ask("second")
+    user.sees("#chats li:last-child small", ["Answering…"])
+    stream.add(token(" two"), ending(), DONE)
+    user.driver.back()
+    user.sees(".question, .prose", ["first", "One two"])
+
+
+def test_a_change_to_a_chat_does_not_undo_a_move_to_another(user, stage):
+    stage.stream(token("One"))
+    user.begin("first")
+    # A browser changes the address first and tells the page later. Here the answer ends in between.
+    user.run("history.pushState(null, '', '#')")
+    user.click("Stop")
+    user.await_saving()
+    user.run("dispatchEvent(new Event('hashchange'))")
+    user.sees(".turn", [])
+
+
+def test_stop_works_while_the_list_of_models_hangs(visitor, stage):
+    stage.always[MODELS] = Stream()
+    visitor.driver.get(stage.server.url)
+    visitor.fill("Message", "hello")
+    visitor.click("Send")
+    visitor.click("Stop")
+    visitor.sees(".facts", ["Stopped"])
+    del stage.always[MODELS]
+    stage.say("Hi")
+    assert visitor.choose("Retry")["model"] == MARKUP
+
+
+def test_a_model_is_picked_and_can_be_stopped_while_it_loads(visitor, stage):
+    stage.list_models(small=100, large=None, **{"a/alone": None, "a/twin": None, "b/twin": None})
+    visitor.open()
+    [labels] = visitor.each("#model", "[...e.options].map((option) => option.text)")
+    assert labels == ["small", "large", "alone", "a/twin", "b/twin"]
+    stage.say("Hi")
+    assert visitor.ask("first")["model"] == "small"
+    visitor.click("New chat")
+    Select(visitor.control("Model")).select_by_value("large")
+    visitor.reload()
+    loading = stage.stream()
+    assert visitor.begin("second")["model"] == "large"
+    visitor.sees(".facts", "Loading the model")
+    visitor.click("Stop")
+    eventually(lambda: loading.is_abandoned)
+    visitor.click("first")
+    eventually(lambda: visitor.value("Model"), "small")
+
+
+def test_the_picker_follows_a_restart(user, stage, engine):
+    stage.restart(engine, "second")
+    user.settle(SHORT)
+    user.ask("hello")
+    user.sees(".answer h2", ["second"])
+    eventually(lambda: user.value("Model"), "second")
+
+    stage.list_models(third=100, fourth=None)
+    stage.reply(refusal(404, "model_not_found"))
+    user.ask("world")
+    user.sees(".answer .error", "The server no longer has second.")
+    user.sees("#notices", "New messages go to third.")
+    assert user.choose("Retry")["model"] == "third"
+
+    stage.list_models(fifth=100)
+    user.run("dispatchEvent(new Event('focus'))")
+    eventually(lambda: user.value("Model"), "fifth")
+
+
+def test_a_full_context_offers_ways_on(visitor, stage, engine):
+    context = engine.info.context
+    stage.restart(engine, "short")
+    stage.changes = {"ignore_eos": True}
+    visitor.open()
+    visitor.settle({"Most tokens": "2"})
+    first, second, third = (letter * (context // 3) for letter in "XYZ")
+    for question in [first, second, third]:
+        visitor.ask(question)
+    visitor.sees(".full p", [f"This chat has grown too long for the model's context of {context:,} tokens."])
+    assert questions(visitor.choose("Leave out")) == [second, third]
+    assert visitor.texts(".full") == []
+    visitor.sees(".turn:last-child .facts", "cut off at the limit on tokens")
+    visitor.sees(".turn:last-child .facts", "1 earlier turn left out")
+
+    assert questions(visitor.ask(first)) == [second, third, first]
+    assert questions(visitor.choose("Ask in a new chat")) == [first]
+    assert (len(visitor.texts("#chats li")), visitor.texts(".question")) == (2, [first])
+
+    visitor.settle({"Most tokens": ""})
+    visitor.choose("Retry")
+    visitor.sees(".full p", "The answer was cut off, because the chat has filled the model's context")
+
+    visitor.ask("Q" * context)
+    visitor.choose("Leave out")
+    visitor.sees(".turn:last-child .full p", "This message is too long")
+    assert visitor.texts(".full button") == []
+
+
+def test_a_context_that_fills_is_known_for_a_model_that_has_just_loaded(visitor, stage):
+    stage.list_models(large=None)
+    visitor.open()
+    stream = stage.stream(token("Cut"))
+    visitor.begin("hello")
+    stage.list_models(large=100)
+    stream.add(ending(reason="length"), DONE)
+    visitor.sees(".full p", "context of 100 tokens")
+
+
+def test_the_key_is_asked_for_until_it_is_right(visitor, stage):
+    stage.is_locked = True
+    visitor.driver.get(stage.server.url)
+    visitor.click("Cancel")
+    visitor.sees("#notices", "API key")
+    asked = stage.paths.count(MODELS)
+    visitor.run("arguments[0].focus()", visitor.control("Model"))
+    eventually(lambda: stage.paths.count(MODELS) > asked)
+    visitor.click("Try again")
+    visitor.click("Cancel")
+    visitor.fill("Message", "hello")
+    visitor.press(Keys.ENTER)
+    visitor.give_key("wrong")
+    visitor.sees("dialog", "The server refused that key.")
+    stage.say("*Hi*")
+    visitor.give_key(KEY)
+    visitor.sees(".prose em", ["Hi"])
+    assert visitor.texts(".notice") == []
+    visitor.reload()
+    assert visitor.value("Model") == MARKUP
+
+
+def test_it_works_under_a_path_prefix(visitor, stage):
+    stage.paths.clear()
+    visitor.open(f"{PREFIX}/")
+    stage.say("*Hi*")
+    visitor.ask("hello")
+    visitor.sees(".prose em", ["Hi"])
+    assert PREFIX + CHAT in stage.paths
+    # The blank page before it may still ask for an icon.
+    assert {path for path in stage.paths if not path.startswith(PREFIX)} <= {"/favicon.ico"}

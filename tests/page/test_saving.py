@@ -1,0 +1,238 @@
+"""What outlasts the page, and what happens when it cannot."""
+
+import json
+import random
+from pathlib import Path
+
+from selenium.webdriver import Keys
+
+from page.stage import DONE, KEY, ending, token
+from support.browsers import eventually
+
+# Users have this in their browsers. Never edit it: add a file for each new version.
+VERSION_1 = json.loads(Path(__file__).with_name("version_1.json").read_text())
+[(CHAT_ID, CHAT)] = VERSION_1["chats"].items()
+
+# Returns the number of records that it added.
+FILL_STORAGE = """
+    for (let size = 1 << 22; size; ) {
+        try { localStorage.setItem(`ballast${localStorage.length}`, "x".repeat(size)); } catch { size >>= 1; }
+    }
+    const noise = () => crypto.getRandomValues(new Uint8Array(1 << 14));
+    async function fill(size, added) {
+        if (size < 4) return added;
+        const opening = indexedDB.open("forecheck");
+        await new Promise((resolve) => (opening.onsuccess = resolve));
+        const transaction = opening.result.transaction("chats", "readwrite");
+        transaction.objectStore("chats").put(Array.from({length: size}, noise), `ballast${Date.now()}`);
+        const {type} = await new Promise((resolve) => (transaction.oncomplete = transaction.onabort = resolve));
+        opening.result.close();
+        return type === "abort" ? fill(size / 4, added) : fill(size, added + 1);
+    }
+    return fill(64, 0);
+"""
+
+
+def store_notes(user, notes):
+    user.run("Object.assign(localStorage, arguments[0])", notes)
+
+
+def delete(user, title):
+    user.control(f"Delete {title}").send_keys(Keys.ENTER)
+    user.click("Delete")
+
+
+def test_chats_settings_and_unsent_messages_outlast_a_reload(user, stage):
+    user.settle({"Temperature": "0.5"})
+    for question, answer in [("first", "Apples"), ("second", "Pears")]:
+        stage.stream(token(answer, "lookup"), ending(), DONE)
+        user.ask(question)
+        user.fill("Message", f"after {question}")
+        user.click("New chat")
+        user.sees(".turn", [])
+    user.fill("Message", "not begun")
+    user.await_saving()
+    user.reload()
+    assert (user.value("Message"), user.texts("#chats span")) == ("not begun", ["second", "first"])
+    user.fill("Search", "APPLE")
+    user.sees("#chats span", ["first"])
+    user.click("first")
+    user.reload()
+    user.sees(".question, .prose, .origins li", ["first", "Apples", "lookup 1"])
+    assert user.value("Message") == "after first"
+    stage.say("Plums")
+    body = user.ask("third")
+    assert ([message["content"] for message in body["messages"]], body["temperature"]) == (
+        ["first", "Apples", "third"],
+        0.5,
+    )
+    user.reload()
+    assert user.value("Message") == ""
+
+
+def test_a_reload_keeps_the_beginning_of_an_answer(user, stage):
+    stage.stream(token("Half"))
+    user.begin("hello")
+    eventually(lambda: json.dumps(user.stored_chats()), lambda stored: "Half" in stored)
+    assert user.is_warned_on_leaving()
+    user.reload()
+    user.sees(".question, .prose", ["hello", "Half"])
+    stage.say("Whole")
+    user.choose("Retry")
+    user.sees(".question, .prose", ["hello", "Whole"])
+
+
+def test_deleting_asks_first_and_leaves_nothing(user, stage):
+    stream = stage.stream(token("Half"))
+    user.begin("hello")
+    user.fill("Message", "unsent")
+    user.control("Delete hello").send_keys(Keys.ENTER)
+    user.click("Cancel")
+    assert len(user.stored_chats()) == 1
+    delete(user, "hello")
+    user.sees("#chats li, .turn", [])
+    eventually(lambda: stream.is_abandoned)
+    eventually(lambda: (user.stored_chats(), user.run("return localStorage.length")), ({}, 0))
+
+
+def test_version_1_opens(visitor, stage):
+    visitor.stored_chats(VERSION_1["chats"])
+    store_notes(visitor, VERSION_1["notes"])
+    visitor.open(f"/#{CHAT_ID}")
+    assert visitor.texts("#chats span, .question") == ["Say hello", "Say hello", "And again"]
+    assert visitor.texts(".turn:first-child .answer:first-child .tokens > *") == ["**Hello**", "you", " there"]
+    figures = "3 tokens · 1 of 2 guesses kept · prefill 0.25 s (4 cached) · context 23 of 8,192 · seed 7"
+    assert visitor.texts(".facts")[0] == figures
+    visitor.sees(".verdict", "Identical text. Speculation ran at 2.00")
+    visitor.sees(".answer .error", "The server cannot be reached.")
+    visitor.click("Reasoning")
+    visitor.sees(".reasoning p", ["A greeting."])
+    assert visitor.value("Message") == "Not sent yet"
+    stage.say("Hi")
+    body = visitor.ask("Go on")
+    assert [message["content"] for message in body["messages"]] == ["Be kind.", "Say hello", "**Hello** there", "Go on"]
+    assert body["temperature"] == 0.25
+
+
+def test_what_is_written_has_the_fields_of_its_version(user, stage):
+    stage.say("Hi")
+    user.ask("hello")
+    user.await_saving()
+    [chat] = user.stored_chats().values()
+    [turn], fixed = chat["turns"], CHAT["turns"][0]
+    assert chat["version"] == 1
+    assert [set(chat), set(turn), set(turn["answer"])] == [set(CHAT), set(fixed), set(fixed["answer"])]
+
+
+def test_newer_and_damaged_chats_are_listed_and_left_alone(visitor, stage):
+    records = {"a": CHAT | {"version": 2}, "b": CHAT | {"turns": [{"question": 1}]}, "c": "rubbish"}
+    visitor.stored_chats(records)
+    visitor.open("/#a")
+    visitor.sees("#chats small", ["It is from a newer Forecheck", "It is damaged", "It is damaged"])
+    stage.say("Hi")
+    visitor.ask("hello")
+    visitor.await_saving()
+    assert records.items() < visitor.stored_chats().items()
+    assert json.loads(visitor.download("Download Unreadable")) == "rubbish"
+    delete(visitor, "Unreadable")
+    eventually(lambda: set(records) & set(visitor.stored_chats()), {"a", "b"})
+
+
+def test_newer_and_damaged_notes_stay_until_they_are_discarded(visitor):
+    notes = {"forecheck:setting:seed": '{"version": 2, "text": "1"}', "forecheck:draft:new": "{broken"}
+    store_notes(visitor, notes)
+    visitor.open()
+    visitor.sees("#notices", "“seed” is from a newer Forecheck")
+    visitor.sees("#notices", "unsent message is damaged")
+    visitor.settle({"Seed": "2"})
+    visitor.fill("Message", "hello")
+    assert visitor.run("return {...localStorage}") == notes
+    assert visitor.download("Download") == "{broken"
+    visitor.click("Discard")
+    visitor.reload()
+    assert visitor.value("Message") == "hello"
+
+
+def test_a_second_tab_keeps_in_step(user, stage):
+    stage.say("One")
+    user.ask("first")
+    user.await_saving()
+    first, second = user.open_tab()
+    stage.say("Two")
+    user.ask("second")
+    user.settle({"Seed": "5"})
+    user.fill("Message", "unsent")
+    user.driver.switch_to.window(first)
+    user.sees(".question, .prose", ["first", "One", "second", "Two"])
+    eventually(lambda: user.value("Message"), "unsent")
+    stage.say("Three")
+    body = user.ask("third")
+    assert (len(body["messages"]), body["seed"], user.texts("#chats span")) == (5, 5, ["first"])
+    delete(user, "first")
+    user.driver.switch_to.window(second)
+    user.sees("#chats li, .turn", [])
+
+
+def test_two_tabs_that_change_one_chat_keep_both_versions(user, stage):
+    slow = stage.stream()
+    user.begin("hello")
+    eventually(user.stored_chats)
+    first, _ = user.open_tab()
+    stage.say("Quick")
+    user.choose("Retry")
+    user.await_saving()
+    user.driver.switch_to.window(first)
+    user.fill("Message", "unsent")
+    slow.add(token("Slow"), ending(), DONE)
+    user.sees("#notices", "Both versions are kept")
+    user.await_saving()
+    user.reload()
+    user.sees(".prose", ["Slow"])
+    assert user.value("Message") == "unsent"
+    stored = {chat["title"]: chat["turns"][0]["answer"]["tokens"][0][0] for chat in user.stored_chats().values()}
+    assert stored == {"hello": "Quick", "hello (copy)": "Slow"}
+
+
+def test_blocked_storage_is_reported_and_the_key_still_works(user_with, stage):
+    user = user_with(blocks_storage=True)
+    stage.is_locked = True
+    user.driver.get(stage.server.url)
+    user.give_key(KEY)
+    user.settle({"Most tokens": "3"})
+    stage.changes = {"ignore_eos": True}
+    user.ask("hello")
+    user.sees(".facts", "3 tokens")
+    user.sees("#notices", "storage is blocked or broken, so chats are not being saved")
+    user.sees("#notices", "storage is blocked or broken, so settings and unsent messages")
+    user.sees("#chats small", ["Not saved"])
+    assert user.is_warned_on_leaving()
+    assert user.download("Download hello").startswith("## You\n\nhello\n")
+    delete(user, "hello")
+    user.sees("#chats li", [])
+
+
+def test_full_storage_is_reported_and_a_deletion_lets_saving_go_on(user_with, stage):
+    # A browser of its own, since one remembers for a while that it was full.
+    user = user_with()
+    user.limit_storage(stage.server.url)
+    user.open()
+    # Firefox finds a little more room each time that it tidies up.
+    user.driver.get(f"{stage.server.url}/blank")
+    eventually(lambda: user.run(FILL_STORAGE), 0)
+    user.open()
+    user.fill("Message", "hello")
+    user.sees("#notices", "storage is full, so settings and unsent messages")
+    assert user.is_warned_on_leaving()
+    noise = random.Random(0).randbytes(100_000).hex()
+    stage.stream(token("Hi", discarded=noise), ending(), DONE)
+    user.ask("hello")
+    user.sees("#notices", "storage is full, so chats are not being saved")
+    user.sees("#chats li:first-child small", ["Not saved"])
+    assert user.is_warned_on_leaving()
+
+    user.find("#chats li:nth-child(2) .delete").click()
+    user.click("Delete")
+    user.await_saving()
+    assert user.texts(".notice") == []
+    user.reload()
+    user.sees(".question, .prose", ["hello", "Hi"])
