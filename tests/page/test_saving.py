@@ -4,7 +4,7 @@ import json
 import random
 from pathlib import Path
 
-from selenium.webdriver import Keys
+from selenium.webdriver import ActionChains, Keys
 
 from page.stage import DONE, KEY, ending, token
 from support.browsers import eventually
@@ -86,7 +86,8 @@ def test_deleting_asks_first_and_leaves_nothing(user, stage):
     stream = stage.stream(token("Half"))
     user.begin("hello")
     user.fill("Message", "unsent")
-    user.control("Delete hello").send_keys(Keys.ENTER)
+    ActionChains(user.driver).move_to_element(user.control("hello")).perform()
+    user.click("Delete hello")
     user.click("Cancel")
     assert len(user.stored_chats()) == 1
     delete(user, "hello")
