@@ -5,11 +5,15 @@ import signal
 import pytest
 
 from forecheck import Engine
+from support.gguf_files import write_gguf
+from support.hub import serving_hub
 from support.models import OTHER_MERGES, SMALL, byte_tokenizer, edited_copy, write_tiny
 from support.scripts import toy_engine
 
 # Otherwise the tests of the native backend would go to a GPU, in this process and in its children.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# The models of whoever runs the tests must not stand in for theirs.
+os.environ["OLLAMA_MODELS"] = os.devnull
 # A shell's background job ignores Ctrl-C, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -59,6 +63,23 @@ def engine(shared_engine):
 @pytest.fixture(scope="session")
 def real_engine():
     return Engine(SMALL, draft=None)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with serving_hub(write_tiny(tmp_path / "model", shard_size="100KB"), tmp_path / "home") as server:
+        yield server
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    """A repository of GGUF files alone: one whole, and one in three shards in a subfolder."""
+    (tmp_path / "gguf" / "split").mkdir(parents=True)
+    write_gguf(tmp_path / "model", tmp_path / "gguf" / "tiny-F16.gguf", "f16")
+    write_gguf(tmp_path / "model", tmp_path / "gguf" / "split" / "tiny.gguf", tensors_per_shard=8)
+    paths = (tmp_path / "gguf").rglob("*.gguf")
+    hub.files = {path.relative_to(tmp_path / "gguf").as_posix(): path.read_bytes() for path in paths}
+    return hub
 
 
 @pytest.fixture

@@ -7,7 +7,11 @@ SOURCE = Path(__file__).parents[1] / "src" / "forecheck"
 INSIDE = ["engine", "drafting", "sampling", "text", "backends", "models", "checkpoints"]
 INSIDE += ["machine", "files", "checks", "errors", "_core"]
 ALLOWED = {part: INSIDE[index:] for index, part in enumerate(INSIDE)}
-ALLOWED |= {"bench": ["bench", "files"], "server": ["server", "files"], "cli": ["cli", "server", "bench", "files"]}
+ALLOWED |= {
+    "bench": ["bench", "files"],
+    "server": ["server", "files", "machine"],
+    "cli": ["cli", "server", "bench", "files"],
+}
 
 
 def imported_parts(path):
@@ -15,7 +19,7 @@ def imported_parts(path):
         if isinstance(node, ast.ImportFrom | ast.Import):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             names = [(prefix + alias.name).split(".") for alias in node.names]
-            yield from (name[1] for name in names if name[0] == "forecheck" and name[1] in ALLOWED)
+            yield from (name[1] for name in names if name[0] == "forecheck" and name[1:] and name[1] in ALLOWED)
 
 
 def test_no_import_points_upwards():

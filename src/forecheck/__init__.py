@@ -7,7 +7,9 @@ if TYPE_CHECKING:
     from forecheck.drafting.proposers.user import Drafter
     from forecheck.engine.description import ModelInfo
     from forecheck.engine.engine import Engine
+    from forecheck.engine.local import LocalModel, local_models
     from forecheck.engine.options import Options
+    from forecheck.engine.pulling import PulledModel, pull
     from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result, Stats, ToolCall
     from forecheck.errors import ContextLengthError, ForecheckError, ModelError, OptionError, PromptError
     from forecheck.sampling.logprobs import TokenLogprob
@@ -23,19 +25,31 @@ __all__ = [
     "EngineStatus",
     "ForecheckError",
     "Infill",
+    "LocalModel",
     "ModelError",
     "ModelInfo",
     "OptionError",
     "Options",
     "PromptError",
+    "PulledModel",
     "Result",
     "Stats",
     "TokenLogprob",
     "ToolCall",
     "ToolCallPart",
+    "local_models",
+    "pull",
 ]
 
-_HOMES = ("errors", "drafting.proposers.user", "engine.results", "text.infill", "engine.engine")
+_HOMES = (
+    "errors",
+    "drafting.proposers.user",
+    "engine.results",
+    "text.infill",
+    "engine.engine",
+    "engine.pulling",
+    "engine.local",
+)
 
 if not TYPE_CHECKING:
 

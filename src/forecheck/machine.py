@@ -1,5 +1,7 @@
 """How much of the machine this process may use, inside a container too."""
 
+import ctypes
+import gc
 import math
 import os
 import resource
@@ -44,6 +46,13 @@ def mappable_memory() -> float:
     limits = {kind: resource.getrlimit(kind)[0] for kind in uses}
     left = (max(0, limit - uses[kind]) for kind, limit in limits.items() if limit != resource.RLIM_INFINITY)
     return min(left, default=math.inf)
+
+
+def release_free_memory() -> None:
+    """glibc keeps what is freed for later use, and after a tokenizer that is hundreds of megabytes."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _allowed_cores(root: Path) -> int:

@@ -1,17 +1,10 @@
 """Downloads, through the real Hub client, from a stand-in on loopback."""
 
 import errno
-import hashlib
-import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import pytest
@@ -20,94 +13,7 @@ from converted.record_heads import HERE as HEADS
 from forecheck import Engine, ModelError, machine
 from forecheck.drafting import known_drafts
 from forecheck.engine.loading import finding
-from support.gguf_files import write_gguf
 from support.heads import Pair
-from support.models import write_tiny
-
-COMMIT = "c0ffee" + "0" * 34
-UNWANTED = ["pytorch_model.bin", "modeling_llama.py", "consolidated.safetensors", "onnx/config.json", "README.md"]
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Has owner/open and owner/gated."""
-
-    def do_GET(self):
-        files, path = self.server.files, unquote(urlsplit(self.path).path)
-        if self.server.is_down:
-            return self.answer(503, b"")
-        if "/owner/open" not in path and "/owner/gated" not in path:
-            return self.answer(401, b"{}", {"X-Error-Code": "RepoNotFound"})
-        if self.server.is_mirror and (path.startswith("/api/") or path.split("/", 5)[-1] not in files):
-            return self.answer(404, b"")
-        if "/tree/" in path:
-            entries = [
-                {"type": "file", "path": name, "size": len(data), "oid": tag(data)} for name, data in files.items()
-            ]
-            return self.answer(200, json.dumps(entries).encode())
-        if path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in files]
-            return self.answer(200, json.dumps({"id": "owner/open", "sha": COMMIT, "siblings": siblings}).encode())
-        if "/gated/" in path:
-            return self.answer(403, b"{}", {"X-Error-Code": "GatedRepo"})
-        name = path.split("/", 5)[5]
-        if name not in files:
-            return self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound"})
-        self.server.fetched.add(name)
-        if self.command == "GET" and name.endswith(".safetensors") and self.server.stalls:
-            self.server.stalled.set()
-            return self.server.closing.wait(120)
-        return self.answer(200, files[name], {"X-Repo-Commit": COMMIT, "ETag": tag(files[name])})
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, headers=None):
-        self.server.requests += 1
-        self.send_response(status)
-        for name, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
-def tag(data):
-    return hashlib.sha1(data).hexdigest()
-
-
-@pytest.fixture
-def hub(tmp_path):
-    folder = write_tiny(tmp_path / "model", shard_size="100KB")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.model = {path.name: path.read_bytes() for path in folder.iterdir()}
-        server.files = server.model | dict.fromkeys(UNWANTED, b"unwanted")
-        server.fetched, server.requests, server.is_mirror, server.is_down = set(), 0, False, False
-        server.stalls, server.stalled, server.closing = False, threading.Event(), threading.Event()
-
-        def start(model, largest_file=None, **variables):
-            environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-            environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
-            environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"} | variables
-            command = [sys.executable, "-m", "forecheck", "generate", "hi", "--model", model, "--max-tokens", "2"]
-            if largest_file is not None:
-                command = ["sh", "-c", f'ulimit -f {largest_file // 512} && exec "$@"', "sh", *command]
-                environment["PYTHONDONTWRITEBYTECODE"] = "1"  # Python would keep a file that the limit cut short.
-            return subprocess.Popen(
-                command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-            )
-
-        def generate(model, **variables):
-            process = start(model, **variables)
-            messages = process.communicate(timeout=120)[1]
-            return subprocess.CompletedProcess(process.args, process.returncode, None, messages)
-
-        server.start, server.generate = start, generate
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.closing.set()
-        server.shutdown()
 
 
 @pytest.mark.parametrize("is_mirror", [False, True])
@@ -192,7 +98,8 @@ def fail_with(monkeypatch):
             raise error
 
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-        monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda url: SimpleNamespace(size=0))
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", download)
+        monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda url: SimpleNamespace(size=0, etag=None))
 
     return fail_with
 
@@ -241,17 +148,6 @@ def test_an_automatic_draft_that_finds_no_room_is_left_out(fail_with, monkeypatc
     assert info.draft_note.startswith("Cannot save owner/open")
 
 
-@pytest.fixture
-def gguf_hub(hub, tmp_path):
-    """A repository of GGUF files alone: one whole, and one in three shards in a subfolder."""
-    (tmp_path / "gguf" / "split").mkdir(parents=True)
-    write_gguf(tmp_path / "model", tmp_path / "gguf" / "tiny-F16.gguf", "f16")
-    write_gguf(tmp_path / "model", tmp_path / "gguf" / "split" / "tiny.gguf", tensors_per_shard=8)
-    paths = (tmp_path / "gguf").rglob("*.gguf")
-    hub.files = {path.relative_to(tmp_path / "gguf").as_posix(): path.read_bytes() for path in paths}
-    return hub
-
-
 @pytest.mark.parametrize(
     ("file", "needed"), [("tiny-F16.gguf", "tiny-F16"), ("split/tiny-00002-of-00003.gguf", "split/")]
 )
@@ -266,9 +162,11 @@ def test_a_gguf_file_and_its_shards_are_fetched_alone_and_once(gguf_hub, file, n
 @pytest.mark.parametrize(
     ("model", "remedy"),
     [
-        ("owner/open", "holds GGUF files. Name one, such as owner/open:split/tiny-00001-of-00003.gguf"),
-        ("owner/open:absent.gguf", "(there is also tiny-F16.gguf)"),
-        ("owner/open:F16", "has no GGUF file 'F16'"),
+        ("owner/open:absent.gguf", "Name one, such as owner/open:tiny-F16.gguf (there is also split/tiny-00001-of"),
+        ("owner/open:BF16", "has no GGUF file 'BF16'"),
+        ("owner/open@absent:F16", "has no branch, tag or commit 'absent'"),
+        ("owner/open@absent", "has no branch, tag or commit 'absent'"),
+        ("owner/absent:F16", "Check the name"),
         ("owner/open:../tiny-F16.gguf", "has no GGUF file"),
         ("owner/open:split/tiny-00001-of-00003.gguf", "shard tiny-00003-of-00003.gguf is missing"),
         ("owner/gated:tiny-F16.gguf", "is gated"),
@@ -283,8 +181,8 @@ def test_a_gguf_file_that_cannot_be_fetched(gguf_hub, model, remedy):
 
 
 def test_ctrl_c_does_not_wait_for_a_download(hub):
-    hub.stalls = True
-    with hub.start("owner/open", HF_HUB_DOWNLOAD_TIMEOUT="100") as process:
+    hub.stalls_at = 0
+    with hub.start("generate", "hi", "-m", "owner/open", HF_HUB_DOWNLOAD_TIMEOUT="100") as process:
         assert hub.stalled.wait(60)
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130

@@ -55,6 +55,9 @@ class ToyModel:
     def fork(self, source, sequence, length):
         self.histories[sequence] = self.histories[source][:length]
 
+    def close(self):
+        self.histories.clear()
+
     def cache_bytes(self):
         return sum(map(len, self.histories.values()))
 

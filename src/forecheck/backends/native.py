@@ -91,6 +91,9 @@ class NativeBackend:
     def cache_bytes(self) -> int:
         return self._program.cache_bytes()
 
+    def close(self) -> None:
+        del self._program, self.pool
+
     def blocks(self, sequence: int) -> list[tuple[int, bool, NDArray[np.uint8]]]:
         """A chain's memory: each part's page or -1, whether all later rows read it, and its bytes.
 

@@ -95,6 +95,9 @@ class PromptCache:
             limit = min(length - 1, self._reach(tokens))
             self._store.delete(tail.name for tail in tails if limit < tail.length < length)  # They cannot be checked.
 
+    def flush(self) -> None:
+        self._store.flush()
+
     def clear(self) -> None:
         self._store.clear()
 

@@ -73,3 +73,6 @@ class Backend(Protocol):
 
     def cache_bytes(self) -> int:
         """The memory that all its sequences take."""
+
+    def close(self) -> None:
+        """Frees the weights and the cache, whoever still refers to this. Nothing else may be called after it."""

@@ -4,36 +4,68 @@ import errno
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from forecheck.checkpoints.names import HubName
 from forecheck.errors import ModelError
 
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+if TYPE_CHECKING:
+    from huggingface_hub import HfFileMetadata
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_FOLDER_PREFIX = "models--"
 
 
-def cached_file(repository: str, file: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+def cached_repositories() -> dict[str, Path]:
+    from huggingface_hub import constants
 
-    try:
-        found = try_to_load_from_cache(repository, file)
-    except ValueError as cause:
-        raise ModelError(f"There is no folder {repository!r}, and it is no valid Hub id.") from cause
-    return Path(found) if isinstance(found, str) else None
+    folders = []
+    with suppress(OSError):
+        folders = sorted(Path(constants.HF_HUB_CACHE).glob(f"{_FOLDER_PREFIX}*"))
+    return {folder.name.removeprefix(_FOLDER_PREFIX).replace("--", "/"): folder for folder in folders}
 
 
-def download(repository: str, file: str, revision: str | None = None) -> Path | None:
+def cached_spelling(repository: str) -> str:
+    """The Hub ignores letter case and its cache does not, so another spelling would download everything again."""
+    same = [each for each in cached_repositories() if each.lower() == repository.lower()]
+    return repository if repository in same or not same else same[0]
+
+
+def cached_files(name: HubName) -> dict[str, Path]:
+    """Of one revision, by their names in the repository."""
+    if re.search(r"--|\.\.|[-.](/|$)|\.git$", name.repository):
+        raise ModelError(f"There is no folder {name.repository!r}, and it is no valid Hub id.")
+    if folder := cached_repositories().get(name.repository):
+        with suppress(OSError, ValueError):
+            reference = folder / "refs" / (revision := name.revision or "main")
+            return files_under(folder / "snapshots" / (reference.read_text() if reference.is_file() else revision))
+    return {}
+
+
+def files_under(snapshot: Path) -> dict[str, Path]:
+    return {path.relative_to(snapshot).as_posix(): path for path in snapshot.rglob("*") if path.is_file()}
+
+
+def download(name: HubName, file: str) -> Path | None:
     """None if the repository has no such file. It runs on this thread, so that Ctrl-C stops it at once."""
     from huggingface_hub import errors, hf_hub_download
 
+    from forecheck.checkpoints.resuming import fetch_blob
+
     try:
-        return Path(hf_hub_download(repository, file, revision=revision))
+        if file.lower().endswith((".gguf", ".safetensors")) and (metadata := file_metadata(name, file)):
+            fetch_blob(name.repository, file, metadata)
+        return Path(hf_hub_download(name.repository, file, revision=name.revision))
+    except ModelError:
+        raise
     except Exception as cause:  # The HTTP client's errors share no base with the Hub's own.
         # A mirror may answer 404 without saying what is missing.
-        if _status(_first_failure(cause)) == 404 and not isinstance(cause, errors.RepositoryNotFoundError):
+        is_other = isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+        if _status(_first_failure(cause)) == 404 and not is_other:
             return None
-        raise download_failure(repository, cause) from cause
+        raise download_failure(name, cause) from cause
 
 
 def is_reachable(repository: str) -> bool:
@@ -46,29 +78,32 @@ def is_reachable(repository: str) -> bool:
         return False
 
 
-def file_size(repository: str, file: str) -> int:
-    """0 if the Hub does not say. The download then reports any failure."""
+def file_metadata(name: HubName, file: str) -> "HfFileMetadata | None":
+    """None if the Hub does not say. The download then reports any failure."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     try:
-        return get_hf_file_metadata(hf_hub_url(repository, file)).size or 0
+        return get_hf_file_metadata(hf_hub_url(name.repository, file, revision=name.revision))
     except Exception:
-        return 0
+        return None
 
 
-def list_files(repository: str) -> list[str]:
-    """Nothing needs the list, so a failure gives an empty one."""
+def list_files(name: HubName) -> list[str]:
     from huggingface_hub import list_repo_files
 
     try:
-        return list_repo_files(repository)
-    except Exception:
-        return []
+        return list_repo_files(name.repository, revision=name.revision)
+    except Exception as cause:
+        if _status(cause) == 404 and type(cause).__name__ == "HfHubHTTPError":
+            message = f"The Hub, or its mirror, lists no files for {name}. Check it, or write a file's whole name."
+            raise ModelError(message) from cause
+        raise download_failure(name, cause) from cause
 
 
-def download_failure(repository: str, error: BaseException) -> ModelError:
+def download_failure(name: HubName, error: BaseException) -> ModelError:
     from huggingface_hub import errors
 
+    repository = name.repository
     if unsaved := saving_failure(repository, error):
         return unsaved
     error = _first_failure(error)
@@ -77,6 +112,8 @@ def download_failure(repository: str, error: BaseException) -> ModelError:
             f"{repository} is gated. Accept its licence at https://huggingface.co/{repository}, "
             "then run `hf auth login` or set HF_TOKEN."
         )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return ModelError(f"{repository} has no branch, tag or commit {name.revision or 'main'!r}.")
     if _status(error) in (401, 403, 404):
         return ModelError(
             f"{repository} is no folder, and the Hub has no such model open to you "

@@ -1,14 +1,18 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+"""Finds a model's files, in a folder, in Ollama's store or on the Hugging Face Hub."""
 
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from forecheck import machine
-from forecheck.checkpoints import hub
+from forecheck.checkpoints import gguf_choice, hub
+from forecheck.checkpoints.names import HubName, is_gguf_name, local_path
+from forecheck.checkpoints.ollama import OllamaModel
+from forecheck.checkpoints.resolve import Resolved
 from forecheck.errors import ModelError
 from forecheck.files import json_fault, read_text
 
@@ -35,19 +39,18 @@ class Source:
     A model that is wholly in the Hub's cache is used without touching the network.
     """
 
-    def __init__(self, name: str, needs_tokenizer: Callable[[dict[str, Any]], bool] = lambda _: True) -> None:
+    def __init__(self, name: str | HubName, needs_tokenizer: Callable[[dict[str, Any]], bool] = lambda _: True) -> None:
         """`needs_tokenizer` tells that from its config."""
-        self.name = name
-        path = _local_path(name)
-        self._on_hub = not _exists(path.is_dir)
-        if not self._on_hub:
-            self.folder = path
-        elif _exists(path.is_file):
-            raise ModelError(f"{name} is a file, but not GGUF. Name the folder that holds config.json, or a GGUF file.")
-        elif not hub.HUB_ID.fullmatch(name):
-            raise ModelError(f"There is no folder {name!r}, and it is not a Hub id such as owner/model.")
-        else:
+        self.name, self._on_hub = str(name), None
+        if isinstance(name, HubName):
             self.folder = _hub_folder(name, needs_tokenizer)
+            self._on_hub = name._replace(revision=self.folder.name)
+            return
+        self.folder = local_path(name)
+        if _exists(self.folder.is_file):
+            raise ModelError(f"{name} is a file, but not GGUF. Name the folder that holds config.json, or a GGUF file.")
+        if not _exists(self.folder.is_dir):
+            raise ModelError(f"There is no folder {name!r}, and it is not a Hub id such as owner/model.")
 
     def require(self, file: str) -> Path:
         if not (self.folder / file).is_file():
@@ -60,13 +63,13 @@ class Source:
         return _read_json(self.folder / file)
 
     def lacks_weights(self) -> bool:
-        return self._on_hub and not _has_files(self.folder, _weight_names(self.folder))
+        return bool(self._on_hub) and not _has_files(self.folder, _weight_names(self.folder))
 
     def weight_files(self) -> list[Path]:
         names = _weight_names(self.folder)
         for name in names:
             if self._on_hub and not _has_files(self.folder, [name]):
-                hub.download(self.name, name, revision=self.folder.name)
+                hub.download(self._on_hub, name)
         if names == [_WEIGHTS] and not _has_files(self.folder, names):
             self._refuse_gguf_folder()
             raise ModelError(
@@ -76,66 +79,74 @@ class Source:
         return [self.require(name) for name in names]
 
     def _refuse_gguf_folder(self) -> None:
-        files = hub.list_files(self.name) if self._on_hub else (path.name for path in self.folder.glob("*.gguf"))
-        _refuse_gguf_folder(self.name, self.name + ":" if self._on_hub else self.name.rstrip("/") + "/", files)
+        """Such a folder may hold any models, so the choice is the user's."""
+        if choices := gguf_choice.advice(
+            self.name.rstrip("/") + "/", (path.name for path in self.folder.glob("*.gguf"))
+        ):
+            raise ModelError(f"{self.name} holds GGUF files. {choices}")
 
 
 class GgufSource:
-    """A GGUF file, named by its path or as `owner/repository:file.gguf`. A cached one needs no network."""
+    """A GGUF file. One that is in the Hub's cache needs no network."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.path, self._repository, self._file = _local_path(name), "", ""
-        self._is_new = False
-        if _exists(self.path.is_file):
-            return
-        if (parts := _split_hub_name(name)) is None:
+    def __init__(self, name: Resolved) -> None:
+        self.name, self._on_hub, self._is_new = str(name), name if isinstance(name, HubName) else None, False
+        if isinstance(name, HubName):
+            self.path = hub.cached_files(name).get(str(name.choice)) or self._download(name)
+        else:
+            self.path = name.weights() if isinstance(name, OllamaModel) else local_path(name)
+        if not _exists(self.path.is_file):
             raise ModelError(f"There is no file {name!r}. For a file on the Hub, write owner/repository:file.gguf.")
-        self._repository, self._file = parts
-        is_plain = self._file.lower().endswith(".gguf") and not {"", ".", ".."} & set(re.split(r"[/\\]", self._file))
-        found = (hub.cached_file(*parts) or self._download()) if is_plain else None
-        if found is None:
-            choices = _gguf_choices(f"{self._repository}:", hub.list_files(self._repository))
-            remedy = choices or "Write owner/repository:file.gguf, with the file's whole name."
-            raise ModelError(f"{self._repository} has no GGUF file {self._file!r}. {remedy}")
-        self.path = found
 
-    def _download(self) -> Path | None:
+    def _download(self, name: HubName) -> Path:
         """Only a file's header tells what it needs exactly, but that is never less than its size."""
-        files = [self._file]
-        if split := re.fullmatch(r"(.*)-\d{5}(-of-(00\d{3})\.gguf)", self._file):
-            files = [f"{split[1]}-{number:05}{split[2]}" for number in range(1, int(split[3]) + 1)]
-        size, available = sum(hub.file_size(self._repository, file) for file in files), machine.available_memory()
+        shards = (hub.file_metadata(name, file) for file in gguf_choice.shards_of(str(name.choice)))
+        size, available = sum(each.size or 0 for each in shards if each), machine.available_memory()
         if size > available:
             raise ModelError(
                 f"{self.name} needs over {size / 1e9:.1f} GB of memory, but {available / 1e9:.1f} GB is available. "
                 "Use a file with fewer bits per weight, or a smaller model."
             )
         self._is_new = True
-        return hub.download(self._repository, self._file)
+        return download_gguf(name)
 
     def new_neighbours(self) -> list[str]:
-        """The names of the repository's GGUF files. Only a download lists them, so a cached model needs no network."""
-        listed = hub.list_files(self._repository) if self._is_new else []
-        return [f"{self._repository}:{file}" for file in listed if file.endswith(".gguf")]
+        """Only a download lists them, so that a cached model needs no network."""
+        return neighbours(self._on_hub) if self._on_hub and self._is_new else []
 
     def shard(self, file: str) -> Path:
         """A file beside the named one, and from the same revision."""
         path = self.path.with_name(file)
-        if self._repository and not path.is_file():
-            *folders, _ = self._file.split("/")
-            hub.download(self._repository, "/".join([*folders, file]), revision=path.parents[len(folders)].name)
+        if self._on_hub and not path.is_file():
+            *folders, _ = str(self._on_hub.choice).split("/")
+            hub.download(self._on_hub._replace(revision=path.parents[len(folders)].name), "/".join([*folders, file]))
         if not path.is_file():
             raise ModelError(f"{self.name} is split, and its shard {file} is missing. Put all shards in one folder.")
         return path
 
 
-def names_gguf(name: str) -> bool:
+def download_gguf(name: HubName) -> Path:
+    is_plain = not {"", ".", ".."} & set(re.split(r"[/\\]", file := str(name.choice)))
+    if not (path := hub.download(name, file) if is_plain else None):
+        raise ModelError(f"{name.repository} has no GGUF file {file!r}. Check the name.")
+    return path
+
+
+def neighbours(name: HubName) -> list[str]:
+    """The names of the repository's GGUF files, or none if the Hub does not list them."""
+    with suppress(ModelError):
+        return [str(name._replace(choice=file)) for file in hub.list_files(name) if is_gguf_name(file)]
+    return []
+
+
+def names_gguf(name: Resolved) -> bool:
     """A file is also known by its first bytes, since some programs name theirs by a hash."""
-    path = _local_path(name)
+    if not isinstance(name, str):
+        return isinstance(name, OllamaModel) or name.names_file
+    path = local_path(name)
     if _exists(path.is_file):
-        return name.lower().endswith(".gguf") or _exists(lambda: _starts_with(path, GGUF_MAGIC))
-    return not _exists(path.is_dir) and (name.lower().endswith(".gguf") or _split_hub_name(name) is not None)
+        return is_gguf_name(name) or _exists(lambda: _starts_with(path, GGUF_MAGIC))
+    return not _exists(path.is_dir) and is_gguf_name(name)
 
 
 def damaged(path: Path, reason: object) -> ModelError:
@@ -147,31 +158,6 @@ def damaged(path: Path, reason: object) -> ModelError:
 def _starts_with(path: Path, start: bytes) -> bool:
     with path.open("rb") as file:
         return file.read(len(start)) == start
-
-
-def _local_path(name: str) -> Path:
-    return Path(name).expanduser() if name.startswith("~/") else Path(name)
-
-
-def _split_hub_name(name: str) -> tuple[str, str] | None:
-    repository, colon, file = name.partition(":")
-    return (repository, file) if colon and "/" in repository and hub.HUB_ID.fullmatch(repository) else None
-
-
-def _refuse_gguf_folder(name: str, prefix: str, files: Iterable[str]) -> None:
-    """Such a folder holds one model at several sizes, and the choice is the user's."""
-    if choices := _gguf_choices(prefix, files):
-        raise ModelError(f"{name} holds GGUF files. {choices}")
-
-
-def _gguf_choices(prefix: str, files: Iterable[str]) -> str | None:
-    """Leaves out vision encoders and all shards but the first, and leads with the commonest size."""
-    models = [file for file in files if file.endswith(".gguf") and not re.search(r"mmproj|-(?!00001)\d{5}-of-", file)]
-    if not models:
-        return None
-    first, *others = sorted(models, key=lambda file: ("q4_k_m" not in file.lower(), file))
-    listed = ", ".join(others[:5]) + (", ..." if others[5:] else "")
-    return f"Name one, such as {prefix}{first}" + (f" (there is also {listed})." if others else ".")
 
 
 def _exists(test: Callable[[], bool]) -> bool:
@@ -218,33 +204,34 @@ def _weight_names(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def _hub_folder(repository: str, needs_tokenizer: Callable[[dict[str, Any]], bool]) -> Path:
-    config = hub.cached_file(repository, "config.json")
+def _hub_folder(name: HubName, needs_tokenizer: Callable[[dict[str, Any]], bool]) -> Path:
+    config = hub.cached_files(name).get("config.json")
     if config and _has_files(config.parent, _weight_names(config.parent)) and not needs_tokenizer(_read_json(config)):
         return config.parent
     cached = config.parent if config else None
     if cached and not _has_files(cached, [*_REQUIRED, *_weight_names(cached)]):
         cached = None
-    if cached and (_lacks_no_settings(cached) or not hub.is_reachable(repository)):
+    if cached and (_lacks_no_settings(cached) or not hub.is_reachable(name.repository)):
         return cached
     try:
-        return _download_settings(repository)
+        return download_settings(name)
     except ModelError as failure:
         if not cached:
             raise
         # Working offline is usual. A full disk is not, and may have cost the model its chat template.
-        if unsaved := hub.saving_failure(repository, failure.__cause__ or failure):
+        if unsaved := hub.saving_failure(name.repository, failure.__cause__ or failure):
             _log.warning("Using only the files that were cached. %s", unsaved)
         return cached
 
 
-def _download_settings(repository: str) -> Path:
+def download_settings(name: HubName) -> Path:
     """File by file, all from one commit. A snapshot would need a listing, which some mirrors cannot give."""
-    if not (config := hub.download(repository, "config.json")):
-        _refuse_gguf_folder(repository, repository + ":", hub.list_files(repository))
-        raise ModelError(f"{repository} is no folder, and the Hub has no config.json for it. Check the name.")
+    if not (config := hub.download(name, "config.json")):
+        raise ModelError(
+            f"{name} is no folder, and the Hub has no config.json for it. Check the name, or add a GGUF file's."
+        )
     for file in ["tokenizer.json", *_OPTIONAL]:
-        hub.download(repository, file, revision=config.parent.name)
+        hub.download(name._replace(revision=config.parent.name), file)
     return config.parent
 
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from forecheck.engine.loading.models import Models
 from forecheck.errors import ModelError
+from forecheck.models.checkpoint import Checkpoint
 from forecheck.text.prompts import PromptEncoder
 
 
@@ -23,14 +23,14 @@ class ModelInfo:
     can_infill: bool
 
 
-def describe(models: Models, encoder: PromptEncoder) -> ModelInfo:
-    checkpoint, can_think = models.checkpoint, False
+def describe(checkpoint: Checkpoint, encoder: PromptEncoder, parameters: int, weight_bytes: int) -> ModelInfo:
+    can_think = False
     with suppress(ModelError):  # A broken template fails only the requests that use it.
         can_think = encoder.chat is not None and encoder.chat.can_think
     return ModelInfo(
         architecture=str(checkpoint.raw_config.get("model_type", "unknown")),
-        parameters=models.parameters,
-        weight_bytes=models.weight_bytes,
+        parameters=parameters,
+        weight_bytes=weight_bytes,
         is_gguf=checkpoint.gguf_format is not None,
         chat_template=checkpoint.chat_template,
         named_tokens=dict(checkpoint.named_tokens),

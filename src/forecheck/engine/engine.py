@@ -2,20 +2,21 @@
 
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from functools import cached_property, partial
-from typing import Unpack
+from typing import Self, Unpack
 
-from forecheck import checks
+from forecheck import checks, machine
 from forecheck.engine.decoding.opening import Opener
 from forecheck.engine.decoding.request import Request
 from forecheck.engine.decoding.texts import Texts
 from forecheck.engine.description import ModelInfo, describe
 from forecheck.engine.forking import fork_guard
-from forecheck.engine.loading.models import ModelName, cache_options, load_models
+from forecheck.engine.loading.models import ModelName, Models, cache_options, load_models
 from forecheck.engine.options import Options, Settings, check_options
 from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result
 from forecheck.engine.scheduling.readers import read_chunks, read_chunks_async, read_results
-from forecheck.engine.scheduling.scheduler import Scheduler
+from forecheck.engine.scheduling.scheduler import Scheduler, closed_error
 from forecheck.errors import PromptError
+from forecheck.models.checkpoint import Checkpoint
 from forecheck.text.prompts import Prompt
 
 
@@ -25,7 +26,7 @@ class Engine:
     Any thread may call it. Requests that overlap share its passes.
 
     Args:
-        model: A Hugging Face Hub id, a folder, a GGUF file, or "hub/repo:file.gguf".
+        model: A Hugging Face Hub id or address, "owner/repository:Q4_K_M", a folder, a GGUF file, or Ollama's name.
         draft: A smaller model with any tokenizer, "auto" to pick one, or None for no draft model.
         weights: "q8_0" (the default), "q5_0", "q4_0", "bf16", "f16" or "f32". A GGUF file runs as stored.
             PyTorch takes the last three, and by default the stored type if the device suits it.
@@ -59,20 +60,34 @@ class Engine:
         prompt_cache_gb: float = 10,
     ) -> None:
         cache = cache_options(kv_cache_dtype, prompt_cache, prompt_cache_gb)
-        self._models = load_models(
+        models = load_models(
             model, draft, weights, backend, device, threads, context, cache_gb, shared_lookup, chat_template, cache
         )
-        self._scheduler = Scheduler(self._models)
-        self._checkpoint = self._models.checkpoint
-        self._texts = Texts(self._checkpoint, self.info.vocab_size, self._models.draft)
+        self._info, self._scheduler = models.info, Scheduler(models)
+        texts = Texts(models.checkpoint, models.info.vocab_size, models.draft)
+        self._loaded: tuple[Models, Texts] | None = models, texts
+
+    def __enter__(self) -> Self:
+        self._parts()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Gives the memory back. Requests that are under way, and any later ones, raise ForecheckError."""
+        if self._loaded:
+            self._scheduler.close()
+            self._loaded = None
+            machine.release_free_memory()
 
     @property
     def info(self) -> EngineInfo:
-        return self._models.info
+        return self._info
 
     @cached_property
     def model_info(self) -> ModelInfo:
-        return describe(self._models, self._texts.encoder)
+        return describe(self._checkpoint, self._texts.encoder, self._models.parameters, self._models.weight_bytes)
 
     @property
     def status(self) -> EngineStatus:
@@ -132,7 +147,25 @@ class Engine:
 
     def clear_cache(self) -> None:
         """Forgets earlier requests, their answers and their timings, on disk too, so that the next one starts cold."""
+        self._parts()
         self._scheduler.clear_cache()
+
+    def _parts(self) -> tuple[Models, Texts]:
+        if not (loaded := self._loaded):
+            raise closed_error()
+        return loaded
+
+    @property
+    def _models(self) -> Models:
+        return self._parts()[0]
+
+    @property
+    def _texts(self) -> Texts:
+        return self._parts()[1]
+
+    @property
+    def _checkpoint(self) -> Checkpoint:
+        return self._models.checkpoint
 
     def _check(self, options: Options) -> Settings:
         return check_options(options, self._checkpoint.sampling_defaults, self.info.vocab_size)

@@ -1,7 +1,7 @@
 """Everything that the engine needs to know of a model, whatever files it came from."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,11 @@ from typing import Any
 import tokenizers
 
 from forecheck import checks
+from forecheck.checkpoints import ollama
 from forecheck.checkpoints.gguf.settings import GgufSettings, architecture_name, sampling_defaults
 from forecheck.checkpoints.infill_tokens import file_end_tokens
+from forecheck.checkpoints.names import HubName
+from forecheck.checkpoints.resolve import Resolved, resolve
 from forecheck.checkpoints.safetensors import MISMATCH_REMEDY, read_weights
 from forecheck.checkpoints.source import TOOL_TEMPLATE, GgufSource, Source, damaged, names_gguf
 from forecheck.checkpoints.tensors import Tensors
@@ -38,6 +41,7 @@ class Checkpoint:
     sampling_defaults: dict[str, Any]
     tensors: Callable[[], Tensors]  # downloads the weights if need be, so call it after every cheaper check
     tool_template: str | None = None  # that replaces `chat_template` where there are tools
+    opening_messages: Sequence[Mapping[str, str]] = ()  # of every conversation, such as a system message
     lacks_weights: Callable[[], bool] = lambda: False  # whether `tensors` would download them
     # What opens any head inside it. To tell, it may download the weights.
     own_head: Callable[[], Callable[[], HeadFiles] | None] = lambda: None
@@ -55,22 +59,31 @@ class Checkpoint:
             raise ModelError(str(cause)) from None
 
 
-def open_checkpoint(name: str) -> Checkpoint:
+def open_checkpoint(name: Resolved) -> Checkpoint:
     if isinstance(found := open_draft(name), HeadFiles):
         raise ModelError(f"{name} is a draft head, which cannot write by itself. Name it as the draft of its model.")
     return found
 
 
-def open_draft(name: str) -> Checkpoint | HeadFiles:
-    return _open_gguf(name) if names_gguf(name) else _open_folder(name)
+def open_draft(name: Resolved) -> Checkpoint | HeadFiles:
+    found = resolve(name) if isinstance(name, str) else name
+    if not isinstance(found, ollama.OllamaModel):
+        return _open_gguf(GgufSource(found)) if names_gguf(found) else _open_folder(found)
+    if isinstance(opened := _open_gguf(GgufSource(found)), HeadFiles):
+        return opened
+    return replace(
+        opened,
+        chat_template=opened.chat_template or found.template_name(),
+        sampling_defaults=ollama.SAMPLING_DEFAULTS | opened.sampling_defaults | found.options(),
+        opening_messages=found.messages(),
+    )
 
 
-def _open_gguf(name: str) -> Checkpoint | HeadFiles:
+def _open_gguf(source: GgufSource) -> Checkpoint | HeadFiles:
     # These import the `gguf` package, which folders do not need.
     from forecheck.checkpoints.gguf import shards, tensors, vocabulary
 
-    source = GgufSource(name)
-    header = shards.first_shard(source)
+    name, header = source.name, shards.first_shard(source)
     if kind := files.GGUF_KINDS.get(str(header.metadata.values.get("general.architecture"))):
         return files.head_in_gguf(name, kind, header.metadata, shards.stored_tensors(source, header))
     # The first shard is enough to refuse most models, so the others are fetched last.
@@ -115,7 +128,7 @@ def _open_gguf(name: str) -> Checkpoint | HeadFiles:
     )
 
 
-def _open_folder(name: str) -> Checkpoint | HeadFiles:
+def _open_folder(name: str | HubName) -> Checkpoint | HeadFiles:
     source = Source(name, needs_tokenizer=lambda config: not files.head_kind(config))
     source.require("config.json")
     raw_config, generation = source.json("config.json"), source.json("generation_config.json")
@@ -135,7 +148,7 @@ def _open_folder(name: str) -> Checkpoint | HeadFiles:
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0
     return Checkpoint(
-        name=name,
+        name=source.name,
         path=source.folder,
         raw_config=raw_config,
         gguf_format=None,

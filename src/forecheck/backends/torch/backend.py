@@ -1,5 +1,6 @@
 """Runs rows through a model of transformers."""
 
+import gc
 import inspect
 import threading
 from collections.abc import Iterator, Sequence
@@ -71,6 +72,12 @@ class TorchBackend:
             with computing():
                 cache.move(branch, length)
         slots.keep(length, branch)
+
+    def close(self) -> None:
+        del self._model, self._sequences
+        gc.collect()  # A model's modules refer to each other.
+        if self._device.type != "cpu":
+            torch.accelerator.empty_cache()
 
     def release(self, sequence: int, length: int) -> int:
         """Every layer keeps every token."""

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 class Texts:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int, draft: Draft | None) -> None:
         tokenizer = checkpoint.tokenizer
-        self.encoder = _encoder(checkpoint, vocab_size)
+        self.encoder = prompt_encoder(checkpoint, vocab_size)
         self.draft_prompts = None
         if draft and draft.translator:
-            encoder = _encoder(draft.checkpoint, draft.kv_cache.backend.vocab_size)
+            encoder = prompt_encoder(draft.checkpoint, draft.kv_cache.backend.vocab_size)
             self.draft_prompts = DraftPrompts(encoder, draft.translator)
         self.bytes = TokenBytes(tokenizer)
         self._specials_in = cache(self._find_specials)
@@ -58,10 +58,15 @@ class Texts:
         return {i: spelling for i, spelling in self.bytes.specials.items() if spelling in text}
 
 
-def _encoder(checkpoint: Checkpoint, vocab_size: int) -> PromptEncoder:
+def prompt_encoder(checkpoint: Checkpoint, vocab_size: int) -> PromptEncoder:
     tokenizer, chat = checkpoint.tokenizer, None
     if template := checkpoint.chat_template:
         chat = ChatEncoder(
-            tokenizer, template, checkpoint.named_tokens, checkpoint.end_tokens, checkpoint.tool_template
+            tokenizer,
+            template,
+            checkpoint.named_tokens,
+            checkpoint.end_tokens,
+            checkpoint.tool_template,
+            checkpoint.opening_messages,
         )
     return PromptEncoder(tokenizer, chat, vocab_size)

@@ -3,6 +3,8 @@
 import os
 import platform
 import re
+import shlex
+import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 from pathlib import Path
@@ -67,7 +69,7 @@ def choose_platform(
         error = OptionError if backend == "torch" or wants_gpu else ModelError
         raise error(
             f"{reason or 'The backend is torch.'} That takes PyTorch and transformers ({cause}). "
-            'Install them with: pip install "forecheck[torch]"'
+            f'Install them with: {shlex.quote(sys.executable)} -m pip install "torch>=2.13" "transformers>=5.27,<6"'
         ) from None
     return OnTorch(models[0], weights, device, threads, context), reason
 

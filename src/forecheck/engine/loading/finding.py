@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from forecheck.backends.protocol import Outline
+from forecheck.checkpoints.gguf_choice import HEAD_PREFIXES
 from forecheck.drafting.known_drafts import known_drafts, known_head
 from forecheck.errors import ModelError
 from forecheck.models.checkpoint import Checkpoint, open_draft
@@ -16,8 +17,6 @@ from forecheck.models.heads.files import HeadFiles
 
 Opening = Callable[[], Checkpoint | HeadFiles]
 
-# How the names of heads' files begin, the best kind first.
-_PREFIXES = ("mtp-", "dspark-", "dflash-", "eagle3-")
 _HEAD_WORD = re.compile(r"(^|[-_.])(mtp|assistant|dspark|dflash|eagle3)([-_.]|$)", re.IGNORECASE)
 _MOST_OPENED = 8
 
@@ -38,7 +37,7 @@ def _heads(target: Checkpoint, own: Opening | None) -> Iterator[Opening]:
     if own:
         yield own
     yield from (partial(_same, head) for head in _beside(target))
-    listed = (name for name in target.new_neighbours() if _file_name(name).startswith(_PREFIXES))
+    listed = (name for name in target.new_neighbours() if _file_name(name).startswith(HEAD_PREFIXES))
     yield from (partial(open_draft, name) for name in _likeliest_first(listed, target)[:1])
     if target.architecture.ships_head and not own:
         yield partial(_lacking, target)
@@ -71,7 +70,7 @@ def _beside(target: Checkpoint) -> Iterator[HeadFiles]:
 def _may_belong(file: str, target: Checkpoint) -> bool:
     """Any fine-tune's head would fit, so it must be named as llama.cpp names heads, or after the model."""
     own, theirs = (re.sub(r"[\W_]", "", _stem(name)) for name in (_HEAD_WORD.sub("-", file), target.path.name.lower()))
-    return (file.startswith(_PREFIXES) and file.endswith(".gguf")) or own in theirs or theirs in own
+    return (file.startswith(HEAD_PREFIXES) and file.endswith(".gguf")) or own in theirs or theirs in own
 
 
 def _likeliest_first(names: Iterable[str], target: Checkpoint) -> list[str]:
@@ -80,7 +79,7 @@ def _likeliest_first(names: Iterable[str], target: Checkpoint) -> list[str]:
     def rank(name: str) -> tuple[int, int, bool, str]:
         own = _file_name(name)
         match = difflib.SequenceMatcher(None, own, _stem(target.path.name.lower())).find_longest_match()
-        kind = next((index for index, prefix in enumerate(_PREFIXES) if prefix[:-1] in own), 0)
+        kind = next((index for index, prefix in enumerate(HEAD_PREFIXES) if prefix[:-1] in own), 0)
         return -match.size, kind, not re.search(r"q[4-8]", own), own
 
     return sorted(names, key=rank)

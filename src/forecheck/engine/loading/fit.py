@@ -32,6 +32,11 @@ class Fit(NamedTuple):
     cache_budget: int
 
 
+def needed_memory(members: list[Member], context: int) -> int:
+    """For the weights, a pass, and the cache of one text."""
+    return _WORKING_BYTES + sum(each.weight_bytes + each.spec.size(min(context, each.context)) for each in members)
+
+
 def fit_memory(platform: Platform, members: list[Member], context: int | None, budget: int | None) -> Fit:
     """The context asked for, or else the target's own as far as memory and the cache's budget allow."""
     own, packed = members[0].context, sum(member.weight_bytes for member in members)
@@ -40,7 +45,7 @@ def fit_memory(platform: Platform, members: list[Member], context: int | None, b
     available, headroom = platform.available_memory(), sum(member.spec.headroom for member in members)
 
     def size(length: int) -> int:
-        return sum(member.spec.size(min(length, member.context)) for member in members)
+        return needed_memory(members, length) - fixed
 
     def longest(memory: int) -> int:
         return bisect.bisect(range(1, own + 1), memory, key=size)

@@ -51,9 +51,20 @@ class Loader:
     is_hopeless: bool = False  # whether the target itself has failed, so that no other draft would help
 
     def fit(self, *drafts: Member) -> Fit:
-        return fit_memory(
-            self.platform, [self._member(self.target, self.platform.weights), *drafts], self.context, self.budget
-        )
+        return fit_memory(self.platform, [self.member(self.target), *drafts], self.context, self.budget)
+
+    def member(self, model: Checkpoint | HeadFiles) -> Member:
+        """The target, or a draft that suits it. It fetches no weights."""
+        platform, target = self.platform, self.target
+        if isinstance(model, HeadFiles):
+            assert isinstance(platform, OnNative)
+            choice = platform.choose_head(model, target)
+            size, spec = platform.head_bytes(choice), platform.head_spec(choice)
+            return Member(model.name, format_name(model, choice.weights), size, spec, target.architecture.context)
+        is_target, context = model.path.samefile(target.path), platform.outline(model).context
+        weights = platform.weights if is_target else platform.draft_weights(model)
+        size = 0 if is_target and model is not target else platform.weight_bytes(model, weights)
+        return Member(model.name, format_name(model, weights), size, platform.cache_spec(model), context)
 
     def load(self, draft: Checkpoint | HeadFiles | None) -> Loaded:
         is_itself = isinstance(draft, Checkpoint) and draft.path.samefile(self.target.path)
@@ -80,10 +91,9 @@ class Loader:
     def _with_model(self, found: Checkpoint) -> Loaded:
         platform, target = self.platform, self.target
         is_target = found.path.samefile(target.path)
-        member = self._member(found, weights := platform.weights if is_target else platform.draft_weights(found))
-        fit = self.fit(member._replace(weight_bytes=0) if is_target else member)
+        fit = self.fit(member := self.member(found))
         self._announce(found, platform.outline(found).parameters)
-        own, kv_cache = None if is_target else platform.load(found, weights), self._alone()
+        own, kv_cache = None if is_target else platform.load(found, platform.draft_weights(found)), self._alone()
         own = own or KVCacheManager(
             kv_cache.backend, kv_cache.takes_trees, copy.deepcopy(kv_cache.costs), target.end_tokens
         )
@@ -97,24 +107,11 @@ class Loader:
     def _with_head(self, files: HeadFiles) -> Loaded:
         assert isinstance(self.platform, OnNative)
         choice = self.platform.choose_head(files, self.target)
-        spec, context = self.platform.head_spec(choice), self.target.architecture.context
-        member = Member(files.name, format_name(files, choice.weights), self.platform.head_bytes(choice), spec, context)
-        fit = self.fit(member)
+        fit = self.fit(member := self.member(files))
         self._announce(files, choice.head.parameters)
         with self._loading_target():
             kv_cache, head = self.platform.load_with_head(self.target, choice)
         return Loaded(kv_cache, fit, member, head=head)
-
-    def _member(self, model: Checkpoint, weights: str) -> Member:
-        platform = self.platform
-        context = platform.outline(model).context
-        return Member(
-            model.name,
-            format_name(model, weights),
-            platform.weight_bytes(model, weights),
-            platform.cache_spec(model),
-            context,
-        )
 
     def _announce(self, draft: Checkpoint | HeadFiles, parameters: int) -> None:
         if self.announces and draft.lacks_weights():

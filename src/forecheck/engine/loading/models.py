@@ -18,11 +18,11 @@ from forecheck.engine.loading.finding import candidates
 from forecheck.engine.loading.loader import Draft, Loader, format_name
 from forecheck.engine.loading.memory_limit import within_memory_limit
 from forecheck.engine.loading.on_native import CacheOptions, OnNative
+from forecheck.engine.options import check_options
 from forecheck.engine.results import EngineInfo
 from forecheck.errors import ModelError, OptionError
 from forecheck.models.checkpoint import Checkpoint, open_checkpoint, open_draft
 from forecheck.sampling.sampler import Sampler
-from forecheck.sampling.settings import check_sampling
 from forecheck.text.chat.named import template_source
 
 ModelName = str | os.PathLike[str]
@@ -55,7 +55,7 @@ def cache_options(kv_cache_dtype: str | None, prompt_cache: ModelName | None, pr
     budget = int(checks.number("prompt_cache_gb", prompt_cache_gb, 0, 1e6, above_low=True) * 1e9)
     if prompt_cache is None:
         return CacheOptions(dtype)
-    folder = os.path.expanduser(_name("prompt_cache", prompt_cache, "a folder"))  # noqa: PTH111 - Path's raises.
+    folder = os.path.expanduser(check_name("prompt_cache", prompt_cache, "a folder"))  # noqa: PTH111 - Path's raises.
     return CacheOptions(dtype, DiskStore(Path(folder).absolute(), budget))
 
 
@@ -81,9 +81,9 @@ def load_models(
     if chat_template is not None and not (isinstance(chat_template, str) and chat_template.strip()):
         raise checks.refusal("chat_template", "the text of a Jinja template", chat_template)
     supplied = chat_template and template_source(chat_template)
-    target = open_checkpoint(_name("model", model))
+    target = open_checkpoint(check_name("model", model))
     target = replace(target, chat_template=supplied, tool_template=None) if supplied else target
-    named = None if draft is None or is_auto else open_draft(_name("draft", draft))
+    named = None if draft is None or is_auto else open_draft(check_name("draft", draft))
     models, head = ([target, named], None) if isinstance(named, Checkpoint) else ([target], named)
     platform, backend_note = choose_platform(models, head, backend, device, weights, threads, context, cache)
     outline = platform.outline(target)
@@ -135,7 +135,7 @@ def _noting(reasons: list[str], loader: Loader) -> Iterator[None]:
         reasons.append(str(cause))
 
 
-def _name(argument: str, value: object, wanted: str = "a Hub id, a folder or a GGUF file") -> str:
+def check_name(argument: str, value: object, wanted: str = "a Hub id, a folder or a GGUF file") -> str:
     name = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(name, str) or not name or "\0" in name:
         raise checks.refusal(argument, wanted, value)
@@ -144,7 +144,7 @@ def _name(argument: str, value: object, wanted: str = "a Hub id, a folder or a G
 
 def _check_defaults(checkpoint: Checkpoint, vocab_size: int) -> None:
     try:
-        check_sampling(checkpoint.sampling_defaults, vocab_size)
+        check_options({}, checkpoint.sampling_defaults, vocab_size)
     except OptionError as cause:
-        place = "sampling metadata" if checkpoint.gguf_format else "generation_config.json"
+        place = "sampling metadata or parameters" if checkpoint.gguf_format else "generation_config.json"
         raise ModelError(f"Correct the {place} of {checkpoint.name}: {cause}") from None

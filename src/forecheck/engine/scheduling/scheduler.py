@@ -37,6 +37,7 @@ class Scheduler:
         self._tasks: deque[Callable[[], object]] = deque()
         self._handles: list[RequestHandle] = []  # in order of arrival
         self._passes = 0
+        self._is_closed = False
         self._tears = fork_guard.tears
         self._publish()
         _schedulers.add(self)
@@ -69,6 +70,10 @@ class Scheduler:
     def clear_cache(self) -> None:
         self._call(self._clear)
 
+    def close(self) -> None:
+        """Ends every request, and returns once the models are freed."""
+        self._call(self._close)
+
     def leave(self) -> None:
         """Stops all work, since a library may abort if Python exits while a thread is inside it."""
         if self._worker.thread and self._handles:
@@ -96,9 +101,11 @@ class Scheduler:
                 with fork_guard.busy():
                     while self._tasks:
                         self._tasks.popleft()()
+                    if self._is_closed:
+                        return self._turn_away()
                     self._sweep()
                     if not any(handle.wants_pass for handle in self._handles):
-                        return
+                        return None
                     self._turn()
             except BaseException as error:  # Whatever it is, readers must not wait for ever.
                 for handle in self._handles:
@@ -172,6 +179,8 @@ class Scheduler:
         return request in self._admission.running and not request.error
 
     def _clear(self) -> None:
+        if self._is_closed:
+            return
         self._sweep()
         if self._models.answers:
             self._models.answers.clear()
@@ -186,6 +195,29 @@ class Scheduler:
             self._models.head.costs.forget()
         self._publish()
 
+    def _close(self) -> None:
+        if self._is_closed:
+            return
+        for handle in self._handles:
+            handle.request.error = closed_error()
+        self._sweep()
+        self._is_closed = True
+        for kv_cache in self._models.kv_caches:
+            kv_cache.clear()
+            if kv_cache.disk:
+                kv_cache.disk.flush()  # What waits to be written holds pages of the cache.
+        self._publish()
+        for backend in {kv_cache.backend for kv_cache in self._models.kv_caches}:
+            backend.close()
+        del self._models, self._admission
+
+    def _turn_away(self) -> None:
+        """Streams that were made before the engine closed, and first read after."""
+        while self._handles:
+            handle = self._handles.pop()
+            handle.request.error = closed_error()
+            handle.hand_over(is_over=True)
+
     def _publish(self) -> None:
         admission = self._admission
         self.status = EngineStatus(
@@ -197,6 +229,10 @@ class Scheduler:
             cache_budget_bytes=self._models.cache_budget,
             cached_texts=len(self._models.target.idle),
         )
+
+
+def closed_error() -> ForecheckError:
+    return ForecheckError("This engine is closed. Make a new one.")
 
 
 def _cancel_those_that_lead(handles: list[RequestHandle]) -> None:

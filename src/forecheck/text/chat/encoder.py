@@ -26,8 +26,9 @@ class ChatEncoder:
         named_tokens: Mapping[str, str],
         end_tokens: Collection[int] = (),
         tool_template: str | None = None,
+        opening: Sequence[Mapping[str, str]] = (),
     ) -> None:
-        self._tokenizer, self._end_tokens = tokenizer, end_tokens
+        self._tokenizer, self._end_tokens, self._opening = tokenizer, end_tokens, opening
         self._template = ChatTemplate(template, named_tokens)
         self._tool_template = ChatTemplate(tool_template, named_tokens) if tool_template else None
 
@@ -44,7 +45,8 @@ class ChatEncoder:
     ) -> tuple[list[int], Dialect]:
         if context is not None and len(messages) >= context:  # Rendering so many would take seconds.
             raise too_long(len(messages), context, is_lower_bound=True)
-        hidden = [self._hide(check_message(message, index)) for index, message in enumerate(messages)]
+        checked = [check_message(message, index) for index, message in enumerate(messages)]
+        hidden = list(map(self._hide, self._opened(checked)))
         tools, options = self._literals.hide([structure.tools, structure.template_options])
         conversations = self._with_tools if tools else self._without_tools
         rendered = require_unicode(conversations.render(hidden, tools, options, structure), "A message")
@@ -53,6 +55,13 @@ class ChatEncoder:
         else:
             dialect = Dialect(_thinking(conversations.detection, rendered.rstrip()), conversations.detection.markup)
         return self._literals.encode(rendered, context), dialect
+
+    def _opened(self, messages: list[Message]) -> list[Message]:
+        """After the model's own messages. A conversation's system message replaces the model's."""
+        own = [check_message(message, index) for index, message in enumerate(self._opening)]
+        if messages[0]["role"] in ("system", "developer"):
+            return [messages[0], *(each for each in own if each["role"] != "system"), *messages[1:]]
+        return own + messages
 
     @cached_property
     def _without_tools(self) -> Conversations:

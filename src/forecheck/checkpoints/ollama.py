@@ -1,0 +1,131 @@
+"""Reads Ollama's store, where a model is a manifest that lists a GGUF file and its settings. Nothing is written."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from forecheck.errors import ModelError
+from forecheck.files import read_text
+
+# For a setting that a model does not state.
+SAMPLING_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_window": 64}
+
+_HOST, _NAMESPACE, _TAG = "registry.ollama.ai", "library", "latest"
+_NAME = re.compile(r"(?:(?:(?:https?://)?(\w[\w.:-]*)/)?(\w[\w-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
+_SAME_HOSTS = {"ollama.com": _HOST, "huggingface.co": "hf.co"}
+# The user's own, and that of the service that Ollama's installer sets up on Linux.
+_STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
+_OPTIONS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")}
+_OPTIONS |= {"repeat_penalty": "repetition_penalty", "repeat_last_n": "repetition_window"}
+_OPTIONS |= {"num_predict": "max_tokens", "seed": "seed", "stop": "stop"}
+# Samplers that we lack, each with the value that turns it off.
+_LACKING = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}
+# Ollama's templates are in Go's language. These are known by their markers.
+_TEMPLATES = {
+    "<|im_sep|>": "phi4",
+    "<|im_start|>": "chatml",
+    "<|start_header_id|>": "llama3",
+    "<|end|>": "phi3",
+    "[SYSTEM_PROMPT]": "mistral-v7-tekken",
+}
+
+_log = logging.getLogger("forecheck")
+
+
+@dataclass(frozen=True)
+class OllamaModel:
+    manifest: Path  # STORE/manifests/HOST/NAMESPACE/MODEL/TAG
+
+    def __str__(self) -> str:
+        """As `ollama list` has it."""
+        return "{}/{}/{}:{}".format(*self.manifest.parts[-4:]).removeprefix(f"{_HOST}/").removeprefix(f"{_NAMESPACE}/")
+
+    def weights(self) -> Path:
+        if "adapter" in self._layers:
+            raise ModelError(f"Ollama's {self} has a LoRA adapter, which Forecheck cannot apply. Merge it in first.")
+        if "model" not in self._layers:
+            raise ModelError(f"Ollama's {self} has no GGUF file. It may be a cloud model, or one for MLX.")
+        if not os.path.isfile(path := self._layers["model"]):  # noqa: PTH113 - Path's raises without permission.
+            raise self._damaged(f"{path} is missing")
+        return path
+
+    def options(self) -> dict[str, Any]:
+        """Its parameters, under the engine's names. Those on how to load a model, such as `num_ctx`, are left out."""
+        stored = self._json("params", dict)
+        if lacking := [name for name, off in _LACKING.items() if stored.get(name, off) != off]:
+            _log.warning("Ollama's %s sets %s, which Forecheck does not apply.", self, " and ".join(lacking))
+        options = {ours: stored[theirs] for theirs, ours in _OPTIONS.items() if stored.get(theirs) is not None}
+        if options.get("repetition_window") == 0:
+            options["repetition_penalty"] = 1
+        for name, unlimited in [("repetition_window", 0), ("top_k", 0), ("max_tokens", None), ("seed", None)]:
+            if options.get(name) in (-1, -2):
+                options[name] = unlimited
+        return {name: value for name, value in options.items() if value is not None}
+
+    def messages(self) -> list[dict[str, str]]:
+        """Its system message, and any others that open each conversation."""
+        system, stored = self._text("system"), self._json("messages", list)
+        if not all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in stored):
+            raise self._damaged("one of its messages has no role")
+        turns = [{"role": each["role"], "content": str(each.get("content") or "")} for each in stored]
+        return [{"role": "system", "content": system}, *turns] if system else turns
+
+    def template_name(self) -> str | None:
+        """For a file that has no template of its own."""
+        template = self._text("template")
+        name = next((name for marker, name in _TEMPLATES.items() if marker in template), None)
+        if not name and re.search(r"\.(Messages|System)", template):
+            _log.warning("Ollama's %s has its template only in Go. To chat, supply one with --chat-template.", self)
+        return name
+
+    @cached_property
+    def _layers(self) -> dict[str, Path]:
+        """By the last word of their media type."""
+        try:
+            layers = json.loads(read_text(self.manifest, ModelError))["layers"] or []
+            digests = {layer["mediaType"].rpartition(".")[2]: layer["digest"] for layer in layers}
+            if not all(re.fullmatch("sha256[:-][0-9a-fA-F]{64}", digest) for digest in digests.values()):
+                raise ValueError
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise self._damaged(f"{self.manifest} is no manifest") from None
+        return {kind: self.manifest.parents[4] / "blobs" / digest.replace(":", "-") for kind, digest in digests.items()}
+
+    def _text(self, kind: str) -> str:
+        return read_text(self._layers[kind], ModelError) if kind in self._layers else ""
+
+    def _json(self, kind: str, shape: type) -> Any:
+        with suppress(ValueError, RecursionError):
+            if isinstance(value := json.loads(self._text(kind) or "null") or shape(), shape):
+                return value
+        raise self._damaged(f"its {kind} cannot be read")
+
+    def _damaged(self, reason: str) -> ModelError:
+        return ModelError(f"Ollama's {self} is damaged: {reason}. Pull or create it again with Ollama.")
+
+
+def stored_models() -> Iterator[OllamaModel]:
+    for store in [named] if (named := os.environ.get("OLLAMA_MODELS")) else _STORES:
+        with suppress(OSError):
+            paths = sorted(Path(os.path.expanduser(store)).absolute().glob("manifests/*/*/*/[!.]*"))  # noqa: PTH111
+            yield from (OllamaModel(path) for path in paths if path.is_file())
+
+
+def find(name: str, any_tag: bool = False) -> list[OllamaModel]:
+    """In any letter case, as Ollama does."""
+    if not (found := _NAME.fullmatch(name.lower())):
+        return []
+    host, namespace, model, tag = found.groups()
+    wanted = (_SAME_HOSTS.get(host, host or _HOST), namespace or _NAMESPACE, model, tag or _TAG)[: 3 if any_tag else 4]
+
+    def key(path: Path) -> tuple[str, ...]:
+        host, *rest = map(str.lower, path.parts[-4:])
+        return (_SAME_HOSTS.get(host, host), *rest)[: len(wanted)]
+
+    return [each for each in stored_models() if key(each.manifest) == wanted]

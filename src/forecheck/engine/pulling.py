@@ -1,0 +1,99 @@
+"""Fetches a model and its draft without loading them."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from forecheck import checks
+from forecheck.checkpoints.hub import cached_files
+from forecheck.checkpoints.names import HubName
+from forecheck.checkpoints.resolve import Resolved, resolve
+from forecheck.checkpoints.source import download_gguf, download_settings, neighbours
+from forecheck.engine.decoding.texts import prompt_encoder
+from forecheck.engine.description import ModelInfo, describe
+from forecheck.engine.loading.choice import choose_platform
+from forecheck.engine.loading.finding import candidates
+from forecheck.engine.loading.fit import Member, needed_memory
+from forecheck.engine.loading.loader import Loader
+from forecheck.engine.loading.models import ModelName, check_name
+from forecheck.engine.loading.on_native import CacheOptions, OnNative
+from forecheck.errors import ModelError
+from forecheck.models.checkpoint import Checkpoint, open_checkpoint, open_draft
+from forecheck.models.heads.files import HeadFiles
+
+# An agent's conversation. Many models allow so much more that hardly any machine has room for it.
+_USUAL_CONTEXT = 32768
+
+
+@dataclass(frozen=True, kw_only=True)
+class PulledModel:
+    """What an `Engine` with the same arguments would load."""
+
+    model: str
+    weights: str
+    context: int  # unless memory is too short for it
+    draft: str | None
+    draft_note: str | None  # why `draft="auto"` found no model
+    memory_bytes: int  # for both models, with a text of up to 32,768 tokens
+    model_info: ModelInfo
+
+
+def pull(
+    model: ModelName,
+    draft: ModelName | None = "auto",
+    *,
+    weights: str | None = None,
+    backend: str = "auto",
+    context: int | None = None,
+    update: bool = True,
+) -> PulledModel:
+    """Downloads what `Engine` would, and resumes an earlier try. Without `update`, what is cached needs no network."""
+    is_auto, update = isinstance(draft, str) and draft == "auto", checks.boolean("update", update)
+    name, is_new = _fetch(check_name("model", model), update)
+    target = open_checkpoint(name)
+    if isinstance(name, HubName) and name.names_file and is_new:
+        target = replace(target, new_neighbours=partial(neighbours, name))
+    named = None if draft is None or is_auto else open_draft(_fetch(check_name("draft", draft), update)[0])
+    models, head = ([target, named], None) if isinstance(named, Checkpoint) else ([target], named)
+    platform, _ = choose_platform(models, head, backend, None, weights, 1, context, CacheOptions())
+    loader, outline, reasons = Loader(platform, target, None, None, False), platform.outline(target), []
+    context = (
+        outline.context
+        if context is None
+        else checks.integer(f"For {target.name}, context", context, 2, outline.context)
+    )
+
+    members = [_complete(loader, each) for each in (target, named) if each]
+    try:
+        for opening in candidates(target, outline, isinstance(platform, OnNative)) if is_auto else ():
+            try:
+                members.append(_complete(loader, opening()))
+                break
+            except ModelError as cause:
+                reasons.append(str(cause))
+    except ModelError as cause:
+        reasons.append(str(cause))
+    encoder = prompt_encoder(target, outline.vocab_size)
+    return PulledModel(
+        model=target.name,
+        weights=members[0].format,
+        context=context,
+        draft=members[1].name if members[1:] else None,
+        draft_note=None if members[1:] else " ".join(reasons) or None,
+        memory_bytes=needed_memory(members, min(context, _USUAL_CONTEXT)),
+        model_info=describe(target, encoder, outline.parameters, members[0].weight_bytes),
+    )
+
+
+def _fetch(name: str, update: bool) -> tuple[Resolved, bool]:
+    """Also whether the Hub was asked. Unlike loading, this takes a file that is larger than the free memory."""
+    found = resolve(name, asks_hub=update)
+    if not isinstance(found, HubName) or not (update or (found.names_file and found.choice not in cached_files(found))):
+        return found, False
+    (download_gguf if found.names_file else download_settings)(found)
+    return found, True
+
+
+def _complete(loader: Loader, model: Checkpoint | HeadFiles) -> Member:
+    member = loader.member(model)  # It refuses a model that cannot run, before its weights are fetched.
+    model.tensors()
+    return member
