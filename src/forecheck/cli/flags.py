@@ -8,6 +8,7 @@ import rich_click as click
 
 from forecheck import Engine, OptionError, Options
 from forecheck.cli import structure, terminal
+from forecheck.cli.completion import models_and_files
 from forecheck.files import read_text
 
 Values = Mapping[str, Any]
@@ -21,16 +22,22 @@ def flag(names: str, kind: Any, text: str, panel: str | None = None, **settings:
     )
 
 
-def command(*parameters: click.Parameter) -> Callable[[Callable[..., None]], click.Command]:
+def command(*parameters: click.Parameter, name: str | None = None) -> Callable[[Callable[..., None]], click.Command]:
     """The function gets each value by name."""
-    return lambda function: click.command(params=list(parameters))(terminal.ending_quietly(function))
+    return lambda function: click.command(name, params=list(parameters))(terminal.ending_quietly(function))
+
+
+def _unless(default: int) -> Callable[[click.Context, click.Parameter, int | None], int | None]:
+    """llama.cpp's users ask for a default with this value."""
+    return lambda context, parameter, value: None if value == default else value
 
 
 def _declared() -> Iterator[click.Option]:
     for name, hint in Options.__annotations__.items():
         if hasattr(hint, "__metadata__"):
             kind, option = get_args(hint)
-            yield flag("--" + name.replace("_", "-"), get_args(kind)[0], option.help, option.topic)
+            names = "--temperature --temp" if name == "temperature" else "--" + name.replace("_", "-")
+            yield flag(names, get_args(kind)[0], option.help, option.topic)
 
 
 JSON = flag("--json as_json", bool, "Write one JSON object to standard output.")
@@ -38,43 +45,64 @@ RAW = flag("--raw", bool, "Do not apply the model's chat template.")
 SYSTEM = flag("--system", str, "A system message.")
 PROMPTS = flag("--prompts", FILE, "One prompt a line, as text or JSON. Default: a built-in set.")
 THRESHOLD = flag("--threshold", float, "Keep guesses at least this likely, relative to the best.", "Speculation")
-MODEL = [
-    flag("--model -m", str, "A Hub id, a folder, a GGUF file or hub/repo:file.gguf.", "Model", required=True),
-    flag("--draft", str, "auto, none (lookup only), a small model, or a draft head.", "Model", default="auto"),
+MODEL_HELP = "A Hub id or address, owner/repo:Q4_K_M, a folder, a GGUF file, or a name of Ollama's."
+DRAFT = flag(
+    "--draft",
+    str,
+    "auto, none (lookup only), a small model, or a draft head.",
+    "Model",
+    default="auto",
+    shell_complete=models_and_files,
+)
+LOADING = [
+    DRAFT,
     flag("--weights", str, "q8_0 (default), q5_0, q4_0, or on either backend bf16, f16 or f32.", "Model"),
     flag("--backend", str, "auto, native or torch.", "Model", default="auto"),
     flag("--device", str, "cpu, cuda, cuda:N or mps. Default: the best there is.", "Model"),
-    flag("--threads", int, "Default: one for each usable core.", "Model"),
-    flag("--context", int, "Most tokens in prompt and answer. Default: the model's.", "Model"),
+    flag("--threads -t", int, "Default: one for each usable core.", "Model", callback=_unless(-1)),
+    flag(
+        "--context --ctx-size -c context",
+        int,
+        "Most tokens in prompt and answer. Default: the model's.",
+        "Model",
+        callback=_unless(0),
+    ),
     flag("--shared-lookup/--no-shared-lookup", bool, "Guess from earlier answers too.", "Model", default=True),
     flag("--chat-template", FILE, "A file with a Jinja template, in place of the model's.", "Model"),
     flag("--kv-cache-dtype", str, "f16 (default), or int8, which halves the cache.", "Model"),
 ]
+MODEL = [flag("--model -m", str, MODEL_HELP, "Model", required=True, shell_complete=models_and_files), *LOADING]
 # Not for the commands that measure, which empty the cache.
 PROMPT_CACHE = [
     flag("--prompt-cache", str, "A folder in which prompts stay cached after a restart.", "Model", metavar="PATH"),
     flag("--prompt-cache-gb", float, "The most that they take there.", "Model", default=10),
 ]
-ANSWER = [
+TEMPLATE_OPTION = flag(
+    "--template-option",
+    str,
+    "A variable of the chat template. May be repeated.",
+    "Structure",
+    multiple=True,
+    metavar="NAME=VALUE",
+)
+SAMPLING = [
     flag("--stop", str, "End before this text. May be repeated.", "Ending", multiple=True),
     *_declared(),
     flag("--logit-bias", str, "May be repeated.", "Sampling", multiple=True, metavar="ID=BIAS"),
     flag("--speculation", str, "auto, off, or a fixed length.", "Speculation", default="auto"),
+]
+ANSWER = [
+    *SAMPLING,
     flag("--accept", str, "match (default), rejection, or threshold (lossy).", "Speculation"),
     THRESHOLD,
     flag("--prediction", FILE, "A file that the answer should resemble.", "Speculation"),
     flag("--show-speculation", bool, "Colour each token by who guessed it.", "Speculation"),
     flag("--show-discarded", bool, "Colour tokens, and show wrong guesses too.", "Speculation"),
-    flag("--json-schema", FILE, "A file with a JSON schema that the answer must fit.", "Structure"),
-    flag("--grammar-file grammar", FILE, "A file with a GBNF grammar that the answer must fit.", "Structure"),
     flag(
-        "--template-option",
-        str,
-        "A variable of the chat template. May be repeated.",
-        "Structure",
-        multiple=True,
-        metavar="NAME=VALUE",
+        "--json-schema", str, "A JSON schema that the answer must fit, or its file.", "Structure", metavar="JSON|PATH"
     ),
+    flag("--grammar-file grammar", FILE, "A file with a GBNF grammar that the answer must fit.", "Structure"),
+    TEMPLATE_OPTION,
 ]
 TOOLS = [
     flag("--tools", FILE, "A JSON file with a list of tools, in OpenAI's shape.", "Structure"),
@@ -92,8 +120,7 @@ TOOLS = [
 def load_engine(values: Values, cache_gb: float | None = None) -> Engine:
     """From the `MODEL` flags and any `PROMPT_CACHE` flags."""
     arguments = {each.name: values[each.name] for each in (*MODEL, *PROMPT_CACHE) if each.name and each.name in values}
-    if values["draft"].lower() == "none":
-        arguments["draft"] = None
+    arguments["draft"] = read_draft(values["draft"])
     if values["chat_template"]:
         arguments["chat_template"] = read_text(values["chat_template"], OptionError)
     engine = Engine(**arguments, cache_gb=cache_gb)
@@ -101,9 +128,15 @@ def load_engine(values: Values, cache_gb: float | None = None) -> Engine:
     return engine
 
 
+def read_draft(name: str) -> str | None:
+    return None if name.lower() == "none" else name
+
+
 def read_options(values: Values) -> dict[str, Any]:
     """The `ANSWER` flags and any `TOOLS` flags, as `Engine.generate` takes them."""
-    options = {name: value for name, value in values.items() if name in Options.__optional_keys__ and value is not None}
+    options = {
+        name: value for name, value in values.items() if name in Options.__optional_keys__ and value not in (None, ())
+    }
     options |= {name: read(options[name]) for name, read in _READERS.items() if name in options}
     return options | {"template_options": dict(map(structure.parse_template_option, values["template_option"]))}
 

@@ -6,9 +6,18 @@ import sys
 import rich_click as click
 
 from forecheck import ForecheckError
-from forecheck.cli import bench, chat, generate, serve, terminal, verify
+from forecheck.cli import bench, chat, completion, generate, models, serve, terminal, verify
 
-_COMMANDS = [generate.generate, chat.chat, serve.serve, bench.bench, verify.verify]
+_COMMANDS = [
+    generate.generate,
+    chat.chat,
+    serve.serve,
+    models.pull,
+    models.list_models,
+    bench.bench,
+    verify.verify,
+    completion.completion,
+]
 
 
 @click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})

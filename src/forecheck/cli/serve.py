@@ -1,13 +1,24 @@
 """`forecheck serve`."""
 
+import logging
 import os
-from typing import Any
+import sys
+from functools import partial
+from logging.handlers import WatchedFileHandler
+from typing import TYPE_CHECKING, Any
 
 import rich_click as click
 
-from forecheck.cli import terminal
-from forecheck.cli.flags import MODEL, PROMPT_CACHE, command, flag, load_engine
+import forecheck
+from forecheck import OptionError
+from forecheck.cli import flags, terminal
+from forecheck.cli.completion import models_and_files
+from forecheck.cli.flags import Values, command, flag, load_engine
+from forecheck.cli.models import pulled_line
 from forecheck.server import limits
+
+if TYPE_CHECKING:
+    from forecheck.server.served import Served
 
 
 @command(
@@ -15,11 +26,23 @@ from forecheck.server import limits
     flag("--port", click.IntRange(0, 65535), "0 takes a free one.", "Server", default=8000),
     flag("--api-key", str, "Clients must send it. Default: $FORECHECK_API_KEY, or none.", "Server"),
     flag("--cors-origin origins", str, "Let pages from here call it. May be repeated.", "Server", multiple=True),
-    flag("--name", str, "What to call the model. Default: --model.", "Server"),
+    flag("--name", str, "What to call each model, in order. Default: --model.", "Server", multiple=True),
     flag("--max-queue", click.IntRange(1), "Most answers running and waiting.", "Server", default=limits.QUEUE),
     flag("--cache-gb", float, "The cache's memory. Default: a quarter of what is free.", "Server"),
-    *MODEL,
-    *PROMPT_CACHE,
+    flag("--log", str, "Add each request's figures to this file. - is standard error.", "Server", metavar="PATH"),
+    flag(
+        "--model -m",
+        str,
+        f"{flags.MODEL_HELP} May be repeated.",
+        "Model",
+        required=True,
+        multiple=True,
+        shell_complete=models_and_files,
+    ),
+    *flags.LOADING,
+    *flags.PROMPT_CACHE,
+    *flags.SAMPLING,
+    flags.TEMPLATE_OPTION,
 )
 def serve(host: str, port: int, api_key: str | None, origins: tuple[str, ...], max_queue: int, **values: Any) -> None:
     """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page."""
@@ -31,10 +54,47 @@ def serve(host: str, port: int, api_key: str | None, origins: tuple[str, ...], m
     api_key = os.environ.get("FORECHECK_API_KEY") if api_key is None else api_key
     # Loading may take minutes, so whatever else can fail comes first.
     Guard(api_key, origins)
+    _open_logs(values["log"])
     with listening.listen(host, port) as listener:
-        engine = load_engine(values, values["cache_gb"])
-        app = create_app(engine, name=values["name"], api_key=api_key, cors_origins=origins, max_queue=max_queue)
+        app = create_app(_models(values), api_key=api_key, cors_origins=origins, max_queue=max_queue)
         if api_key is None and not is_loopback(listener.getsockname()[0]):
             terminal.report("warning: Anyone who can reach this machine can use the server. Set --api-key.")
         terminal.report(f"Serving on {listening.url_of(listener)}, with the API under /v1")
         listening.run(app, listener)
+
+
+def _models(values: Values) -> "list[Served]":
+    """All are fetched and checked now, so that no request waits for a download. Only the first is loaded."""
+    from forecheck.server.models import check_names
+    from forecheck.server.served import Served
+
+    sources, defaults = values["model"], flags.read_options(values)
+    if len(names := values["name"] or sources) != len(sources):
+        raise OptionError(f"Give one --name for each --model, or none. There are {len(names)} and {len(sources)}.")
+    check_names(names)
+    loads = [partial(load_engine, {**values, "model": source}, values["cache_gb"]) for source in sources]
+    if len(sources) == 1:
+        return [Served.around(loads[0](), names[0], defaults)]
+    models, draft = [], flags.read_draft(values["draft"])
+    for name, source, load in zip(names, sources, loads, strict=True):
+        pulled = forecheck.pull(
+            source, draft, weights=values["weights"], backend=values["backend"], context=values["context"], update=False
+        )
+        terminal.report(pulled_line(pulled))
+        models.append(Served(name or source, pulled, load, defaults))
+    models[0].load()
+    return models
+
+
+def _open_logs(path: str | None) -> None:
+    logging.getLogger("forecheck.server.models").setLevel(logging.INFO)
+    logging.getLogger("forecheck.server.models").addHandler(terminal.Notes())
+    if path is None:
+        return
+    try:
+        # It opens the file anew once that has been rotated.
+        handler = logging.StreamHandler(sys.stderr) if path == "-" else WatchedFileHandler(path)
+    except OSError as cause:
+        raise OptionError(f"--log cannot write {path}: {cause.strerror}.") from None
+    logging.getLogger("forecheck.server.requests").setLevel(logging.INFO)
+    logging.getLogger("forecheck.server.requests").addHandler(handler)

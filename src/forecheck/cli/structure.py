@@ -1,6 +1,7 @@
 """Reads the flags that give an answer a structure."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,12 @@ from forecheck import OptionError
 from forecheck.files import json_fault, read_text, trailing_comma
 
 
-def read_schema(path: Path) -> dict[str, Any]:
-    if not isinstance(schema := _read_json(path), dict):
-        raise OptionError(f'{path} must hold one JSON schema, such as {{"type": "object"}}.')
+def read_schema(given: str | Path) -> dict[str, Any]:
+    """The schema itself, or its file."""
+    is_inline = str(given).lstrip().startswith("{") and not os.path.exists(given)  # noqa: PTH110 - Path's may raise.
+    schema = _parse_json(str(given), "--json-schema") if is_inline else _read_json(Path(given))
+    if not isinstance(schema, dict):
+        raise OptionError(f'{given} must hold one JSON schema, such as {{"type": "object"}}.')
     return schema
 
 
@@ -43,8 +47,12 @@ def parse_template_option(text: str) -> tuple[str, Any]:
 
 
 def _read_json(path: Path) -> Any:
+    return _parse_json(read_text(path, OptionError), path)
+
+
+def _parse_json(text: str, path: Path | str) -> Any:
     try:
-        return json.loads(read_text(path, OptionError), object_pairs_hook=lambda pairs: _without_repeats(path, pairs))
+        return json.loads(text, object_pairs_hook=lambda pairs: _without_repeats(path, pairs))
     except json.JSONDecodeError as cause:
         raise OptionError(json_fault(path, cause)) from None
     except OptionError:
@@ -53,7 +61,7 @@ def _read_json(path: Path) -> Any:
         raise OptionError(f"{path} is nested too deeply, or has too long a number.") from None
 
 
-def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(path: Path | str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found and found[key] != value:

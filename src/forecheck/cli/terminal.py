@@ -1,11 +1,15 @@
 """What the commands write. Text from a model or a file never reaches a terminal as a control code."""
 
+import fcntl
 import functools
 import io
 import logging
 import os
 import re
+import select
+import stat
 import sys
+import termios
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,6 +39,23 @@ class Warnings(logging.Handler):
         if (message := record.getMessage()) not in self._shown:
             self._shown.add(message)
             report(f"warning: {message}")
+
+
+class Notes(logging.Handler):
+    """Shows what is less than a warning, each time."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING:
+            report(record.getMessage())
+
+
+def may_have_input() -> bool:
+    """Whether standard input is a pipe or a file that has not ended. This neither reads it nor waits."""
+    mode = os.fstat(sys.stdin.fileno()).st_mode
+    if not (stat.S_ISFIFO(mode) or stat.S_ISREG(mode) or stat.S_ISSOCK(mode)):
+        return False
+    is_ready = select.select([sys.stdin], [], [], 0)[0]
+    return not is_ready or any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
 
 
 def prepare_streams() -> None:

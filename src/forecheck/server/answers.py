@@ -10,6 +10,7 @@ from typing import Self
 from forecheck import Chunk
 from forecheck.server.exchange import Stream
 from forecheck.server.metrics import Metrics
+from forecheck.server.request_log import Figures
 
 # Half of what the engine runs, so that one request cannot keep every other waiting. The rest of a batch join later.
 AT_ONCE = 16
@@ -18,8 +19,8 @@ AT_ONCE = 16
 class Answers:
     """Leaving the `async with` block stops whatever still runs."""
 
-    def __init__(self, streams: Sequence[Stream], metrics: Metrics, arrival: float) -> None:
-        self._streams, self._metrics, self._arrival = streams, metrics, arrival
+    def __init__(self, streams: Sequence[Stream], metrics: Metrics, arrival: float, figures: Figures) -> None:
+        self._streams, self._metrics, self._arrival, self._figures = streams, metrics, arrival, figures
         self._unstarted = iter(enumerate(streams))
         self._unfinished = len(streams)
         self._ready: defaultdict[int, list[Chunk]] = defaultdict(list)
@@ -33,6 +34,7 @@ class Answers:
     async def __aexit__(self, *exception: object) -> None:
         for reader in self._readers:
             reader.cancel()
+        self._figures.unfinished = self._unfinished
         self._metrics.answers_dropped(self._unfinished, "error" if self._error else "cancelled")
         await asyncio.gather(*self._readers, return_exceptions=True)
 
@@ -74,9 +76,11 @@ class Answers:
         async for chunk in stream:
             if is_first:
                 is_first = False
-                self._metrics.first_token_seconds.observe(time.perf_counter() - self._arrival)
+                self._metrics.first_token_seconds.observe(waited := time.perf_counter() - self._arrival)
+                self._figures.first_token_seconds = self._figures.first_token_seconds or waited
             if chunk.stats and chunk.finish_reason:
                 self._unfinished -= 1
+                self._figures.finished[index] = chunk
                 self._metrics.answer_finished(chunk.stats, chunk.finish_reason)
             self._ready[index].append(chunk)
             self._has_news.set()

@@ -15,10 +15,11 @@ from forecheck import Engine
 from forecheck.server import limits
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
-from forecheck.server.exchange import Exchange, Report, Served
+from forecheck.server.exchange import Exchange, Need, Report, encode
 from forecheck.server.guard import Guard
 from forecheck.server.markdown import markdown
 from forecheck.server.metrics import Metrics
+from forecheck.server.models import Models
 from forecheck.server.outcomes import Outcomes
 from forecheck.server.queue import Queue
 from forecheck.server.reply import Generating
@@ -31,7 +32,9 @@ from forecheck.server.routes.openai.chat import Chat
 from forecheck.server.routes.openai.completions import Completions
 from forecheck.server.routes.responses import stored
 from forecheck.server.routes.responses.exchange import Responses
+from forecheck.server.served import Served
 from forecheck.server.static import page
+from forecheck.server.store import Store
 
 # Clients differ in whether they add "/v1" to the address that they are given.
 _PREFIXES = ("/v1", "")
@@ -53,36 +56,46 @@ _POSTS: dict[str, Callable[[Served, Json], Exchange]] = {
     "/detokenize": partial(Report, llama_server.detokenize),
     "/apply-template": partial(Report, llama_server.apply_template),
 }
+_NEEDS: dict[str, Callable[[Json], Need]] = {
+    "/api/chat": ollama.need,
+    "/api/generate": ollama.need,
+    "/api/show": lambda body: "description",
+}
 _GETS = {
     "/api/tags": ollama_reports.tags,
     "/api/ps": ollama_reports.running,
     "/api/version": ollama_reports.version,
-    "/props": llama_server.props,
 }
 
 
 def create_app(
-    engine: Engine,
+    given: Engine | Sequence[Served],
     *,
     name: str | None = None,
     api_key: str | None = None,
     cors_origins: Sequence[str] = (),
     max_queue: int = limits.QUEUE,
 ) -> FastAPI:
-    """The server as an ASGI application. `name` is what it calls the model, though clients may call it anything."""
-    served, queue = Served(engine, name or engine.info.model), Queue(max_queue)
-    metrics, large_bodies = Metrics(engine, queue), ThreadPoolExecutor(1)
+    """The server as an ASGI application. `name` is what it calls an engine, though clients may call it anything."""
+    models, queue = Models([Served.around(given, name)] if isinstance(given, Engine) else given), Queue(max_queue)
+    metrics, large_bodies = Metrics(models, queue), ThreadPoolExecutor(1)
 
     guard = Guard(api_key, cors_origins)
     guarded, reports = (APIRouter(dependencies=[Depends(check)]) for check in (guard, guard.under_any_host))
     for path, exchange_type in _POSTS.items():
-        guarded.post(path)(_endpoint(Generating(exchange_type, served, queue, metrics, large_bodies)))
+        need: Callable[[Json], Need] = _NEEDS.get(path, lambda body: "engine")
+        guarded.post(path)(_endpoint(Generating(exchange_type, need, models, queue, metrics, large_bodies)))
     for path, report in _GETS.items():
-        guarded.api_route(path, methods=["GET", "HEAD"])(_reporting(partial(report, served)))
+        guarded.api_route(path, methods=["GET", "HEAD"])(_reporting(partial(report, models)))
+
+    @guarded.api_route("/props", methods=["GET", "HEAD"])
+    def props(model: str = "") -> Response:
+        return Response(encode(llama_server.props(models.named(model))), media_type="application/json")
+
     guarded.include_router(markdown)
     for prefix in _PREFIXES:
-        _add_models(reports, prefix, served)
-        _add_stored(guarded, prefix, served)
+        _add_models(reports, prefix, models)
+        _add_stored(guarded, prefix, models.all[0].store)
     reports.get("/metrics")(lambda: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST))
 
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
@@ -103,34 +116,30 @@ def create_app(
     return app
 
 
-def _add_models(router: APIRouter, prefix: str, served: Served) -> None:
-    """With OpenAI's fields and Anthropic's."""
-    name, context = served.name, served.engine.info.context
-    model = {
-        "id": name,
-        "object": "model",
-        "created": served.created,
-        "owned_by": "forecheck",
-        "max_model_len": context,
-    }
-    model |= {"type": "model", "display_name": name, "created_at": served.created_at, "max_input_tokens": context}
-    model["lifecycle"] = "active"
-
+def _add_models(router: APIRouter, prefix: str, models: Models) -> None:
     @router.get(prefix + "/models")
     async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name})
+        ends = {"has_more": False, "first_id": models.all[0].name, "last_id": models.all[-1].name}
+        return JSONResponse({"object": "list", "data": list(map(_model_entry, models.all)), **ends})
 
     @router.get(prefix + "/models/{name:path}")
     async def get_model(name: str) -> Response:
-        if name != served.name:
-            raise ApiError(f"The only model here is {served.name!r}.", "model", status=404, code="model_not_found")
-        return JSONResponse(model)
+        if not models.are_several and name != models.all[0].name:
+            raise models.unknown(name)
+        return JSONResponse(_model_entry(models.named(name)))
 
 
-def _add_stored(router: APIRouter, prefix: str, served: Served) -> None:
+def _model_entry(served: Served) -> Json:
+    """With OpenAI's fields and Anthropic's."""
+    entry = {"id": served.name, "object": "model", "created": served.created, "owned_by": "forecheck"}
+    entry |= {"max_model_len": served.context, "type": "model", "display_name": served.name}
+    return entry | {"created_at": served.created_at, "max_input_tokens": served.context, "lifecycle": "active"}
+
+
+def _add_stored(router: APIRouter, prefix: str, store: Store) -> None:
     @router.api_route(prefix + "/responses/{key}", methods=["GET", "DELETE"])
     def stored_response(key: str, request: Request) -> Response:
-        return JSONResponse((stored.retrieve if request.method == "GET" else stored.delete)(served.store, key))
+        return JSONResponse((stored.retrieve if request.method == "GET" else stored.delete)(store, key))
 
 
 def _reporting(report: Callable[[], Json]) -> Callable[[], Response]:
@@ -169,6 +178,6 @@ async def _no_route(request: Request, error: HTTPException) -> Response:
     posts = ", ".join(path for path in _POSTS if path not in _VERSIONED)
     message = (
         f"There is no {request.method} {request.scope['path']!r:.100}. This server has POST {posts} "
-        f"and GET /v1/models, /health, /metrics, {', '.join(_GETS)}."
+        f"and GET /v1/models, /health, /metrics, /props, {', '.join(_GETS)}."
     )
     raise ApiError(message, status=error.status_code, code="unknown_url", headers=error.headers)

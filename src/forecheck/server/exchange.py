@@ -4,42 +4,29 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from fastapi.sse import format_sse_event
 from pydantic_core import to_json
 
-from forecheck import Chunk, ContextLengthError, Engine, Stats
+from forecheck import Chunk, ContextLengthError, Stats
 from forecheck.server import limits
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
-from forecheck.server.logprobs import Speller
-from forecheck.server.store import Store
+from forecheck.server.served import Served
 from forecheck.server.usage import Usage
 
 Stream = AsyncGenerator[Chunk, None]
+# What a request wants of its model.
+Need = Literal["engine", "description", "unloading"]
 
 # Not ": ping", which disturbs Continue's parser.
 _KEEP_ALIVE = format_sse_event(comment="keep-alive")
 
 
-class Served:
-    """What all requests share."""
-
-    def __init__(self, engine: Engine, name: str) -> None:
-        self.engine, self.name, self.created = engine, name, int(time.time())
-        self.created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.created))
-        self.speller, self.store = Speller(engine), Store(limits.STORE_BYTES)
-
-    def encode(self, prompt: Any, **options: Any) -> list[int]:
-        """For counting, so the prompt need not fit the context. Tokenising takes 150 bytes of memory for each."""
-        is_large = len(encode(prompt)) > limits.COUNTED_BYTES
-        return self.engine.encode(prompt, must_fit=is_large, **options)
-
-
 def check_message_count(served: Served, messages: object) -> None:
     """The engine would refuse so many too, but checking their fields takes seconds."""
-    if isinstance(messages, list) and len(messages) >= (context := served.engine.info.context):
+    if isinstance(messages, list) and len(messages) >= (context := served.context):
         raise ContextLengthError("There are too many messages.", len(messages), context, is_lower_bound=True)
 
 
@@ -56,22 +43,25 @@ class Exchange(ABC):
         self.served, self.streamed = served, streamed
         self.size = len(prompts) * choices
         self.id, self.created = new_id(self.id_prefix), int(time.time())
-        self._prompts, self._options, self._choices = prompts, options, choices
+        self._prompts, self._options, self.choices = prompts, options, choices
         self._stats: dict[int, Stats] = {}
-        limit = served.engine.info.context * limits.PREDICTION_BYTES_PER_TOKEN
+        limit = served.context * limits.PREDICTION_BYTES_PER_TOKEN
         if (size := len((options.get("prediction") or "").encode())) > limit:
             raise ApiError(f"The prediction has {size} bytes, and the limit is {limit}.", "prediction")
 
     def open_streams(self) -> list[Stream]:
         """Blocks while the engine checks and tokenises."""
-        return self.served.engine.astream_batch(self._prompts, self._choices, **self._options)
+        if not self._prompts:
+            return []
+        options = self.served.completed(self._prompts[0], self._options)
+        return self.served.engine.astream_batch(self._prompts, self.choices, **options)
 
     def finish(self, index: int, stats: Stats) -> Usage | None:
         """Notes that an answer has ended. The last to do so gets the totals."""
         self._stats[index] = stats
         if len(self._stats) < self.size:
             return None
-        return Usage([self._stats[i] for i in range(self.size)], self._choices)
+        return Usage([self._stats[i] for i in range(self.size)], self.choices)
 
     @property
     def is_heavy(self) -> bool:

@@ -201,7 +201,7 @@ class Fields(Checked, Passed):
         """As the engine takes them. Other servers' clients say -1 for no limit and for no seed."""
         options = {name: getattr(self, name) for name in Passed.model_fields}
         options["max_tokens"] = self.token_limit()
-        options["stop"] = [stop for stop in self.stop if stop]
+        options["stop"] = [stop for stop in self.stop if stop] or None
         options["prediction"] = self.prediction and text_of(self.prediction.content)
         for name, unset in [("max_tokens", None), ("seed", None), ("top_k", 0)]:
             if options[name] == -1:

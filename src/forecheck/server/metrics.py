@@ -6,18 +6,19 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from forecheck import Engine, Stats
+from forecheck import Stats
+from forecheck.server.models import Models
 from forecheck.server.queue import Queue
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5)]
 
 
 class Metrics:
-    def __init__(self, engine: Engine, queue: Queue) -> None:
+    def __init__(self, models: Models, queue: Queue) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]  # They would double the series.
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_Levels(engine, queue))
+        registry.register(_Levels(models, queue))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, labels, "forecheck", registry=registry)
@@ -59,20 +60,24 @@ class Metrics:
 class _Levels(Collector):
     """Read when they are asked for."""
 
-    def __init__(self, engine: Engine, queue: Queue) -> None:
-        self._engine, self._queue = engine, queue
+    def __init__(self, models: Models, queue: Queue) -> None:
+        self._models, self._queue = models, queue
 
     def collect(self) -> Iterator[Metric]:
-        status = self._engine.status
+        status = self._models.totals()
         for name, meaning, value in [
-            ("running", "Answers in the batch.", status.running),
-            ("waiting", "Answers that wait for a place in it.", status.waiting),
+            ("running", "Answers in the batch.", status["running"]),
+            ("waiting", "Answers that wait for a place in it.", status["waiting"]),
             ("queue_length", "Answers of all the requests in progress.", self._queue.length),
             ("queue_capacity", "The length past which a request gets a 429.", self._queue.capacity),
-            ("cache_bytes", "Memory that the cache holds.", status.cache_bytes),
-            ("cache_budget_bytes", "Memory that it may hold.", status.cache_budget_bytes),
-            ("cached_texts", "Texts kept for reuse.", status.cached_texts),
+            ("cache_bytes", "Memory that the cache holds.", status["cache_bytes"]),
+            ("cache_budget_bytes", "Memory that it may hold.", status["cache_budget_bytes"]),
+            ("cached_texts", "Texts kept for reuse.", status["cached_texts"]),
         ]:
             yield GaugeMetricFamily(f"forecheck_{name}", meaning, value)
-        yield CounterMetricFamily("forecheck_passes", "Passes of the target.", status.passes)
-        yield CounterMetricFamily("forecheck_preemptions", "Answers set aside to free memory.", status.preemptions)
+        loaded = GaugeMetricFamily("forecheck_model_loaded", "1 while the model is in memory.", labels=["model"])
+        for served in self._models.all:
+            loaded.add_metric([served.name], int(bool(served.loaded)))
+        yield loaded
+        yield CounterMetricFamily("forecheck_passes", "Passes of the target.", status["passes"])
+        yield CounterMetricFamily("forecheck_preemptions", "Answers set aside to free memory.", status["preemptions"])

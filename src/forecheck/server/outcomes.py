@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError, explain
 from forecheck.server.metrics import Metrics
+from forecheck.server.request_log import figures_of, log_request
 
 CLIENT_LEFT = 499  # nginx's name for it
 
@@ -22,6 +23,7 @@ class Outcomes:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         arrival, status, is_complete = time.perf_counter(), None, False
+        figures_of(scope)  # A router may give its route a copy of the scope.
 
         async def noting(message: Message) -> None:
             nonlocal status, is_complete
@@ -40,7 +42,9 @@ class Outcomes:
         finally:
             # The route's pattern, since a client could invent paths without end.
             route = getattr(scope.get("route"), "path", "other")
-            self._metrics.requests.labels(route, status if is_complete else CLIENT_LEFT).inc()
-            if is_complete and status == 200 and scope["method"] == "POST":
-                self._metrics.request_seconds.labels(route).observe(time.perf_counter() - arrival)
+            ending, seconds = status if status and is_complete else CLIENT_LEFT, time.perf_counter() - arrival
+            self._metrics.requests.labels(route, ending).inc()
+            if ending == 200 and scope["method"] == "POST":
+                self._metrics.request_seconds.labels(route).observe(seconds)
+            log_request(scope, route, ending, seconds)
         return None

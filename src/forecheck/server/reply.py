@@ -16,9 +16,12 @@ from forecheck.server import limits
 from forecheck.server.answers import Answers
 from forecheck.server.body import Json, parse_body, read_body
 from forecheck.server.errors import explain
-from forecheck.server.exchange import Exchange, Served, Stream, encode
+from forecheck.server.exchange import Exchange, Need, Stream, encode
 from forecheck.server.metrics import Metrics
+from forecheck.server.models import Models
 from forecheck.server.queue import Queue
+from forecheck.server.request_log import Figures, figures_of
+from forecheck.server.served import Served
 
 # A body of this size takes up to a tenth of a second to prepare.
 LARGE_BODY_BYTES = 1 << 16
@@ -31,7 +34,8 @@ class Generating:
     """The ASGI application of a route that has a body."""
 
     exchange_type: Callable[[Served, Json], Exchange]
-    served: Served
+    need: Callable[[Json], Need]
+    models: Models
     queue: Queue
     metrics: Metrics
     # It has one thread, so that large requests take neither all the cores and memory nor the threads of small ones.
@@ -49,7 +53,7 @@ class Generating:
 
         with contextlib.suppress(ClientDisconnect):
             body = await read_body(Request(scope, receive))
-            work = asyncio.create_task(self._answer(body, send_in_time, arrival))
+            work = asyncio.create_task(self._answer(body, send_in_time, arrival, figures_of(scope)))
             # Nothing is sent while a request waits or is prefilled, so only this shows that the client has left.
             departure = asyncio.create_task(_departure(receive))
             try:
@@ -61,20 +65,30 @@ class Generating:
             if not work.cancelled():
                 work.result()
 
-    async def _answer(self, body: bytes, send: Send, arrival: float) -> None:
+    async def _answer(self, body: bytes, send: Send, arrival: float, figures: Figures) -> None:
         fields: list[str] = []
         executor = self.large_bodies if len(body) > LARGE_BODY_BYTES else None
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, executor)
         try:
-            with self.queue.places(1):
-                prepare = partial(self._prepare, body, fields)
-                exchange, streams = await asyncio.get_running_loop().run_in_executor(executor, prepare)
-            with self.queue.places(exchange.size):
-                async with Answers(streams, self.metrics, arrival) as answers:
-                    if exchange.streamed:
-                        reply = await _stream(exchange, answers, send, fields)
-                    else:
-                        chunks = await answers.take_all()
-                        reply = await asyncio.to_thread(lambda: encode(exchange.whole(chunks)))
+            async with contextlib.AsyncExitStack() as stack:
+                with self.queue.places(1):
+                    served, need = self.models.all[0], "description"
+                    if self.models.are_several:
+                        served, need = await in_thread(partial(self._choose, body))
+                    figures.model = served.name
+                    if need == "engine":
+                        await stack.enter_async_context(self.models.loaded(served))
+                    exchange, streams = await in_thread(partial(self._prepare, served, body, fields))
+                if need == "unloading":
+                    await self.models.unload_if_idle(served)
+                figures.choices = exchange.choices
+                stack.enter_context(self.queue.places(exchange.size))
+                answers = await stack.enter_async_context(Answers(streams, self.metrics, arrival, figures))
+                if exchange.streamed:
+                    reply = await _stream(exchange, answers, send, fields)
+                else:
+                    chunks = await answers.take_all()
+                    reply = await asyncio.to_thread(lambda: encode(exchange.whole(chunks)))
         except ClientDisconnect:
             raise
         except Exception as error:
@@ -85,11 +99,16 @@ class Generating:
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": reply})
 
-    def _prepare(self, body: bytes, fields: list[str]) -> tuple[Exchange, list[Stream]]:
+    def _choose(self, body: bytes) -> tuple[Served, Need]:
+        """The body is parsed again later, since it takes far less memory as bytes while its model loads."""
+        parsed = parse_body(body)
+        return self.models.named(parsed.get("model") or parsed.get("name")), self.need(parsed)
+
+    def _prepare(self, served: Served, body: bytes, fields: list[str]) -> tuple[Exchange, list[Stream]]:
         """Notes the body's `fields` as soon as they are known, for an error to name one."""
         parsed = parse_body(body)
         fields += parsed
-        exchange = self.exchange_type(self.served, parsed)
+        exchange = self.exchange_type(served, parsed)
         return exchange, exchange.open_streams()
 
 

@@ -7,9 +7,10 @@ from pydantic_core import from_json
 from forecheck import Chunk
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
-from forecheck.server.exchange import Exchange, Served, check_message_count, event, new_id
+from forecheck.server.exchange import Exchange, check_message_count, event, new_id
 from forecheck.server.routes.anthropic.request import Request
 from forecheck.server.runs import Run, runs_of
+from forecheck.server.served import Served
 from forecheck.server.usage import Usage
 
 # Clients insist on one, and send it back. Nothing here checks it.

@@ -8,10 +8,11 @@ from pydantic import Field
 from forecheck import Chunk, Infill
 from forecheck.server import limits
 from forecheck.server.body import Json
-from forecheck.server.exchange import Exchange, Served, Stream, event
+from forecheck.server.exchange import Exchange, Stream, event
 from forecheck.server.fields import Choices, Fields, Integer, Many, Shape
 from forecheck.server.routes.llama_server.lines import within_lines
 from forecheck.server.routes.openai.completions import listed_prompts
+from forecheck.server.served import Served
 from forecheck.server.usage import Usage
 
 

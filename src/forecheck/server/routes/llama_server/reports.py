@@ -4,9 +4,9 @@ from typing import Any
 
 from forecheck.server.body import Json
 from forecheck.server.errors import unsupported
-from forecheck.server.exchange import Served
 from forecheck.server.fields import Checked, Many
 from forecheck.server.routes.openai.chat import read_chat
+from forecheck.server.served import Served
 
 
 class Tokenize(Checked):
@@ -54,9 +54,9 @@ def apply_template(served: Served, body: Json) -> Json:
 
 
 def props(served: Served) -> Json:
-    model, info = served.engine.model_info, served.engine.info
+    model = served.model_info
     return {
-        "default_generation_settings": {"n_ctx": info.context, "params": dict(model.sampling_defaults)},
+        "default_generation_settings": {"n_ctx": served.context, "params": served.sampling_defaults},
         "total_slots": 1,
         "model_alias": served.name,
         "model_path": served.name,

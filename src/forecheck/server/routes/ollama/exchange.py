@@ -12,13 +12,24 @@ from pydantic_core import from_json
 from forecheck import Chunk
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
-from forecheck.server.exchange import Exchange, Served, check_message_count, encode, json_line, new_id
+from forecheck.server.exchange import Exchange, Need, check_message_count, encode, json_line, new_id
 from forecheck.server.routes.ollama.request import ChatRequest, Common, GenerateRequest
 from forecheck.server.runs import Run, runs_of
+from forecheck.server.served import Served
 
 
 def error_body(error: ApiError) -> Json:
     return {"error": str(error)}
+
+
+def need(body: Json) -> Need:
+    """`ollama stop` sends nothing to answer, and a `keep_alive` of 0."""
+    is_empty = not any(body.get(name) for name in ("messages", "prompt", "suffix"))
+    return "unloading" if is_empty and _is_zero(body.get("keep_alive")) else "engine"
+
+
+def _is_zero(duration: object) -> bool:
+    return bool(re.fullmatch(r"0[0.]*[a-z]*", str(duration)))
 
 
 def now() -> str:
@@ -42,8 +53,10 @@ class _Lines(Exchange):
     def whole(self, answers: Mapping[int, list[Chunk]]) -> Json:
         if answers:
             return self._part(answers[0])
-        is_unload = re.fullmatch(r"0[0.]*[a-z]*", str(self._request.keep_alive))
-        return self._part([]) | {"done": True, "done_reason": "unload" if is_unload else "load"}
+        return self._part([]) | {
+            "done": True,
+            "done_reason": "unload" if _is_zero(self._request.keep_alive) else "load",
+        }
 
     def advance(self, index: int, chunks: list[Chunk]) -> Iterator[bytes]:
         """Some clients read no text from the last line."""
@@ -80,7 +93,7 @@ class _Lines(Exchange):
 
     def _line(self, text: str, thought: str, calls: list[Json], chunks: list[Chunk], last: Chunk | None = None) -> Json:
         line = {"model": self.served.name, "created_at": now(), **self.fields(text, thought, calls, bool(last))}
-        if entries := self.served.speller.entries(chunks):
+        if chunks and (entries := self.served.speller.entries(chunks)):
             line["logprobs"] = entries
         if not (last and last.stats):
             return line | {"done": False}
@@ -114,7 +127,7 @@ class Chat(_Lines):
 class Generate(_Lines):
     def __init__(self, served: Served, body: Json) -> None:
         request = GenerateRequest.check(body)
-        self._prompt = prompt = request.engine_prompt(served.engine.info.has_chat_template)
+        self._prompt = prompt = request.engine_prompt(served.model_info.chat_template is not None)
         prompts = [prompt] if request.prompt or request.suffix else []
         super().__init__(served, request, prompts, request.engine_options(isinstance(prompt, list)))
         self._said: list[str] = []

@@ -7,10 +7,11 @@ from pydantic import Field
 
 from forecheck import Chunk, Result
 from forecheck.server.body import Json
-from forecheck.server.exchange import Served, check_message_count, new_id
+from forecheck.server.exchange import check_message_count, new_id
 from forecheck.server.fields import ChatFields, Choices, Format, Limit, Many, Said, text_of
 from forecheck.server.routes.openai.choices import ChoicesExchange
 from forecheck.server.runs import Run, runs_of
+from forecheck.server.served import Served
 
 
 class Message(Said):

@@ -8,8 +8,9 @@ from fastapi.sse import format_sse_event
 
 from forecheck import Chunk
 from forecheck.server.body import Json
-from forecheck.server.exchange import Exchange, Served, event
+from forecheck.server.exchange import Exchange, event
 from forecheck.server.fields import Fields
+from forecheck.server.served import Served
 
 
 class ChoicesExchange(Exchange):

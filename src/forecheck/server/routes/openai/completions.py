@@ -9,9 +9,9 @@ from forecheck import Chunk, Infill, Stats, TokenLogprob
 from forecheck.server import limits
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
-from forecheck.server.exchange import Served
 from forecheck.server.fields import Choices, Fields, Format, TopCount, UnlessEmpty
 from forecheck.server.routes.openai.choices import ChoicesExchange
+from forecheck.server.served import Served
 from forecheck.server.usage import Usage
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route only
@@ -44,9 +44,6 @@ class Request(Fields):
         if self.echo or not all(isinstance(prompt, str) for prompt in prompts):
             raise ApiError("suffix needs a prompt that is text, and cannot go with echo.", "suffix")
         return [Infill(prompt, self.suffix) for prompt in prompts]
-
-    def token_limit(self) -> int | None:
-        return DEFAULT_MAX_TOKENS if (limit := super().token_limit()) is None else limit
 
     def options(self) -> Json:
         options = super().options() | {
@@ -84,7 +81,10 @@ class Completions(ChoicesExchange):
             count = sum(map(len, self._echoed)) * request.n * (request.logprobs + 1)
             if count > limits.ECHOED_LOGPROBS:
                 raise ApiError(f"That is {count} logprobs, and the limit is {limits.ECHOED_LOGPROBS}.", "logprobs")
-        super().__init__(served, request, self._echoed or self._given, request.options(), request.n)
+        options = request.options()
+        if request.token_limit() is None and "max_tokens" not in served.sampling_defaults:
+            options["max_tokens"] = DEFAULT_MAX_TOKENS
+        super().__init__(served, request, self._echoed or self._given, options, request.n)
         self._is_silent = request.token_limit() == 0
         self._offsets: dict[int, Offsets] = {}  # of the answers that have begun
 

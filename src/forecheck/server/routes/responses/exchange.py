@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 from forecheck import Chunk
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
-from forecheck.server.exchange import Exchange, Served, check_message_count, event
+from forecheck.server.exchange import Exchange, check_message_count, event
 from forecheck.server.routes.responses import stored
 from forecheck.server.routes.responses.items import CALLS, Events, Item, Message, Thought
 from forecheck.server.routes.responses.request import Request, whole_input
 from forecheck.server.runs import Run, runs_of
+from forecheck.server.served import Served
 from forecheck.server.usage import Usage
 
 # Codex gives up after five minutes without an event, and a comment is none.

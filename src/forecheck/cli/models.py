@@ -1,0 +1,51 @@
+"""`forecheck pull` and `forecheck list`."""
+
+import json
+
+import rich_click as click
+
+import forecheck
+from forecheck import OptionError, PulledModel
+from forecheck.cli.completion import models_and_files
+from forecheck.cli.flags import DRAFT, JSON, MODEL_HELP, command, flag, read_draft
+from forecheck.cli.terminal import printable, report
+
+_RUNS = {"native": "natively", "torch": "on PyTorch", "head": "as a draft head", None: "no"}
+
+
+@command(
+    click.RichArgument(["names"], nargs=-1, metavar="MODEL...", help=MODEL_HELP, shell_complete=models_and_files),
+    flag("--model -m", str, "As the argument.", multiple=True, hidden=True),
+    DRAFT,
+)
+def pull(names: tuple[str, ...], model: tuple[str, ...], draft: str) -> None:
+    """Download a model and its draft, or bring them up to date. It resumes."""
+    if not names + model:
+        raise OptionError("Name a model, as in: forecheck pull HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    for name in names + model:
+        print(printable(pulled_line(forecheck.pull(name, read_draft(draft)))), flush=True)
+
+
+def pulled_line(pulled: PulledModel) -> str:
+    draft = f"draft {pulled.draft}" if pulled.draft else "no draft model"
+    return f"{pulled.model} is ready, with {draft}. {pulled.draft_note or ''}".rstrip()
+
+
+@command(JSON, name="list")
+def list_models(as_json: bool) -> None:
+    """Show the models in the Hub's cache and in Ollama's store."""
+    models = forecheck.local_models()
+    if as_json:
+        fields = ("name", "store", "size_bytes", "runs_as", "note")
+        print(json.dumps({"models": [{name: getattr(each, name) for name in fields} for each in models]}))
+        return
+    if not models:
+        report("There are no models here yet. Get one with: forecheck pull HuggingFaceTB/SmolLM2-1.7B-Instruct")
+        return
+    # Rows are printed as they are checked, and a name is never cut, since it is there to be copied.
+    width = max(len(printable(each.name)) for each in models)
+    print(f"{'NAME':{width}}  {'SIZE':>8}  STORE   RUNS")
+    for each in models:
+        size = f"{each.size_bytes / 1e9:.1f} GB" if each.size_bytes >= 1e9 else f"{each.size_bytes / 1e6:.0f} MB"
+        runs = _RUNS[each.runs_as] + (f": {each.note}" if each.runs_as is None else "")
+        print(printable(f"{printable(each.name):{width}}  {size:>8}  {each.store:6}  {runs}"), flush=True)
