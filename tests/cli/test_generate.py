@@ -70,7 +70,7 @@ def test_a_prompt_as_people_save_it(tiny, engine, tmp_path, saved):
         ([], "hello".encode("utf-16-le"), "without a byte-order mark"),
         ([], b"x" * 600, "context holds 512"),
         (["--prompt-file", "/absent"], b"", "Cannot read /absent"),
-        (["hi", "--prompt-file", "/absent"], b"", "not both"),
+        (["hi", "--prompt-file", "/absent"], b"", "Cannot read /absent"),
         (["hi", "--prediction", "/"], b"", "Cannot read /"),
         (["hi", "--temperature", "nan"], b"", "temperature must be"),
         (["hi", "--max-tokens", "many"], b"", "--max-tokens"),

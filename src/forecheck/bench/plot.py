@@ -1,5 +1,7 @@
 """Draws a speed report. It needs the `plot` extra."""
 
+import shlex
+import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +17,8 @@ def check_plot(path: Path) -> None:
     try:
         import matplotlib  # noqa: F401
     except ImportError:
-        raise OptionError("--plot needs matplotlib. Install it with `pip install matplotlib`.") from None
+        install = f"{shlex.quote(sys.executable)} -m pip install matplotlib"
+        raise OptionError(f"--plot needs matplotlib. Install it with: {install}") from None
     if path.suffix.lower() not in _SUFFIXES:
         raise OptionError(f"--plot needs a file name that ends in {', '.join(_SUFFIXES)}, not {path}.")
     if not path.parent.is_dir() or path.is_dir():

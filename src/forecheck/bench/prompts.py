@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -12,20 +13,21 @@ from forecheck.files import read_text, trailing_comma
 
 _TEXT_KEYS = ("turns", "messages", "prompt", "question", "text")
 _NO_TASK = "prompts"
+_VALUE = re.compile(r"[^\s,\[\]]")
+
+Content = str | list[dict[str, Any]]  # a user's message, or a whole conversation
 
 
 @dataclass(frozen=True)
 class BenchPrompt:
-    content: str | list[dict[str, Any]]  # a user's message, or a whole conversation
+    content: Content
     task: str
     id: str
     place: str  # for errors
 
-    def checked(self, engine: Engine, raw: bool = False) -> str | list[dict[str, Any]]:
+    def checked(self, engine: Engine, raw: bool = False) -> Content:
         """The prompt to pass. It is no list of ids, since a draft may have a chat template of its own."""
-        prompt = self.content
-        if isinstance(prompt, str) and engine.info.has_chat_template and not raw:
-            prompt = [{"role": "user", "content": prompt}]
+        prompt = as_prompt(self.content, engine, raw)
         try:
             engine.encode(prompt, must_fit=True)
         except PromptError as cause:
@@ -33,14 +35,34 @@ class BenchPrompt:
         return prompt
 
 
+@dataclass(frozen=True)
+class BadPrompt:
+    error: str
+    id: str
+
+
+def as_prompt(content: Content, engine: Engine, raw: bool, system: str | None = None) -> Content:
+    """A text becomes a user's message, where there is a template. A conversation keeps its own system message."""
+    if isinstance(content, str):
+        if system is None and (raw or not engine.info.has_chat_template):
+            return content
+        content = [{"role": "user", "content": content}]
+    has_system = isinstance(content[0], dict) and content[0].get("role") in ("system", "developer")
+    return content if system is None or has_system else [{"role": "system", "content": system}, *content]
+
+
 def read_prompts(path: Path | None) -> list[BenchPrompt]:
     """The prompts of a file, or the built-in ones."""
-    if path is None:
-        return _parse((resources.files(__package__) / "prompts.jsonl").read_text("utf-8"), "prompts.jsonl")
-    return _parse(read_text(path), str(path))
+    text = read_text(path) if path else (resources.files(__package__) / "prompts.jsonl").read_text("utf-8")
+    prompts = []
+    for prompt in parse_prompts(text, str(path or "prompts.jsonl")):
+        if isinstance(prompt, BadPrompt):
+            raise PromptError(prompt.error)
+        prompts.append(prompt)
+    return prompts
 
 
-def _parse(text: str, name: str) -> list[BenchPrompt]:
+def parse_prompts(text: str, name: str) -> list[BenchPrompt | BadPrompt]:
     # Not splitlines, which also splits at characters that JSON allows inside a string.
     lines = {number: line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if not lines:
@@ -52,30 +74,47 @@ def _parse(text: str, name: str) -> list[BenchPrompt]:
     if not (opens_as_json or is_mostly_json or name.lower().endswith((".jsonl", ".ndjson", ".json"))):
         return [BenchPrompt(line, _NO_TASK, str(number), f"{name}, line {number}") for number, line in lines.items()]
 
-    prompts: list[BenchPrompt] = []
-    # Records are read as a stream of values, so an indented file or one big array works too.
-    position, number = 0, 1
-    while start := re.compile(r"[^\s,\[\]]").search(text, position):
-        number += text.count("\n", position, start.start())
+    return list(_records(text, name)) or parse_prompts("", name)
+
+
+def _records(text: str, name: str) -> Iterator[BenchPrompt | BadPrompt]:
+    """Records are read as a stream of values, so an indented file or one big array works too."""
+    position, number, count = 0, 1, 0
+    while start := _VALUE.search(text, position):
+        begin, count = start.start(), count + 1
+        number += text.count("\n", position, begin)
         try:
-            record, position = json.JSONDecoder().raw_decode(text, start.start())
+            record, position = json.JSONDecoder().raw_decode(text, begin)
         except (ValueError, RecursionError) as cause:
-            if isinstance(cause, json.JSONDecodeError) and (fault := trailing_comma(name, cause)):
-                raise PromptError(fault) from None
-            reason = getattr(cause, "msg", "too deep or too large").removesuffix(" at")
-            where = f" in line {line}" if (line := getattr(cause, "lineno", number)) != number else ""
-            raise PromptError(f"{name}, line {number}, is not valid JSON ({reason}{where}).") from None
-        prompts.append(_from_record(record, f"{name}, line {number}", default_id=len(prompts) + 1))
-        number += text.count("\n", start.start(), position)
-    return prompts or _parse("", name)
+            yield BadPrompt(_fault(name, number, cause), str(count))
+            position = _next_record(text, begin)
+        else:
+            yield _from_record(record, f"{name}, line {number}", count)
+        number += text.count("\n", begin, position)
 
 
-def _from_record(record: object, place: str, default_id: int) -> BenchPrompt:
+def _fault(name: str, number: int, cause: Exception) -> str:
+    if isinstance(cause, json.JSONDecodeError) and (fault := trailing_comma(name, cause)):
+        return fault
+    reason = getattr(cause, "msg", "too deep or too large").removesuffix(" at")
+    where = f" in line {line}" if (line := getattr(cause, "lineno", number)) != number else ""
+    return f"{name}, line {number}, is not valid JSON ({reason}{where})."
+
+
+def _next_record(text: str, broken: int) -> int:
+    """The next line that is no part of a broken record: one that is indented no deeper, and closes nothing."""
+    before = text[text.rfind("\n", 0, broken) + 1 : broken]
+    indent = len(before) if re.fullmatch(r"[\s\[]*", before) else len(before) - len(before.lstrip())
+    found = re.compile(rf"\n[ \t]{{0,{indent}}}(?=[^\s}}\]])").search(text, broken)
+    return found.start() if found else len(text)
+
+
+def _from_record(record: object, place: str, default_id: int) -> BenchPrompt | BadPrompt:
     fields = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
     content = next((fields[key] for key in _TEXT_KEYS if fields.get(key)), record)
+    own_id = str(fields.get("question_id", fields.get("id", default_id)))
     if isinstance(content, list) and isinstance(content[0], str):
         content = content[0]
     if not isinstance(content, list) and not (isinstance(content, str) and content.strip()):
-        raise PromptError(f'{place}, has no prompt. Give it a "prompt", "turns" or "messages".')
-    task = str(fields.get("task") or fields.get("category") or _NO_TASK).strip()
-    return BenchPrompt(content, task, str(fields.get("question_id", fields.get("id", default_id))), place)
+        return BadPrompt(f'{place}, has no prompt. Give it a "prompt", "turns" or "messages".', own_id)
+    return BenchPrompt(content, str(fields.get("task") or fields.get("category") or _NO_TASK).strip(), own_id, place)

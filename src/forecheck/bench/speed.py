@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from forecheck import Engine
@@ -10,6 +10,9 @@ from forecheck import Engine
 OVERALL = "overall"
 # A difference smaller than this is within the noise of a short run.
 _NOISE = 1.05
+_SPREAD = ("plain_speed", "auto_speed", "auto_speedup", "chain_speedup")
+
+_Runs = dict[str, Counter[str]]  # of one prompt, by mode
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class TaskReport:
     acceptance_by_position: list[float]
     same_text: bool
     recommendation: str
+    # The lowest and the highest of the single runs, for the speeds and the speed-ups.
+    spread: dict[str, tuple[float, float]]
 
 
 def expected_tokens(acceptance_rate: float, length: float) -> float:
@@ -47,18 +52,26 @@ def measure(
     """A report for each task among the (task, prompt) pairs, and then one for them all."""
     modes: dict[str, Any] = {"plain": "off", "chain": chain_length, "auto": "auto"}
     engine.generate(engine.encode(prompts[0][1])[:1], max_tokens=8, ignore_eos=True)  # wakes the threads and the memory
-    totals: dict[str, dict[str, Counter[str]]] = {}
+    by_task: dict[str, list[_Runs]] = {}
     for index, (task, prompt) in enumerate(prompts):
         # Whoever goes first changes, so that a drift in the machine's speed favours nobody.
         order = [list(modes)[(index + turn) % len(modes)] for turn in range(len(modes))]
         runs = {mode: _run(engine, prompt, options | {"speculation": modes[mode]}) for mode in order}
-        for mode, (token_ids, counts) in runs.items():
+        for token_ids, counts in runs.values():
             counts["differs"] = token_ids != runs["plain"][0]
-            totals.setdefault(task, {}).setdefault(mode, Counter()).update(counts)
+        by_task.setdefault(task, []).append({mode: Counter(counts) for mode, (_, counts) in runs.items()})
         on_prompt()
-    overall = {mode: sum((task[mode] for task in totals.values()), Counter[str]()) for mode in modes}
-    named = [*totals.items(), (OVERALL, overall)]
-    return [_report(task, chain_length, **counts) for task, counts in named]
+    named = [*by_task.items(), (OVERALL, [each for own in by_task.values() for each in own])]
+    return [_summary(task, chain_length, own) for task, own in named]
+
+
+def _summary(task: str, chain_length: int, runs: Sequence[_Runs]) -> TaskReport:
+    totals = {mode: sum((each[mode] for each in runs), Counter[str]()) for mode in runs[0]}
+    # An answer of one token has no speed.
+    singles = [vars(_report(task, chain_length, **each)) for each in runs if each["plain"]["decoded"]]
+    values = {name: [single[name] for single in singles] for name in _SPREAD if singles}
+    spread = {name: (min(own), max(own)) for name, own in values.items()}
+    return replace(_report(task, chain_length, **totals), spread=spread)
 
 
 def _run(engine: Engine, prompt: Any, options: dict[str, Any]) -> tuple[list[int], dict[str, Any]]:
@@ -97,6 +110,7 @@ def _report(task: str, chain_length: int, plain: Counter[str], chain: Counter[st
         acceptance_by_position=[chain[f"accepted at {each}"] / chain[f"drafted at {each}"] for each in reached],
         same_text=not chain["differs"] and not auto["differs"],
         recommendation=_recommend({"auto": auto_speed, "off": plain_speed, str(chain_length): chain_speed}),
+        spread={},
     )
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,9 @@ _ONLY_TOP_K: dict[str, Any] = {
     "top_p": 1,
     "min_p": 0,
     "repetition_penalty": 1,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "stop": [],
     "logprobs": 4 * _TOP_K,  # with room for ties, which 16-bit logits have many of
 }
 # Its strings look alike but go on differently, so that a guess in another branch has another mask.
@@ -38,6 +41,10 @@ _SCHEMA = {
     "items": {"anyOf": [_RECORD, {"type": "array", "items": {"type": "string"}}]},
     "minItems": 4,
 }
+
+
+# It is told the check in hand, how many of its prompts or tokens are done, and how many there are.
+Progress = Callable[[str, int, int], object]
 
 
 @dataclass(frozen=True)
@@ -61,20 +68,32 @@ class _Saboteur:
 
 
 def verify(
-    engine: Engine, prompts: Sequence[list[int]], max_tokens: int, samples: int, seed: int, rule: dict[str, Any] | None
+    engine: Engine,
+    prompts: Sequence[list[int]],
+    max_tokens: int,
+    samples: int,
+    seed: int,
+    rule: dict[str, Any] | None,
+    progress: Progress = lambda *_: None,
 ) -> Iterator[Check]:
     """Runs the checks one by one. `rule` names one accept rule to check in place of the exact two."""
     rules = [rule] if rule else [{"accept": "match"}, {"accept": "rejection"}]
     common = {"max_tokens": max_tokens, "logprobs": 5} | rules[0]
-    yield _check_equality("greedy equality", engine, prompts, common | {"temperature": 0})
+    yield _check_equality("greedy equality", engine, prompts, common | {"temperature": 0}, progress)
     if rules[0]["accept"] != "rejection":  # It promises a distribution, and no particular text.
-        yield _check_equality("seeded equality", engine, prompts, common | {"temperature": _TEMPERATURE, "seed": seed})
+        yield _check_equality(
+            "seeded equality", engine, prompts, common | {"temperature": _TEMPERATURE, "seed": seed}, progress
+        )
     if _takes_schemas(engine, prompts[0]):
         sampling = {"temperature": 0 if rules[0]["accept"] == "rejection" else 1, "seed": seed}
-        yield _check_equality("equality under a schema", engine, prompts, common | sampling | {"json_schema": _SCHEMA})
+        yield _check_equality(
+            "equality under a schema", engine, prompts, common | sampling | {"json_schema": _SCHEMA}, progress
+        )
     draft = _load_draft(engine.info)
     for options in rules:
-        yield _check_distribution(engine, draft, prompts, samples, options | {"max_tokens": max_tokens, "seed": seed})
+        yield _check_distribution(
+            engine, draft, prompts, samples, options | {"max_tokens": max_tokens, "seed": seed}, progress
+        )
 
 
 def _takes_schemas(engine: Engine, prompt: list[int]) -> bool:
@@ -88,17 +107,20 @@ def _takes_schemas(engine: Engine, prompt: list[int]) -> bool:
 def _load_draft(info: EngineInfo) -> Engine | None:
     if info.draft is None or info.draft_head:
         return None
-    is_gguf = info.draft.lower().endswith(".gguf") or Path(info.draft).expanduser().is_file()
+    is_gguf = ":" in info.draft or Path(info.draft).expanduser().is_file()
     weights = None if is_gguf else info.draft_weights
     return Engine(info.draft, None, weights=weights, backend=info.backend, device=info.device, threads=info.threads)
 
 
-def _check_equality(name: str, engine: Engine, prompts: Sequence[list[int]], options: dict[str, Any]) -> Check:
+def _check_equality(
+    name: str, engine: Engine, prompts: Sequence[list[int]], options: dict[str, Any], progress: Progress
+) -> Check:
     """Natively, every bit must be equal. PyTorch may round differently, and so part ways at a near-tie."""
     rounding = None if engine.info.backend == "native" else ROUNDING[engine.info.weights]
     runs: list[Result] = []
     margins: list[float] = []
     for number, prompt in enumerate(prompts, 1):
+        progress(name, number - 1, len(prompts))
         engine.clear_cache()
         plain = engine.generate(prompt, speculation="off", **options)
         ways: dict[str, dict[str, Any]] = {
@@ -134,7 +156,12 @@ def _agree(expected: TokenLogprob | None, actual: TokenLogprob | None, rounding:
 
 
 def _check_distribution(
-    engine: Engine, draft: Engine | None, prompts: Sequence[list[int]], samples: int, options: dict[str, Any]
+    engine: Engine,
+    draft: Engine | None,
+    prompts: Sequence[list[int]],
+    samples: int,
+    options: dict[str, Any],
+    progress: Progress,
 ) -> Check:
     name = f"distribution under {options['accept']}"
     answers = _sample(engine, prompts, options)
@@ -142,6 +169,7 @@ def _check_distribution(
     picks: list[Pick] = []
     for wanted in (samples, 2 * samples, 4 * samples):
         while len(picks) < wanted:
+            progress(name, len(picks), wanted)
             text, chunks, is_chain = next(answers)
             runs.append(Result.from_chunks(chunks))
             for chunk in chunks:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ _NEAR_CHANCE = 0.15
     flag("--temperature", float, "0 is greedy.", default=0),
     flag("--seed", int, "The same for every run, so that they write the same text.", default=0),
     flag("--chain", click.IntRange(1, 64), "The length of the fixed chain.", default=4),
+    flag("--rounds", click.IntRange(1, 100), "How often each prompt runs.", default=1),
     RAW,
     JSON,
     flag("--plot", FILE, "Draw the speed-ups in this PNG, SVG or PDF file."),
@@ -41,7 +43,7 @@ def bench(prompts: Path | None, chain: int, raw: bool, as_json: bool, plot: Path
     if plot:
         check_plot(plot)
     engine = load_engine(values)
-    checked = [(prompt.task, prompt.checked(engine, raw)) for prompt in chosen]
+    checked = [(prompt.task, prompt.checked(engine, raw)) for prompt in chosen] * values["rounds"]
     options = {name: values[name] for name in ("max_tokens", "temperature", "seed")}
     with tqdm(total=len(checked), unit="prompt", leave=False, disable=None) as progress:
         reports = measure(engine, checked, chain, options, progress.update)
@@ -50,7 +52,7 @@ def bench(prompts: Path | None, chain: int, raw: bool, as_json: bool, plot: Path
     is_exact = engine.info.backend == "native"
     if as_json:
         *tasks, overall = map(dataclasses.asdict, reports)
-        settings = options | {"chain": chain}
+        settings = options | {"chain": chain, "rounds": values["rounds"]}
         print(json.dumps({"engine": vars(engine.info), "settings": settings, "tasks": tasks, "overall": overall}))
     else:
         _print_table(reports, chain, is_exact)
@@ -82,12 +84,18 @@ def _print_table(reports: Sequence[TaskReport], length: int, is_exact: bool) -> 
         table.add_column(heading, justify="right", no_wrap=True)
     for each in reports:
         table.add_row(Text(printable(each.task)), *(cell.format(**vars(each)) for cell in columns.values()))
+        if len(set(each.spread.get("plain_speed", ()))) > 1:
+            for label, end in [("lowest", 0), ("highest", 1)]:
+                ends = {name: pair[end] for name, pair in each.spread.items()}
+                cells = (cell.format(**ends) if re.split("[{:}]", cell)[1] in ends else "" for cell in columns.values())
+                table.add_row(f"  {label}", *cells, style="dim")
     overall = reports[-1]
     differed = "SOME RUNS DIFFERED" if is_exact else "Some runs differed, as rounding allows on PyTorch"
     console = Console(highlight=False, markup=False)
     console.print(table)
     console.print(
-        f"\nAccept rate and draft cost are those of a fixed chain of {length}, and give its predicted gain by "
+        "\nThe lowest and the highest are of single runs, which differ by prompt and by the machine's noise. "
+        f"Accept rate and draft cost are those of a fixed chain of {length}, and give its predicted gain by "
         f"the formula of Leviathan et al. The first token took {overall.first_token_seconds:.2f} s on average. "
         + ("Every run wrote the plain text." if overall.same_text else f"{differed}: try `forecheck verify`.")
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import rich_click as click
+from tqdm import tqdm
 
 from forecheck.bench import verify as checks
 from forecheck.bench.prompts import read_prompts
@@ -32,13 +33,19 @@ def verify(prompts: Path | None, max_tokens: int, samples: int, seed: int, as_js
     accept, threshold = values["accept"], values["threshold"]
     rule = None if accept is None and threshold is None else {"accept": accept, "threshold": threshold}
     results = []
-    for check in checks.verify(engine, encoded, max_tokens, samples, seed, rule):
-        results.append(check)
-        line = f"{'pass' if check.passed else 'FAIL'}  {check.name}: {check.detail}"
-        if as_json:
-            report(line)
-        else:
-            print(printable(line), flush=True)
+    with tqdm(leave=False, disable=None, bar_format="{desc}: {bar} {n_fmt}/{total_fmt} [{elapsed}]") as bar:
+
+        def progress(name: str, done: int, total: int) -> None:
+            if not (done or sys.stderr.isatty()):
+                report(f"Checking {name}...")
+            bar.n, bar.total = done, total
+            bar.set_description_str(name)
+
+        for check in checks.verify(engine, encoded, max_tokens, samples, seed, rule, progress):
+            results.append(check)
+            line = f"{'pass' if check.passed else 'FAIL'}  {check.name}: {check.detail}"
+            bar.clear()
+            print(printable(line), file=sys.stderr if as_json else sys.stdout, flush=True)
     passed = all(check.passed for check in results)
     if as_json:
         print(json.dumps({"passed": passed, "checks": [vars(check) for check in results]}))

@@ -1,0 +1,69 @@
+"""A conversation as a JSON file. Every later release must open each version that has been written."""
+
+import json
+import os
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from forecheck import OptionError
+from forecheck.files import json_fault, read_text
+
+_FORMAT, _VERSION = "forecheck-chat", 1
+# JSON has no infinity, and the engine takes this bias for a ban too.
+_BAN = -1e38
+
+
+@dataclass(frozen=True)
+class Chat:
+    system: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # as `Engine.generate` takes them
+    messages: list[dict[str, str]] = field(default_factory=list)
+
+
+def save_chat(chat: Chat, model: str, path: Path) -> None:
+    """All of it or nothing, and over no file but a chat that this release can read."""
+    options = dict(chat.options)
+    if "logit_bias" in options:
+        options["logit_bias"] = {token: max(bias, _BAN) for token, bias in options["logit_bias"].items()}
+    stored = {"format": _FORMAT, "version": _VERSION, "model": model} | vars(chat) | {"options": options}
+    try:
+        if (target := path.resolve()).exists():
+            try:
+                load_chat(target)
+            except OptionError as cause:
+                raise OptionError(f"{cause} It is left as it is, so save under another name.") from None
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            with tempfile.NamedTemporaryFile(
+                "w", -1, "utf-8", dir=folder, delete=False, errors="backslashreplace"
+            ) as file:
+                file.write(json.dumps(stored, ensure_ascii=False, indent=2) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            Path(file.name).replace(target)
+    except OSError as cause:
+        raise OptionError(f"Cannot write {path}: {cause.strerror}.") from None
+
+
+def load_chat(path: Path) -> tuple[Chat, str]:
+    """Also the model that it was held with."""
+    try:
+        stored = json.loads(read_text(path, OptionError))
+    except json.JSONDecodeError as cause:
+        raise OptionError(json_fault(path, cause)) from None
+    except RecursionError:
+        stored = None
+    if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
+        raise OptionError(f"{path} is not a saved chat.")
+    if stored.get("version") != _VERSION:
+        raise OptionError(f"{path} has the version {stored.get('version')!r:.20}, which needs a later Forecheck.")
+    match stored:
+        case {"model": str(model), "system": str() | None as system, "options": dict(options), "messages": list(turns)}:
+            if all(map(_is_message, turns)):
+                return Chat(system, options, turns), model
+    raise OptionError(f"{path} is damaged: it needs a model, a system, options, and messages with a role and content.")
+
+
+def _is_message(turn: object) -> bool:
+    return isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))
