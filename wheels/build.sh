@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Builds a manylinux wheel for this Python into dist/, with no container: wheels/build.sh [x86_64|aarch64]
+# The compiler's C library sets the oldest Linux that it runs on, and $CXX chooses another compiler.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+arch=${1:-$(uname -m)}
+work=build/wheel/$arch
+python=build/wheel/tools/bin/python
+
+[ -x $python ] || "${PYTHON:-python3}" -m venv build/wheel/tools
+$python -m pip install --quiet auditwheel patchelf
+# The C++ library goes inside, and stays hidden from other extensions, so that an older one on the machine will do.
+export LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
+if [ "$arch" != "$(uname -m)" ]; then
+    # Python's headers are the same on both, which are little-endian with 64-bit pointers.
+    export CXX=${CXX:-$arch-linux-gnu-g++} _PYTHON_HOST_PLATFORM=linux-$arch
+    export CMAKE_ARGS="-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=$arch"
+    SETUPTOOLS_EXT_SUFFIX=.$($python -c 'import sys; print(sys.implementation.cache_tag)')-$arch-linux-gnu.so
+    export SETUPTOOLS_EXT_SUFFIX
+fi
+rm -rf "$work"
+$python -m pip wheel --quiet --no-deps --wheel-dir "$work" .
+PATH=$PWD/build/wheel/tools/bin:$PATH auditwheel repair --wheel-dir dist "$work"/*.whl
