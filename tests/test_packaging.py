@@ -2,12 +2,14 @@
 
 import ast
 import json
-import re
 import subprocess
 import sys
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import jsonschema
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import forecheck
 from support import servers
@@ -59,8 +61,9 @@ def test_every_imported_package_is_declared_with_a_lower_bound():
                 modules = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 imported |= {module.partition(".")[0] for module in modules}
     requirements = RUNTIME + [each for name, extra in EXTRAS.items() if name != "dev" for each in extra]
-    declared = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in requirements if ">=" in each}
-    assert imported - sys.stdlib_module_names - {"forecheck"} == declared
+    declared = {canonicalize_name(Requirement(each).name) for each in requirements if ">=" in each}
+    outside, providers = imported - sys.stdlib_module_names - {"forecheck"}, packages_distributions()
+    assert {canonicalize_name(providers[module][0]) for module in outside} == declared
 
 
 def test_every_public_name_resolves():

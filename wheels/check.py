@@ -17,7 +17,9 @@ def main() -> None:
         os.environ["FORECHECK_ISA"] = path
         with Engine(MODEL, None) as engine:
             plain = engine.generate(QUESTION, temperature=0, max_tokens=8, logprobs=1, speculation="off")
-            guessed = engine.generate(QUESTION, temperature=0, max_tokens=8, logprobs=1, speculation=4, prediction=plain.text)
+            guessed = engine.generate(
+                QUESTION, temperature=0, max_tokens=8, logprobs=1, speculation=4, prediction=plain.text
+            )
         print(f"{engine.info.kernel_path}: {plain.text!r}, {guessed.stats.accepted} guesses accepted", flush=True)
         if "Paris" not in plain.text or guessed.logprobs != plain.logprobs or not guessed.stats.accepted:
             sys.exit(f"The {path} kernels are wrong.")

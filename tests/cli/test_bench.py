@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -72,16 +73,32 @@ def test_the_acceptance_rate_is_that_of_a_single_guess(toy):
     assert task.same_text
 
 
+def test_the_spread_is_of_single_runs_and_the_speed_of_them_all(toy, monkeypatch):
+    engine = toy(reciting(list(range(10, 260))))
+    seconds = {10: 1.0, 50: 4.0}  # to decode 8 tokens plainly, by the prompt's token
+
+    def stream(prompt, real=engine.stream, **options):
+        *chunks, last = real(prompt, **options)
+        taken = seconds[prompt[0]] if options.get("speculation") == "off" else 0.5
+        return iter([*chunks, replace(last, stats=replace(last.stats, decode_seconds=taken))])
+
+    monkeypatch.setattr(engine, "stream", stream)
+    task, _ = measure(engine, [("toy", [10]), ("toy", [50])], 4, {"temperature": 0, "max_tokens": 9})
+    assert (task.plain_speed, task.auto_speedup) == (3.2, 5)
+    assert (task.spread["plain_speed"], task.spread["auto_speedup"]) == ((2, 8), (2, 8))
+
+
 def test_the_command(tiny, sibling, tmp_path):
     (tmp_path / "a.jsonl").write_text(LINES, "utf-8")
     arguments = ["bench", "-m", tiny, "--draft", sibling, "--prompts", tmp_path / "a.jsonl", "--max-tokens", 16]
     table, _ = forecheck(*arguments, "--plot", tmp_path / "plot.png")
     assert "[red]qa\\x1b" in table
     assert "Recommendation: --speculation" in table
+    assert table.index("overall") < table.index("  lowest") < table.index("  highest")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-    report = json.loads(forecheck(*arguments, "--json")[0])
+    report = json.loads(forecheck(*arguments, "--json", "--rounds", 2)[0])
     assert [task["task"] for task in report["tasks"]] == ["[red]qa\x1b", "$x^$", "prompts"]
-    assert (report["overall"]["prompts"], report["overall"]["same_text"]) == (3, True)
+    assert (report["overall"]["prompts"], report["overall"]["same_text"]) == (6, True)
     assert "ends in .png" in forecheck(*arguments, "--plot", "plot.docx", status=2)[1]
 
 

@@ -1,6 +1,7 @@
 """`verify` passes the engine as it is, and fails it when a fault is put in."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -88,7 +89,10 @@ def test_a_check_without_guesses_does_not_pass(toy):
 
 def test_the_command_on_a_real_model():
     arguments = ["verify", "-m", SMALL, "--max-tokens", 12, "--samples", 100]
-    assert [line[:4] for line in forecheck(*arguments)[0].splitlines()] == ["pass"] * 5
+    results, progress = forecheck(*arguments)
+    assert [line[:4] for line in results.splitlines()] == ["pass"] * 5
+    names = [line[6:].partition(":")[0] for line in results.splitlines()]
+    assert list(dict.fromkeys(re.findall(r"Checking (.*)\.\.\.", progress))) == names
     report = json.loads(forecheck(*arguments, "--accept", "threshold", "--threshold", 0.01, "--json", status=1)[0])
     assert not report["passed"]
 
