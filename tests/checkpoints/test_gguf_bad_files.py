@@ -182,7 +182,7 @@ def test_random_damage_raises_nothing_else(sound, path, capfd):
         ({"llama.block_count": 1}, "has a tensor model.layers.1"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer of the kind 't5'"),
         ({"tokenizer.ggml.pre": "novel"}, "unknown pre-tokenizer 'novel'"),
-        ({"tokenizer.ggml.pre": None}, "too old to name its pre-tokenizer"),
+        ({"tokenizer.ggml.pre": None}, "names no pre-tokenizer"),
         ({"tokenizer.ggml.tokens": [1, 2]}, "tokens must be a list of strings"),
         ({"tokenizer.ggml.tokens": ["a"] * VOCAB_SIZE}, "token 'a' twice"),
         ({"tokenizer.ggml.token_type": [1]}, f"token_type must be a list of {VOCAB_SIZE}"),

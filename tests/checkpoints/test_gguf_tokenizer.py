@@ -12,6 +12,8 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.tokenization_utils_base import generate_merges
 
 from forecheck import Engine, ModelError
+from forecheck.checkpoints.names import HubName
+from forecheck.checkpoints.source import Source
 from forecheck.models.checkpoint import open_checkpoint
 from forecheck.text.chat.encoder import ChatEncoder
 from forecheck.text.chat.template import ChatTemplate
@@ -197,6 +199,12 @@ def test_llama_3_and_qwen_need_not_name_their_rules(rebuild, byte_vocabulary, ma
     splitter = rebuild(Tokenizer(models.BPE(vocabulary | {marker: token}, merges)), pre, token + 1).tokenizer
     text = words.replace("|", "")
     assert "|".join(text[start:end] for _, (start, end) in splitter.pre_tokenizer.pre_tokenize_str(text)) == words
+
+
+def test_nor_need_smollm(rebuild):
+    original = Tokenizer.from_file(str(Source(HubName(SMALL)).require("tokenizer.json")))
+    text = "In  2024, it's 3.14159\n\n  x=100"
+    assert rebuild(original, "default").tokenizer.encode(text).ids == original.encode(text).ids
 
 
 def sentencepiece_pieces(text, scores):

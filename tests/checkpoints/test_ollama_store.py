@@ -8,6 +8,9 @@ import pytest
 
 import forecheck
 from forecheck import Engine, ModelError
+from forecheck.checkpoints import hub
+from forecheck.checkpoints.names import HubName
+from forecheck.checkpoints.resolve import resolve
 from support.gguf_files import write_gguf
 from support.models import edited_copy
 from support.servers import serving
@@ -80,6 +83,19 @@ def test_the_stored_settings_apply_unless_a_request_has_its_own(create, file):
     assert engine.encode("hello") == bare.encode("hello")
 
 
+def test_ollamas_defaults_and_its_ways_to_say_none(create):
+    create(params={"num_predict": 0, "top_p": 0, "seed": -1})
+    defaults = {"temperature": 0.8, "top_k": 1, "top_p": 1, "repetition_penalty": 1.1, "repetition_window": 64}
+    assert Engine("owl", None).model_info.sampling_defaults == defaults
+
+
+def test_a_name_that_the_hub_has_is_not_taken_by_another_tag(create, monkeypatch):
+    create("registry.ollama.ai/library/owl/mine")
+    monkeypatch.setattr(hub, "is_reachable", lambda repository: True)
+    monkeypatch.setattr(hub, "list_files", lambda name: ["model.safetensors"])
+    assert resolve("owl") == HubName("owl")
+
+
 def test_stored_stop_strings_reach_the_server(create, file):
     stop = next(
         each for each in Engine(file, None).generate(HELLO, temperature=0, max_tokens=30).text if each.isalnum()
@@ -132,7 +148,8 @@ def test_a_damaged_store(create, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["owl", "owl:7b"])
-def test_another_tag_is_suggested(create, name):
+def test_another_tag_is_suggested(create, name, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     create("registry.ollama.ai/library/owl/1b")
     with pytest.raises(ModelError, match=f"It has owl:1b. Run `ollama pull {name}`"):
         Engine(name)

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from forecheck.bench.prompts import parse_prompts
 from support.commands import FORECHECK, forecheck
 from support.models import edited_copy
 
@@ -41,6 +42,28 @@ def test_a_broken_record_of_an_indented_array_is_one_error(tiny):
     assert ["error" in json.loads(line) for line in output.splitlines()] == [False, True, False]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"prompt":"a"},{"prompt":b, "x": {"y": "}"}},{"prompt":"c"}]',
+        '{"prompt":"a"}\n{"prompt":"b\n   {"prompt":"c"}',
+        '{"prompt":"a"}\n"prompt":"b"}\n{"prompt":"c"}',
+        '{"prompt":"a"}\n2+2 is what?\n{"prompt":"c"}',
+        '{"prompt":"a"}\n{"prompt":"b"}}\n\ufeff{"prompt":"c", "id": null}',
+        json.dumps([{"prompt": word, "task": "t"} for word in "abc"], indent=0).replace('"b"', "b"),
+    ],
+    ids=range(6),
+)
+def test_a_broken_record_costs_only_itself(text):
+    found = [(each.id, getattr(each, "content", None)) for each in parse_prompts(text, "a.json")]
+    assert found == [("1", "a"), ("2", None), ("3", "c")]
+
+
+def test_a_record_that_never_closes_says_how_far_it_reaches():
+    _, broken = parse_prompts('[{"prompt":"a"},{"prompt":"b",{"prompt":"c"}]', "a.json")
+    assert broken.error.endswith(""" in line 1, after '{"prompt":"b",{"prompt":"c"}]'.""")
+
+
 def test_a_bad_option_stops_a_batch_at_once(tiny):
     assert forecheck("generate", "-m", tiny, "--prompts", "-", "--top-p", 2, stdin=b"a\nb\n", status=2)[0] == ""
 
@@ -60,6 +83,7 @@ def test_an_argument_and_piped_input_are_joined_on_request(tiny, engine):
     arguments = ["generate", "Sum:", "-m", tiny, "--json", *FLAGS]
     output, messages = forecheck(*arguments, "--prompt-file", "-", stdin=b"\xef\xbb\xbfa\r\nb\r\n")
     assert json.loads(output)["token_ids"] == expected(engine, "Sum:\n\na\nb")
+    assert "is empty" in forecheck(*arguments, "--prompt-file", "-", stdin=b"")[1]
     assert "--prompt-file" not in messages + forecheck(*arguments)[1]
 
 
@@ -92,6 +116,9 @@ def test_bash_completes_commands_flags_and_models(gguf_hub):
         ("pu", "pull"),
         ("chat --top-", "--top-k --top-p"),
         ("serve -m Own", "owner/open:tiny-F16.gguf"),
+        ("serve -m owner/open :", "tiny-F16.gguf"),  # The words as bash splits them.
+        ("serve -m owner/open : t", "tiny-F16.gguf"),
+        ("chat --model = own", "owner/open:tiny-F16.gguf"),
     ]:
         command = ["bash", "-c", script, "bash", *typed.split()]
         assert subprocess.run(command, env=variables, capture_output=True, text=True).stdout.strip() == offered

@@ -80,6 +80,12 @@ def test_retry_replaces_an_answer_and_undo_takes_a_turn_back(tiny, tmp_path):
     assert after[3] != before[3]
 
 
+def test_undo_after_a_refused_message_takes_back_only_that(tiny, tmp_path):
+    chatting(tiny, "a", "x" * 600, "/undo", '/set stop "a b"', f"/save {tmp_path}/a.json")
+    stored = saved(tmp_path / "a.json")
+    assert (len(stored["messages"]), stored["options"]["stop"]) == (2, ["a b"])
+
+
 def test_a_saved_chat_of_version_1_goes_on_whole(tiny, engine, tmp_path):
     stored = saved(original := Path(__file__).with_name("saved") / "version_1.json")
     (path := tmp_path / "my chat.json").write_text(original.read_text("utf-8").replace("\n", "\r\n"), "utf-16")
@@ -92,11 +98,12 @@ def test_a_saved_chat_of_version_1_goes_on_whole(tiny, engine, tmp_path):
 def test_saving_and_loading_lose_nothing(tiny, tmp_path):
     others = {"notes.txt": "My notes", "later.json": '{"format": "forecheck-chat", "version": 2}'}
     others["damaged.json"] = '{"format": "forecheck-chat", "version": 1, "messages": 3}'
+    others["number.json"] = "9" * 5000
     for name, text in others.items():
         (tmp_path / name).write_text(text)
     tries = [f"/{verb} {tmp_path / name}" for name in [*others, "absent/chat.json"] for verb in ("save", "load")]
     _, messages = chatting(tiny, "a", "/set logit-bias 7=-inf", *tries, "/save", f"/save {tmp_path}/chat.json")
-    assert (messages.count("error:"), messages.count("needs a later Forecheck")) == (9, 2)
+    assert (messages.count("error:"), messages.count("needs a later Forecheck")) == (11, 2)
     assert {path.name: path.read_text() for path in tmp_path.iterdir() if path.name != "chat.json"} == others
     assert len(saved(tmp_path / "chat.json")["messages"]) == 2
     assert "Infinity" not in (tmp_path / "chat.json").read_text()

@@ -1,8 +1,10 @@
 """`pull` and `list`, against a stand-in for the Hub."""
 
 import json
+import re
 import signal
 
+import httpx
 import pytest
 
 from converted.record_heads import HERE as HEADS
@@ -66,9 +68,35 @@ def test_pulling_again_updates_and_fetches_only_what_changed(hub):
     assert hub.fetched == hub.model.keys()
     hub.sent, hub.files["generation_config.json"] = [], b'{"top_p": 7}'
     assert hub.generate("owner/open").returncode == 0
-    assert hub.run("pull", "owner/open").returncode == 0
+    assert "top_p" in hub.run("pull", "owner/open").stderr
     assert "top_p" in hub.generate("owner/open").stderr
     assert (hub.sent, list(listed(hub))) == ([], ["owner/open"])
+
+
+def test_what_was_whole_still_runs_offline_when_main_has_moved(gguf_hub):
+    hub = gguf_hub
+    hub.files |= hub.model
+    assert hub.run("pull", "owner/open", "owner/open:F16").returncode == 0
+    shard = max(name for name in hub.model if name.endswith(".safetensors"))
+    hub.files[shard] = hub.files[shard][:-2] + b"ab"
+    hub.corrupts = True
+    assert hub.run("pull", "owner/open").returncode == 2
+    assert [hub.generate(name, HF_HUB_OFFLINE="1").returncode for name in ("owner/open", "owner/open:F16")] == [0, 0]
+    hub.corrupts, hub.sent = False, []
+    assert "@" not in hub.generate("owner/open").stderr
+    assert [name for name, _ in hub.sent] == [shard]
+
+
+def test_a_server_downloads_nothing_once_it_has_started(hub, tiny):
+    del hub.files["generation_config.json"]  # Loading then asks the Hub whether there is one by now.
+    with hub.start("serve", "-m", tiny, "-m", "owner/open", "--port", "0") as process:
+        try:
+            address = next(re.search(r"http://[\d.:]+", line) for line in process.stderr if "Serving" in line)[0]
+            hub.requests, body = 0, {"model": "owner/open", "prompt": "a", "max_tokens": 1}
+            assert httpx.post(f"{address}/v1/completions", json=body, timeout=60).status_code == 200
+            assert hub.requests == 0
+        finally:
+            process.terminate()
 
 
 def test_the_list_says_how_each_runs_without_a_request(gguf_hub, tmp_path):

@@ -76,7 +76,7 @@ def test_the_comparison_repeats_the_request_without_speculation(user, stage):
     user.settle({"Temperature": "0.1"})
     second = user.choose("Compare")
     assert isinstance(first["seed"], int)
-    assert (first["speculation"], second) == ("auto", first | {"speculation": "off"})
+    assert ("speculation" in first, second) == (False, first | {"speculation": "off"})
     assert re.match(r"Identical text. Speculation ran at \d+\.\d\d. the speed", user.texts(".verdict")[0])
     assert user.texts(".answer:last-child .origins li") == ["target 40"]
     assert len(user.ask("world")["messages"]) == 3
@@ -271,6 +271,20 @@ def test_the_picker_follows_a_restart(user, stage, engine):
     stage.list_models(fifth=100)
     user.run("dispatchEvent(new Event('focus'))")
     eventually(lambda: user.value("Model"), "fifth")
+
+
+def test_a_chosen_model_outlasts_a_reload(user, stage):
+    user.ask("hello")
+    user.sees(".answer h2", [first := user.value("Model")])
+    stage.list_models(**{first: 100, "other": 100})
+    user.run("dispatchEvent(new Event('focus'))")
+    eventually(lambda: user.run("return document.querySelector('#model').length"), 2)
+    user.run(
+        "const picker = document.querySelector('#model'); picker.selectedIndex = 1;"
+        "picker.dispatchEvent(new Event('change'))"
+    )
+    user.reload()
+    eventually(lambda: user.value("Model"), "other")
 
 
 def test_a_full_context_offers_ways_on(visitor, stage, engine):

@@ -188,6 +188,29 @@ def test_flags_are_defaults_on_every_api(tiny, engine):
     assert "top_p" in run("serve", "--port", 0, "-m", tiny, "--top-p", 2, status=2)[1]
 
 
+def test_a_request_can_turn_a_default_off(tiny, engine):
+    whole = engine.generate(HELLO, temperature=0, ignore_eos=True).text
+    stop = next(each for each in whole if each.isalnum())
+    with serving("-m", tiny, "--temp", 0, "--seed", 3, "--max-tokens", 200, "--ignore-eos", "--stop", stop) as server:
+
+        def chat(**fields):
+            reply = server.http.post("/v1/chat/completions", json={"messages": HELLO, **fields}).json()
+            return reply["choices"][0]["message"]["content"]
+
+        assert chat(stop=None, max_tokens=None) == (stopped := whole.partition(stop)[0])
+        blocks = server.anthropic.messages.create(model="x", messages=HELLO, max_tokens=200).content
+        assert "".join(block.text for block in blocks) == stopped
+        assert chat(stop=[], max_tokens=-1) == whole
+        assert server.ollama.chat("x", HELLO, options={"stop": [], "num_predict": -1}).message.content == whole
+        assert len({chat(stop=[], temperature=2, seed=seed) for seed in (None, None, -1, -1)}) == 3
+
+
+def test_room_is_made_for_all_of_a_context_that_was_asked_for(tiny, tmp_path):
+    long = edited_copy(tiny, tmp_path, max_position_embeddings=200_000)
+    usual, same, longer = (forecheck.pull(long, None, context=each).memory_bytes for each in (None, 32768, 200_000))
+    assert usual == same < longer
+
+
 def test_the_log_has_figures_and_no_text(tiny, tmp_path):
     log, secret = tmp_path / "requests.log", "swordfish"
     with serving("-m", tiny, "--name", "owl", "--log", log) as server:

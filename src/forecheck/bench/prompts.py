@@ -13,7 +13,10 @@ from forecheck.files import read_text, trailing_comma
 
 _TEXT_KEYS = ("turns", "messages", "prompt", "question", "text")
 _NO_TASK = "prompts"
-_VALUE = re.compile(r"[^\s,\[\]]")
+# Files that were joined have a byte-order mark each.
+_VALUE = re.compile(r"[^\s,\[\]\ufeff]")
+_AFTER_VALUE = re.compile(r'[ \t]*(?:[\n,\]{\["\ufeff]|\Z)')
+_STRING_OR_BRACE = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[{}]')
 
 Content = str | list[dict[str, Any]]  # a user's message, or a whole conversation
 
@@ -85,9 +88,16 @@ def _records(text: str, name: str) -> Iterator[BenchPrompt | BadPrompt]:
         number += text.count("\n", position, begin)
         try:
             record, position = json.JSONDecoder().raw_decode(text, begin)
+            if not _AFTER_VALUE.match(text, position):
+                raise json.JSONDecodeError("Extra data", text, position)
         except (ValueError, RecursionError) as cause:
-            yield BadPrompt(_fault(name, number, cause), str(count))
-            position = _next_record(text, begin)
+            position = _end_of_broken(text, begin)
+            last = number + text.count("\n", begin, position)
+            may_hold_others = re.search(r'\{\s*"', text[begin + 1 : position])
+            extent = f" It is taken to end in line {last}, after {text[begin:position][-30:]!r}." * bool(
+                may_hold_others
+            )
+            yield BadPrompt(_fault(name, number, cause) + extent, str(count))
         else:
             yield _from_record(record, f"{name}, line {number}", count)
         number += text.count("\n", begin, position)
@@ -101,18 +111,22 @@ def _fault(name: str, number: int, cause: Exception) -> str:
     return f"{name}, line {number}, is not valid JSON ({reason}{where})."
 
 
-def _next_record(text: str, broken: int) -> int:
-    """The next line that is no part of a broken record: one that is indented no deeper, and closes nothing."""
-    before = text[text.rfind("\n", 0, broken) + 1 : broken]
-    indent = len(before) if re.fullmatch(r"[\s\[]*", before) else len(before) - len(before.lstrip())
-    found = re.compile(rf"\n[ \t]{{0,{indent}}}(?=[^\s}}\]])").search(text, broken)
-    return found.start() if found else len(text)
+def _end_of_broken(text: str, begin: int) -> int:
+    """Where its braces close. But a record that does not open with a line to itself ends with its line."""
+    line_end = found if (found := text.find("\n", begin)) >= 0 else len(text)
+    limit, depth = len(text) if text[begin:line_end].strip() == "{" else line_end, 0
+    for token in _STRING_OR_BRACE.finditer(text, begin, limit) if text[begin] == "{" else ():
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
+        if depth == 0:
+            is_followed = re.compile(r"[ \t]*,\s*\{").match(text, token.end())
+            return token.end() if is_followed or token.end() > line_end else line_end
+    return limit
 
 
 def _from_record(record: object, place: str, default_id: int) -> BenchPrompt | BadPrompt:
     fields = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
     content = next((fields[key] for key in _TEXT_KEYS if fields.get(key)), record)
-    own_id = str(fields.get("question_id", fields.get("id", default_id)))
+    own_id = str(next(each for each in (fields.get("question_id"), fields.get("id"), default_id) if each is not None))
     if isinstance(content, list) and isinstance(content[0], str):
         content = content[0]
     if not isinstance(content, list) and not (isinstance(content, str) and content.strip()):

@@ -44,6 +44,16 @@ def cached_files(name: HubName) -> dict[str, Path]:
     return {}
 
 
+def earlier_commits(repository: str) -> list[str]:
+    """The cached ones that no branch or tag names, the latest first."""
+    if folder := cached_repositories().get(repository):
+        with suppress(OSError, ValueError):
+            named = {path.read_text() for path in files_under(folder / "refs").values()}
+            snapshots = sorted(folder.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
+            return [each.name for each in snapshots if each.name not in named]
+    return []
+
+
 def files_under(snapshot: Path) -> dict[str, Path]:
     return {path.relative_to(snapshot).as_posix(): path for path in snapshot.rglob("*") if path.is_file()}
 

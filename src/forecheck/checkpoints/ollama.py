@@ -15,7 +15,7 @@ from forecheck.errors import ModelError
 from forecheck.files import read_text
 
 # For a setting that a model does not state.
-SAMPLING_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_window": 64}
+SAMPLING_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.1, "repetition_window": 64}
 
 _HOST, _NAMESPACE, _TAG = "registry.ollama.ai", "library", "latest"
 _NAME = re.compile(r"(?:(?:(?:https?://)?(\w[\w.:-]*)/)?(\w[\w-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
@@ -64,6 +64,10 @@ class OllamaModel:
         options = {ours: stored[theirs] for theirs, ours in _OPTIONS.items() if stored.get(theirs) is not None}
         if options.get("repetition_window") == 0:
             options["repetition_penalty"] = 1
+        if options.get("top_p") == 0:
+            options |= {"top_p": 1, "top_k": 1}
+        if options.get("max_tokens") == 0:
+            del options["max_tokens"]
         for name, unlimited in [("repetition_window", 0), ("top_k", 0), ("max_tokens", None), ("seed", None)]:
             if options.get(name) in (-1, -2):
                 options[name] = unlimited

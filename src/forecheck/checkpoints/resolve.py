@@ -25,15 +25,25 @@ def resolve(given: str, asks_hub: bool = False) -> Resolved:
         return _in_ollama(name) or given
 
     found = found._replace(repository=hub.cached_spelling(found.repository))
-    files = [file for file in hub.cached_files(found) if found.names_file or not gguf_choice.is_head(file)]
-    if not (cached := _choose(found, files)):
-        return _in_ollama(name) or (_in_ollama(f"hf.co/{found}") if found.choice else None) or _on_hub(found, None)
+    if not (cached := _in_cache(found)):
+        if in_ollama := _in_ollama(name) or (_in_ollama(f"hf.co/{found}") if found.choice else None):
+            return in_ollama
+        # Any download moves main, also one that was interrupted or that fetched another file.
+        commits = [] if asks_hub or found.revision else hub.earlier_commits(found.repository)
+        return _on_hub(found, next(filter(None, (_in_cache(found._replace(revision=each)) for each in commits)), None))
     # The cache may have only the GGUF files of a repository that has safetensors too.
     is_sure = found.choice or cached == found or "gguf" in found.repository.lower()
     return cached if is_sure and not asks_hub else _on_hub(found, cached)
 
 
+def _in_cache(name: HubName) -> HubName | None:
+    files = [file for file in hub.cached_files(name) if name.names_file or not gguf_choice.is_head(file)]
+    counts = {file: int(shard[1]) for file in files if (shard := re.search(r"-of-(\d+)\.safetensors$", file))}
+    return _choose(name, [file for file in files if counts.get(file, 0) <= len(counts)])
+
+
 def _on_hub(name: HubName, cached: HubName | None) -> HubName:
+    """What is `cached` under another revision is only for when the Hub cannot say."""
     try:
         listed = hub.list_files(name)
     except ModelError:
@@ -44,7 +54,8 @@ def _on_hub(name: HubName, cached: HubName | None) -> HubName:
     if not chosen and name.choice:
         remedy = gguf_choice.advice(f"{whole}:", listed) or f"It has none, so try {whole}."
         raise ModelError(f"{whole} has no GGUF file {name.choice!r}. {remedy}")
-    return cached if chosen and chosen.choice and cached and cached.choice in listed else chosen or name
+    is_current = cached and cached.revision == name.revision and cached.choice in listed
+    return cached if cached and is_current and chosen and chosen.choice else chosen or name
 
 
 def _choose(name: HubName, files: list[str]) -> HubName | None:
@@ -57,9 +68,9 @@ def _choose(name: HubName, files: list[str]) -> HubName | None:
 def _in_ollama(name: str) -> OllamaModel | None:
     if stored := ollama.find(name):
         return stored[0]
-    # A name with no owner is Ollama's if it has a tag, or if the store has it under another.
+    # A name with no owner is Ollama's if it has a tag, or if the store has it under another and the Hub has none.
     others = [] if "/" in name else ollama.find(name, any_tag=True)
-    if others or re.fullmatch(r"[\w.-]+:[\w.-]+", name):
+    if re.fullmatch(r"[\w.-]+:[\w.-]+", name) or (others and not hub.is_reachable(name)):
         has = f" It has {', '.join(map(str, others))}." if others else ""
         raise ModelError(
             f"There is no file {name!r}, and Ollama's store has no such model.{has} Run `ollama pull {name}`, "

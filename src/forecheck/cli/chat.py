@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import sys
 from collections.abc import Callable
@@ -100,7 +101,10 @@ class _Session:
             self._answer(messages[:last], messages[last]["content"], options | {"seed": secrets.randbits(63)})
 
     def _undo(self) -> None:
-        self._chat, self._unanswered = replace(self._chat, messages=self._chat.messages[: self._last_question()]), None
+        if self._unanswered is None:
+            self._chat = replace(self._chat, messages=self._chat.messages[: self._last_question()])
+        self._unanswered = None
+        report(f"Took back the last message. {len(self._chat.messages)} messages are left.")
 
     def _last_question(self) -> int:
         if not (asked := [index for index, each in enumerate(self._chat.messages) if each["role"] == "user"]):
@@ -124,6 +128,8 @@ class _Session:
             options = {key: each for key, each in self._chat.options.items() if each != {}}
             return report("\n".join(f"{key} {json.dumps(each, ensure_ascii=False)}" for key, each in options.items()))
         flag, options = _flag(name), dict(self._chat.options)
+        if flag.name == "stop" and (quoted := re.fullmatch(r'"(.+)"', value)):
+            value = quoted[1]
         try:
             given = flag.type.convert(value or ("on" if flag.is_flag else ""), flag, None)
         except click.BadParameter as cause:

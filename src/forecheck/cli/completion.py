@@ -1,9 +1,26 @@
 """`forecheck completion`, and what it offers for a model."""
 
+import os
+import re
+from typing import Any
+
 import rich_click as click
-from click.shell_completion import CompletionItem, get_completion_class
+from click.shell_completion import BashComplete, CompletionItem, add_completion_class, get_completion_class
 
 import forecheck
+
+
+@add_completion_class
+class _Bash(BashComplete):
+    """Bash makes words of ":" and "=", which would cut a model's name at its tag."""
+
+    def get_completion_args(self) -> tuple[list[str], str]:
+        typed = os.environ["COMP_WORDS"].split("\n")[1 : int(os.environ["COMP_CWORD"]) + 1]
+        *before, self._begun = re.sub(r"\n=(\n|$)", "\n", re.sub(r"\n:(\n|$)", ":", "\n".join(typed))).split("\n")
+        return before, self._begun
+
+    def format_completion(self, item: CompletionItem[Any]) -> str:
+        return f"{item.type},{item.value[self._begun.rfind(':') + 1 :]}"
 
 
 @click.command(params=[click.RichArgument(["shell"], type=click.Choice(["bash", "zsh", "fish"]))])

@@ -53,6 +53,8 @@ def _write_one(values: Values, options: dict[str, Any]) -> None:
     if not (text if values["raw"] else text.strip()):
         raise PromptError("The prompt is empty. Give it as an argument, with --prompt-file, or on standard input.")
 
+    if file and not added.strip():
+        terminal.report("warning: --prompt-file is empty.")
     engine = flags.load_engine(values)
     if argument is not None and not file and terminal.may_have_input():
         terminal.report("warning: Standard input is ignored. To add it to the prompt, pass --prompt-file -")

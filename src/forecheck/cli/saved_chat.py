@@ -26,10 +26,10 @@ def save_chat(chat: Chat, model: str, path: Path) -> None:
     """All of it or nothing, and over no file but a chat that this release can read."""
     options = dict(chat.options)
     if "logit_bias" in options:
-        options["logit_bias"] = {token: max(bias, _BAN) for token, bias in options["logit_bias"].items()}
+        options["logit_bias"] = {str(token): max(bias, _BAN) for token, bias in options["logit_bias"].items()}
     stored = {"format": _FORMAT, "version": _VERSION, "model": model} | vars(chat) | {"options": options}
     try:
-        if (target := path.resolve()).exists():
+        if (target := Path(os.path.realpath(path))).exists():
             try:
                 load_chat(target)
             except OptionError as cause:
@@ -52,7 +52,7 @@ def load_chat(path: Path) -> tuple[Chat, str]:
         stored = json.loads(read_text(path, OptionError))
     except json.JSONDecodeError as cause:
         raise OptionError(json_fault(path, cause)) from None
-    except RecursionError:
+    except (ValueError, RecursionError):
         stored = None
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
         raise OptionError(f"{path} is not a saved chat.")

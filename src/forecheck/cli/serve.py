@@ -65,6 +65,8 @@ def serve(host: str, port: int, api_key: str | None, origins: tuple[str, ...], m
 
 def _models(values: Values) -> "list[Served]":
     """All are fetched and checked now, so that no request waits for a download. Only the first is loaded."""
+    from huggingface_hub import constants as hub_settings
+
     from forecheck.server.models import check_names
     from forecheck.server.served import Served
 
@@ -82,6 +84,8 @@ def _models(values: Values) -> "list[Served]":
         )
         terminal.report(pulled_line(pulled))
         models.append(Served(name or source, pulled, load, defaults))
+    # A later load would otherwise look for newer files, or try again for a draft.
+    hub_settings.HF_HUB_OFFLINE = True
     models[0].load()
     return models
 

@@ -14,7 +14,7 @@ from forecheck.engine.loading.choice import choose_platform
 from forecheck.engine.loading.finding import candidates
 from forecheck.engine.loading.fit import Member, needed_memory
 from forecheck.engine.loading.loader import Loader
-from forecheck.engine.loading.models import ModelName, check_name
+from forecheck.engine.loading.models import ModelName, check_defaults, check_name
 from forecheck.engine.loading.on_native import CacheOptions, OnNative
 from forecheck.errors import ModelError
 from forecheck.models.checkpoint import Checkpoint, open_checkpoint, open_draft
@@ -33,7 +33,7 @@ class PulledModel:
     context: int  # unless memory is too short for it
     draft: str | None
     draft_note: str | None  # why `draft="auto"` found no model
-    memory_bytes: int  # for both models, with a text of up to 32,768 tokens
+    memory_bytes: int  # for both models, with a text of the given context, or else of up to 32,768 tokens
     model_info: ModelInfo
 
 
@@ -56,11 +56,8 @@ def pull(
     models, head = ([target, named], None) if isinstance(named, Checkpoint) else ([target], named)
     platform, _ = choose_platform(models, head, backend, None, weights, 1, context, CacheOptions())
     loader, outline, reasons = Loader(platform, target, None, None, False), platform.outline(target), []
-    context = (
-        outline.context
-        if context is None
-        else checks.integer(f"For {target.name}, context", context, 2, outline.context)
-    )
+    if context is not None:
+        checks.integer(f"For {target.name}, context", context, 2, outline.context)
 
     members = [_complete(loader, each) for each in (target, named) if each]
     try:
@@ -72,14 +69,15 @@ def pull(
                 reasons.append(str(cause))
     except ModelError as cause:
         reasons.append(str(cause))
+    check_defaults(target, outline.vocab_size)
     encoder = prompt_encoder(target, outline.vocab_size)
     return PulledModel(
         model=target.name,
         weights=members[0].format,
-        context=context,
+        context=context or outline.context,
         draft=members[1].name if members[1:] else None,
         draft_note=None if members[1:] else " ".join(reasons) or None,
-        memory_bytes=needed_memory(members, min(context, _USUAL_CONTEXT)),
+        memory_bytes=needed_memory(members, context or _USUAL_CONTEXT),
         model_info=describe(target, encoder, outline.parameters, members[0].weight_bytes),
     )
 

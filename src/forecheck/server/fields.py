@@ -2,6 +2,8 @@
 
 import math
 import reprlib
+import secrets
+import sys
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
@@ -201,9 +203,10 @@ class Fields(Checked, Passed):
         """As the engine takes them. Other servers' clients say -1 for no limit and for no seed."""
         options = {name: getattr(self, name) for name in Passed.model_fields}
         options["max_tokens"] = self.token_limit()
-        options["stop"] = [stop for stop in self.stop if stop] or None
+        options["stop"] = list(filter(None, self.stop)) if "stop" in self.model_fields_set else None
         options["prediction"] = self.prediction and text_of(self.prediction.content)
-        for name, unset in [("max_tokens", None), ("seed", None), ("top_k", 0)]:
+        # None would mean the server's default.
+        for name, unset in [("max_tokens", sys.maxsize), ("seed", secrets.randbits(63)), ("top_k", 0)]:
             if options[name] == -1:
                 options[name] = unset
         if options["top_p"] == 0:  # OpenAI allows it, and keeps the best token.

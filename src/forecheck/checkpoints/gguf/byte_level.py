@@ -69,8 +69,8 @@ _RULES_BY_NAMES = {
     "deepseek-llm": _Rules((r"[\r\n]", _DEEPSEEK_LETTERS, _DEEPSEEK_SIGNS, r"\s+$", _DEEPSEEK_ASIAN, _NUMBER)),
 }
 _RULES = {name: rules for names, rules in _RULES_BY_NAMES.items() for name in names.split()}
-# Older files name no rules. These vocabularies are known by a token and its id.
-_NAMES_BY_MARKER = {("<|eot_id|>", 128009): "llama-bpe", ("<|im_end|>", 151645): "qwen2"}
+# Older files, and some from Ollama's converter, name no rules. These vocabularies are known by a token and its id.
+_NAMES_BY_MARKER = {("<|eot_id|>", 128009): "llama-bpe", ("<|im_end|>", 151645): "qwen2", ("<repo_name>", 3): "smollm"}
 
 
 def build(metadata: Metadata, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
@@ -79,7 +79,9 @@ def build(metadata: Metadata, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
     if name == "default":
         name = next((known for (spelling, i), known in _NAMES_BY_MARKER.items() if ids.get(spelling) == i), name)
     if name == "default":
-        raise ModelError(f"{metadata.path} is too old to name its pre-tokenizer. Download or convert the model again.")
+        raise ModelError(
+            f"{metadata.path} names no pre-tokenizer. Use the safetensors, or convert them with a recent llama.cpp."
+        )
     if (rules := _RULES.get(name)) is None:
         raise ModelError(f"{metadata.path} has the unknown pre-tokenizer {name!r:.40}. Use the model's safetensors.")
     metadata.require_neutral("tokenizer.ggml.metaspace.prepend_scheme", "never")

@@ -87,7 +87,7 @@ def load_models(
     models, head = ([target, named], None) if isinstance(named, Checkpoint) else ([target], named)
     platform, backend_note = choose_platform(models, head, backend, device, weights, threads, context, cache)
     outline = platform.outline(target)
-    _check_defaults(target, outline.vocab_size)
+    check_defaults(target, outline.vocab_size)
     if context is not None:
         checks.integer("For this model, context", context, 2, outline.context)
 
@@ -142,7 +142,7 @@ def check_name(argument: str, value: object, wanted: str = "a Hub id, a folder o
     return name
 
 
-def _check_defaults(checkpoint: Checkpoint, vocab_size: int) -> None:
+def check_defaults(checkpoint: Checkpoint, vocab_size: int) -> None:
     try:
         check_options({}, checkpoint.sampling_defaults, vocab_size)
     except OptionError as cause:

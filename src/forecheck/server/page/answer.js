@@ -34,7 +34,7 @@ export async function writeAnswer(answer, body, signal, onChunk) {
       reason = chunk.choices[0]?.finish_reason ?? reason;
       onChunk();
     }
-    // Only the context's size tells a full one from a limit on tokens, and it is unknown until a model has loaded.
+    // Only the context's size tells a full one from a limit on tokens, and the list may not have come yet.
     if (reason === "length" && !contextOf(answer.model)) await refreshModels(signal).catch(() => {});
     answer.context = contextOf(answer.model);
     const isFull = reason === "length" && contextUsed(answer) >= (answer.context ?? Infinity);

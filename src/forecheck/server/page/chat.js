@@ -92,7 +92,7 @@ export class Chat extends EventTarget {
     this.turns[index] = turn;
     if (index === 0) this.title = [...question.trim().replace(/\s+/g, " ")].slice(0, TITLE_LENGTH).join("");
     this.updated = Date.now();
-    await this.#write(turn, turn.answer, "auto");
+    await this.#write(turn, turn.answer);
   }
 
   /** Turns that were left out stay out, unless another model may have room for them. */

@@ -50,7 +50,7 @@ function withSetup(start) {
 function openAddressed() {
   hash = location.hash;
   chat = library.chats.get(hash.slice(1)) ?? newChat();
-  const model = chat.turns.at(-1)?.answer.model;
+  const model = history.state?.model ?? chat.turns.at(-1)?.answer.model;
   if (model) preferModel(model);
   show();
   focusComposer();
@@ -69,6 +69,8 @@ function show() {
 
 for (const place of document.querySelectorAll(".legend")) place.append(fromTemplate("legend"));
 find("#open-guide").addEventListener("click", () => find("#guide").showModal());
+// The choice then outlasts a reload, until an answer records it.
+find("#model").addEventListener("change", () => history.replaceState({ model: chosenModel() }, ""));
 find("#new-chat").addEventListener("click", focusComposer);
 submitOnEnter(find("#editor textarea"));
 connectComposer({ send: (question) => withSetup((setup) => chat.ask(question, setup)), stop: () => chat.stop() });

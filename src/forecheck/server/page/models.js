@@ -2,7 +2,7 @@
 
 import { listModels } from "./api.js";
 
-/** It sends "change" with each new list. `contexts` has the names in order, and null for a model not loaded yet. */
+/** It sends "change" with each new list. `contexts` has the names in order. */
 export const models = Object.assign(new EventTarget(), { contexts: new Map() });
 
 export const contextOf = (name) => models.contexts.get(name) ?? null;

@@ -145,7 +145,7 @@ class Request(Fields, TemplateFields):
         effort = {"reasoning_effort": self.output_config.effort} if self.thinks and self.output_config.effort else {}
         options = self.options() | self._tool_options() | ({"json_schema": form.schema_} if form else {})
         return messages, options | {
-            "stop": list(filter(None, self.stop_sequences + self.stop)),
+            "stop": list(filter(None, self.stop_sequences + self.stop)) or options["stop"],
             "template_options": {"enable_thinking": self.thinks} | effort | (self.variables(None) or {}),
             "continue_final_message": last["role"] == "assistant" and "tool_calls" not in last,
         }

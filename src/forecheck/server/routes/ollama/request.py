@@ -21,7 +21,7 @@ class Options(Fields):
     num_predict: Integer | None = None
 
     def token_limit(self) -> int | None:
-        return self.num_predict if self.num_predict and self.num_predict > 0 else super().token_limit()
+        return max(self.num_predict, -1) if self.num_predict else super().token_limit()
 
 
 def _known_options(given: object) -> object:
