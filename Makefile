@@ -8,7 +8,7 @@ GECKO := .venv/geckodriver
 # Python sources are linked into the environment, so only these call for a new install.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test test-engine test-hardware test-oldest hunt sanitize hardware emulators browser simulator clean
+.PHONY: run test test-engine test-hardware test-oldest hunt sanitize wheel hardware emulators browser simulator clean
 
 run: .venv/.installed
 	@$(BIN)/forecheck generate --model "$(MODEL)" --temperature 0 --max-tokens 256 "$$PROMPT"
@@ -23,6 +23,9 @@ test-engine: .venv/.installed-for-tests emulators browser
 
 hunt: .venv/.installed-for-tests
 	HUNT_COMPARISONS=20000 $(BIN)/pytest -q --capture=no tests/engine/test_hunt.py
+
+wheel:
+	PYTHON=$(PYTHON) wheels/build.sh $(ARCH)
 
 OLDEST := build/oldest
 # The tests that lean on a dependency, less the long statistical ones.
