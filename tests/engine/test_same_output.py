@@ -41,7 +41,7 @@ def test_every_length_format_path_and_thread_count(tiny, sibling, monkeypatch, w
 @pytest.mark.parametrize(("architecture", "weights"), PAIRS)
 def test_every_architecture_format_and_path(tiny_of, monkeypatch, architecture, weights, path):
     monkeypatch.setenv("FORECHECK_ISA", path)
-    engine = fix_costs(Engine(tiny_of(architecture), tiny_of(architecture, 0.2), weights=weights))
+    engine = fix_costs(Engine(tiny_of(architecture), tiny_of(architecture, 0.1), weights=weights))
     plain = engine.generate(PROMPT[-20:], speculation="off", **SEEDED)
     for speculation in (5, "auto"):
         result = engine.generate(PROMPT[-20:], speculation=speculation, **SEEDED)

@@ -87,7 +87,7 @@ def test_a_draft_with_another_tokenizer_borrows_the_targets_noise(tiny, foreign)
 def test_rejection_with_the_sampler_of_a_gpu(toy):
     """Under the other rules it gives the tokens of NumPy's, which the PyTorch tests check."""
     engine = fix_costs(toy(markov(1), markov(2)))
-    engine._models = dataclasses.replace(engine._models, sampler=DeviceSampler)
+    engine._loaded = dataclasses.replace(engine._models, sampler=DeviceSampler), engine._texts
     sampling = Sampling(top_p=0.9, frequency_penalty=0.5)
     assert p_value(engine, PROMPT, sampling, 1500, 4, prediction="abcabc", accept="rejection") > FITS
 

@@ -36,5 +36,13 @@ export function setChildren(parent, children) {
 export function showDialog(dialog) {
   dialog.returnValue = "";
   dialog.showModal();
-  return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue), { once: true }));
+  return new Promise((resolve) => {
+    // Chromium sends "close" with the next frame, which a tab that the reader has left does not draw.
+    dialog.onsubmit = (event) => {
+      event.preventDefault();
+      dialog.close(event.submitter?.value);
+      resolve(dialog.returnValue);
+    };
+    dialog.onclose = () => dialog.open || resolve(dialog.returnValue);
+  });
 }
