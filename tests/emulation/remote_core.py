@@ -132,13 +132,12 @@ def pytest_unconfigure():
     _server.communicate(timeout=10)
 
 
-core = sys.modules["forecheck._core"] = types.ModuleType("_core")
-core.kernel_paths = lambda: [os.environ["CORE_SERVER_PATH"]]
-core.packed_bytes = functools.partial(_number, "packed_bytes")
-# Sampling is no part of a model's pass, so it stays on this machine's own build.
+# What is no part of a model's pass, such as sampling, stays on this machine's own build.
 _spec = importlib.util.spec_from_file_location("_core", os.environ["LOCAL_CORE"])
 _local = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(_local)
-core.candidates, core.gumbel, core.formats = _local.candidates, _local.gumbel, _local.formats
-core.LISTED_BLOCK, core.interleave_memory = _local.LISTED_BLOCK, _local.interleave_memory
+core = sys.modules["forecheck._core"] = types.ModuleType("_core")
+core.__getattr__ = functools.partial(getattr, _local)
+core.kernel_paths = lambda: [os.environ["CORE_SERVER_PATH"]]
+core.packed_bytes = functools.partial(_number, "packed_bytes")
 core.ThreadPool, core.Matrix, core.Graph, core.Program = ThreadPool, Matrix, Graph, Program

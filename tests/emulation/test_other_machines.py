@@ -33,7 +33,7 @@ def need(package, *files):
 
 def run(*command, **variables):
     finished = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | variables)
-    assert finished.returncode == 0, finished.stdout[-4000:] + finished.stderr[-4000:]
+    assert finished.returncode == 0, finished.stdout.partition("\nPASSED ")[0][-4000:] + finished.stderr[-4000:]
     return finished.stdout
 
 
