@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-(_file,) = Path(os.environ["SANITIZED"]).glob("forecheck._core*.so")
+(_file,) = Path(os.environ["SANITIZED"]).glob("forecheck/_core*.so")
 _spec = importlib.util.spec_from_file_location("forecheck._core", _file)
 sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules[_spec.name])
