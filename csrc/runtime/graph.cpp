@@ -70,7 +70,9 @@ Value Graph::prepare(const Value& x, std::shared_ptr<Matrix> weights) {
   const int floats = int(divide_up(weights->input_bytes(), sizeof(float)));
   record_map({x}, floats, x.wanted_only, kRowPadding, [x, weights](const Piece& piece) { weights->prepare(piece, x); });
   operations_.back().width = x.width;
-  return values_.back();
+  // It gets no number, since its rows are interleaved and only a product can read it.
+  values_.pop_back();
+  return operations_.back().result;
 }
 
 int Graph::linear(int x_number, std::shared_ptr<Matrix> weights) {

@@ -87,6 +87,12 @@ def test_a_bad_object_is_refused(build):
         build()
 
 
+def test_a_products_packed_inputs_cannot_be_named():
+    graph = _core.Graph(PATH)
+    x = graph.embed(matrix(PATH, "f32", INPUTS))
+    assert graph.linear(x, matrix(PATH, "q8_0", INPUTS)) == x + 1
+
+
 @pytest.mark.parametrize("path", PATHS)
 def test_random_graphs_run_or_are_refused(path):
     chance, ran = random.Random(0), 0
