@@ -3,6 +3,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 PROMPT ?= Explain how a CPU's branch predictor works, in two short paragraphs.
 export PROMPT
 
+# Only what is imported gets compiled, and once: that takes minutes off the tests.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 GECKO := .venv/geckodriver
 # Python sources are linked into the environment, so only these call for a new install.
@@ -91,7 +94,7 @@ browser: | $(BIN)/pip
 	else echo "To test the chat page in Firefox too: install geckodriver, or micromamba to fetch it" >&2; fi
 
 simulator:
-	@$(call install-packages,verilator qemu-user,the checked core)
+	@$(call install-packages,verilator qemu-user picolibc-riscv64-unknown-elf,the checked core)
 
 clean:
 	rm -rf .venv build dist
@@ -106,11 +109,11 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.installed-hardware: hardware/pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable "hardware/[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable "hardware/[dev]"
 	@touch $@
 
 .venv/.installed-for-tests: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[dev]" --config-settings=cmake.define.FORECHECK_WERROR=ON
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]" --config-settings=cmake.define.FORECHECK_WERROR=ON
 	@touch $@ .venv/.installed
 
 $(OLDEST)/.pinned: pyproject.toml
