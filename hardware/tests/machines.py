@@ -1,16 +1,28 @@
 """Each design takes half a minute to build, so the tests share these."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
-from forecheck_core.logic.design import Design
+from forecheck_core.logic.design import Design, Machine
 from forecheck_core.programs.compiler import assemble
 from forecheck_core.programs.reference import run_on_qemu
 from forecheck_core.simulation.run import Setup, run_program
 
+COMMAND = Path(sys.executable).with_name("forecheck-core")
 DEFAULT = Setup()
+PRACTICAL = Setup(Machine.PRACTICAL.design, Machine.PRACTICAL.ratio)
 # An odd count of lanes splits rows between batches. With no omissions, any recovery without a fault is a bug.
 SMALL = Setup(Design(checkers=3, omissions=frozenset()), ratio=3)
 SMALL_FLAGS = ["--checkers", "3", "--no-omissions"]
+
+
+def command(*arguments, stdin=b"", **environment):
+    return subprocess.run(
+        [COMMAND, *map(str, arguments)], input=stdin, capture_output=True, env=os.environ | environment
+    )
 
 
 def program_of(body):

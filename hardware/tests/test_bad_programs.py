@@ -3,9 +3,10 @@
 import pytest
 
 from forecheck_core.simulation.run import CoreHealth
-from machines import SMALL, exact_stats, program_of, run
+from machines import PRACTICAL, SMALL, exact_stats, program_of, run
 
-MODES = [{}, {"fault_rate": 0.3}, {"core": CoreHealth.RANDOM}, {"core_enabled": False}, {"checking": False}]
+CHECKED_MODES = [{}, {"fault_rate": 0.3}, {"core": CoreHealth.RANDOM}, {"core_enabled": False}]
+MODES = [*CHECKED_MODES, {"checking": False}]
 WARM_UP = "li t0, 40\n1: addi t0, t0, -1\nbnez t0, 1b\n"
 
 
@@ -25,14 +26,14 @@ WARM_UP = "li t0, 40\n1: addi t0, t0, -1\nbnez t0, 1b\n"
         ("li t1, -4", "sw a0, 0(t1)", "Store to 0xfffffffc at PC {pc} is out of range"),
         ("auipc t1, 0", "sw a0, 4(t1)", "Store to {pc} at PC {pc} is out of range, or the memory is read-only."),
         ("li t1, 64", "jr t1", "PC 0x00000040 is out of range"),
-        ("li a7, 214", "ecall", "System call 214 at PC {pc} is not supported"),
+        ("li a7, 220", "ecall", "System call 220 at PC {pc} is not supported"),
         ("nop", "j .", "does not end: it came back to the same state at PC {pc}."),
     ],
 )
 def test_the_message_names_the_cause_and_the_pc(before, culprit, message):
     program = program_of(f"{WARM_UP}{before}\n{culprit}")
-    for mode in MODES:
-        result = run(program, SMALL, **mode)
+    for setup, mode in [*((SMALL, mode) for mode in MODES), *((PRACTICAL, mode) for mode in CHECKED_MODES)]:
+        result = run(program, setup, **mode)
         assert result.status is None
         assert message.format(pc=f"{program.entry + 16:#010x}") in result.error, mode
         assert "fast core" not in result.error

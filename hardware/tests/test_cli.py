@@ -1,25 +1,18 @@
 """The installed command, as a user runs it."""
 
 import json
-import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from forecheck_core.programs.reference import QEMU_CPU
 from forecheck_core.tools import run_yosys
-from machines import SMALL, SMALL_FLAGS, program_of, run
+from machines import COMMAND, SMALL, SMALL_FLAGS, command, program_of, run
 
-COMMAND = Path(sys.executable).with_name("forecheck-core")
 EXAMPLE = Path(__file__).parents[1] / "examples" / "primes.c"
 PRIMES = b"There are 669 primes below 5000.\n"
-
-
-def command(*arguments, **environment):
-    return subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, env=os.environ | environment)
 
 
 @pytest.fixture
@@ -55,9 +48,11 @@ def test_the_same_elf_runs_here_and_under_qemu(tmp_path):
 
 def test_a_short_period_makes_errors_that_only_the_checkers_remove(tmp_path):
     stats = tmp_path / "stats.json"
-    assert command("run", EXAMPLE, *SMALL_FLAGS, "--period", 0.75, "--stats", stats).stdout == PRIMES
+    assert command("run", EXAMPLE, "--machine", "practical", "--period", 0.75, "--stats", stats).stdout == PRIMES
     assert json.loads(stats.read_text())["recoveries"] > 100
-    unchecked = command("run", EXAMPLE, *SMALL_FLAGS, "--period", 0.75, "--no-check", "--max-instructions", 200_000)
+    unchecked = command(
+        "run", EXAMPLE, "--machine", "practical", "--period", 0.75, "--no-check", "--max-instructions", 200_000
+    )
     assert unchecked.stdout != PRIMES
 
 
@@ -109,7 +104,7 @@ def test_stops_quietly_when_its_reader_does(tmp_path):
     (tmp_path / "yes").write_bytes(program_of("1: li a0, 1\nmv a1, sp\nli a2, 4096\nli a7, 64\necall\nj 1b").elf)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([COMMAND, "run", tmp_path / "yes", "--max-instructions", "9999"], **pipes) as process:
-        assert process.stdout.read(1) == b"\0"
+        assert process.stdout.read(1) == b"\1"  # argc
         process.stdout.close()
         assert b"Error" not in process.stderr.read()
 
@@ -152,4 +147,4 @@ def test_the_verilog_stands_alone_and_every_fast_flip_flop_can_be_upset(tmp_path
                     bits += len(named.intersection(cell["connections"]["Q"]))
                 if cell["type"] == "$mem_v2" and int(cell["parameters"]["WR_PORTS"], 2):
                     bits += int(cell["parameters"]["WIDTH"], 2) * int(cell["parameters"]["SIZE"], 2)
-    assert run(program_of("nop"), SMALL).exposed_bits == bits
+    assert sum(run(program_of("nop"), SMALL).flip_flops.values()) == bits

@@ -1,21 +1,20 @@
 """Synthesis, timing and the models built on them."""
 
+import re
+from functools import cache
+
 import numpy as np
 import pytest
 
 from forecheck_core.experiments.objection import ideal_cycles
 from forecheck_core.gates import voltage
-from forecheck_core.gates.netlist import read_blif
-from forecheck_core.gates.settling import error_rates, settling_times
-from forecheck_core.gates.synthesis import synthesise
+from forecheck_core.gates.netlist import FlipFlop, Gate, Netlist, read_blif
+from forecheck_core.gates.settling import settle
 from forecheck_core.gates.timing import critical_paths
-from forecheck_core.logic.alu import Alu
-from forecheck_core.overclocking import timing_error_rates
+from forecheck_core.overclocking import fast_side, registers_of, sample, sources
 from forecheck_core.programs.workloads import load_workload
-from forecheck_core.simulation.run import Overclock
-from machines import DEFAULT, exact_stats
-
-ADD, SHIFT_LEFT, BELOW, XOR, SUBTRACT = 0, 1, 3, 4, 8
+from forecheck_core.simulation.run import CoreHealth, Overclock
+from machines import DEFAULT, PRACTICAL, exact_stats, run
 
 # A fast flip-flop inverts itself. A slow one addresses memory, whose answer comes back through a part's NAND gate.
 TWO_CLOCKS = """
@@ -45,15 +44,6 @@ TWO_CLOCKS = """
 """
 
 
-@pytest.fixture(scope="module")
-def alu():
-    return synthesise(Alu())
-
-
-def trace_of(operation, x, y):
-    return np.stack(np.broadcast_arrays(1, operation, x, y), axis=1).astype(np.uint32)
-
-
 def test_paths_and_areas_worked_out_by_hand():
     netlist = read_blif(TWO_CLOCKS, "top")
     assert netlist.areas() == {"": round(4 * 6 + 0.5), "part/": 1}
@@ -64,35 +54,59 @@ def test_paths_and_areas_worked_out_by_hand():
     assert (slow.start, slow.end, slow.memory_accesses) == ("slow", "slow", 1)
 
 
-def test_the_gates_compute_what_numpy_does(alu):
-    x, y = np.random.default_rng(0).integers(0, 2**32, (2, 500), np.uint32)
-    for operation, expected in {ADD: x + y, SUBTRACT: x - y, XOR: x ^ y, SHIFT_LEFT: x << y % 32, BELOW: x < y}.items():
-        results, _ = settling_times(alu, trace_of(operation, x, y))
-        assert results.tolist() == expected[1:].tolist()
+def test_a_result_is_late_only_in_cycles_that_use_the_long_path():
+    chain = [Gate("INV", (f"n{place}",), f"n{place + 1}", "") for place in range(100)]
+    ends = [FlipFlop("clock", "out", "q", ""), FlipFlop("clock", "n50", "halfway", "")]
+    netlist = Netlist([*chain, Gate("NAND2", ("n100", "enable"), "out", "")], ends)
+    # Before and after the edge. The input moves in eight cycles, and two of them let it through.
+    words = {"n0": [0, 0xFF], "enable": [0x303, 0x303], "q": [0, 0], "halfway": [0, 0]}
+    result = settle(netlist, ends, lambda net: np.array(words[net], np.uint64)[:, None], 100)
+    assert result.wrong[64:, 0].tolist() == [2] * 35 + [0]
+    assert not result.wrong[64:, 1].any()
+    assert result.paths.tolist() == [1, pytest.approx(0.53, abs=0.02)]
 
 
-def test_errors_depend_on_the_operands(alu):
-    toggling = np.arange(100) % 2
+def test_the_gates_take_the_steps_that_the_simulator_does():
+    netlist, result = fast_side(PRACTICAL.design), run(load_workload("filter", scale=1), PRACTICAL, trace="flip_flops")
+    cycle = result.trace[:, 0]
+    rows = np.flatnonzero((cycle[1:] == cycle[:-1] + 1) & (cycle[1:] > 100))[:2048]
+    registers = registers_of(result, netlist)
+    # Those that memory feeds get random words.
+    ends = [each for each, (name, _) in registers.items() if not re.match(r"core\.(frontend|memory)\.word", name)]
+    settled = settle(netlist, ends, sources(netlist, result, registers, rows, rows), 4).settled
+    following = sources(netlist, result, registers, rows + 1)
+    assert len(ends) > 10_000
+    assert [
+        registers[end] for end, bits in zip(ends, settled, strict=True) if (bits != following(end.output)).any()
+    ] == []
 
-    def periods_with_errors(trace):
-        rates = error_rates(alu, trace, 100)
-        assert rates[-1] == 0 and list(rates) == sorted(rates, reverse=True)
-        return np.count_nonzero(rates)
 
-    long_carry = periods_with_errors(trace_of(ADD, 2**32 - 1, toggling))
-    no_carry = periods_with_errors(trace_of(ADD, 0, toggling))
-    assert long_carry > no_carry > 0
-    assert periods_with_errors(trace_of(ADD, 2**32 - 1, np.ones(100))) == 0
+@cache
+def late_bits():
+    return sample(load_workload("chain"), PRACTICAL).late
+
+
+def governed(setup, target, margin=1, scale=30, **changes):
+    clock = Overclock(late_bits(), error_target=target, margin=margin)
+    return exact_stats(load_workload("chain", scale=scale), setup, overclock=clock, **changes)
 
 
 @pytest.mark.parametrize("target", [3e-4, 2e-3])
 def test_the_governor_holds_its_rate(target):
-    program = load_workload("chain", scale=30)
-    stats = exact_stats(
-        program, DEFAULT, overclock=Overclock(timing_error_rates(program, DEFAULT), error_target=target)
-    )
+    stats = governed(DEFAULT, target)
     assert stats.recoveries / stats.fast_cycles == pytest.approx(target, rel=0.15)
     assert stats.mean_period < 0.95
+
+
+def test_a_margin_is_spent_in_full():
+    assert governed(DEFAULT, 1e-3, 1.5).mean_period == pytest.approx(
+        governed(DEFAULT, 1e-3).mean_period / 1.5, rel=0.03
+    )
+
+
+@pytest.mark.parametrize(("setup", "limit"), [(DEFAULT, 0.34), (PRACTICAL, 0.834)], ids=["default", "practical"])
+def test_the_governor_stops_at_the_checkers_limit(setup, limit):
+    assert limit <= governed(setup, 1e-3, scale=3, core=CoreHealth.DEAD).shortest_period < limit + 0.02
 
 
 def test_the_voltage_model():

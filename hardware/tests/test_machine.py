@@ -5,13 +5,14 @@ from functools import cache
 import numpy as np
 import pytest
 
-from forecheck_core.logic.design import Omission
+from forecheck_core.logic.design import RARE_CASES
 from forecheck_core.programs.reference import run_on_qemu
 from forecheck_core.programs.streams import arithmetic_table, describe_table_word, random_stream
 from forecheck_core.programs.workloads import WORKLOADS, load_rare_case, load_workload
 from forecheck_core.simulation.run import CoreHealth
-from machines import DEFAULT, SMALL, exact_stats, program_of, run
+from machines import DEFAULT, PRACTICAL, SMALL, exact_stats, program_of, run
 
+HANDING_OVER = ("tree", "library", "orbit")  # To move the heap's end, or for rare float instructions.
 stream = cache(random_stream)
 
 
@@ -24,10 +25,11 @@ class TestWithoutFaults:
     """The checker would hide a bug in the core, so these also count recoveries."""
 
     @pytest.mark.parametrize("name", WORKLOADS)
-    def test_compiled_programs(self, name):
-        stats = exact_stats(workload(name), DEFAULT)
+    @pytest.mark.parametrize("setup", [DEFAULT, PRACTICAL], ids=["default", "practical"])
+    def test_compiled_programs(self, setup, name):
+        stats = exact_stats(workload(name), setup)
         assert (stats.recoveries, stats.faults_injected) == (0, 0)
-        assert stats.executed_alone == 3  # The first instruction, the write and the exit.
+        assert name in HANDING_OVER or stats.executed_alone == 3  # The first instruction, the write and the exit.
 
     @pytest.mark.parametrize("seed", range(24))
     def test_random_streams(self, seed):
@@ -73,7 +75,7 @@ class TestWithoutFaults:
 
 class TestWithFaults:
     @pytest.mark.parametrize("rate", [0.02, 0.2, 1])
-    @pytest.mark.parametrize("setup", [DEFAULT, SMALL], ids=["default", "small"])
+    @pytest.mark.parametrize("setup", [DEFAULT, SMALL, PRACTICAL], ids=["default", "small", "practical"])
     def test_results_stay_exact(self, setup, rate):
         programs = [workload("sort"), workload("text"), *map(stream, range(8))]
         runs = [exact_stats(program, setup, fault_rate=rate, seed=seed) for seed, program in enumerate(programs)]
@@ -113,14 +115,14 @@ class TestWithFaults:
         assert first == again != other
 
 
-@pytest.mark.parametrize("case", Omission)
+@pytest.mark.parametrize("case", RARE_CASES)
 def test_an_omission_is_corrected_each_time(case):
     program = load_rare_case(case, period=10, operations=200)
     stats = exact_stats(program, DEFAULT)
     assert stats.recoveries == 20
-    # Slow cycles: execute alone, refill the queue, check. A division loads, takes four steps and is checked.
-    alone = 6 if case == Omission.DIVIDE_BY_ZERO else 1
-    assert stats.recovery_cycles == 20 * (alone + 2) * DEFAULT.ratio
+    # Slow cycles: execute alone, refill the queue, check.
+    assert stats.recovery_cycles == 20 * 3 * DEFAULT.ratio
+    assert exact_stats(program, PRACTICAL).recoveries == 20
     assert exact_stats(program, SMALL).recoveries == 0
     assert run(program, DEFAULT, checking=False).output != run_on_qemu(program)[1]
 

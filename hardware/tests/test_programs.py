@@ -6,6 +6,7 @@ import re
 import struct
 import subprocess
 import zlib
+from importlib.resources import files
 from itertools import islice
 from random import Random
 
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 from forecheck_core.errors import CoreError
-from forecheck_core.logic.design import Omission
+from forecheck_core.logic.design import RARE_CASES
 from forecheck_core.programs.compiler import assemble, load_program
 from forecheck_core.programs.elf import Segment, read_elf
 from forecheck_core.programs.reference import QEMU_CPU, run_on_qemu
@@ -25,7 +26,7 @@ from forecheck_core.programs.streams import (
     random_stream,
     table_operands,
 )
-from forecheck_core.programs.workloads import WORKLOADS, load_rare_case, load_workload
+from forecheck_core.programs.workloads import KERNELS, WORKLOADS, load_rare_case, load_workload
 from forecheck_core.tools import find_tool
 
 WORD = 0xFFFFFFFF
@@ -210,14 +211,14 @@ class TestCompiler:
 
     def test_passes_defines(self, tmp_path):
         (tmp_path / "a.c").write_text("int main(void) { return A - B; }")
-        assert run_on_qemu(load_program(tmp_path / "a.c", {"A": 5, "B": -2})) == (7, b"")
+        assert run_on_qemu(load_program(tmp_path / "a.c", flags=["-DA=5", "-DB=-2"])) == (7, b"")
 
     @pytest.mark.parametrize(
         ("name", "source", "message"),
         [
             ("a.c", "int main(void) {\nreturn x; }", r"a\.c:2:8: error: use of undeclared identifier"),
-            ("a.c", "#include <stdio.h>", r"(?s)'stdio\.h' file not found.*no C library.*long write"),
-            ("a.c", 'int puts(const char *); int main(void) { puts(""); }', "(?s)symbol: puts.*no C library"),
+            ("a.c", "#include <absent.h>", r"'absent\.h' file not found"),
+            ("a.c", "int absent(void); int main(void) { absent(); }", "undefined symbol: absent"),
             ("a.c", "", "must define main"),
             ("a.s", "nop\nfoo a0", r"\na\.s:2:1: error"),
             ("a.txt", "int main(void) {}", "not an ELF"),
@@ -324,14 +325,23 @@ def rare_case_result(case, number, rare):
 
 
 class TestWorkloads:
-    @pytest.mark.parametrize("name", WORKLOADS)
+    @pytest.mark.parametrize("name", KERNELS)
     @pytest.mark.parametrize(("seed", "scale"), [(0, 1), (-5, 3)])
     def test_prints_the_right_checksum_in_the_promised_length(self, tmp_path, name, seed, scale):
         program = load_workload(name, seed=seed, scale=scale)
         assert run_on_qemu(program) == (0, b"%08x\n" % CHECKSUMS[name](xorshift(seed), scale))
         assert len(executed_addresses(program, tmp_path)) == pytest.approx(10_000 * scale, rel=0.3)
 
-    @pytest.mark.parametrize("case", Omission)
+    @pytest.mark.parametrize("name", sorted(WORKLOADS.keys() - KERNELS.keys()))
+    def test_a_larger_one_prints_what_the_hosts_compiler_and_library_give(self, tmp_path, name):
+        source, native = files("forecheck_core.programs.workloads") / f"{name}.c", tmp_path / "native"
+        flags = ["-DSEED=7", "-DSCALE=10", "-ffp-contract=off", "-fsanitize=undefined", "-fno-sanitize-recover"]
+        subprocess.run(["gcc", *flags, source, "-o", native], check=True)
+        program = load_workload(name, seed=7)
+        assert run_on_qemu(program) == (0, subprocess.check_output([native]))
+        assert len(executed_addresses(program, tmp_path)) == pytest.approx(100_000, rel=0.3)
+
+    @pytest.mark.parametrize("case", RARE_CASES)
     def test_rare_case_changes_the_results_and_not_the_path(self, tmp_path, case):
         paths = []
         for period in (0, 7):

@@ -7,15 +7,18 @@ import signal
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from forecheck_core.errors import CoreError
-from forecheck_core.logic.design import MAX_CHECKERS, Design, Omission
+from forecheck_core.logic.design import MAX_CHECKERS, RARE_CASES, Design, Machine, Omission
+from forecheck_core.logic.governor import floor_for, least_ratio
 from forecheck_core.logic.system import SYSTEM_MODULE, System, to_verilog
-from forecheck_core.overclocking import timing_error_rates
+from forecheck_core.overclocking import sample
 from forecheck_core.programs.compiler import load_program
+from forecheck_core.programs.elf import Program
 from forecheck_core.proof.prove import MAX_LANES
 from forecheck_core.proof.prove import prove as prove_claims
 from forecheck_core.simulation.run import (
@@ -37,23 +40,56 @@ app = typer.Typer(
 )
 
 
-ProgramFile = Annotated[Path, typer.Argument(metavar="PROGRAM", help="A static RV32IM ELF, or a C or assembly file.")]
-Checkers = Annotated[int, typer.Option(min=1, max=MAX_CHECKERS, help="Checker lanes.")]
-ClockRatio = Annotated[int, typer.Option(min=1, max=MAX_RATIO, help="Fast cycles in each slow one.")]
+class _WithArguments(TyperCommand):
+    """What follows `--` is for the program, once a program has been named."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        own, theirs = args[:split], args[split + 1 :]
+        named, _, _ = self.make_parser(ctx).parse_args(own.copy())
+        if not isinstance(named.get("sources"), tuple | list) or not named["sources"]:
+            own, theirs = [*own, "--", *theirs[:1]], theirs[1:]
+        ctx.obj = tuple(theirs)
+        return super().parse_args(ctx, own)
+
+
+Sources = Annotated[list[Path], typer.Argument(metavar="PROGRAM...", help="C and assembly files, or a static ELF.")]
+Level = Annotated[
+    Literal["0", "1", "2", "3", "s", "z", "g"] | None, typer.Option("-O", help="Optimise so. [default: 2]")
+]
+Defines = Annotated[list[str] | None, typer.Option("-D", metavar="NAME[=VALUE]", help="Define a macro.")]
+Includes = Annotated[list[Path] | None, typer.Option("-I", metavar="FOLDER", help="Look for headers there.")]
+Warnings = Annotated[list[str] | None, typer.Option("-W", metavar="WARNING", help="Such as -Wno-implicit-int.")]
+Libraries = Annotated[list[str] | None, typer.Option("-l", hidden=True)]
+Which = Annotated[Machine, typer.Option(help="Whole lanes, or thin ones that share units and banks of memory.")]
+Checkers = Annotated[
+    int | None, typer.Option(min=1, max=MAX_CHECKERS, help="Checker lanes. [default: 20, or 8 if practical]")
+]
+ClockRatio = Annotated[
+    int | None,
+    typer.Option(min=1, max=MAX_RATIO, help="Fast cycles in each slow one. [default: 20, or 4 if practical]"),
+]
 FaultRate = Annotated[float, typer.Option(min=0, max=1, help="The chance of a bit flip in each fast cycle.")]
 Seed = Annotated[int, typer.Option(help="Chooses the faults.")]
 NoCheck = Annotated[bool, typer.Option("--no-check", help="Believe the fast core.")]
 CheckersOnly = Annotated[bool, typer.Option("--checkers-only", help="Turn the fast core off.")]
 NoOmissions = Annotated[bool, typer.Option("--no-omissions", help="Build the fast core with every rare case.")]
-Omit = Annotated[list[Omission] | None, typer.Option(help="Leave out only this rare case. It may be repeated.")]
+Omit = Annotated[list[Omission] | None, typer.Option(help="Leave out only this case or unit. It may be repeated.")]
 Health = Annotated[CoreHealth, typer.Option("--core", help="Break the fast core altogether.")]
 
 
-@app.command()
+@app.command(cls=_WithArguments)
 def run(
-    program: ProgramFile,
-    checkers: Checkers = 20,
-    clock_ratio: ClockRatio = 20,
+    context: typer.Context,
+    sources: Sources,
+    level: Level = None,
+    defines: Defines = None,
+    includes: Includes = None,
+    warnings: Warnings = None,
+    libraries: Libraries = None,
+    machine: Which = Machine.DEFAULT,
+    checkers: Checkers = None,
+    clock_ratio: ClockRatio = None,
     fault_rate: FaultRate = 0,
     seed: Seed = 0,
     no_check: NoCheck = False,
@@ -65,25 +101,31 @@ def run(
     error_target: Annotated[
         float, typer.Option(min=0, max=1, help="Errors a fast cycle for the governor to hold.")
     ] = 0,
+    margin: Annotated[float, typer.Option(min=1, max=4, help="The safe period over the typical critical path.")] = 1,
     max_instructions: Annotated[int, typer.Option(min=1, help="Give up after so many.")] = MAX_INSTRUCTIONS,
     stats: Annotated[Path | None, typer.Option(help="Write the run's figures to this file, as JSON.")] = None,
 ) -> None:
-    """Run a program. Prints what it writes, and exits with its status."""
-    design = _design(checkers, no_omissions, omit)
+    """Run a program. Prints what it writes, and exits with its status. Its arguments go after --."""
+    design = _design(machine, checkers, no_omissions, omit)
     setup = replace(
-        _setup(design, clock_ratio, fault_rate, seed, no_check, checkers_only, health),
+        _setup(design, clock_ratio or machine.ratio, fault_rate, seed, no_check, checkers_only, health),
         max_instructions=max_instructions,
     )
     if error_target and (period < 1 or no_check):
         raise CoreError("--error-target needs the checkers and sets the period itself: drop --no-check and --period.")
     if (error_target or period < 1) and checkers_only:
         raise CoreError("--period and --error-target overclock the fast core, which --checkers-only turns off.")
-    loaded = load_program(program)
+    program = replace(_load(sources, level, defines, includes, warnings, libraries), arguments=context.obj)
     if stats:
-        _check_writable(stats, program)
+        _check_writable(stats, *sources)
+    if error_target and setup.ratio <= least_ratio(design):
+        _say(f"The governor keeps the safe clock: these checkers need a --clock-ratio above {least_ratio(design)}.")
     if error_target or period < 1:
-        setup = replace(setup, overclock=Overclock(timing_error_rates(loaded, setup), period, error_target))
-    result = run_program(loaded, setup, capture=False)
+        _say("Timing the fast core's gates. The first time for a design, that takes a few minutes.")
+        timed = sample(program, setup, reads_stdin=True)
+        program = replace(program, input=timed.input)
+        setup = replace(setup, overclock=Overclock(timed.late, period, error_target, margin))
+    result = run_program(program, setup, capture=False, reads_stdin=True)
     if stats:
         stats.write_text(json.dumps(asdict(result.stats), indent=2) + "\n")
     if result.error:
@@ -91,14 +133,21 @@ def run(
     raise typer.Exit(result.status or 0)
 
 
-@app.command()
+@app.command(cls=_WithArguments)
 def waveform(
-    program: ProgramFile,
+    context: typer.Context,
+    sources: Sources,
     output: Annotated[Path, typer.Option("--output", "-o", help="The VCD file.")] = Path("waveform.vcd"),
     first_cycle: Annotated[int, typer.Option(min=0, max=2**62, help="The first fast cycle to dump.")] = 0,
     cycles: Annotated[int, typer.Option(min=1, max=2**62, help="Fast cycles to dump. The run ends with them.")] = 1000,
-    checkers: Checkers = 20,
-    clock_ratio: ClockRatio = 20,
+    level: Level = None,
+    defines: Defines = None,
+    includes: Includes = None,
+    warnings: Warnings = None,
+    libraries: Libraries = None,
+    machine: Which = Machine.DEFAULT,
+    checkers: Checkers = None,
+    clock_ratio: ClockRatio = None,
     fault_rate: FaultRate = 0,
     seed: Seed = 0,
     no_check: NoCheck = False,
@@ -108,12 +157,12 @@ def waveform(
     health: Health = CoreHealth.WORKING,
 ) -> None:
     """Dump part of a run as a waveform, for a viewer such as GTKWave or Surfer."""
-    setup = _setup(
-        _design(checkers, no_omissions, omit), clock_ratio, fault_rate, seed, no_check, checkers_only, health
-    )
-    loaded = load_program(program)
-    _check_writable(output, program)
-    result = run_program(loaded, replace(setup, waveform=Waveform(output, first_cycle, cycles)), capture=False)
+    design = _design(machine, checkers, no_omissions, omit)
+    setup = _setup(design, clock_ratio or machine.ratio, fault_rate, seed, no_check, checkers_only, health)
+    program = replace(_load(sources, level, defines, includes, warnings, libraries), arguments=context.obj)
+    _check_writable(output, *sources)
+    setup = replace(setup, waveform=Waveform(output, first_cycle, cycles))
+    result = run_program(program, setup, capture=False, reads_stdin=True)
     ended = result.stats.fast_cycles
     if ended <= first_cycle:
         raise CoreError(f"The run ended after {ended:,} cycles, before --first-cycle. {result.error or ''}")
@@ -124,11 +173,17 @@ def waveform(
 
 @app.command("compile")
 def compile_program(
-    program: ProgramFile, output: Annotated[Path, typer.Option("--output", "-o", help="The ELF file.")]
+    sources: Sources,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The ELF file.")],
+    level: Level = None,
+    defines: Defines = None,
+    includes: Includes = None,
+    warnings: Warnings = None,
+    libraries: Libraries = None,
 ) -> None:
     """Compile a program as `run` would, so that it can run under qemu-riscv32 too."""
-    elf = load_program(program).elf
-    _check_writable(output, program)
+    elf = _load(sources, level, defines, includes, warnings, libraries).elf
+    _check_writable(output, *sources)
     output.write_bytes(elf)
     if output.is_file():
         output.chmod(output.stat().st_mode | 0o100)
@@ -137,15 +192,19 @@ def compile_program(
 @app.command()
 def verilog(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A file, instead of standard output.")] = None,
-    checkers: Checkers = 20,
+    machine: Which = Machine.DEFAULT,
+    checkers: Checkers = None,
+    clock_ratio: Annotated[
+        int | None, typer.Option(min=1, max=MAX_RATIO, help="As for run. It sets the governor's floor.")
+    ] = None,
     no_omissions: NoOmissions = False,
     omit: Omit = None,
 ) -> None:
     """Export the design as Verilog. Its top module is forecheck_system."""
-    design = _design(checkers, no_omissions, omit)
+    design = _design(machine, checkers, no_omissions, omit)
     if output:
         _check_writable(output)
-    text = to_verilog(System(design), SYSTEM_MODULE)
+    text = to_verilog(System(design, floor_for(design, clock_ratio or machine.ratio)), SYSTEM_MODULE)
     if output:
         output.write_text(text)
     else:
@@ -153,10 +212,13 @@ def verilog(
 
 
 @app.command()
-def prove(checkers: Annotated[int, typer.Option(min=1, max=MAX_LANES, help="Checker lanes.")] = 2) -> None:
+def prove(
+    machine: Which = Machine.DEFAULT,
+    checkers: Annotated[int, typer.Option(min=1, max=MAX_LANES, help="Checker lanes.")] = 2,
+) -> None:
     """Prove with a SAT solver that only what the instruction set prescribes can retire."""
     failed = False
-    for verdict in prove_claims(checkers):
+    for verdict in prove_claims(replace(machine.design, checkers=checkers)):
         print(f"{'proved' if verdict.holds else 'FAILED'}  {verdict.seconds:6.1f} s  {verdict.claim}", flush=True)
         failed |= not verdict.holds
     raise typer.Exit(failed)
@@ -168,7 +230,7 @@ def experiments(
         "results"
     ),
 ) -> None:
-    """Run every experiment, and write the results with their plots. It takes about 25 minutes on two cores."""
+    """Run every experiment, and write the results with their plots. It takes about 40 minutes on two cores."""
     # Matplotlib is too slow to import for every command.
     from forecheck_core.experiments.report import write_report
 
@@ -178,10 +240,29 @@ def experiments(
     _say(f"Wrote {output / 'results.md'}.")
 
 
-def _design(checkers: int, no_omissions: bool, omit: list[Omission] | None) -> Design:
+def _load(
+    sources: list[Path],
+    level: str | None,
+    defines: list[str] | None,
+    includes: list[Path] | None,
+    warnings: list[str] | None,
+    libraries: list[str] | None,
+) -> Program:
+    if others := set(libraries or ()) - {"c", "m"}:
+        raise CoreError(f"There is no library {min(others)}: only C's own, which needs no -lm.")
+    # Zig would take -O1 and -O3 for -O2.
+    flags = [f"-O{level}", "-Xclang", f"-O{level}"] if level else []
+    flags += [f"-W{warning}" for warning in warnings or ()]
+    flags += [word for define in defines or () for word in ("-D", define)]
+    flags += [f"-I{folder.absolute()}" for folder in includes or ()]
+    return load_program(*sources, flags=flags)
+
+
+def _design(machine: Machine, checkers: int | None, no_omissions: bool, omit: list[Omission] | None) -> Design:
     if no_omissions and omit:
         raise CoreError("--no-omissions and --omit contradict each other.")
-    return Design(checkers, frozenset(() if no_omissions else omit or Omission))
+    omissions = frozenset(() if no_omissions else omit or RARE_CASES)
+    return replace(machine.design, checkers=checkers or machine.design.checkers, omissions=omissions)
 
 
 def _setup(
@@ -192,7 +273,7 @@ def _setup(
     return Setup(design, ratio, not no_check, not checkers_only, health, fault_rate, seed=seed)
 
 
-def _check_writable(path: Path, program: Path | None = None) -> None:
+def _check_writable(path: Path, *sources: Path) -> None:
     """So that a long run is not lost for want of a place to put its result."""
     if path.is_dir():
         raise CoreError(f"Cannot write {path}: it is a directory.")
@@ -200,7 +281,7 @@ def _check_writable(path: Path, program: Path | None = None) -> None:
         raise CoreError(f"Cannot write {path}: there is no folder {path.parent}.")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise CoreError(f"Cannot write {path}: permission denied.")
-    if program and path.exists() and path.samefile(program):
+    if path.exists() and any(map(path.samefile, sources)):
         raise CoreError(f"Cannot write {path}: it is the program itself.")
 
 

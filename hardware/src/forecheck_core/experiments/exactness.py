@@ -1,15 +1,16 @@
 """Whether faults get through, with the checkers and without, and what is left if the trusted side fails too."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from forecheck_core.experiments.lab import DEFAULT, UNCHECKED, in_parallel, is_right, measure, workload
+from forecheck_core.experiments.lab import DEFAULT, PRACTICAL, UNCHECKED, in_parallel, is_right, measure, workload
 from forecheck_core.experiments.page import Claim, Section, table
 from forecheck_core.logic.design import Design
 from forecheck_core.programs.elf import Program
 from forecheck_core.programs.streams import random_stream
-from forecheck_core.programs.workloads import WORKLOADS
+from forecheck_core.programs.workloads import KERNELS, WORKLOADS
 from forecheck_core.simulation.run import CoreHealth, Run, Setup, run_program
 
 _STREAMS = 24
@@ -18,14 +19,20 @@ _UPSETS_IN_A_RUN = 6
 _UPSET_SEEDS = 40
 _COMPLETE = Design(omissions=frozenset())
 # With omissions, the streams would go wrong unchecked even without a fault.
-_MACHINES = {"omitting": DEFAULT, "complete": Setup(_COMPLETE), "unchecked": Setup(_COMPLETE, checking=False)}
+_MACHINES = {
+    "omitting": DEFAULT,
+    "complete": Setup(_COMPLETE),
+    "practical": PRACTICAL,
+    "unchecked": Setup(_COMPLETE, checking=False),
+}
 _CORES = {
     "No faults": (0, CoreHealth.WORKING),
     **{f"Flips at {rate:g} a cycle": (rate, CoreHealth.WORKING) for rate in (0.001, 0.01, 0.1, 1)},
     "Dead": (0, CoreHealth.DEAD),
     "Random": (0, CoreHealth.RANDOM),
 }
-_ENOUGH_FLIPS = 10_000
+_ENOUGH_FLIPS = 1_000_000
+_CHECKED = {"default": ("omitting", "complete"), "practical": ("practical",)}
 
 
 def exactness(folder: Path) -> Section:
@@ -37,33 +44,41 @@ def exactness(folder: Path) -> Section:
         return [run_program(program, replace(setup, seed=seed)) for seed, program in enumerate(programs)]
 
     runs = in_parallel("Injecting faults", campaign, [(core, machine) for core in _CORES for machine in _MACHINES])
-    rows, flips, wrong, spoilt = [], 0, 0, {}
+    rows, spoilt = [], {}
+    totals = {machine: Counter[str]() for machine in _CHECKED}
     for core in _CORES:
-        checked, unchecked = runs[core, "omitting"] + runs[core, "complete"], runs[core, "unchecked"]
-        right = sum(map(is_right, programs * 2, checked))
-        injected = sum(run.stats.faults_injected for run in checked)
-        recoveries = sum(run.stats.recoveries for run in checked)
+        row: list[object] = [core]
+        for machine, builds in _CHECKED.items():
+            checked = [run for build in builds for run in runs[core, build]]
+            right = sum(map(is_right, programs * len(builds), checked))
+            flips = sum(run.stats.faults_injected for run in checked)
+            totals[machine].update(runs=len(checked), wrong=len(checked) - right, flips=flips)
+            row += [f"{flips:,}", f"{right} of {len(checked)}"]
+        unchecked = runs[core, "unchecked"]
         spoilt[core] = len(programs) - sum(map(is_right, programs, unchecked))
         stopped = sum(run.error is not None for run in unchecked)
-        fates = [f"{len(programs) - spoilt[core]} of {len(programs)}", spoilt[core] - stopped, stopped]
-        rows.append([core, f"{injected:,}", f"{recoveries:,}", f"{right} of {len(checked)}", *fates])
-        flips, wrong = flips + injected, wrong + len(checked) - right
+        rows.append([*row, f"{len(programs) - spoilt[core]} of {len(programs)}", spoilt[core] - stopped, stopped])
     sound, *faulty = spoilt.values()
-    header = ["Fast core", "Flips", "Recoveries", "Right", "Unchecked: right", "Wrong output", "Crashed or hung"]
+    header = ["Fast core", "Default: flips", "Right", "Practical: flips", "Right", "Unchecked: right"]
+    header += ["Wrong output", "Crashed or hung"]
     return Section(
         "Exactness",
         [
             f"""The workloads at 10,000 instructions and {_STREAMS} random streams, compared with QEMU's output and
-            status. Each runs checked with the omissions and without, and unchecked without them, with the same flips
-            in the same cycles. A flip lands on any of the core's and the queue's flip-flops alike. A dead core has all
-            of them cleared in every cycle, and a random core has them all drawn afresh, its records included.""",
+            status. Each runs on the default machine with the omissions and without, on the practical one with them,
+            and unchecked without them. A flip lands on any of the core's and the queue's flip-flops alike.
+            A dead core has all of them cleared in every cycle, and a random core has them all drawn afresh, its
+            records included.""",
             table(header, rows),
         ],
         [
-            Claim(
-                f"Checked runs give QEMU's results, over at least {_ENOUGH_FLIPS:,} faults",
-                f"{wrong} wrong in {2 * len(programs) * len(_CORES)} runs with {flips:,} flips",
-                not wrong and flips >= _ENOUGH_FLIPS,
+            *(
+                Claim(
+                    f"The {machine} machine gives QEMU's results, through {_ENOUGH_FLIPS:,} flips and a useless core",
+                    f"{total['wrong']} wrong in {total['runs']} runs with {total['flips']:,} flips",
+                    not total["wrong"] and total["flips"] >= _ENOUGH_FLIPS,
+                )
+                for machine, total in totals.items()
             ),
             Claim(
                 "Unchecked, the same faults corrupt the output",
@@ -76,7 +91,7 @@ def exactness(folder: Path) -> Section:
 
 def trusted_side(folder: Path) -> Section:
     sides = {"Unchecked fast core": UNCHECKED, "Trusted side": replace(DEFAULT, faulty_side="trusted")}
-    programs = [workload(name, scale=1) for name in WORKLOADS]
+    programs = [workload(name, scale=1) for name in KERNELS]
 
     def upset(job: tuple[Setup, Program, int]) -> tuple[Run, bool]:
         setup, program, seed = job
@@ -88,7 +103,7 @@ def trusted_side(folder: Path) -> Section:
     for name, setup in sides.items():
         jobs = [(setup, program, seed) for seed, program in enumerate(programs * _UPSET_SEEDS)]
         outcomes = list(in_parallel(f"Upsets: {name.lower()}", upset, jobs).values())
-        right, bits = sum(was_right for _, was_right in outcomes), outcomes[0][0].exposed_bits
+        right, bits = sum(was_right for _, was_right in outcomes), sum(outcomes[0][0].flip_flops.values())
         # Flips arrive at random, so the share of runs that no harmful one reaches is exp(-harmful flips in a run).
         harm = -math.log(right / len(jobs)) / _UPSETS_IN_A_RUN
         error = math.sqrt(1 / right - 1 / len(jobs)) / _UPSETS_IN_A_RUN

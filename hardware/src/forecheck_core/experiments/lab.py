@@ -1,7 +1,7 @@
 """What the experiments share: programs, runs and netlists, each made once."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -13,17 +13,19 @@ from rich.progress import track
 from forecheck_core.errors import CoreError
 from forecheck_core.gates.synthesis import synthesise
 from forecheck_core.gates.timing import CriticalPath, critical_paths
-from forecheck_core.logic.design import Design
+from forecheck_core.logic.design import Design, Machine
 from forecheck_core.logic.system import System
 from forecheck_core.programs.elf import Program
 from forecheck_core.programs.reference import run_on_qemu
-from forecheck_core.programs.workloads import WORKLOADS, load_workload
+from forecheck_core.programs.workloads import KERNELS, load_workload
 from forecheck_core.simulation.run import Run, Setup, Stats, run_program
 
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
 
 DEFAULT = Setup()
+PRACTICAL = Setup(Machine.PRACTICAL.design, Machine.PRACTICAL.ratio)
+MACHINES = {"Default": DEFAULT, "Practical": PRACTICAL}
 UNCHECKED = Setup(checking=False)
 CHECKERS_ONLY = Setup(core_enabled=False)
 CONSOLE = Console(stderr=True)
@@ -54,10 +56,12 @@ def measure(program: Program, setup: Setup) -> Stats:
     return run.stats
 
 
-def measure_workloads(description: str, setups: Sequence[Setup]) -> dict[Setup, dict[str, Stats]]:
-    jobs = [(name, setup) for name in WORKLOADS for setup in setups]
+def measure_workloads(
+    description: str, setups: Sequence[Setup], names: Collection[str] = KERNELS
+) -> dict[Setup, dict[str, Stats]]:
+    jobs = [(name, setup) for name in names for setup in setups]
     stats = in_parallel(description, lambda job: measure(workload(job[0]), job[1]), jobs)
-    return {setup: {name: stats[name, setup] for name in WORKLOADS} for setup in setups}
+    return {setup: {name: stats[name, setup] for name in names} for setup in setups}
 
 
 def ipc(stats: Stats) -> float:
@@ -85,7 +89,7 @@ class Silicon:
 
 
 @cache
-def silicon(checkers: int) -> Silicon:
-    with CONSOLE.status(f"Synthesising the system with N = {checkers}, which takes minutes"):
-        netlist = synthesise(System(Design(checkers)))
+def silicon(design: Design) -> Silicon:
+    with CONSOLE.status(f"Synthesising the system with N = {design.checkers}, which takes minutes"):
+        netlist = synthesise(System(design))
         return Silicon(netlist.areas(), len(netlist.flip_flops), *critical_paths(netlist))

@@ -18,7 +18,8 @@ from forecheck_core.experiments.lab import (
     workload,
 )
 from forecheck_core.experiments.page import Claim, Section, span, table
-from forecheck_core.programs.workloads import WORKLOADS
+from forecheck_core.logic.design import Design
+from forecheck_core.programs.workloads import KERNELS
 from forecheck_core.simulation.run import Setup, run_program
 
 _DEPENDENT = ("chain", "list")
@@ -54,23 +55,23 @@ def ideal_cycles(trace: NDArray[np.uint32], width: int) -> int:
 
 def objection(folder: Path) -> Section:
     lanes, ratio = DEFAULT.design.checkers, DEFAULT.ratio
-    chip, single = silicon(lanes), silicon(1)
+    chip, single = silicon(DEFAULT.design), silicon(Design(1))
     least = math.ceil(chip.least_ratio)
     checked, alone, tight = measure_workloads("One thread", [DEFAULT, CHECKERS_ONLY, Setup(ratio=least)]).values()
     traces = in_parallel(
         "Tracing",
         lambda name: run_program(workload(name), replace(CHECKERS_ONLY, trace="instructions")).trace,
-        list(WORKLOADS),
+        list(KERNELS),
     )
     jobs = [
-        (name, seed, setup) for name in WORKLOADS for seed in range(1, lanes + 1) for setup in (DEFAULT, CHECKERS_ONLY)
+        (name, seed, setup) for name in KERNELS for seed in range(1, lanes + 1) for setup in (DEFAULT, CHECKERS_ONLY)
     ]
     cycles = in_parallel(
         f"{lanes} jobs", lambda job: measure(workload(job[0], seed=job[1], scale=_JOB_SCALE), job[2]).fast_cycles, jobs
     )
 
     one_thread, ideal, many, own_clocks = {}, {}, {}, {}
-    for name in WORKLOADS:
+    for name in KERNELS:
         one_thread[name] = alone[name].fast_cycles / checked[name].fast_cycles
         ideal[name] = ideal_cycles(traces[name], lanes) * ratio / checked[name].fast_cycles
         in_turn, at_once = (
@@ -87,7 +88,7 @@ def objection(folder: Path) -> Section:
             f"{alone[name].instructions * ratio / alone[name].fast_cycles:.2f}",
             *(f"{each[name]:.2f}" for each in columns),
         ]
-        for name in WORKLOADS
+        for name in KERNELS
     ]
     rows.append(["Mean", "", *(f"{geometric_mean(each.values()):.2f}" for each in columns)])
     header = [

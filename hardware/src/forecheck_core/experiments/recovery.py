@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
-from forecheck_core.experiments.lab import DEFAULT, measure_workloads
+from forecheck_core.experiments.lab import DEFAULT, PRACTICAL, measure_workloads
 from forecheck_core.experiments.page import Claim, Section, plot, span, table
-from forecheck_core.programs.workloads import WORKLOADS
+from forecheck_core.programs.workloads import KERNELS
 from forecheck_core.simulation.run import Setup, Stats
 
 _FAULT_RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1)
@@ -25,7 +25,7 @@ def recovery(folder: Path) -> Section:
     with plot(
         folder / "slowdown.png", ("Bit flips per fast cycle", "Slowdown"), ("Errors per instruction", "Slowdown")
     ) as panels:
-        for name in WORKLOADS:
+        for name in KERNELS:
             errors = [runs[setup][name].recoveries / clean[name].instructions for setup in faulty]
             slowdowns = [slowdown(setup, name) for setup in faulty]
             panels[0].loglog(_FAULT_RATES, slowdowns, ".-", label=name)
@@ -35,20 +35,28 @@ def recovery(folder: Path) -> Section:
             f"{setup.fault_rate:g}",
             f"{_total(runs[setup], 'recoveries') / _total(runs[setup], 'fast_cycles') * 1e6:,.0f}",
             f"{_total(runs[setup], 'executed_alone') / _total(clean, 'instructions'):.1%}",
-            f"{geometric_mean(slowdown(setup, name) for name in WORKLOADS):.2f}",
-            span((slowdown(setup, name) for name in WORKLOADS), ".2f"),
+            f"{geometric_mean(slowdown(setup, name) for name in KERNELS):.2f}",
+            span((slowdown(setup, name) for name in KERNELS), ".2f"),
         ]
         for setup in faulty
     ]
 
     costs, cost_rows = {}, []
-    for ratio in (10, 20, 40):
-        setups = [Setup(ratio=ratio), Setup(ratio=ratio, fault_rate=_SPARSE_RATE)]
+    for setup in (Setup(ratio=10), DEFAULT, Setup(ratio=40), PRACTICAL):
+        ratio, setups = setup.ratio, [setup, replace(setup, fault_rate=_SPARSE_RATE)]
         sound, hit = measure_workloads(f"Recoveries at R = {ratio}", setups).values()
         count = _total(hit, "recoveries")
         costs[ratio] = (_total(hit, "fast_cycles") - _total(sound, "fast_cycles")) / count
         length, timeouts = _total(hit, "recovery_cycles") / count, _total(hit, "timeouts") / count
-        cost_rows.append([ratio, f"{count:,}", f"{timeouts:.0%}", f"{length:.0f}", f"{costs[ratio]:.0f}"])
+        cost_rows.append(
+            [
+                f"{ratio}, practical" if setup == PRACTICAL else ratio,
+                f"{count:,}",
+                f"{timeouts:.0%}",
+                f"{length:.0f}",
+                f"{costs[ratio]:.0f}",
+            ]
+        )
     cost = costs[DEFAULT.ratio]
     lost = 300 * cost / 10e9
     return Section(

@@ -3,24 +3,28 @@
 from pathlib import Path
 
 from forecheck_core.experiments.exactness import exactness, trusted_side
-from forecheck_core.experiments.lab import CONSOLE
+from forecheck_core.experiments.lab import CONSOLE, PRACTICAL
 from forecheck_core.experiments.objection import objection
-from forecheck_core.experiments.overclock import overclock
+from forecheck_core.experiments.omissions import omissions
+from forecheck_core.experiments.overclock import gains, late_results
 from forecheck_core.experiments.page import Section, table
 from forecheck_core.experiments.recovery import recovery
 from forecheck_core.experiments.simulator_speed import simulator_speed
-from forecheck_core.experiments.size import area_and_paths, omissions
+from forecheck_core.experiments.size import area_and_paths
+from forecheck_core.experiments.speed import speed
 from forecheck_core.experiments.throughput import throughput
-from forecheck_core.programs.workloads import WORKLOADS
+from forecheck_core.programs.workloads import KERNELS, WORKLOADS
 from forecheck_core.tools import find_tool
 
 _EXPERIMENTS = (
-    exactness,
-    recovery,
+    speed,
     area_and_paths,
-    throughput,
+    gains,
+    exactness,
+    late_results,
+    recovery,
     omissions,
-    overclock,
+    throughput,
     objection,
     trusted_side,
     simulator_speed,
@@ -41,10 +45,12 @@ def write_report(folder: Path) -> None:
     method = Section(
         "Method",
         [
-            """`forecheck-core experiments` writes this page and its plots. Cycle counts come from the design's Verilog
-            under Verilator, and repeat exactly. They show ratios, not gigahertz. Unless a section says otherwise,
-            there are N = 20 checkers on a clock R = 20 times slower, the core has all three omissions, a workload is
-            about 100,000 instructions, and means are geometric. Speeds count only runs whose output is QEMU's.""",
+            f"""`forecheck-core experiments` writes this page and its plots. Cycle counts come from the design's Verilog
+            under Verilator, and repeat exactly. They show ratios, not gigahertz. The default machine has
+            N = 20 checkers on a clock R = 20 times slower, and the practical one N = {PRACTICAL.design.checkers} and
+            R = {PRACTICAL.ratio}. A section that names neither is about the default one and the first {len(KERNELS)}
+            workloads. The core omits its three rare cases, a workload is about 100,000 instructions, and means are
+            geometric. Speeds count only runs whose output is QEMU's.""",
             table(["Workload", "What it does"], WORKLOADS.items()),
         ],
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from forecheck_core.experiments.lab import CONSOLE, DEFAULT, workload
 from forecheck_core.experiments.page import Claim, Section, span, table
-from forecheck_core.programs.workloads import WORKLOADS
+from forecheck_core.programs.workloads import KERNELS
 from forecheck_core.simulation.run import run_program
 
 _FAULT_RATES = (0, 0.01, 0.1, 1)
@@ -21,7 +21,7 @@ def simulator_speed(folder: Path) -> Section:
         return (time.perf_counter() - start) * 100_000 / instructions
 
     with CONSOLE.status("Timing the simulator"):
-        seconds = {rate: [timed(name, rate) for name in WORKLOADS] for rate in _FAULT_RATES}
+        seconds = {rate: [timed(name, rate) for name in KERNELS] for rate in _FAULT_RATES}
     slowest = max(map(max, seconds.values()))
     return Section(
         "The simulator's speed",

@@ -8,7 +8,7 @@ import numpy as np
 from forecheck_core.experiments.lab import DEFAULT, UNCHECKED, ipc, measure_workloads, silicon
 from forecheck_core.experiments.page import Claim, Section, plot, span, table
 from forecheck_core.logic.design import Design
-from forecheck_core.programs.workloads import WORKLOADS
+from forecheck_core.programs.workloads import KERNELS
 from forecheck_core.simulation.run import Setup
 
 _CHECKERS = (2, 4, 8, 12, 16, 20, 26, 32, 40)
@@ -37,7 +37,7 @@ def throughput(folder: Path) -> Section:
                 [line] = panel.plot(_CHECKERS, curve(name, ratio), ".-", label=f"R = {ratio}")
                 panel.axvline(own[name] * ratio, color=line.get_color(), linestyle=":")
             panel.set(ylim=0)
-    kept = {name: ipc(runs[DEFAULT][name]) / own[name] for name in WORKLOADS}
+    kept = {name: ipc(runs[DEFAULT][name]) / own[name] for name in KERNELS}
     rows = [
         [
             name,
@@ -45,11 +45,11 @@ def throughput(folder: Path) -> Section:
             f"{ipc(runs[DEFAULT][name]):.2f} ({kept[name]:.0%})",
             *(f"{knee(name, ratio):.0f} ({own[name] * ratio:.0f})" for ratio in _RATIOS),
         ]
-        for name in WORKLOADS
+        for name in KERNELS
     ]
-    served = [name for name in WORKLOADS if kept[name] >= _NEARLY]
-    knees = [knee(name, DEFAULT.ratio) / (own[name] * DEFAULT.ratio) for name in WORKLOADS]
-    least_ratio = silicon(DEFAULT.design.checkers).least_ratio
+    served = [name for name in KERNELS if kept[name] >= _NEARLY]
+    knees = [knee(name, DEFAULT.ratio) / (own[name] * DEFAULT.ratio) for name in KERNELS]
+    least_ratio = silicon(DEFAULT.design).least_ratio
     return Section(
         "Throughput against N and R",
         [

@@ -32,6 +32,7 @@ class Netlist:
     flip_flops: list[FlipFlop] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)
     outputs: dict[str, str] = field(default_factory=dict)  # Each port's bit, and the net that drives it.
+    aliases: dict[str, str] = field(default_factory=dict)  # Other names of nets.
 
     def areas(self) -> Counter[str]:
         """Each part's area, in two-input NAND gates."""
@@ -108,6 +109,7 @@ def read_blif(text: str, top: str) -> Netlist:
         [each._replace(clock=source(each.clock), data=source(each.data)) for each in flat.flip_flops],
         _ports(models[top], ".inputs"),
         {port: source(port) for port in _ports(models[top], ".outputs")},
+        {name: source(name) for name in aliases},
     )
 
 

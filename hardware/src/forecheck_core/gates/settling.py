@@ -1,66 +1,87 @@
-"""How late the synthesised ALU's result is on real operands, from a timed simulation of its gates."""
+"""How late each flip-flop's input is on a real run, from a timed simulation of the gates before it."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forecheck_core.gates import cells
-from forecheck_core.gates.netlist import Netlist, in_order
+from forecheck_core.gates.netlist import FlipFlop, Gate, Netlist
+from forecheck_core.gates.timing import MEMORY, delay_of, memory_ports
 
-_TICKS_PER_FO4 = 20
-_INPUTS = ("operation", "x", "y")
+# [ticks, words]. Each bit of a word belongs to another cycle, and the first and last ticks stand for all beyond them.
+Wave = NDArray[np.uint64]
+
+_TICKS_PER_FO4 = 5
+# Shorter periods are not simulated, which leaves most of each gate's wave out.
+SHORTEST = 0.65
 
 
-def settling_times(alu: Netlist, trace: NDArray[np.uint32]) -> tuple[NDArray[np.uint32], NDArray[np.float64]]:
-    """Applies the inputs of `trace` [cycles, (in use, operation, x, y)] one cycle after another.
+@dataclass(frozen=True)
+class Settling:
+    paths: NDArray[np.float64]  # [ends]: the longest to each, as a share of the longest of all.
+    wrong: NDArray[np.int64]  # [steps, ends]: the cycles in which each is wrong, at (step + 1) / steps of that.
+    settled: Wave  # [ends, words]
 
-    Returns the results of the cycles in use, and for each tick up to the longest path the share of them that a
-    flip-flop would catch wrong at that tick. Every gate passes every glitch, after its own delay.
-    """
-    used = np.flatnonzero(trace[1:, 0]) + 1
-    # A wave is [ticks, bytes]: row 0 is before the clock's edge, the last row stays, and each bit is one operation.
-    waves = {"$false": np.zeros((1, (len(used) + 7) // 8), np.uint8)}
-    waves["$true"] = ~waves["$false"]
-    for net in alu.inputs:
-        port, bit = net.removesuffix("]").split("[")
-        values = trace[:, 1 + _INPUTS.index(port)] >> int(bit) & 1
-        waves[net] = np.packbits([values[used - 1], values[used]], axis=1)
 
-    loads, outputs = alu.loads(), [alu.outputs[f"result[{bit}]"] for bit in range(32)]
-    readers = Counter([*(net for gate in alu.gates for net in gate.inputs), *outputs])
-    for gate in in_order(alu.gates):
-        cell, ticks = cells.CELLS[gate.cell], max(len(waves[net]) for net in gate.inputs)
-        undelayed = cell.evaluate(*(_held(waves[net], ticks) for net in gate.inputs))
-        delay = round(cell.delay(loads[gate.output]) * _TICKS_PER_FO4)
-        waves[gate.output] = np.pad(undelayed, ((delay, 0), (0, 0)), mode="edge")
+def settle(netlist: Netlist, ends: Sequence[FlipFlop], source: Callable[[str], Wave], steps: int) -> Settling:
+    """`source` gives a net that no gate drives, before and after the clock's edge. Every gate passes every glitch."""
+    loads, nets = netlist.loads(), [end.data for end in ends]
+    gates = _cones([*netlist.gates, *memory_ports(netlist)], nets)
+    delays = {gate.output: _ticks(delay_of(gate, loads[gate.output])) for gate in gates}
+    readers = Counter([*(net for gate in gates for net in gate.inputs), *nets])
+    last = {net: _ticks(cells.CLOCK_TO_OUTPUT + cells.drive_delay(loads[net])) for net in readers}
+    for gate in gates:
+        last[gate.output] = max(last[net] for net in gate.inputs) + delays[gate.output]
+    setup = _ticks(cells.SETUP)
+    longest, shares = max(last[net] for net in nets) + setup, np.arange(1, steps + 1) / steps
+    caught = (shares[shares >= SHORTEST] * longest).astype(int) - setup
+
+    first = last | {net: min(last[net], caught[0]) for net in nets}
+    for gate in reversed(gates):
         for net in gate.inputs:
-            readers[net] -= 1
-            if not readers[net]:
-                del waves[net]
+            first[net] = max(min(first[net], first[gate.output] - delays[gate.output]), 0)
+    waves: dict[str, Wave] = {}
 
-    ticks = max(len(waves[net]) for net in outputs)
-    wrong = np.bitwise_or.reduce([_held(waves[net], ticks) ^ waves[net][-1] for net in outputs])
-    bits = np.unpackbits([waves[net][-1] for net in outputs], axis=1, count=len(used)).astype(np.uint32)
-    results = np.bitwise_or.reduce(bits << np.arange(32, dtype=np.uint32)[:, None])
-    return results, np.bitwise_count(wrong[1:]).sum(axis=1) / max(len(used), 1)
+    def read(net: str, ticks: NDArray[np.int64]) -> Wave:
+        wave = waves[net] if net in waves else source(net)
+        readers[net] -= 1
+        if not readers[net]:
+            waves.pop(net, None)
+        return wave if len(wave) == 1 else wave.take(ticks - last[net] + len(wave) - 1, axis=0, mode="clip")
 
+    for gate in gates:
+        ticks = np.arange(first[gate.output], last[gate.output] + 1) - delays[gate.output]
+        if gate.cell != MEMORY:
+            waves[gate.output] = cells.CELLS[gate.cell].evaluate(*(read(net, ticks) for net in gate.inputs))
 
-def safe_period(alu: Netlist) -> float:
-    """In FO4, with flip-flops at both ends."""
-    _, wrong = settling_times(alu, np.ones((2, 1 + len(_INPUTS)), np.uint32))
-    return (len(wrong) - 1) / _TICKS_PER_FO4 + cells.CLOCK_TO_OUTPUT + cells.SETUP
-
-
-def error_rates(alu: Netlist, trace: NDArray[np.uint32], steps: int) -> tuple[float, ...]:
-    """The chance of a wrong result at each of `steps` equal steps of the period, up to the ALU's safe one."""
-    _, wrong = settling_times(alu, trace)
-    overhead = (cells.CLOCK_TO_OUTPUT + cells.SETUP) * _TICKS_PER_FO4
-    periods = np.arange(1, steps + 1) / steps * (len(wrong) - 1 + overhead)
+    wrong, settled = np.zeros((steps, len(ends)), np.int64), []
+    for column, end in enumerate(ends):
+        wave = read(end.data, caught)
+        settled.append(wave[-1].copy())
+        wrong[-len(caught) :, column] = np.bitwise_count(wave ^ wave[-1]).sum(axis=1)
+        wrong[: -len(caught), column] = np.bitwise_count(source(end.output)[-1] ^ wave[-1]).sum()
     # A glitch can make one instant luckier than a later one. A real clock jitters too much to rely on that.
     at_worst = np.maximum.accumulate(wrong[::-1])[::-1]
-    return tuple(at_worst[np.maximum(periods - overhead, 0).astype(int)].tolist())
+    return Settling(np.array([last[net] + setup for net in nets]) / longest, at_worst, np.array(settled))
 
 
-def _held(wave: NDArray[np.uint8], ticks: int) -> NDArray[np.uint8]:
-    return np.pad(wave, ((0, ticks - len(wave)), (0, 0)), mode="edge")
+def _cones(gates: Sequence[Gate], nets: Sequence[str]) -> list[Gate]:
+    """The gates behind `nets`, each after its drivers. Going depth first keeps few waves alive."""
+    unvisited, order = {gate.output: gate for gate in gates}, []
+
+    def visit(net: str) -> None:
+        if gate := unvisited.pop(net, None):
+            for each in gate.inputs:
+                visit(each)
+            order.append(gate)
+
+    for net in nets:
+        visit(net)
+    return order
+
+
+def _ticks(delay: float) -> int:
+    return round(delay * _TICKS_PER_FO4)

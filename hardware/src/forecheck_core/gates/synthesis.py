@@ -1,5 +1,6 @@
 """Turns the Verilog into gates, with Yosys and ABC."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from amaranth.lib.wiring import Component
 from forecheck_core.cache import cached_folder
 from forecheck_core.gates.cells import FLIP_FLOP, genlib
 from forecheck_core.gates.netlist import Netlist, read_blif
-from forecheck_core.logic.checker.lane import LANE_MODULE
+from forecheck_core.logic.checker.lane import LANE_MODULE, THIN_LANE_MODULE
 from forecheck_core.logic.system import to_verilog
 from forecheck_core.tools import run_yosys
 
@@ -17,13 +18,17 @@ _PARTS = ("core", "queue", "checker", "checker.links", "governor")
 _RESTRUCTURING = "strash; balance; rewrite; balance; rewrite -z; balance"
 
 
-def synthesise(component: Component, *, for_area: bool = False) -> Netlist:
-    """Each module is made as fast as it can be and then as small, unless it is mapped `for_area` alone."""
+def synthesise(component: Component, *, for_area: bool = False, without: Sequence[str] = ()) -> Netlist:
+    """Each module is made as fast as it can be and then as small, unless it is mapped `for_area` alone.
+
+    The ports of the instances that it is `without` become the netlist's own.
+    """
     mapping = f"{_RESTRUCTURING}; &get -n; &nf{' -R 10000' * for_area}; &put\n".replace("; ", "\n")
     verilog = to_verilog(component, "top")
-    kept = " ".join([LANE_MODULE, *(f"top.{part}" for part in _PARTS)])
+    kept = " ".join([LANE_MODULE, THIN_LANE_MODULE, *(f"top.{part}" for part in _PARTS)])
     script = [
         "read_verilog design.v",
+        *(f"expose -evert top/c:{name}" for name in without),
         "hierarchy -top top",
         f"setattr -mod -set keep_hierarchy 1 {kept}",
         "synth -flatten -top top -nofsm -noshare -nordff -run :fine",
@@ -33,8 +38,8 @@ def synthesise(component: Component, *, for_area: bool = False) -> Netlist:
         "opt -fast",
         f"setattr -unset init; dfflegalize -cell {FLIP_FLOP} x",
         "abc -genlib cells.genlib -script mapping.abc",
-        "opt_clean -purge",
-        "write_blif -icells -conn -cname -noalias gates.blif",
+        "opt_clean",
+        "write_blif -icells -conn -cname gates.blif",
     ]
     files = {"design.v": verilog, "cells.genlib": genlib(), "mapping.abc": mapping}
 

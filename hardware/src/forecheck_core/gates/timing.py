@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from forecheck_core.gates import cells
 from forecheck_core.gates.netlist import Gate, Netlist, in_order
 
-_MEMORY = "memory"
-_MEMORY_PORT = re.compile(r"(?P<port>.*(?:fetches|load|loads)(?:__\d+)?)__(?:address|word|rights)\[")
+MEMORY = "memory"
+_MEMORY_PORT = re.compile(r"(?P<port>.*(?:fetches|load|loads)(?:__\d+)?)__(?:address|row|word|rights)\[")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Timing:
     def __init__(self, netlist: Netlist) -> None:
         self._netlist = netlist
         self._loads = netlist.loads()
-        self._gates = in_order([*netlist.gates, *self._memory_ports()])
+        self._gates = in_order([*netlist.gates, *memory_ports(netlist)])
 
     def paths(self, launching_clock: str) -> dict[str, CriticalPath]:
         """The longest path to each capturing clock."""
@@ -39,16 +39,8 @@ class Timing:
         for gate in self._gates:
             if reached := [arrivals[net] for net in gate.inputs if net in arrivals]:
                 time, gates, accesses, start = max(reached)
-                load = self._loads[gate.output]
-                if gate.cell == _MEMORY:
-                    arrivals[gate.output] = (
-                        time + cells.MEMORY_ACCESS + cells.drive_delay(load),
-                        gates,
-                        accesses + 1,
-                        start,
-                    )
-                else:
-                    arrivals[gate.output] = time + cells.CELLS[gate.cell].delay(load), gates + 1, accesses, start
+                time, is_access = time + delay_of(gate, self._loads[gate.output]), gate.cell == MEMORY
+                arrivals[gate.output] = time, gates + (not is_access), accesses + is_access, start
 
         ends = [(each.clock, each.data, each.output) for each in self._netlist.flip_flops]
         ends += [
@@ -61,13 +53,19 @@ class Timing:
                 paths[clock].append(CriticalPath(time + cells.SETUP, gates, accesses, start, name))
         return {clock: max(found, key=lambda path: path.delay) for clock, found in paths.items()}
 
-    def _memory_ports(self) -> list[Gate]:
-        addresses = defaultdict(list)
-        for name, net in self._netlist.outputs.items():
-            if match := _MEMORY_PORT.match(name):
-                addresses[match["port"]].append(net)
-        answers = filter(None, map(_MEMORY_PORT.match, self._netlist.inputs))
-        return [Gate(_MEMORY, tuple(addresses[match["port"]]), match.string, "") for match in answers]
+
+def memory_ports(netlist: Netlist) -> list[Gate]:
+    """One for each bit of an answer, with the port's address as its inputs."""
+    addresses = defaultdict(list)
+    for name, net in netlist.outputs.items():
+        if match := _MEMORY_PORT.match(name):
+            addresses[match["port"]].append(net)
+    answers = filter(None, map(_MEMORY_PORT.match, netlist.inputs))
+    return [Gate(MEMORY, tuple(addresses[match["port"]]), match.string, "") for match in answers]
+
+
+def delay_of(gate: Gate, load: float) -> float:
+    return cells.MEMORY_ACCESS + cells.drive_delay(load) if gate.cell == MEMORY else cells.CELLS[gate.cell].delay(load)
 
 
 def critical_paths(netlist: Netlist) -> tuple[CriticalPath, CriticalPath]:

@@ -54,6 +54,11 @@ def one_hot_pick(select: Iterable[Value], values: Iterable[Value]) -> Value:
     return either(Mux(chosen, value, 0) for chosen, value in zip(select, values, strict=True))
 
 
+def pick(index: Value, values: Iterable[Value]) -> Value:
+    """Decodes the index once. For wide values that is smaller and quicker than a tree of multiplexers."""
+    return either(Mux(index == place, value, 0) for place, value in enumerate(values))
+
+
 def one_hot(index: Value, present: Value) -> Value:
     return present << index
 

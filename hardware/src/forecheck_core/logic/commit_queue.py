@@ -1,22 +1,25 @@
 """Collects the fast core's records into one batch for each slow cycle. It is no more trusted than the core."""
 
-from amaranth import Module, Mux, Signal
-from amaranth.lib.wiring import Component, In, Out
+from amaranth import Cat, Const, Module, Mux, Signal, Value
+from amaranth.lib.wiring import Component, In, Out, PureInterface, connect, flipped
 
+from forecheck_core.logic.backlog import Backlog
 from forecheck_core.logic.bits import wire
 from forecheck_core.logic.core.layout import Committed, StoreCount
+from forecheck_core.logic.design import Design, Sharing
 from forecheck_core.logic.record import Record, batch_signature
+from forecheck_core.logic.reservations import Reservations
 
 
 class CommitQueue(Component):
     """Each batch is filled from its first place, so the oldest record reaches the first lane with no rotation."""
 
-    def __init__(self, lanes: int) -> None:
-        self._lanes = lanes
+    def __init__(self, design: Design) -> None:
+        self._lanes, self._sharing = design.checkers, design.sharing
         super().__init__(
             {
                 "committed": In(Committed),
-                "batch": Out(batch_signature(lanes)),
+                "batch": Out(batch_signature(design)),
                 "last_cycle": In(1),  # The checker takes the batch on the edge that ends this cycle.
                 "stores_written": Out(StoreCount),
             }
@@ -24,12 +27,18 @@ class CommitQueue(Component):
 
     def elaborate(self, platform: None) -> Module:
         m = Module()
-        row = self.committed
         first_is_taken = Signal()  # The last batch had room for only half of this row.
         start = wire(m, "start", Mux(self.last_cycle, 0, self.batch.count))
-        takes_one = wire(m, "takes_one", row.valid[0] & (start < self._lanes))
+        takes_one, takes_two = Signal(), Signal()
+        row, fits = self.committed, Const(0b11)
+        if self._sharing:
+            takes = Mux(first_is_taken, Cat(0, takes_one), Cat(takes_one, takes_two))
+            row, fits = self._reserve(m, self._sharing, start, first_is_taken, takes)
         has_two = row.valid[1] & ~first_is_taken
-        takes_two = wire(m, "takes_two", takes_one & has_two & (start < self._lanes - 1))
+        m.d.comb += [
+            takes_one.eq(row.valid[0] & (start < self._lanes) & fits.bit_select(first_is_taken, 1)),
+            takes_two.eq(takes_one & has_two & (start < self._lanes - 1) & fits[1]),
+        ]
         m.d.comb += row.ready.eq(takes_two | takes_one & ~has_two)
         m.d.sync += [
             first_is_taken.eq((first_is_taken | takes_one) & ~row.ready),
@@ -41,6 +50,8 @@ class CommitQueue(Component):
         for place, port in enumerate(self.batch.records):
             record = Signal(Record, name=f"record{place}", reset_less=True)
             m.d.comb += port.eq(record)
+            if self._sharing:
+                m.d.comb += port.quotient.eq(0)
             with m.If(start == place):
                 m.d.sync += record.eq(oldest)
             if place:
@@ -54,3 +65,21 @@ class CommitQueue(Component):
         with m.If(self.last_cycle):
             m.d.sync += [stores_taken.eq(stores_queued), self.stores_written.eq(stores_taken)]
         return m
+
+    def _reserve(
+        self, m: Module, sharing: Sharing, start: Value, first_is_taken: Value, takes: Value
+    ) -> tuple[PureInterface, Value]:
+        """The oldest row, and whether each of its records finds its banks and its unit free."""
+        m.submodules.backlog = backlog = Backlog(sharing.backlog_rows)
+        m.submodules.reservations = booking = Reservations(self._lanes, sharing)
+        connect(m, flipped(self.committed), backlog.newest)
+        sources = [*backlog.oldest.records, *backlog.needs, *(record.pc for record in self.batch.records)]
+        ports = [*booking.records, *booking.needs, *booking.pcs, *self.batch.owners]
+        m.d.comb += [port.eq(source) for port, source in zip(ports, [*sources, *booking.owners], strict=True)]
+        m.d.comb += [
+            booking.first_is_taken.eq(first_is_taken),
+            booking.start.eq(start),
+            booking.takes.eq(takes),
+            self.batch.quotient.eq(booking.quotient),
+        ]
+        return backlog.oldest, booking.fits

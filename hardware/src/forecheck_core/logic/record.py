@@ -3,6 +3,8 @@
 from amaranth.lib import data
 from amaranth.lib.wiring import Out, Signature
 
+from forecheck_core.logic.design import Design
+
 
 class Record(data.Struct):
     """What the fast core claims of one instruction."""
@@ -15,8 +17,13 @@ class Record(data.Struct):
     pc: 30  # Counted in words, as is every PC in the logic.
 
 
-def batch_signature(lanes: int) -> Signature:
-    return Signature({"records": Out(Record).array(lanes), "count": Out(range(lanes + 1))})
+def batch_signature(design: Design) -> Signature:
+    lanes = design.checkers
+    members = {"records": Out(Record).array(lanes), "count": Out(range(lanes + 1))}
+    if design.sharing:
+        # The lane that each shared unit works for, and the quotient of the batch's one division.
+        members |= {"owners": Out(range(lanes)).array(len(design.sharing.units)), "quotient": Out(32)}
+    return Signature(members)
 
 
 TrustedState = Signature({"restart": Out(1), "pc": Out(30), "registers": Out(32).array(32)})

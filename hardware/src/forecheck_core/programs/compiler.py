@@ -8,21 +8,23 @@ import stat
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
 from forecheck_core.cache import cache_root
 from forecheck_core.errors import CoreError
 from forecheck_core.programs.elf import Program, is_elf, read_elf
 
-_RUNTIME = Path(__file__).with_name("runtime.c")
+_HERE = Path(__file__).parent
+_LIBRARY = "/usr/lib/picolibc/riscv64-unknown-elf"
 _FLAGS = (
     "--target=riscv32-freestanding-none",
     "-mcpu=generic_rv32+m+zfinx-unaligned_scalar_mem",
     "-O2",
+    "-UNDEBUG",  # Zig defines it whenever it optimises.
     "-ffp-contract=off",  # The core has no fused multiply-add.
     "-fhosted",  # Falling off the end of main returns 0.
-    "-fno-builtin",  # No calls are invented to a C library that is not there.
+    "-fno-builtin",  # No call is invented, and none becomes an instruction that the core lacks, such as fsqrt.
     "-fno-sanitize=all",
     "-fomit-frame-pointer",
     "-fno-unwind-tables",
@@ -32,31 +34,55 @@ _FLAGS = (
     "-s",
 )
 _LONGEST_DIAGNOSTICS = 4000
-_HINTS = {
-    r"undefined symbol: main$": "A program must define main, or a global _start.",
-    r"file not found\n.*include\s*<|call to undeclared|undefined symbol: (?!main$)": (
-        "There is no C library. The freestanding headers (stdint.h, stddef.h, stdbool.h, stdarg.h, limits.h, float.h) "
-        "are available, and so are memcpy, memmove, memset, memcmp, strlen, write and exit once declared:\n"
-        "    long write(int fd, const void *bytes, unsigned long count);\n"
-        "    void exit(int status);"
-    ),
-}
+_WANTS_LIBRARY = re.compile(r"file not found$|undefined symbol: (?!main$)", re.MULTILINE)
+_NO_LIBRARY = (
+    "The C library, picolibc, is not in {folder}. On Debian or Ubuntu: sudo apt-get install "
+    "picolibc-riscv64-unknown-elf. If it is elsewhere, set FORECHECK_CORE_LIBC to the folder "
+    "that holds its include and lib."
+)
 
 
-def load_program(path: Path, defines: Mapping[str, int] | None = None) -> Program:
-    """Compiles a .c, .s or .S file with `defines` as macros. Any other file must be an ELF."""
-    contents = _read(path)
-    if is_elf(contents) or path.suffix.lower() not in (".c", ".s"):
-        return read_elf(contents, str(path))
-    macros = [f"-D{macro}={value}" for macro, value in (defines or {}).items()]
-    if path.suffix.lower() == ".s":
-        return _assemble(contents, path.name, ["-I", str(path.absolute().parent), *macros])
-    return _build(["-x", "c", str(path.absolute()), *macros], str(path))
+def load_program(*paths: Path, flags: Sequence[str] = ()) -> Program:
+    """Compiles .c, .s and .S files together, with Clang's `flags`. Any other file must be an ELF, and alone."""
+    with tempfile.TemporaryDirectory(dir=cache_root()) as folder:
+        arguments, originals = list(flags), {}
+        for number, path in enumerate(paths):
+            contents = _read(path)
+            if is_elf(contents) or path.suffix.lower() not in (".c", ".s"):
+                if len(paths) > 1:
+                    raise CoreError(f"{path} is not C or assembly. Put a program's own arguments after --.")
+                if flags:
+                    raise CoreError(f"{path} is not C or assembly, so a compiler's options do not apply to it.")
+                return read_elf(contents, str(path))
+            if path.suffix.lower() == ".c":
+                arguments += ["-x", "c", str(path.absolute()), "-x", "none"]
+                continue
+            # Unlike the C front end, the assembler stops at a byte order mark.
+            copy = Path(folder) / str(number) / path.name
+            copy.parent.mkdir()
+            copy.write_bytes(contents.removeprefix(codecs.BOM_UTF8))
+            arguments += [str(copy), "-I", str(path.absolute().parent)]
+            originals[str(copy)] = path.name
+        name = str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+        try:
+            return _build(arguments, name)
+        except CoreError as error:
+            message = str(error)
+            for copied, original in originals.items():
+                message = message.replace(copied, original)
+            raise CoreError(message) from None
 
 
 def assemble(source: str) -> Program:
     """The source defines a global `_start` or `main`."""
-    return _assemble(source.encode(), "program.s", [])
+    with tempfile.TemporaryDirectory(dir=cache_root()) as folder:
+        path = Path(folder) / "program.s"
+        path.write_text(source, "utf-8")
+        return load_program(path)
+
+
+def library_folder() -> Path:
+    return Path(os.environ.get("FORECHECK_CORE_LIBC", _LIBRARY)).absolute()
 
 
 def _read(path: Path) -> bytes:
@@ -69,26 +95,38 @@ def _read(path: Path) -> bytes:
         raise CoreError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _assemble(source: bytes, name: str, options: list[str]) -> Program:
-    with tempfile.TemporaryDirectory(dir=cache_root()) as folder:
-        copy = Path(folder) / name
-        # Unlike the C front end, the assembler stops at a byte order mark.
-        copy.write_bytes(source.removeprefix(codecs.BOM_UTF8))
-        try:
-            return _build([str(copy), *options], name)
-        except CoreError as error:
-            raise CoreError(str(error).replace(str(copy), name)) from None
-
-
 def _build(arguments: list[str], name: str) -> Program:
+    """Only a program that needs the C library gets it, so no other depends on whether it is installed."""
     if importlib.util.find_spec("ziglang") is None:
         raise CoreError(f"Compiling {name} needs the ziglang package: pip install ziglang")
+    elf, diagnostics = _clang([str(_HERE / "runtime.c"), *arguments])
+    hints = []
+    if elf is None and _WANTS_LIBRARY.search(diagnostics):
+        folder = library_folder()
+        if (archive := folder / "lib/release/rv32im/ilp32/libc.a").is_file():
+            headers = ["-isystem", str(folder / "include"), "-D_POSIX_TIMERS", "-D_POSIX_MONOTONIC_CLOCK"]
+            elf, diagnostics = _clang([*headers, str(_HERE / "hosted.c"), *arguments, str(archive)])
+        else:
+            hints.append(_NO_LIBRARY.format(folder=folder))
+    if elf is not None:
+        return read_elf(elf, name)
+    if re.search("undefined symbol: main$", diagnostics, re.MULTILINE):
+        hints.append("A program must define main, or a global _start.")
+    # Warnings may fill the space before the first error.
+    first_error = re.search(r"^.*error: ", diagnostics, re.MULTILINE)
+    start = first_error.start() if first_error and len(diagnostics) > _LONGEST_DIAGNOSTICS else 0
+    shown = diagnostics[start : start + _LONGEST_DIAGNOSTICS].rstrip()
+    raise CoreError("\n".join([f"Cannot compile {name}:", shown, *hints]))
+
+
+def _clang(arguments: list[str]) -> tuple[bytes | None, str]:
+    """The ELF if there is one, and the diagnostics."""
     with tempfile.TemporaryDirectory(dir=cache_root()) as scratch:
         # Only Zig's support library is worth keeping. Objects would pile up, one for each seed.
         caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache_root() / "zig"), "ZIG_LOCAL_CACHE_DIR": scratch}
         output = Path(scratch) / "program.elf"
         done = subprocess.run(
-            [sys.executable, "-m", "ziglang", "cc", *_FLAGS, "-o", str(output), str(_RUNTIME), *arguments],
+            [sys.executable, "-m", "ziglang", "cc", *_FLAGS, "-o", str(output), *arguments],
             cwd=scratch,
             env=os.environ | caches,
             stdin=subprocess.DEVNULL,
@@ -96,14 +134,4 @@ def _build(arguments: list[str], name: str) -> Program:
             text=True,
             errors="replace",
         )
-        if done.returncode:
-            raise CoreError(_explain_failure(name, done.stderr))
-        return read_elf(output.read_bytes(), name)
-
-
-def _explain_failure(name: str, diagnostics: str) -> str:
-    hints = [hint for pattern, hint in _HINTS.items() if re.search(pattern, diagnostics, re.MULTILINE)]
-    # Warnings may fill the space before the first error.
-    first_error = re.search(r"^.*error: ", diagnostics, re.MULTILINE)
-    start = first_error.start() if first_error and len(diagnostics) > _LONGEST_DIAGNOSTICS else 0
-    return "\n".join([f"Cannot compile {name}:", diagnostics[start : start + _LONGEST_DIAGNOSTICS].rstrip(), *hints])
+        return None if done.returncode else output.read_bytes(), done.stderr

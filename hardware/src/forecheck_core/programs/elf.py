@@ -10,6 +10,7 @@ from elftools.elf.elffile import ELFFile
 
 from forecheck_core.errors import CoreError
 
+NAME = "program"
 _MAGIC = b"\x7fELF"
 _ADDRESS_SPACE = 1 << 32
 _MOST_MEMORY = 1 << 30
@@ -34,6 +35,8 @@ class Program:
     entry: int
     segments: tuple[Segment, ...]
     elf: bytes
+    arguments: tuple[str, ...] = ()  # After its name, which is NAME.
+    input: bytes = b""
 
 
 def is_elf(contents: bytes) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forecheck_core.cache import cache_root
 from forecheck_core.errors import CoreError
-from forecheck_core.programs.elf import Program
+from forecheck_core.programs.elf import NAME, Program
 from forecheck_core.tools import find_tool
 
 QEMU_CPU = "rv32,f=false,d=false,zfinx=true"
@@ -21,9 +21,9 @@ def run_on_qemu(program: Program, timeout_seconds: float = 60) -> tuple[int, byt
         path.chmod(0o700)
         try:
             done = subprocess.run(
-                [qemu, "-cpu", QEMU_CPU, str(path)],
+                [qemu, "-cpu", QEMU_CPU, "-0", NAME, str(path), *program.arguments],
                 cwd=folder,  # A core dump lands here.
-                stdin=subprocess.DEVNULL,
+                input=program.input,
                 capture_output=True,
                 timeout=timeout_seconds,
             )

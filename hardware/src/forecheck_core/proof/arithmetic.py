@@ -18,6 +18,6 @@ def arithmetic_claims(f: Formula, width: int) -> Iterator[Claim]:
     divides, [holds] = unit["funct3"][2], unit["quotient_holds"]
     is_right = f.matches(unit["result"], right["result"])
     is_true_quotient = f.equal(unit["quotient"], division["result"])
-    yield Claim(f"At {width} bits, products are right", [(-divides, is_right)])
+    yield Claim(f"At {width} bits, products are right", [(-divides, [*is_right, holds])])
     yield Claim(f"At {width} bits, a quotient that holds gives the right result", [(f.both(divides, holds), is_right)])
     yield Claim(f"At {width} bits, the true quotient holds", [(f.both(divides, is_true_quotient), [holds])])

@@ -2,25 +2,26 @@
 
 from amaranth.lib.data import Layout, Struct
 
+from forecheck_core.logic.access import Store
+from forecheck_core.logic.design import Design, Unit
 from forecheck_core.proof import specification
 from forecheck_core.proof.formula import FALSE, TRUE, Bit, Formula, Word
 from forecheck_core.proof.netlist import Wires, synthesise
+from forecheck_core.proof.resources import BANKS, address_in
 from forecheck_core.proof.specification import World
 
 CHECKER_MODULE = "forecheck_checker"
 
-_CUT = [
-    "lane?.multiply_divide.result",
-    "lane?.multiply_divide.quotient_holds",
-    "lane?.float_unit.result",
-    "long_operations.float_result",
-]
 _SHOWN = [
-    *("booted", "count", "claim?", "supervisor.idle"),
+    *("booted", "count", "claim?", "executes", "supervisor.idle"),
     *(f"lane?.{port}" for port in ("record", "decoded.rd", "address", "loaded", "result", "next_pc")),
-    *(f"lane?.multiply_divide.{port}" for port in ("funct3", "a", "b", "quotient")),
-    *(f"lane?.float_unit.{port}" for port in ("word", "a", "b")),
     *(f"long_operations.{wire}" for wire in ("word", "a", "b", "done", "started")),
+]
+_SHOWN_IF_THIN = [
+    "owner?",
+    "quotient",
+    "store?",
+    *(f"{bar}.{wire}" for bar in ("code", "data") for wire in ("served", "active", "clients__*")),
 ]
 
 
@@ -36,44 +37,70 @@ def fields(struct: type[Struct], word: Word) -> Wires:
     return {name: word[field.offset : field.offset + field.width] for name, field in Layout.cast(struct)}
 
 
+def _units(design: Design) -> tuple[list[str], list[str]]:
+    """Where the multipliers are, and the float units."""
+    if not design.sharing:
+        lanes = [f"lane{lane}." for lane in range(design.checkers)]
+        return [lane + "multiply_divide." for lane in lanes], [lane + "float_unit." for lane in lanes]
+    units = list(enumerate(design.sharing.units))
+    multipliers = [f"units.multiply_divide{number}." for number, unit in units if unit != Unit.FLOAT]
+    return multipliers, [f"units.float_unit{number}." for number, unit in units if unit == Unit.FLOAT]
+
+
 class Bench:
     """`now` and `after` hold the checker's wires on either side of a clock edge, and `steps` the specification's."""
 
-    def __init__(self, verilog: str, lanes: int) -> None:
-        self.checker = synthesise(verilog, CHECKER_MODULE, shown=_SHOWN, cut=_CUT)
+    def __init__(self, verilog: str, design: Design) -> None:
+        self.sharing, lanes = design.sharing, design.checkers
+        multipliers, float_units = _units(design)
+        shown = [*_SHOWN, *(_SHOWN_IF_THIN if self.sharing else ())]
+        shown += [unit + port for unit in multipliers for port in ("funct3", "a", "b", "quotient")]
+        shown += [unit + port for unit in float_units for port in ("word", "a", "b")]
+        cut = [*(unit + "result" for unit in multipliers + float_units), "long_operations.float_result"]
+        cut += [unit + "quotient_holds" for unit in multipliers]
+        self.checker = synthesise(verilog, CHECKER_MODULE, shown=shown, cut=cut)
         self.formula = f = Formula()
         self.world = World.arbitrary(f)
         given = {"rst": [FALSE], "settings__checking": [TRUE], "call__result": self.world.call_result}
         self.now, state = self.checker.cycle(f, given)
         self.after, _ = self.checker.cycle(f, {}, state)
         f.assume(TRUE, self.now["booted"])
-        for lane in range(lanes):
-            self._connect_memory(lane)
-            self._assume_arithmetic(lane)
+        for number in range(BANKS if self.sharing else lanes):
+            self._connect_memory(number)
+        for unit in float_units:
+            self._assume_common_floats(unit)
+        for unit in multipliers:
+            self._assume_m_extension(unit)
         self._assume_rare_floats()
         self.steps = specification.run(f, self.world, in_bytes(self.now["state__pc"]), registers(self.now), lanes)
-        [self.alone] = self.now["state__restart"]
+        [self.alone], [self.executes] = self.now["state__restart"], self.now["executes"]
 
     def retires(self, lane: int) -> Bit:
         return self.formula.exceeds(self.now["retired"], lane)
 
-    def _connect_memory(self, lane: int) -> None:
-        f = self.formula
-        for port in (f"fetches__{lane}__", f"loads__{lane}__"):
-            answer = self._read(port, "word", "rights")
-            f.assume(TRUE, f.matches(answer, self.world.memory(self._read(port, "address"))))
+    def store(self, lane: int) -> Wires:
+        """What a lane writes. A claim of its own follows that into the banks."""
+        return fields(Store, self.now[f"store{lane}" if self.sharing else f"stores__{lane}"])
 
-    def _assume_arithmetic(self, lane: int) -> None:
-        f, unit = self.formula, f"lane{lane}.float_unit."
+    def _connect_memory(self, number: int) -> None:
+        f = self.formula
+        for port in (f"fetches__{number}__", f"loads__{number}__"):
+            address = address_in(f, number, self.now[port + "row"]) if self.sharing else self.now[port + "address"]
+            f.assume(TRUE, f.matches(self._read(port, "word", "rights"), self.world.memory(address)))
+
+    def _assume_common_floats(self, unit: str) -> None:
+        f = self.formula
         right = self.world.common_float(self._read(unit, "word", "a", "b"))
         f.assume(TRUE, f.matches(self._read(unit, "result"), right))
 
-        # These are the claims that `arithmetic.py` proves of a narrower unit.
-        unit = f"lane{lane}.multiply_divide."
+    def _assume_m_extension(self, unit: str) -> None:
+        """These are the claims that `arithmetic.py` proves of a narrower unit."""
+        f = self.formula
         funct3, operands = self._read(unit, "funct3"), self._read(unit, "a", "b")
         divides, [holds] = funct3[2], self._read(unit, "quotient_holds")
         is_right = f.matches(self._read(unit, "result"), self.world.m_extension(funct3 + operands))
-        f.assume(f.implies(divides, holds), is_right)
+        f.assume(-divides, [holds])
+        f.assume(holds, is_right)
         quotient = self.world.m_extension(specification.dividing(funct3) + operands)
         f.assume(f.both(divides, f.equal(self._read(unit, "quotient"), quotient)), [holds])
 

@@ -45,6 +45,9 @@ class Formula:
             return -self.both(-self.both(condition, if_true), -self.both(-condition, if_false))
         return self._gate(condition, if_true, if_false)
 
+    def differs(self, x: Bit, y: Bit) -> Bit:
+        return self.select(x, -y, y)
+
     def all(self, bits: Iterable[Bit]) -> Bit:
         return reduce(self.both, bits, TRUE)
 
@@ -72,6 +75,9 @@ class Formula:
 
     def exceeds(self, x: Word, value: int) -> Bit:
         return self.greater(x, constant(value, len(x)))
+
+    def plus(self, x: Word, carry: Bit) -> Word:
+        return [self.differs(bit, self.all([carry, *x[:place]])) for place, bit in enumerate(x)]
 
     def choose(self, condition: Bit, if_true: Word, if_false: Word) -> Word:
         return [self.select(condition, p, q) for p, q in zip(if_true, if_false, strict=True)]

@@ -2,9 +2,10 @@
 
 from forecheck_core.logic.checker.checker import Trap
 from forecheck_core.logic.record import Record
+from forecheck_core.proof import resources
 from forecheck_core.proof.bench import Bench, fields, in_bytes
 from forecheck_core.proof.claim import Claim, Implication
-from forecheck_core.proof.formula import Bit
+from forecheck_core.proof.formula import TRUE, Bit, Formula
 from forecheck_core.proof.netlist import Wires
 from forecheck_core.proof.safety import lane_follows_step
 from forecheck_core.proof.specification import dividing, overwrites
@@ -19,9 +20,15 @@ def completeness(bench: Bench) -> Claim:
         overwritten = f.any(overwrites(f, earlier, step) for earlier in bench.steps[:lane])
         is_present = f.exceeds(bench.now["count"], lane)
         all_right = f.all([all_right, is_present, _is_right(bench, lane), _is_ordinary(bench, step), -overwritten])
+        if bench.sharing:
+            collides = f.any(resources.collide(f, earlier, step) for earlier in bench.steps[:lane])
+            all_right = f.all(
+                [all_right, -collides, resources.has_its_unit(f, bench.sharing, _owned(f, bench.now, lane), step)]
+            )
         goals.append((all_right, [bench.retires(lane)]))
         lemmas += [*lane_follows_step(bench, lane, all_right), goals[-1]]
-    return Claim("Right records of ordinary instructions all retire", goals, lemmas)
+    proviso = ", if each has its banks and its unit" if bench.sharing else ""
+    return Claim(f"Right records of ordinary instructions all retire{proviso}", goals, lemmas)
 
 
 def watchdog(bench: Bench) -> Claim:
@@ -36,11 +43,31 @@ def watchdog(bench: Bench) -> Claim:
 def executing_alone(bench: Bench) -> Claim:
     f, step = bench.formula, bench.steps[0]
     is_short = f.all([bench.alone, _is_ordinary(bench, step), -step["divides"][0]])
-    goals = [
-        (is_short, [bench.retires(0)]),
-        (f.both(bench.alone, -bench.retires(0)), bench.after["state__restart"]),
+    waits = f.both(bench.alone, -bench.retires(0))
+    goals: list[Implication] = [(waits, bench.after["state__restart"])]
+    if not bench.sharing:
+        goals += [(bench.alone, [bench.executes]), (is_short, [bench.retires(0)])]
+        return Claim("Alone, a checker executes at once, and retires an ordinary instruction unless it divides", goals)
+
+    # While nothing retires, the PC and memory stay as they are, and so by the claim about banks does this word.
+    same_word = f.equal(bench.after["code.clients__0__word"], bench.now["code.clients__0__word"])
+    goals += [
+        (TRUE, bench.now["code.served"][:1]),
+        (f.both(waits, same_word), [*bench.after["executes"], *_owned(f, bench.after, 0)]),
+        (f.all([is_short, bench.executes, *_owned(f, bench.now, 0)]), [bench.retires(0)]),
     ]
-    return Claim("Alone, a checker retires an ordinary instruction at once, unless it divides", goals)
+    text = "Alone, a checker executes within two cycles, and retires an ordinary instruction unless it divides"
+    return Claim(text, goals, list(lane_follows_step(bench, 0, f.both(is_short, bench.executes))))
+
+
+def _owned(f: Formula, cycle: Wires, lane: int) -> list[Bit]:
+    """For each shared unit, whether it works for this lane alone."""
+    return [f.has_value(word, 1 << lane) for name, word in sorted(cycle.items()) if name.startswith("owner")]
+
+
+def _has_inputs(bench: Bench, record: Wires, step: Wires) -> list[Bit]:
+    claimed = in_bytes(record["pc"]) + record["word"] + record["a"] + record["b"]
+    return bench.formula.matches(claimed, step["pc"] + step["instruction"] + step["a"] + step["b"])
 
 
 def _is_ordinary(bench: Bench, step: Wires) -> Bit:
@@ -53,9 +80,10 @@ def _is_right(bench: Bench, lane: int) -> Bit:
     quotient = bench.world.m_extension(dividing(step["instruction"][12:15]) + step["a"] + step["b"])
     return f.all(
         [
-            f.equal(in_bytes(record["pc"]) + record["word"], step["pc"] + step["instruction"]),
-            f.equal(record["a"] + record["b"], step["a"] + step["b"]),
+            *_has_inputs(bench, record, step),
             f.implies(f.any(step["rd"]), f.equal(record["result"], step["result"])),
-            f.implies(step["divides"][0], f.equal(record["quotient"], quotient)),
+            f.implies(
+                step["divides"][0], f.equal(bench.now["quotient"] if bench.sharing else record["quotient"], quotient)
+            ),
         ]
     )

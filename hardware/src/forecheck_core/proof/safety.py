@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 from forecheck_core.logic.access import Store
+from forecheck_core.logic.banks import BankWrite
 from forecheck_core.logic.checker.checker import Trap
 from forecheck_core.logic.record import Record
 from forecheck_core.proof.bench import Bench, fields, in_bytes, registers
 from forecheck_core.proof.claim import Claim, Implication
 from forecheck_core.proof.formula import FALSE, TRUE, Bit, Formula, Word, constant
+from forecheck_core.proof.resources import needs_a_unit
 from forecheck_core.proof.specification import overwrites
 
 
@@ -36,15 +38,16 @@ def retirement(bench: Bench) -> Claim:
 
 
 def traps(bench: Bench) -> Claim:
-    f, now, step, alone = bench.formula, bench.now, bench.steps[0], bench.alone
+    f, now, step, executes = bench.formula, bench.now, bench.steps[0], bench.executes
     calls = f.both(f.has_value(step["trap"], Trap.NONE.value), step["calls"][0])
     has_address = _is_any(f, now["trap"], Trap.MISALIGNED, Trap.BAD_LOAD, Trap.BAD_STORE)
     goals = [
-        (-alone, [f.has_value(now["trap"], Trap.NONE.value), -now["call__request"][0]]),
-        (alone, f.matches(now["trap"] + now["call__request"], [*step["trap"], calls])),
+        (executes, [bench.alone]),
+        (-executes, [f.has_value(now["trap"], Trap.NONE.value), -now["call__request"][0]]),
+        (executes, f.matches(now["trap"] + now["call__request"], [*step["trap"], calls])),
         (has_address, f.matches(now["trap_address"], step["address"])),
     ]
-    lemmas = list(_inputs_follow_step(bench, 0, alone))
+    lemmas = list(_inputs_follow_step(bench, 0, executes))
     return Claim("Traps and system calls are those of the instruction at the trusted PC", goals, lemmas)
 
 
@@ -53,7 +56,8 @@ def boot(bench: Bench) -> Claim:
     _, state = checker.cycle(f, {"rst": [TRUE]})
     first, state = checker.cycle(f, {"rst": [FALSE]}, state)
     second, _ = checker.cycle(f, {}, state)
-    masks = [bit for lane in range(len(bench.steps)) for bit in fields(Store, first[f"stores__{lane}"])["mask"]]
+    write = BankWrite if bench.sharing else Store
+    masks = [bit for port, word in first.items() if port.startswith("stores__") for bit in fields(write, word)["mask"]]
     effects = first["retired"] + first["trap"] + first["call__request"] + masks
     start = first["settings__entry"] + constant(0, 2 * 32) + first["settings__stack_pointer"] + constant(0, 29 * 32)
     has_started = f.equal(second["state__pc"] + registers(second), start)
@@ -76,6 +80,8 @@ def lane_follows_step(bench: Bench, lane: int, premise: Bit) -> Iterator[Implica
     yield premise, f.matches(now[f"lane{lane}.decoded.rd"], step["rd"])
     yield f.both(premise, step["accesses"][0]), f.matches(now[f"lane{lane}.loaded"], step["data_word"])
     has_result = f.all([premise, f.any(step["rd"]), -step["calls"][0], -step["is_rare_float"][0]])
+    if bench.sharing:
+        has_result = f.both(has_result, -needs_a_unit(f, step))
     yield has_result, f.matches(now[f"lane{lane}.result"], step["result"])
 
 
@@ -96,7 +102,7 @@ def _is_any(f: Formula, trap: Word, *causes: Trap) -> Bit:
 
 
 def _stores(bench: Bench, lane: int, retires: Bit) -> Iterator[Implication]:
-    f, step, store = bench.formula, bench.steps[lane], fields(Store, bench.now[f"stores__{lane}"])
+    f, step, store = bench.formula, bench.steps[lane], bench.store(lane)
     yield -retires, [-f.any(store["mask"])]
     yield retires, f.matches(store["mask"], step["store_mask"])
     yield f.both(retires, f.any(step["store_mask"])), f.matches(store["address"], step["address"][2:])

@@ -31,7 +31,13 @@ class Build:
 
 def simulator(build: Build) -> Path:
     """The simulator's executable, from the cache if it is there."""
-    choices = (build.design.checkers, sorted(build.design.omissions), build.faulty_side, build.traces)
+    choices = (
+        build.design.checkers,
+        sorted(build.design.omissions),
+        build.design.sharing,
+        build.faulty_side,
+        build.traces,
+    )
     inputs: list[str | bytes] = [repr(choices), version("amaranth"), *package_sources("logic", "simulation")]
     return cached_folder("simulator", inputs, lambda folder: _compile(build, folder)) / "simulator"
 
@@ -57,17 +63,10 @@ def _compile(build: Build, folder: Path) -> None:
 
 
 def _exposed(verilog: str, side: str) -> str:
-    """Adds comments that let the harness flip every flip-flop of one side, and read one ALU's inputs."""
+    """Adds comments that let the harness flip every flip-flop of one side."""
 
     def marked(module: re.Match[str]) -> str:
         text, path = module[0], module["name"].split(".")[2:]
-        if path[:2] == ["core", "integer0"]:
-            text = re.sub(
-                r"^(  input .* (?:result__next_tag|operation|x|y));",
-                r"\1 /*verilator public_flat_rd*/;",
-                text,
-                flags=re.MULTILINE,
-            )
         if path and path[0] in _EXPOSED_PARTS[side]:
             for name in set(_CLOCKED.findall(text)):
                 declaration = rf"^(  reg (?:signed )?(?:\[\S+\] )?{re.escape(name)}(?: *\[\S+\])?)(?=\s*[=;])"

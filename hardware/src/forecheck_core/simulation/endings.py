@@ -6,7 +6,8 @@ from typing import Any
 from forecheck_core.logic.checker.checker import Trap
 
 _ENDINGS = {
-    "unknown_call": "System call {a7} at PC {pc:#010x} is not supported: there are only write (64) and exit (93, 94).",
+    "unknown_call": "System call {a7} at PC {pc:#010x} is not supported: there are only read (63), write (64), "
+    "exit (93, 94), brk (214) and clock_gettime64 (403).",
     "loop": "The program does not end: it came back to the same state at PC {pc:#010x}.",
     "limit": "The program did not end within {limit:,} instructions, and was at PC {pc:#010x}. "
     "If it needs more, raise --max-instructions.",

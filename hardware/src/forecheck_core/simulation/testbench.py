@@ -1,16 +1,19 @@
 """The system with what surrounds it in simulation: a memory and the clock divider's counter."""
 
-from amaranth import Cat, ClockDomain, Instance, Module, Mux, Signal
+from amaranth import Cat, ClockDomain, Const, Instance, Module, Mux, Signal, Value
 from amaranth.lib.wiring import Component, In, Out
 
+from forecheck_core.logic.access import ReadPort
+from forecheck_core.logic.banks import BANK_BITS, BANKS, skew
 from forecheck_core.logic.checker.checker import Settings
 from forecheck_core.logic.design import Design
-from forecheck_core.logic.governor import TARGET_BITS
+from forecheck_core.logic.governor import PERIOD_STEPS, TARGET_BITS
 from forecheck_core.logic.system import System
 
 _INPUTS = {
     "ratio": 16,
     "error_target": TARGET_BITS,
+    "floor": range(PERIOD_STEPS),
     "call_done": 1,
     "call_result": 32,
     **{name: member.shape for name, member in Settings.members.items()},
@@ -20,11 +23,12 @@ _INPUTS = {
 class Testbench(Component):
     def __init__(self, design: Design) -> None:
         self._system = system = System(design)
+        self._is_banked, self._at_pc = bool(design.sharing), ReadPort.create()
         self._outputs = {
             "pc": system.state.pc,
             "registers": Cat(system.state.registers),
             "alone": system.state.restart,
-            "word": system.fetches[0].word,
+            "word": self._at_pc.word,
             "address": system.trap_address,
             "retired": system.retired,
             "happening": system.event,
@@ -53,6 +57,7 @@ class Testbench(Component):
         m.d.bench_slow += [getattr(system.settings, name).eq(getattr(self, name)) for name in Settings.members]
         m.d.bench_slow += [
             system.error_target.eq(self.error_target),
+            system.floor.eq(self.floor),
             system.call.done.eq(self.call_done),
             system.call.result.eq(self.call_result),
         ]
@@ -60,12 +65,24 @@ class Testbench(Component):
         m.d.bench_fast += cycles_left.eq(Mux(system.last_cycle, self.ratio, cycles_left) - 1)
         m.d.comb += [system.last_cycle.eq(cycles_left == 0), system.reset.eq(self.reset)]
 
-        epoch = Signal()
-        m.submodules.writes = Instance(
-            "memory_writes", p_PORTS=len(system.stores), i_clock=slow.clk, i_stores=Cat(system.stores), o_epoch=epoch
-        )
-        for port in (*system.core_fetches, system.core_load, *system.fetches, *system.loads):
-            m.submodules += Instance(
-                "memory_read", i_epoch=epoch, i_address=port.address, o_word=port.word, o_rights=port.rights.as_value()
-            )
+        self._connect_memory(m, slow.clk)
         return m
+
+    def _connect_memory(self, m: Module, slow_clock: Value) -> None:
+        system, epoch = self._system, Signal()
+        reads, stores = [*system.core_reads, *system.fetches, *system.loads], system.stores
+        if self._is_banked:
+            # A bank's port can reach no word but its own.
+            addresses = [
+                Cat(Const(index % BANKS, BANK_BITS) ^ skew(port.row), port.row) for index, port in enumerate(reads)
+            ]
+            stores = [Cat(write.data, at, write.mask) for write, at in zip(stores, addresses[-BANKS:], strict=True)]
+        else:
+            addresses = [port.address for port in reads]
+        m.submodules.writes = Instance(
+            "memory_writes", p_PORTS=len(stores), i_clock=slow_clock, i_stores=Cat(stores), o_epoch=epoch
+        )
+        for port, address in zip([*reads, self._at_pc], [*addresses, system.state.pc], strict=True):
+            m.submodules += Instance(
+                "memory_read", i_epoch=epoch, i_address=address, o_word=port.word, o_rights=port.rights.as_value()
+            )

@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from enum import Enum
+from typing import NamedTuple
 
-from amaranth import Array, Cat, Const, Module, Mux, Signal, Value
-from amaranth.lib.wiring import Component, In, Member, Out, PureInterface, Signature
+from amaranth import Cat, Const, Module, Mux, Signal, Value
+from amaranth.lib.wiring import Component, In, Member, Out, PureInterface, Signature, connect, flipped
 
-from forecheck_core.logic.access import ReadPort, Store
-from forecheck_core.logic.bits import delayed, last_match, wire
+from forecheck_core.logic.access import ReadPort, Rights, Store
+from forecheck_core.logic.banks import BANKS, BankPort, BankWrite, Crossbar, merge_stores
+from forecheck_core.logic.bits import delayed, last_match, one_hot, one_hot_pick, wire
 from forecheck_core.logic.checker.lane import add_lane
 from forecheck_core.logic.checker.links import Links
 from forecheck_core.logic.checker.long_operations import LongOperations
+from forecheck_core.logic.checker.shared_units import SharedUnits, is_shared
 from forecheck_core.logic.checker.supervisor import Event, Supervisor
+from forecheck_core.logic.design import Design, Sharing, omitted_kinds
 from forecheck_core.logic.isa import STACK_POINTER, Kind, decode, is_any
 from forecheck_core.logic.record import Record, TrustedState, batch_signature
 
@@ -38,14 +42,31 @@ Settings = Signature(
 SystemCall = Signature({"request": Out(1), "done": In(1), "result": In(32)})
 
 
-def outside_members(lanes: int) -> dict[str, Member]:
-    """The checker's ports, but for the one from the commit queue."""
+class _Memory(NamedTuple):
+    """As the lanes see it."""
+
+    fetches: Sequence[PureInterface]
+    loads: Sequence[PureInterface]
+    stores: Sequence[Store]
+    served: Value
+
+
+class _Results(NamedTuple):
+    agree: Sequence[Value]  # With each claim.
+    first: Value
+    first_is_ready: Value
+
+
+def outside_members(design: Design) -> dict[str, Member]:
+    """The checker's ports, but for the one from the commit queue. Memory has ports for each lane, or each bank."""
+    lanes = design.checkers
+    read, write, ports = (BankPort, BankWrite, BANKS) if design.sharing else (ReadPort, Store, lanes)
     return {
         "settings": In(Settings),
         "state": Out(TrustedState),
-        "fetches": Out(ReadPort).array(lanes),
-        "loads": Out(ReadPort).array(lanes),
-        "stores": Out(Store).array(lanes),  # To be applied in order at the clock's edge.
+        "fetches": Out(read).array(ports),
+        "loads": Out(read).array(ports),
+        "stores": Out(write).array(ports),  # To be applied in order at the clock's edge.
         "call": Out(SystemCall),
         "retired": Out(range(lanes + 1)),
         "event": Out(Event),
@@ -55,44 +76,73 @@ def outside_members(lanes: int) -> dict[str, Member]:
 
 
 class Checker(Component):
-    def __init__(self, lanes: int) -> None:
-        self._lanes = lanes
-        super().__init__({"batch": In(batch_signature(lanes)), **outside_members(lanes)})
+    def __init__(self, design: Design) -> None:
+        self._lanes, self._sharing = design.checkers, design.sharing
+        self._handed_over = (Kind.SYSTEM_CALL, Kind.RARE_FLOAT, *omitted_kinds(design.omissions))
+        super().__init__({"batch": In(batch_signature(design)), **outside_members(design)})
 
     def elaborate(self, platform: None) -> Module:
         m = Module()
         m.submodules.supervisor = supervisor = Supervisor()
         m.submodules.long_operations = long = LongOperations()
+        m.submodules.links = links = Links(self._lanes)
         alone, booted = supervisor.alone, delayed(m, "booted", Const(1), cleared=True)
-        executes = alone & booted
 
         # The batch is held in slow flip-flops, so the fast side cannot change a claim between its check and its use.
         claims = [delayed(m, f"claim{index}", record) for index, record in enumerate(self.batch.records)]
         count = delayed(m, "count", Mux(alone, 0, self.batch.count), cleared=True)
         present = [~alone & (count > index) for index in range(self._lanes)]
 
-        lanes = [add_lane(m, f"lane{index}") for index in range(self._lanes)]
-        own = self._own_record(m, long, executes)
-        for lane, record in zip(lanes, [Mux(alone, own, claims[0]), *claims[1:]], strict=True):
-            m.d.comb += lane.record.eq(record)
-        links = self._connect(m, lanes, claims)
-        traps = [self._trap(m, index, lane) for index, lane in enumerate(lanes)]
+        lanes = [add_lane(m, f"lane{index}", thin=bool(self._sharing)) for index in range(self._lanes)]
+        memory = self._memory(m, lanes)
+        own = self._own_record(m, links.lanes[0], long.quotient)
+        inputs_hold = [link.instruction_holds & link.operands_hold for link in links.lanes]
+        if self._sharing:
+            # One cycle is too short to fetch and execute. The fetched record becomes a claim, and is checked as one.
+            # A record that is handed over has been fetched already.
+            handed = wire(m, "handed", Cat(is_any(lane.decoded.kind, *self._handed_over) for lane in lanes))
+            with m.If(alone):
+                m.d.sync += claims[0].eq(own)
+            with m.Elif(supervisor.hands_over):
+                m.d.sync += claims[0].eq(one_hot_pick((handed & -handed)[: self._lanes], map(Value.cast, claims)))
+            first, executes = claims[0], alone & booted & inputs_hold[0]
+            results = self._share_units(m, self._sharing, lanes, alone, supervisor.hands_over, long.quotient)
+        else:
+            first, executes = Record(Mux(alone, own, claims[0])), alone & booted
+            agree = [
+                lane.quotient_holds & (claim.result == lane.result) for lane, claim in zip(lanes, claims, strict=True)
+            ]
+            results = _Results(agree, lanes[0].result, lanes[0].quotient_holds)
+        executes = wire(m, "executes", executes)
+        m.d.comb += [lane.record.eq(record) for lane, record in zip(lanes, [first, *claims[1:]], strict=True)]
+        m.d.comb += [
+            long.active.eq(executes & is_any(lanes[0].decoded.kind, Kind.DIVIDE, Kind.RARE_FLOAT)),
+            Cat(long.word, long.a, long.b).eq(first if self._sharing else own),
+        ]
+        self._connect(m, links, memory, lanes, claims)
+        traps = [
+            self._trap(m, index, lane, memory.fetches[index].rights, memory.loads[index].rights)
+            for index, lane in enumerate(lanes)
+        ]
 
         passes, needs_help = [], []
-        for lane, link, claim, trap in zip(lanes, links.lanes, claims, traps, strict=True):
-            is_ordinary = (trap == Trap.NONE) & ~is_any(lane.decoded.kind, Kind.SYSTEM_CALL, Kind.RARE_FLOAT)
-            inputs_hold = ~self.settings.checking | link.instruction_holds & link.operands_hold
-            result_holds = (lane.decoded.rd == 0) | lane.quotient_holds & (claim.result == lane.result)
-            passes.append(is_ordinary & inputs_hold & (~self.settings.checking | result_holds))
-            needs_help.append(~is_ordinary & inputs_hold)
+        for index, lane in enumerate(lanes):
+            is_ordinary = (traps[index] == Trap.NONE) & ~is_any(lane.decoded.kind, *self._handed_over)
+            follows = (~self.settings.checking | inputs_hold[index]) & memory.served[index]
+            result_holds = (lane.decoded.rd == 0) | results.agree[index]
+            passes.append(is_ordinary & follows & (~self.settings.checking | result_holds))
+            needs_help.append(~is_ordinary & follows)
         passed = wire(m, "passed", Cat(present) & Cat(passes))
         prefix = wire(m, "prefix", Cat(passed[: index + 1].all() for index in range(self._lanes)))
         first_failure = Cat(present) & ~prefix & Cat(1, prefix)
 
-        finishes, own_result = self._execute_alone(m, lanes[0], long, executes & (traps[0] == Trap.NONE))
+        may_run = executes & (traps[0] == Trap.NONE)
+        finishes, own_result = self._execute_alone(m, lanes[0], long, may_run, results)
         retires = wire(m, "retires", prefix | finishes)
-        results = [Mux(alone, own_result, claims[0].result), *(claim.result for claim in claims[1:])]
-        self._retire(m, lanes, retires, results, booted)
+        values = [Mux(alone, own_result, claims[0].result), *(claim.result for claim in claims[1:])]
+        self._retire(m, lanes, retires, values, booted)
+        for store, retire, lane in zip(memory.stores, retires, lanes, strict=True):
+            m.d.comb += [store.eq(lane.store), store.mask.eq(Mux(retire, lane.store.mask, 0))]
         m.d.comb += [
             supervisor.core_enabled.eq(self.settings.core_enabled),
             supervisor.watches.eq(self.settings.checking),
@@ -107,82 +157,118 @@ class Checker(Component):
         ]
         return m
 
-    def _own_record(self, m: Module, long: LongOperations, executes: Value) -> Record:
-        """The next instruction with its true inputs, for the first lane to execute."""
-        own = Signal(Record)
-        word, registers = self.fetches[0].word, Array(self.state.registers)
-        decoded = decode(m, word)
+    def _memory(self, m: Module, lanes: Sequence[PureInterface]) -> _Memory:
+        if not self._sharing:
+            return _Memory(self.fetches, self.loads, self.stores, served=Const(-1, self._lanes))
+        m.submodules.code = code = Crossbar(self._lanes)
+        m.submodules.data = data = Crossbar(self._lanes)
         m.d.comb += [
-            long.active.eq(executes & is_any(decoded.kind, Kind.DIVIDE, Kind.RARE_FLOAT)),
-            long.word.eq(word),
-            long.a.eq(registers[decoded.rs1]),
-            long.b.eq(registers[decoded.rs2]),
+            code.active.eq(-1),
+            data.active.eq(Cat(is_any(lane.decoded.kind, Kind.LOAD, Kind.STORE) for lane in lanes)),
+        ]
+        for outer, inner in zip([*self.fetches, *self.loads], [*code.banks, *data.banks], strict=True):
+            connect(m, flipped(outer), inner)
+        stores = [Signal(Store, name=f"store{index}") for index in range(self._lanes)]
+        merge_stores(m, stores, self.stores)
+        return _Memory(code.clients, data.clients, stores, code.served & data.served)
+
+    def _share_units(
+        self,
+        m: Module,
+        sharing: Sharing,
+        lanes: Sequence[PureInterface],
+        alone: Value,
+        hands_over: Value,
+        own_quotient: Value,
+    ) -> _Results:
+        m.submodules.units = units = SharedUnits(self._lanes, sharing)
+        for number, (port, owner) in enumerate(zip(units.owners, self.batch.owners, strict=True)):
+            m.d.comb += port.eq(
+                delayed(m, f"owner{number}", Mux(alone | hands_over, 1, one_hot(owner, Const(1))[: self._lanes]))
+            )
+        m.d.comb += units.quotient.eq(Mux(alone, own_quotient, delayed(m, "quotient", self.batch.quotient)))
+        agree = []
+        for lane, client in zip(lanes, units.lanes, strict=True):
+            m.d.comb += [client.record.eq(lane.record), client.kind.eq(lane.decoded.kind)]
+            agree.append(client.confirmed | ~is_shared(client.kind) & (lane.record.result == lane.result))
+        shares = is_shared(lanes[0].decoded.kind)
+        return _Results(agree, Mux(shares, units.first_result, lanes[0].result), ~shares | units.first_is_ready)
+
+    def _own_record(self, m: Module, link: PureInterface, quotient: Value) -> Record:
+        """The next instruction with its true inputs, for the first lane to execute. It shares that lane's reads."""
+        own, decoded = Signal(Record), decode(m, link.word_at_pc)
+        m.d.comb += [
+            link.rs1.eq(decoded.rs1),
+            link.rs2.eq(decoded.rs2),
             own.pc.eq(self.state.pc),
-            own.word.eq(word),
-            own.a.eq(long.a),
-            own.b.eq(long.b),
-            own.quotient.eq(long.quotient),
+            own.word.eq(link.word_at_pc),
+            own.a.eq(link.a),
+            own.b.eq(link.b),
+            own.quotient.eq(quotient),
         ]
         return own
 
-    def _connect(self, m: Module, lanes: Sequence[PureInterface], claims: Sequence[Record]) -> Links:
+    def _connect(
+        self, m: Module, links: Links, memory: _Memory, lanes: Sequence[PureInterface], claims: Sequence[Record]
+    ) -> None:
         """Joins the lanes to memory and to the link check."""
-        m.submodules.links = links = Links(self._lanes)
         m.d.comb += links.pc.eq(self.state.pc)
         m.d.comb += [port.eq(register) for port, register in zip(links.registers, self.state.registers, strict=True)]
         for index, (lane, link, fetch, load) in enumerate(
-            zip(lanes, links.lanes, self.fetches, self.loads, strict=True)
+            zip(lanes, links.lanes, memory.fetches, memory.loads, strict=True)
         ):
             m.d.comb += [
                 fetch.address.eq(claims[index].pc if index else self.state.pc),
                 load.address.eq(lane.store.address),
                 link.record.eq(claims[index]),
                 link.rd.eq(lane.decoded.rd),
-                link.rs1.eq(lane.decoded.rs1),
-                link.rs2.eq(lane.decoded.rs2),
                 link.next_pc.eq(lane.next_pc),
                 link.store.eq(lane.store),
                 link.word_at_pc.eq(fetch.word),
                 link.word_at_address.eq(load.word),
                 lane.loaded.eq(link.loaded),
             ]
-        return links
+            if index:
+                m.d.comb += [link.rs1.eq(lane.decoded.rs1), link.rs2.eq(lane.decoded.rs2)]
 
-    def _trap(self, m: Module, index: int, lane: PureInterface) -> Signal:
-        kind, rights = lane.decoded.kind, self.loads[index].rights
+    def _trap(self, m: Module, index: int, lane: PureInterface, code_rights: Rights, rights: Rights) -> Signal:
+        kind = lane.decoded.kind
         causes = [
             ((kind == Kind.STORE) & ~rights.writable, Trap.BAD_STORE),
             ((kind == Kind.LOAD) & ~rights.readable, Trap.BAD_LOAD),
             (lane.misaligned, Trap.MISALIGNED),
             (kind == Kind.BREAKPOINT, Trap.BREAKPOINT),
             (kind == Kind.ILLEGAL, Trap.ILLEGAL),
-            (~self.fetches[index].rights.executable, Trap.BAD_FETCH),
+            (~code_rights.executable, Trap.BAD_FETCH),
         ]
         trap = Signal(Trap, name=f"trap{index}")
         m.d.comb += trap.eq(last_match(causes, Trap.NONE))
         return trap
 
     def _execute_alone(
-        self, m: Module, lane: PureInterface, long: LongOperations, may_run: Value
+        self, m: Module, lane: PureInterface, long: LongOperations, may_run: Value, results: _Results
     ) -> tuple[Value, Value]:
         """Whether the first lane's own instruction finishes in this cycle, and its result."""
         calls, is_rare = lane.decoded.kind == Kind.SYSTEM_CALL, lane.decoded.kind == Kind.RARE_FLOAT
         m.d.comb += self.call.request.eq(may_run & calls)
         # The divider's integer quotient is checked like any other.
-        is_ready = Mux(calls, self.call.done, (~long.active | long.done) & lane.quotient_holds)
-        return may_run & is_ready, Mux(calls, self.call.result, Mux(is_rare, long.float_result, lane.result))
+        is_ready = Mux(calls, self.call.done, (~long.active | long.done) & results.first_is_ready)
+        return may_run & is_ready, Mux(calls, self.call.result, Mux(is_rare, long.float_result, results.first))
 
     def _retire(
         self, m: Module, lanes: Sequence[PureInterface], retires: Value, results: Sequence[Value], booted: Value
     ) -> None:
-        state, retiring = self.state, list(zip(retires, lanes, results, strict=True))
-        next_pc = last_match([(retire, lane.next_pc) for retire, lane, _ in retiring], state.pc)
+        state = self.state
+        next_pc = last_match([(retire, lane.next_pc) for retire, lane in zip(retires, lanes, strict=True)], state.pc)
         m.d.sync += state.pc.eq(Mux(booted, next_pc, self.settings.entry))
+        # `retires` comes last, so the choice between two writers of a register is made once for all the registers.
+        targets, writes = [lane.decoded.rd for lane in lanes], []
+        for index, target in enumerate(targets):
+            overwritten = retires[index + 1 :] & Cat(later == target for later in targets[index + 1 :])
+            writes.append(wire(m, f"writes{index}", retires[index] & ~overwritten.any()))
         for number, register in list(enumerate(state.registers))[1:]:
-            writers = [(retire & (lane.decoded.rd == number), result) for retire, lane, result in retiring]
+            writer = wire(m, f"writer{number}", Cat(writes) & Cat(target == number for target in targets))
             kept = Mux(booted, register, self.settings.stack_pointer) if number == STACK_POINTER else register
-            m.d.sync += register.eq(last_match(writers, kept))
-        for store, (retire, lane, _) in zip(self.stores, retiring, strict=True):
-            m.d.comb += [store.eq(lane.store), store.mask.eq(Mux(retire, lane.store.mask, 0))]
+            m.d.sync += register.eq(one_hot_pick([*writer, ~writer.any()], [*results, kept]))
         counts = [(retire, Const(index + 1)) for index, retire in enumerate(retires)]
         m.d.comb += self.retired.eq(last_match(counts, Const(0)))

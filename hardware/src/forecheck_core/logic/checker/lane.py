@@ -11,25 +11,31 @@ from forecheck_core.logic.float_unit import FloatUnit
 from forecheck_core.logic.isa import Decoded, Kind, decode, is_any
 from forecheck_core.logic.record import Record
 
-LANE_MODULE = "forecheck_lane"
-LanePorts = Signature(
-    {
-        "record": In(Record),
-        "decoded": Out(Decoded),
-        "address": Out(32),
-        "store": Out(access.Store),
-        "loaded": In(32),  # The word at `address`.
-        "result": Out(32),
-        "quotient_holds": Out(1),
-        "next_pc": Out(30),
-        "misaligned": Out(1),
-    }
-)
+LANE_MODULE, THIN_LANE_MODULE = "forecheck_lane", "forecheck_thin_lane"
+
+
+def _ports(thin: bool) -> Signature:
+    return Signature(
+        {
+            "record": In(Record),
+            "decoded": Out(Decoded),
+            "address": Out(32),
+            "store": Out(access.Store),
+            "loaded": In(32),  # The word at `address`.
+            "result": Out(32),
+            **({} if thin else {"quotient_holds": Out(1)}),
+            "next_pc": Out(30),
+            "misaligned": Out(1),
+        }
+    )
 
 
 class Lane(Component):
-    def __init__(self) -> None:
-        super().__init__(LanePorts)
+    """A thin one has no multiplier and no float unit."""
+
+    def __init__(self, *, thin: bool) -> None:
+        self._thin = thin
+        super().__init__(_ports(thin))
 
     def elaborate(self, platform: None) -> Module:
         m = Module()
@@ -39,28 +45,16 @@ class Lane(Component):
         integer, address = execute_integer(m, decoded, Cat(Const(0, 2), record.pc), record.a, record.b)
         offset = address[:2]
         jumps = is_any(kind, Kind.JUMP, Kind.JUMP_REGISTER) | (kind == Kind.BRANCH) & integer[0]
-        m.submodules.multiply_divide = product = MultiplyDivide()
-        m.submodules.float_unit = float_unit = FloatUnit(frozenset(), pipelined=False)
-        results = [
-            (kind == Kind.LOAD, access.loaded_value(self.loaded, offset, funct3)),
-            (is_any(kind, Kind.MULTIPLY, Kind.DIVIDE), product.result),
-            (kind == Kind.FLOAT, float_unit.result),
-        ]
+        results = [(kind == Kind.LOAD, access.loaded_value(self.loaded, offset, funct3))]
+        if not self._thin:
+            results += self._own_units(m, kind)
         m.d.comb += [
-            product.funct3.eq(funct3),
-            product.a.eq(record.a),
-            product.b.eq(record.b),
-            product.quotient.eq(record.quotient),
-            float_unit.word.eq(record.word),
-            float_unit.a.eq(record.a),
-            float_unit.b.eq(record.b),
             self.decoded.eq(decoded),
             self.address.eq(address),
             self.store.address.eq(address[2:]),
             self.store.data.eq(access.stored_word(record.b, funct3)),
             self.store.mask.eq(Mux(kind == Kind.STORE, access.byte_mask(offset, funct3), 0)),
             self.result.eq(last_match(results, integer)),
-            self.quotient_holds.eq((kind != Kind.DIVIDE) | product.quotient_holds),
             self.next_pc.eq(Mux(jumps, address[2:], record.pc + 1)),
             self.misaligned.eq(
                 Mux(is_any(kind, Kind.LOAD, Kind.STORE), access.is_misaligned(offset, funct3), jumps & offset.any())
@@ -68,13 +62,29 @@ class Lane(Component):
         ]
         return m
 
+    def _own_units(self, m: Module, kind: Value) -> list[tuple[Value, Value]]:
+        record = self.record
+        m.submodules.multiply_divide = product = MultiplyDivide()
+        m.submodules.float_unit = float_unit = FloatUnit(frozenset(), pipelined=False)
+        m.d.comb += [
+            product.funct3.eq(record.word[12:15]),
+            product.a.eq(record.a),
+            product.b.eq(record.b),
+            product.quotient.eq(record.quotient),
+            float_unit.word.eq(record.word),
+            float_unit.a.eq(record.a),
+            float_unit.b.eq(record.b),
+            self.quotient_holds.eq((kind != Kind.DIVIDE) | product.quotient_holds),
+        ]
+        return [(is_any(kind, Kind.MULTIPLY, Kind.DIVIDE), product.result), (kind == Kind.FLOAT, float_unit.result)]
 
-def add_lane(m: Module, name: str) -> PureInterface:
+
+def add_lane(m: Module, name: str, *, thin: bool) -> PureInterface:
     """Instantiates the lane by name, so that N lanes share one Verilog module."""
-    lane = LanePorts.create(path=(name,))
+    lane = _ports(thin).create(path=(name,))
     ports = [
         ("i" if member.flow == In else "o", port, Value.cast(signal))
-        for (port,), member, signal in LanePorts.flatten(lane)
+        for (port,), member, signal in lane.signature.flatten(lane)
     ]
-    m.submodules[name] = Instance(LANE_MODULE, *ports)
+    m.submodules[name] = Instance(THIN_LANE_MODULE if thin else LANE_MODULE, *ports)
     return lane

@@ -23,6 +23,8 @@ _Link = Signature(
         "word_at_pc": In(32),
         "word_at_address": In(32),
         "loaded": Out(32),
+        "a": Out(32),  # What `rs1` holds.
+        "b": Out(32),
         "instruction_holds": Out(1),
         "operands_hold": Out(1),
     }
@@ -42,9 +44,9 @@ class Links(Component):
             overwritten = Cat(store.mask.any() & (store.address == record.pc) for store in stores).any()
             m.d.comb += [
                 lane.instruction_holds.eq(follows & (record.word == lane.word_at_pc) & ~overwritten),
-                lane.operands_hold.eq(
-                    (record.a == self._register(lane.rs1, earlier)) & (record.b == self._register(lane.rs2, earlier))
-                ),
+                lane.a.eq(self._register(lane.rs1, earlier)),
+                lane.b.eq(self._register(lane.rs2, earlier)),
+                lane.operands_hold.eq((record.a == lane.a) & (record.b == lane.b)),
                 lane.loaded.eq(_after_stores(lane.word_at_address, lane.store.address, stores)),
             ]
         return m

@@ -31,13 +31,13 @@ class LongOperations(Component):
 
         started = Signal()
         m.d.sync += started.eq(self.active & ~self.done)
-        negates = (is_negative(a, funct3) ^ is_negative(b, funct3)) & b.any()
+        negates, by_zero = is_negative(a, funct3) ^ is_negative(b, funct3), ~is_float & (b == 0)
         m.d.comb += [
             divider.start.eq(self.active & ~started),
             divider.dividend.eq(Mux(is_float, dividend << 32, magnitude(a, funct3))),
             divider.divisor.eq(Mux(is_float, divisor << 1, magnitude(b, funct3))),
-            self.done.eq(converts | inspects | started & ~divider.busy),
-            self.quotient.eq(negated_if(negates, divider.quotient)),
+            self.done.eq(converts | inspects | by_zero | started & ~divider.busy),
+            self.quotient.eq(Mux(by_zero, -1, negated_if(negates, divider.quotient))),
         ]
 
         sign = Mux(converts, is_signed & a[31], x.sign ^ y.sign)

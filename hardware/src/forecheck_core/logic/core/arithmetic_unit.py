@@ -38,13 +38,16 @@ class ArithmeticUnit(Component):
                 wakes = one_hot(tag.slot, tag.valid)
             tag, is_float = delayed(m, "due", tag, cleared=True), delayed(m, "is_float", is_float)
 
-        m.submodules.float_unit = float_unit = FloatUnit(self._omissions, pipelined=True)
-        m.d.comb += [float_unit.word.eq(word), float_unit.a.eq(a), float_unit.b.eq(b)]
         full = product(Stages(m, pipelined=True), a, b, *signed_factors(funct3))
-        multiplied = chosen_half(full, delayed(m, "half", funct3[:2]))
-        division, divided = self._divide(m, enters(Kind.DIVIDE), funct3, a, b)
+        value, division = chosen_half(full, delayed(m, "half", funct3[:2])), Tag(Const(0, len(tag.as_value())))
+        if Omission.FLOAT_UNIT not in self._omissions:
+            m.submodules.float_unit = float_unit = FloatUnit(self._omissions, pipelined=True)
+            m.d.comb += [float_unit.word.eq(word), float_unit.a.eq(a), float_unit.b.eq(b)]
+            value = Mux(is_float, float_unit.result, value)
+        if Omission.DIVIDER not in self._omissions:
+            division, divided = self._divide(m, enters(Kind.DIVIDE), funct3, a, b)
+            value = Mux(tag.valid, value, divided)
 
-        value = Mux(tag.valid, Mux(is_float, float_unit.result, multiplied), divided)
         m.d.sync += self.result.tag.eq(self.result.next_tag)
         m.d.comb += [
             self.division_ends.eq(division.valid & ~tag.valid),

@@ -36,7 +36,7 @@ class FastCore(Component):
                 "stores_written": In(StoreCount),
             }
         )
-        self._frontend, self._renamer, self._scheduler = Frontend(), Renamer(), Scheduler()
+        self._frontend, self._renamer, self._scheduler = Frontend(), Renamer(), Scheduler(omissions)
         self._integers = [IntegerUnit() for _ in range(WIDTH)]
         self._memory, self._arithmetic = MemoryUnit(), ArithmeticUnit(omissions)
         self._units: list[Component] = [*self._integers, self._memory, self._arithmetic]

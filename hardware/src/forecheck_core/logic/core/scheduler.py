@@ -1,11 +1,12 @@
 """Issues the oldest ready instruction to each unit, out of order."""
 
-from amaranth import Cat, Module, Mux, Signal, Value
+from amaranth import Cat, Const, Module, Mux, Signal, Value
 from amaranth.lib.wiring import Component, In, Out
 
 from forecheck_core.logic.bits import delayed, either, first_in_ring, index_of, one_hot, ones_from, wire
 from forecheck_core.logic.core.arithmetic_unit import FLOAT_LATENCY, MULTIPLY_LATENCY
 from forecheck_core.logic.core.layout import ROWS, SLOTS, WIDTH, Entry, Physical, Row, Slot
+from forecheck_core.logic.design import Omissions, omitted_kinds
 from forecheck_core.logic.isa import Kind
 
 UNITS = WIDTH + 2  # An integer unit for each column, then memory, then arithmetic.
@@ -14,7 +15,8 @@ UNITS = WIDTH + 2  # An integer unit for each column, then memory, then arithmet
 class Scheduler(Component):
     """Each slot has a mask of the slots that it waits for. A load waits for every earlier store too."""
 
-    def __init__(self) -> None:
+    def __init__(self, omissions: Omissions) -> None:
+        self._omitted = omitted_kinds(omissions)
         super().__init__(
             {
                 "row": In(Entry).array(WIDTH),
@@ -61,7 +63,9 @@ class Scheduler(Component):
         ]
         return m
 
-    def _slots_of(self, m: Module, kind: Kind) -> Signal:
+    def _slots_of(self, m: Module, kind: Kind) -> Value:
+        if kind in self._omitted:
+            return Const(0, SLOTS)  # An integer unit passes it on.
         slots = Signal(SLOTS, name=f"is_{kind.name.lower()}", reset_less=True)
         with m.If(self.dispatches):
             m.d.sync += slots.word_select(self.tail, WIDTH).eq(Cat(e.instruction.kind == kind for e in self.row))

@@ -6,7 +6,7 @@ from forecheck_core.logic.design import Omission
 from forecheck_core.programs.compiler import load_program
 from forecheck_core.programs.elf import Program
 
-WORKLOADS = {
+KERNELS = {
     "chain": "a xorshift generator, in which every step needs the one before",
     "crc": "table-driven CRC-32",
     "list": "pointer chasing in a shuffled linked list",
@@ -16,13 +16,21 @@ WORKLOADS = {
     "gcd": "Euclid's algorithm, with a division in every step",
     "filter": "a floating-point low-pass filter and level detector",
 }
+WORKLOADS = KERNELS | {
+    "tree": "a balanced search tree on the heap, with recursive insertion and removal",
+    "interpreter": "a recursive-descent compiler of expressions, and a stack machine that runs them",
+    "compress": "LZW through a hash table, and back",
+    "routes": "Dijkstra's algorithm on a random graph, with a binary heap",
+    "library": "the C library's `snprintf`, `strtol` and `qsort`",
+    "orbit": "bodies that attract each other, with a float division for each pair and conversions to integers",
+}
 
 _SOURCES = Path(__file__).parent
 
 
 def load_workload(name: str, *, seed: int = 1, scale: int = 10) -> Program:
     """A run of about 10,000 instructions for each unit of `scale`, on data that `seed` chooses."""
-    return load_program(_SOURCES / f"{name}.c", {"SEED": seed % 2**32, "SCALE": scale})
+    return load_program(_SOURCES / f"{name}.c", flags=[f"-DSEED={seed % 2**32}", f"-DSCALE={scale}"])
 
 
 def load_rare_case(case: Omission, period: int, operations: int) -> Program:
@@ -30,5 +38,5 @@ def load_rare_case(case: Omission, period: int, operations: int) -> Program:
 
     The instructions executed are the same for every period.
     """
-    defines = {case.name: 1, "PERIOD": period, "OPERATIONS": operations, "SEED": 1}
-    return load_program(_SOURCES / "rare_case.c", defines)
+    flags = [f"-D{case.name}", f"-DPERIOD={period}", f"-DOPERATIONS={operations}", "-DSEED=1"]
+    return load_program(_SOURCES / "rare_case.c", flags=flags)

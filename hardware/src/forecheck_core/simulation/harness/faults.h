@@ -2,11 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <fstream>
 #include <map>
 #include <random>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -19,10 +20,11 @@ struct Register {
   int width;
 
   void flip(int bit) const { bytes[bit / 8] ^= 1 << bit % 8; }
-  uint32_t value() const {
-    uint32_t low = 0;
-    std::memcpy(&low, bytes, std::min(4, (width + 7) / 8));
-    return low;
+  int words() const { return (width + 31) / 32; }
+  uint32_t word(int index) const {
+    uint32_t value = 0;
+    std::memcpy(&value, bytes + 4 * index, std::min(4, (width + 7) / 8 - 4 * index));
+    return value;
   }
 };
 
@@ -36,10 +38,10 @@ class State {
     for (const auto& [name, variable] : sorted) {
       auto* bytes = static_cast<uint8_t*>(variable->datap());
       const int width = variable->packed().elements(), rows = variable->udims() ? variable->elements(1) : 1;
-      named_[name] = {bytes, width};
-      if (!variable->isPublicRW()) continue;
       for (int row = 0; row < rows; ++row) {
         flip_flops_.push_back({bytes + row * variable->entSize(), width});
+        const std::string index = variable->udims() ? "[" + std::to_string(row) + "]" : "";
+        named_[name.substr(std::strlen("TOP.testbench.system.")) + index] = flip_flops_.back();
         ends_.push_back(bits() + width);
       }
     }
@@ -47,7 +49,7 @@ class State {
 
   uint64_t bits() const { return ends_.empty() ? 0 : ends_.back(); }
 
-  Register in_core(const std::string& path) const { return named_.at("TOP.testbench.system.core." + path); }
+  const std::map<std::string, Register>& named() const { return named_; }
 
   void flip(uint64_t bit) const {
     const size_t index = std::upper_bound(ends_.begin(), ends_.end(), bit) - ends_.begin();
@@ -71,8 +73,39 @@ class Dice {
  public:
   explicit Dice(uint64_t seed) : engine_(seed) {}
   uint64_t roll() { return engine_(); }
-  bool chance(double probability) { return (engine_() >> 11) * 0x1p-53 < probability; }
+  double fraction() { return (engine_() >> 11) * 0x1p-53; }
+  bool chance(double probability) { return fraction() < probability; }
 
  private:
   std::mt19937_64 engine_;
+};
+
+// Flips each flip-flop as often as its input is late at the present period.
+class LateResults {
+ public:
+  // `bits` has a register's name and a bit on each line. `rates` has their running sums, for each period in turn.
+  LateResults(const State& state, const std::string& bits, const std::string& rates) {
+    std::ifstream names(bits), sums(rates, std::ios::binary);
+    std::string name;
+    // An unchecked run has a queue of its own, which may lack a register.
+    for (int bit; names >> name >> bit;)
+      bits_.push_back({state.named().count(name) ? state.named().at(name) : Register{}, bit});
+    for (double sum; sums.read(reinterpret_cast<char*>(&sum), sizeof sum);) sums_.push_back(sum);
+  }
+
+  // Returns how many it flipped. They are the points of a Poisson process along the running sums.
+  int inject(uint32_t period, Dice& dice) const {
+    if (bits_.empty()) return 0;
+    const double *first = &sums_[period * bits_.size()], *end = first + bits_.size();
+    int count = 0;
+    for (double at = 0; (at -= std::log1p(-dice.fraction())) < end[-1];) {
+      const auto& [owner, bit] = bits_[std::upper_bound(first, end, at) - first];
+      if (bit < owner.width) owner.flip(bit), ++count;
+    }
+    return count;
+  }
+
+ private:
+  std::vector<std::pair<Register, int>> bits_;
+  std::vector<double> sums_;
 };

@@ -5,15 +5,15 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstdlib>
 #include <fstream>
-#include <iterator>
 #include <map>
 #include <string>
+#include <utility>
 
 #include "Vtestbench.h"
 #include "Vtestbench__Dpi.h"
+#include "calls.h"
 #include "faults.h"
 #include "memory.h"
 #include "observers.h"
@@ -25,8 +25,8 @@ void write_word(int address, int data, int mask) { memory.write(address, data, m
 
 namespace {
 
-constexpr uint32_t kWrite = 64, kExit = 93, kExitGroup = 94;
-constexpr uint32_t kFloatOpcode = 0x53;
+constexpr uint32_t kExit = 93, kExitGroup = 94;
+constexpr uint32_t kFloatOpcode = 0x53, kDivisionMask = 0xFE00407F, kDivision = 0x02004033;
 constexpr uint64_t kHungCycles = 10000;  // Only without the watchdog can a core be silent for so long.
 
 struct Arguments : Options {
@@ -42,16 +42,15 @@ class Machine {
         fault_rate_(std::atof(arguments.at("fault_rate").c_str())),
         dead_(arguments.at("core") == "dead"),
         random_(arguments.at("core") == "random"),
+        lacks_divider_(arguments.integer("lacks_divider")),
         fixed_period_(arguments.integer("period")),
         dice_(arguments.integer("seed")),
+        system_calls_(memory, arguments.at("input"), arguments.integer("heap_start"), arguments.integer("heap_limit")),
+        late_results_(state_, arguments.at("late_bits"), arguments.at("late_rates")),
         traces_(arguments, top_, state_),
         waveform_(arguments, context_, top_) {
-    std::ifstream image(arguments.at("image"), std::ios::binary), rates(arguments.at("timing_errors"));
+    std::ifstream image(arguments.at("image"), std::ios::binary);
     memory.load(image);
-    timing_errors_.assign(std::istream_iterator<double>(rates), {});
-    if (!timing_errors_.empty())
-      for (const std::string unit : {"integer0", "integer1"})
-        alus_.push_back({state_.in_core(unit + ".result__tag"), state_.in_core(unit + ".result__value")});
 
     top_.entry = arguments.integer("entry");
     top_.stack_pointer = arguments.integer("stack_pointer");
@@ -59,6 +58,7 @@ class Machine {
     top_.core_enabled = arguments.integer("core_enabled");
     top_.patience = arguments.integer("patience");
     top_.error_target = arguments.integer("error_target");
+    top_.floor = arguments.integer("floor");
     top_.ratio = 1;
     top_.reset = 1;
     for (int cycle = 0; cycle < 4; ++cycle) tick(true, true);
@@ -77,7 +77,7 @@ class Machine {
       if (++steps_ % 4096 == 0 && getppid() != parent_) std::exit(1);
       if (top_.core_enabled) upset();
       tick(top_.core_enabled, slow_edge, [&] {
-        traces_.record(slow_edge, period());
+        traces_.record(fast_cycles_, slow_edge, period());
         if (slow_edge) end_slow_cycle();
       });
       if (waveform_.is_complete(fast_cycles_)) stop("waveform_complete");
@@ -107,12 +107,7 @@ class Machine {
       state_.flip(dice_.roll() % state_.bits());
       ++faults_;
     }
-    // A late result is wrong in some bit. The lowest matters to a branch too, so no such error is harmless by chance.
-    for (const auto& [tag, result] : alus_)
-      if (tag.value() & 1 && dice_.chance(timing_errors_[period()])) {
-        result.flip(0);
-        ++faults_;
-      }
+    faults_ += late_results_.inject(period(), dice_);
     if (dead_) state_.overwrite([] { return 0; });
     if (random_) state_.overwrite([&] { return dice_.roll(); });
   }
@@ -134,35 +129,24 @@ class Machine {
 
   // Executing alone would quietly repair a record that makes no sense, which a machine without checkers could not.
   void watch_unchecked() {
-    if (handed_over_ && !top_.call_request && (top_.word & 0x7F) != kFloatOpcode) stop("nonsense");
+    const bool is_float = (top_.word & 0x7F) == kFloatOpcode, divides = (top_.word & kDivisionMask) == kDivision;
+    if (handed_over_ && !top_.call_request && !is_float && !(divides && lacks_divider_)) stop("nonsense");
     handed_over_ = top_.happening == kHandover;
     if (top_.retired) last_retirement_ = fast_cycles_;
     if (fast_cycles_ - last_retirement_ > kHungCycles) stop("hung");
   }
 
   void serve_call() {
-    const uint32_t number = top_.registers[17], first = top_.registers[10];
+    const uint32_t number = top_.registers[17];
     ++calls_;
-    if (number == kWrite) {
-      top_.call_result = write_out(first, top_.registers[11], top_.registers[12]);
-    } else if (number == kExit || number == kExitGroup) {
+    if (number == kExit || number == kExitGroup) {
       ++instructions_, ++executed_alone_;
       stop("exit");
+    } else if (const auto result = system_calls_.serve(number, &top_.registers[10], fast_cycles_)) {
+      top_.call_result = *result;
     } else {
       stop("unknown_call");
     }
-  }
-
-  static int32_t write_out(uint32_t file, uint32_t start, uint32_t count) {
-    const auto text = memory.bytes(start, count);
-    if (!text) return -EFAULT;
-    if (file != STDOUT_FILENO && file != STDERR_FILENO) return -EBADF;
-    for (size_t done = 0; done < text->size();) {
-      const ssize_t written = write(file, text->data() + done, text->size() - done);
-      if (written < 0 && errno != EINTR) return -errno;
-      done += std::max<ssize_t>(written, 0);
-    }
-    return count;
   }
 
   void stop(const char* ending) {
@@ -186,29 +170,32 @@ class Machine {
         {"executed_alone", executed_alone_},
         {"period_sum", period_sum_},
         {"shortest_period", shortest_period_},
-        {"exposed_bits", state_.bits()},
     };
     std::ofstream file(arguments_.at("report"));
     file << "{\"ending\": \"" << ending_ << '"';
     for (const auto& [name, figure] : figures) file << ", \"" << name << "\": " << figure;
-    file << "}";
+    file << ", \"flip_flops\": [";
+    const char* separator = "";
+    for (const auto& [name, owner] : state_.named())
+      file << std::exchange(separator, ", ") << "[\"" << name << "\", " << owner.width << "]";
+    file << "]}";
   }
 
   const Arguments& arguments_;
   const uint64_t ratio_, max_instructions_;
   const double fault_rate_;
-  const bool dead_, random_;
+  const bool dead_, random_, lacks_divider_;
   const uint32_t fixed_period_;
   VerilatedContext context_;
   Vtestbench top_{&context_};
   State state_{context_};
   Dice dice_;
+  SystemCalls system_calls_;
+  LateResults late_results_;
   Traces traces_;
   Waveform waveform_;
   Recoveries recoveries_;
   LoopDetector loops_;
-  std::vector<double> timing_errors_;               // The chance that an ALU result is late, for each period.
-  std::vector<std::pair<Register, Register>> alus_;  // Each integer unit's tag and result.
   std::string ending_;
   uint64_t fast_cycles_ = 0, period_sum_ = 0, instructions_ = 0, executed_alone_ = 0, faults_ = 0, calls_ = 0;
   uint64_t last_retirement_ = 0, steps_ = 0;

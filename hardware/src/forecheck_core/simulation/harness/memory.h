@@ -4,23 +4,52 @@
 #include <cstdint>
 #include <istream>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
 class Memory {
  public:
+  enum Rights { kReadable = 1, kWritable = 2 };
+
   // Reads segments until the end of `image`: an address, a size, rights, a count of bytes, and those bytes.
   void load(std::istream& image) {
     struct {
       uint32_t address, size, rights, stored;
     } segment;
     while (image.read(reinterpret_cast<char*>(&segment), sizeof segment)) {
-      const uint64_t end = uint64_t{segment.address} + segment.size;
-      for (uint64_t page = segment.address / kPageBytes; page * kPageBytes < end; ++page) rights_[page] |= segment.rights;
+      map(segment.address, uint64_t{segment.address} + segment.size, segment.rights);
       for (uint32_t at = segment.address, left = segment.stored; left; ++at, --left)
         write(at / 4, uint32_t(image.get()) << at % 4 * 8, 1 << at % 4);
     }
+  }
+
+  // Every page that holds any of these bytes.
+  void map(uint64_t start, uint64_t end, uint32_t rights) {
+    for (uint64_t page = start / kPageBytes; page * kPageBytes < end; ++page) rights_[page] |= rights;
+  }
+
+  // Every page that begins among these bytes.
+  void unmap(uint64_t start, uint64_t end) {
+    for (uint64_t page = (start + kPageBytes - 1) / kPageBytes; page * kPageBytes < end; ++page) {
+      rights_[page] = 0;
+      pages_[page].reset();
+    }
+  }
+
+  bool allows(uint64_t start, uint64_t count, Rights right) const {
+    for (uint64_t page = start / kPageBytes; count && page * kPageBytes < start + count; ++page)
+      if (page >= kPages || !(rights_[page] & right)) return false;
+    return true;
+  }
+
+  std::string bytes(uint32_t start, uint32_t count) const {
+    std::string text;
+    for (uint32_t at = start; text.size() < count; ++at) text.push_back(char(read(at / 4) >> at % 4 * 8));
+    return text;
+  }
+
+  void put_bytes(uint32_t at, const std::string& text) {
+    for (const uint8_t byte : text) write(at / 4, uint32_t{byte} << at % 4 * 8, 1 << at % 4), ++at;
   }
 
   // Addresses count words here, as on the ports.
@@ -40,15 +69,6 @@ class Memory {
     fingerprint_ ^= mixed(address, word);
     word ^= (word ^ data) & bits;
     fingerprint_ ^= mixed(address, word);
-  }
-
-  std::optional<std::string> bytes(uint32_t start, uint32_t count) const {
-    std::string text;
-    for (uint64_t at = start; at < uint64_t{start} + count; ++at) {
-      if (at >> 32 || !rights(at / 4)) return std::nullopt;
-      text.push_back(char(read(at / 4) >> at % 4 * 8));
-    }
-    return text;
   }
 
   // Equal contents give equal fingerprints.

@@ -5,7 +5,6 @@
 #include <fstream>
 #include <map>
 #include <string>
-#include <vector>
 
 #include "Vtestbench.h"
 #include "faults.h"
@@ -55,16 +54,18 @@ class LoopDetector {
 // Writes rows of 32-bit words for the experiments. run.py describes each kind.
 class Traces {
  public:
-  Traces(const Options& options, const Vtestbench& top, const State& state) : top_(top), kind_(options.at("trace")) {
+  Traces(const Options& options, const Vtestbench& top, const State& state)
+      : top_(top), state_(state), kind_(options.at("trace")) {
     if (!kind_.empty()) file_.open(options.at("trace_file"), std::ios::binary);
-    if (kind_ == "alu")
-      for (const std::string name : {"result__next_tag", "alu.operation", "alu.x", "alu.y"})
-        alu_.push_back(state.in_core("integer0." + name));
   }
 
-  void record(bool slow_edge, uint32_t period) {
+  void record(uint64_t cycle, bool slow_edge, uint32_t period) {
     if (kind_.empty()) return;
-    if (kind_ == "alu") put({alu_[0].value() & 1, alu_[1].value(), alu_[2].value(), alu_[3].value()});
+    if (kind_ == "flip_flops" && cycle < kSampledCycles && cycle % kBurstEvery < kBurstEvery / 4) {
+      put({uint32_t(cycle), slow_edge});
+      for (const auto& [name, owner] : state_.named())
+        for (int index = 0; index < owner.words(); ++index) put({owner.word(index)});
+    }
     if (kind_ == "instructions" && slow_edge && top_.retired) put({top_.word, top_.address});
     if (kind_ == "governor" && slow_edge) put({period, top_.happening});
   }
@@ -74,10 +75,12 @@ class Traces {
     file_.write(reinterpret_cast<const char*>(row.begin()), row.size() * sizeof(uint32_t));
   }
 
+  // Bursts at a prime distance meet every part of a loop.
+  static constexpr uint64_t kSampledCycles = 1 << 17, kBurstEvery = 509;
   const Vtestbench& top_;
+  const State& state_;
   const std::string kind_;
   std::ofstream file_;
-  std::vector<Register> alu_;
 };
 
 #if VM_TRACE

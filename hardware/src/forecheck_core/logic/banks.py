@@ -1,0 +1,95 @@
+"""Memory in banks. A bank holds one word of each row of 16, and takes one row's number in a cycle."""
+
+from collections.abc import Sequence
+
+from amaranth import Cat, Module, Mux, Value
+from amaranth.lib import data
+from amaranth.lib.wiring import Component, In, Out, PureInterface, Signature
+
+from forecheck_core.logic.access import ReadPort, Rights, Store
+from forecheck_core.logic.bits import one_hot_pick, pick, wire
+
+BANK_BITS = 4
+BANKS = 2**BANK_BITS
+BankPort = Signature({"row": Out(30 - BANK_BITS), "word": In(32), "rights": In(Rights)})
+
+
+class BankWrite(data.Struct):
+    """To the row that the bank has read for the checker's loads."""
+
+    data: 32
+    mask: 4
+
+
+def skew(row: Value) -> Value:
+    """Spreads a strided array over the banks. One bit changes between rows, so 8 words in a run never conflict."""
+    code = row[: 2 * BANK_BITS] ^ row[1 : 2 * BANK_BITS]  # Gray's.
+    return code[:BANK_BITS] ^ code[BANK_BITS:]
+
+
+def bank_of(address: Value) -> Value:
+    return address[:BANK_BITS] ^ skew(address[BANK_BITS:])
+
+
+def conflict(x: Value, y: Value) -> Value:
+    """Whether two addresses are different words of one bank."""
+    return (bank_of(x ^ y) == 0) & (x[BANK_BITS:] != y[BANK_BITS:])
+
+
+def answer(m: Module, client: PureInterface, banks: Sequence[PureInterface]) -> None:
+    bank = wire(m, "bank", bank_of(client.address))
+    m.d.comb += Cat(client.word, client.rights).eq(pick(bank, (Cat(each.word, each.rights) for each in banks)))
+
+
+def read_neighbours(m: Module, clients: Sequence[PureInterface], banks: Sequence[PureInterface]) -> None:
+    """For one word, or for it and the next. Those never conflict, and differ in their row only at its end."""
+    first, last = clients[0].address, clients[-1].address
+    for number, bank in enumerate(banks):
+        begins_here = (last[:BANK_BITS] == 0) & (skew(last[BANK_BITS:]) == number)
+        m.d.comb += bank.row.eq(Mux(begins_here, last, first)[BANK_BITS:])
+    for client in clients:
+        answer(m, client, banks)
+
+
+class Crossbar(Component):
+    """Each bank reads for the first active client that wants it. Later ones are served if they want the same word."""
+
+    def __init__(self, clients: int) -> None:
+        super().__init__(
+            {
+                "clients": In(ReadPort).array(clients),
+                "active": In(clients),
+                "served": Out(clients),
+                "banks": Out(BankPort).array(BANKS),
+            }
+        )
+
+    def elaborate(self, platform: None) -> Module:
+        m = Module()
+        addresses = [client.address for client in self.clients]
+        wanted = [wire(m, "wanted", bank_of(address)) for address in addresses]
+        for number, bank in enumerate(self.banks):
+            asking = self.active & Cat(own == number for own in wanted)
+            first = wire(m, "first", Cat(asks & ~asking[:index].any() for index, asks in enumerate(asking)))
+            m.d.comb += bank.row.eq(one_hot_pick(first, (address[BANK_BITS:] for address in addresses)))
+        for index, client in enumerate(self.clients):
+            loses = self.active[:index] & Cat(conflict(earlier, client.address) for earlier in addresses[:index])
+            m.d.comb += self.served[index].eq(~(self.active[index] & loses.any()))
+            answer(m, client, self.banks)
+        return m
+
+
+def merge_stores(m: Module, stores: Sequence[Store], writes: Sequence[BankWrite]) -> None:
+    """Only a store that was served may have a mask."""
+    wanted = [wire(m, "store_bank", bank_of(store.address)) for store in stores]
+    for number, write in enumerate(writes):
+        masks = [wire(m, "mask", Mux(own == number, store.mask, 0)) for own, store in zip(wanted, stores, strict=True)]
+        for byte in range(4):
+            writing = Cat(mask[byte] for mask in masks)
+            last = wire(m, "last", Cat(own & ~writing[index + 1 :].any() for index, own in enumerate(writing)))
+            m.d.comb += [
+                write.mask[byte].eq(writing.any()),
+                write.data.word_select(byte, 8).eq(
+                    one_hot_pick(last, (store.data.word_select(byte, 8) for store in stores))
+                ),
+            ]

@@ -1,0 +1,50 @@
+"""The practical machine's banks and shared units as its documentation gives them. It shares no code with the logic."""
+
+from collections.abc import Sequence
+
+from forecheck_core.logic.design import Sharing, Unit
+from forecheck_core.proof.formula import FALSE, Bit, Formula, Word, constant
+from forecheck_core.proof.netlist import Wires
+
+BANKS = 16
+_OP, _OP_FP = 0x33, 0x53
+
+
+def address_in(f: Formula, bank: int, row: Word) -> Word:
+    return _skewed(f, constant(bank, 4), row) + row
+
+
+def collide(f: Formula, x: Wires, y: Wires) -> Bit:
+    """Whether two steps want different rows of one bank, of code or of data."""
+
+    def share_a_bank(p: Word, q: Word) -> Bit:
+        return f.both(f.equal(_skewed(f, p[2:6], p[6:]), _skewed(f, q[2:6], q[6:])), -f.equal(p[6:], q[6:]))
+
+    in_data = f.all([*x["accesses"], *y["accesses"], share_a_bank(x["address"], y["address"])])
+    return f.any([share_a_bank(x["pc"], y["pc"]), in_data])
+
+
+def has_its_unit(f: Formula, sharing: Sharing, owned: Sequence[Bit], step: Wires) -> Bit:
+    """True too of a step that needs none. Its instruction must be legal."""
+    suits = _suited_units(f, step)
+    given = (f.both(suits[unit], owns) for unit, owns in zip(sharing.units, owned, strict=True))
+    return f.implies(needs_a_unit(f, step), f.any(given))
+
+
+def needs_a_unit(f: Formula, step: Wires) -> Bit:
+    return f.any(_suited_units(f, step).values())
+
+
+def _suited_units(f: Formula, step: Wires) -> dict[Unit, Bit]:
+    word = step["instruction"]
+    is_m = f.both(f.has_value(word[:7], _OP), word[25])
+    return {
+        Unit.LOW_MULTIPLIER: f.both(is_m, f.has_value(word[12:15], 0)),
+        Unit.MULTIPLY_DIVIDE: is_m,
+        Unit.FLOAT: f.both(f.has_value(word[:7], _OP_FP), -step["is_rare_float"][0]),
+    }
+
+
+def _skewed(f: Formula, low: Word, row: Word) -> Word:
+    gray = list(map(f.differs, row[:8], [*row[1:8], FALSE]))
+    return [f.differs(low[place], f.differs(gray[place], gray[place + 4])) for place in range(4)]
