@@ -95,7 +95,9 @@ def governed(setup, target, margin=1, scale=30, **changes):
 def test_the_governor_holds_its_rate(target):
     stats = governed(DEFAULT, target)
     assert stats.recoveries / stats.fast_cycles == pytest.approx(target, rel=0.15)
-    assert stats.mean_period < 0.95
+    # Errors rise steeply, so it settles where the gates are first late.
+    first_late = (np.flatnonzero(late_bits().rates.any(axis=1))[-1] + 1) / len(late_bits().rates)
+    assert stats.mean_period == pytest.approx(first_late, abs=0.01)
 
 
 def test_a_margin_is_spent_in_full():
