@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 PROMPT ?= Explain how a CPU's branch predictor works, in two short paragraphs.
 export PROMPT
 
-# Only what is imported gets compiled, and once: that takes minutes off the tests.
+# The tests install with --no-compile, so what they import must be able to keep its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
