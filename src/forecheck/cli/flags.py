@@ -27,6 +27,11 @@ def command(*parameters: click.Parameter, name: str | None = None) -> Callable[[
     return lambda function: click.command(name, params=list(parameters))(terminal.ending_quietly(function))
 
 
+def shared_lookup(default: bool) -> click.Option:
+    """The default depends on the command: in a server, guesses from earlier answers would leak between clients."""
+    return flag("--shared-lookup/--no-shared-lookup", bool, "Guess from earlier answers too.", "Model", default=default)
+
+
 def _unless(default: int) -> Callable[[click.Context, click.Parameter, int | None], int | None]:
     """llama.cpp's users ask for a default with this value."""
     return lambda context, parameter, value: None if value == default else value
@@ -67,11 +72,14 @@ LOADING = [
         "Model",
         callback=_unless(0),
     ),
-    flag("--shared-lookup/--no-shared-lookup", bool, "Guess from earlier answers too.", "Model", default=True),
     flag("--chat-template", FILE, "A file with a Jinja template, in place of the model's.", "Model"),
     flag("--kv-cache-dtype", str, "f16 (default), or int8, which halves the cache.", "Model"),
 ]
-MODEL = [flag("--model -m", str, MODEL_HELP, "Model", required=True, shell_complete=models_and_files), *LOADING]
+MODEL = [
+    flag("--model -m", str, MODEL_HELP, "Model", required=True, shell_complete=models_and_files),
+    *LOADING,
+    shared_lookup(True),
+]
 # Not for the commands that measure, which empty the cache.
 PROMPT_CACHE = [
     flag("--prompt-cache", str, "A folder in which prompts stay cached after a restart.", "Model", metavar="PATH"),
