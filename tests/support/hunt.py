@@ -128,6 +128,9 @@ class Hunt:
         )
         cases = [self._case(chance, reference, stem) for _ in range(chance.randint(1, 4))]
         runs = [(case, self._way(chance, engine, case)) for case in cases for _ in range(chance.randint(1, 3))]
+        # A server's requests all have a salt, and so reuse the cache only up to a boundary.
+        salts = chance.choice([[None], ["a"], ["a", "a", "b", None]])
+        runs = [(case, way | {"cache_salt": chance.choice(salts)}) for case, way in runs]
         # Where each is cancelled, if it gets so far.
         limits = [chance.randint(1, 30) if chance.random() < 0.15 else None for _ in runs]
         preemptions, read = engine.status.preemptions, chance.choice([_read_in_turn, _read_together])
@@ -139,7 +142,7 @@ class Hunt:
         for (case, way), limit, found in zip(runs, limits, traces, strict=True):
             if [item if isinstance(item, str) else essence(item) for item in found] != case.plain[:limit]:
                 self.differences.append((seed, case.prompt, case.options, way))
-            self._note(engine._models, case, found, len(runs) > 1)
+            self._note(engine._models, case, way, found, len(runs) > 1)
         self.seen["8-bit caches"] += len(runs) * (cache[0] == "int8")
         self.seen["preemptions"] += engine.status.preemptions - preemptions
 
@@ -224,7 +227,7 @@ class Hunt:
             way["prediction"] = "".join(pieces)
         return way
 
-    def _note(self, models, case, found, is_shared):
+    def _note(self, models, case, way, found, is_shared):
         chunks = [item for item in found if not isinstance(item, str)]
         stats = chunks[-1].stats if chunks else None
         is_drafted = any(chunk.origin == "model" for chunk in chunks)
@@ -239,6 +242,7 @@ class Hunt:
             "penalties": "repetition_penalty" in case.options,
             "shared passes": is_shared,
             "cached prefixes": stats and stats.cached_tokens,
+            "cached prefixes under a salt": stats and stats.cached_tokens and way["cache_salt"],
             "cached prefixes of freed layers": stats
             and stats.cached_tokens > 200
             and models.target.spec.slack is not None,

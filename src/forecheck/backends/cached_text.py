@@ -3,17 +3,11 @@
 import itertools
 from collections.abc import Sequence
 
+from forecheck.backends.boundaries import ReuseBoundaries, shared_length
 from forecheck.backends.cache_spec import PAGE_TOKENS, CacheSpec
 from forecheck.backends.protocol import Backend, Row
 
 _sequence_numbers, _page_numbers = itertools.count(), itertools.count()
-
-
-def shared_length(first: list[int], second: list[int]) -> int:
-    """How many tokens both begin with. Whole blocks are compared first, which is far quicker."""
-    limit, block = min(len(first), len(second)), 64
-    start = next((i for i in range(0, limit, block) if first[i : i + block] != second[i : i + block]), limit)
-    return next((i for i in range(start, limit) if first[i] != second[i]), limit)
 
 
 class CachedText:
@@ -22,9 +16,11 @@ class CachedText:
     The backend may hold more, such as a rejected draft. `rows` drops that before the next pass.
     """
 
-    def __init__(self, backend: Backend, spec: CacheSpec) -> None:
+    def __init__(self, backend: Backend, spec: CacheSpec, boundaries: ReuseBoundaries | None = None) -> None:
         self.backend = backend
         self.spec = spec
+        self.boundaries = boundaries  # None for a request without a `cache_salt`, whose text can be reused anywhere
+        self.offset = 0  # the request's tokens before these, which a draft model with a short context leaves out
         self.sequence = next(_sequence_numbers)
         self.tokens: list[int] = []
         self.floor = 0  # the shortest of its prefixes that the backend can still restore
@@ -32,6 +28,36 @@ class CachedText:
         self.saved_lengths: set[int] = set()  # the prefixes that go to disk
         self.checkpoints: list[CachedText] = []  # those copies
         self._pages: list[int] = []
+
+    @property
+    def salt(self) -> str | None:
+        return self.boundaries.salt if self.boundaries else None
+
+    def blank(self) -> "CachedText":
+        """An empty text that belongs to the same request."""
+        text = CachedText(self.backend, self.spec, self.boundaries)
+        text.offset = self.offset
+        return text
+
+    def permitted(self, reader: "CachedText", tokens: list[int]) -> list[int]:
+        """The reader's `tokens`, cut to those that it may look for in this text. A request's own text has no limit."""
+        if self.boundaries is reader.boundaries:
+            return tokens
+        if not (self.boundaries and reader.boundaries):
+            return []
+        return tokens[: max(0, self.boundaries.last_shared(reader.boundaries) - reader.offset)]
+
+    def reusable_length(self, reader: "CachedText", tokens: list[int]) -> int:
+        """How many of the reader's `tokens` this text may stand in for."""
+        return shared_length(self.tokens, self.permitted(reader, tokens))
+
+    def last_boundary(self, length: int) -> int:
+        """The longest prefix, of at most `length` tokens, that another request could reuse."""
+        return self.boundaries.last_within(self.offset + length) - self.offset if self.boundaries else length
+
+    def inherit_ends(self, earlier: "CachedText") -> None:
+        if self.boundaries and earlier.boundaries:
+            self.boundaries.inherit_ends(earlier.boundaries)
 
     def pages(self) -> list[int]:
         """A number for each full page. A copy of a prefix has the same ones, since a full page never changes."""
@@ -73,7 +99,7 @@ class CachedText:
     def shrink(self) -> None:
         """Moves its states on to its end, and frees the inputs that they have taken in, which may be larger."""
         self.rows([], wants_logits=False)
-        copy = CachedText(self.backend, self.spec)
+        copy = self.blank()
         copy.copy_prefix(self, len(self.tokens))
         self.swap(copy)
         copy.clear()
@@ -88,7 +114,7 @@ class CachedText:
             self.checkpoint_lengths.remove(wanted)
             if self.spec.slack == 0:  # The copy then needs only the state.
                 self._free(wanted)
-            self.checkpoints.append(CachedText(self.backend, self.spec))
+            self.checkpoints.append(self.blank())
             self.checkpoints[-1].copy_prefix(self, wanted)
         self._free(length)
 

@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
+from forecheck.backends.boundaries import ReuseBoundaries
 from forecheck.backends.cache_spec import PAGE_TOKENS
-from forecheck.backends.cached_text import CachedText, shared_length
+from forecheck.backends.cached_text import CachedText
 from forecheck.backends.costs import CostModel
 from forecheck.backends.prompt_cache import PromptCache
 from forecheck.backends.protocol import Backend
@@ -49,23 +50,25 @@ class KVCacheManager:
         self.idle: list[CachedText] = []  # the least recently used first
         self._in_use: list[CachedText] = []
 
-    def empty_text(self) -> CachedText:
-        return CachedText(self.backend, self.spec)
+    def empty_text(self, boundaries: ReuseBoundaries | None = None) -> CachedText:
+        return CachedText(self.backend, self.spec, boundaries)
 
-    def longest_prefix(self, tokens: list[int]) -> Prefix:
-        """Of texts that restore equally much, the shortest."""
+    def longest_prefix(self, reader: CachedText, tokens: list[int]) -> Prefix:
+        """The most of `tokens` that the reader may reuse. Among texts that restore equally much, the shortest wins."""
         best, most, matched = None, 0, 0
         for text in sorted(self.idle + self._in_use, key=lambda text: len(text.tokens)):
             if most < min(len(tokens), len(text.tokens)):
-                matched = max(matched, length := shared_length(text.tokens, tokens))
+                matched = max(matched, length := text.reusable_length(reader, tokens))
                 if length > most and length >= text.floor:
                     best, most = text, length
         return Prefix(best, most, matched)
 
     def check_out(self, cache: CachedText, tokens: list[int]) -> int:
         """Fills an empty cache with as much of `tokens` as can be restored, and returns that length."""
-        best, length, matched = self.longest_prefix(tokens)
+        best, length, matched = self.longest_prefix(cache, tokens)
         self._in_use.append(cache)
+        if best:
+            cache.inherit_ends(best)
         keeps_all = self.spec.slack is None
         if self.disk and self.disk.restore(cache, tokens, length):
             best, length = None, len(cache.tokens)
@@ -97,7 +100,7 @@ class KVCacheManager:
                 self.disk.save(cache)
         self.collect_checkpoints()
         self._in_use.remove(cache)
-        kept = self.empty_text()
+        kept = cache.blank()
         kept.swap(cache)
         self._add(kept)
 
@@ -133,12 +136,16 @@ class KVCacheManager:
         lengths = {matched, len(tokens)}
         if self.spec.slack == 0:
             is_document = len(tokens) - max([0, *ends[-2:-1]]) > 2 * _QUESTION
-            lengths |= {*ends[:1], *ends[-2:], *[len(tokens) - _QUESTION] * is_document}
+            lengths |= {*ends[:1], *ends[-2:], cache.last_boundary(len(tokens))}
+            if is_document:
+                lengths.add(cache.last_boundary(len(tokens) - _QUESTION))
         if self.disk:
-            cache.saved_lengths = {*ends[:1], *(ends[-1:] or [len(tokens)])}
+            saved = {*ends[:1], *(ends[-1:] or [len(tokens)])}
             # A conversation's next turn is no branch.
-            if (branch := max(matched, self.disk.matched(tokens))) > restored + PAGE_TOKENS:
-                cache.saved_lengths.add(branch)
+            if (branch := max(matched, self.disk.matched(tokens, cache.salt))) > restored + PAGE_TOKENS:
+                saved.add(branch)
+            # A file is found by its tokens alone, so it must end at a boundary.
+            cache.saved_lengths = set(map(cache.last_boundary, saved))
         cache.checkpoint_lengths = {each for each in lengths | cache.saved_lengths if each > restored}
 
     def _add(self, text: CachedText) -> None:
@@ -147,9 +154,10 @@ class KVCacheManager:
         checkpoints = []
         for other in self.idle[:-1]:
             shorter, longer = sorted((text, other), key=lambda each: (len(each.tokens), -each.floor))
-            if shared_length(text.tokens, other.tokens) < len(shorter.tokens):
+            if longer.reusable_length(shorter, shorter.tokens) < len(shorter.tokens):
                 continue
             if longer.floor <= shorter.floor:
+                longer.inherit_ends(shorter)
                 self._drop(shorter)
                 if longer is other:
                     return

@@ -66,20 +66,22 @@ class PromptCache:
     def save(self, text: CachedText) -> None:
         if len(text.tokens) >= PAGE_TOKENS:
             self._backend.keep(text.sequence, len(text.tokens))
-            self._store.write(self._files(text.sequence, text.tokens, text.floor))
+            self._store.write(self._files(text, text.tokens, text.floor))
 
-    def matched(self, tokens: list[int]) -> int:
+    def matched(self, tokens: list[int], salt: str | None) -> int:
         """How many of the tokens have their pages on disk."""
-        return PAGE_TOKENS * sum(1 for _ in itertools.takewhile(self._store.__contains__, self._page_names(tokens)))
+        names = self._page_names(tokens, salt)
+        return PAGE_TOKENS * sum(1 for _ in itertools.takewhile(self._store.__contains__, names))
 
     def restore(self, text: CachedText, tokens: list[int], rival: int) -> bool:
         """Fills an empty text with a prefix of `tokens`, if there is one that is worth more than `rival` of them."""
-        limit, tails = len(tokens), self._tails(tokens)
+        salt = text.salt
+        limit, tails = len(tokens), self._tails(tokens, salt)
         if tails:
             # The first may end a system prompt. It is in use even where memory serves it.
-            self._store.touch([*self._page_names(tokens[: tails[-1].length]), tails[0].name, tails[-1].name])
+            self._store.touch([*self._page_names(tokens[: tails[-1].length], salt), tails[0].name, tails[-1].name])
         while True:
-            length, floor = self._longest(tokens[:limit], tails)
+            length, floor = self._longest(tokens[:limit], salt, tails)
             if length <= rival + length // _SPEED_UP:
                 return False
             try:
@@ -87,12 +89,12 @@ class PromptCache:
             except CacheMemoryError:
                 return False
             # All are read even if one fails, so that every damaged one is found and written again.
-            read = list(itertools.starmap(self._store.read, self._files(text.sequence, tokens[:length], floor).items()))
+            read = list(itertools.starmap(self._store.read, self._files(text, tokens[:length], floor).items()))
             if all(read):
                 text.tokens, text.floor = tokens[:length], floor
                 return True
             text.clear()
-            limit = min(length - 1, self._reach(tokens))
+            limit = min(length - 1, self._reach(tokens, salt))
             self._store.delete(tail.name for tail in tails if limit < tail.length < length)  # They cannot be checked.
 
     def flush(self) -> None:
@@ -101,43 +103,49 @@ class PromptCache:
     def clear(self) -> None:
         self._store.clear()
 
-    def _tails(self, tokens: list[int]) -> list[_Tail]:
+    def _tails(self, tokens: list[int], salt: str | None) -> list[_Tail]:
         """Those on disk that end a prefix of the tokens, the shortest first."""
-        names = self._store.names(f"{self._key}.*.tail.kv") if self._needs_tail else []
+        names = self._store.names(f"{self._salted_key(salt)}.*.tail.kv") if self._needs_tail else []
         tails = sorted(_Tail(int(tail[1]), int(tail[2]), tail[0]) for tail in map(_TAIL.fullmatch, names) if tail)
         ids = array("i", tokens)
         return [
             tail
             for tail in tails
-            if tail.floor <= tail.length <= len(ids) and tail.name == self._tail_name(ids[: tail.length], tail.floor)
+            if tail.floor <= tail.length <= len(ids)
+            and tail.name == self._tail_name(ids[: tail.length], salt, tail.floor)
         ]
 
-    def _reach(self, tokens: list[int]) -> int:
+    def _reach(self, tokens: list[int], salt: str | None) -> int:
         """The longest prefix that lacks no full page."""
-        return min(len(tokens), self.matched(tokens) + PAGE_TOKENS - 1) if self._has_pages else len(tokens)
+        return min(len(tokens), self.matched(tokens, salt) + PAGE_TOKENS - 1) if self._has_pages else len(tokens)
 
-    def _longest(self, tokens: list[int], tails: Iterable[_Tail]) -> tuple[int, int]:
+    def _longest(self, tokens: list[int], salt: str | None, tails: Iterable[_Tail]) -> tuple[int, int]:
         """The length and the floor of the longest prefix that has all its files."""
         if not self._needs_tail:
-            return self.matched(tokens), 0
-        reach = self._reach(tokens)
+            return self.matched(tokens, salt), 0
+        reach = self._reach(tokens, salt)
         return max(((tail.length, tail.floor) for tail in tails if tail.length <= reach), default=(0, 0))
 
-    def _files(self, sequence: int, tokens: list[int], floor: int) -> dict[str, list[NDArray[np.uint8]]]:
-        """A sequence's memory, by the file that holds it."""
-        names = list(self._page_names(tokens))
+    def _files(self, text: CachedText, tokens: list[int], floor: int) -> dict[str, list[NDArray[np.uint8]]]:
+        """A text's memory, by the file that holds it."""
+        names = list(self._page_names(tokens, text.salt))
         files: dict[str, list[NDArray[np.uint8]]] = defaultdict(list)
         tail: list[NDArray[np.uint8]] = []
-        for page, is_lasting, block in self._backend.blocks(sequence):
+        for page, is_lasting, block in self._backend.blocks(text.sequence):
             has_own_file = 0 <= page < len(names) and (is_lasting or not self._needs_tail)
             (files[names[page]] if has_own_file else tail).append(block)
-        return {**files, self._tail_name(tokens, floor): tail} if self._needs_tail else files
+        return {**files, self._tail_name(tokens, text.salt, floor): tail} if self._needs_tail else files
 
-    def _page_names(self, tokens: list[int]) -> Iterable[str]:
-        digest = hashlib.sha256()
+    def _page_names(self, tokens: list[int], salt: str | None) -> Iterable[str]:
+        key, digest = self._salted_key(salt), hashlib.sha256()
         for end in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
             digest.update(array("i", tokens[end - PAGE_TOKENS : end]))
-            yield f"{self._key}.{end}.{digest.hexdigest()}.kv"
+            yield f"{key}.{end}.{digest.hexdigest()}.kv"
 
-    def _tail_name(self, tokens: Sequence[int], floor: int) -> str:
-        return f"{self._key}.{len(tokens)}.{hashlib.sha256(array('i', tokens)).hexdigest()}.{floor}.tail.kv"
+    def _tail_name(self, tokens: Sequence[int], salt: str | None, floor: int) -> str:
+        digest = hashlib.sha256(array("i", tokens)).hexdigest()
+        return f"{self._salted_key(salt)}.{len(tokens)}.{digest}.{floor}.tail.kv"
+
+    def _salted_key(self, salt: str | None) -> str:
+        """Every file's name begins with this, so requests with different salts find none of each other's."""
+        return hashlib.sha256(ascii((self._key, salt)).encode()).hexdigest()[:16]

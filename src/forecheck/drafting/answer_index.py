@@ -1,5 +1,6 @@
-"""A bounded index of an engine's earlier answers."""
+"""Bounded indexes of an engine's earlier answers."""
 
+import functools
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,8 @@ CAPACITY = 1 << 19  # tokens
 SHORTEST_MATCH = 3
 LONGEST_MATCH = 32
 _BUCKETS = 1 << 17
+# As many as there can be running requests. Each index takes up to 7 MB.
+_MOST_SALTS = 32
 # Of the places that share a key, the latest so many are compared.
 _CANDIDATES = 48
 # More than a pass can write, and still only a tenth of a millisecond's work.
@@ -25,9 +28,6 @@ class AnswerIndex:
     """
 
     def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
         self._ring = np.zeros(CAPACITY, np.int32)
         self._earlier = np.zeros(CAPACITY, np.int64).data
         self._latest = np.zeros(_BUCKETS, np.int64).data
@@ -78,3 +78,13 @@ class AnswerIndex:
             ((token, _),) = counts.most_common(1)
             yield token
             runs = [run for run in runs if run[depth] == token]
+
+
+class AnswerIndexes:
+    """An index for each `cache_salt`. Past the limit, that of the least recently used salt is dropped."""
+
+    def __init__(self) -> None:
+        self.for_salt = functools.lru_cache(_MOST_SALTS)(lambda salt: AnswerIndex())
+
+    def clear(self) -> None:
+        self.for_salt.cache_clear()

@@ -41,6 +41,7 @@ class Options(SamplingOptions, total=False):
     template_options: Mapping[str, Any] | None
     continue_final_message: bool | None
     add_generation_prompt: bool | None
+    cache_salt: str | None
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Settings:
     prediction: str
     drafter: Drafter | None
     structure: Structure
+    cache_salt: str | None
 
 
 def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Settings:
@@ -88,6 +90,7 @@ def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         prediction=_check_prediction(given.get("prediction", "")),
         drafter=given.get("drafter"),
         structure=check_structure(given),
+        cache_salt=_check_cache_salt(given.get("cache_salt")),
     )
 
 
@@ -114,6 +117,12 @@ def _check_threshold(given: object, accept: Accept) -> float | None:
         message = "threshold belongs to the lossy rule. Add accept='threshold', or leave it out."
         raise OptionError(message, param="threshold")
     return None
+
+
+def _check_cache_salt(given: object) -> str | None:
+    if given is None or (isinstance(given, str) and given):
+        return given
+    raise checks.refusal("cache_salt", "a string that is not empty", given)
 
 
 @checks.argument("prediction")

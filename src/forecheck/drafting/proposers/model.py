@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Self
 
+from forecheck.backends.boundaries import ReuseBoundaries
 from forecheck.backends.kv_cache import Allocation, KVCacheManager
 from forecheck.backends.protocol import Row
 from forecheck.drafting.guess import Guess
@@ -16,14 +17,21 @@ from forecheck.sampling.sampler import Sampler
 class ModelProposer(SteppingProposer):
     """Keeps a draft model's cache in step with one request."""
 
-    def __init__(self, tokens: list[int], end: int, model: KVCacheManager, context: int, sampler: Sampler) -> None:
+    def __init__(
+        self,
+        tokens: list[int],
+        end: int,
+        model: KVCacheManager,
+        context: int,
+        sampler: Sampler,
+        boundaries: ReuseBoundaries | None,
+    ) -> None:
         super().__init__(tokens, end, model.costs, model.takes_trees)
         self._text = tokens  # what the model is to read
         self._model = model
-        self._cache = model.empty_text()
+        self._cache = model.empty_text(boundaries)
         self._context = context
         self._sampler = sampler
-        self._start = 0  # where in the text the cache begins
         self._slots: dict[Guess, int] = {}
 
     @classmethod
@@ -100,11 +108,11 @@ class ModelProposer(SteppingProposer):
         Past its context the model drops half of it and rereads the rest, so the cost per token stays constant. It does
         so at fixed places, so that the next turn finds the same text in the cache.
         """
-        if len(self._text) - self._start > self._context:
+        if len(self._text) - self._cache.offset > self._context:
             half = self._context // 2
-            self._start = math.ceil((len(self._text) - self._context) / half) * half
+            self._cache.offset = math.ceil((len(self._text) - self._context) / half) * half
             self._cache.clear()
-        return len(self._text) - self._start
+        return len(self._text) - self._cache.offset
 
     def _reusable(self) -> list[int]:
         return self._readable(self._text[-self._length() : -1])

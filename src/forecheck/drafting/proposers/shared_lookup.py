@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Self
 
-from forecheck.drafting.answer_index import LONGEST_MATCH, AnswerIndex
+from forecheck.drafting.answer_index import LONGEST_MATCH, AnswerIndex, AnswerIndexes
 from forecheck.drafting.budget import RowBudget
 from forecheck.drafting.guess import Guess, Origin
 from forecheck.drafting.proposers.base import Proposer, Reading, logit
@@ -16,15 +16,20 @@ class SharedLookup(Proposer):
     rank = 2
     is_private = True
 
-    def __init__(self, tokens: Sequence[int], index: AnswerIndex) -> None:
+    def __init__(self, tokens: Sequence[int], indexes: AnswerIndexes, cache_salt: str | None) -> None:
         self._tokens = tokens  # the request's, which grow in place
         self._prompt_length = len(tokens)
-        self._index = index
+        self._indexes, self._cache_salt = indexes, cache_salt
         self._offset = 0  # from a place in the request to that of its last match in the index
+
+    @property
+    def _index(self) -> AnswerIndex:
+        return self._indexes.for_salt(self._cache_salt)
 
     @classmethod
     def read(cls, readings: Mapping[Self, Reading]) -> None:
-        next(iter(readings))._index.catch_up()
+        for index in {lookup._index for lookup in readings}:
+            index.catch_up()
 
     @classmethod
     def propose(cls, trees: Mapping[Self, DraftTree], budget: RowBudget) -> None:

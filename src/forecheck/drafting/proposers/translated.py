@@ -17,6 +17,7 @@ from typing import Self
 
 import numpy as np
 
+from forecheck.backends.boundaries import ReuseBoundaries
 from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.protocol import Logits, Row
 from forecheck.drafting.guess import Guess
@@ -47,17 +48,19 @@ class TranslatedProposer(ModelProposer):
         model: KVCacheManager,
         context: int,
         sampler: Sampler,
+        boundaries: ReuseBoundaries | None,
         translator: Translator,
         prompt: list[int],
         penalties: Penalties,
         rule: Rule,
     ) -> None:
-        """`prompt` is in the draft's tokens."""
-        super().__init__(tokens, end, model, context, sampler)
+        """`prompt` and `boundaries` are in the draft's tokens. The list `prompt` becomes this proposer's text."""
+        super().__init__(tokens, end, model, context, sampler, boundaries)
         self._translator = translator
         # Only tokens that can no longer change count as its text, and so stay in the cache.
         closed, self._open = translator.split(tuple(prompt))
-        self._text = list(closed)
+        self._text = prompt
+        del self._text[len(closed) :]
         self._followed = len(tokens)
         # Beliefs get the target's noise. A guess is not drawn from them, so for `rejection` it is a fixed one.
         self._guesser = HostSampler(
@@ -89,7 +92,7 @@ class TranslatedProposer(ModelProposer):
 
     def _keep(self, accepted: Sequence[Guess]) -> None:
         self._follow()
-        unread = tuple(self._text[self._start + len(self._cache.tokens) :][: len(self._ending_slots)])
+        unread = tuple(self._text[self._cache.offset + len(self._cache.tokens) :][: len(self._ending_slots)])
         read = [unread[:length] for length in range(1, len(unread) + 1) if unread[:length] in self._logits]
         if read:
             self._cache.keep_branch(read[-1], [self._ending_slots[ending] for ending in read])

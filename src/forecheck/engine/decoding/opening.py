@@ -2,9 +2,10 @@
 
 import secrets
 from array import array
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
+from forecheck.backends.boundaries import ReuseBoundaries
 from forecheck.drafting.planner import Planner
 from forecheck.drafting.proposers.base import Proposer
 from forecheck.drafting.proposers.block import BlockProposer
@@ -53,6 +54,8 @@ class Opener:
         self._uses_draft = settings.chain_length != 0 and settings.drafter is None
         self._constraints: dict[Dialect, Constraint | None] = {}
         self._expected = array("i")  # the prediction's tokens
+        with fork_guard.busy():
+            self._closing_tokens, self._draft_closing_tokens = texts.closing_tokens if settings.cache_salt else ((), ())
 
     def prepare(self, prompts: Iterable[Prompt]) -> list[Prepared]:
         """All that is slow, or that may refuse a prompt."""
@@ -81,7 +84,8 @@ class Opener:
             limit=min(room, settings.max_tokens or room),
         )
         model: Proposer | None = None
-        draft, head, cache = models.draft, models.head, models.target.empty_text()
+        boundaries = self._boundaries(tokens, self._closing_tokens)
+        draft, head, cache = models.draft, models.head, models.target.empty_text(boundaries)
         # Neither the first token nor the last is ever guessed.
         is_drafted = self._uses_draft and answer.limit > 2
         if head and is_drafted:
@@ -90,9 +94,11 @@ class Opener:
         elif draft and is_drafted:
             common = tokens, len(tokens) + answer.limit, draft.kv_cache, draft.context, sampler
             if draft.translator:
-                model = TranslatedProposer(*common, draft.translator, prepared.draft_tokens, penalties, rule)
+                prompt = prepared.draft_tokens.copy()
+                own_boundaries = self._boundaries(prompt, self._draft_closing_tokens)
+                model = TranslatedProposer(*common, own_boundaries, draft.translator, prompt, penalties, rule)
             else:
-                model = ModelProposer(*common)
+                model = ModelProposer(*common, boundaries)
         proposers = self._proposers(tokens, model)
         tree_constraint = TreeConstraint(constraint, self._end_tokens)
         planner = Planner(proposers, tree_constraint, settings.chain_length, models.target.takes_trees)
@@ -115,6 +121,10 @@ class Opener:
         for ids in encode_in_pieces(self._models.checkpoint.tokenizer, self._settings.prediction):
             self._expected.extend(token for token in ids if token < vocab_size)
 
+    def _boundaries(self, prompt: list[int], closing_tokens: Container[int]) -> ReuseBoundaries | None:
+        salt = self._settings.cache_salt
+        return ReuseBoundaries(salt, prompt, closing_tokens, ends={len(prompt)}) if salt else None
+
     def _proposers(self, tokens: list[int], model: Proposer | None) -> list[Proposer]:
         models, length, drafter = self._models, self._settings.chain_length, self._settings.drafter
         if length == 0:
@@ -126,7 +136,7 @@ class Opener:
             return [*proposers, model or Lookup(tokens)]
         # The lossy rule would let another client's text into this answer.
         if models.answers and self._settings.threshold is None:
-            proposers.append(SharedLookup(tokens, models.answers))
+            proposers.append(SharedLookup(tokens, models.answers, self._settings.cache_salt))
         return [*proposers, Lookup(tokens), *filter(None, [model])]
 
 

@@ -58,6 +58,9 @@ class Request:
         self.tokens.append(token)
         constraint = self.penalties.constraint
         piece = self.answer.push(token, constraint is not None and constraint.is_complete(self._unrecorded()))
+        if self.answer.finish_reason and (boundaries := self.cache.boundaries):
+            # The next turn's template may spell the end of this answer with another token than the model did.
+            boundaries.ends.add(len(self.tokens) - (token in boundaries.closing_tokens))
         self.chunks.append(
             Chunk(
                 text=piece.text,

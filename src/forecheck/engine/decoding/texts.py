@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Collection
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from forecheck import checks
 from forecheck.engine.loading.loader import Draft
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.text.chat.encoder import ChatEncoder
+from forecheck.text.closing_tokens import closing_tokens
 from forecheck.text.draft_prompts import DraftPrompts
 from forecheck.text.prompts import PromptEncoder
 from forecheck.text.structured.constraint import Constraint
@@ -25,15 +26,26 @@ class Texts:
         tokenizer = checkpoint.tokenizer
         self.encoder = prompt_encoder(checkpoint, vocab_size)
         self.draft_prompts = None
+        self._translated: tuple[Checkpoint, PromptEncoder] | None = None
         if draft and draft.translator:
             encoder = prompt_encoder(draft.checkpoint, draft.kv_cache.backend.vocab_size)
             self.draft_prompts = DraftPrompts(encoder, draft.translator)
+            self._translated = draft.checkpoint, encoder
         self.bytes = TokenBytes(tokenizer)
         self._specials_in = cache(self._find_specials)
         self._checkpoint = checkpoint
         self._vocab_size = vocab_size
         self._compilers: dict[Markup, Compiler] = {}
         self._lock = threading.Lock()
+
+    @cached_property
+    def closing_tokens(self) -> tuple[Collection[int], Collection[int]]:
+        """The tokens that close a message: the target's, and those of a draft with another tokenizer."""
+
+        def find(checkpoint: Checkpoint, encoder: PromptEncoder) -> set[int]:
+            return closing_tokens(checkpoint.tokenizer, encoder) | checkpoint.end_tokens
+
+        return find(self._checkpoint, self.encoder), find(*self._translated) if self._translated else ()
 
     def spelled_tags(self, structure: Structure, dialect: Dialect) -> dict[int, str]:
         """The special tokens that count as text in an answer, since its grammar or its parser knows them."""

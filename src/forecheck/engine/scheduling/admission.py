@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from forecheck.backends.boundaries import shared_length
 from forecheck.backends.cache_spec import PAGE_TOKENS
-from forecheck.backends.cached_text import shared_length
 from forecheck.backends.kv_cache import Allocation
 from forecheck.engine.decoding.request import Request
 from forecheck.engine.loading.models import Models
@@ -111,7 +111,7 @@ class Admission:
         for kv_cache, cache, length, reusable in self._allocations(request):
             spec, source, cached = kv_cache.spec, cache, min(wait.length, length) if wait else length
             if not wait and request not in self.running:
-                found, cached, _ = kv_cache.longest_prefix(reusable())
+                found, cached, _ = kv_cache.longest_prefix(cache, reusable())
                 source = found or cache
             need += spec.size(length) + spec.headroom
             for group in spec.groups if self._models.shares_pages else ():
@@ -136,7 +136,10 @@ class Admission:
         if earlier and earlier.leader in leaders and earlier.is_ahead():
             return earlier
         tokens = request.reusable()
-        waits = (_Wait(other, shared_length(other.tokens, tokens)) for other in leaders)
+        waits = (
+            _Wait(other, shared_length(other.tokens, other.cache.permitted(request.cache, tokens))) for other in leaders
+        )
         if not (wait := max(filter(_Wait.is_ahead, waits), key=lambda wait: wait.length, default=None)):
             return None
-        return wait if wait.length >= self._models.target.longest_prefix(tokens).length + _WORTH_WAITING else None
+        cached = self._models.target.longest_prefix(request.cache, tokens).length
+        return wait if wait.length >= cached + _WORTH_WAITING else None
