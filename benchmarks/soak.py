@@ -22,6 +22,9 @@ import psutil
 from forecheck import Engine
 from forecheck.server import listening
 from forecheck.server.app import create_app
+from forecheck.server.guard import Guard
+from forecheck.server.names import ModelName
+from forecheck.server.served import Served
 
 ROUNDS, WARM_ROUNDS = 10, 3
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -148,7 +151,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     engine = Engine(arguments.model, arguments.draft, context=512, cache_gb=arguments.cache_gb)
-    server = listening.server_for(create_app(engine))
+    server = listening.server_for(create_app([Served.around(engine, ModelName("soaked"))], Guard()))
     with listening.listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()

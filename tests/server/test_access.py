@@ -8,7 +8,10 @@ from fastapi.testclient import TestClient
 from forecheck.server.app import create_app
 from forecheck.server.errors import ApiError
 from forecheck.server.guard import Guard
-from support.servers import serving, serving_engine
+from forecheck.server.names import ModelName
+from forecheck.server.served import Served
+from support.commands import forecheck
+from support.servers import app_of, serving, serving_engine
 
 BODY = {"prompt": "hi", "max_tokens": 1}
 GUARDED = [("POST", f"/v1/{route}") for route in ("chat/completions", "completions", "responses")]
@@ -16,7 +19,7 @@ GUARDED += [("GET", path) for path in ("/v1/models", "/v1/models/any", "/metrics
 
 
 @pytest.mark.parametrize(
-    "given", [{"api_key": "s3cret", "FORECHECK_API_KEY": "other"}, {"FORECHECK_API_KEY": "s3cret"}]
+    "given", [{"api_key": "s3cret", "FORECHECK_API_KEY": "other"}, {"FORECHECK_API_KEY": "a,b s3cret"}]
 )
 def test_a_key_guards_all_but_health_and_the_page(tiny, given):
     with serving("--model", tiny, "--draft", "none", **given) as server:
@@ -55,17 +58,16 @@ def test_without_a_key_no_foreign_page_can_post(server, origin, host, status):
 
 
 @pytest.mark.filterwarnings("ignore:Duplicate Operation ID")
-def test_only_these_gets_answer_under_a_foreign_name(engine):
-    """A new GET route that shows anything of the users' belongs behind `Guard`."""
-    paths = create_app(engine).openapi()["paths"]
-    with serving_engine(engine, name="m") as server:
+def test_only_health_and_the_page_answer_under_a_foreign_name(engine):
+    routes = [(method, path) for path, methods in app_of(engine).openapi()["paths"].items() for method in methods]
+    with serving_engine(engine) as server:
         answering = {
             path
-            for path, methods in paths.items()
-            if "get" in methods and server.http.get(path, headers={"Host": "site.example"}).status_code != 403
+            for method, path in routes
+            if server.http.request(method, path, headers={"Host": "site.example"}).status_code != 403
         }
-    reports = ["/health", "/models", "/models/{name}"]
-    assert answering == {"/", "/page/{name}", "/metrics", *reports, *(f"/v1{path}" for path in reports)}
+    assert len(routes) > 40
+    assert answering == {"/", "/page/{name}", "/health", "/v1/health"}
 
 
 @pytest.mark.parametrize(
@@ -78,13 +80,37 @@ def test_only_these_gets_answer_under_a_foreign_name(engine):
         ("site.example", None, ["https://other.example"], False),
         ("site.example", None, ["*"], True),
         ("site.example", "s3cret", [], True),
+        ("LLM.example:8000", None, [], True),
+        ("other.llm.example", None, [], False),
     ],
 )
 def test_a_guarded_get_checks_the_host(host, api_key, origins, is_allowed):
     app = FastAPI(exception_handlers={ApiError: lambda request, error: Response(status_code=error.status)})
-    app.get("/", dependencies=[Depends(Guard(api_key, origins))])(lambda: "private")
+    app.get("/", dependencies=[Depends(Guard([api_key] if api_key else [], origins, ["llm.example"]))])(
+        lambda: "private"
+    )
     reply = TestClient(app).get("/", headers={"Host": host, "X-Api-Key": "s3cret"})
     assert reply.status_code == (200 if is_allowed else 403)
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_refused"),
+    [([], True), (["--api-key", "s3cret"], False), (["--allow-unauthenticated"], False)],
+)
+def test_an_open_server_must_be_asked_for(flags, is_refused):
+    """The model is missing, so none of them gets as far as answering."""
+    _, messages = forecheck("serve", "-m", "/no/such/model", "--host", "0.0.0.0", "--port", 0, *flags, status=2)
+    assert ("--allow-unauthenticated" in messages, "/no/such/model" in messages) == (is_refused, not is_refused)
+
+
+def test_the_page_works_through_a_proxy_whose_name_is_allowed(engine):
+    app = create_app([Served.around(engine, ModelName("m"))], Guard(allowed_hosts=["llm.example"]))
+    proxy = TestClient(app, "http://127.0.0.1", headers={"Host": "llm.example"})
+    origins = ["https://llm.example", "https://site.example"]
+    assert [proxy.post("/v1/completions", json=BODY, headers={"Origin": each}).status_code for each in origins] == [
+        200,
+        403,
+    ]
 
 
 @pytest.mark.parametrize("api_key", [None, "s3cret"])

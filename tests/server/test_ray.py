@@ -12,6 +12,7 @@ import pytest
 from huggingface_hub import try_to_load_from_cache
 
 from forecheck import OptionError
+from forecheck.server import ray as ray_app
 from forecheck.server.ray import Arguments, app
 from support.local_ray import local_ray
 from support.models import SMALL
@@ -128,6 +129,10 @@ def test_a_client_that_leaves_an_unstreamed_answer_stops_it(http):
     assert_work_stops(http)
 
 
+def test_the_models_path_is_not_its_name(client):
+    assert "/" not in client.models.list().data[0].id
+
+
 def test_threads_match_the_reserved_cpus(deployment_log):
     assert re.findall(r"Loaded EngineInfo\(.*threads=(\d+)", deployment_log) == ["1", "1"]
 
@@ -162,3 +167,15 @@ def test_a_killed_replica_is_passed_over_and_replaced(ray, client, http, seeded_
 def test_bad_arguments_are_refused_before_anything_is_deployed(change, named):
     with pytest.raises((ValueError, OptionError), match=named):
         app(Arguments.model_validate({"model": "any", "cpus": "1"} | change))
+
+
+def test_a_replica_refuses_to_be_open_unasked(monkeypatch):
+    monkeypatch.delenv("FORECHECK_API_KEY", raising=False)
+    monkeypatch.setattr(ray_app, "_proxy_host", lambda: "0.0.0.0")
+    with pytest.raises(OptionError, match="allow_unauthenticated"):
+        ray_app._Replica(Arguments(model="any", cpus=1)).__serve_build_asgi_app__()
+
+
+def test_the_defaults_and_several_keys():
+    arguments = Arguments(model="any", cpus=1, api_key="a,b c")
+    assert (arguments.api_key, arguments.shared_lookup) == (["a,b", "c"], False)

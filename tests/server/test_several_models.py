@@ -13,6 +13,7 @@ import pytest
 import forecheck
 from forecheck import Engine, ModelError
 from forecheck.server import models
+from forecheck.server.names import ModelName
 from forecheck.server.served import Served
 from support.commands import forecheck as run
 from support.models import edited_copy
@@ -100,7 +101,7 @@ def tight(tiny, sibling, tmp_path, monkeypatch):
                     loads.append(name)
                     return Engine(folder, None, threads=1)
 
-                return Served(name, forecheck.pull(folder, None), load)
+                return Served(ModelName(name), forecheck.pull(folder, None), load)
 
             loads, given = [], [served("a", long), served("b", sibling), served("c", tiny)]
             monkeypatch.setattr(models.Models, "_room", lambda _: 1e12 * (room - sum(bool(s.loaded) for s in given)))

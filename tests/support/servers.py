@@ -18,8 +18,12 @@ import ollama
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from forecheck.server import listening
+from forecheck import Engine
+from forecheck.server import limits, listening
 from forecheck.server.app import create_app
+from forecheck.server.guard import Guard
+from forecheck.server.names import ModelName
+from forecheck.server.served import Served
 from support.commands import FORECHECK
 
 PATIENCE = 120  # seconds, after which a test fails rather than hangs
@@ -92,7 +96,7 @@ def serving(*flags, api_key=None, **variables):
             wait_until(lambda: "/v1\n" in log() or process.poll() is not None)
             assert process.poll() is None, log()
             url = re.search(r"Serving on (http://\S+:\d+)", log())[1]
-            with Server(url, api_key or variables.get("FORECHECK_API_KEY")) as server:
+            with Server(url, api_key or variables.get("FORECHECK_API_KEY", "").rpartition(" ")[2]) as server:
                 server.process, server.log = process, log
                 server.http.get("/health").raise_for_status()
                 yield server
@@ -101,10 +105,16 @@ def serving(*flags, api_key=None, **variables):
             process.wait()
 
 
+def app_of(engine, name="tiny", api_key=None, cors_origins=(), max_queue=limits.QUEUE):
+    """The application around an engine, or around a list of `Served`."""
+    served = [Served.around(engine, ModelName(name))] if isinstance(engine, Engine) else engine
+    return create_app(served, Guard([api_key] if api_key else [], cors_origins), max_queue)
+
+
 @contextlib.contextmanager
 def serving_engine(engine, **arguments):
     """The same server in a thread, for an engine that the test controls."""
-    runner = listening.server_for(create_app(engine, **arguments))
+    runner = listening.server_for(app_of(engine, **arguments))
     with listening.listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=runner.run, args=[[listener]], daemon=True)
         thread.start()

@@ -1,7 +1,6 @@
 """`forecheck serve`."""
 
 import logging
-import os
 import sys
 from functools import partial
 from logging.handlers import WatchedFileHandler
@@ -24,9 +23,11 @@ if TYPE_CHECKING:
 @command(
     flag("--host", str, "The address to listen on. 0.0.0.0 is every one.", "Server", default="127.0.0.1"),
     flag("--port", click.IntRange(0, 65535), "0 takes a free one.", "Server", default=8000),
-    flag("--api-key", str, "Clients must send it. Default: $FORECHECK_API_KEY, or none.", "Server"),
-    flag("--cors-origin origins", str, "Let pages from here call it. May be repeated.", "Server", multiple=True),
-    flag("--name", str, "What to call each model, in order. Default: --model.", "Server", multiple=True),
+    flag("--api-key", str, "A key for clients. May be repeated. Default: $FORECHECK_API_KEY.", "Server", multiple=True),
+    flag("--allow-unauthenticated", bool, "Serve other machines although there is no key.", "Server"),
+    flag("--allowed-host", str, "A DNS name to answer under without a key. May be repeated.", "Server", multiple=True),
+    flag("--cors-origin", str, "Let pages from here call it. May be repeated.", "Server", multiple=True),
+    flag("--name", str, "What to call each model, in order. Default: from --model.", "Server", multiple=True),
     flag("--max-queue", click.IntRange(1), "Most answers running and waiting.", "Server", default=limits.QUEUE),
     flag("--cache-gb", float, "The cache's memory. Default: a quarter of what is free.", "Server"),
     flag("--log", str, "Add each request's figures to this file. - is standard error.", "Server", metavar="PATH"),
@@ -40,25 +41,28 @@ if TYPE_CHECKING:
         shell_complete=models_and_files,
     ),
     *flags.LOADING,
+    flags.shared_lookup(False),
     *flags.PROMPT_CACHE,
     *flags.SAMPLING,
     flags.TEMPLATE_OPTION,
 )
-def serve(host: str, port: int, api_key: str | None, origins: tuple[str, ...], max_queue: int, **values: Any) -> None:
+def serve(host: str, port: int, max_queue: int, **values: Any) -> None:
     """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page."""
     # FastAPI is slow to import, and no other command needs it.
     from forecheck.server import listening
     from forecheck.server.app import create_app
-    from forecheck.server.guard import Guard, is_loopback
+    from forecheck.server.guard import Guard, keys_from_environment
 
-    api_key = os.environ.get("FORECHECK_API_KEY") if api_key is None else api_key
     # Loading may take minutes, so whatever else can fail comes first.
-    Guard(api_key, origins)
+    guard = Guard(values["api_key"] or keys_from_environment(), values["cors_origin"], values["allowed_host"])
     _open_logs(values["log"])
     with listening.listen(host, port) as listener:
-        app = create_app(_models(values), api_key=api_key, cors_origins=origins, max_queue=max_queue)
-        if api_key is None and not is_loopback(listener.getsockname()[0]):
-            terminal.report("warning: Anyone who can reach this machine can use the server. Set --api-key.")
+        if guard.is_open_on(listener.getsockname()[0]) and not values["allow_unauthenticated"]:
+            raise OptionError(
+                f"With --host {host} and no key, anyone who can reach this machine could use the server. "
+                "Set --api-key, or pass --allow-unauthenticated if it is meant to be open."
+            )
+        app = create_app(_models(values), guard, max_queue)
         terminal.report(f"Serving on {listening.url_of(listener)}, with the API under /v1")
         listening.run(app, listener)
 
@@ -67,13 +71,11 @@ def _models(values: Values) -> "list[Served]":
     """All are fetched and checked now, so that no request waits for a download. Only the first is loaded."""
     from huggingface_hub import constants as hub_settings
 
-    from forecheck.server.models import check_names
+    from forecheck.server.names import model_names
     from forecheck.server.served import Served
 
     sources, defaults = values["model"], flags.read_options(values)
-    if len(names := values["name"] or sources) != len(sources):
-        raise OptionError(f"Give one --name for each --model, or none. There are {len(names)} and {len(sources)}.")
-    check_names(names)
+    names = model_names(sources, values["name"])
     loads = [partial(load_engine, {**values, "model": source}, values["cache_gb"]) for source in sources]
     if len(sources) == 1:
         return [Served.around(loads[0](), names[0], defaults)]
@@ -83,7 +85,7 @@ def _models(values: Values) -> "list[Served]":
             source, draft, weights=values["weights"], backend=values["backend"], context=values["context"], update=False
         )
         terminal.report(pulled_line(pulled))
-        models.append(Served(name or source, pulled, load, defaults))
+        models.append(Served(name, pulled, load, defaults))
     # A later load would otherwise look for newer files, or try again for a draft.
     hub_settings.HF_HUB_OFFLINE = True
     models[0].load()

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -11,9 +12,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from forecheck import Engine
 from forecheck.server import limits
 from forecheck.server.body import Json
+from forecheck.server.clients import Client
 from forecheck.server.errors import ApiError
 from forecheck.server.exchange import Exchange, Need, Report, encode
 from forecheck.server.guard import Guard
@@ -38,23 +39,30 @@ from forecheck.server.store import Store
 
 # Clients differ in whether they add "/v1" to the address that they are given.
 _PREFIXES = ("/v1", "")
-_VERSIONED: dict[str, Callable[[Served, Json], Exchange]] = {
-    "/chat/completions": Chat,
-    "/completions": Completions,
-    "/responses": Responses,
-    "/messages": anthropic.Messages,
-    "/messages/count_tokens": partial(Report, anthropic.count_tokens),
+_Opening = Callable[[Store], Callable[[Served, Json], Exchange]]  # given the client's stored responses
+
+
+def _stateless(exchange_type: Callable[[Served, Json], Exchange]) -> _Opening:
+    return lambda store: exchange_type
+
+
+_VERSIONED: dict[str, _Opening] = {
+    "/chat/completions": _stateless(Chat),
+    "/completions": _stateless(Completions),
+    "/responses": lambda store: partial(Responses, store),
+    "/messages": _stateless(anthropic.Messages),
+    "/messages/count_tokens": _stateless(partial(Report, anthropic.count_tokens)),
 }
-_POSTS: dict[str, Callable[[Served, Json], Exchange]] = {
-    **{prefix + path: exchange for prefix in _PREFIXES for path, exchange in _VERSIONED.items()},
-    "/api/chat": ollama.Chat,
-    "/api/generate": ollama.Generate,
-    "/api/show": partial(Report, ollama_reports.show),
-    "/completion": Completion,
-    "/infill": Infilling,
-    "/tokenize": partial(Report, llama_server.tokenize),
-    "/detokenize": partial(Report, llama_server.detokenize),
-    "/apply-template": partial(Report, llama_server.apply_template),
+_POSTS: dict[str, _Opening] = {
+    **{prefix + path: opening for prefix in _PREFIXES for path, opening in _VERSIONED.items()},
+    "/api/chat": _stateless(ollama.Chat),
+    "/api/generate": _stateless(ollama.Generate),
+    "/api/show": _stateless(partial(Report, ollama_reports.show)),
+    "/completion": _stateless(Completion),
+    "/infill": _stateless(Infilling),
+    "/tokenize": _stateless(partial(Report, llama_server.tokenize)),
+    "/detokenize": _stateless(partial(Report, llama_server.detokenize)),
+    "/apply-template": _stateless(partial(Report, llama_server.apply_template)),
 }
 _NEEDS: dict[str, Callable[[Json], Need]] = {
     "/api/chat": ollama.need,
@@ -68,23 +76,23 @@ _GETS = {
 }
 
 
-def create_app(
-    given: Engine | Sequence[Served],
-    *,
-    name: str | None = None,
-    api_key: str | None = None,
-    cors_origins: Sequence[str] = (),
-    max_queue: int = limits.QUEUE,
-) -> FastAPI:
-    """The server as an ASGI application. `name` is what it calls an engine, though clients may call it anything."""
-    models, queue = Models([Served.around(given, name)] if isinstance(given, Engine) else given), Queue(max_queue)
+def create_app(served: Sequence[Served], guard: Guard, max_queue: int = limits.QUEUE) -> FastAPI:
+    """The server as an ASGI application."""
+    models, queue = Models(served), Queue(max_queue)
     metrics, large_bodies = Metrics(models, queue), ThreadPoolExecutor(1)
 
-    guard = Guard(api_key, cors_origins)
-    guarded, reports = (APIRouter(dependencies=[Depends(check)]) for check in (guard, guard.under_any_host))
-    for path, exchange_type in _POSTS.items():
+    def endpoint(path: str) -> Callable[[Client], Awaitable[Response]]:
         need: Callable[[Json], Need] = _NEEDS.get(path, lambda body: "engine")
-        guarded.post(path)(_endpoint(Generating(exchange_type, need, models, queue, metrics, large_bodies)))
+
+        async def answer(client: Annotated[Client, Depends(guard)]) -> Response:
+            exchange_type = _POSTS[path](client.store)
+            return _Handover(Generating(client, exchange_type, need, models, queue, metrics, large_bodies))
+
+        return answer
+
+    guarded = APIRouter(dependencies=[Depends(guard)])
+    for path in _POSTS:
+        guarded.post(path)(endpoint(path))
     for path, report in _GETS.items():
         guarded.api_route(path, methods=["GET", "HEAD"])(_reporting(partial(report, models)))
 
@@ -94,21 +102,20 @@ def create_app(
 
     guarded.include_router(markdown)
     for prefix in _PREFIXES:
-        _add_models(reports, prefix, models)
-        _add_stored(guarded, prefix, models.all[0].store)
-    reports.get("/metrics")(lambda: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST))
+        _add_models(guarded, prefix, models)
+        _add_stored(guarded, prefix, guard)
+    guarded.get("/metrics")(lambda: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST))
 
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
     app.include_router(guarded)
-    app.include_router(reports)
     app.include_router(page)
     for prefix in _PREFIXES:
         app.api_route(prefix + "/health", methods=["GET", "HEAD"])(_health)
     app.add_middleware(Outcomes, metrics=metrics, error_body=_error_body)
-    if cors_origins:
+    if guard.cors_origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=cors_origins,
+            allow_origins=guard.cors_origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["Retry-After"],
@@ -124,7 +131,7 @@ def _add_models(router: APIRouter, prefix: str, models: Models) -> None:
 
     @router.get(prefix + "/models/{name:path}")
     async def get_model(name: str) -> Response:
-        if not models.are_several and name != models.all[0].name:
+        if not models.are_several and not models.all[0].is_called(name):
             raise models.unknown(name)
         return JSONResponse(_model_entry(models.named(name)))
 
@@ -136,10 +143,10 @@ def _model_entry(served: Served) -> Json:
     return entry | {"created_at": served.created_at, "max_input_tokens": served.context, "lifecycle": "active"}
 
 
-def _add_stored(router: APIRouter, prefix: str, store: Store) -> None:
+def _add_stored(router: APIRouter, prefix: str, guard: Guard) -> None:
     @router.api_route(prefix + "/responses/{key}", methods=["GET", "DELETE"])
-    def stored_response(key: str, request: Request) -> Response:
-        return JSONResponse((stored.retrieve if request.method == "GET" else stored.delete)(store, key))
+    def stored_response(key: str, request: Request, client: Annotated[Client, Depends(guard)]) -> Response:
+        return JSONResponse((stored.retrieve if request.method == "GET" else stored.delete)(client.store, key))
 
 
 def _reporting(report: Callable[[], Json]) -> Callable[[], Response]:
@@ -161,13 +168,6 @@ class _Handover(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
-
-
-def _endpoint(app: ASGIApp) -> Callable[[], Awaitable[Response]]:
-    async def endpoint() -> Response:
-        return _Handover(app)
-
-    return endpoint
 
 
 async def _health() -> Response:

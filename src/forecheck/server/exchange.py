@@ -49,11 +49,11 @@ class Exchange(ABC):
         if (size := len((options.get("prediction") or "").encode())) > limit:
             raise ApiError(f"The prediction has {size} bytes, and the limit is {limit}.", "prediction")
 
-    def open_streams(self) -> list[Stream]:
+    def open_streams(self, cache_salt: str) -> list[Stream]:
         """Blocks while the engine checks and tokenises."""
         if not self._prompts:
             return []
-        options = self.served.completed(self._prompts[0], self._options)
+        options = self.served.completed(self._prompts[0], self._options | {"cache_salt": cache_salt})
         return self.served.engine.astream_batch(self._prompts, self.choices, **options)
 
     def finish(self, index: int, stats: Stats) -> Usage | None:

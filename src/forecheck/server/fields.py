@@ -67,6 +67,8 @@ class Shape(BaseModel):
 class Checked(Shape):
     """A whole body."""
 
+    cache_salt: Any = None  # `Client` reads it for every route. Listing it here gets a misspelling refused.
+
     @classmethod
     def check(cls, fields: Json) -> Self:
         check_foreign(fields, cls.model_fields)

@@ -2,47 +2,68 @@
 
 import hmac
 import ipaddress
+import os
 import re
 from collections.abc import Sequence
 
 from starlette.requests import Request
 
 from forecheck import OptionError
+from forecheck.server.clients import Client
 from forecheck.server.errors import ApiError
 
+KEY_VARIABLE = "FORECHECK_API_KEY"
 # What no site can own: an address, a name without a dot, or one in a domain that is kept for local use.
 _LOCAL_HOST = re.compile(r"[\d.]+|[\da-f.]*:[\da-f:.]*|[^.]*|.*\.(localhost|local|internal|home\.arpa)")
 
 
+def keys_from_environment() -> list[str]:
+    """The variable's keys are separated by spaces. If it is set but blank, `Guard` refuses it, and is not left open."""
+    return [] if KEY_VARIABLE not in os.environ else os.environ[KEY_VARIABLE].split() or [""]
+
+
 class Guard:
-    def __init__(self, api_key: str | None, origins: Sequence[str]) -> None:
-        if api_key is not None and not re.fullmatch("[!-~]+", api_key):
-            raise OptionError("The API key must be printable ASCII without spaces, and not empty.")
-        for origin in origins:
+    """A dependency of every route but the health check and the page's files. It gives the request's `Client`."""
+
+    def __init__(
+        self, api_keys: Sequence[str] = (), cors_origins: Sequence[str] = (), allowed_hosts: Sequence[str] = ()
+    ) -> None:
+        if not all(re.fullmatch("[!-~]+", key) for key in api_keys):
+            raise OptionError("An API key must be printable ASCII without spaces, and not empty.")
+        for origin in cors_origins:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*A-Z]+", origin):
                 raise OptionError(f"A CORS origin is * or looks like https://example.com:8080, not {origin!r}.")
-        self._key = api_key
-        self._origins = origins
+        for host in allowed_hosts:
+            if not re.fullmatch(r"[\w.-]+(:\d+)?", host, re.ASCII):
+                raise OptionError(f"An allowed host is a name such as llm.example.com, not {host!r}.")
+        self.cors_origins = cors_origins
+        self._allowed_hosts = set(map(_name, allowed_hosts))
+        self._clients = {key: Client(key) for key in api_keys}
+        self._anyone = None if api_keys else Client(None)
 
-    async def __call__(self, request: Request) -> None:
-        await self.under_any_host(request)
-        if self._key is None and request.method in ("GET", "HEAD"):
-            self._check_host(request.headers.get("host", ""))
+    async def __call__(self, request: Request) -> Client:
+        if self._anyone is None:
+            return self._key_holder(request)
+        self._check_origin(request)
+        self._check_host(request.headers.get("host", ""))
+        return self._anyone
 
-    async def under_any_host(self, request: Request) -> None:
-        """For the routes that keyless proxies read under their own names."""
-        if self._key is None:
-            self._check_origin(request)
-            return
+    def is_open_on(self, address: str) -> bool:
+        """Whether other machines could use a server that listens on this address, without a key."""
+        return self._anyone is not None and not _is_loopback(address)
+
+    def _key_holder(self, request: Request) -> Client:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        offered = [bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-        if not any(hmac.compare_digest(key.encode(), self._key.encode()) for key in offered):
-            raise ApiError(
-                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
-                status=401,
-                code="invalid_api_key",
-                headers={"WWW-Authenticate": "Bearer"},
-            )
+        for offered in (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")):
+            for key, client in self._clients.items():
+                if hmac.compare_digest(offered.encode(), key.encode()):
+                    return client
+        raise ApiError(
+            "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
+            status=401,
+            code="invalid_api_key",
+            headers={"WWW-Authenticate": "Bearer"},
+        )
 
     def _check_origin(self, request: Request) -> None:
         """CORS only hides a reply: any web page can still post to loopback, so its request must be refused.
@@ -52,11 +73,11 @@ class Guard:
         origin = request.headers.get("origin", "")
         scheme, _, host = origin.partition("://")
         # Editors and browser extensions have schemes of their own, which no page can claim.
-        if scheme not in ("http", "https", "null") or origin in self._origins or "*" in self._origins:
+        if scheme not in ("http", "https", "null") or origin in self.cors_origins or "*" in self.cors_origins:
             return
         address, _ = request.scope.get("server") or ("", 0)
         name = _name(host)
-        is_rebound = is_loopback(address) and not (is_loopback(name) or name == "0.0.0.0")
+        is_rebound = _is_loopback(address) and not (_is_loopback(name) or name in ("0.0.0.0", *self._allowed_hosts))
         if is_rebound or host != request.headers.get("host"):
             raise ApiError(
                 f"Pages from {origin!r:.100} may not use this server. Start it with --cors-origin or --api-key.",
@@ -65,12 +86,12 @@ class Guard:
             )
 
     def _check_host(self, host: str) -> None:
-        """A page that has pointed its own name at this machine sends a GET with no origin, and only the name tells."""
-        named = {_name(origin.partition("://")[2] or origin) for origin in self._origins}
+        """Under DNS rebinding, a site's page reaches this machine as its own origin, and only `Host` shows it."""
+        named = self._allowed_hosts | {_name(origin.partition("://")[2] or origin) for origin in self.cors_origins}
         if not (_LOCAL_HOST.fullmatch(_name(host)) or named & {_name(host), "*"}):
             raise ApiError(
-                f"This route does not answer under the name {host!r:.100}. Use the server's address, "
-                "or start it with --cors-origin or --api-key.",
+                f"This server does not answer under the name {host!r:.100}. Use its address, "
+                "or start it with --allowed-host or --api-key.",
                 status=403,
                 code="host_not_allowed",
             )
@@ -80,7 +101,7 @@ def _name(host: str) -> str:
     return re.sub(r":\d+$", "", host).strip("[]").lower()
 
 
-def is_loopback(host: str) -> bool:
+def _is_loopback(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host.removeprefix("::ffff:"))
     except ValueError:

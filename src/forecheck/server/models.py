@@ -2,17 +2,16 @@
 
 import asyncio
 import logging
+import os
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
-from forecheck import ForecheckError, OptionError, machine
-from forecheck.server import limits
+from forecheck import ForecheckError, machine
 from forecheck.server.errors import ApiError
 from forecheck.server.served import Served
-from forecheck.server.store import Store
 
 _Result = TypeVar("_Result")
 _log = logging.getLogger("forecheck.server.models")
@@ -22,7 +21,6 @@ class Models:
     """It belongs to the event loop, so it needs no lock. Loading and unloading take turns on one thread."""
 
     def __init__(self, models: Sequence[Served]) -> None:
-        check_names([served.name for served in models])
         self.all = list(models)
         self._past = Counter[str]()  # the counts of engines that have been unloaded
         self._by_use = self.all[::-1]  # the least recently used first
@@ -31,9 +29,6 @@ class Models:
         self._leaving: Served | None = None  # which takes no new request, so that it will come to rest
         self._changed = asyncio.Event()
         self._thread = ThreadPoolExecutor(1)
-        store = Store(limits.STORE_BYTES)
-        for served in models:
-            served.store = store
 
     @property
     def are_several(self) -> bool:
@@ -48,7 +43,7 @@ class Models:
         if not self.are_several or name in (None, ""):
             return self.all[0]
         for served in self.all:
-            if isinstance(name, str) and _plain(name) == _plain(served.name):
+            if served.is_called(name):
                 return served
         raise self.unknown(name)
 
@@ -106,9 +101,8 @@ class Models:
             await self._in_thread(served.load)
         except ForecheckError as cause:
             _log.warning("Cannot load %s: %s", served.name, cause)
-            raise ApiError(
-                f"Cannot load {served.name}: {cause}", "model", status=503, code="model_not_loaded"
-            ) from None
+            message = f"Cannot load {served.name}: {_without_paths(str(cause), served)}"
+            raise ApiError(message, "model", status=503, code="model_not_loaded") from None
 
     def _room(self) -> int:
         """The free memory, less what the loaded models' caches may still take."""
@@ -124,12 +118,7 @@ class Models:
         self._changed = asyncio.Event()
 
 
-def check_names(names: Sequence[str]) -> None:
-    for name, count in Counter(map(_plain, names)).items():
-        if count > 1:
-            raise OptionError(f"Two models are called {name!r}. Leave one out, or give each its own --name.")
-
-
-def _plain(name: str) -> str:
-    """Ollama's clients add this tag, and ignore letter case."""
-    return name.lower().removesuffix(":latest")
+def _without_paths(message: str, served: Served) -> str:
+    """A failure to load, as a client may read it. The log has it whole."""
+    message = message.replace(served.source, served.name)
+    return "the server's log says why." if os.sep in message.replace(served.name, "") else message

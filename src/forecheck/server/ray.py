@@ -4,21 +4,22 @@ Each replica is an engine behind the usual FastAPI app. Ray routes the requests 
 """
 
 import logging
-import os
 from pathlib import Path
 
 import ray
 from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, field_validator
 from ray import serve
+from ray.serve.context import _get_global_client
 
 from forecheck import Engine, OptionError
 from forecheck.files import read_text
 from forecheck.server import limits
 from forecheck.server.app import create_app
-from forecheck.server.guard import Guard
+from forecheck.server.guard import KEY_VARIABLE, Guard, keys_from_environment
+from forecheck.server.names import model_names
+from forecheck.server.served import Served
 
-_KEY_VARIABLE = "FORECHECK_API_KEY"
 # Ray gives a replica five requests at a time unless told otherwise, and queues the rest without limit. Far above
 # the replica's own queue, it holds nothing back: batches fill, /health answers, and a full queue gives our 429.
 _ONGOING_BEYOND_QUEUE = 10_000
@@ -43,10 +44,12 @@ class Arguments(BaseModel):
     context: int | None = None
     cache_gb: float | None = None
     kv_cache_dtype: str | None = None
-    shared_lookup: bool = True
+    shared_lookup: bool = False
     chat_template: Path | None = None
     name: str | None = None
-    api_key: str | None = Field(default_factory=lambda: os.environ.get(_KEY_VARIABLE), repr=False)
+    api_key: list[str] = Field(default_factory=keys_from_environment, repr=False)
+    allow_unauthenticated: bool = False
+    allowed_hosts: list[str] = []
     cors_origins: list[str] = []
     max_queue: PositiveInt = limits.QUEUE
 
@@ -55,15 +58,24 @@ class Arguments(BaseModel):
     def _read_none(cls, draft: str | None) -> str | None:
         return None if draft and draft.lower() == "none" else draft
 
-    @field_validator("cors_origins", mode="before")
+    @field_validator("cors_origins", "allowed_hosts", mode="before")
     @classmethod
-    def _split(cls, origins: object) -> object:
-        return origins.split(",") if isinstance(origins, str) else origins
+    def _split_at_commas(cls, names: object) -> object:
+        return names.split(",") if isinstance(names, str) else names
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _split_at_spaces(cls, keys: object) -> object:
+        """A key may hold a comma."""
+        return keys.split(" ") if isinstance(keys, str) else [] if keys is None else keys
+
+    def guard(self) -> Guard:
+        return Guard(self.api_key or keys_from_environment(), self.cors_origins, self.allowed_hosts)
 
 
 def app(arguments: Arguments) -> serve.Application:
     # Refuses a bad key or origin here, and not after each replica has loaded its model.
-    Guard(arguments.api_key, arguments.cors_origins)
+    arguments.guard()
     deployment = serve.deployment(
         serve.ingress()(_Replica),
         name="Forecheck",
@@ -83,6 +95,12 @@ class _Replica:
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         arguments = self._arguments
+        guard, host = arguments.guard(), _proxy_host()
+        if host and guard.is_open_on(host) and not arguments.allow_unauthenticated:
+            raise OptionError(
+                f"Ray listens on {host} and there is no key, so anyone who can reach it could use the server. "
+                f"Set {KEY_VARIABLE}, or the argument allow_unauthenticated=true if it is meant to be open."
+            )
         # Asked of Ray, since a config file may override what `app` reserved.
         reserved = ray.get_runtime_context().get_assigned_resources()  # type: ignore[no-untyped-call]
         engine = Engine(
@@ -103,10 +121,13 @@ class _Replica:
             device=None if reserved.get("GPU") else "cpu",
         )
         logging.getLogger("ray.serve").info("Loaded %s", engine.info)
-        return create_app(
-            engine,
-            name=arguments.name,
-            api_key=arguments.api_key or os.environ.get(_KEY_VARIABLE),
-            cors_origins=arguments.cors_origins,
-            max_queue=arguments.max_queue,
-        )
+        (name,) = model_names([arguments.model], [arguments.name] if arguments.name else [])
+        return create_app([Served.around(engine, name)], guard, arguments.max_queue)
+
+
+def _proxy_host() -> str | None:
+    """The address that Ray's HTTP proxies listen on. Ray has no public way to tell a replica."""
+    client = _get_global_client()
+    assert client is not None
+    host: str | None = client.http_config.host
+    return host

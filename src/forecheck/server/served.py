@@ -10,18 +10,17 @@ from forecheck import Engine, ForecheckError, PulledModel
 from forecheck.server import limits
 from forecheck.server.body import Json
 from forecheck.server.logprobs import Speller
-from forecheck.server.store import Store
+from forecheck.server.names import ModelName
 
 
 class Served:
     """It can describe its model without loading it. `defaults` are options for the requests that leave them out."""
 
-    store: Store  # which all the models of a server share
-
     def __init__(
-        self, name: str, pulled: PulledModel, load: Callable[[], Engine], defaults: Json | None = None
+        self, name: ModelName, pulled: PulledModel, load: Callable[[], Engine], defaults: Json | None = None
     ) -> None:
-        self.name, self.defaults, self._load = name, defaults or {}, load
+        self.name, self.is_called = name.shown, name.matches
+        self.defaults, self._load = defaults or {}, load
         self.source, self.weights, self.context = pulled.model, pulled.weights, pulled.context
         self.model_info, self.memory_bytes = pulled.model_info, pulled.memory_bytes
         self.created = int(time.time())
@@ -30,12 +29,12 @@ class Served:
         self._speller: Speller | None = None
 
     @classmethod
-    def around(cls, engine: Engine, name: str | None = None, defaults: Json | None = None) -> Self:
+    def around(cls, engine: Engine, name: ModelName, defaults: Json | None = None) -> Self:
         """For a server's only model, which is never unloaded."""
         info = engine.info
         known = {field: getattr(info, field) for field in ("model", "weights", "context", "draft", "draft_note")}
         pulled = PulledModel(**known, memory_bytes=0, model_info=engine.model_info)
-        served = cls(name or info.model, pulled, lambda: engine, defaults)
+        served = cls(name, pulled, lambda: engine, defaults)
         served.load()
         return served
 

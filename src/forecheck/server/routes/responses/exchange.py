@@ -13,6 +13,7 @@ from forecheck.server.routes.responses.items import CALLS, Events, Item, Message
 from forecheck.server.routes.responses.request import Request, whole_input
 from forecheck.server.runs import Run, runs_of
 from forecheck.server.served import Served
+from forecheck.server.store import Store
 from forecheck.server.usage import Usage
 
 # Codex gives up after five minutes without an event, and a comment is none.
@@ -22,9 +23,9 @@ _SILENCES_PER_EVENT = 30
 class Responses(Exchange):
     id_prefix = "resp_"
 
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, store: Store, served: Served, body: Json) -> None:
         check_message_count(served, body.get("input"))
-        self._input = whole_input(body, served.store)
+        self._store, self._input = store, whole_input(body, store)
         self._request = request = Request.check(body | {"input": self._input})
         self._tools = request.all_tools()
         super().__init__(served, [request.messages()], request.options_with(self._tools), 1, request.stream)
@@ -110,7 +111,7 @@ class Responses(Exchange):
         }
         snapshot = self._snapshot()
         if self._request.store:
-            stored.keep(self.served.store, self._input, snapshot["response"])
+            stored.keep(self._store, self._input, snapshot["response"])
         yield f"response.{status}", snapshot
 
     def _snapshot(self) -> Json:
