@@ -1,4 +1,4 @@
-"""What the docs of the first release promise to programs. Entries may be added here, and none may change or go."""
+"""What the docs promise to programs. An entry may change or go only with an upgrade step in CHANGELOG.md."""
 
 import asyncio
 import inspect
@@ -20,7 +20,7 @@ OPTIONS = {
     **{"min_p": 0.01, "seed": 1, "logit_bias": {7: 1.0}, "repetition_penalty": 1.1, "frequency_penalty": 0.1},
     **{"presence_penalty": 0.1, "logprobs": 1, "prompt_logprobs": 1, "speculation": 2, "accept": "threshold"},
     **{"threshold": 0.5, "prediction": "a", "drafter": None, "json_schema": {}, "template_options": {"a": 1}},
-    **{"tools": TOOLS[1:2], "tool_choice": "none", "parallel_tool_calls": False},
+    **{"tools": TOOLS[1:2], "tool_choice": "none", "parallel_tool_calls": False, "cache_salt": "a"},
 }
 FIELDS = {
     "result": "text reasoning tool_calls token_ids finish_reason logprobs prompt_logprobs stats",
@@ -35,6 +35,7 @@ FIELDS = {
     "status": "running waiting passes preemptions cache_bytes cache_budget_bytes cached_texts",
 }
 _MODEL = "-m --model --draft --weights --backend --device --threads --context --help"
+_MODEL += " --chat-template --kv-cache-dtype --shared-lookup --no-shared-lookup"
 _ANSWER = """--max-tokens --stop --ignore-eos --temperature --top-k --top-p --min-p --seed --repetition-penalty
     --frequency-penalty --presence-penalty --logit-bias --speculation --accept --threshold --prediction --json-schema
     --template-option --show-speculation --show-discarded --system"""
@@ -42,7 +43,8 @@ FLAGS = {
     "generate": f"""{_MODEL} {_ANSWER} --prompt-file --raw --logprobs --json --tools --tool-choice
         --parallel-tool-calls --no-parallel-tool-calls""",
     "chat": f"{_MODEL} {_ANSWER}",
-    "serve": f"{_MODEL} --host --port --api-key --cors-origin --name --max-queue --cache-gb",
+    "serve": f"""{_MODEL} --host --port --api-key --allow-unauthenticated --allowed-host --cors-origin --name
+        --max-queue --cache-gb --prompt-cache --log""",
     "bench": f"{_MODEL} --prompts --max-tokens --chain --json --plot",
     "verify": f"{_MODEL} --prompts --max-tokens --samples --seed --accept --threshold --json",
 }
@@ -59,6 +61,7 @@ METRICS = {
 CHAT = [{"role": "user", "content": "hello"}]
 EXTRAS = {"speculation": 2, "accept": "threshold", "threshold": 0.5, "top_k": 9, "min_p": 0.01, "ignore_eos": True}
 EXTRAS |= {"repetition_penalty": 1.1, "seed": 1, "prediction": {"type": "content", "content": "a"}, "model": "any"}
+EXTRAS |= {"cache_salt": "a"}
 SHARED_REPLY = """id object model lossy timings.cache_n timings.prompt_n timings.prompt_ms timings.predicted_n
     timings.predicted_per_second timings.draft_n timings.draft_n_accepted usage.total_tokens"""
 CHOICES_REPLY = f"""{SHARED_REPLY} created choices.0.index choices.1.finish_reason usage.prompt_tokens
@@ -162,4 +165,5 @@ def test_the_ray_applications_arguments():
 
     (arguments,) = (parameter.annotation for parameter in inspect.signature(app).parameters.values())
     names = "model cpus gpus replicas draft weights backend context cache_gb name max_queue cors_origins api_key"
+    names += " chat_template kv_cache_dtype shared_lookup allow_unauthenticated allowed_hosts"
     assert set(names.split()) <= arguments.model_fields.keys()
