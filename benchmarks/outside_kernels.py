@@ -13,6 +13,7 @@ from forecheck.backends.protocol import Logits, Row
 from forecheck.sampling.host import HostSampler
 
 _NUCLEUS: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9, "top_k": 0, "min_p": 0, "seed": 0}
+_NUCLEUS |= {"temperature_last": False}  # so that a GGUF file samples as safetensors do
 _SETTINGS = {"greedy": {"temperature": 0}, "top-p 0.9": _NUCLEUS, "unfiltered": _NUCLEUS | {"top_p": 1}}
 
 

@@ -287,19 +287,6 @@ def test_the_label(wide, path, file_type, label):
     assert Engine(path, None).info.weights == label
 
 
-def test_sampling_defaults_come_back_as_they_were_written(tiny, tmp_path, path):
-    defaults = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
-    folder = edited_copy(tiny, tmp_path / "folder", "generation_config.json", **defaults)
-    write_gguf(folder, path, metadata={"general.sampling.min_p": 0.05})
-    assert open_checkpoint(str(path)).sampling_defaults == defaults | {"min_p": 0.05}
-
-
-@pytest.mark.parametrize(("last_n", "penalty"), [(0, None), (64, 1.1), (-1, 1.1)])
-def test_a_penalty_on_no_tokens_is_none(tiny, path, last_n, penalty):
-    write_gguf(tiny, path, metadata={"general.sampling.penalty_repeat": 1.1, "general.sampling.penalty_last_n": last_n})
-    assert open_checkpoint(str(path)).sampling_defaults.get("repetition_penalty") == penalty
-
-
 def test_a_folder_does_not_import_the_gguf_package(tiny):
     program = "import sys, forecheck; forecheck.Engine(sys.argv[1], None); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program, tiny], capture_output=True, text=True, check=True).stdout

@@ -76,6 +76,7 @@ def test_the_stored_settings_apply_unless_a_request_has_its_own(create, file):
     create(params=stored, system=SYSTEM["content"], messages=earlier)
     engine, bare = Engine("owl", None), Engine(file, None)
     same = {"temperature": 1.5, "repetition_penalty": 1.3, "seed": 4, "max_tokens": 30, "top_k": 40, "top_p": 0.9}
+    same |= {"min_p": 0, "repetition_window": 0}
     assert engine.generate(HELLO).token_ids == bare.generate([SYSTEM, *earlier, *HELLO], **same).token_ids
     own = {"role": "system", "content": "Be brief."}
     expected = bare.generate([own, *earlier, *HELLO], **same | {"seed": 5})
@@ -83,10 +84,32 @@ def test_the_stored_settings_apply_unless_a_request_has_its_own(create, file):
     assert engine.encode("hello") == bare.encode("hello")
 
 
-def test_ollamas_defaults_and_its_ways_to_say_none(create):
-    create(params={"num_predict": 0, "top_p": 0, "seed": -1})
-    defaults = {"temperature": 0.8, "top_k": 1, "top_p": 1, "repetition_penalty": 1.1, "repetition_window": 64}
-    assert Engine("owl", None).model_info.sampling_defaults == defaults
+@pytest.mark.parametrize(
+    ("params", "changes"),
+    [
+        ({}, {}),
+        ({"num_predict": 0, "top_p": 0, "seed": -1}, {"top_k": 1, "top_p": 1}),
+        ({"repeat_penalty": 1.2}, {"repetition_penalty": 1.2}),
+        ({"repeat_last_n": 8}, {"repetition_window": 8}),
+        ({"repeat_last_n": 0, "repeat_penalty": 1.2, "presence_penalty": 1.5}, {}),
+        ({"presence_penalty": 1.5}, {"presence_penalty": 1.5, "penalties_share_window": True}),
+        ({"mirostat": 2, "tfs_z": 0.5, "typical_p": 1}, {}),  # Ollama ignores the first two as well.
+    ],
+    ids=str,
+)
+def test_each_parameter_lies_over_ollamas_defaults(create, params, changes):
+    create(params=params)
+    defaults = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_window": 64, "temperature_last": True}
+    assert Engine("owl", None).model_info.sampling_defaults == defaults | changes
+
+
+def test_the_files_keys_lie_between_ollamas_defaults_and_its_parameters(create, tiny, tmp_path):
+    keys = {"temp": 0.6, "top_k": 20, "penalty_repeat": 1.2, "penalty_last_n": 0}
+    metadata = {f"general.sampling.{key}": value for key, value in keys.items()}
+    model = write_gguf(tiny, tmp_path / "keys.gguf", metadata=metadata).read_bytes()
+    create(model=model, params={"top_k": 5, "repeat_last_n": 8})
+    expected = {"temperature": 0.6, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.2, "repetition_window": 8}
+    assert Engine("owl", None).model_info.sampling_defaults == expected | {"temperature_last": True}
 
 
 def test_a_name_that_the_hub_has_is_not_taken_by_another_tag(create, monkeypatch):
@@ -112,10 +135,9 @@ def test_a_template_in_go_is_known_by_its_markers_or_else_named(create, tiny, tm
     create(model=model, template="{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}")
     engine = Engine("owl", None)
     assert engine.decode(engine.encode(HELLO)) == "<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n"
-    create(model=model, template="{{ .System }} USER: {{ .Prompt }}", params={"mirostat": 2, "typical_p": 1})
+    create(model=model, template="{{ .System }} USER: {{ .Prompt }}")
     assert not Engine("owl", None).info.has_chat_template
     assert "--chat-template" in caplog.text
-    assert "sets mirostat, which" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -124,6 +146,8 @@ def test_a_template_in_go_is_known_by_its_markers_or_else_named(create, tiny, tm
         ({"adapter": b"GGUF"}, "LoRA adapter"),
         ({"params": b'{"top_k": '}, "params cannot be read"),
         ({"params": {"top_p": 7}}, "parameters of owl:latest: top_p"),
+        ({"params": {"top_k": "many"}}, "parameters of owl:latest: top_k"),
+        ({"params": {"typical_p": 0.7}}, "owl:latest sets typical_p to 0.7"),
         ({"params": {"stop": 3}}, "parameters of owl:latest: stop"),
         ({"messages": ["hi"]}, "has no role"),
     ],

@@ -31,6 +31,8 @@ samplings = st.builds(
     frequency_penalty=st.sampled_from([-1.0, 0.0, 0.6]),
     presence_penalty=st.sampled_from([-2.0, 0.0, 1.1]),
     logit_bias=st.dictionaries(st.integers(0, 9), st.sampled_from([-np.inf, -3.0, 5.0])),
+    temperature_last=st.booleans(),
+    penalties_share_window=st.booleans(),
 )
 
 
@@ -44,6 +46,14 @@ def test_the_distribution_is_that_of_transformers(sampling, prompt, answer, gues
     actual = filtered(penalties.apply(logits, guessed), sampling).probabilities_of(np.arange(SIZE))
     np.testing.assert_allclose(actual, reference_distribution(logits, prompt, answer + guessed, sampling), atol=1e-4)
     np.testing.assert_array_equal(logits, untouched)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(samplings, st.integers(0, 1000))
+def test_match_picks_the_best_of_the_whole_distribution_plus_noise(sampling, seed):
+    logits = (np.random.default_rng(seed).normal(size=SIZE) * 3).astype(np.float32)
+    ids, scores = filtered(logits, sampling)
+    assert Match(sampling, seed).choose(logits, 5, [], None) == ids[np.argmax(scores + gumbel(seed, 5, ids))]
 
 
 def sorted_nucleus(logits, sampling):

@@ -44,11 +44,17 @@ def p_value(engine, prompt, sampling, samples, length, **options):
     return fit([tuple(result.token_ids[:length]) for result in results], joint)
 
 
+LLAMA_CPP_SWITCHES = {"temperature_last": True, "penalties_share_window": True}
 SCENES = {
     "planner": (Sampling(), True, {"prediction": "abcabc"}),
     "planner, top-k": (Sampling(temperature=0.7, top_k=2), True, {}),
     "planner, top-p and min-p": (Sampling(temperature=1.3, top_p=0.8, min_p=0.3), True, {}),
     "planner, penalties": (Sampling(repetition_penalty=1.3, frequency_penalty=0.5, logit_bias={B: 0.5}), True, {}),
+    "planner, as llama.cpp": (
+        Sampling(2, top_p=0.8, repetition_window=3, frequency_penalty=0.5, **LLAMA_CPP_SWITCHES),
+        True,
+        {},
+    ),
     "chain": (Sampling(presence_penalty=0.7), True, {"speculation": 3}),
     "lookup": (Sampling(top_p=0.9), False, {}),
     "own drafter": (Sampling(), False, {"drafter": Replay([A, B] * 20)}),

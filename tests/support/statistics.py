@@ -13,14 +13,15 @@ def reference_distribution(logits, prompt, answer, sampling):
     for token, bias in sampling.logit_bias.items():
         scores[0, token] += bias
     scores = transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(history, scores)
-    for token, count in Counter(answer).items():
+    for token, count in Counter(history[0].tolist() if sampling.penalties_share_window else answer).items():
         scores[0, token] -= count * sampling.frequency_penalty + sampling.presence_penalty
-    for warper in (
-        transformers.TemperatureLogitsWarper(float(sampling.temperature)),
+    temperature = transformers.TemperatureLogitsWarper(float(sampling.temperature))
+    filters = [
         transformers.TopKLogitsWarper(sampling.top_k or len(logits)),
         transformers.TopPLogitsWarper(sampling.top_p),
         transformers.MinPLogitsWarper(sampling.min_p),
-    ):
+    ]
+    for warper in [*filters, temperature] if sampling.temperature_last else [temperature, *filters]:
         scores = warper(history, scores)
     return scores.softmax(-1)[0].numpy()
 

@@ -20,6 +20,7 @@ WAYS = {
     "greedy": {"temperature": 0},
     "chain": {"speculation": 3},
     "match": SHAPED,
+    "temperature last": SHAPED | {"temperature": 0.8, "temperature_last": True},
     "rejection": SHAPED | {"accept": "rejection"},
     "threshold": SHAPED | {"accept": "threshold", "threshold": 0.2},
 }

@@ -40,6 +40,8 @@ def samplings(*temperatures):
         frequency_penalty=st.sampled_from([-1.0, 0.0, 0.6]),
         presence_penalty=st.sampled_from([-2.0, 0.0, 1.1]),
         logit_bias=st.dictionaries(st.integers(0, 9), st.sampled_from([-np.inf, -3.0, 5.0])),
+        temperature_last=st.booleans(),
+        penalties_share_window=st.booleans(),
     )
 
 
@@ -123,9 +125,10 @@ def test_proposals_are_the_hosts_where_the_planner_looks(sampling, draft_size, s
         Sampling(),
         Sampling(0.7, top_k=3),
         Sampling(1.3, top_p=0.8, min_p=0.1),
+        Sampling(2, top_p=0.8, min_p=0.1, temperature_last=True),
         Sampling(presence_penalty=1, logit_bias={0: 1}),
     ],
-    ids=["plain", "top-k", "top-p and min-p", "penalties"],
+    ids=["plain", "top-k", "top-p and min-p", "temperature last", "penalties"],
 )
 def test_rejection_gives_the_target_and_keeps_the_overlap(sampling, has_draws):
     count, logits = 6000, np.random.default_rng(3).normal(size=(2, 8)).astype(np.float32)

@@ -11,11 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from forecheck.checkpoints.stored_sampling import StoredSampling, active_settings
 from forecheck.errors import ModelError
 from forecheck.files import read_text
-
-# For a setting that a model does not state.
-SAMPLING_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.1, "repetition_window": 64}
 
 _HOST, _NAMESPACE, _TAG = "registry.ollama.ai", "library", "latest"
 _NAME = re.compile(r"(?:(?:(?:https?://)?(\w[\w.:-]*)/)?(\w[\w-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
@@ -25,8 +23,9 @@ _STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
 _OPTIONS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")}
 _OPTIONS |= {"repeat_penalty": "repetition_penalty", "repeat_last_n": "repetition_window"}
 _OPTIONS |= {"num_predict": "max_tokens", "seed": "seed", "stop": "stop"}
-# Samplers that we lack, each with the value that turns it off.
-_LACKING = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}
+# The one sampler that Ollama applies and Forecheck lacks, with the values that turn it off. Ollama has dropped
+# Mirostat and `tfs_z`, and ignores them in the models that still store them.
+_UNSUPPORTED = {"typical_p": (0, 1)}
 # Ollama's templates are in Go's language. These are known by their markers.
 _TEMPLATES = {
     "<|im_sep|>": "phi4",
@@ -56,22 +55,14 @@ class OllamaModel:
             raise self._damaged(f"{path} is missing")
         return path
 
-    def options(self) -> dict[str, Any]:
+    def sampling(self) -> StoredSampling:
         """Its parameters, under the engine's names. Those on how to load a model, such as `num_ctx`, are left out."""
         stored = self._json("params", dict)
-        if lacking := [name for name, off in _LACKING.items() if stored.get(name, off) != off]:
-            _log.warning("Ollama's %s sets %s, which Forecheck does not apply.", self, " and ".join(lacking))
         options = {ours: stored[theirs] for theirs, ours in _OPTIONS.items() if stored.get(theirs) is not None}
-        if options.get("repetition_window") == 0:
-            options["repetition_penalty"] = 1
-        if options.get("top_p") == 0:
-            options |= {"top_p": 1, "top_k": 1}
-        if options.get("max_tokens") == 0:
-            del options["max_tokens"]
-        for name, unlimited in [("repetition_window", 0), ("top_k", 0), ("max_tokens", None), ("seed", None)]:
-            if options.get(name) in (-1, -2):
-                options[name] = unlimited
-        return {name: value for name, value in options.items() if value is not None}
+        for name, unset in [("max_tokens", (0, -1, -2)), ("seed", (-1, -2))]:
+            if options.get(name) in unset:
+                del options[name]
+        return StoredSampling(options, active_settings(stored, _UNSUPPORTED))
 
     def messages(self) -> list[dict[str, str]]:
         """Its system message, and any others that open each conversation."""

@@ -1,7 +1,7 @@
 """Everything that the engine needs to know of a model, whatever files it came from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,9 @@ import tokenizers
 
 from forecheck import checks
 from forecheck.checkpoints import ollama
-from forecheck.checkpoints.gguf.settings import GgufSettings, architecture_name, sampling_defaults
+from forecheck.checkpoints.generation_config import generation_sampling
+from forecheck.checkpoints.gguf.sampling import gguf_sampling
+from forecheck.checkpoints.gguf.settings import GgufSettings, architecture_name, infill_end_tokens
 from forecheck.checkpoints.infill_tokens import file_end_tokens
 from forecheck.checkpoints.names import HubName
 from forecheck.checkpoints.resolve import Resolved, resolve
@@ -25,8 +27,6 @@ from forecheck.models.heads import files
 from forecheck.models.heads.files import HeadFiles
 from forecheck.models.heads.mtp import Mtp
 
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "suppress_tokens")
-
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -40,6 +40,7 @@ class Checkpoint:
     end_tokens: frozenset[int]
     sampling_defaults: dict[str, Any]
     tensors: Callable[[], Tensors]  # downloads the weights if need be, so call it after every cheaper check
+    unsupported_sampling: Mapping[str, Any] = field(default_factory=dict)  # stored keys that Forecheck cannot apply
     tool_template: str | None = None  # that replaces `chat_template` where there are tools
     opening_messages: Sequence[Mapping[str, str]] = ()  # of every conversation, such as a system message
     lacks_weights: Callable[[], bool] = lambda: False  # whether `tensors` would download them
@@ -69,17 +70,16 @@ def open_draft(name: Resolved) -> Checkpoint | HeadFiles:
     found = resolve(name) if isinstance(name, str) else name
     if not isinstance(found, ollama.OllamaModel):
         return _open_gguf(GgufSource(found)) if names_gguf(found) else _open_folder(found)
-    if isinstance(opened := _open_gguf(GgufSource(found)), HeadFiles):
+    if isinstance(opened := _open_gguf(GgufSource(found), found), HeadFiles):
         return opened
     return replace(
         opened,
         chat_template=opened.chat_template or found.template_name(),
-        sampling_defaults=ollama.SAMPLING_DEFAULTS | opened.sampling_defaults | found.options(),
         opening_messages=found.messages(),
     )
 
 
-def _open_gguf(source: GgufSource) -> Checkpoint | HeadFiles:
+def _open_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = None) -> Checkpoint | HeadFiles:
     # These import the `gguf` package, which folders do not need.
     from forecheck.checkpoints.gguf import shards, tensors, vocabulary
 
@@ -111,6 +111,7 @@ def _open_gguf(source: GgufSource) -> Checkpoint | HeadFiles:
     extra = tuple(f"blk.{index}." for index in range(raw_config.get("num_hidden_layers", keys.layers), keys.layers))
     stored = {key: each for key, each in stored.items() if not key.startswith(extra)}
     weights = tensors.translate(name, layout, stored, head_dim)
+    sampling = gguf_sampling(metadata, ollama_model)
     return Checkpoint(
         name=name,
         path=metadata.path,
@@ -120,8 +121,9 @@ def _open_gguf(source: GgufSource) -> Checkpoint | HeadFiles:
         chat_template=words.chat_template,
         tool_template=metadata.get("tokenizer.chat_template.tool_use", str, "") or None,
         named_tokens=words.named_tokens,
-        end_tokens=words.end_tokens | file_end_tokens(tokenizer),
-        sampling_defaults=sampling_defaults(metadata),
+        end_tokens=words.end_tokens | file_end_tokens(tokenizer) | infill_end_tokens(metadata, words.size),
+        sampling_defaults=sampling.defaults,
+        unsupported_sampling=sampling.unsupported,
         tensors=lambda: weights,
         own_head=lambda: open_head if has_mtp else None,
         new_neighbours=source.new_neighbours,
@@ -144,9 +146,8 @@ def _open_folder(name: str | HubName) -> Checkpoint | HeadFiles:
         listed = place.get("eos_token_id") if isinstance(place, dict) else None
         end_tokens += listed if isinstance(listed, list) else [listed]
 
-    defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
-    if generation.get("do_sample") is False:
-        defaults["temperature"] = 0
+    end_ids = file_end_tokens(tokenizer).union(filter(checks.is_integer, end_tokens))
+    sampling = generation_sampling(generation, end_ids)
     return Checkpoint(
         name=source.name,
         path=source.folder,
@@ -156,8 +157,9 @@ def _open_folder(name: str | HubName) -> Checkpoint | HeadFiles:
         chat_template=_chat_template(source.folder / "chat_template.jinja", settings, "default"),
         tool_template=_chat_template(source.folder / TOOL_TEMPLATE, settings, "tool_use"),
         named_tokens=named_tokens,
-        end_tokens=file_end_tokens(tokenizer).union(filter(checks.is_integer, end_tokens)),
-        sampling_defaults=defaults,
+        end_tokens=end_ids,
+        sampling_defaults=sampling.defaults,
+        unsupported_sampling=sampling.unsupported,
         tensors=lambda: _read_tensors(source, architecture),
         lacks_weights=source.lacks_weights,
         own_head=lambda: files.mtp_in_folder(source, raw_config) if architecture and architecture.ships_head else None,

@@ -1,4 +1,4 @@
-"""Temperature, then top-k, top-p and min-p: the order of transformers."""
+"""Top-k, top-p and min-p. The temperature comes before them as in transformers, or after them as in llama.cpp."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from forecheck.sampling.settings import Sampling
 
 # A token this far below the best cannot win whatever its noise, which spans less than 41.
 _HOPELESS = 42.0
+# Dividing by it cannot overflow, and it is too small to alter a pick.
+_LOWEST_TEMPERATURE = 1e-200
 
 
 class Candidates(NamedTuple):
@@ -48,4 +50,13 @@ def filtered(
     if sampling.temperature == 0:
         return Candidates(np.array([scores.argmax()]), np.zeros(1))
     limits = min(sampling.top_k, scores.size), sampling.top_p, sampling.min_p
-    return Candidates(*_core.candidates(scores, sampling.temperature, max_gap, *limits, key, margin))
+    if not sampling.filters_untempered:
+        return Candidates(*_core.candidates(scores, sampling.temperature, max_gap, *limits, key, margin))
+    # A temperature above 1 brings tokens from further down within `max_gap`.
+    ids, untempered = _core.candidates(scores, 1, max_gap * max(sampling.temperature, 1), *limits)
+    tempered = untempered / max(sampling.temperature, _LOWEST_TEMPERATURE)
+    kept = tempered >= -max_gap
+    if key is not None:
+        noisy = tempered + _core.gumbel(key, ids)
+        kept &= noisy >= noisy[kept].max() - margin
+    return Candidates(ids[kept], tempered[kept])

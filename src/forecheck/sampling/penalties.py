@@ -13,7 +13,7 @@ from forecheck.text.structured.constraint import Constraint
 
 class Penalties:
     """The repetition penalty counts the prompt too, as in transformers. The other two count only
-    the answer, as in OpenAI's API."""
+    the answer, as in OpenAI's API, unless the model's settings give them the repetition penalty's window."""
 
     def __init__(
         self, sampling: Sampling, prompt: Sequence[int], vocab_size: int, constraint: Constraint | None = None
@@ -31,27 +31,32 @@ class Penalties:
         if self.penalises:
             self._seen = np.zeros(vocab_size, np.bool_)
             self._seen[list(prompt)] = True
-            self._answer_counts = np.zeros(vocab_size, np.int32)
+            self._counts = np.zeros(vocab_size, np.int32)
+            if sampling.penalties_share_window:
+                np.add.at(self._counts, list(prompt), 1)
             window = min(sampling.repetition_window, sys.maxsize)
             self._recent = deque(prompt[-window:] if window else (), window)
 
     def record(self, token: int) -> None:
         if self.penalises:
             self._seen[token] = True
-            self._answer_counts[token] += 1
+            self._counts[token] += 1
             self._recent.append(token)
         if self.constraint:
             self.constraint.record(token)
 
     def uses(self, guessed: Sequence[int]) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.float32]]:
-        """The ids in the text once `guessed` follows it, how often its answer has each, and each one's penalty."""
+        """The ids in the text once `guessed` follows it, how many uses of each count, and each one's penalty."""
         path, seen = np.array(guessed, np.intp), self._seen.copy()
         seen[path] = True
         ids = np.flatnonzero(seen)
         factors = np.full(ids.size, self.sampling.repetition_penalty, np.float32)
         if window := self._recent.maxlen:
-            factors[~np.isin(ids, [*self._recent, *guessed][-window:])] = 1
-        return ids, self._answer_counts[ids] + np.bincount(ids.searchsorted(path), minlength=ids.size), factors
+            recent = np.bincount(ids.searchsorted([*self._recent, *guessed][-window:]), minlength=ids.size)
+            factors[recent == 0] = 1
+            if self.sampling.penalties_share_window:
+                return ids, recent, factors
+        return ids, self._counts[ids] + np.bincount(ids.searchsorted(path), minlength=ids.size), factors
 
     def apply(self, logits: NDArray[np.float32], guessed: Sequence[int] = ()) -> NDArray[np.float32]:
         """Scores [vocabulary] for the token after the recorded ones and then `guessed`."""

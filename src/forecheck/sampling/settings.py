@@ -11,7 +11,9 @@ from forecheck.errors import OptionError
 
 
 class SamplingOptions(TypedDict, total=False):
-    temperature: Annotated[float | None, Option("0 is greedy. Default: the model's, or 1.", 1.0, low=0, high=1e6)]
+    temperature: Annotated[
+        float | None, Option("0 is greedy. Default: the model's, or else 1, or 0.8 for GGUF.", 1.0, low=0, high=1e6)
+    ]
     top_k: Annotated[int | None, Option("Keep this many tokens. 0 is no limit.", 0, low=0)]
     top_p: Annotated[
         float | None, Option("Keep the best tokens up to this probability.", 1.0, low=0, high=1, above_low=True)
@@ -22,8 +24,11 @@ class SamplingOptions(TypedDict, total=False):
     frequency_penalty: Annotated[float | None, Option("From -2 to 2.", 0.0, low=-2, high=2)]
     presence_penalty: Annotated[float | None, Option("From -2 to 2.", 0.0, low=-2, high=2)]
     logit_bias: Mapping[int, float] | None
+    temperature_last: bool | None
+    penalties_share_window: bool | None
 
 
+_SWITCHES = ("temperature_last", "penalties_share_window")
 _NUMBERS = [(name, float, default) for name, default in checks.declared(SamplingOptions, {}).items()]
 
 
@@ -32,17 +37,26 @@ class Sampling(make_dataclass("Numbers", _NUMBERS, frozen=True)):  # type: ignor
     """The `SamplingOptions` as attributes, none of them None."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    temperature_last: bool = False  # whether the filters see the scores before the temperature, as in llama.cpp
+    # Whether the frequency and presence penalties count in the repetition penalty's window, as in llama.cpp.
+    penalties_share_window: bool = False
+
+    @property
+    def filters_untempered(self) -> bool:
+        """Whether `temperature_last` makes a difference. Top-k keeps the same tokens at any temperature."""
+        return bool(self.temperature_last and self.temperature != 1 and (self.top_p < 1 or self.min_p > 0))
 
 
 def check_sampling(options: Mapping[str, Any], vocab_size: int) -> Sampling:
     numbers = checks.declared(SamplingOptions, options)
-    # Only a model's own settings have these.
+    switches = {name: checks.boolean(name, options.get(name, False)) for name in _SWITCHES}
+    # Only a model's own settings have `suppress_tokens`.
     if not isinstance(suppressed := options.get("suppress_tokens", []), list):
         raise checks.refusal("suppress_tokens", "a list of token ids", suppressed)
     bans = {
         checks.integer("A token id in suppress_tokens", token, 0, vocab_size - 1): -math.inf for token in suppressed
     }
-    return Sampling(**numbers, logit_bias=_check_bias(options.get("logit_bias", {}), vocab_size) | bans)
+    return Sampling(**numbers, **switches, logit_bias=_check_bias(options.get("logit_bias", {}), vocab_size) | bans)
 
 
 @checks.argument("logit_bias")

@@ -60,7 +60,6 @@ _NEUTRAL_VALUES: dict[str, tuple[int | str, ...]] = {
     "rope.section_order": ("tyxz",),
 }
 _YARN_KEYS = {"attention_factor": "yarn_attn_factor", "beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
-_SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 _MAX_SIZE = 1 << 24
 _MOST_BLOCKS = 4096  # of a model whose file holds only its draft head
 
@@ -187,14 +186,7 @@ def architecture_name(metadata: Metadata, known: Collection[str]) -> str:
     return name
 
 
-def sampling_defaults(metadata: Metadata) -> dict[str, Any]:
-    keys = {ours: f"general.sampling.{theirs}" for ours, theirs in _SAMPLING_KEYS.items()}
-    defaults = {ours: metadata.get(key, float) for ours, key in keys.items() if key in metadata.values}
-    if "general.sampling.top_k" in metadata.values:
-        defaults["top_k"] = max(metadata.get("general.sampling.top_k", int), 0)
-    if isinstance(suppressed := metadata.values.get("tokenizer.ggml.suppress_tokens"), np.ndarray):
-        defaults["suppress_tokens"] = suppressed.tolist()
-    # A penalty on the last 0 tokens is none.
-    if metadata.get("general.sampling.penalty_last_n", int, -1) == 0:
-        defaults.pop("repetition_penalty", None)
-    return defaults
+def infill_end_tokens(metadata: Metadata, vocab_size: int) -> set[int]:
+    """The fill-in-the-middle tokens that the file names as padding, or as the start of another repository or file."""
+    ids = (metadata.get(f"tokenizer.ggml.fim_{name}_token_id", int, -1) for name in ("pad", "rep", "sep"))
+    return {token for token in ids if 0 <= token < vocab_size}

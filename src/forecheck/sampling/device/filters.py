@@ -44,8 +44,15 @@ def within(scores: Tensor, temperature: float, max_gap: float = math.inf) -> Ten
 
 def filtered(scores: Tensor, sampling: Sampling, max_gap: float = math.inf) -> Tensor:
     """The distributions that `sampling`, at a positive temperature, makes of the scores."""
-    tempered = within(scores, sampling.temperature, max_gap)
-    if 0 < sampling.top_k < scores.shape[1]:
+    if not sampling.filters_untempered:
+        return _truncated(within(scores, sampling.temperature, max_gap), sampling)
+    kept = _truncated(within(scores, 1, max_gap * max(sampling.temperature, 1)), sampling)
+    return within(kept, sampling.temperature, max_gap)
+
+
+def _truncated(tempered: Tensor, sampling: Sampling) -> Tensor:
+    """Applies top-k, top-p and min-p to scores whose best in each row is 0."""
+    if 0 < sampling.top_k < tempered.shape[1]:
         tempered = _at_least(tempered, tempered.topk(sampling.top_k).values[:, -1:])
     if sampling.top_p < 1:
         ranked, ids = tempered.sort(descending=True, stable=True)
