@@ -44,11 +44,9 @@ def test_a_gpu_is_taken_unless_something_asks_for_the_cpu(tiny, gpu, monkeypatch
     assert (info.backend, info.device, info.backend_note) == ("torch", "cuda:0", "There is a GPU.")
     for argument in ({"device": "cpu"}, {"backend": "native"}, {"weights": "q4_0"}):
         assert Engine(tiny, None, **argument).info.backend == "native"
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "forecheck.engine.loading.on_torch", None)
-        assert Engine(tiny, None).info.backend == "native"
     monkeypatch.setattr(devices, "present_devices", lambda: ["cpu"])
-    assert Engine(tiny, None).info.backend == "native"
+    info = Engine(tiny, None).info
+    assert (info.backend, info.backend_note) == ("native", None)
 
 
 def test_a_gguf_file_stays_native_and_as_stored(tiny, tmp_path, monkeypatch, caplog):

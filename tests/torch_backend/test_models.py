@@ -230,6 +230,7 @@ def test_a_model_that_cannot_roll_back_is_refused(tmp_path, architecture, settin
         ({"text_config": {"quantization_config": {"quant_method": "awq"}}}, "quantization_config"),
         ({"hidden_size": "72"}, "cannot load.*hidden_size"),
         ({"hidden_size": 96}, "wrong shape"),
+        ({"num_hidden_layers": 1}, "has a tensor model.layers.1"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 4_000_000}, "4000000 layers"),
         ({"intermediate_size": 4_000_000_000}, "GB of memory.*bf16 weights"),
@@ -241,24 +242,11 @@ def test_an_unusable_config(tiny, tmp_path, changes, cause):
         on_torch(edited_copy(tiny, tmp_path, **changes))
 
 
-def test_unused_tensors_are_reported(tiny, tmp_path, caplog):
-    on_torch(edited_copy(tiny, tmp_path, num_hidden_layers=1))
-    assert "go unused, such as model.layers.1" in caplog.text
-
-
 def test_no_kernel_is_fetched_from_the_hub(tiny, monkeypatch):
     asked = []
     monkeypatch.setattr("transformers.PreTrainedModel.set_use_kernels", lambda model, use, *rest: asked.append(use))
     on_torch(tiny)
     assert not any(asked)
-
-
-def test_an_adapter_that_transformers_would_load_is_refused(tiny, tmp_path, monkeypatch):
-    folder = edited_copy(tiny, tmp_path)
-    (folder / "adapter_config.json").write_text("{}")
-    monkeypatch.setattr("forecheck.backends.torch.weights.is_peft_available", lambda: True)
-    with pytest.raises(ModelError, match="holds an adapter"):
-        on_torch(folder)
 
 
 def test_a_config_cannot_name_code_or_a_pickle(tiny, tmp_path):

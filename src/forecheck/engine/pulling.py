@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from forecheck import checks
-from forecheck.checkpoints.hub import cached_files
+from forecheck.checkpoints.gguf_choice import shards_of
+from forecheck.checkpoints.hub import cached_files, download
 from forecheck.checkpoints.names import HubName
 from forecheck.checkpoints.resolve import Resolved, resolve
 from forecheck.checkpoints.source import download_gguf, download_settings, neighbours
@@ -46,7 +47,10 @@ def pull(
     context: int | None = None,
     update: bool = True,
 ) -> PulledModel:
-    """Downloads what `Engine` would, and resumes an earlier try. Without `update`, what is cached needs no network."""
+    """Downloads what `Engine` would, resumes an earlier try, and replaces cached weights that fail their checksum.
+
+    Without `update`, what is cached is taken as it is and needs no network.
+    """
     is_auto, update = isinstance(draft, str) and draft == "auto", checks.boolean("update", update)
     name, is_new = _fetch(check_name("model", model), update)
     target = open_checkpoint(name)
@@ -54,8 +58,9 @@ def pull(
         target = replace(target, new_neighbours=partial(neighbours, name))
     named = None if draft is None or is_auto else open_draft(_fetch(check_name("draft", draft), update)[0])
     models, head = ([target, named], None) if isinstance(named, Checkpoint) else ([target], named)
-    platform, _ = choose_platform(models, head, backend, None, weights, 1, context, CacheOptions())
+    platform = choose_platform(models, head, backend, None, weights, 1, context, CacheOptions()).platform
     loader, outline, reasons = Loader(platform, target, None, None, False), platform.outline(target), []
+    check_defaults(target, outline.vocab_size)
     if context is not None:
         checks.integer(f"For {target.name}, context", context, 2, outline.context)
 
@@ -69,7 +74,6 @@ def pull(
                 reasons.append(str(cause))
     except ModelError as cause:
         reasons.append(str(cause))
-    check_defaults(target, outline.vocab_size)
     encoder = prompt_encoder(target, outline.vocab_size)
     return PulledModel(
         model=target.name,
@@ -88,7 +92,19 @@ def _fetch(name: str, update: bool) -> tuple[Resolved, bool]:
     if not isinstance(found, HubName) or not (update or (found.names_file and found.choice not in cached_files(found))):
         return found, False
     (download_gguf if found.names_file else download_settings)(found)
+    _repair_weights(found)
     return found, True
+
+
+def _repair_weights(name: HubName) -> None:
+    """Downloading a cached file checks it, and replaces it if it is damaged. The named GGUF file has been checked."""
+    cached = cached_files(name)
+    if name.names_file:
+        files = [file for file in shards_of(str(name.choice)) if file in cached and file != name.choice]
+    else:
+        files = [file for file in cached if file.startswith("model") and file.endswith(".safetensors")]
+    for file in files:
+        download(name, file)
 
 
 def _complete(loader: Loader, model: Checkpoint | HeadFiles) -> Member:

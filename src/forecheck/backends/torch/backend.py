@@ -1,6 +1,5 @@
 """Runs rows through a model of transformers."""
 
-import gc
 import inspect
 import threading
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from forecheck.backends.protocol import Row
 from forecheck.backends.torch.blueprint import stated_context
 from forecheck.backends.torch.cache import SlotCache, Span, View
-from forecheck.backends.torch.devices import computing, upload, wait_for, without_cudnn_attention
+from forecheck.backends.torch.devices import computing, release_memory, upload, wait_for, without_cudnn_attention
 from forecheck.backends.torch.masks import tree_masks
 from forecheck.backends.torch.slots import Slots
 
@@ -75,9 +74,7 @@ class TorchBackend:
 
     def close(self) -> None:
         del self._model, self._sequences
-        gc.collect()  # A model's modules refer to each other.
-        if self._device.type != "cpu":
-            torch.accelerator.empty_cache()
+        release_memory()
 
     def release(self, sequence: int, length: int) -> int:
         """Every layer keeps every token."""

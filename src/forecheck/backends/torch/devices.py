@@ -1,7 +1,7 @@
 """The devices: which there are, what suits them, and how to reach them without waiting."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -75,6 +75,13 @@ def available_memory(device: torch.device) -> int:
         allowed = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
         return min(allowed, machine.available_memory())
     return machine.available_memory()
+
+
+def release_memory() -> None:
+    """Gives the memory of models that are no longer referenced back to the host and to the GPU's driver."""
+    machine.release_free_memory()  # It runs the garbage collector, since a model's modules refer to each other.
+    with suppress(RuntimeError):  # After a fault, a GPU refuses every call.
+        torch.accelerator.empty_cache()
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:

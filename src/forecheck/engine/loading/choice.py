@@ -5,15 +5,18 @@ import platform
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from forecheck import checks
+from forecheck.engine.loading.loader import Loader
 from forecheck.engine.loading.memory_limit import require_mappable
 from forecheck.engine.loading.on_native import CacheOptions, OnNative
 from forecheck.engine.loading.platform import Platform
-from forecheck.errors import ModelError, OptionError, UnsupportedModelError
+from forecheck.errors import ForecheckError, ModelError, OptionError, UnsupportedModelError
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.models.heads.files import HeadFiles
 
@@ -21,6 +24,13 @@ _DEVICE = re.compile(r"cpu|mps|cuda(:\d{1,3})?", re.ASCII)
 # Of NVIDIA's driver, AMD's, and WSL's.
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _TORCH_LIBRARY_BYTES = 1 << 30
+
+
+class Choice(NamedTuple):
+    platform: Platform
+    note: str | None = None  # why "auto" takes PyTorch, or leaves a GPU unused
+    # Set where "auto" took a GPU that nobody asked for. Given why loading failed there, it chooses the native backend.
+    fall_back: Callable[[str], "Choice"] | None = None
 
 
 def choose_platform(
@@ -32,8 +42,9 @@ def choose_platform(
     threads: int,
     context: int | None,
     cache: CacheOptions,
-) -> tuple[Platform, str | None]:
-    """For a target and any draft model or head that was named. Also why, if "auto" takes PyTorch."""
+    budget: int | None = None,
+) -> Choice:
+    """For a target and any draft model or head that was named. It fetches no weights."""
     checks.choice("backend", backend, ["auto", "native", "torch"])
     if device is not None and not (isinstance(device, str) and _DEVICE.fullmatch(device)):
         raise checks.refusal("device", "cpu, cuda, cuda:N or mps", device)
@@ -52,26 +63,58 @@ def choose_platform(
     if backend == "native" and wants_gpu:
         raise OptionError(f"The native backend runs on the CPU only. For the device {device}, leave out backend.")
 
-    reason = None
-    if backend == "auto" and not (gguf or head):
+    def native(note: str | None = None) -> Choice:
+        return Choice(OnNative(models[0], weights, threads, cache), note)
+
+    on_torch = partial(_on_torch, models[0], weights, device, threads, context, cache)
+    if backend == "native" or gguf or head:
+        return native()
+    if backend == "torch":
+        return Choice(on_torch("The backend is torch.", OptionError))
+    if reason := f"The device is {device}." if wants_gpu else _native_gap(models):
+        return Choice(on_torch(reason, OptionError if wants_gpu else ModelError), reason)
+    try:
         may_use_gpu = device is None and weights not in ("q8_0", "q5_0", "q4_0") and not any(cache)
-        reason = f"The device is {device}." if wants_gpu else _native_gap(models) or _found_gpu(may_use_gpu)
-    if backend != "torch" and reason is None:
-        return OnNative(models[0], weights, threads, cache), None
+        if reason := _found_gpu(may_use_gpu):
+            loader = Loader(on_torch(reason, ModelError), models[0], context, budget, announces=False)
+            loader.fit(*map(loader.member, models[1:]))
+            return Choice(loader.platform, reason, native)
+    except Exception as cause:  # PyTorch, transformers and a GPU's driver raise all kinds.
+        return native(gpu_failure_note(cause))
+    return native()
+
+
+def gpu_failure_note(cause: Exception) -> str:
+    """Only the first sentence of the error. The advice after it is not needed, since the native backend takes over."""
+    message = str(cause) if isinstance(cause, ForecheckError) else f"{type(cause).__name__}: {cause}"
+    first_sentence = re.split(r"\.\s+(?![^(]*\))|\n", message)[0]
+    return f"The GPU is not used: {first_sentence.rstrip('.')}."
+
+
+def _on_torch(
+    target: Checkpoint,
+    weights: str | None,
+    device: str | None,
+    threads: int,
+    context: int | None,
+    cache: CacheOptions,
+    reason: str,
+    error: type[ForecheckError],
+) -> Platform:
+    """`reason` says why PyTorch is needed, and `error` is raised if it cannot be imported."""
     if any(cache):
         option = "kv_cache_dtype" if cache.kv_cache_dtype else "prompt_cache"
-        raise OptionError(f"{reason or 'The backend is torch.'} Leave out {option}, which only the native one has.")
+        raise OptionError(f"{reason} Leave out {option}, which only the native one has.")
     try:
         from forecheck.engine.loading.on_torch import OnTorch
     except (ImportError, OSError) as cause:
         if not isinstance(cause, ModuleNotFoundError):
             require_mappable(_TORCH_LIBRARY_BYTES)
-        error = OptionError if backend == "torch" or wants_gpu else ModelError
         raise error(
-            f"{reason or 'The backend is torch.'} That takes PyTorch and transformers ({cause}). "
+            f"{reason} That takes PyTorch and transformers ({cause}). "
             f'Install them with: {shlex.quote(sys.executable)} -m pip install "torch>=2.13" "transformers>=5.27,<6"'
         ) from None
-    return OnTorch(models[0], weights, device, threads, context), reason
+    return OnTorch(target, weights, device, threads, context)
 
 
 def _native_gap(models: Sequence[Checkpoint]) -> str | None:
@@ -86,15 +129,12 @@ def _native_gap(models: Sequence[Checkpoint]) -> str | None:
 def _found_gpu(may_use_one: bool) -> str | None:
     if not (may_use_one and _may_have_gpu()):
         return None
-    try:
-        from forecheck.backends.torch.devices import present_devices
+    from forecheck.backends.torch.devices import present_devices
 
-        if present_devices() == ["cpu"]:
-            return None
-        # Some other program may have installed a transformers that is too old for the backend.
-        import_module("forecheck.engine.loading.on_torch")
-    except (ImportError, OSError):
+    if present_devices() == ["cpu"]:
         return None
+    # Some other program may have installed a transformers that is too old for the backend. This import then says so.
+    import_module("forecheck.engine.loading.on_torch")
     return "There is a GPU."
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,17 +11,20 @@ from forecheck import checks, machine
 from forecheck.backends.disk_store import DiskStore
 from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.native import KV_CACHE_DTYPES, MAX_THREADS
-from forecheck.drafting.answer_index import AnswerIndex
+from forecheck.checkpoints.stored_sampling import refuse_unsupported
+from forecheck.drafting.answer_index import AnswerIndexes
 from forecheck.drafting.proposers.head import LoadedHead
-from forecheck.engine.loading.choice import choose_platform
+from forecheck.engine.loading.choice import Choice, choose_platform, gpu_failure_note
 from forecheck.engine.loading.finding import candidates
-from forecheck.engine.loading.loader import Draft, Loader, format_name
+from forecheck.engine.loading.loader import Draft, Loaded, Loader, format_name
 from forecheck.engine.loading.memory_limit import within_memory_limit
 from forecheck.engine.loading.on_native import CacheOptions, OnNative
+from forecheck.engine.loading.platform import Platform
 from forecheck.engine.options import check_options
 from forecheck.engine.results import EngineInfo
 from forecheck.errors import ModelError, OptionError
 from forecheck.models.checkpoint import Checkpoint, open_checkpoint, open_draft
+from forecheck.models.heads.files import HeadFiles
 from forecheck.sampling.sampler import Sampler
 from forecheck.text.chat.named import template_source
 
@@ -36,7 +39,7 @@ class Models:
     target: KVCacheManager
     draft: Draft | None
     head: LoadedHead | None
-    answers: AnswerIndex | None
+    answers: AnswerIndexes | None
     sampler: type[Sampler]
     shares_passes: bool
     shares_pages: bool
@@ -73,7 +76,7 @@ def load_models(
     chat_template: str | None,
     cache: CacheOptions,
 ) -> Models:
-    answers = AnswerIndex() if checks.boolean("shared_lookup", shared_lookup) else None
+    answers = AnswerIndexes() if checks.boolean("shared_lookup", shared_lookup) else None
     threads = machine.default_threads() if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
     context = None if context is None else checks.integer("context", context, 2)
     budget = None if cache_gb is None else int(checks.number("cache_gb", cache_gb, 0, 1e6, above_low=True) * 1e9)
@@ -85,27 +88,23 @@ def load_models(
     target = replace(target, chat_template=supplied, tool_template=None) if supplied else target
     named = None if draft is None or is_auto else open_draft(check_name("draft", draft))
     models, head = ([target, named], None) if isinstance(named, Checkpoint) else ([target], named)
-    platform, backend_note = choose_platform(models, head, backend, device, weights, threads, context, cache)
-    outline = platform.outline(target)
+    choice = choose_platform(models, head, backend, device, weights, threads, context, cache, budget)
+    outline = choice.platform.outline(target)
     check_defaults(target, outline.vocab_size)
     if context is not None:
         checks.integer("For this model, context", context, 2, outline.context)
 
-    loader, loaded, reasons = Loader(platform, target, context, budget, is_auto), None, list[str]()
-    loader.fit()
-    openings = candidates(target, outline, isinstance(platform, OnNative)) if is_auto else ()
-    with _noting(reasons, loader):
-        for opening in openings:
-            with _noting(reasons, loader):
-                loaded = loader.load(opening())
-                break
-    kv_cache, fit, drafting, drafter, loaded_head = loaded or loader.load(named)
+    def load(platform: Platform) -> tuple[Loaded, list[str]]:
+        return _load_with_draft(Loader(platform, target, context, budget, is_auto), named, is_auto)
 
+    choice, (loaded, reasons) = _load_or_fall_back(choice, models, load)
+    kv_cache, fit, drafting, drafter, loaded_head = loaded
+    platform, outline = choice.platform, choice.platform.outline(target)
     info = EngineInfo(
         model=target.name,
         weights=format_name(target, platform.weights),
         backend=platform.backend,
-        backend_note=backend_note,
+        backend_note=choice.note,
         device=platform.device,
         kernel_path=platform.kernel_path,
         threads=threads,
@@ -123,6 +122,37 @@ def load_models(
     sharing = platform.shares_passes, platform.shares_pages
     sizes = fit.cache_budget, outline.parameters, platform.weight_bytes(target, platform.weights)
     return Models(target, kv_cache, drafter, loaded_head, answers, platform.sampler, *sharing, *sizes, info)
+
+
+def _load_or_fall_back(
+    choice: Choice, models: list[Checkpoint], load: Callable[[Platform], tuple[Loaded, list[str]]]
+) -> tuple[Choice, tuple[Loaded, list[str]]]:
+    """Some failures on a GPU show only once the weights are there. Returns the choice that was loaded in the end."""
+    if choice.fall_back:
+        for model in models:
+            model.tensors()  # A download that fails is an error on any backend, and no reason to leave the GPU.
+        try:
+            return choice, load(choice.platform)
+        except Exception as cause:  # PyTorch, transformers and a GPU's driver raise all kinds.
+            note = gpu_failure_note(cause)
+        # The error's traceback held the weights, so they can be freed only after the `except` block.
+        from forecheck.backends.torch.devices import release_memory
+
+        release_memory()
+        choice = choice.fall_back(note)
+    return choice, load(choice.platform)
+
+
+def _load_with_draft(loader: Loader, named: Checkpoint | HeadFiles | None, is_auto: bool) -> tuple[Loaded, list[str]]:
+    """Also returns why each draft that "auto" passed over could not be used."""
+    platform, target, reasons = loader.platform, loader.target, list[str]()
+    loader.fit()
+    openings = candidates(target, platform.outline(target), isinstance(platform, OnNative)) if is_auto else ()
+    with _noting(reasons, loader):
+        for opening in openings:
+            with _noting(reasons, loader):
+                return loader.load(opening()), reasons
+    return loader.load(named), reasons
 
 
 @contextmanager
@@ -143,6 +173,7 @@ def check_name(argument: str, value: object, wanted: str = "a Hub id, a folder o
 
 
 def check_defaults(checkpoint: Checkpoint, vocab_size: int) -> None:
+    refuse_unsupported(checkpoint.name, checkpoint.unsupported_sampling)
     try:
         check_options({}, checkpoint.sampling_defaults, vocab_size)
     except OptionError as cause:
