@@ -8,6 +8,7 @@ from selenium.webdriver.support.select import Select
 from starlette.responses import HTMLResponse
 
 from page.stage import CHAT, DONE, KEY, MARKUP, MODELS, PREFIX, Stream, ending, refusal, token
+from page.user import contents
 from support.browsers import eventually
 
 SHORT = {"Seed": "7", "Most tokens": "40"}
@@ -89,6 +90,7 @@ def test_the_verdict_leaves_out_prefill_and_sees_a_difference(user, stage):
     user.choose("Compare")
     user.sees(".verdict", "The texts differ. Speculation ran at 2.50")
     user.sees(".speed", ["30.0 tokens/s", "12.0 tokens/s"])
+    user.sees(".answer h2", [f"Speculation on · {MARKUP}", f"Speculation off · {MARKUP}"])
 
 
 def test_the_guide_explains_each_mark_and_figure_after_the_first_answer(user, stage):
@@ -155,6 +157,22 @@ def test_keys_in_the_settings_neither_send_nor_stop(user, stage):
     assert "temperature" not in user.choose("Retry")
 
 
+def test_escape_in_the_search_box_does_not_stop_the_answer(user, stage):
+    stream = stage.stream(token("One"))
+    user.begin("hello")
+    user.fill("Search", "hel")
+    user.press(Keys.ESCAPE * 2)
+    stream.add(token(" two"), ending(), DONE)
+    user.sees(".prose", ["One two"])
+
+
+def test_a_schema_is_sent_as_it_was_typed(user, stage):
+    schema = {"properties": {"2": {"const": 2**63 - 1}, "1": {}}}
+    user.settle({"JSON schema": json.dumps(schema)})
+    stage.say("{}")
+    assert json.dumps(user.ask("hello")["response_format"]["json_schema"]["schema"]) == json.dumps(schema)
+
+
 def test_a_wrong_setting_is_pointed_out_and_the_message_stays(user, stage):
     user.click("Settings")
     user.fill("JSON schema", "{")
@@ -177,26 +195,28 @@ def test_failures_are_shown_and_retrying_leaves_no_copies(user, stage):
     stage.reply(HTMLResponse("<html>", 502))
     assert user.ask("hello")["messages"] == [HELLO]
     user.sees(".answer .error", ["The server answered with status 502."])
-    user.run("window.working = window.fetch; window.fetch = () => window.Promise.reject()")
+    user.cut_off_server()
     user.click("Retry")
     user.sees(".answer .error", ["The server cannot be reached."])
-    user.run("window.fetch = window.working")
-    assert user.texts(".question") == ["hello"]
+    user.sees("#notices", "The server cannot be reached.")
+    user.reconnect_server()
+    # Of the four attempts, only the one with some text is worth keeping beside the last.
+    assert user.texts(".question, .versions span") == ["hello", "2 of 2"]
 
-    assert questions(user.ask("at last")) == ["at last"]
+    assert user.choose("Try again")["messages"] == [HELLO]
     user.sees(".facts", "seed 7")
 
 
-def test_the_last_question_can_be_edited(user, stage):
-    for text in ["One", "Two", "Three"]:
-        stage.say(text)
+def test_what_a_failure_leaves_on_the_screen_is_sent(user, stage):
+    stage.stream(token("Half"), None)
     user.ask("first")
-    user.ask("secnod")
-    user.click("Edit")
-    assert user.value("Question") == "secnod"
-    user.fill("Question", "second")
-    assert questions(user.choose("Ask again")) == ["first", "second"]
-    user.sees(".question, .prose", ["first", "One", "second", "Three"])
+    stage.stream(token("", reasoning="Hmm"), None)
+    assert contents(user.ask("continue")) == ["first", "Half", "continue"]
+    stage.reply(HTMLResponse("<html>", 413))
+    assert contents(user.ask("huge")) == ["first", "Half", "continue\n\nhuge"]
+    assert user.each(".left-out", "e.parentNode.querySelector('.question').textContent") == ["huge"]
+    stage.say("Rest")
+    assert contents(user.ask("go on")) == ["first", "Half", "continue\n\ngo on"]
 
 
 def test_an_answer_goes_on_while_another_chat_is_open(user, stage):
@@ -310,10 +330,29 @@ def test_a_full_context_offers_ways_on(visitor, stage, engine):
     visitor.choose("Retry")
     visitor.sees(".full p", "The answer was cut off, because the chat has filled the model's context")
 
+    cut_off = visitor.texts(".facts")
     visitor.ask("Q" * context)
-    visitor.choose("Leave out")
     visitor.sees(".turn:last-child .full p", "This message is too long")
     assert visitor.texts(".full button") == []
+    visitor.settle({"System prompt": "S" * context})
+    visitor.ask("short")
+    visitor.sees(".turn:last-child .full p", "The system prompt leaves no room")
+    assert (visitor.texts(".facts"), len(visitor.texts(".left-out"))) == (cut_off, 2)
+
+
+def test_making_room_keeps_the_answer_that_was_cut_off(visitor, stage):
+    stage.list_models(small=100)
+    visitor.open()
+    stage.say("One")
+    visitor.ask("first")
+    stage.stream(token("Cut"), ending(reason="length"), DONE)
+    visitor.ask("second")
+    stage.reply(HTMLResponse("<html>", 502))
+    assert contents(visitor.choose("Leave out")) == ["second"]
+    stage.say("Whole")
+    assert contents(visitor.choose("Retry")) == ["second"]
+    visitor.click("Previous version")
+    visitor.sees(".prose", ["One", "Cut"])
 
 
 def test_a_context_that_fills_is_known_for_a_model_that_has_just_loaded(visitor, stage):

@@ -35,6 +35,9 @@ def test_the_keyboard_is_enough(user, stage):
     use("Stop", backwards=False)
     user.sees(".facts", ["Stopped"])
     assert user.each(":focus", "e.id") == ["message"]
+    use("Previous version")
+    user.press(Keys.ENTER)
+    assert (user.texts(".versions span"), user.each(":focus", "e.ariaLabel")) == (["1 of 2"], ["Previous version"])
     use("New chat")
     user.sees(".turn", [])
     use("a b")
@@ -50,6 +53,8 @@ def test_touch_is_enough_on_a_phone_in_the_dark(user_with, stage):
         assert user.run("return innerWidth") == PHONE["width"]
 
     user = user_with(is_phone=True)
+    names = [f"an-owner-with-a-long-name/Coder-Instruct-2507-GGUF:{size}" for size in ["Q4_K_M", "Q8_0"]]
+    stage.list_models(**dict.fromkeys(names, 100))
     user.open()
     assert user.each("body", "getComputedStyle(e).backgroundColor") == ["rgb(20, 22, 24)"]
     for dialog, way_out in [("Settings", "Done"), ("Guide", "Close")]:
@@ -68,6 +73,8 @@ def test_touch_is_enough_on_a_phone_in_the_dark(user_with, stage):
     stream.add(ending(), DONE)
     user.sees(".facts", "seed")
     assert (user.texts(".question"), len(stage.chats)) == (["long" * 10 + "\nmore"], 1)
+    assert user.texts("#picker span, .answer h2") == [names[0].split("/")[1], names[0]]
+    assert user.each("#picker span, .answer h2", "e.scrollWidth - e.clientWidth") == [0, 0]
     assert min(user.each("button", "e.offsetHeight")) >= 44
 
     user.tap("Show guesses")
@@ -82,12 +89,21 @@ def test_touch_is_enough_on_a_phone_in_the_dark(user_with, stage):
     user.tap("Retry")
     user.tap("Stop")
     user.sees(".facts", ["Stopped"])
+    user.fill("Message", "unsent")
+    send = user.control("Send")
+    user.tap("Chats")
+    user.find("nav")
+    user.tap_on(send, offset=20)
+    user.sees("nav", [])
+    user.tap("Previous version")
+    user.sees(".versions span", ["1 of 2"])
+    assert (user.value("Message"), len(stage.chats)) == ("unsent", 2)
     for name, turns in [("New chat", 0), ("longlong", 1)]:
         user.tap("Chats")
         user.tap(name)
         eventually(lambda: (len(user.each(".turn")), user.each("nav")), (turns, []))
     user.tap("Chats")
     user.tap("Delete long")
-    user.find("dialog")
+    user.find("#deletion")
     user.tap("Delete")
     user.sees(".turn", [])

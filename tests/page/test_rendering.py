@@ -85,7 +85,7 @@ def test_a_selection_survives_in_growing_code(user, stage):
     assert user.run("return getSelection().toString()") == "first"
 
 
-def test_text_is_shown_plain_while_the_route_fails_or_hangs(user, stage):
+def test_text_is_shown_plain_only_while_the_route_fails_or_hangs(user, stage):
     stream = stage.stream(token("*One*"))
     user.begin("hello")
     user.sees(".prose em", ["One"])
@@ -93,11 +93,22 @@ def test_text_is_shown_plain_while_the_route_fails_or_hangs(user, stage):
     stream.add(token(" *two*"))
     user.sees(".prose", ["One *two*"])
     del stage.always[MARKDOWN]
+    user.sees(".prose", ["One two"])
     stream.add(token(" *three*"))
     user.sees(".prose", ["One two three"])
     stage.always[MARKDOWN] = Stream()
     stream.add(token(" *four*"), ending(), DONE)
     user.sees(".prose", ["One two three *four*"])
+
+
+def test_a_finished_answer_is_rendered_when_the_server_is_back(user, stage):
+    stream = stage.stream()
+    user.begin("hello")
+    user.cut_off_server()
+    stream.add(token("*Half*"), None)
+    user.sees(".plain", ["*Half*"])
+    user.reconnect_server()
+    user.sees(".prose em", ["Half"])
 
 
 def test_a_long_text_is_parsed_in_parts_and_no_part_of_a_huge_block_is_lost(user, stage):

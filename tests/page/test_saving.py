@@ -7,11 +7,13 @@ from pathlib import Path
 from selenium.webdriver import ActionChains, Keys
 
 from page.stage import DONE, KEY, ending, token
+from page.user import contents
 from support.browsers import eventually
 
-# Users have this in their browsers. Never edit it: add a file for each new version.
-VERSION_1 = json.loads(Path(__file__).with_name("version_1.json").read_text())
+# Users have these in their browsers. Never edit them: add a file for each new version.
+VERSION_1, VERSION_2 = (json.loads(Path(__file__).with_name(f"version_{n}.json").read_text()) for n in (1, 2))
 [(CHAT_ID, CHAT)] = VERSION_1["chats"].items()
+[(TREE_ID, TREE)] = VERSION_2["chats"].items()
 
 # Returns the number of records that it added.
 FILL_STORAGE = """
@@ -62,30 +64,65 @@ def test_chats_settings_and_unsent_messages_outlast_a_reload(user, stage):
     assert user.value("Message") == "after first"
     stage.say("Plums")
     body = user.ask("third")
-    assert ([message["content"] for message in body["messages"]], body["temperature"]) == (
-        ["first", "Apples", "third"],
-        0.5,
-    )
+    assert (contents(body), body["temperature"]) == (["first", "Apples", "third"], 0.5)
     user.reload()
     assert user.value("Message") == ""
 
 
-def test_a_reload_keeps_the_beginning_of_an_answer(user, stage):
-    stage.stream(token("Half"))
+def test_a_reload_keeps_all_that_was_shown_of_an_answer(user, stage):
+    stream = stage.stream(token("Half"))
     user.begin("hello")
-    eventually(lambda: json.dumps(user.stored_chats()), lambda stored: "Half" in stored)
+    stream.add(token(" and"))
+    eventually(lambda: json.dumps(user.stored_chats()), lambda stored: " and" in stored)
+    # From here on no write to IndexedDB gets through, like one that a closing page has no time for.
+    user.run("IDBObjectStore.prototype.put = () => {}")
+    stream.add(token(" more"))
+    user.sees(".prose", ["Half and more"])
     assert user.is_warned_on_leaving()
     user.reload()
-    user.sees(".question, .prose", ["hello", "Half"])
-    stage.say("Whole")
-    user.choose("Retry")
-    user.sees(".question, .prose", ["hello", "Whole"])
+    user.sees("#chats span, .question, .prose", ["hello", "hello", "Half and more"])
+    assert user.run("return localStorage.length") == 0
+    stage.say("Rest")
+    assert contents(user.ask("continue")) == ["hello", "Half and more", "continue"]
+
+
+def test_a_rescued_chat_never_overwrites_what_it_lacks(visitor):
+    def with_answer(text):
+        turn = TREE["turns"][0]
+        answer = turn["answer"] | {"tokens": [[letter, "target", ""] for letter in text], "ending": None}
+        return TREE | {"shown": 0, "turns": [turn | {"answer": answer}]}
+
+    visitor.stored_chats({id: with_answer("AB") | {"title": id} for id in ["ahead", "behind", "apart"]})
+    for id, text in {"ahead": "ABC", "behind": "A", "apart": "AX", "unsaved": "N"}.items():
+        note = {"version": 1, "text": json.dumps(with_answer(text) | {"title": id})}
+        store_notes(visitor, {f"forecheck:rescue:{id}": json.dumps(note)})
+    visitor.open()
+    texts = {
+        chat["title"]: "".join(text for text, _, _ in chat["turns"][0]["answer"]["tokens"])
+        for chat in visitor.stored_chats().values()
+    }
+    assert texts == {"ahead": "ABC", "behind": "AB", "apart": "AB", "apart (copy)": "AX", "unsaved": "N"}
+    assert visitor.run("return localStorage.length") == 0
+
+
+def test_cleared_settings_can_be_restored(user):
+    user.settle({"System prompt": "Be brief.", "Seed": "5"})
+    user.click("Settings")
+    user.double_click("Clear all")
+    user.reload()
+    user.click("Settings")
+    assert user.value("System prompt") == ""
+    user.fill("Seed", "6")
+    user.click("Restore")
+    assert (user.value("System prompt"), user.value("Seed")) == ("Be brief.", "6")
 
 
 def test_deleting_asks_first_and_leaves_nothing(user, stage):
     stream = stage.stream(token("Half"))
     user.begin("hello")
     user.fill("Message", "unsent")
+    [id] = eventually(user.stored_chats)
+    store_notes(user, {f"forecheck:draft:{id}:0": json.dumps({"version": 1, "text": "an unsent edit"})})
     ActionChains(user.driver).move_to_element(user.control("hello")).perform()
     user.click("Delete hello")
     user.click("Cancel")
@@ -109,10 +146,48 @@ def test_version_1_opens(visitor, stage):
     visitor.click("Reasoning")
     visitor.sees(".reasoning p", ["A greeting."])
     assert visitor.value("Message") == "Not sent yet"
+    assert visitor.stored_chats() == VERSION_1["chats"]
+    assert len(visitor.texts(".turn:last-child .left-out")) == 1
     stage.say("Hi")
     body = visitor.ask("Go on")
-    assert [message["content"] for message in body["messages"]] == ["Be kind.", "Say hello", "**Hello** there", "Go on"]
+    assert contents(body) == ["Be kind.", "Say hello", "**Hello** there", "Go on"]
     assert body["temperature"] == 0.25
+    visitor.await_saving()
+    saved = visitor.stored_chats()[CHAT_ID]
+    assert (saved["version"], len(saved["turns"])) == (2, 3)
+    assert all(old.items() <= new.items() for old, new in zip(CHAT["turns"], saved["turns"], strict=False))
+
+
+def test_requests_of_version_1_are_repeated_as_they_were_sent(visitor, stage):
+    whole = CHAT["turns"][0] | {"comparison": None}
+    broken = whole | {"question": "Lost", "answer": whole["answer"] | {"ending": "failed"}}
+    schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"type": "object"}}}
+    turns = [broken, whole | {"options": {"response_format": schema}}, broken]
+    visitor.stored_chats({CHAT_ID: CHAT | {"turns": turns}})
+    visitor.open(f"/#{CHAT_ID}")
+    stage.say("{}")
+    body = visitor.choose("Compare")
+    assert (contents(body), body["response_format"]) == (["Be brief.", "Say hello"], schema)
+    stage.say("Rest")
+    assert contents(visitor.ask("continue"))[2:] == ["Lost", "**Hello** there", "continue"]
+
+
+def test_version_2_opens(visitor, stage):
+    visitor.stored_chats(VERSION_2["chats"])
+    store_notes(visitor, VERSION_2["notes"])
+    visitor.open(f"/#{TREE_ID}")
+    visitor.sees(".question, .versions span, .prose", ["Name a fruit", "1 of 2", "Apple", "A whole book"])
+    visitor.sees(".full p", "This message is too long")
+    visitor.click("Edit")
+    assert visitor.value("Question") == "A page"
+    visitor.click("Cancel")
+    visitor.click("Next version")
+    visitor.sees(".question, .code pre", ["Name a tree", '"Oak"'])
+    stage.say('"Oak"')
+    assert visitor.choose("Compare")["response_format"]["json_schema"]["schema"] == {"type": "string"}
+    visitor.click("Settings")
+    visitor.click("Restore")
+    assert visitor.value("System prompt") == "Be kind."
 
 
 def test_what_is_written_has_the_fields_of_its_version(user, stage):
@@ -120,23 +195,24 @@ def test_what_is_written_has_the_fields_of_its_version(user, stage):
     user.ask("hello")
     user.await_saving()
     [chat] = user.stored_chats().values()
-    [turn], fixed = chat["turns"], CHAT["turns"][0]
-    assert chat["version"] == 1
-    assert [set(chat), set(turn), set(turn["answer"])] == [set(CHAT), set(fixed), set(fixed["answer"])]
+    [turn], fixed = chat["turns"], TREE["turns"][0]
+    assert chat["version"] == 2
+    assert [set(chat), set(turn), set(turn["answer"])] == [set(TREE), set(fixed), set(fixed["answer"])]
 
 
 def test_newer_and_damaged_chats_are_listed_and_left_alone(visitor, stage):
-    records = {"a": CHAT | {"version": 2}, "b": CHAT | {"turns": [{"question": 1}]}, "c": "rubbish"}
+    records = {"a": CHAT | {"version": 3}, "b": CHAT | {"turns": [{"question": 1}]}, "c": "rubbish"}
+    records["b2"] = TREE | {"turns": [turn | {"parent": 0} for turn in TREE["turns"]]}
     visitor.stored_chats(records)
     visitor.open("/#a")
-    visitor.sees("#chats small", ["It is from a newer Forecheck", "It is damaged", "It is damaged"])
+    visitor.sees("#chats small", ["It is from a newer Forecheck", *["It is damaged"] * 3])
     stage.say("Hi")
     visitor.ask("hello")
     visitor.await_saving()
     assert records.items() < visitor.stored_chats().items()
     assert json.loads(visitor.download("Download Unreadable")) == "rubbish"
     delete(visitor, "Unreadable")
-    eventually(lambda: set(records) & set(visitor.stored_chats()), {"a", "b"})
+    eventually(lambda: set(records) & set(visitor.stored_chats()), {"a", "b", "b2"})
 
 
 def test_newer_and_damaged_notes_stay_until_they_are_discarded(visitor):

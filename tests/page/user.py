@@ -19,6 +19,10 @@ _WITH_CHATS = """
 """
 
 
+def contents(body):
+    return [message["content"] for message in body["messages"]]
+
+
 class User(Browser):
     def __init__(self, browser, stage):
         super().__init__(browser.driver, browser.downloads)
@@ -75,6 +79,12 @@ class User(Browser):
         count = len(self._stage.chats)
         act()
         return eventually(lambda: self._stage.chats[count:])[0]
+
+    def cut_off_server(self):
+        self.run("window.working = window.fetch; window.fetch = () => window.Promise.reject()")
+
+    def reconnect_server(self):
+        self.run("window.fetch = window.working")
 
     def tokens(self):
         """The text of the last answer, while guesses are shown."""

@@ -149,10 +149,13 @@ class Browser:
         ActionChains(self.driver, duration=0).double_click(self.control(name)).perform()
 
     def tap(self, name, times=1):
-        control = self.control(name)
+        self.tap_on(self.control(name), times)
+
+    def tap_on(self, control, times=1, offset=0):
+        """At the element's centre, or `offset` pixels to the right of it, whatever covers that place."""
         self.run("arguments[0].scrollIntoView({block: 'nearest'})", control)
         actions = ActionBuilder(self.driver, mouse=PointerInput("touch", "finger"), duration=0)
-        actions.pointer_action.move_to(control)
+        actions.pointer_action.move_to(control, offset)
         for _ in range(times):
             actions.pointer_action.pointer_down().pointer_up()
         actions.perform()

@@ -26,7 +26,8 @@ export class AnswerView {
   update(isWriting) {
     const { answer } = this;
     const text = textOf(answer);
-    this.card.hidden = answer.ending === "overflow"; // The turn says why, and there is nothing else to show.
+    // After an overflow the turn says why, and there is nothing else to show.
+    this.card.hidden = answer.ending === "overflow" && !isWriting;
     this.card.ariaBusy = String(isWriting);
     setText(this.#part("h2"), this.#title());
     setText(this.#part(".speed"), speedLabel(isWriting ? this.#liveSpeed() : speedOf(answer)));
@@ -38,8 +39,9 @@ export class AnswerView {
   }
 
   #title() {
-    if (!this.#turn.comparison) return this.answer.model ?? "Answer";
-    return this.answer === this.#turn.answer ? "Speculation on" : "Speculation off";
+    const model = this.answer.model ?? "Answer";
+    if (!this.#turn.comparison) return model;
+    return `Speculation ${this.answer === this.#turn.answer ? "on" : "off"} · ${model}`;
   }
 
   #showReasoning(isThinking) {
@@ -56,7 +58,7 @@ export class AnswerView {
     prose.hidden = find("[name=guesses]").checked;
     this.#part(".tokens").hidden = !prose.hidden;
     if (prose.hidden) this.#guesses.show(this.answer.tokens);
-    else if (this.#turn.options.response_format) patchChildren(prose, text ? [codeBlock(text, "json")] : []);
+    else if (this.#turn.schema) patchChildren(prose, text ? [codeBlock(text, "json")] : []);
     else (this.#prose ??= new Prose(prose)).show(text);
   }
 

@@ -1,11 +1,12 @@
 // An answer as plain data, just as it is saved, and how a stream fills it in.
 
-import { streamChat } from "./api.js";
+import { isTooLarge, streamChat } from "./api.js";
 import { allowAsking } from "./key.js";
-import { contextOf, models, refreshModels } from "./models.js";
+import { contextOf, refreshModels } from "./models.js";
+import { chosenModel } from "./picker.js";
 
 export function newAnswer(model) {
-  return { model, tokens: [], reasoning: "", ending: null, error: null, context: null, timings: null };
+  return { model, tokens: [], reasoning: "", ending: null, error: null, culprit: null, context: null, timings: null };
 }
 
 export const textOf = (answer) => answer.tokens.map(([text]) => text).join("");
@@ -20,16 +21,19 @@ export function contextUsed({ timings }) {
   return (timings?.cache_n ?? 0) + (timings?.prompt_n ?? 0) + (timings?.predicted_n ?? 0);
 }
 
-/** Never fails: the answer's `ending` tells how it went. `onChunk` is called once a chunk has been added. */
-export async function writeAnswer(answer, body, signal, onChunk) {
+/**
+ * Never fails: the answer's `ending` tells how it went. `onChunk` is called once a chunk has been added.
+ * The result says whether the request was refused for its size.
+ */
+export async function writeAnswer(answer, { body, schema }, signal, onChunk) {
   allowAsking();
   try {
     if (!answer.model) {
       await refreshModels(signal);
-      [answer.model] = models.contexts.keys();
+      answer.model = chosenModel();
     }
     let reason = "stop";
-    for await (const chunk of streamChat({ ...body, model: answer.model }, signal)) {
+    for await (const chunk of streamChat({ ...body, model: answer.model }, schema, signal)) {
       add(answer, chunk);
       reason = chunk.choices[0]?.finish_reason ?? reason;
       onChunk();
@@ -39,8 +43,10 @@ export async function writeAnswer(answer, body, signal, onChunk) {
     answer.context = contextOf(answer.model);
     const isFull = reason === "length" && contextUsed(answer) >= (answer.context ?? Infinity);
     answer.ending = isFull ? "context" : reason;
+    return { isTooLarge: false };
   } catch (error) {
     Object.assign(answer, signal.aborted ? { ending: "cancelled" } : failure(error, answer.model));
+    return { isTooLarge: isTooLarge(error) };
   }
 }
 

@@ -1,18 +1,31 @@
-// The server's routes. Every failure is thrown as an Error whose message a person can act on, with the API's `code`.
+// The server's routes. Every failure is thrown as an Error whose message a person can act on, with the API's `code`
+// and the HTTP `status`.
 
 import { currentKey, replaceKey } from "./key.js";
+
+const MARKDOWN_MS = 30_000;
 
 export async function listModels(signal) {
   return (await (await request("v1/models", { signal })).json()).data;
 }
 
 export async function parseMarkdown(text) {
-  return (await (await post("markdown", { text })).json()).blocks;
+  return (await (await post("markdown", JSON.stringify({ text }), AbortSignal.timeout(MARKDOWN_MS))).json()).blocks;
 }
 
-/** Yields the chunks of a streamed answer. */
-export async function* streamChat(body, signal) {
-  const response = await post("v1/chat/completions", { ...body, stream: true, show_speculation: true }, signal);
+export async function countTokens(model, messages, signal) {
+  return (await post("tokenize", JSON.stringify({ model, messages }), signal)).json();
+}
+
+/** Whether a request was refused for its size, by the model's context or by a limit on bodies. */
+export const isTooLarge = ({ code, status }) => code === "context_length_exceeded" || status === 413;
+
+/** Yields the chunks of a streamed answer. `schema` is the text of a JSON schema, or empty. */
+export async function* streamChat(body, schema, signal) {
+  const fields = JSON.stringify({ ...body, stream: true, show_speculation: true });
+  // The schema is sent as it was typed. Parsing it here would round large integers and reorder numeric keys.
+  const format = `"response_format":{"type":"json_schema","json_schema":{"name":"answer","schema":${schema}}}`;
+  const response = await post("v1/chat/completions", schema ? `{${format},${fields.slice(1)}` : fields, signal);
   for await (const line of lines(response)) {
     if (!line.startsWith("data:")) continue;
     const data = line.slice("data:".length).trim();
@@ -26,7 +39,7 @@ export async function* streamChat(body, signal) {
 
 function post(route, body, signal) {
   const headers = { "Content-Type": "application/json" };
-  return request(route, { method: "POST", headers, body: JSON.stringify(body), signal });
+  return request(route, { method: "POST", headers, body, signal });
 }
 
 async function request(route, options) {
@@ -43,12 +56,13 @@ async function request(route, options) {
     }
     // A proxy's own errors are not in OpenAI's shape.
     const { error } = (await response.json().catch(() => null)) ?? {};
-    throw failure(error?.message ? error : { message: `The server answered with status ${response.status}.` });
+    const { status } = response;
+    throw failure(error?.message ? error : { message: `The server answered with status ${status}.` }, status);
   }
 }
 
-function failure({ message, code }) {
-  return Object.assign(new Error(message), { code });
+function failure({ message, code }, status) {
+  return Object.assign(new Error(message), { code, status });
 }
 
 /** The whole lines of a response, up to its end or a break in the connection. */

@@ -1,7 +1,12 @@
 // A conversation, and what can be done to it. It writes one answer at a time, whether or not it is on the screen.
+//
+// The turns form a tree. Asking a question again adds a version: another turn with the same parent. The screen shows
+// one path through the tree, and that path is what the model is given.
 
-import { isWhole, newAnswer, textOf, writeAnswer } from "./answer.js";
+import { newAnswer, writeAnswer } from "./answer.js";
 import { VERSION } from "./format.js";
+import { findCulprit } from "./overflow.js";
+import { hasReply, messagesOf, newTurn } from "./turn.js";
 
 const TITLE_LENGTH = 80;
 
@@ -10,13 +15,19 @@ export function newId() {
   return crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
 }
 
-/** It sends "change" when an answer begins or ends, and "progress" in between. A `setup` is a model and settings. */
+/**
+ * It sends "change" when an answer begins or ends, "progress" in between, and "select" when another version is shown.
+ * A `setup` is a model and settings.
+ */
 export class Chat extends EventTarget {
   id = newId();
   revision = 0;
   title = "";
   updated = 0;
+  /** Every version of every turn, oldest first. */
   turns = [];
+  /** The index of the last turn on the screen. */
+  shown = null;
   /** The answer under way. */
   writing = null;
   isDiscarded = false;
@@ -27,48 +38,75 @@ export class Chat extends EventTarget {
   }
 
   get record() {
-    const { revision, title, updated, turns } = this;
-    return { version: VERSION, revision, title, updated, turns };
+    const { revision, title, updated, turns, shown } = this;
+    return { version: VERSION, revision, title, updated, turns, shown };
   }
 
-  get markdown() {
-    const turns = this.turns.map(({ question, answer }) => {
-      return `## You\n\n${question}\n\n## ${answer.model ?? "Model"}\n\n${textOf(answer)}\n`;
-    });
-    return turns.join("\n");
+  get lastTurn() {
+    return this.turns[this.shown];
   }
 
-  restore(id, { revision, title, updated, turns }) {
+  /** The turns on the screen. */
+  get path() {
+    return this.pathTo(this.lastTurn);
+  }
+
+  restore(id, { revision, title, updated, turns, shown }) {
     // A turn that has not changed stays the same object, and so keeps its place on the screen.
     const keep = (old, turn) => (old && JSON.stringify(old) === JSON.stringify(turn) ? old : turn);
     this.turns = turns.map((turn, index) => keep(this.turns[index], turn));
-    Object.assign(this, { id, revision, title, updated });
+    Object.assign(this, { id, revision, title, updated, shown });
+  }
+
+  pathTo(last) {
+    const path = [];
+    for (let turn = last; turn; turn = this.turns[turn.parent]) path.push(turn);
+    return path.reverse();
   }
 
   /** The earlier turns that the model is given with this one. */
   historyOf(turn) {
-    return this.turns.slice(turn.start, this.turns.indexOf(turn)).filter(isAnswered);
+    const earlier = this.pathTo(turn).slice(turn.start, -1);
+    return earlier.filter(({ isLeftOut }) => !isLeftOut);
+  }
+
+  versionsOf(turn) {
+    return this.turns.filter(({ parent }) => parent === turn.parent);
+  }
+
+  /** Shows this version of a turn, and the newest conversation that went on from it. */
+  select(turn) {
+    this.shown = this.turns.findLastIndex((each) => this.pathTo(each).includes(turn));
+    this.dispatchEvent(new Event("select"));
   }
 
   ask(question, setup) {
-    const last = this.turns.at(-1);
-    const isRepeat = last?.question === question && !isAnswered(last);
-    return this.#put(this.turns.length - (isRepeat ? 1 : 0), question, setup);
+    const last = this.lastTurn;
+    const isRepeat = last?.question === question && (last.answer.ending === "failed" || !hasReply(last));
+    if (isRepeat) return this.askAgain(last, question, setup);
+    return this.#add(newTurn(this.shown, question, setup, this.#startAfter(last, setup.model)));
   }
 
-  replaceLast(question, setup) {
-    return this.#put(this.turns.length - 1, question, setup);
+  askAgain(turn, question, setup, start = this.#startAfter(turn, setup.model)) {
+    const index = this.turns.indexOf(turn);
+    // Retrying while the server is down would otherwise pile up versions that hold nothing but an error.
+    const isEmpty = !turn.answer.tokens.length && !this.turns.some(({ parent }) => parent === index);
+    const isReplaced = isEmpty && turn.question === question && turn.system === setup.system;
+    return this.#add(newTurn(turn.parent, question, setup, start), isReplaced ? index : undefined);
   }
 
   /** Asks the last question again without the older half of its history, and so on until it fits. */
   async makeRoom(setup) {
-    do {
-      const turn = this.turns.at(-1);
+    for (let turn = this.lastTurn; turn && this.canMakeRoom(turn); ) {
       const history = this.historyOf(turn);
-      if (this.isBusy || !history.length) return;
-      const start = this.turns.indexOf(history[Math.ceil(history.length / 2)] ?? turn);
-      await this.#put(this.turns.length - 1, turn.question, setup, start);
-    } while (this.turns.at(-1).answer.ending === "overflow");
+      const start = this.pathTo(turn).indexOf(history[Math.ceil(history.length / 2)] ?? turn);
+      turn = await this.askAgain(turn, turn.question, setup, start);
+      if (turn?.answer.ending !== "overflow" || this.#controller.signal.aborted) return;
+    }
+  }
+
+  canMakeRoom(turn) {
+    return this.historyOf(turn).length > 0 && !["message", "system"].includes(turn.answer.culprit);
   }
 
   async compare(turn) {
@@ -86,34 +124,32 @@ export class Chat extends EventTarget {
     this.stop();
   }
 
-  async #put(index, question, { model, system, options }, start = this.#startFor(model)) {
-    if (this.isBusy) return;
-    const turn = { question, system, options, start, answer: newAnswer(model), comparison: null };
+  /** Resolves to the turn once it is answered, or to null if another answer is under way. */
+  async #add(turn, index = this.turns.length) {
+    if (this.isBusy) return null;
     this.turns[index] = turn;
-    if (index === 0) this.title = [...question.trim().replace(/\s+/g, " ")].slice(0, TITLE_LENGTH).join("");
+    this.shown = index;
+    if (turn.parent === null) this.title = titleFor(turn.question);
     this.updated = Date.now();
     await this.#write(turn, turn.answer);
+    return turn;
   }
 
-  /** Turns that were left out stay out, unless another model may have room for them. */
-  #startFor(model) {
-    const last = this.turns.findLast(isAnswered);
+  /** The oldest turns stay out once they were left out, unless another model may have room for them. */
+  #startAfter(turn, model) {
+    const last = this.pathTo(turn).findLast(({ isLeftOut }) => !isLeftOut);
     return last?.answer.model === model ? last.start : 0;
   }
 
   async #write(turn, answer, speculation) {
-    const messages = [
-      ...(turn.system ? [{ role: "system", content: turn.system }] : []),
-      ...this.historyOf(turn).flatMap(({ question, answer }) => [
-        { role: "user", content: question },
-        { role: "assistant", content: textOf(answer) },
-      ]),
-      { role: "user", content: turn.question },
-    ];
-    const body = { ...turn.options, messages, speculation };
-    this.#controller = new AbortController();
+    const body = { ...turn.options, messages: messagesOf(turn, this.historyOf(turn)), speculation };
+    const { signal } = (this.#controller = new AbortController());
     this.#setWriting(answer);
-    await writeAnswer(answer, body, this.#controller.signal, () => this.dispatchEvent(new Event("progress")));
+    const onChunk = () => this.dispatchEvent(new Event("progress"));
+    const { isTooLarge } = await writeAnswer(answer, { body, schema: turn.schema }, signal, onChunk);
+    // Sending this question along would make every later request too large as well.
+    if (isTooLarge && answer === turn.answer) turn.isLeftOut = true;
+    if (answer.ending === "overflow") answer.culprit = await findCulprit(turn, answer.model, signal);
     this.#setWriting(null);
   }
 
@@ -123,7 +159,4 @@ export class Chat extends EventTarget {
   }
 }
 
-/** Later turns do not see one that failed, or that was stopped before any text. */
-function isAnswered({ answer }) {
-  return isWhole(answer) || (answer.ending !== "failed" && textOf(answer) !== "");
-}
+const titleFor = (question) => [...question.trim().replace(/\s+/g, " ")].slice(0, TITLE_LENGTH).join("");

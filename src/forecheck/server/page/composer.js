@@ -19,8 +19,10 @@ export function connectComposer({ send, stop }) {
   });
   // Stop has a place of its own beside Send, so that a double click on either never reaches the other.
   find("#stop").addEventListener("click", stop);
-  addEventListener("keydown", ({ key, isComposing }) => {
-    if (key === "Escape" && !isComposing && !find("dialog[open], :popover-open")) stop();
+  addEventListener("keydown", ({ key, isComposing, repeat, target }) => {
+    // Escape has another meaning in a dialog, a search box and a list of options. If held, it outlasts a dialog.
+    const isTaken = isComposing || repeat || find("dialog[open]") || target.closest?.("[type=search], select");
+    if (key === "Escape" && !isTaken) stop();
   });
 }
 

@@ -12,20 +12,20 @@ export async function read(id) {
   return (await transact("readonly", (store) => store.get(id))).result;
 }
 
-/** Writes only if `mayReplace` accepts what is there now. Resolves to whether it wrote. */
-export async function write(id, record, mayReplace) {
-  let isWritten = false;
+/** Stores what `change` makes of the present record, unless that is null. Resolves to what `change` returned. */
+export async function update(id, change) {
+  let record = null;
   await transact("readwrite", (store) => {
     store.get(id).onsuccess = ({ target }) => {
-      isWritten = mayReplace(target.result);
-      if (isWritten) store.put(record, id);
+      record = change(target.result);
+      if (record) store.put(record, id);
     };
   }).catch(async (error) => {
     // After a full disk, Firefox gives the next transaction to tidying up, and would refuse a write in it.
     await transact("readwrite", () => {});
     throw error;
   });
-  return isWritten;
+  return record;
 }
 
 export async function remove(id) {

@@ -6,6 +6,7 @@ import { models } from "./models.js";
 
 const number = (value) => value.toLocaleString("en");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+const joined = (parts) => parts.filter(Boolean).join(" · ");
 
 export const speedLabel = (speed) => (speed ? `${speed.toFixed(1)} tokens/s` : "");
 
@@ -15,7 +16,8 @@ export function waitLabel(answer) {
 }
 
 export function facts(answer, { options, start }) {
-  if (!isWhole(answer)) return { cancelled: "Stopped", null: "Unfinished" }[answer.ending] ?? "";
+  const leftOut = start && `${counted(start, "earlier turn")} left out`;
+  if (!isWhole(answer)) return joined([{ cancelled: "Stopped", null: "Unfinished" }[answer.ending], leftOut]);
   const { prompt_ms = 0, cache_n, draft_n, draft_n_accepted } = answer.timings ?? {};
   const all = [
     counted(answer.timings?.predicted_n ?? answer.tokens.length, "token"),
@@ -23,19 +25,23 @@ export function facts(answer, { options, start }) {
     draft_n && `${draft_n_accepted} of ${draft_n} guesses kept`,
     `prefill ${(prompt_ms / 1000).toFixed(2)} s${cache_n ? ` (${number(cache_n)} cached)` : ""}`,
     answer.context && `context ${number(contextUsed(answer))} of ${number(answer.context)}`,
-    start && `${counted(start, "earlier turn")} left out`,
+    leftOut,
     `seed ${options.seed}`,
   ];
-  return all.filter(Boolean).join(" · ");
+  return joined(all);
 }
 
 /** Empty unless the context was too small. */
-export function fullContext({ ending, context }, hasHistory) {
+export function fullContext({ ending, context, culprit }) {
   const room = `the model's context${context ? ` of ${counted(context, "token")}` : ""}`;
   if (ending === "context") return `The answer was cut off, because the chat has filled ${room}.`;
   if (ending !== "overflow") return "";
-  if (hasHistory) return `This chat has grown too long for ${room}.`;
-  return `This message is too long for ${room}. Shorten it or the system prompt, or pick another model.`;
+  const explanations = {
+    chat: `This chat has grown too long for ${room}.`,
+    message: `This message is too long for ${room}. Shorten it with Edit, or pick another model.`,
+    system: `The system prompt leaves no room for this message in ${room}. Shorten either, or pick another model.`,
+  };
+  return explanations[culprit] ?? `This message and what comes before it are too long for ${room}.`;
 }
 
 export function verdict(speculative, plain) {

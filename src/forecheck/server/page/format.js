@@ -1,6 +1,7 @@
 // The saved format, which docs/page.md describes. A change to it needs a new version, and must still read the old ones.
 
-export const VERSION = 1;
+export const VERSION = 2;
+export const NOTE_VERSION = 1;
 
 const isText = (value) => typeof value === "string";
 const isNumber = Number.isFinite;
@@ -16,10 +17,11 @@ const isAnswer = shaped({
   reasoning: isText,
   ending: optional(isText),
   error: optional(isText),
+  culprit: optional(isText),
   context: optional(isNumber),
   timings: optional((timings) => isObject(timings) && Object.values(timings).every(isNumber)),
 });
-const isTurn = shaped({
+const isTurn1 = shaped({
   question: isText,
   system: isText,
   options: isObject,
@@ -27,13 +29,46 @@ const isTurn = shaped({
   answer: isAnswer,
   comparison: optional(isAnswer),
 });
-const isChat = shaped({ revision: Number.isInteger, title: isText, updated: isNumber, turns: listOf(isTurn) });
+const isChat1 = shaped({ revision: Number.isInteger, title: isText, updated: isNumber, turns: listOf(isTurn1) });
+
+const isIndexBelow = (index, end) => Number.isInteger(index) && index >= 0 && index < end;
+// A parent comes before its turn, so no path through the tree is endless.
+const isTurn2 = ({ parent, schema, isLeftOut }, index) =>
+  (parent === null || isIndexBelow(parent, index)) && isText(schema) && typeof isLeftOut === "boolean";
+const isChat2 = (chat) => isChat1(chat) && chat.turns.every(isTurn2) && isIndexBelow(chat.shown, chat.turns.length);
 
 /** Each says why a record cannot be read, or gives null if it can. */
-export const flawOfChat = (record) => flawOf(record, isChat);
-export const flawOfNote = (record) => flawOf(record, shaped({ text: isText }));
+export const flawOfChat = (record) => flawOf(record, [isChat1, isChat2]);
+export const flawOfNote = (record) => flawOf(record, [shaped({ text: isText })]);
 
-function flawOf(record, isSound) {
-  if (record?.version > VERSION) return "from a newer Forecheck";
-  return record?.version === VERSION && isSound(record) ? null : "damaged";
+/** `checks` has a function for each version, from version 1 on. */
+function flawOf(record, checks) {
+  if (record?.version > checks.length) return "from a newer Forecheck";
+  return Number.isInteger(record?.version) && checks[record.version - 1]?.(record) ? null : "damaged";
+}
+
+/** A readable chat in the present version. Only memory changes, so there is no migration that could be interrupted. */
+export function upgraded(record) {
+  if (record.version === VERSION) return record;
+  const shown = record.turns.length ? record.turns.length - 1 : null;
+  const turns = record.turns.map((turn, index) => {
+    const { response_format, ...options } = turn.options;
+    const schema = JSON.stringify(response_format?.json_schema?.schema) ?? "";
+    const { ending, tokens } = turn.answer;
+    const hasText = tokens.some(([text]) => text);
+    // Version 1 did not send a failed or empty turn. It stays out, so that Compare repeats the later requests exactly.
+    // Nothing has followed the last turn yet, so a broken answer there can still be continued.
+    const isLeftOut = hasText ? ending === "failed" && index < shown : !["stop", "length", "context"].includes(ending);
+    return { ...turn, parent: index ? index - 1 : null, options, schema, isLeftOut };
+  });
+  return { ...record, version: VERSION, turns, shown };
+}
+
+/** Null for text that is not JSON. */
+export function parseJson(text) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return null;
+  }
 }

@@ -1,10 +1,12 @@
 // Puts the page together. The address names the open chat, so that a reload, Back and a new tab all find it.
 
-import { connectComposer, focusComposer, showComposer, submitOnEnter } from "./composer.js";
-import { find, fromTemplate, showDialog } from "./elements.js";
+import { connectComposer, focusComposer, showComposer } from "./composer.js";
+import "./drawer.js";
+import { editQuestion } from "./editor.js";
+import { find, fromTemplate } from "./elements.js";
 import { hasUnsavedChat, library, loadChats, newChat } from "./library.js";
-import { hasUnsavedMessage } from "./notes.js";
-import { chosenModel, preferModel, refreshPicker } from "./picker.js";
+import { editOf, hasUnsavedMessage } from "./notes.js";
+import { chosenModel, connectPicker, preferModel, refreshPicker } from "./picker.js";
 import { readSettings } from "./settings.js";
 import { showSidebar } from "./sidebar.js";
 import { Transcript } from "./transcript.js";
@@ -14,28 +16,46 @@ let chat = newChat();
 let hash = location.hash;
 
 const transcript = new Transcript({
-  retry: ({ question }) => withSetup((setup) => chat.replaceLast(question, setup)),
+  retry,
   makeRoom: () => withSetup((setup) => chat.makeRoom(setup)),
   moveOn: ({ question }) =>
     withSetup((setup) => {
-      history.pushState(null, "", "#");
-      openAddressed();
+      goTo("");
       return chat.ask(question, setup);
     }),
-  compare: (turn) => {
-    chat.compare(turn);
-    focusComposer();
-  },
-  edit: async (turn) => {
-    if (!readSettings()) return; // Better now than after the editing.
-    const field = find("#editor textarea");
-    field.value = turn.question;
-    if ((await showDialog(find("#editor"))) !== "send" || !field.value.trim()) return;
-    // Another tab may have gone on meanwhile, and its turn must not be replaced.
-    const isLast = turn === chat.turns.at(-1);
-    withSetup((setup) => (isLast ? chat.replaceLast(field.value, setup) : chat.ask(field.value, setup)));
-  },
+  compare,
+  edit,
 });
+
+function retry(turn) {
+  return withSetup((setup) => chat.askAgain(turn, turn.question, setup));
+}
+
+function compare(turn) {
+  chat.compare(turn).then(refreshPicker);
+  focusComposer();
+}
+
+function edit(turn) {
+  if (!readSettings()) return; // Better now than after the editing.
+  // While the dialog is open, Back can open another chat, and another tab can change this one or delete it.
+  const [edited, index] = [chat, chat.turns.indexOf(turn)];
+  editQuestion(turn.question, editOf(chat.id, index), (question) =>
+    withSetup((setup) => {
+      if (chat !== edited) goTo(edited.isDiscarded ? "" : edited.id);
+      return chat === edited ? chat.askAgain(chat.turns[index], question, setup) : chat.ask(question, setup);
+    }),
+  );
+}
+
+/** Repeats the open chat's last request if it failed, and returns whether it did so. */
+function retryFailure() {
+  const turn = chat.lastTurn;
+  if (turn?.answer.ending === "failed") return retry(turn);
+  if (turn?.comparison?.ending !== "failed") return false;
+  compare(turn);
+  return true;
+}
 
 /** Starts an answer with the present model and settings, unless one is under way or a setting is wrong. */
 function withSetup(start) {
@@ -47,10 +67,15 @@ function withSetup(start) {
   return true;
 }
 
+function goTo(chatId) {
+  history.pushState(null, "", `#${chatId}`);
+  openAddressed();
+}
+
 function openAddressed() {
   hash = location.hash;
   chat = library.chats.get(hash.slice(1)) ?? newChat();
-  const model = history.state?.model ?? chat.turns.at(-1)?.answer.model;
+  const model = history.state?.model ?? chat.lastTurn?.answer.model;
   if (model) preferModel(model);
   show();
   focusComposer();
@@ -72,7 +97,7 @@ find("#open-guide").addEventListener("click", () => find("#guide").showModal());
 // The choice then outlasts a reload, until an answer records it.
 find("#model").addEventListener("change", () => history.replaceState({ model: chosenModel() }, ""));
 find("#new-chat").addEventListener("click", focusComposer);
-submitOnEnter(find("#editor textarea"));
+connectPicker(retryFailure);
 connectComposer({ send: (question) => withSetup((setup) => chat.ask(question, setup)), stop: () => chat.stop() });
 addEventListener("beforeunload", (event) => (hasUnsavedChat() || hasUnsavedMessage()) && event.preventDefault());
 

@@ -1,14 +1,17 @@
-// Small texts that outlast the page: each setting, and each unsent message. They are in localStorage, where a write is
-// done at once, so that the last keystroke survives a reload.
+// Texts that outlast the page: settings, unsent messages and edits, and rescued chats. They are in localStorage, where
+// a write is done at once, so that the last keystroke survives a reload.
 
 import { download } from "./export.js";
-import { VERSION, flawOfNote } from "./format.js";
+import { NOTE_VERSION, flawOfNote, parseJson } from "./format.js";
 import { notify, storageTrouble, withdraw } from "./notices.js";
 
 const PREFIX = "forecheck:";
 const unsaved = new Map();
 
 export const draftOf = (chatId) => `draft:${chatId}`;
+export const editOf = (chatId, turnIndex) => `${draftOf(chatId)}:${turnIndex}`;
+/** The names of a chat's unsent message and unsent edits. */
+export const draftsOf = (chatId) => [draftOf(chatId), ...listNotes(editOf(chatId, ""))];
 
 export const hasUnsavedMessage = () => [...unsaved].some(([name, text]) => name.startsWith("draft:") && text);
 
@@ -17,6 +20,16 @@ export function readNote(name) {
     return unsaved.get(name) ?? stored(name) ?? "";
   } catch {
     return ""; // Blocked storage is reported when there is something to lose.
+  }
+}
+
+/** The names of the stored notes that begin with `start`. */
+export function listNotes(start) {
+  try {
+    const keys = Object.keys(localStorage).filter((key) => key.startsWith(PREFIX + start));
+    return keys.map((key) => key.slice(PREFIX.length));
+  } catch {
+    return [];
   }
 }
 
@@ -35,7 +48,7 @@ function flush() {
   for (const [name, text] of unsaved) {
     try {
       if (stored(name) === null) continue;
-      if (text) localStorage.setItem(PREFIX + name, JSON.stringify({ version: VERSION, text }));
+      if (text) localStorage.setItem(PREFIX + name, JSON.stringify({ version: NOTE_VERSION, text }));
       else localStorage.removeItem(PREFIX + name);
       unsaved.delete(name);
     } catch (error) {
@@ -50,10 +63,11 @@ function flush() {
 function stored(name) {
   const raw = localStorage.getItem(PREFIX + name);
   if (raw === null) return "";
-  const record = parse(raw);
+  const record = parseJson(raw);
   const flaw = flawOfNote(record);
   if (!flaw) return record.text;
-  const what = name.startsWith("draft:") ? "unsent message" : `setting “${name.replace("setting:", "")}”`;
+  const [kind, subject] = name.split(":");
+  const what = { draft: "unsent message", rescue: "end of a chat" }[kind] ?? `setting “${subject}”`;
   notify(name, `The saved ${what} is ${flaw}. It is kept as it is, and nothing is saved in its place.`, {
     Download: () => download("forecheck-note.txt", raw),
     Discard: () => {
@@ -63,12 +77,4 @@ function stored(name) {
     },
   });
   return null;
-}
-
-function parse(raw) {
-  try {
-    return JSON.parse(raw);
-  } catch {
-    return null;
-  }
 }

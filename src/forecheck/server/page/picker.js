@@ -1,6 +1,6 @@
 // The choice of model. The list is fetched again whenever the server may have restarted unseen.
 
-import { find } from "./elements.js";
+import { find, setText } from "./elements.js";
 import { allowAsking } from "./key.js";
 import { models, refreshModels } from "./models.js";
 import { readNote, writeNote } from "./notes.js";
@@ -9,6 +9,12 @@ import { notify, withdraw } from "./notices.js";
 const select = find("#model");
 let wanted = readNote("setting:model");
 let refreshing = null;
+let retryFailure = null;
+
+/** "Try again" calls `retry`, which asks a failed question again and returns whether there was one. */
+export function connectPicker(retry) {
+  retryFailure = retry;
+}
 
 /** Null until the server has listed its models. */
 export const chosenModel = () => select.value || null;
@@ -17,6 +23,7 @@ export const chosenModel = () => select.value || null;
 export function preferModel(name) {
   wanted = name;
   if (models.contexts.has(name)) select.value = name;
+  showChoice();
 }
 
 export async function refreshPicker() {
@@ -30,7 +37,12 @@ export async function refreshPicker() {
   }
 }
 
-/** A phone has room for only the start of a name, so its owner or folder is left out where that tells nothing. */
+/** A select cuts a long name short, so the name is shown in an element beneath it, where it can wrap. */
+function showChoice() {
+  setText(find("#picker span"), select.selectedOptions[0]?.text ?? "No models");
+}
+
+/** A name's owner is left out unless two models differ only in that. */
 function labelOf(name, names) {
   const last = (each) => each.split("/").at(-1);
   return (names.filter((other) => last(other) === last(name)).length === 1 && last(name)) || name;
@@ -39,7 +51,7 @@ function labelOf(name, names) {
 function tryAgain() {
   withdraw("server");
   allowAsking();
-  refreshPicker();
+  if (!retryFailure()) refreshPicker();
 }
 
 models.addEventListener("change", () => {
@@ -50,6 +62,7 @@ models.addEventListener("change", () => {
   const before = chosenModel();
   select.replaceChildren(...names.map((name) => new Option(labelOf(name, names), name)));
   select.value = [wanted, before].find((name) => names.includes(name)) ?? names[0];
+  showChoice();
   if (before && !names.includes(before)) {
     notify("model", `The server no longer has ${before}. New messages go to ${select.value}.`);
   }
@@ -57,6 +70,8 @@ models.addEventListener("change", () => {
 select.addEventListener("change", () => {
   writeNote("setting:model", (wanted = select.value));
   withdraw("model");
+  showChoice();
 });
 select.addEventListener("focus", refreshPicker);
 addEventListener("focus", refreshPicker);
+showChoice();

@@ -13,6 +13,18 @@ const MOST_REST_MS = 2000;
 const REST_PER_WORK = 4;
 const PATIENCE_MS = 1000;
 
+const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+let awaitingParser = null;
+
+/** Resolves when the route answers again. All the answers that wait for it share one small request at a time. */
+function parserIsBack() {
+  return (awaitingParser ??= (async () => {
+    do await sleep(MOST_REST_MS);
+    while (!(await parseMarkdown("").catch(() => null)));
+    awaitingParser = null;
+  })());
+}
+
 export class Prose {
   #blocks = element("div");
   #plain = Object.assign(element("p"), { className: "plain", dir: "auto" });
@@ -39,16 +51,22 @@ export class Prose {
 
   async #work() {
     this.#isWorking = true;
-    for (let tried = null; tried !== this.#unsettled; ) {
+    for (let tried = null; tried !== this.#unsettled && this.#blocks.isConnected; ) {
       tried = this.#unsettled;
       const began = performance.now();
       const impatience = setTimeout(() => this.#showPlain(true), PATIENCE_MS);
-      const blocks = await parseMarkdown(tried).catch(() => null);
+      const { blocks, error } = await parseMarkdown(tried).then((blocks) => ({ blocks }), (error) => ({ error }));
       clearTimeout(impatience);
       if (blocks) tried = this.#showBlocks(blocks, tried);
       this.#showPlain(!blocks || this.#text.length - this.#settled.length > MOST_CHARACTERS);
-      const rest = blocks ? Math.max(LEAST_REST_MS, REST_PER_WORK * (performance.now() - began)) : Infinity;
-      await new Promise((resolve) => setTimeout(resolve, Math.min(rest, MOST_REST_MS)));
+      // Status 400 means that the text is beyond the parser's limits, so sending it again would not help.
+      if (error && error.status !== 400) {
+        tried = null;
+        await parserIsBack();
+      } else {
+        const rest = blocks ? Math.max(LEAST_REST_MS, REST_PER_WORK * (performance.now() - began)) : Infinity;
+        await sleep(Math.min(rest, MOST_REST_MS));
+      }
     }
     this.#isWorking = false;
   }

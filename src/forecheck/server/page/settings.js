@@ -5,9 +5,10 @@ import { readNote, watchNotes, writeNote } from "./notes.js";
 
 const form = find("#settings form");
 const fields = [...form.querySelectorAll("[name]"), ...document.querySelectorAll("#view [name]")];
+const formFields = fields.filter((field) => field.form === form);
 const { system, prediction, schema, reasoning_effort } = form.elements;
 
-/** The system prompt and the request's other fields. If a setting is wrong, this shows which and gives null. */
+/** The system prompt, the schema and the request's other fields. If one is wrong, this shows which and gives null. */
 export function readSettings() {
   if (!form.checkValidity()) {
     find("#settings").showModal();
@@ -22,11 +23,7 @@ export function readSettings() {
   };
   if (reasoning_effort.value) options.reasoning_effort = reasoning_effort.value;
   if (prediction.value) options.prediction = { type: "content", content: prediction.value };
-  if (schema.value.trim()) {
-    const json_schema = { name: "answer", schema: JSON.parse(schema.value) };
-    options.response_format = { type: "json_schema", json_schema };
-  }
-  return { system: system.value, options };
+  return { system: system.value, schema: schema.value.trim(), options };
 }
 
 function load(field) {
@@ -39,6 +36,27 @@ function save(field) {
   writeNote(`setting:${field.name}`, field.type === "checkbox" ? (field.checked ? "on" : "off") : field.value);
 }
 
+const clearedOf = (field) => `cleared:${field.name}`;
+const restorable = () => formFields.filter((field) => !field.value && readNote(clearedOf(field)));
+
+function clearAll() {
+  for (const field of formFields) if (field.value) writeNote(clearedOf(field), field.value);
+  form.reset();
+  formFields.forEach(save);
+  review();
+}
+
+/** A field that was filled in since keeps its new value. */
+function restoreCleared() {
+  for (const field of restorable()) {
+    field.value = readNote(clearedOf(field));
+    save(field);
+    writeNote(clearedOf(field), "");
+  }
+  find("#reset-settings").focus();
+  review();
+}
+
 function review() {
   try {
     if (schema.value.trim()) JSON.parse(schema.value);
@@ -47,7 +65,8 @@ function review() {
     schema.setCustomValidity(`This is not valid JSON: ${error.message}`);
   }
   // A setting from last week would otherwise shape answers unseen.
-  find("#open-settings .count").textContent = fields.filter((field) => field.form === form && field.value).length || "";
+  find("#open-settings .count").textContent = formFields.filter((field) => field.value).length || "";
+  find("#restore-settings").hidden = !restorable().length;
 }
 
 for (const field of fields) {
@@ -63,8 +82,5 @@ watchNotes((name) => {
   review();
 });
 find("#open-settings").addEventListener("click", () => find("#settings").showModal());
-find("#reset-settings").addEventListener("click", () => {
-  form.reset();
-  fields.filter((field) => field.form === form).forEach(save);
-  review();
-});
+find("#reset-settings").addEventListener("click", clearAll);
+find("#restore-settings").addEventListener("click", restoreCleared);

@@ -1,9 +1,10 @@
-// The list of chats, with the newest first. On a narrow screen it is a drawer.
+// The list of chats, with the newest first.
 
-import { textOf } from "./answer.js";
+import { markdownOf } from "./chat-markdown.js";
 import { find, fromTemplate, setChildren, setText, showDialog } from "./elements.js";
 import { download } from "./export.js";
 import { deleteChat, library } from "./library.js";
+import { hasText } from "./turn.js";
 
 const search = find("#search");
 let rows = new Map();
@@ -11,7 +12,8 @@ let openChat = null;
 
 export function showSidebar(chat) {
   openChat = chat;
-  const chats = [...library.chats.values()].filter(matchesSearch).sort((a, b) => b.updated - a.updated);
+  const chats = [...library.chats.values()].filter(({ turns }) => turns.some(matchesSearch));
+  chats.sort((a, b) => b.updated - a.updated);
   const ids = [...chats.map(({ id }) => id), ...library.unreadable.keys()];
   rows = new Map(ids.map((id) => [id, rows.get(id) ?? newRow(id)]));
   rows.forEach(updateRow);
@@ -19,14 +21,20 @@ export function showSidebar(chat) {
   setText(find("#no-chats"), rows.size ? "" : search.value ? "No chat has that." : "Chats are kept in this browser.");
 }
 
-function matchesSearch({ turns }) {
+function matchesSearch(turn) {
   const sought = search.value.trim().toLowerCase();
-  const matches = (text) => text.toLowerCase().includes(sought);
-  return !sought || turns.some(({ question, answer }) => matches(question) || matches(textOf(answer)));
+  return !sought || hasText(turn, (text) => text.toLowerCase().includes(sought));
+}
+
+/** The search may have found the chat by a version that is not on show. */
+function revealMatch(chat) {
+  const match = chat && !chat.path.some(matchesSearch) && chat.turns.findLast(matchesSearch);
+  if (match) chat.select(match);
 }
 
 function newRow(id) {
   const row = fromTemplate("chat");
+  row.querySelector("a").addEventListener("click", () => revealMatch(library.chats.get(id)));
   row.querySelector(".download").addEventListener("click", () => save(id));
   row.querySelector(".delete").addEventListener("click", () => confirmDeletion(id));
   return row;
@@ -55,7 +63,7 @@ function stateOf(chat) {
 
 function save(id) {
   const chat = library.chats.get(id);
-  if (chat) download(`${chat.title.slice(0, 40)}.md`, chat.markdown);
+  if (chat) download(`${chat.title.slice(0, 40)}.md`, markdownOf(chat));
   else download("forecheck-chat.json", JSON.stringify(library.unreadable.get(id).record));
 }
 
@@ -67,6 +75,3 @@ async function confirmDeletion(id) {
 }
 
 search.addEventListener("input", () => showSidebar(openChat));
-find("#sidebar").addEventListener("click", ({ target }) => {
-  if (target.closest("a[href]")) find("#sidebar:popover-open")?.hidePopover();
-});

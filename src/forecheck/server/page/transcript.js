@@ -14,7 +14,7 @@ export class Transcript {
   #lastTop = 0;
 
   constructor(actions) {
-    this.#actions = actions;
+    this.#actions = { ...actions, step: (turn, direction) => this.#step(turn, direction) };
     main.addEventListener("scroll", () => {
       const isAtEnd = main.scrollHeight - main.clientHeight - main.scrollTop < 8;
       this.#isFollowing = isAtEnd || (this.#isFollowing && main.scrollTop >= this.#lastTop);
@@ -30,9 +30,9 @@ export class Transcript {
     this.#chat?.removeEventListener("progress", this.#onProgress);
     this.#chat = chat;
     chat.addEventListener("progress", this.#onProgress);
-    const isNew = !this.#views.has(chat.turns.at(-1));
+    const isNew = !this.#views.has(chat.lastTurn);
     const viewOf = (turn) => this.#views.get(turn) ?? new TurnView(chat, turn, this.#actions);
-    this.#views = new Map(chat.turns.map((turn) => [turn, viewOf(turn)]));
+    this.#views = new Map(chat.path.map((turn) => [turn, viewOf(turn)]));
     const articles = [...this.#views.values()].map((view) => view.article);
     setChildren(find("#turns"), articles);
     for (const view of this.#views.values()) view.update();
@@ -40,6 +40,18 @@ export class Transcript {
       this.#isFollowing = true;
       this.#follow();
     }
+  }
+
+  /** Shows the previous or the next version of a turn, and keeps the reader's place and focus at its buttons. */
+  #step(turn, direction) {
+    const versions = this.#chat.versionsOf(turn);
+    const other = versions[versions.indexOf(turn) + direction];
+    if (!other) return;
+    const top = main.scrollTop;
+    this.#chat.select(other);
+    this.#isFollowing = false;
+    main.scrollTop = top;
+    this.#views.get(other).focusStep(direction);
   }
 
   #follow() {

@@ -1,4 +1,4 @@
-// A question, its answer, on request the same answer without speculation, and the buttons for what may come next.
+// One version of a turn: the question, its answer, on request the same answer without speculation, and the buttons.
 
 import { AnswerView } from "./answer-view.js";
 import { isWhole, textOf } from "./answer.js";
@@ -14,7 +14,7 @@ export class TurnView {
   #turn;
   #copy;
 
-  /** `actions` has a function for each `data-action` in the template, which is given the turn. */
+  /** `actions` has a function for each `data-action` in the template, which is given the turn, and `step`. */
   constructor(chat, turn, actions) {
     this.#chat = chat;
     this.#turn = turn;
@@ -24,6 +24,9 @@ export class TurnView {
     for (const button of this.article.querySelectorAll("[data-action]")) {
       // The second click of a double one lands on whatever has moved under it.
       button.addEventListener("click", ({ detail }) => detail < 2 && actions[button.dataset.action](turn));
+    }
+    for (const button of this.article.querySelectorAll("[data-step]")) {
+      button.addEventListener("click", () => actions.step(turn, Number(button.dataset.step)));
     }
   }
 
@@ -35,7 +38,13 @@ export class TurnView {
     setChildren(this.#part(".answers"), cards);
     for (const view of this.#answers) view.update(view.answer === this.#chat.writing);
     patchChildren(this.#part(".verdict"), verdict(answer, comparison));
+    this.#part(".left-out").hidden = !this.#turn.isLeftOut;
+    this.#showVersions();
     this.#showActions();
+  }
+
+  focusStep(direction) {
+    this.#stepButton(direction).focus();
   }
 
   /** The least that shows a new token. */
@@ -43,21 +52,35 @@ export class TurnView {
     this.#answers.find((view) => view.answer === this.#chat.writing)?.update(true);
   }
 
+  #showVersions() {
+    const versions = this.#chat.versionsOf(this.#turn);
+    const index = versions.indexOf(this.#turn);
+    this.#part(".versions").ariaLabel = `Version ${index + 1} of ${versions.length}`;
+    this.#part(".versions").hidden = versions.length < 2;
+    setText(this.#part(".versions span"), `${index + 1} of ${versions.length}`);
+    // A button that was really disabled would lose the focus at either end.
+    for (const direction of [-1, 1]) this.#stepButton(direction).ariaDisabled = String(!versions[index + direction]);
+  }
+
+  #stepButton(direction) {
+    return this.#part(`[data-step="${direction}"]`);
+  }
+
   #showActions() {
     const { answer, comparison } = this.#turn;
-    const isLast = this.#turn === this.#chat.turns.at(-1);
-    const hasHistory = this.#chat.historyOf(this.#turn).length > 0;
-    const trouble = fullContext(answer, hasHistory);
+    const isWriting = answer === this.#chat.writing;
+    const mayMakeRoom = this.#turn === this.#chat.lastTurn && this.#chat.canMakeRoom(this.#turn);
+    const trouble = isWriting ? "" : fullContext(answer);
     setText(this.#part(".full p"), trouble);
     this.#part(".full").hidden = !trouble;
-    this.#part(".actions").hidden = answer === this.#chat.writing;
+    this.#part(".actions").hidden = isWriting;
     this.#copy.hidden = !textOf(answer);
     const offered = {
-      retry: isLast,
-      edit: isLast,
+      retry: true,
+      edit: true,
       compare: isWhole(answer) && !(comparison && isWhole(comparison)),
-      makeRoom: isLast && hasHistory,
-      moveOn: isLast && hasHistory,
+      makeRoom: mayMakeRoom,
+      moveOn: mayMakeRoom,
     };
     for (const button of this.article.querySelectorAll("[data-action]")) {
       button.hidden = !offered[button.dataset.action];

@@ -1,0 +1,28 @@
+// The dialog that edits a question. What is typed there is kept until it is sent or discarded.
+
+import { submitOnEnter } from "./composer.js";
+import { find, showDialog } from "./elements.js";
+import { readNote, writeNote } from "./notes.js";
+
+const field = find("#editor textarea");
+const discard = find("#discard-edit");
+
+/** `note` names the note that keeps the edit. `send` is given the text, and returns whether it took it. */
+export async function editQuestion(question, note, send) {
+  const keep = () => {
+    discard.hidden = field.value === question;
+    writeNote(note, discard.hidden ? "" : field.value);
+  };
+  field.oninput = keep;
+  discard.onclick = () => {
+    field.value = question;
+    keep();
+    field.focus();
+  };
+  field.value = readNote(note) || question;
+  discard.hidden = field.value === question;
+  const isSubmitted = (await showDialog(find("#editor"))) === "send";
+  if (isSubmitted && field.value.trim() && send(field.value)) writeNote(note, "");
+}
+
+submitOnEnter(field);

@@ -1,0 +1,37 @@
+// Rescues a chat's unsaved changes when the page closes. IndexedDB may not finish a write by then, but localStorage
+// does, so the chat waits in a note until a page has moved it to IndexedDB.
+
+import { flawOfChat, parseJson, upgraded } from "./format.js";
+import { listNotes, readNote, watchNotes, writeNote } from "./notes.js";
+
+const PREFIX = "rescue:";
+
+export const writeRescue = (id, record) => writeNote(PREFIX + id, JSON.stringify(record));
+export const removeRescue = (id) => writeNote(PREFIX + id, "");
+export const rescuedIds = () => listNotes(PREFIX).map((name) => name.slice(PREFIX.length));
+
+/** Null if there is no record that this release can read. */
+export function readRescue(id) {
+  const record = parseJson(readNote(PREFIX + id));
+  return flawOfChat(record) ? null : upgraded(record);
+}
+
+/** Calls back with the id of a chat that another tab has rescued. */
+export function watchRescues(callback) {
+  watchNotes((name) => name.startsWith(PREFIX) && callback(name.slice(PREFIX.length)));
+}
+
+/** Whether the record `later` has all of `earlier`, so that writing it over `earlier` loses nothing. */
+export function includes(later, earlier) {
+  return earlier.turns.every((turn, index) => {
+    const other = later.turns[index];
+    const isSameQuestion = ["parent", "question", "system"].every((field) => other?.[field] === turn[field]);
+    return isSameQuestion && continues(other.answer, turn.answer) && continues(other.comparison, turn.comparison);
+  });
+}
+
+function continues(later, earlier) {
+  if (!earlier) return true;
+  if (!later || (earlier.ending && !later.ending) || !later.reasoning.startsWith(earlier.reasoning)) return false;
+  return earlier.tokens.every(([text], index) => later.tokens[index]?.[0] === text);
+}

@@ -1,0 +1,30 @@
+// A turn is a question and its answer, as plain data. This module turns them into the messages that the model is given.
+
+import { isWhole, newAnswer, textOf } from "./answer.js";
+
+/** `parent` is the index of the turn before this one, and `start` is the number of oldest turns to leave out. */
+export function newTurn(parent, question, { model, system, schema, options }, start) {
+  const answer = newAnswer(model);
+  return { parent, question, system, schema, options, start, isLeftOut: false, answer, comparison: null };
+}
+
+/** Whether the model has something to say in this turn. A broken or stopped answer counts once it has any text. */
+export const hasReply = ({ answer }) => isWhole(answer) || textOf(answer) !== "";
+
+export const hasText = ({ question, answer, comparison }, matches) =>
+  matches(question) || [answer, comparison].some((each) => each && (matches(textOf(each)) || matches(each.reasoning)));
+
+export function messagesOf({ system, question }, history = []) {
+  const messages = system ? [{ role: "system", content: system }] : [];
+  // Many chat templates refuse two user messages in a row, so a question with no reply is joined to the next one.
+  let questions = [];
+  for (const turn of history) {
+    questions.push(turn.question);
+    if (!hasReply(turn)) continue;
+    messages.push(asked(questions), { role: "assistant", content: textOf(turn.answer) });
+    questions = [];
+  }
+  return [...messages, asked([...questions, question])];
+}
+
+const asked = (questions) => ({ role: "user", content: questions.join("\n\n") });
