@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 _UNWANTED = ["pytorch_model.bin", "modeling_llama.py", "consolidated.safetensors", "onnx/config.json", "README.md"]
@@ -18,9 +19,11 @@ def commit_of(files):
     return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
 
 
-def _tag(name, data):
-    """Large files are known by their SHA-256, and the rest by Git's hash."""
-    return (hashlib.sha256 if name.endswith((".gguf", ".safetensors")) else hashlib.sha1)(data).hexdigest()
+def _tag(name, data, is_mirror):
+    """Large files are known by their SHA-256, and the rest by Git's hash, or on a mirror by their SHA-1."""
+    if name.endswith((".gguf", ".safetensors")):
+        return hashlib.sha256(data).hexdigest()
+    return hashlib.sha1(data if is_mirror else b"blob %d\0" % len(data) + data).hexdigest()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -30,6 +33,9 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, urlsplit(self.path).path
         if hub.is_down:
             return self.answer(503, b"")
+        if failure := next((each for each in hub.failures if re.search(each[0], f"{self.command} {path}")), None):
+            hub.failures.remove(failure)
+            return self.answer(failure[1], b"", *failure[2:])
         if not (found := re.search(r"/owner/(open|gated)[^/]*/(?:tree|resolve)/([^/]+)/?(.*)", path, re.IGNORECASE)):
             return self.answer(401, b"{}", {"X-Error-Code": "RepoNotFound"})
         repository, revision, name = map(unquote, found.groups())
@@ -47,7 +53,8 @@ class _Handler(BaseHTTPRequestHandler):
         if name not in files:
             return self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound"})
         hub.fetched.add(name)
-        return self.send_file(name, files[name], {"X-Repo-Commit": commit_of(files), "ETag": _tag(name, files[name])})
+        headers = {"X-Repo-Commit": commit_of(files), "ETag": _tag(name, files[name], hub.is_mirror)}
+        return self.send_file(name, files[name], headers)
 
     do_HEAD = do_GET
 
@@ -59,6 +66,8 @@ class _Handler(BaseHTTPRequestHandler):
         if is_weights:
             hub.sent.append((name, start))
             data = bytes(len(data)) if hub.corrupts else data
+        if name in hub.spoilt:
+            data = data[::-1]
         self.answer(206 if start else 200, data[start:], headers, hub.stalls_at if is_weights else None)
 
     def answer(self, status, body, headers=None, stalls_at=None):
@@ -86,9 +95,24 @@ class Hub(ThreadingHTTPServer):
         self.model = {path.name: path.read_bytes() for path in folder.iterdir()}
         self.files, self.branches = self.model | dict.fromkeys(_UNWANTED, b"unwanted"), {}
         self.fetched, self.sent = set(), []
+        self.spoilt = set()  # the files whose content arrives wrong
+        self.failures = []  # each answers one request: a pattern for "METHOD /path", a status, and any headers
         self.stalled, self.closing = threading.Event(), threading.Event()
         self.variables = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(home)}
         self.variables |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+
+    def connect(self, monkeypatch):
+        """Points this process's client here. Returns the list that takes the client's waits, which pass at once."""
+        endpoint, waits = self.variables["HF_ENDPOINT"], []
+        settings = {"ENDPOINT": endpoint, "HF_HUB_CACHE": f"{self.variables['HF_HOME']}/hub", "HF_HUB_OFFLINE": False}
+        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        for name, value in settings.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", endpoint)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        for module in ("huggingface_hub.utils._http", "forecheck.checkpoints.hub"):
+            monkeypatch.setattr(f"{module}.time", SimpleNamespace(sleep=waits.append))
+        return waits
 
     def start(self, *arguments, largest_file=None, **variables):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from forecheck.checkpoints.source import damaged
-from forecheck.checkpoints.tensors import MAX_EXPERTS, Bytes, Tensor, Transposed
+from forecheck.checkpoints.tensors import MAX_EXPERTS, Tensor, Transposed
+from forecheck.checkpoints.weights_file import Bytes
 
 _NAME = re.compile(r"(.+\.experts)\.(down|gate_up)_proj(|_bias|_blocks|_scales)")
 
@@ -65,29 +66,29 @@ def by_expert(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
                 raise damaged(tensor.path, f"{tensor.name} has the shape {tensor.shape}")
             shape = (whole.shape[0] // 2, *whole.shape[1:])
             for part in ("gate", "up"):
-                yield _EveryOther(name.format(part), whole.path, whole.offset, whole.format, shape, whole)
+                yield _EveryOther(name.format(part), whole.file, whole.offset, whole.format, shape, whole)
 
 
 def _pieces(tensor: Tensor, kind: str, by_name: dict[str, Tensor]) -> list[Tensor]:
-    name, path, shape = tensor.name, tensor.path, tensor.shape
+    name, file, shape = tensor.name, tensor.file, tensor.shape
     if kind == "_scales":
         return []
     is_known = tensor.format == "u8" if kind == "_blocks" else tensor.decodable
     if not is_known or len(shape) != {"_bias": 2, "": 3, "_blocks": 4}[kind] or shape[0] > MAX_EXPERTS:
-        raise damaged(path, f"{name} is {tensor.format} of the shape {shape}")
+        raise damaged(file.path, f"{name} is {tensor.format} of the shape {shape}")
     experts = range(shape[0])
     if kind != "_blocks":
-        stored = tensor if kind else Transposed(name, path, tensor.offset, tensor.format, shape)
+        stored = tensor if kind else Transposed(name, file, tensor.offset, tensor.format, shape)
         return [stored.piece(name, index, *shape[:0:-1]) for index in experts]
     scales = by_name.get(name.removesuffix(kind) + "_scales")
     if not scales or scales.format != "u8" or (*scales.shape, 16) != shape:
-        raise damaged(path, f"{name} has no scales of its shape")
-    codes, exponents = (_Raw(name, each.path, each.offset, "u8", each.shape) for each in (tensor, scales))
+        raise damaged(file.path, f"{name} has no scales of its shape")
+    codes, exponents = (_Raw(name, each.file, each.offset, "u8", each.shape) for each in (tensor, scales))
     _, rows, blocks, _ = shape
     return [
         _Mxfp4(
             name,
-            path,
+            file,
             tensor.offset,
             "mxfp4",
             (rows, 32 * blocks),

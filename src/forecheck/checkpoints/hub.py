@@ -1,14 +1,18 @@
 """Single requests to the Hugging Face Hub. Its library is slow to import, and local models do not need it."""
 
 import errno
+import logging
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from forecheck.checkpoints.names import HubName
+from forecheck.checkpoints.names import HubName, is_weights_name
+from forecheck.checkpoints.zero_runs import ends_in_zeros
 from forecheck.errors import ModelError
 
 if TYPE_CHECKING:
@@ -16,6 +20,11 @@ if TYPE_CHECKING:
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _FOLDER_PREFIX = "models--"
+_SERVER_ERRORS = (500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, *_SERVER_ERRORS)
+_RETRY_SECONDS = (1, 2, 4, 8, 8)
+
+_log = logging.getLogger("forecheck")
 
 
 def cached_repositories() -> dict[str, Path]:
@@ -58,24 +67,56 @@ def files_under(snapshot: Path) -> dict[str, Path]:
     return {path.relative_to(snapshot).as_posix(): path for path in snapshot.rglob("*") if path.is_file()}
 
 
+def is_snapshot(folder: Path) -> bool:
+    """Whether it is a revision in the Hub's cache, which may hold only some of a repository's files."""
+    return folder.parent.name == "snapshots" and folder.parent.parent.name.startswith(_FOLDER_PREFIX)
+
+
+def is_repaired_by_pull(file: str, content: Path) -> bool:
+    """Whether a cached file is replaced if it fails its checksum. People edit a config there on purpose."""
+    return is_weights_name(file) or ends_in_zeros(content)
+
+
 def download(name: HubName, file: str) -> Path | None:
     """None if the repository has no such file. It runs on this thread, so that Ctrl-C stops it at once."""
-    from huggingface_hub import errors, hf_hub_download
-
-    from forecheck.checkpoints.resuming import fetch_blob
-
+    cached = cached_files(name).get(file)
+    is_pinned = re.fullmatch("[0-9a-f]{40}", name.revision or "")  # A commit's files never change.
+    if cached and is_pinned and not is_repaired_by_pull(file, cached):
+        return cached
     try:
-        if file.lower().endswith((".gguf", ".safetensors")) and (metadata := file_metadata(name, file)):
-            fetch_blob(name.repository, file, metadata)
-        return Path(hf_hub_download(name.repository, file, revision=name.revision))
-    except ModelError:
+        metadata = file_metadata(name, file)
+    except ModelError as failure:
+        if cached and _status(failure.__cause__ or failure) is None:  # The machine is offline.
+            return cached
         raise
-    except Exception as cause:  # The HTTP client's errors share no base with the Hub's own.
-        # A mirror may answer 404 without saying what is missing.
-        is_other = isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
-        if _status(_first_failure(cause)) == 404 and not is_other:
-            return None
-        raise download_failure(name, cause) from cause
+    if not metadata:
+        return None
+    waits = iter(_RETRY_SECONDS)
+    while True:
+        try:
+            return _fetch(name, file, metadata)
+        except ModelError:
+            raise
+        except Exception as cause:  # The HTTP client's errors share no base with the Hub's own.
+            # The library's transfers retry a rate limit and a lost connection, but not a server's error.
+            if _status(cause) not in _SERVER_ERRORS or (seconds := next(waits, None)) is None:
+                raise download_failure(name, cause) from cause
+            _log.warning("Downloading %s failed with HTTP %d. Trying again in %d s.", file, _status(cause), seconds)
+            time.sleep(seconds)
+
+
+def _fetch(name: HubName, file: str, metadata: "HfFileMetadata") -> Path:
+    from huggingface_hub import hf_hub_download
+
+    from forecheck.checkpoints import blobs
+
+    if not blobs.has_checksum(metadata):
+        return Path(hf_hub_download(name.repository, file, revision=name.revision))
+    blobs.fetch_blob(name.repository, file, metadata, partial(is_repaired_by_pull, file))
+    # By its commit: if the branch had moved since, the library would fetch other content, unchecked.
+    path = hf_hub_download(name.repository, file, revision=metadata.commit_hash)
+    blobs.record_commit(name, str(metadata.commit_hash))
+    return Path(path)
 
 
 def is_reachable(repository: str) -> bool:
@@ -89,13 +130,26 @@ def is_reachable(repository: str) -> bool:
 
 
 def file_metadata(name: HubName, file: str) -> "HfFileMetadata | None":
-    """None if the Hub does not say. The download then reports any failure."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    """The file's size, commit and checksum. None if the repository has no such file."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
     try:
-        return get_hf_file_metadata(hf_hub_url(name.repository, file, revision=name.revision))
-    except Exception:
-        return None
+        url = hf_hub_url(name.repository, file, revision=name.revision)
+        try:
+            return get_hf_file_metadata(url)
+        except Exception as cause:
+            # A machine that is offline, and has the file, should not wait for retries.
+            status = _status(cause)
+            is_final = file in cached_files(name) if status is None else status not in _TRANSIENT_STATUSES
+            if is_final:
+                raise
+        return get_hf_file_metadata(url, retry_on_errors=True)
+    except Exception as cause:
+        # A mirror may answer 404 without saying what is missing.
+        is_other = isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+        if _status(cause) == 404 and not is_other:
+            return None
+        raise download_failure(name, cause) from cause
 
 
 def list_files(name: HubName) -> list[str]:
@@ -117,18 +171,25 @@ def download_failure(name: HubName, error: BaseException) -> ModelError:
     if unsaved := saving_failure(repository, error):
         return unsaved
     error = _first_failure(error)
+    status, said = _status(error), _server_reason(error)
     if isinstance(error, errors.GatedRepoError):
         return ModelError(
             f"{repository} is gated. Accept its licence at https://huggingface.co/{repository}, "
-            "then run `hf auth login` or set HF_TOKEN."
+            f"then run `hf auth login` or set HF_TOKEN.{said}"
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return ModelError(f"{repository} has no branch, tag or commit {name.revision or 'main'!r}.")
-    if _status(error) in (401, 403, 404):
+    # For a model that does not exist, the Hub speaks of a wrong password, which would mislead.
+    if status in (401, 403) and said and not isinstance(error, errors.RepositoryNotFoundError):
+        return ModelError(f"Access to {repository} was refused (HTTP {status}).{said}")
+    if status in (401, 403, 404):
         return ModelError(
             f"{repository} is no folder, and the Hub has no such model open to you "
-            f"(HTTP {_status(error)}). Check the name. For a private model, run `hf auth login`."
+            f"(HTTP {status}). Check the name. For a private model, run `hf auth login`."
         )
+    if status in _TRANSIENT_STATUSES:
+        remedy = "Try again later" + ", or run `hf auth login` for a higher rate limit" * (status == 429)
+        return ModelError(f"Downloading {repository} failed with HTTP {status}, even after retries. {remedy}.{said}")
     reason = str(error).strip().partition("\n")[0][:160].rstrip(".") or type(error).__name__
     return ModelError(
         f"{repository} is no folder, and downloading it failed ({reason}). "
@@ -175,6 +236,12 @@ def _first_failure(error: BaseException) -> BaseException:
     from huggingface_hub import errors
 
     return (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
+
+
+def _server_reason(error: BaseException) -> str:
+    """The Hub's own explanation as a sentence to append, without any characters that would steer a terminal."""
+    text = "".join(each if each.isprintable() else " " for each in getattr(error, "server_message", None) or "")
+    return f" The Hub says: {' '.join(text.split()):.400}" if text.strip() else ""
 
 
 def _status(error: BaseException) -> int | None:

@@ -30,6 +30,10 @@ def is_gguf_name(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
+def is_weights_name(name: str) -> bool:
+    return name.lower().endswith((".gguf", ".safetensors"))
+
+
 def local_path(name: str) -> Path:
     return Path(name).expanduser() if name.startswith("~/") else Path(name)
 

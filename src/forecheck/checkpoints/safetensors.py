@@ -2,34 +2,45 @@
 
 import json
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from safetensors import SafetensorError, safe_open
 
 from forecheck.checkpoints.source import Source, damaged
 from forecheck.checkpoints.tensors import Tensor
-from forecheck.errors import ModelError
+from forecheck.checkpoints.versions import FileVersions
+from forecheck.checkpoints.weights_file import WeightsFile
+from forecheck.checkpoints.zero_runs import Extent
 
 MISMATCH_REMEDY = "Check that config.json and the weights belong together."
+
+# A load asks for a model's tensors several times, and the headers are read only once.
+_listed: WeakKeyDictionary[Source, list[Tensor]] = WeakKeyDictionary()
 
 
 def read_weights(source: Source) -> list[Tensor]:
     """Of all its shards, which are downloaded if need be."""
-    return [tensor for path in source.weight_files() for tensor in read_safetensors(path)]
+    if source not in _listed:
+        _listed[source] = [tensor for path in source.weight_files() for tensor in _read_header(path, source.versions)]
+    return _listed[source]
 
 
-def read_safetensors(path: Path) -> list[Tensor]:
-    # The library checks the header against the file. It gives no offsets, and NumPy no bf16.
-    try:
-        with path.open("rb") as file, safe_open(path, "numpy"):
-            header_bytes = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(header_bytes))
-    except SafetensorError as cause:
-        raise damaged(path, cause) from None
-    except OSError as cause:
-        raise ModelError(f"Cannot read {path}: {cause.strerror or cause}.") from None
+def _read_header(path: Path, versions: FileVersions) -> list[Tensor]:
+    with versions.open(path) as stream:
+        # The library checks the header against the file. It gives no offsets, and NumPy no bf16.
+        try:
+            with safe_open(path, "numpy", backend="pread"):
+                header_bytes = int.from_bytes(stream.read(8), "little")
+                header = json.loads(stream.read(header_bytes))
+        except SafetensorError as cause:
+            raise damaged(path, cause) from None
+    header.pop("__metadata__", None)
     start = 8 + header_bytes
-    return [
-        Tensor(name, path, start + entry["data_offsets"][0], entry["dtype"].lower(), tuple(entry["shape"]))
+    extents = [
+        Extent(name, start + entry["data_offsets"][0], start + entry["data_offsets"][1], tuple(entry["shape"]))
         for name, entry in header.items()
-        if name != "__metadata__"
     ]
+    # Token ids and masks may have zeros anywhere. Packed 4-bit weights are stored as U8.
+    weights = [each for each in extents if header[each.name]["dtype"].startswith(("F", "BF", "U8"))]
+    file = WeightsFile(path, versions, weights)
+    return [Tensor(each.name, file, each.start, header[each.name]["dtype"].lower(), each.shape) for each in extents]

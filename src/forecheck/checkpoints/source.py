@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from forecheck import machine
-from forecheck.checkpoints import gguf_choice, hub
+from forecheck.checkpoints import adapters, gguf_choice, hub
 from forecheck.checkpoints.names import HubName, is_gguf_name, local_path
 from forecheck.checkpoints.ollama import OllamaModel
 from forecheck.checkpoints.resolve import Resolved
+from forecheck.checkpoints.versions import FileVersions
+from forecheck.checkpoints.zero_runs import ends_in_zeros
 from forecheck.errors import ModelError
 from forecheck.files import json_fault, read_text
 
@@ -41,16 +43,19 @@ class Source:
 
     def __init__(self, name: str | HubName, needs_tokenizer: Callable[[dict[str, Any]], bool] = lambda _: True) -> None:
         """`needs_tokenizer` tells that from its config."""
-        self.name, self._on_hub = str(name), None
+        self.name, self._on_hub, self.versions = str(name), None, FileVersions()
         if isinstance(name, HubName):
             self.folder = _hub_folder(name, needs_tokenizer)
             self._on_hub = name._replace(revision=self.folder.name)
-            return
-        self.folder = local_path(name)
-        if _exists(self.folder.is_file):
-            raise ModelError(f"{name} is a file, but not GGUF. Name the folder that holds config.json, or a GGUF file.")
-        if not _exists(self.folder.is_dir):
-            raise ModelError(f"There is no folder {name!r}, and it is not a Hub id such as owner/model.")
+        else:
+            self.folder = _local_folder(name)
+        # All are pinned before any is read, so that the settings, the tokenizer and the weights are one model's.
+        for file in [*_REQUIRED, *_OPTIONAL]:
+            self.versions.pin(self.folder / file)
+            _refuse_zero_ending(self.folder / file)
+        for file in _weight_names(self.folder):
+            self.versions.pin(self.folder / file)
+        adapters.refuse_adapter(self.name, self.folder)
 
     def require(self, file: str) -> Path:
         if not (self.folder / file).is_file():
@@ -97,6 +102,9 @@ class GgufSource:
             self.path = name.weights() if isinstance(name, OllamaModel) else local_path(name)
         if not _exists(self.path.is_file):
             raise ModelError(f"There is no file {name!r}. For a file on the Hub, write owner/repository:file.gguf.")
+        self.versions = FileVersions()
+        for file in gguf_choice.shards_of(self.path.name):
+            self.versions.pin(self.path.with_name(file))
 
     def _download(self, name: HubName) -> Path:
         """Only a file's header tells what it needs exactly, but that is never less than its size."""
@@ -152,7 +160,24 @@ def names_gguf(name: Resolved) -> bool:
 def damaged(path: Path, reason: object) -> ModelError:
     if _starts_with(path, b"version https://git-lfs"):
         return ModelError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    return ModelError(f"{path} is truncated or corrupt ({reason}). Download or copy the model again.")
+    return ModelError(f"{path} is truncated or corrupt ({reason}). {_replacement_remedy(path)}")
+
+
+def unfinished(path: Path, reason: str) -> ModelError:
+    return ModelError(
+        f"{path} is incomplete, as an unfinished download or copy leaves a file: {reason}. {_replacement_remedy(path)}"
+    )
+
+
+def _replacement_remedy(path: Path) -> str:
+    if any(map(hub.is_snapshot, path.parents)) and hub.is_repaired_by_pull(path.name, path):
+        return "Download the model again with `forecheck pull`."
+    return "Download or copy the model again."
+
+
+def _refuse_zero_ending(text_file: Path) -> None:
+    if ends_in_zeros(text_file):
+        raise unfinished(text_file, "it ends in zeros")
 
 
 def _starts_with(path: Path, start: bytes) -> bool:
@@ -170,6 +195,7 @@ def _exists(test: Callable[[], bool]) -> bool:
 def _read_json(path: Path) -> dict[str, Any]:
     if not path.is_file():
         return {}
+    _refuse_zero_ending(path)
     try:
         content = json.loads(read_text(path, ModelError))
     except (ValueError, RecursionError) as cause:
@@ -204,6 +230,15 @@ def _weight_names(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
+def _local_folder(name: str) -> Path:
+    folder = local_path(name)
+    if _exists(folder.is_file):
+        raise ModelError(f"{name} is a file, but not GGUF. Name the folder that holds config.json, or a GGUF file.")
+    if not _exists(folder.is_dir):
+        raise ModelError(f"There is no folder {name!r}, and it is not a Hub id such as owner/model.")
+    return folder
+
+
 def _hub_folder(name: HubName, needs_tokenizer: Callable[[dict[str, Any]], bool]) -> Path:
     config = hub.cached_files(name).get("config.json")
     if config and _has_files(config.parent, _weight_names(config.parent)) and not needs_tokenizer(_read_json(config)):
@@ -226,7 +261,10 @@ def _hub_folder(name: HubName, needs_tokenizer: Callable[[dict[str, Any]], bool]
 
 def download_settings(name: HubName) -> Path:
     """File by file, all from one commit. A snapshot would need a listing, which some mirrors cannot give."""
-    if not (config := hub.download(name, "config.json")):
+    config = hub.download(name, "config.json")
+    if adapter := adapters.download_config(name._replace(revision=config.parent.name) if config else name):
+        return adapter.parent  # `Source` refuses it.
+    if not config:
         raise ModelError(
             f"{name} is no folder, and the Hub has no config.json for it. Check the name, or add a GGUF file's."
         )

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forecheck.checkpoints.source import damaged
+from forecheck.checkpoints.weights_file import Bytes, WeightsFile
 from forecheck.errors import ModelError
 
-Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
 _EXPERTS = re.compile(r"(.+\.experts)\.(gate|up|down|gate_up)_proj(?:\.(weight|bias))?")
@@ -32,10 +32,14 @@ class Tensor:
     """Plain rows of floats. Subclasses read the other ways in which files store a tensor."""
 
     name: str
-    path: Path
+    file: WeightsFile
     offset: int
     format: str
     shape: tuple[int, ...]
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     @property
     def decodable(self) -> bool:
@@ -77,13 +81,9 @@ class Tensor:
     def _read(self, rows_together: int) -> Iterator[tuple[int, Bytes]]:
         step = max(1, _CHUNK_BYTES // (self.row_bytes * rows_together)) * rows_together
         buffer = np.empty((min(self.rows, step), self.row_bytes), np.uint8)
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            for first in range(0, self.rows, step):
-                chunk = buffer[: self.rows - first]
-                if file.readinto(chunk.data) != chunk.nbytes:
-                    raise damaged(self.path, f"it ends inside {self.name}")
-                yield first, chunk
+        firsts = range(0, self.rows, step)
+        chunks = self.file.read(self.name, self.offset, (buffer[: self.rows - first] for first in firsts))
+        return zip(firsts, chunks, strict=True)
 
 
 class Transposed(Tensor):
@@ -105,10 +105,11 @@ class Reordered(Tensor):
     @classmethod
     def of(cls, tensor: Tensor, order: NDArray[np.intp]) -> Self:
         shape = (order.size, tensor.shape[1])
-        return cls(tensor.name, tensor.path, tensor.offset, tensor.format, shape, tensor.rows, order)
+        return cls(tensor.name, tensor.file, tensor.offset, tensor.format, shape, tensor.rows, order)
 
     def chunks(self) -> Iterator[tuple[int, Bytes]]:
-        stored = np.memmap(self.path, np.uint8, "r", self.offset, (self.stored_rows, self.row_bytes))
+        # Not mapped: the process would be killed if the file were cut short meanwhile.
+        (stored,) = self.file.read(self.name, self.offset, [np.empty((self.stored_rows, self.row_bytes), np.uint8)])
         step = max(1, _CHUNK_BYTES // self.row_bytes)
         return ((first, stored[self.order[first : first + step]]) for first in range(0, self.rows, step))
 
@@ -126,6 +127,15 @@ class Tensors:
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self._by_name.values())
+
+    @property
+    def files(self) -> list[WeightsFile]:
+        return list(dict.fromkeys(tensor.file for tensor in self))
+
+    def require_unchanged(self) -> None:
+        """Call it once all are read. It raises ModelError if any of the model's files has changed since opening."""
+        for versions in {file.versions for file in self.files}:
+            versions.require_unchanged()
 
     def find(self, name: str) -> Tensor | None:
         return self._by_name.get(name)
@@ -149,7 +159,9 @@ class Tensors:
         tensor = self._by_name.get(name)
         if tensor is None or tensor.format not in _ID_TYPES or tensor.shape != (count,):
             raise ModelError(f"{self._model} lacks a tensor {name} of {count} whole numbers. {self._remedy}")
-        return np.fromfile(tensor.path, _ID_TYPES[tensor.format], count, offset=tensor.offset).astype(np.intp)
+        stored_type = np.dtype(_ID_TYPES[tensor.format])
+        (stored,) = tensor.file.read(name, tensor.offset, [np.empty(count * stored_type.itemsize, np.uint8)])
+        return stored.view(stored_type).astype(np.intp)
 
     def get(self, name: str, *shape: int) -> Tensor:
         if (tensor := self._by_name.get(name)) is None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from forecheck.checkpoints.source import unfinished
 from forecheck.models.recorder import Recorder
 from forecheck.models.rope import Rope
 
@@ -61,6 +62,9 @@ class RmsNorm:
     def record(self, net: Recorder, x: int, name: str, width: int | None = None) -> int:
         """Of the whole row, or of each head of this `width`."""
         weight = [self.offset + value for value in net.weights.vector(f"{name}.weight", width or net.width)]
+        # The last norm often ends its file, and only the architecture knows whether stored zeros mean a gain of 0 or 1.
+        if name == "model.norm" and not any(weight) and (tensor := net.weights.find(f"{name}.weight")):
+            raise unfinished(tensor.path, f"{tensor.name} is all zeros")
         return net.graph.rms_norm(x, weight, self.epsilon)
 
 
@@ -103,7 +107,7 @@ class Attention:
     def attend(self, net: Recorder, name: str, queries: int, keys: int, values: int) -> int:
         queries, keys = self.place(net, queries, f"{name}.q_norm"), self.place(net, keys, f"{name}.k_norm")
         sinks = net.weights.vector(f"{name}.sinks", self.heads) if self.has_sinks else []
-        return net.attend(name, (queries, keys, values), self.head_dim, self.score_scale, self.window, sinks)
+        return net.attend(name, (queries, keys, values), self.head_dim, self.scale, self.window, sinks)
 
     def place(self, net: Recorder, heads: int, norm: str) -> int:
         """Gives queries or keys their norm and their position."""
@@ -111,19 +115,10 @@ class Attention:
             heads = self.qk_norm.record(net, heads, norm, self.head_dim)
         if not (rope := self.rope):
             return heads
-        return net.rotate(heads, rope.frequencies, rope.gain / self._whole_gain, self.head_dim)
+        return net.rotate(heads, rope.frequencies, rope.gain, self.head_dim)
 
     def output(self, net: Recorder, mixed: int, name: str) -> int:
         return net.linear(mixed, self.heads * self.head_dim, f"{name}.o_proj", net.width, self.output_bias)
-
-    @property
-    def score_scale(self) -> float:
-        return self.scale * self._whole_gain**2
-
-    @property
-    def _whole_gain(self) -> float:
-        """That of a rope which turns the whole head, and so may as well scale the scores."""
-        return self.rope.gain if self.rope and 2 * len(self.rope.frequencies) == self.head_dim else 1.0
 
 
 @dataclass(frozen=True, eq=False)

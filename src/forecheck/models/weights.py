@@ -121,6 +121,7 @@ class Weights:
                 pass
         finally:
             executor.shutdown(cancel_futures=True)
+        self._tensors.require_unchanged()
 
     def _take(self, name: str, *shape: int) -> Tensor:
         self._used.add(name)

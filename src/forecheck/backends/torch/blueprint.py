@@ -43,6 +43,7 @@ class Blueprint:
             self.cached_values = 2 * len(spans) * _key_width(text)  # for each token
             with torch.device("meta"):
                 empty = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), trust_remote_code=False)  # type: ignore[no-untyped-call]
+            self.model_class: Any = type(empty)
             self.parameters: int = empty.num_parameters()
             self.active_parameters, self.experts = _routing(text, empty)
 

@@ -4,11 +4,11 @@ The `gguf` package's reader makes two arrays for each token, which takes seconds
 """
 
 import math
-import mmap
+import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType
@@ -16,10 +16,15 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 from forecheck import _core
 from forecheck.checkpoints.gguf.metadata import Metadata, Value
 from forecheck.checkpoints.source import GGUF_MAGIC, damaged
+from forecheck.checkpoints.versions import FileVersions
+from forecheck.checkpoints.weights_file import WeightsFile
+from forecheck.checkpoints.zero_runs import Extent
 from forecheck.errors import ModelError
 
 # Several times what a vocabulary of 262,144 tokens and its merges need.
 _MAX_HEADER_BYTES = 64 << 20
+# A token or a merge with its length usually takes less. It tells how far to read ahead for a list of strings.
+_USUAL_STRING_BYTES = 24
 _MAX_STRINGS = 1 << 21
 _MAX_ENTRIES = 1 << 16
 _MAX_DIMENSIONS = 4
@@ -29,15 +34,14 @@ _REMARKS = ("general.", "quantize.")
 
 class StoredTensor(NamedTuple):
     name: str
-    path: Path
+    file: WeightsFile
     offset: int
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # the slowest axis first, as in NumPy
 
     @property
     def size(self) -> int:
-        block_values, block_bytes = GGML_QUANT_SIZES[self.type]
-        return math.prod(self.shape) // block_values * block_bytes
+        return _stored_bytes(self.type, self.shape)
 
 
 @dataclass(frozen=True)
@@ -46,15 +50,19 @@ class Header:
     tensors: list[StoredTensor]
 
 
-def read_header(path: Path) -> Header:
-    try:
-        with path.open("rb") as file:
-            _check_start(path, file.read(8))
-            file_bytes = path.stat().st_size
-            with mmap.mmap(file.fileno(), min(file_bytes, _MAX_HEADER_BYTES), access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data, position=8).header(file_bytes)
-    except OSError as cause:
-        raise ModelError(f"Cannot read {path}: {cause.strerror or cause}.") from None
+def read_header(path: Path, versions: FileVersions | None = None) -> Header:
+    """`versions` are those of all the model's files, if it has others."""
+    versions = versions or FileVersions()
+    with versions.open(path) as stream:
+        _check_start(path, stream.read(8))
+        metadata, placed = _Parser(path, stream).header()
+    file = WeightsFile(path, versions, [extent for extent, _ in placed])
+    return Header(metadata, [StoredTensor(each.name, file, each.start, kind, each.shape) for each, kind in placed])
+
+
+def _stored_bytes(kind: GGMLQuantizationType, shape: tuple[int, ...]) -> int:
+    block_values, block_bytes = GGML_QUANT_SIZES[kind]
+    return math.prod(shape) // block_values * block_bytes
 
 
 def _check_start(path: Path, start: bytes) -> None:
@@ -66,14 +74,22 @@ def _check_start(path: Path, start: bytes) -> None:
         raise ModelError(f"{path} is GGUF version {version}. Use a file of version 2 or 3.")
 
 
+_Entry = tuple[Extent, GGMLQuantizationType]
+
+
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap, position: int) -> None:
+    """It reads the file as it goes. With a mapping, a file that is cut short meanwhile would kill the process."""
+
+    def __init__(self, path: Path, stream: BinaryIO) -> None:
         self._path = path
-        self._data = data
-        self._position = position
+        self._stream = stream
+        self._file_bytes = os.fstat(stream.fileno()).st_size
+        self._limit = min(self._file_bytes, _MAX_HEADER_BYTES)
+        self._position = stream.tell()
+        self._data = bytearray(self._position)  # the file so far, but for its start, which has been checked
         self._strings_left = _MAX_STRINGS
 
-    def header(self, file_bytes: int) -> Header:
+    def header(self) -> tuple[Metadata, list[_Entry]]:
         tensor_count, key_count = self._count("Q", "tensors", _MAX_ENTRIES), self._count("Q", "keys", _MAX_ENTRIES)
         values: dict[str, Value] = {}
         for _ in range(key_count):
@@ -85,20 +101,20 @@ class _Parser:
         alignment = metadata.get("general.alignment", int, GGUF_DEFAULT_ALIGNMENT)
         if alignment < 1 or alignment.bit_count() != 1:
             raise metadata.refusal("general.alignment", "a power of two")
-        return Header(metadata, self._placed(tensors, alignment, file_bytes))
+        return metadata, self._placed(tensors, alignment)
 
-    def _placed(self, tensors: list[StoredTensor], alignment: int, file_bytes: int) -> list[StoredTensor]:
+    def _placed(self, tensors: list[_Entry], alignment: int) -> list[_Entry]:
         """With offsets from the start of the file."""
         start = end = self._position + -self._position % alignment
-        for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
-            if tensor.offset % alignment or start + tensor.offset < end:
-                raise damaged(self._path, f"{tensor.name!r:.80} is misaligned or overlaps another tensor")
-            end = start + tensor.offset + tensor.size
-        if tensors and end > file_bytes:
-            raise damaged(self._path, f"its tensors need {end:,} bytes, and it has {file_bytes:,}")
-        return [tensor._replace(offset=start + tensor.offset) for tensor in tensors]
+        for extent, _ in sorted(tensors, key=lambda entry: entry[0].start):
+            if extent.start % alignment or start + extent.start < end:
+                raise damaged(self._path, f"{extent.name!r:.80} is misaligned or overlaps another tensor")
+            end = start + extent.end
+        if tensors and end > self._file_bytes:
+            raise damaged(self._path, f"its tensors need {end:,} bytes, and it has {self._file_bytes:,}")
+        return [(each._replace(start=start + each.start, end=start + each.end), kind) for each, kind in tensors]
 
-    def _tensor(self) -> StoredTensor:
+    def _tensor(self) -> _Entry:
         name = self._string()
         shape = self._unpack(f"{self._count('I', 'dimensions', _MAX_DIMENSIONS)}Q")[::-1]
         number, offset = self._unpack("IQ")
@@ -110,7 +126,7 @@ class _Parser:
         kind = GGMLQuantizationType(number)
         if not shape or 0 in shape or shape[-1] % GGML_QUANT_SIZES[kind][0]:
             raise damaged(self._path, f"{name!r:.80} has the shape {shape}, which {kind.name} cannot hold")
-        return StoredTensor(name, self._path, offset, kind, shape)
+        return Extent(name, offset, offset + _stored_bytes(kind, shape), shape), kind
 
     def _value(self, key: str) -> Value:
         (kind,) = self._unpack("I")
@@ -137,13 +153,22 @@ class _Parser:
         if count > self._strings_left:
             raise damaged(self._path, f"it claims a list of {count:,} strings")
         self._strings_left -= count
-        try:
-            strings, self._position = _core.read_strings(self._data, self._position, count, errors)
-        except IndexError:
-            raise self._overrun() from None
-        except UnicodeDecodeError:
-            raise damaged(self._path, "a string is not UTF-8") from None
-        return strings
+        if count == 1:
+            (length,) = self._unpack("Q")
+            self._require(self._position + length)
+            self._position -= 8  # The core reads the length again.
+        else:
+            self._read_to(self._position + count * _USUAL_STRING_BYTES)
+        while True:
+            try:
+                strings, self._position = _core.read_strings(self._data, self._position, count, errors)
+            except IndexError:
+                if not self._read_to(2 * len(self._data)):
+                    raise self._overrun() from None
+            except UnicodeDecodeError:
+                raise damaged(self._path, "a string is not UTF-8") from None
+            else:
+                return strings
 
     def _count(self, code: str, what: str, limit: int) -> int:
         (count,) = self._unpack(code)
@@ -155,11 +180,22 @@ class _Parser:
         return struct.unpack(f"<{codes}", self._take(struct.calcsize(f"<{codes}")))
 
     def _take(self, size: int) -> bytes:
-        if self._position + size > len(self._data):
-            raise self._overrun()
+        self._require(self._position + size)
         self._position += size
-        return self._data[self._position - size : self._position]
+        return bytes(self._data[self._position - size : self._position])
+
+    def _require(self, end: int) -> None:
+        if end <= self._limit:
+            self._read_to(end)
+        if end > len(self._data):
+            raise self._overrun()
+
+    def _read_to(self, end: int) -> bool:
+        """Whether it read any more, which it does not past the end of the file or the limit on a header."""
+        more = self._stream.read(max(0, min(end, self._limit) - len(self._data)))
+        self._data += more
+        return bool(more)
 
     def _overrun(self) -> ModelError:
-        limit = f"{_MAX_HEADER_BYTES >> 20} MiB" if len(self._data) == _MAX_HEADER_BYTES else "the end of the file"
+        limit = f"{_MAX_HEADER_BYTES >> 20} MiB" if self._limit == _MAX_HEADER_BYTES else "the end of the file"
         return damaged(self._path, f"its header runs past {limit}")

@@ -11,7 +11,7 @@ _REMEDY = "Download all its shards again."
 
 
 def first_shard(source: GgufSource) -> Header:
-    named = read_header(source.path)
+    named = read_header(source.path, source.versions)
     return _read_shard(source, named, 0) if named.metadata.get("split.no", int, 0) else named
 
 
@@ -21,7 +21,7 @@ def stored_tensors(source: GgufSource, first: Header) -> dict[str, StoredTensor]
     for header in (first, *others):
         for tensor in header.tensors:
             if by_name.setdefault(tensor.name, tensor) is not tensor:
-                raise damaged(tensor.path, f"the model has the tensor {tensor.name!r:.80} twice")
+                raise damaged(tensor.file.path, f"the model has the tensor {tensor.name!r:.80} twice")
     if (expected := first.metadata.get("split.tensors.count", int, len(by_name))) != len(by_name):
         raise ModelError(f"The shards of {source.name} hold {len(by_name)} tensors, not {expected}. {_REMEDY}")
     if not by_name:
@@ -36,7 +36,7 @@ def _read_shard(source: GgufSource, known: Header, index: int) -> Header:
             f"{source.name} is one of {count} shards, which are found by name. "
             f"Name them NAME-00001-of-{count:05}.gguf and so on."
         )
-    header = read_header(source.shard(f"{name[1]}-{index + 1:05}-of-{count:05}.gguf"))
+    header = read_header(source.shard(f"{name[1]}-{index + 1:05}-of-{count:05}.gguf"), source.versions)
     total = known.metadata.get("split.tensors.count", int)
     expected = {"split.no": index, "split.count": count, "split.tensors.count": total}
     if any(header.metadata.get(key, int, -1) != value for key, value in expected.items()):

@@ -13,7 +13,8 @@ from forecheck.checkpoints.gguf.header import StoredTensor
 from forecheck.checkpoints.gguf.layout import GgufLayout
 from forecheck.checkpoints.gguf.metadata import Metadata
 from forecheck.checkpoints.source import damaged
-from forecheck.checkpoints.tensors import Bytes, Floats, Tensor, Tensors
+from forecheck.checkpoints.tensors import Floats, Tensor, Tensors
+from forecheck.checkpoints.weights_file import Bytes
 from forecheck.errors import ModelError
 
 # A setting stored as a tensor, which belongs in the config.
@@ -73,9 +74,9 @@ def translate(model: str, layout: GgufLayout, stored: Mapping[str, StoredTensor]
                 f"Use a plain {layout.architecture} model."
             )
         if name == _TOKEN_IDS:
-            tensors.append(Tensor(name, tensor.path, tensor.offset, tensor.type.name.lower(), tensor.shape))
+            tensors.append(Tensor(name, tensor.file, tensor.offset, tensor.type.name.lower(), tensor.shape))
             continue
-        fields = (name, tensor.path, tensor.offset, _format(tensor), tensor.shape)
+        fields = (name, tensor.file, tensor.offset, _format(tensor), tensor.shape)
         if layout.interleaves_rope and re.search(r"\.[qk]_proj\.", name):
             tensors.append(_Interleaved(*fields, head_dim))
         else:
@@ -87,8 +88,8 @@ def rope_divisors(stored: Mapping[str, StoredTensor], head_dim: int) -> list[flo
     if not (tensor := stored.get(_ROPE_DIVISORS)):
         return None
     if tensor.shape != (head_dim // 2,):
-        raise damaged(tensor.path, f"{_ROPE_DIVISORS} has the shape {tensor.shape}")
-    return _Blocks(tensor.name, tensor.path, tensor.offset, _format(tensor), tensor.shape).vector()
+        raise damaged(tensor.file.path, f"{_ROPE_DIVISORS} has the shape {tensor.shape}")
+    return _Blocks(tensor.name, tensor.file, tensor.offset, _format(tensor), tensor.shape).vector()
 
 
 @functools.cache
@@ -123,7 +124,7 @@ def _format(tensor: StoredTensor) -> str:
     is_quantised_vector = len(tensor.shape) == 1 and gguf.GGML_QUANT_SIZES[tensor.type][0] > 1
     if is_quantised_vector or not _can_decode(tensor.type):
         raise ModelError(
-            f"{tensor.path} stores {tensor.name} as {tensor.type.name}, which is not supported. "
+            f"{tensor.file.path} stores {tensor.name} as {tensor.type.name}, which is not supported. "
             "Use another quantisation, such as Q4_K_M."
         )
     return tensor.type.name.lower()

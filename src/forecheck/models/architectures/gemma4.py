@@ -64,7 +64,7 @@ class _Attention(Attention):
         if self.is_shared:
             net.weights.ignore(*(f"{name}.{part}.weight" for part in ("k_proj", "v_proj", "k_norm")))
             queries = self.place(net, self.project(net, x, name, q=self.heads)[0], f"{name}.q_norm")
-            return self.output(net, net.attend_shared(queries, kind, self.score_scale), name)
+            return self.output(net, net.attend_shared(queries, kind, self.scale), name)
         queries, keys, values = self._project(net, x, name, q=self.heads)
         net.kept[kind] = self.attend(net, name, queries, keys, values)
         return self.output(net, net.kept[kind], name)

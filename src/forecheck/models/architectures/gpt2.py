@@ -91,7 +91,7 @@ class GPT2(Architecture):
         for tensor in tensors:
             name = tensor.name.removeprefix("transformer.")
             if name.endswith(_CONV1D):
-                yield Transposed(name, tensor.path, tensor.offset, tensor.format, tensor.shape[::-1])
+                yield Transposed(name, tensor.file, tensor.offset, tensor.format, tensor.shape[::-1])
             elif not name.endswith(_MASKS):
                 yield replace(tensor, name=name)
 

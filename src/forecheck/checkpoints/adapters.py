@@ -1,0 +1,31 @@
+"""Refuses a model that comes with an adapter, such as a LoRA. Without it the base model would answer."""
+
+from pathlib import Path
+
+from forecheck.checkpoints import hub
+from forecheck.checkpoints.names import HubName
+from forecheck.errors import ModelError
+
+_CONFIG = "adapter_config.json"
+# PEFT's two formats, and MLX's.
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
+
+MERGE_REMEDY = "Merge it into its base model, as PEFT's merge_and_unload() does, and name the merged folder."
+
+
+def download_config(name: HubName) -> Path | None:
+    """Fetches an adapter's config if the repository has its weights too, so that the refusal also holds offline."""
+    if hub.file_metadata(name, _CONFIG) and any(hub.file_metadata(name, file) for file in _WEIGHTS):
+        return hub.download(name, _CONFIG)
+    return None
+
+
+def refuse_adapter(name: str, folder: Path) -> None:
+    """A config with no weights of its own is left over from a merge, unless the folder may be incomplete."""
+    if not (folder / _CONFIG).is_file():
+        return
+    refusal = f"{name} holds an adapter ({_CONFIG}), which Forecheck cannot apply. {MERGE_REMEDY}"
+    if not (folder / "config.json").is_file():
+        raise ModelError(refusal)
+    if hub.is_snapshot(folder) or any((folder / file).exists() for file in _WEIGHTS):
+        raise ModelError(f"{refusal} To run the model beside it as it is, name a folder that has it without {_CONFIG}.")

@@ -1,0 +1,88 @@
+"""Downloads a file into the Hub's cache. The Hub's library neither checks checksums nor resumes an earlier try."""
+
+import hashlib
+import logging
+import re
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from huggingface_hub import HfFileMetadata, constants, hf_hub_url
+from huggingface_hub.file_download import http_get, repo_folder_name, xet_get
+from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
+
+from forecheck.checkpoints.names import HubName
+from forecheck.errors import ModelError
+
+_log = logging.getLogger("forecheck")
+
+
+def has_checksum(metadata: HfFileMetadata) -> bool:
+    """The Hub's ETag is always one. A mirror's may be anything."""
+    is_hash = re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", metadata.etag or "")
+    return bool(is_hash and re.fullmatch("[0-9a-f]{40}", metadata.commit_hash or ""))
+
+
+def fetch_blob(repository: str, file: str, metadata: HfFileMetadata, rechecks: Callable[[Path], bool]) -> None:
+    """Puts checked content where `hf_hub_download` looks for it. That call then links it into the snapshot.
+
+    A blob that is already there is checked only if `rechecks` says so.
+    """
+    checksum, folder = str(metadata.etag), _folder(repository)
+    blob, lock = folder / "blobs" / checksum, folder.parent / ".locks" / folder.name / f"{checksum}.lock"
+    if blob.exists() and (not rechecks(blob) or _matches(blob, checksum)):
+        return
+    is_repair, partial = blob.exists(), blob.with_suffix(".incomplete")
+    if is_repair:
+        _log.warning("The cached %s of %s does not match its checksum, so it is downloaded again.", file, repository)
+    for path in (blob, lock):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with WeakFileLock(lock):
+        if blob.exists() and not is_repair:
+            return
+        # What an earlier try left may be wrong, as after a loss of power, and is then worth one more.
+        for _ in range(2 if partial.exists() else 1):
+            _complete(hf_hub_url(repository, file, revision=metadata.commit_hash), file, partial, metadata)
+            if _matches(partial, checksum):
+                partial.replace(blob)
+                return
+            partial.unlink()
+    raise ModelError(f"{file} of {repository} does not match its checksum after downloading. Try again.")
+
+
+def record_commit(name: HubName, commit: str) -> None:
+    """Notes what a branch or tag points to, by which the cache is searched offline."""
+    reference = _folder(name.repository) / "refs" / (revision := name.revision or "main")
+    if revision != commit and not (reference.is_file() and reference.read_text() == commit):
+        reference.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = reference.with_name(f"{uuid.uuid4().hex}.tmp")
+        unfinished.write_text(commit)
+        unfinished.replace(reference)
+
+
+def _folder(repository: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repository, repo_type="model")
+
+
+def _complete(url: str, name: str, partial: Path, metadata: HfFileMetadata) -> None:
+    size, headers = metadata.size, build_hf_headers()
+    if (size or 0) > constants.MAX_HTTP_DOWNLOAD_SIZE and (xet := metadata.xet_file_data):
+        # The Hub serves so large a file only by its Xet protocol, which starts anew.
+        partial.unlink(missing_ok=True)
+        xet_get(
+            incomplete_path=partial, xet_file_data=xet, headers=headers, expected_size=size, displayed_filename=name
+        )
+        return
+    with partial.open("wb" if size is None else "ab") as file:
+        if size is None or file.tell() < size:
+            http_get(url, file, resume_size=file.tell(), headers=headers, expected_size=size, displayed_filename=name)
+
+
+def _matches(path: Path, checksum: str) -> bool:
+    """A large file's checksum is its SHA-256. A small one's is its Git hash, or on some mirrors its plain SHA-1."""
+    git_header = b"blob %d\0" % path.stat().st_size
+    for digest in [hashlib.sha256()] if len(checksum) == 64 else [hashlib.sha1(git_header), hashlib.sha1()]:
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, digest.copy).hexdigest() == checksum:
+                return True
+    return False

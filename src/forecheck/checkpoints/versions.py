@@ -1,0 +1,63 @@
+"""Notices when a model's files change during a load, which would otherwise mix two models."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from forecheck.errors import ModelError
+
+Version = tuple[int, int, int, int]
+
+
+class FileVersions:
+    """The version of each of one model's files, as it was first seen."""
+
+    def __init__(self) -> None:
+        self._first_seen: dict[Path, Version] = {}
+
+    def __iter__(self) -> Iterator[Path]:
+        return iter(self._first_seen)
+
+    def __getitem__(self, path: Path) -> Version:
+        return self._first_seen[path]
+
+    def pin(self, path: Path) -> None:
+        """Records the file's version, unless it has one. A file that is yet to be downloaded is pinned when opened."""
+        with suppress(OSError):
+            self._first_seen.setdefault(path, _version(path.stat()))
+
+    @contextmanager
+    def open(self, path: Path) -> Iterator[BinaryIO]:
+        """Raises ModelError on leaving, unless all that was read came from the pinned version."""
+        self.pin(path)
+        try:
+            with path.open("rb") as file:
+                yield file
+                self._require_same(path, _version(os.fstat(file.fileno())))
+        except Exception as cause:
+            self.require_unchanged()  # A file that is being rewritten also looks damaged.
+            if isinstance(cause, OSError):
+                raise ModelError(f"Cannot read {path}: {cause.strerror or cause}.") from None
+            raise
+
+    def require_unchanged(self) -> None:
+        """Call it after the last read. Each shard may be whole in itself, and still belong to another model."""
+        for path in list(self._first_seen):
+            try:
+                current = _version(path.stat())
+            except OSError:
+                current = None
+            self._require_same(path, current)
+
+    def _require_same(self, path: Path, current: Version | None) -> None:
+        if current != self._first_seen.get(path):
+            raise ModelError(
+                f"{path} changed while the model was loading. Load it again once its files are no longer being written."
+            ) from None
+
+
+def _version(stat: os.stat_result) -> Version:
+    """The inode tells a file that was renamed into place. The change time tells a rewrite, and cannot be set back."""
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

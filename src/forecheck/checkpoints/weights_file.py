@@ -1,0 +1,73 @@
+"""Reads the bytes of tensors from a file, and refuses a file that has changed or was never fully written."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forecheck.checkpoints.source import damaged, unfinished
+from forecheck.checkpoints.versions import FileVersions
+from forecheck.checkpoints.zero_runs import Extent, spoilt_tensors, zero_run
+
+Bytes = NDArray[np.uint8]
+
+# The shortest hole that is looked for. Downloaders' pieces are larger, and a few dead rows are smaller.
+_MIN_HOLE_BYTES = 64 << 10
+_ZERO_SAMPLE = bytes(32)
+# Few, since each may cost a seek before the file is in the page cache.
+_SAMPLES_ON_OPENING = 16
+
+
+class WeightsFile:
+    """One safetensors or GGUF file, whose header has given the `extents` of its weights.
+
+    Its end and a few samples are checked for zeros at once. The rest is sampled as it is read, which costs no I/O.
+    """
+
+    def __init__(self, path: Path, versions: FileVersions, extents: Sequence[Extent]) -> None:
+        self.path, self.versions, self._extents = path, versions, extents
+        self._data = range(
+            min((each.start for each in extents), default=0), max((each.end for each in extents), default=0)
+        )
+        # Every hole holds a whole sample. A very small file has smaller holes.
+        self._stride = max(len(_ZERO_SAMPLE), min(_MIN_HOLE_BYTES, len(self._data) // 128) // 2)
+        self._sound_strides: set[int] = set()  # within runs of zeros that have been examined
+        if len(self._data) > _SAMPLES_ON_OPENING * len(_ZERO_SAMPLE):
+            self._sample([self._data.stop - len(_ZERO_SAMPLE), *self._data[:: len(self._data) // _SAMPLES_ON_OPENING]])
+
+    def read(self, name: str, offset: int, buffers: Iterable[Bytes]) -> Iterator[Bytes]:
+        """Fills each buffer in turn with the next bytes of the tensor `name`."""
+        with self.versions.open(self.path) as file:
+            file.seek(offset)
+            for buffer in buffers:
+                if file.readinto(data := buffer.data.cast("B")) != len(data):
+                    raise damaged(self.path, f"it ends inside {name}")
+                for place in range(0, len(data), self._stride):
+                    if data[place : place + len(_ZERO_SAMPLE)] == _ZERO_SAMPLE:
+                        self._examine(file.fileno(), offset + place)
+                offset += len(data)
+                yield buffer
+
+    def refuse_holes(self) -> None:
+        """For a file that another library has just read, so that the samples come from the page cache."""
+        self._sample(self._data[:: self._stride])
+
+    def _sample(self, offsets: Iterable[int]) -> None:
+        with self.versions.open(self.path) as file:
+            for offset in offsets:
+                if os.pread(file.fileno(), len(_ZERO_SAMPLE), offset) == _ZERO_SAMPLE:
+                    self._examine(file.fileno(), offset)
+
+    def _examine(self, descriptor: int, offset: int) -> None:
+        """Raises ModelError unless the model may have the zeros that were found at `offset`."""
+        if offset // self._stride in self._sound_strides:
+            return
+        run = zero_run(descriptor, offset)
+        ends_file = run.stop >= self._data.stop
+        if ends_file or len(run) >= 2 * self._stride:
+            if spoilt := next(spoilt_tensors(descriptor, run, self._extents, ends_file), None):
+                place = f"its last {len(run):,} bytes" if ends_file else f"{len(run):,} bytes from offset {run.start:,}"
+                raise unfinished(self.path, f"{place} are zeros, which {spoilt.name!r:.80} cannot have")
+            self._sound_strides.update(range(run.start // self._stride + 1, run.stop // self._stride))
