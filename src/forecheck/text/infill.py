@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from forecheck.checkpoints.infill_tokens import infill_tokens
 from forecheck.errors import PromptError
-from forecheck.text.encoding import encode, require_unicode
+from forecheck.text.encoding import require_unicode, start_tokens
 from forecheck.text.literal import LiteralSpecials
 
 
@@ -44,14 +44,8 @@ class InfillEncoder:
             text += f"{tokens.file}{name}\n{body}" if tokens.file else f"\n\n--- snippet ---\n\n{body}"
         text += f"{tokens.file}filename\n" if tokens.file else ""
         text += tokens.prefix + hide(infill.prefix) + tokens.suffix + hide(infill.suffix) + tokens.middle
-        return self._start + self._literals.encode(require_unicode(text, "The prompt"), context)
+        return start_tokens(self._tokenizer) + self._literals.encode(require_unicode(text, "The prompt"), context)
 
     @cached_property
     def _literals(self) -> LiteralSpecials:
         return LiteralSpecials(self._tokenizer, self.tokens or ())
-
-    @cached_property
-    def _start(self) -> list[int]:
-        """What the tokenizer puts before any text."""
-        encoding = encode(self._tokenizer, "a", add_special_tokens=True)
-        return list(encoding.ids[: encoding.sequence_ids.index(0)])

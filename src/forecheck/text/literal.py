@@ -49,14 +49,14 @@ class LiteralSpecials:
     def encode(self, rendered: str, context: int | None) -> list[int]:
         """The ids of a template's output, with whatever was hidden as plain text."""
         if self._placeholder not in rendered:
-            return list(encode(self._tokenizer, rendered, context).ids)
+            return encode(self._tokenizer, rendered, context)
         text = re.sub(
             self._placeholder + r"(\d{8})",
             lambda found: self._specials[int(found[1])].content,
             self._rename(self._spelling, rendered, self._alias),
         )
         tokenizer, real_ids = self._alias_tokenizer
-        return [real_ids.get(i, i) for i in encode(tokenizer, text, context).ids]
+        return [real_ids.get(i, i) for i in encode(tokenizer, text, context)]
 
     def _rename(self, spelling: re.Pattern[str], text: str, prefix: str) -> str:
         return spelling.sub(lambda found: f"{prefix}{self._ids[found[0]]:08d}", text)

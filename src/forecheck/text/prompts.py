@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from forecheck import checks
 from forecheck.errors import OptionError, PromptError
 from forecheck.text.chat.encoder import ChatEncoder
-from forecheck.text.encoding import encode, require_unicode, too_long
+from forecheck.text.encoding import encode, require_unicode, start_tokens, too_long
 from forecheck.text.infill import Infill, InfillEncoder
 from forecheck.text.structured.markup import Dialect
 from forecheck.text.structured.settings import Structure
@@ -21,6 +21,7 @@ class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, chat: ChatEncoder | None, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self.chat, self.infill = chat, InfillEncoder(tokenizer)
+        self._start = start_tokens(tokenizer)
 
     def encode(self, prompt: Prompt) -> list[int]:
         return self.prepare(prompt, Structure())[0]
@@ -65,13 +66,11 @@ class PromptEncoder:
 
     def _encode_string(self, text: str, context: int | None, adds_start: bool) -> list[int]:
         """With the start token that the tokenizer adds, unless the text spells it already."""
-        encoding = encode(self._tokenizer, require_unicode(text, "The prompt"), context, add_special_tokens=adds_start)
-        # An end token added after the text would close what the model is asked to continue.
-        own = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
-        if not own:
-            return []
-        added, tokens = encoding.ids[: own[0]], encoding.ids[own[0] : own[-1] + 1]
-        return list(tokens if tokens[: len(added)] == added else added + tokens)
+        tokens = encode(self._tokenizer, require_unicode(text, "The prompt"), context)
+        # No end token is added, which would close what the model is asked to continue.
+        if adds_start and tokens and tokens[: len(self._start)] != self._start:
+            tokens[:0] = self._start
+        return tokens
 
 
 def _plain_dialect(structure: Structure) -> Dialect:
