@@ -5,19 +5,18 @@ import random
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer
 
 from forecheck import ContextLengthError, Engine, OptionError, Result
-from forecheck.backends import kv_cache
+from forecheck.backends import cached_text
 from forecheck.backends.cache_spec import HEADROOM
 from forecheck.engine.scheduling import admission
-from forecheck.text import encoding
+from forecheck.text.chat.encoder import ChatEncoder
+from forecheck.text.chat.template import ChatTemplate
 from forecheck.text.structured.compiler import Compiler
-from support.models import SMALL, byte_tokenizer, edited_copy, write_tiny
+from forecheck.text.structured.settings import Structure
+from support.models import byte_tokenizer, edited_copy, write_tiny
 from support.scripts import outcome
-from support.sentencepiece import sentencepiece_tokenizer
 from support.structures import SCHEMA
 
 TEXT = random.Random(0).choices(range(10, 260), k=4000)
@@ -70,56 +69,30 @@ def test_so_are_more_messages_than_tokens_of_context(engine, tokenised):
     assert tokenised == []
 
 
-def test_blanks_that_no_token_swallows_are_counted():
-    with pytest.raises(ContextLengthError):
-        encoding.encode(swallowing_blanks(), "<|user|>a" + "\n\t" * 200_000, context=512)
+@pytest.mark.parametrize("roles", [["user"], ["user", "assistant"], ["assistant", "tool"]])
+@pytest.mark.parametrize("text", ["a", ""])
+def test_of_many_tiny_messages_only_enough_to_fill_the_context_are_rendered(real_engine, roles, text):
+    messages = [{"role": role, "content": text} for role in roles] * (8000 // len(roles))
+    with (
+        mock.patch.object(ChatTemplate, "render", autospec=True, side_effect=ChatTemplate.render) as rendering,
+        pytest.raises(ContextLengthError, match="at least"),
+    ):
+        real_engine.stream(messages)
+    assert max(len(call.args[1]) for call in rendering.call_args_list) < 2000
+
+
+def test_many_messages_that_fit_once_their_thoughts_are_dropped_are_not_refused():
+    template = (
+        "{% set last = messages[-1].role == 'user' %}"
+        "{% for m in messages %}{{ m.content }}{{ m.reasoning_content if not last }}{% endfor %}"
+    )
+    asked, answer = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a", "thinking": "t" * 99}
+    encoder = ChatEncoder(byte_tokenizer(), template, {})
+    assert len(encoder.encode([asked, *[answer] * 5000, asked], Structure(), 5003)[0]) == 5002
 
 
 def test_a_prompt_that_is_too_long_can_still_be_encoded(engine):
     assert len(engine.encode("x" * 300_000)) == 300_000
-
-
-def grouping_digits():
-    """As in Llama 3, digits go in threes from the start of a number. Only one such group is a token."""
-    tokenizer = Tokenizer(models.BPE({"1": 0, "2": 1, "3": 2, "12": 3, "123": 4}, [("1", "2"), ("12", "3")]))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\d{1,3}"), "isolated")
-    return tokenizer
-
-
-def swallowing_blanks():
-    tokenizer = sentencepiece_tokenizer()
-    tokenizer.add_special_tokens([AddedToken("<|user|>", lstrip=True, rstrip=True)])
-    return tokenizer
-
-
-def normalising():
-    tokenizer = byte_tokenizer()
-    tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Strip()])
-    return tokenizer
-
-
-RUNS = st.tuples(
-    st.sampled_from(["123", " ", "\n", "hello world", "<|user|>", "<|end|>", "e\u0301", "🙂", "-"]),
-    st.integers(1, 6000),
-)
-
-
-@pytest.mark.parametrize(
-    "make", [grouping_digits, swallowing_blanks, normalising, lambda: Tokenizer.from_pretrained(SMALL)]
-)
-def test_a_prompt_that_fits_is_never_refused(make, monkeypatch):
-    tokenizer = make()
-    monkeypatch.setattr(encoding, "_PIECE_CHARACTERS", 2048)
-
-    @settings(max_examples=40, derandomize=True, deadline=None, database=None)
-    @given(st.lists(RUNS, min_size=1, max_size=3))
-    def check(runs):
-        text = "".join(unit * count for unit, count in runs)
-        encoding._check_length(tokenizer, text, context=len(tokenizer.encode(text)) + 1)
-
-    check()
-    for text in ("123" * 9000, "<|user|>" + " " * 9000, " " * 9000 + "<|user|>"):
-        encoding._check_length(tokenizer, text, context=len(tokenizer.encode(text)) + 1)
 
 
 def test_what_answers_share_is_prepared_once(engine, tokenised):
@@ -190,7 +163,7 @@ def test_a_draft_with_a_shorter_context_shares_its_pages_too(long_pair, engine, 
 
 def test_answers_that_wait_for_one_prefill_are_not_compared_in_each_pass(long_pair, monkeypatch):
     compare = mock.Mock(side_effect=admission.shared_length)
-    for module in (admission, kv_cache):
+    for module in (admission, cached_text):
         monkeypatch.setattr(module, "shared_length", compare)
     engine = Engine(long_pair[0], None)
     monkeypatch.setattr(engine._models.target.spec, "prefill_rows", 16)

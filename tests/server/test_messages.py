@@ -2,7 +2,7 @@
 
 import pytest
 
-from forecheck import Engine
+from forecheck import Engine, PromptError
 from support.models import edited_copy
 from support.servers import serving_engine
 
@@ -54,6 +54,75 @@ def test_a_tools_image_becomes_a_note(prompt_of):
     picture = {"type": "image_url", "image_url": {"url": "data:,"}}
     assert f"(|A{NOTE})" in prompt_of(CHAT, {"role": "tool", "content": [TEXT, picture]})
     assert f"(|A{NOTE})" in prompt_of(("/api/chat", "messages"), {"role": "tool", "content": "A", "images": ["AAAA"]})
+
+
+def test_an_earlier_refusal_is_the_assistants_text(prompt_of):
+    assert "(|No.)" in prompt_of(CHAT, {"role": "assistant", "content": None, "refusal": "No."})
+
+
+CONVERSATIONS = [CHAT, RESPONSES, *((path, "messages") for path in ("/v1/messages", "/api/chat", "/tokenize"))]
+UNREAD = {
+    "images": ["AAAA"],
+    "image_url": {"url": "data:,"},
+    "audio": {"id": "audio_1"},
+    "videos": ["a.mp4"],
+    "files": [{"id": "1"}],
+    "file_ids": ["1"],
+    "experimental_attachments": [{"url": "data:,"}],
+    "imageUrls": ["data:,"],
+    "documents": [{"text": "D"}],
+    "function_call": {"name": "f", "arguments": "{}"},
+    "parts": [{"type": "file", "url": "data:,"}],
+}
+BOOKKEEPING = {"id": "1", "timestamp": 5, "metadata": {"a": 1}, "file_name": "a", "has_images": False, "parts": [TEXT]}
+BOOKKEEPING |= {"images": [], "audio": None, "files": {}, "image": ""}
+
+
+@pytest.mark.parametrize("key", UNREAD)
+def test_content_that_the_model_would_not_see_is_refused_by_name(server, engine, key):
+    messages = [ASKED | {key: UNREAD[key]}]
+    with pytest.raises(PromptError, match=f'Message 0 has "{key}"'):
+        engine.generate(messages)
+    for path, field in CONVERSATIONS:
+        reply = server.http.post(path, json={field: messages})
+        assert reply.status_code == 400 and f"{field}[0].{key}" in reply.text, path
+
+
+@pytest.mark.parametrize(
+    ("message", "name"),
+    [
+        ({"content": [TEXT, {"type": "image"}]}, "image"),
+        ({"content": [{"type": "input_audio", "text": "A"}]}, "input_audio"),
+        ({"content": [TEXT | {"image_url": "data:,"}]}, "image_url"),
+        ({"content": "", "text": "Q"}, "text"),
+    ],
+)
+def test_so_is_such_a_part(server, engine, message, name):
+    with pytest.raises(PromptError, match=f'{name}"'):
+        engine.generate([ASKED | message])
+    reply = server.http.post(CHAT[0], json={"messages": [ASKED | message]})
+    assert reply.status_code == 400 and name in reply.json()["error"]["message"]
+
+
+def test_so_are_an_image_that_is_an_object_and_calls_on_a_route_that_has_them_elsewhere(server, engine):
+    with pytest.raises(PromptError, match='"image"'):
+        engine.generate([ASKED | {"image": object()}])
+    calling = {"role": "assistant", "content": "A", "tool_calls": [{"function": {"name": "f"}}]}
+    for path, field in [RESPONSES, ("/v1/messages", "messages")]:
+        assert f"{field}[1].tool_calls" in server.http.post(path, json={field: [ASKED, calling]}).text
+
+
+def test_a_key_that_the_template_shows_is_not_refused(tiny):
+    template = "{% for m in messages %}{{ m.content }}{{ m.function_call.name if m.function_call }}{% endfor %}"
+    engine = Engine(tiny, None, chat_template=template)
+    assert engine.decode(engine.encode([ASKED | {"function_call": {"name": "f"}}])) == "Qf"
+
+
+def test_bookkeeping_and_empty_keys_change_nothing(server, engine):
+    assert engine.encode([ASKED | BOOKKEEPING]) == engine.encode([ASKED])
+    for path, field in CONVERSATIONS:
+        reply = server.http.post(path, json={field: [ASKED | BOOKKEEPING], "max_tokens": 1})
+        assert reply.status_code == 200, reply.text
 
 
 @pytest.mark.parametrize("fields", [{"repeat_penalty": 1}, {"repeat_last_n": 0}])

@@ -5,8 +5,12 @@ another server or another route is refused, and so is a misspelling of one of ou
 """
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from typing import get_args
 
+from pydantic.fields import FieldInfo
+
+from forecheck.message_keys import unread_content
 from forecheck.server.errors import ApiError, unsupported
 
 _NO_EFFECT_WHEN_EMPTY = """
@@ -20,10 +24,12 @@ _NO_EFFECT_WHEN_EMPTY = """
     samplers smoothing_factor stop_regex stop_sequences stop_token_ids structural_tag structured_outputs suffix system
     template_options text tools top_a top_logprobs truncate_prompt_tokens use_beam_search xtc_probability
 """
+_MEDIA = "attachments audios files image image_data image_url multi_modal_data multimodal_data video videos"
 # Here 0 asks for something: no thinking.
 _BUDGETS = ["reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"]
 # The values that ask for nothing, which clients often send as defaults.
 _NEUTRAL: dict[str, tuple[object, ...]] = dict.fromkeys(_NO_EFFECT_WHEN_EMPTY.split(), (False, "", [], {}))
+_NEUTRAL |= dict.fromkeys(_MEDIA.split(), (False, "", [], {}))
 _NEUTRAL |= dict.fromkeys(
     ["best_of", "length_penalty", "n", "n_cmpl", "num_beams", "repeat_penalty", "tfs", "tfs_z", "typical_p"], (1,)
 )
@@ -51,8 +57,10 @@ _ADVICE = {
 }
 
 
-def check_foreign(fields: Mapping[str, object], known: Collection[str]) -> None:
+def check_foreign(fields: Mapping[str, object], known: Mapping[str, FieldInfo]) -> None:
     for name, value in fields.items():
+        if name in ("messages", "input") and name in known and isinstance(value, list):
+            _check_messages(name, value, known[name])
         if value is None or name in known:
             continue
         if name in _NEUTRAL:
@@ -60,3 +68,12 @@ def check_foreign(fields: Mapping[str, object], known: Collection[str]) -> None:
                 raise unsupported(name, _ADVICE.get(name, "It would change the answer, so leave it out."))
         elif close := difflib.get_close_matches(name[:64].lower(), known, n=1, cutoff=0.87):
             raise ApiError(f"There is no field {name!r}. Did you mean {close[0]!r}?", name, code="unknown_parameter")
+
+
+def _check_messages(name: str, messages: list[object], field: FieldInfo) -> None:
+    """Refuses content under a key that this route's kind of message lacks."""
+    read = get_args(field.annotation)[0].model_fields
+    for index, message in enumerate(messages):
+        if isinstance(message, dict) and (key := unread_content(message, read)):
+            advice = "The model would answer without seeing it. Put any text in content, or leave it out."
+            raise unsupported(f"{name}[{index}].{key:.100}", advice)

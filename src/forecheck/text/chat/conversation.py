@@ -102,8 +102,10 @@ class Conversations:
 
     def _shown(self, messages: Messages) -> Messages:
         def shown(message: Message) -> Message:
+            if THOUGHT_WAS_PART not in message:
+                return message
             own = {key: value for key, value in message.items() if key != THOUGHT_WAS_PART}
-            if own.get("reasoning_content") and THOUGHT_WAS_PART in message and self.detection.takes_thinking_parts:
+            if own.get("reasoning_content") and self.detection.takes_thinking_parts:
                 thought = {"type": "thinking", "thinking": own["reasoning_content"]}
                 own["content"] = [thought, {"type": "text", "text": own["content"]}]
             return own

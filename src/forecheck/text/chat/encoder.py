@@ -1,11 +1,14 @@
 """Turns chat messages into token ids, and says what markup their answer may have."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 
 from tokenizers import Tokenizer
 
-from forecheck.errors import OptionError
+from forecheck.errors import OptionError, PromptError
+from forecheck.message_keys import CALL_KEYS
 from forecheck.text.chat.conversation import Conversations
 from forecheck.text.chat.detection import Detection
 from forecheck.text.chat.messages import Message, check_message
@@ -14,6 +17,10 @@ from forecheck.text.encoding import require_unicode, too_long
 from forecheck.text.literal import LiteralSpecials
 from forecheck.text.structured.markup import TAG, TAGS, Dialect, Markup, Thinking
 from forecheck.text.structured.settings import Structure
+
+# Rendering takes about 20 microseconds for each message, so a conversation of more is first tried in part.
+_MANY_MESSAGES = 4096
+_FIRST_SAMPLE = 256
 
 
 class ChatEncoder:
@@ -45,16 +52,42 @@ class ChatEncoder:
     ) -> tuple[list[int], Dialect]:
         if context is not None and len(messages) >= context:  # Rendering so many would take seconds.
             raise too_long(len(messages), context, is_lower_bound=True)
-        checked = [check_message(message, index) for index, message in enumerate(messages)]
-        hidden = list(map(self._hide, self._opened(checked)))
-        tools, options = self._literals.hide([structure.tools, structure.template_options])
-        conversations = self._with_tools if tools else self._without_tools
-        rendered = require_unicode(conversations.render(hidden, tools, options, structure), "A message")
+        if context is not None and len(messages) > _MANY_MESSAGES:
+            self._check_beginning(messages, structure, context)
+        conversations = self._with_tools if structure.tools else self._without_tools
+        rendered, hidden = self._render(messages, structure)
         if structure.continues:
             dialect = _continuing(conversations.detection.markup, hidden[-1]["content"], structure)
         else:
             dialect = Dialect(_thinking(conversations.detection, rendered.rstrip()), conversations.detection.markup)
         return self._literals.encode(rendered, context), dialect
+
+    def _render(self, messages: Sequence[object], structure: Structure) -> tuple[str, list[Message]]:
+        """The template's output, and the messages as it got them."""
+        checked = [check_message(message, index, self._template_keys) for index, message in enumerate(messages)]
+        hidden = list(map(self._hide, self._opened(checked)))
+        tools, options = self._literals.hide([structure.tools, structure.template_options])
+        conversations = self._with_tools if tools else self._without_tools
+        return require_unicode(conversations.render(hidden, tools, options, structure), "A message"), hidden
+
+    def _check_beginning(self, messages: Sequence[object], structure: Structure, context: int) -> None:
+        """Refuses a conversation whose first messages alone fill the context."""
+        size = _FIRST_SAMPLE
+        while size < 0.9 * len(messages):
+            # Templates leave out the thoughts before a user's message, so the next of those must come along.
+            users = (each for each in messages[size:] if isinstance(each, Mapping) and each.get("role") == "user")
+            try:
+                rendered, _ = self._render([*messages[:size], *islice(users, 1)], structure)
+            except PromptError:
+                return  # The whole conversation decides whether the template takes it.
+            if (count := len(self._literals.encode(rendered, context))) >= context:
+                raise too_long(count, context, is_lower_bound=True)
+            size = int(size * max(1.25, 1.05 * context / max(1, count)))
+
+    @cached_property
+    def _template_keys(self) -> set[str]:
+        """Some templates show calls or their results under keys of their own."""
+        return {key for key in CALL_KEYS if re.search(rf"""[.'"]{key}\b""", self._template.source)}
 
     def _opened(self, messages: list[Message]) -> list[Message]:
         """After the model's own messages. A conversation's system message replaces the model's."""
@@ -86,6 +119,9 @@ class ChatEncoder:
     def _hide(self, message: Message) -> Message:
         """A system message may teach the tags, and a template looks for them in the assistant's earlier text."""
         keeps_tags = message["role"] in ("system", "developer", "assistant")
+        if len(message) == 2 and (keeps_tags or message["role"] == "user"):  # It has only a role and its text.
+            hide = self._literals.hide_declared if keeps_tags else self._literals.hide
+            return message | {"content": hide(message["content"])}
         hidden: Message = self._literals.hide(message | {"content": ""} if keeps_tags else message)
         if keeps_tags:
             hidden["content"] = self._literals.hide_declared(message["content"])

@@ -1,11 +1,12 @@
 """Checks chat messages, and turns OpenAI's shapes into those that templates expect."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from forecheck.errors import PromptError
 from forecheck.files import without_lone_surrogates
+from forecheck.message_keys import media_in, unread_content
 from forecheck.text.structured.settings import MAX_DEPTH, is_too_deep
 
 Message = dict[str, Any]
@@ -16,13 +17,27 @@ _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 
 
-def check_message(message: object, index: int) -> Message:
-    """The message with its content as one string, so that no spelling can straddle two parts."""
+def check_message(message: object, index: int, template_keys: Collection[str] = ()) -> Message:
+    """The message with its content as one string, so that no spelling can straddle two parts.
+
+    Content that the model would not see is refused. The template shows what lies under `template_keys`.
+    """
+    match message:
+        case {"role": str(), "content": str(), **others} if not others:
+            return dict(message)
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise PromptError(f'Message {index} needs the form {{"role": "user", "content": "..."}}.')
     if is_too_deep(message):
         raise PromptError(f"Message {index} is nested more than {MAX_DEPTH} levels deep.")
     content = message.get("content")
+    parts = [part for part in content if isinstance(part, Mapping)] if isinstance(content, list | tuple) else []
+    if name := unread_content(message, {"tool_calls", *template_keys}) or next(
+        filter(None, map(media_in, parts)), None
+    ):
+        raise PromptError(
+            f'Message {index} has "{name:.100}", and the model would answer without seeing it. '
+            'Put any text in "content", or leave it out.'
+        )
     if content is None and message["role"] in ("assistant", "tool"):
         content = ""
     thoughts: list[object] = []
@@ -31,6 +46,8 @@ def check_message(message: object, index: int) -> Message:
         content = _joined(part for part in content if not _is_thought(part))
     if not isinstance(content, str) or not all(isinstance(thought, str) for thought in thoughts):
         raise PromptError(f'The "content" of message {index} must be a string or a list of text and thinking parts.')
+    if isinstance(refusal := message.get("refusal"), str):  # OpenAI's replies have this in place of their content.
+        content += refusal
     if not isinstance(message.get("reasoning_content"), str | None):
         raise PromptError(f'The "reasoning_content" of message {index} must be a string.')
     if not isinstance(calls := message.get("tool_calls"), list | tuple | None):
