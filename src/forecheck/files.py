@@ -1,8 +1,10 @@
 """Reads text as people save it, and says what is wrong with it."""
 
+import io
 import re
 from json import JSONDecodeError, detect_encoding
 from pathlib import Path
+from typing import Any, TextIO
 
 from forecheck.errors import ForecheckError, PromptError
 
@@ -10,20 +12,21 @@ _SURROGATE_ESCAPE = re.compile(r"(\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}
 
 
 def decode_text(data: bytes, name: str, error: type[ForecheckError] = PromptError) -> str:
-    """Decodes UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every line ending becomes a line feed."""
-    encoding = detect_encoding(data)
+    """Decodes UTF-8, UTF-16 or UTF-32, and drops the byte-order mark."""
     try:
-        # A byte order is named only if it was guessed from a NUL in the first two bytes, and many a binary file would
-        # pass as UTF-16.
-        if encoding.endswith(("-be", "-le")) or "\0" in (text := data.decode(encoding)):
-            raise error(f"{name} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
+        return data.decode(detect_encoding(data))
     except UnicodeDecodeError as cause:
         line = cause.object[: cause.start].decode(cause.encoding).count("\n") + 1
         raise error(f"{name}, line {line}, is not valid {cause.encoding.upper()}. Save it as UTF-8.") from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path, error: type[ForecheckError] = PromptError) -> str:
+def decode_stream(stream: io.BufferedReader) -> TextIO:
+    """`decode_text` for lines that are used as they arrive. A stray byte spoils only its own line."""
+    return io.TextIOWrapper(stream, detect_encoding(stream.peek()), "surrogateescape")
+
+
+def read_verbatim(path: Path, error: type[ForecheckError] = PromptError) -> str:
+    """The file's text with its own line endings, for text that a model must see or write exactly."""
     try:
         data = path.read_bytes()
     except OSError as cause:
@@ -31,9 +34,28 @@ def read_text(path: Path, error: type[ForecheckError] = PromptError) -> str:
     return decode_text(data, str(path), error)
 
 
+def read_text(path: Path, error: type[ForecheckError] = PromptError) -> str:
+    return with_line_feeds(read_verbatim(path, error))
+
+
+def with_line_feeds(text: str) -> str:
+    """Every line ending becomes a line feed, also where `cat` has left the mark of a second file behind it."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+
+
 def without_lone_surrogates(text: str) -> str:
     """For JSON text. A client that cuts a string between the halves of a character writes one half as an escape."""
     return _SURROGATE_ESCAPE.sub(lambda found: found[1] or "\ufffd", text)
+
+
+def without_repeats(name: Path | str, error: type[ForecheckError], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An object from its keys and values. `dict` would keep the last value of a repeated key and drop the others."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found and found[key] != value:
+            raise error(f"{name} gives {key!r:.40} two values. Keep one.")
+        found[key] = value
+    return found
 
 
 def json_fault(name: Path | str, cause: JSONDecodeError) -> str:

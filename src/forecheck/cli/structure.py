@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from forecheck import OptionError
-from forecheck.files import json_fault, read_text, trailing_comma
+from forecheck.files import json_fault, read_text, trailing_comma, without_repeats
 
 
 def read_schema(given: str | Path) -> dict[str, Any]:
@@ -52,19 +52,10 @@ def _read_json(path: Path) -> Any:
 
 def _parse_json(text: str, path: Path | str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=lambda pairs: _without_repeats(path, pairs))
+        return json.loads(text, object_pairs_hook=lambda pairs: without_repeats(path, OptionError, pairs))
     except json.JSONDecodeError as cause:
         raise OptionError(json_fault(path, cause)) from None
     except OptionError:
         raise
     except (ValueError, RecursionError):
         raise OptionError(f"{path} is nested too deeply, or has too long a number.") from None
-
-
-def _without_repeats(path: Path | str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found and found[key] != value:
-            raise OptionError(f"{path} gives {key!r:.40} two values in one object. Keep one.")
-        found[key] = value
-    return found

@@ -6,7 +6,8 @@ from typing import Any
 from pydantic_core import from_json
 from starlette.requests import Request
 
-from forecheck.files import without_lone_surrogates
+from forecheck import PromptError
+from forecheck.files import decode_text, without_lone_surrogates
 from forecheck.server import limits
 from forecheck.server.errors import ApiError
 
@@ -32,11 +33,14 @@ def parse_body(body: bytes) -> Json:
     """The parser refuses bad UTF-8, NaN and endless numbers, so nothing later meets them, nor a lone surrogate."""
     too_deep = ApiError(f"The body is nested more than {limits.NESTING} levels deep.")
     try:
-        fields = from_json(without_lone_surrogates(body.decode("utf-8-sig")), allow_inf_nan=False, cache_strings=False)
+        text = without_lone_surrogates(decode_text(body, "The body"))
+        fields = from_json(text, allow_inf_nan=False, cache_strings=False)
+    except PromptError as error:
+        raise ApiError(str(error), code="invalid_json") from None
     except ValueError as error:
         if "recursion" in str(error):
             raise too_deep from None
-        raise ApiError(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
+        raise ApiError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
     if not isinstance(fields, dict):
         raise ApiError("The body must be a JSON object.")
     if len(fields) > limits.FIELDS:
