@@ -1,8 +1,11 @@
-"""The templates that some files give only by llama.cpp's name for them."""
+"""Finds the Jinja source of a template that is given by llama.cpp's name for it, or inside a JSON file."""
 
+import json
 import re
+from typing import Any
 
 from forecheck.errors import ModelError
+from forecheck.files import json_fault
 
 _GENERATION = "{%% if add_generation_prompt %%}{{ %r }}{%% endif %%}"
 
@@ -34,12 +37,56 @@ _TEMPLATES = {
 
 
 def template_source(given: str) -> str:
-    """Text with no Jinja in it could hold no message, so it can only be a name."""
+    """`given` is a template, a name, or the text of a tokenizer_config.json or a chat_template.json."""
+    given = _out_of_json(given)
     if re.search("{[{%]", given):
         return given
+    # Text with no Jinja in it could hold no message, so it can only be a name.
     if (source := _TEMPLATES.get(given.strip())) is None:
         raise ModelError(
             f"The chat template is only the name {given.strip()!r:.60}, and those known are {', '.join(_TEMPLATES)}. "
             "Supply a Jinja template with --chat-template, or chat_template in Python."
         )
     return source
+
+
+def _out_of_json(given: str) -> str:
+    """The template inside JSON. Any other text is returned as it is."""
+    try:
+        stored = json.loads(given)
+    except json.JSONDecodeError as cause:
+        # Broken JSON would pass for Jinja, and become part of every prompt.
+        if re.search(r'"(chat_)?template"\s*:\s*(\[|".*{[{%])', given):
+            raise ModelError(json_fault("The chat template's file", cause)) from None
+        return given
+    except (ValueError, RecursionError):
+        return given
+    found = stored.get("chat_template", stored.get("template")) if isinstance(stored, dict) else stored
+    if isinstance(found, list):
+        found = {str(each.get("name")): each.get("template") for each in found if isinstance(each, dict)}
+    if found and isinstance(found, dict):
+        found = _out_of_named(found)
+    if not (found and isinstance(found, str)):
+        raise ModelError(
+            'The chat template is JSON with no "chat_template" in it. '
+            "Many models keep theirs in chat_template.jinja, so pass that file."
+        )
+    return found
+
+
+def _out_of_named(templates: dict[str, Any]) -> object:
+    """As in transformers, "tool_use" serves a request that has tools, and "default" any other."""
+    default, tool_use = templates.get("default"), templates.get("tool_use")
+    if default is None and len(templates) == 1:
+        return next(iter(templates.values()))
+    if not isinstance(default, str):
+        raise ModelError(
+            f'The chat templates are named {", ".join(templates):.200}, and none is "default". '
+            "Put the one that you want in a file of its own."
+        )
+    if not isinstance(tool_use, str):
+        return default
+    # Each must render as it would alone. Jinja drops a template's last line break and the one after a tag, and
+    # without the + it would drop the spaces before a tag.
+    with_tools, without = (source.removesuffix("\n") for source in (tool_use, default))
+    return "{% if tools %}\n" + with_tools + "{%+ else %}\n" + without + "{%+ endif %}"
