@@ -2,8 +2,11 @@
 
 import json
 import os
+import resource
 import signal
+import socket
 import subprocess
+import sys
 
 import pytest
 
@@ -83,19 +86,70 @@ def test_an_argument_and_piped_input_are_joined_on_request(tiny, engine):
     arguments = ["generate", "Sum:", "-m", tiny, "--json", *FLAGS]
     output, messages = forecheck(*arguments, "--prompt-file", "-", stdin=b"\xef\xbb\xbfa\r\nb\r\n")
     assert json.loads(output)["token_ids"] == expected(engine, "Sum:\n\na\nb")
-    assert "is empty" in forecheck(*arguments, "--prompt-file", "-", stdin=b"")[1]
-    assert "--prompt-file" not in messages + forecheck(*arguments)[1]
+    assert "--prompt-file" not in messages
 
 
-@pytest.mark.parametrize("waiting", [b"", b"notes"])
-def test_ignored_input_is_warned_of_and_neither_read_nor_waited_for(tiny, waiting):
+def test_piped_text_goes_before_the_rest_of_the_prompt(tiny, engine, tmp_path):
+    (path := tmp_path / "more.txt").write_text("c\n")
+    arguments = ["generate", "Sum:", "-m", tiny, "--json", *FLAGS]
+    for flags, text in [([], "a\nb\n Sum:"), (["--prompt-file", path], "a\nb\n Sum:\n\nc")]:
+        result = json.loads(forecheck(*arguments, *flags, stdin="a\r\nb\r\n".encode("utf-16"))[0])
+        assert result["token_ids"] == expected(engine, text)
+        assert result["stats"]["prompt_tokens"] == len(engine.encode([{"role": "user", "content": text}]))
+
+
+@pytest.mark.parametrize("redirection", ["< /dev/null", "<&-", ""], ids=["null", "closed", "socket"])
+def test_an_inherited_input_that_holds_nothing_is_not_waited_for(tiny, engine, redirection):
+    command = ["sh", "-c", f'exec "$@" {redirection}', "sh", FORECHECK, "generate", "a", "-m", tiny, "--json", *FLAGS]
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        finished = subprocess.run(map(str, command), stdin=theirs, capture_output=True, timeout=120)
+    assert json.loads(finished.stdout)["token_ids"] == expected(engine, "a")
+
+
+def test_a_slow_pipe_is_waited_for_even_if_it_does_not_block(tiny, engine):
     reader, writer = os.pipe()
-    os.write(writer, waiting)
-    command = [FORECHECK, "generate", "a", "-m", tiny, "--max-tokens", "1"]
-    assert b"--prompt-file -" in subprocess.run(command, stdin=reader, capture_output=True, timeout=120).stderr
-    os.close(writer)
-    assert os.read(reader, 99) == waiting
-    os.close(reader)
+    os.set_blocking(reader, False)
+    command = map(str, [FORECHECK, "generate", "Sum:", "-m", tiny, "--json", *FLAGS])
+    with subprocess.Popen(command, stdin=reader, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        os.close(reader)
+        with os.fdopen(writer, "wb") as pipe:
+            assert b"Waiting for standard input" in process.stderr.readline()
+            pipe.write(b"notes")
+        assert json.loads(process.stdout.read())["token_ids"] == expected(engine, "notes Sum:")
+
+
+def test_a_batch_refuses_piped_text_that_it_would_not_use(tiny, tmp_path):
+    (path := tmp_path / "prompts.txt").write_text("a")
+    output, messages = forecheck("generate", "-m", tiny, "--prompts", path, stdin=b"notes", status=2)
+    assert (output, "would not reach the model" in messages) == ("", True)
+
+
+def test_a_record_has_its_own_system_prompt_options_and_turns(tiny, engine):
+    records = [{"prompt": "a", "system": "Own."}, {"prompt": "a", "max_tokens": 3}, {"turns": ["a", "b"]}]
+    records += [{"prompt": "a", "top_p": 2}, {"prompt": "a", "model": "other"}]
+    arguments = ["generate", "-m", tiny, "--prompts", "-", "--system", "S.", *FLAGS]
+    output, _ = forecheck(*arguments, stdin=json.dumps(records).encode(), status=1)
+    system, short, turns, bad_option, other_model = map(json.loads, output.splitlines())
+    plain = expected(engine, "S.", "a")
+    assert [each["token_ids"] for each in (system, short, turns)] == [expected(engine, "Own.", "a"), plain[:3], plain]
+    said = zip(["system", "user", "assistant", "user"], ["S.", "a", turns["text"], "b"], strict=True)
+    second = engine.generate([{"role": role, "content": text} for role, text in said], temperature=0, max_tokens=8)
+    assert [each["token_ids"] for each in turns["follow_ups"]] == [second.token_ids]
+    assert "top_p" in bad_option["error"] and '"model"' in other_model["error"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits the address space.")
+def test_a_table_of_many_prompts_runs_in_1_gib_of_address_space(tiny, engine):
+    table = "id,prompt\n" + "".join(f'q{i},"n, {i}"\n' for i in range(40))
+    finished = subprocess.run(
+        map(str, [FORECHECK, "generate", "-m", tiny, "-t", 2, "--prompts", "-", *FLAGS]),
+        input=table.encode(),
+        capture_output=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30)),
+    )
+    found = [(each["id"], each["token_ids"]) for each in map(json.loads, finished.stdout.splitlines())]
+    assert found == [(f"q{i}", expected(engine, f"n, {i}")) for i in range(40)], finished.stderr
 
 
 def test_llama_cpps_spellings_and_an_inline_schema(tiny):

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from forecheck.cli.flags import read_options
 from support.commands import FORECHECK, Terminal, forecheck
 from support.models import SMALL
 from support.scripts import ids_of
@@ -67,7 +68,8 @@ def test_a_prompt_as_people_save_it(tiny, engine, tmp_path, saved):
     [
         ([], b" \n", "empty"),
         ([], b"ok\ncaf\xe9", "line 2, is not valid UTF-8"),
-        ([], "hello".encode("utf-16-le"), "without a byte-order mark"),
+        (["hi"], b"\x89PNG", "Standard input, line 1, is not valid UTF-8"),
+        (["hi", "--prompt-file", "-"], b"", "Standard input is empty"),
         ([], b"x" * 600, "context holds 512"),
         (["--prompt-file", "/absent"], b"", "Cannot read /absent"),
         (["hi", "--prompt-file", "/absent"], b"", "Cannot read /absent"),
@@ -90,7 +92,7 @@ def test_bad_input_exits_with_2(tiny, arguments, stdin, cause):
 @pytest.mark.parametrize(("ending", "status"), [("interrupt", 130), ("closed pipe", 0)])
 def test_ending_early_is_quiet(ending, status):
     command = [FORECHECK, "generate", "Count.", "-m", SMALL, "--draft", "none", "--ignore-eos", "--temperature", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout.read(1)
         process.send_signal(signal.SIGINT) if ending == "interrupt" else process.stdout.close()
         assert process.wait(60) == status
@@ -131,9 +133,20 @@ def test_the_lossy_rule_is_labelled(tiny):
 
 def test_closed_standard_error_leaves_the_json_clean(tiny):
     command = ["sh", "-c", '"$@" 2>&-', "sh", FORECHECK, "generate", "hi", "-m", tiny, "--max-tokens", "2", "--json"]
-    assert json.loads(subprocess.check_output(command))["stats"]["prompt_tokens"] > 0
+    assert json.loads(subprocess.check_output(command, input=b""))["stats"]["prompt_tokens"] > 0
 
 
 def test_a_warning_of_the_library_is_shown_once(tiny):
     messages = forecheck("generate", "hello", "-m", tiny, "--max-tokens", 2)[1]
     assert messages.count("no known draft would pay") == messages.count("warning: Drafting by lookup alone") == 1
+
+
+def test_raw_text_and_a_prediction_keep_their_line_endings(tiny, engine, tmp_path):
+    code = "if a:\r\n\tb()\rc\r\n"
+    (path := tmp_path / "code.py").write_bytes(code.encode("utf-8-sig"))
+    arguments = ["generate", "-m", tiny, "--raw", "--json", *SEEDED]
+    for output, _ in [forecheck(*arguments, "--prompt-file", path), forecheck(*arguments, stdin=code.encode())]:
+        result = json.loads(output)
+        assert result["stats"]["prompt_tokens"] == len(engine.encode(code))
+        assert result["token_ids"] == engine.generate(code, **OPTIONS).token_ids
+    assert read_options({"prediction": path, "template_option": ()})["prediction"] == code

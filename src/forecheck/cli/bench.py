@@ -18,7 +18,7 @@ from tqdm import tqdm
 from forecheck.bench.plot import check_plot, save_plot
 from forecheck.bench.prompts import read_prompts
 from forecheck.bench.speed import TaskReport, measure
-from forecheck.cli.flags import FILE, JSON, MODEL, PROMPTS, RAW, command, flag, load_engine
+from forecheck.cli.flags import FILE, JSON, MODEL, PROMPTS, PROMPTS_FORMAT, RAW, command, flag, load_engine
 from forecheck.cli.terminal import printable, report
 
 # A head that suits its target gets well over half right, and one that knows only common words up to this share.
@@ -27,6 +27,7 @@ _NEAR_CHANCE = 0.15
 
 @command(
     PROMPTS,
+    PROMPTS_FORMAT,
     flag("--max-tokens", click.IntRange(2), "For each answer.", default=128),
     flag("--temperature", float, "0 is greedy.", default=0),
     flag("--seed", int, "The same for every run, so that they write the same text.", default=0),
@@ -39,7 +40,7 @@ _NEAR_CHANCE = 0.15
 )
 def bench(prompts: Path | None, chain: int, raw: bool, as_json: bool, plot: Path | None, **values: Any) -> None:
     """Measure the speed with and without speculation, on this machine."""
-    chosen = read_prompts(prompts)
+    chosen = read_prompts(prompts, values["prompts_format"], raw)
     if plot:
         check_plot(plot)
     engine = load_engine(values)

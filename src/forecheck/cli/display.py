@@ -1,8 +1,10 @@
-"""Shows an answer as it streams."""
+"""Shows an answer, as it streams or as JSON."""
 
+import dataclasses
 import sys
+from typing import Any
 
-from forecheck import Chunk, Engine
+from forecheck import Chunk, Engine, Result
 from forecheck.cli.flags import Values
 from forecheck.cli.terminal import closing_line, printable, report
 
@@ -78,6 +80,10 @@ class Display:
             return text
         wrong = self._engine.decode(chunk.discarded) if self._shows_discarded else ""
         return _styled(printable(wrong).replace("\n", "\\n"), "discarded") + _styled(text, chunk.origin)
+
+
+def json_fields(result: Result) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(result).items() if value or name == "text"}
 
 
 def _styled(text: str, style: str) -> str:

@@ -7,9 +7,10 @@ from typing import Any, get_args
 import rich_click as click
 
 from forecheck import Engine, OptionError, Options
+from forecheck.bench.prompts import FORMATS
 from forecheck.cli import structure, terminal
 from forecheck.cli.completion import models_and_files
-from forecheck.files import read_text
+from forecheck.files import read_text, read_verbatim
 
 Values = Mapping[str, Any]
 FILE = click.Path(path_type=Path)
@@ -48,7 +49,8 @@ def _declared() -> Iterator[click.Option]:
 JSON = flag("--json as_json", bool, "Write one JSON object to standard output.")
 RAW = flag("--raw", bool, "Do not apply the model's chat template.")
 SYSTEM = flag("--system", str, "A system message.")
-PROMPTS = flag("--prompts", FILE, "One prompt a line, as text or JSON. Default: a built-in set.")
+PROMPTS = flag("--prompts", FILE, "A file of prompts, as text, JSON or a table. Default: a built-in set.")
+PROMPTS_FORMAT = flag("--prompts-format", click.Choice(FORMATS), "How to read --prompts.", default="auto")
 THRESHOLD = flag("--threshold", float, "Keep guesses at least this likely, relative to the best.", "Speculation")
 MODEL_HELP = "A Hub id or address, owner/repo:Q4_K_M, a folder, a GGUF file, or a name of Ollama's."
 DRAFT = flag(
@@ -72,7 +74,7 @@ LOADING = [
         "Model",
         callback=_unless(0),
     ),
-    flag("--chat-template", FILE, "A file with a Jinja template, in place of the model's.", "Model"),
+    flag("--chat-template", FILE, "A Jinja file or a tokenizer_config.json, in place of the model's.", "Model"),
     flag("--kv-cache-dtype", str, "f16 (default), or int8, which halves the cache.", "Model"),
 ]
 MODEL = [
@@ -160,7 +162,7 @@ def _parse_bias(text: str) -> tuple[int, float]:
 _READERS: dict[str, Callable[[Any], object]] = {
     "logit_bias": lambda texts: dict(map(_parse_bias, texts)),
     "speculation": lambda text: int(text) if text.isdecimal() and len(text) < 10 else text,
-    "prediction": read_text,
+    "prediction": read_verbatim,
     "grammar": lambda path: read_text(path, OptionError),
     "json_schema": structure.read_schema,
     "tools": structure.read_tools,

@@ -1,31 +1,24 @@
 """`forecheck generate`."""
 
-import contextlib
-import dataclasses
 import json
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import rich_click as click
-from tqdm import tqdm
 
-from forecheck import ForecheckError, OptionError, PromptError, Result
-from forecheck.bench.prompts import BadPrompt, BenchPrompt, as_prompt, parse_prompts
-from forecheck.cli import flags, terminal
-from forecheck.cli.display import Display
+from forecheck import OptionError, PromptError, Result
+from forecheck.bench.records import as_prompt
+from forecheck.cli import flags, standard_input
+from forecheck.cli.display import Display, json_fields
 from forecheck.cli.flags import Values, command, flag
-from forecheck.files import decode_text, read_text
-
-_STANDARD_INPUT = Path("-")
-_AT_ONCE = 32  # as many as the engine runs
+from forecheck.files import with_line_feeds
 
 
 @command(
-    click.RichArgument(["prompt"], required=False, help="Default: --prompt-file, or standard input."),
+    click.RichArgument(["prompt"], required=False, help="Piped input goes before it, and --prompt-file after it."),
     flag("--prompt-file", flags.FILE, "Read the prompt from this file, after any argument. - is standard input."),
-    flag("--prompts", flags.FILE, "Answer each prompt of this file, as text or JSON, with a line of JSON."),
+    flag("--prompts", flags.FILE, "Answer each prompt of this file, which is text, JSON or a table, in JSON."),
+    flags.PROMPTS_FORMAT,
     flags.SYSTEM,
     flags.RAW,
     flag("--logprobs", int, "With --json: logprobs, and this many best tokens."),
@@ -42,66 +35,51 @@ def generate(**values: Any) -> None:
         raise OptionError("Logprobs are only shown in JSON. Add --json.")
     if values["raw"] and values["system"] is not None:
         raise OptionError("--system needs the chat template, so it cannot go with --raw.")
-    (_write_batch if values["prompts"] else _write_one)(values, options)
+    if values["prompts"]:
+        # A batch needs asyncio, which is slow to import.
+        from forecheck.cli.batch import write_batch
+
+        write_batch(values, options)
+    else:
+        _write_one(values, options)
 
 
 def _write_one(values: Values, options: dict[str, Any]) -> None:
-    argument, file = values["prompt"], values["prompt_file"]
-    is_piped = argument is None and not sys.stdin.isatty()
-    added = _read(file or _STANDARD_INPUT) if file or is_piped else ""
-    text = "\n\n".join(filter(None, [argument, added]))
-    if not (text if values["raw"] else text.strip()):
-        raise PromptError("The prompt is empty. Give it as an argument, with --prompt-file, or on standard input.")
-
-    if file and not added.strip():
-        terminal.report("warning: --prompt-file is empty.")
+    piped, argument, added = _read_parts(values)
     engine = flags.load_engine(values)
-    if argument is not None and not file and terminal.may_have_input():
-        terminal.report("warning: Standard input is ignored. To add it to the prompt, pass --prompt-file -")
-    prompt = as_prompt(text, engine, values["raw"], values["system"])
-    if added and not isinstance(prompt, str):
-        # Whether a file ends with a line break is its editor's choice, not part of the message.
-        prompt[-1]["content"] = text.rstrip("\n")
+    prompt = as_prompt(_joined(piped, argument, added), engine, values["raw"], values["system"])
+    if not isinstance(prompt, str):
+        # A file's kind of line ending, and whether it ends with one, is its editor's choice and no part of a message.
+        text = _joined(with_line_feeds(piped), argument, with_line_feeds(added))
+        prompt[-1]["content"] = text.rstrip("\n") if added or not argument else text
     screen, chunks = Display(engine, values, writes_answer=not values["as_json"]), []
     for chunk in engine.stream(prompt, **options):
         screen.show(chunk)
         chunks.append(chunk)
     if values["as_json"]:
-        print(json.dumps(_fields(Result.from_chunks(chunks))))
+        print(json.dumps(json_fields(Result.from_chunks(chunks))))
 
 
-def _write_batch(values: Values, options: dict[str, Any]) -> None:
-    if values["prompt"] is not None or values["prompt_file"]:
-        raise OptionError("--prompts gives all the prompts. Leave out the other one, or make it --system.")
-    path = values["prompts"]
-    prompts = parse_prompts(_read(path), "Standard input" if path == _STANDARD_INPUT else str(path))
+def _read_parts(values: Values) -> tuple[str, str, str]:
+    """The piped text, the argument and the text of --prompt-file. At least one of them is not empty."""
+    argument, file = values["prompt"], values["prompt_file"]
 
-    def answer(prompt: BenchPrompt | BadPrompt) -> dict[str, Any]:
-        if isinstance(prompt, BadPrompt):
-            return {"id": prompt.id, "error": prompt.error}
-        try:
-            result = engine.generate(as_prompt(prompt.content, engine, values["raw"], values["system"]), **options)
-        except ForecheckError as cause:
-            return {"id": prompt.id, "error": f"{prompt.place}: {cause}"}
-        return {"id": prompt.id} | _fields(result)
+    def has_text(text: str) -> bool:
+        return bool(text if values["raw"] else text.strip())
 
-    failures = 0
-    # The engine closes first, which ends the answers that the threads wait for.
-    with ThreadPoolExecutor(_AT_ONCE) as threads, flags.load_engine(values) as engine:
-        with contextlib.suppress(PromptError):  # A bad option would fail every prompt.
-            engine.stream(as_prompt("?", engine, values["raw"], values["system"]), **options)
-        lines = threads.map(answer, prompts)
-        for line in tqdm(lines, total=len(prompts), unit="prompt", leave=False, disable=sys.stdout.isatty() or None):
-            print(json.dumps(line), flush=True)
-            failures += "error" in line
-    if failures:
-        terminal.report(f"error: {failures} of {len(prompts)} prompts got no answer. Their lines say why.")
-        sys.exit(1)
+    added = standard_input.read(file) if file else ""
+    if file and not has_text(added):
+        raise PromptError(f"{standard_input.name_of(file)} is empty, though --prompt-file names it.")
+    if argument is None and not file:
+        piped = "" if sys.stdin.isatty() else standard_input.read(standard_input.PATH)
+    else:
+        piped = standard_input.read_beside_prompt() if standard_input.is_piped(values.values()) else ""
+    parts = piped if has_text(piped) else "", argument or "", added
+    if not any(map(has_text, parts)):
+        raise PromptError("The prompt is empty. Give it as an argument, with --prompt-file, or on standard input.")
+    return parts
 
 
-def _fields(result: Result) -> dict[str, Any]:
-    return {name: value for name, value in dataclasses.asdict(result).items() if value or name == "text"}
-
-
-def _read(file: Path) -> str:
-    return decode_text(sys.stdin.buffer.read(), "Standard input") if file == _STANDARD_INPUT else read_text(file)
+def _joined(piped: str, argument: str, added: str) -> str:
+    """Piped text comes first and is followed by a space, as in `ollama run` and `llm`."""
+    return " ".join(filter(None, [piped, "\n\n".join(filter(None, [argument, added]))]))

@@ -1,15 +1,11 @@
 """What the commands write. Text from a model or a file never reaches a terminal as a control code."""
 
-import fcntl
 import functools
 import io
 import logging
 import os
 import re
-import select
-import stat
 import sys
-import termios
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -49,15 +45,6 @@ class Notes(logging.Handler):
             report(record.getMessage())
 
 
-def may_have_input() -> bool:
-    """Whether standard input is a pipe or a file that has not ended. This neither reads it nor waits."""
-    mode = os.fstat(sys.stdin.fileno()).st_mode
-    if not (stat.S_ISFIFO(mode) or stat.S_ISREG(mode) or stat.S_ISSOCK(mode)):
-        return False
-    is_ready = select.select([sys.stdin], [], [], 0)[0]
-    return not is_ready or any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
-
-
 def prepare_streams() -> None:
     """A pipe gets UTF-8 whatever the locale, and a terminal a stand-in for what it cannot show."""
     for name, mode in [("stdin", "r"), ("stdout", "w"), ("stderr", "w")]:
@@ -65,9 +52,6 @@ def prepare_streams() -> None:
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        # A stray byte then spoils one message, with an error that names it.
-        sys.stdin.reconfigure(errors="surrogateescape")
 
 
 def ending_quietly(command: Callable[..., None]) -> Callable[..., None]:

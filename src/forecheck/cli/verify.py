@@ -10,12 +10,13 @@ from tqdm import tqdm
 
 from forecheck.bench import verify as checks
 from forecheck.bench.prompts import read_prompts
-from forecheck.cli.flags import JSON, MODEL, PROMPTS, RAW, THRESHOLD, command, flag, load_engine
+from forecheck.cli.flags import JSON, MODEL, PROMPTS, PROMPTS_FORMAT, RAW, THRESHOLD, command, flag, load_engine
 from forecheck.cli.terminal import printable, report
 
 
 @command(
     PROMPTS,
+    PROMPTS_FORMAT,
     flag("--max-tokens", click.IntRange(4), "For each answer.", default=32),
     flag("--samples", click.IntRange(100), "Tokens in each test of the distribution.", default=checks.SAMPLES),
     flag("--seed", int, "For the sampled answers.", default=0),
@@ -27,7 +28,7 @@ from forecheck.cli.terminal import printable, report
 )
 def verify(prompts: Path | None, max_tokens: int, samples: int, seed: int, as_json: bool, **values: Any) -> None:
     """Check that speculation changes nothing. Exits with 1 if it does."""
-    chosen = read_prompts(prompts)
+    chosen = read_prompts(prompts, values["prompts_format"], values["raw"])
     engine = load_engine(values)
     encoded = [engine.encode(prompt.checked(engine, values["raw"])) for prompt in chosen]
     accept, threshold = values["accept"], values["threshold"]

@@ -1,0 +1,86 @@
+"""`forecheck generate --prompts`."""
+
+import asyncio
+import contextlib
+import json
+import sys
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from forecheck import Engine, ForecheckError, OptionError, PromptError, Result
+from forecheck.bench.prompts import parse_prompts
+from forecheck.bench.records import BadPrompt, BenchPrompt, as_prompt
+from forecheck.cli import flags, standard_input, terminal
+from forecheck.cli.display import json_fields
+from forecheck.cli.flags import Values
+
+_AT_ONCE = 32  # as many as the engine runs
+
+
+def write_batch(values: Values, options: dict[str, Any]) -> None:
+    """The answers are awaited on one thread, since each further thread takes up to 72 MB of address space."""
+    if values["prompt"] is not None or values["prompt_file"]:
+        raise OptionError("--prompts gives all the prompts. Leave out the other one, or make it --system.")
+    path = values["prompts"]
+    name = standard_input.name_of(path)
+    prompts = parse_prompts(standard_input.read(path), name, values["prompts_format"], values["raw"])
+    with flags.load_engine(values) as engine:
+        if standard_input.is_piped(values.values()) and standard_input.has_unread_bytes():
+            raise OptionError(
+                "--prompts gives all the prompts, so the piped text would not reach the model. "
+                "Make it --system, or add < /dev/null if it is meant for another command."
+            )
+        with contextlib.suppress(PromptError):  # A bad option would fail every prompt.
+            engine.stream(as_prompt("?", engine, values["raw"], values["system"]), **options)
+        failures = asyncio.run(_print_lines(engine, prompts, values, options))
+    if failures:
+        terminal.report(f"error: {failures} of {len(prompts)} prompts got no answer. Their lines say why.")
+        sys.exit(1)
+
+
+async def _print_lines(
+    engine: Engine, prompts: Sequence[BenchPrompt | BadPrompt], values: Values, options: dict[str, Any]
+) -> int:
+    """Prints a line for each prompt, in order, and returns how many of them failed."""
+    slots = asyncio.Semaphore(_AT_ONCE)
+
+    async def line_for(prompt: BenchPrompt | BadPrompt) -> dict[str, Any]:
+        if isinstance(prompt, BadPrompt):
+            return {"id": prompt.id, "error": prompt.error}
+        async with slots:
+            try:
+                return {"id": prompt.id} | await _answer(engine, prompt, values, options)
+            except ForecheckError as cause:
+                return {"id": prompt.id, "error": f"{prompt.place}: {cause}"}
+
+    failures, pending = 0, deque(asyncio.create_task(line_for(prompt)) for prompt in prompts)
+    for _ in tqdm(range(len(prompts)), unit="prompt", leave=False, disable=sys.stdout.isatty() or None):
+        line = await pending.popleft()
+        print(json.dumps(line), flush=True)
+        failures += "error" in line
+    return failures
+
+
+async def _answer(engine: Engine, prompt: BenchPrompt, values: Values, options: dict[str, Any]) -> dict[str, Any]:
+    """The fields of the first answer, and under `follow_ups` those of the answers to any later turns."""
+    if prompt.model not in (None, values["model"]):
+        raise PromptError(f'Its "model" is {prompt.model!r:.80}, but --model is {values["model"]}. Remove the key.')
+    flagged_variables, options = options["template_options"], options | prompt.options
+    if isinstance(options["template_options"], dict):
+        options["template_options"] = flagged_variables | options["template_options"]
+    asked = as_prompt(prompt.content, engine, values["raw"], values["system"])
+    if isinstance(asked, str) and prompt.follow_ups:
+        raise PromptError('Several "turns" need the chat template.')
+    results = [await _result(engine, asked, options)]
+    for turn in prompt.follow_ups:
+        asked = [*asked, {"role": "assistant", "content": results[-1].text}, {"role": "user", "content": turn}]
+        results.append(await _result(engine, asked, options))
+    first, *later = map(json_fields, results)
+    return first | {"follow_ups": later} if later else first
+
+
+async def _result(engine: Engine, prompt: Any, options: dict[str, Any]) -> Result:
+    return Result.from_chunks([chunk async for chunk in engine.astream(prompt, **options)])
