@@ -2,10 +2,18 @@ import json
 import math
 import re
 import signal
+from dataclasses import replace
 from pathlib import Path
 
-from support.commands import Terminal, forecheck
+import pytest
+
+from forecheck import ForecheckError
+from forecheck.cli import chat
+from forecheck.cli.saved_chat import Chat
+from forecheck.cli.typed import as_entry
+from support.commands import PROMPT, Terminal, forecheck
 from support.models import SMALL, edited_copy
+from support.scripts import ids_of
 
 GREEDY = ["--temperature", 0, "--max-tokens", 12]
 
@@ -31,12 +39,14 @@ def test_turns_build_on_each_other_and_reuse_the_cache(real_engine):
 def test_line_editing_and_ctrl_c(real_engine):
     expected = real_engine.generate([{"role": "user", "content": "Count to ten."}], temperature=0, max_tokens=6).text
     with Terminal("chat", "-m", SMALL, "--temperature", 0, "--ignore-eos") as terminal:
-        terminal.until("> ")
-        terminal.type("to ten.\x01Count \n")  # Ctrl-A goes to the start of the line.
+        terminal.enter("to ten.\x01Count ")  # Ctrl-A goes to the start of the line.
+        terminal.until("\n")
         terminal.until(expected.replace("\n", "\r\n"))
         terminal.process.send_signal(signal.SIGINT)
         terminal.until("Stopped.")
-        terminal.until("> ")
+        terminal.until(PROMPT)
+        terminal.type("\x04")
+        terminal.until("Leave?")
         terminal.type("\x04")
         assert terminal.process.wait(60) == 0
 
@@ -52,8 +62,8 @@ def test_problems_are_reported_before_anything_is_typed(tiny, tmp_path):
     assert "no chat template" in forecheck("chat", "-m", bare, status=2)[1]
 
 
-def chatting(model, *lines, flags=GREEDY):
-    return forecheck("chat", "-m", model, *flags, stdin="".join(f"{line}\n" for line in lines).encode())
+def chatting(model, *lines, flags=GREEDY, status=0):
+    return forecheck("chat", "-m", model, *flags, stdin="".join(f"{line}\n" for line in lines).encode(), status=status)
 
 
 def saved(path):
@@ -114,12 +124,112 @@ def test_a_block_is_one_message_however_it_comes(tiny, tmp_path):
     ways = [f"\x1b[200~{block}\x1b[201~\r", block.replace("\n", "\r") + "\r"]
     with Terminal("chat", "-m", tiny, *GREEDY) as terminal:
         for way in ways:
-            terminal.until("> ")
+            terminal.until(PROMPT)
             terminal.type(way)
             terminal.until("prompt of")
-        terminal.until("> ")
-        terminal.type(f"/save {tmp_path}/pasted.json\r")
+        terminal.enter(f"/save {tmp_path}/pasted.json")
         terminal.until("Saved 4 messages")
     chatting(tiny, f'"""\n{block}\n"""', f"/save {tmp_path}/quoted.json")
     turns = saved(tmp_path / "pasted.json")["messages"] + saved(tmp_path / "quoted.json")["messages"]
     assert [each["content"] for each in turns[::2]] == [block] * 3
+
+
+def questions(path):
+    return [each["content"] for each in saved(path)["messages"][::2]]
+
+
+def test_a_paste_during_an_answer_is_text_and_arrives_whole(tiny, tmp_path):
+    model = edited_copy(tiny, tmp_path / "model", max_position_embeddings=200_000)
+    long = "/clear\n" + "x" * 5000 + "\n/exit"  # A terminal's own line holds 4,096 bytes.
+    with Terminal("chat", "-m", model, "--ignore-eos", f"--logit-bias={ids_of('z')[0]}=100") as terminal:
+        terminal.enter("a")
+        for way in [f"\x1b[200~{long}\x1b[201~", "/clear\r", "\x1b[200~/clear\x1b[201~", ""]:
+            terminal.until("zz")
+            terminal.type(way + "\x03")
+            terminal.until("Stopped.")
+            terminal.enter("" if way else f"/save {tmp_path}/chat.json")
+        terminal.until("Saved")
+    assert questions(tmp_path / "chat.json") == ["a", long, "/clear\n", "/clear"]
+
+
+def test_a_pipe_cannot_lose_a_conversation_unless_it_insists(tiny, tmp_path):
+    first, second, third = (tmp_path / f"{name}.json" for name in "abc")
+    typed = ["a", f"/save {first}", "/clear", "b", f"/save {first}", f"/load {first}", f"/save {second}"]
+    typed += ["c", f"/load! {first}", f"/save {third}", f"/save! {second}"]
+    _, messages = chatting(tiny, *typed, status=1)
+    assert re.search("holds another conversation.*is not saved.*Saved 2 messages", messages, re.DOTALL)
+    assert list(map(questions, (first, second, third))) == [["a"]] * 3
+
+
+class User:
+    """Types to a session in this process, and answers its questions from `replies`."""
+
+    def __init__(self, engine):
+        self.replies, self.asked = [], []
+        shown = {"show_speculation": False, "show_discarded": False}
+        self.session = chat._Session(engine, shown, Chat(options={"template_options": {}, "max_tokens": 9}), self)
+
+    def type(self, *lines):
+        for self.line in lines:
+            self.session.take_next()
+
+    def read(self):
+        return as_entry(self.line)
+
+    def confirm(self, question, at_end_of_input=False):
+        self.asked.append(question)
+        return self.replies.pop(0)
+
+
+@pytest.fixture
+def user(engine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return User(engine)
+
+
+def test_a_conversation_replaces_its_own_file_without_a_question(user):
+    user.type("a", "/save f", "b", "/save f", "/retry", "/save f", "/undo", "c", "/save ./f", "/clear")
+    user.type("/load f", "/undo", "d", "/save f", "/exit")
+    assert (user.asked, questions(Path("f")), user.session.has_ended) == ([], ["a", "d"], True)
+
+
+def test_the_user_is_asked_before_a_conversation_is_lost(user):
+    user.replies = [False, False, False, True]
+    user.type("a", "/save f", "/clear", "b", "/save f", "/load f", "/exit")
+    assert (questions(Path("f")), len(user.asked), user.session.has_ended) == (["a"], 3, False)
+    user.type("/save f")
+    assert questions(Path("f")) == ["b"]
+
+
+def test_a_file_that_another_session_went_on_with_is_not_replaced(user, engine):
+    user.replies = [False]
+    user.type("a", "/save f")
+    User(engine).type("/load f", "theirs", "/save f")
+    user.type("mine", "/save f")
+    assert questions(Path("f")) == ["a", "theirs"]
+
+
+@pytest.mark.parametrize("command", ["/clear", "/undo", "/retry", "/load! other", "/system New.", "/unset system"])
+def test_what_a_command_replaced_can_be_restored_and_so_can_what_followed(user, command):
+    user.type("/save other", "/system Old.", "a", "b", "/save before", command, "c", "/save after")
+    user.type("/restore", "/save restored", "/restore", "/restore", "/save again")
+    assert saved(Path("restored")) == saved(Path("before")) != saved(Path("after")) == saved(Path("again"))
+
+
+def test_an_answer_that_fails_stays_as_far_as_it_got(user, engine, monkeypatch):
+    def failing(*arguments, real=engine.stream, **options):
+        yield replace(next(real(*arguments, **options)), text="So far")
+        raise ForecheckError("No memory.")
+
+    monkeypatch.setattr(engine, "stream", failing)
+    user.type("a", "/save f")
+    assert [each["content"] for each in saved(Path("f"))["messages"]] == ["a", "So far"]
+
+
+def test_a_mistyped_command_is_not_sent_but_a_path_is(user, capsys):
+    mistyped = ["/sav f", "/Clear", "/clear.", "/clear now", "/exit now", "/sys Be brief.", "/history", "/"]
+    messages = ["/etc/hosts is what?", "/usr is full", "/no_think Hi", "/* a */", "/notes.txt"]
+    user.type(*mistyped, *messages, '"""/clear"""', "/save f")
+    assert questions(Path("f")) == [*messages, "/clear"]
+    errors = capsys.readouterr().err
+    assert (errors.count("error:"), "There is no /sav. Did you mean /save?" in errors) == (len(mistyped), True)

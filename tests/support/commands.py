@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 FORECHECK = str(Path(sys.executable).with_name("forecheck"))
+PROMPT = "\x1b[?7l"  # prompt_toolkit turns off line wrapping as it draws `chat`'s prompt.
 
 
 def forecheck(*arguments, stdin=b"", status=0, **variables):
@@ -33,6 +34,11 @@ class Terminal(contextlib.AbstractContextManager):
 
     def type(self, text):
         os.write(self.keyboard, text.encode())
+
+    def enter(self, line):
+        """Types a line at the next prompt of `chat`."""
+        self.until(PROMPT)
+        self.type(line + "\r")
 
     def until(self, text):
         """What is shown up to the next appearance of `text`."""

@@ -1,63 +1,196 @@
-"""Reads one message from the keyboard or a pipe."""
+"""Reads `chat`'s messages from a terminal, with prompt_toolkit."""
 
 import contextlib
-import re
+import itertools
 import select
+import signal
 import sys
+import threading
+from collections.abc import Iterator
+from typing import Self
 
-from forecheck.cli.terminal import report
+from prompt_toolkit import PromptSession
+from prompt_toolkit.buffer import Buffer
+from prompt_toolkit.enums import DEFAULT_BUFFER
+from prompt_toolkit.filters import has_focus
+from prompt_toolkit.input.typeahead import get_typeahead, store_typeahead
+from prompt_toolkit.input.vt100 import Vt100Input
+from prompt_toolkit.key_binding import KeyBindings, KeyPress, KeyPressEvent
+from prompt_toolkit.keys import Keys
+from prompt_toolkit.output import create_output
+from prompt_toolkit.output.vt100 import Vt100_Output
 
-_QUOTES = '"""'
-# Nobody types the next line so soon, so it was pasted, in a terminal that does not mark its pastes.
-_PASTE_SECONDS = 0.02
+from forecheck.cli.typed import Entry, as_entry, continued
+from forecheck.files import with_line_feeds
+
+# Keys that follow each other this closely were not typed one by one.
+_BURST_SECONDS = 0.02
+_MOST_TYPED_IN_A_BURST = 3
+_POLL_SECONDS = 0.05
+_LINE_BREAKS = (Keys.ControlM, Keys.ControlJ)
 
 
-def enable_line_editing() -> None:
-    if sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline
+class Keyboard(contextlib.AbstractContextManager["Keyboard"]):
+    """Owns the terminal's input, also between prompts, and holds what arrives then for the next prompt.
 
-            # A pasted block is then edited as one line.
-            readline.parse_and_bind("set enable-bracketed-paste on")
+    Left to itself between prompts, the terminal would cut a pasted line at 4 KiB and discard the paste on Ctrl-C.
+    """
 
+    def __init__(self) -> None:
+        self._input, self._output = _BurstInput(sys.stdin), create_output(always_prefer_tty=True)
+        if isinstance(self._output, Vt100_Output):
+            self._output.enable_cpr = False  # Only menus need the cursor's position, and some terminals never tell it.
+        self._session = PromptSession[str](
+            "> ",
+            prompt_continuation="... ",
+            multiline=True,
+            enable_suspend=True,
+            key_bindings=self._bindings(),
+            input=self._input,
+            output=self._output,
+        )
+        self._session.default_buffer.on_text_changed += self._forget_erased_paste
+        self._begins_with_paste = False
+        self._pasted_blocks: set[str] = set()  # which stay text when they come back from the history
+        self._held: list[KeyPress] = []
+        self._terminal_mode, self._between_prompts = contextlib.ExitStack(), contextlib.ExitStack()
 
-def read_message() -> str | None:
-    """None at the end of the input. Ctrl-C drops what was typed, as in a shell."""
-    lines: list[str] = []
-    try:
-        while True:
-            was_typed_ahead = _is_waiting(0) and not lines
-            lines.append(_read_line("... " if lines else "> "))
-            if _is_open(lines) or (not was_typed_ahead and _is_waiting(_PASTE_SECONDS)):
+    def __enter__(self) -> Self:
+        self._terminal_mode.enter_context(self._input.raw_mode())
+        self._between_prompts.enter_context(self._holding_keys())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._terminal_mode:
+            self._between_prompts.close()
+
+    def read(self) -> Entry | None:
+        with self._prompting():
+            store_typeahead(self._input, self._held)
+            self._held, self._begins_with_paste = [], False
+            try:
+                text = self._session.prompt()
+            except EOFError:
+                return None
+            except KeyboardInterrupt:
+                self._session.history.append_string(self._session.default_buffer.text)
+                return Entry("")
+            finally:
+                if self._begins_with_paste and "\n" in self._session.default_buffer.text:
+                    self._pasted_blocks.add(self._session.default_buffer.text)
+        is_pasted = self._begins_with_paste or text in self._pasted_blocks
+        return Entry(text, is_literal=True) if is_pasted else as_entry(text)
+
+    def confirm(self, question: str, at_end_of_input: bool = False) -> bool:
+        """Keys that came before the question do not answer it."""
+        with self._prompting():
+            try:
+                answer = PromptSession[str](input=self._input, output=self._output).prompt(f"{question} [y/N] ")
+            except EOFError:
+                return at_end_of_input
+            except KeyboardInterrupt:
+                return False
+        return answer.strip().lower() in ("y", "yes")
+
+    def _bindings(self) -> KeyBindings:
+        bindings, is_editing = KeyBindings(), has_focus(DEFAULT_BUFFER)
+
+        @bindings.add("enter", filter=is_editing)
+        def send_or_continue(event: KeyPressEvent) -> None:
+            buffer = event.current_buffer
+            is_whole = self._begins_with_paste and not buffer.text.endswith("\\")
+            if is_whole or (unfinished := continued(buffer.text)) is None:
+                buffer.validate_and_handle()
+            else:
+                buffer.text, buffer.cursor_position = unfinished, len(unfinished)
+
+        @bindings.add(Keys.BracketedPaste, filter=is_editing)
+        def paste(event: KeyPressEvent) -> None:
+            self._begins_with_paste |= not event.current_buffer.document.text_before_cursor.strip()
+            event.current_buffer.insert_text(with_line_feeds(event.data))
+
+        @bindings.add("tab", filter=is_editing)
+        def tab(event: KeyPressEvent) -> None:
+            event.current_buffer.insert_text("\t")
+
+        return bindings
+
+    def _forget_erased_paste(self, buffer: Buffer) -> None:
+        self._begins_with_paste &= bool(buffer.text)
+
+    @contextlib.contextmanager
+    def _prompting(self) -> Iterator[None]:
+        self._between_prompts.close()
+        try:
+            yield
+        finally:
+            self._held += get_typeahead(self._input)
+            self._between_prompts.enter_context(self._holding_keys())
+
+    @contextlib.contextmanager
+    def _holding_keys(self) -> Iterator[None]:
+        has_ended = threading.Event()
+        reader = threading.Thread(target=self._hold_keys, args=[has_ended], daemon=True)
+        self._output.enable_bracketed_paste()
+        self._output.flush()
+        reader.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            reader.join()
+            self._output.disable_bracketed_paste()
+            self._output.flush()
+
+    def _hold_keys(self, has_ended: threading.Event) -> None:
+        """In raw mode Ctrl-C and Ctrl-Z arrive as keys, so their signals are sent from here."""
+        while not (has_ended.is_set() or self._input.closed):
+            if not self._input.has_keys(_POLL_SECONDS):
                 continue
-            if not lines[-1].endswith("\\"):
-                break
-            lines[-1] = lines[-1][:-1]
-    except KeyboardInterrupt:
-        report("")
-        return ""
-    except EOFError:
-        report("")
-        if not lines:
-            return None
-    return unquoted("\n".join(lines))
+            burst = self._input.read_burst()
+            # Nobody has seen this text, so not even a final line break sends it.
+            is_paste = len(burst) > _MOST_TYPED_IN_A_BURST or _has_several_lines(burst)
+            for press in _as_paste(burst) if is_paste else burst:
+                if press.key == Keys.ControlC:
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+                elif press.key == Keys.ControlZ:
+                    with self._input.cooked_mode():
+                        signal.raise_signal(signal.SIGTSTP)
+                else:
+                    self._held.append(press)
 
 
-def unquoted(text: str) -> str:
-    inner = text.removeprefix(_QUOTES).removesuffix(_QUOTES)
-    return inner.strip("\n") if len(inner) == len(text) - 6 and _QUOTES not in inner else text
+class _BurstInput(Vt100Input):
+    """Marks the pastes of a terminal that does not mark them itself, so that their lines stay one message."""
+
+    def has_keys(self, seconds: float) -> bool:
+        return not self.closed and bool(select.select([self.fileno()], [], [], seconds)[0])
+
+    def read_burst(self) -> list[KeyPress]:
+        burst = super().read_keys()
+        while self.has_keys(_BURST_SECONDS):
+            burst += super().read_keys()
+        return burst
+
+    def read_keys(self) -> list[KeyPress]:
+        burst = self.read_burst()
+        if not _has_several_lines(burst):
+            return burst
+        return [*_as_paste(burst[:-1]), burst[-1]]
 
 
-def _is_open(lines: list[str]) -> bool:
-    return bool(re.match(f"(/system |/set system )?{_QUOTES}", lines[0])) and "\n".join(lines).count(_QUOTES) == 1
+def _has_several_lines(burst: list[KeyPress]) -> bool:
+    return any(press.key in _LINE_BREAKS for press in burst[:-1])
 
 
-def _is_waiting(seconds: float) -> bool:
-    return sys.stdin.isatty() and bool(select.select([sys.stdin], [], [], seconds)[0])
+def _as_paste(burst: list[KeyPress]) -> Iterator[KeyPress]:
+    """Each run of text becomes one paste. Any other key, such as an arrow or Ctrl-C, keeps its meaning."""
+    for is_text, presses in itertools.groupby(burst, _is_text):
+        if is_text:
+            yield KeyPress(Keys.BracketedPaste, "".join(each.data for each in presses))
+        else:
+            yield from presses
 
 
-def _read_line(prompt: str) -> str:
-    if sys.stdin.isatty() and not sys.stdout.isatty():
-        print(prompt, end="", file=sys.stderr, flush=True)
-    # Piped input may come from a file with a byte-order mark and CRLF.
-    return input(prompt if sys.stdin.isatty() and sys.stdout.isatty() else "").lstrip("\ufeff").removesuffix("\r")
+def _is_text(press: KeyPress) -> bool:
+    return not isinstance(press.key, Keys) or press.key in (*_LINE_BREAKS, Keys.Tab)

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +22,27 @@ class Chat:
     messages: list[dict[str, str]] = field(default_factory=list)
 
 
-def save_chat(chat: Chat, model: str, path: Path) -> None:
-    """All of it or nothing, and over no file but a chat that this release can read."""
+def as_stored(chat: Chat) -> Chat:
+    """The chat as `load_chat` would return it, with JSON's types in its options."""
     options = dict(chat.options)
-    if "logit_bias" in options:
-        options["logit_bias"] = {str(token): max(bias, _BAN) for token, bias in options["logit_bias"].items()}
-    stored = {"format": _FORMAT, "version": _VERSION, "model": model} | vars(chat) | {"options": options}
+    if isinstance(biases := options.get("logit_bias"), dict):
+        options["logit_bias"] = {token: max(bias, _BAN) for token, bias in biases.items()}
+    return replace(chat, options=json.loads(json.dumps(options)))
+
+
+def chat_to_replace(path: Path) -> Chat | None:
+    """The chat that saving here would replace. A file that this release cannot read as a chat is never replaced."""
     try:
-        if (target := Path(os.path.realpath(path))).exists():
-            try:
-                load_chat(target)
-            except OptionError as cause:
-                raise OptionError(f"{cause} It is left as it is, so save under another name.") from None
+        return load_chat(path)[0] if os.path.exists(path) else None  # noqa: PTH110 - Path's may raise.
+    except OptionError as cause:
+        raise OptionError(f"{cause} It is left as it is, so save under another name.") from None
+
+
+def save_chat(chat: Chat, model: str, path: Path) -> None:
+    """Writes all of it or nothing."""
+    stored = {"format": _FORMAT, "version": _VERSION, "model": model} | vars(as_stored(chat))
+    target = Path(os.path.realpath(path))
+    try:
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             with tempfile.NamedTemporaryFile(
                 "w", -1, "utf-8", dir=folder, delete=False, errors="backslashreplace"

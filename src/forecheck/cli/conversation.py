@@ -1,0 +1,58 @@
+"""The conversation that `chat` holds, its earlier versions, and what of it is saved."""
+
+import os
+from collections import deque
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from forecheck import OptionError
+from forecheck.cli.saved_chat import Chat, as_stored, load_chat
+
+
+@dataclass(frozen=True)
+class Conversation:
+    chat: Chat
+    unanswered: str | None = None  # the last message, if it got no answer
+    files: dict[str, Chat] = field(default_factory=dict)  # what it last saved in each file or loaded from it
+
+    def with_chat(self, **changes: Any) -> "Conversation":
+        return replace(self, chat=replace(self.chat, **changes))
+
+    def kept_in(self, path: Path) -> "Conversation":
+        return replace(self, files=self.files | {os.path.realpath(path): as_stored(self.chat)})
+
+    def may_replace(self, path: Path, stored: Chat) -> bool:
+        """Whether the chat in a file is this conversation: as it left it there, or as it began."""
+        beginning = replace(self.chat, messages=self.chat.messages[: len(stored.messages)])
+        return stored in (self.files.get(os.path.realpath(path)), as_stored(beginning))
+
+    def is_unsaved(self) -> bool:
+        """The files are read again, since another program may have replaced them."""
+        return bool(self.chat.messages) and not any(self._is_in(Path(name)) for name in self.files)
+
+    def _is_in(self, path: Path) -> bool:
+        try:
+            stored, _ = load_chat(path)
+        except OptionError:
+            return False
+        return (stored.system, stored.messages[: len(self.chat.messages)]) == (self.chat.system, self.chat.messages)
+
+
+class Versions:
+    """The current conversation, and each one that a command has replaced."""
+
+    def __init__(self, first: Conversation) -> None:
+        self.current = first
+        self._replaced: deque[Conversation] = deque()
+
+    def replace(self, new: Conversation) -> None:
+        self._replaced.append(self.current)
+        self.current = new
+
+    def restore(self) -> None:
+        """Steps back by one version. The current one goes to the far end, so further steps come round to it."""
+        if not self._replaced:
+            raise OptionError("There is no earlier version of the conversation.")
+        self._replaced.appendleft(self.current)
+        self.current = self._replaced.pop()

@@ -1,0 +1,63 @@
+"""The lines that make one message in `chat`, and their source when they are piped."""
+
+import io
+import re
+import sys
+from dataclasses import dataclass
+from typing import Protocol, TextIO
+
+from forecheck.files import decode_stream
+
+_QUOTES = '"""'
+
+
+@dataclass(frozen=True)
+class Entry:
+    text: str
+    is_literal: bool = False  # pasted or quoted, and so never a command
+
+
+class Source(Protocol):
+    def read(self) -> Entry | None:
+        """The next message or command, or None at the end of the input."""
+
+    def confirm(self, question: str, at_end_of_input: bool = False) -> bool | None:
+        """The user's yes or no, or None if there is nobody to ask."""
+
+
+class Pipe:
+    def __init__(self) -> None:
+        self._lines: TextIO | None = None
+
+    def read(self) -> Entry | None:
+        assert isinstance(sys.stdin.buffer, io.BufferedReader)
+        self._lines = self._lines or decode_stream(sys.stdin.buffer)
+        text = ""
+        for line in self._lines:
+            text += line.removesuffix("\n")
+            if (unfinished := continued(text)) is None:
+                break
+            text = unfinished
+        else:
+            if not text:
+                return None
+        return as_entry(text)
+
+    def confirm(self, question: str, at_end_of_input: bool = False) -> None:
+        return None
+
+
+def continued(text: str) -> str | None:
+    """The text with a new line begun, if an open triple quote or a final backslash asks for one."""
+    if re.match(f"(/system |/set system )?{_QUOTES}", text) and text.count(_QUOTES) == 1:
+        return text + "\n"
+    return text[:-1] + "\n" if text.endswith("\\") else None
+
+
+def as_entry(text: str) -> Entry:
+    return Entry(inner := unquoted(text), is_literal=inner != text)
+
+
+def unquoted(text: str) -> str:
+    inner = text.removeprefix(_QUOTES).removesuffix(_QUOTES)
+    return inner.strip("\n") if len(inner) == len(text) - 6 and _QUOTES not in inner else text
