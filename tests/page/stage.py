@@ -11,8 +11,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from forecheck.server import listening, static
-from forecheck.server.app import create_app
-from support.servers import PATIENCE, Server
+from support.servers import PATIENCE, Server, app_of
 
 KEY = "sesame"
 PREFIX = "/a/prefix"
@@ -65,7 +64,7 @@ class Stream:
 
 class Stage:
     def __init__(self, engine):
-        self._usual_app = create_app(engine, name=MARKUP, api_key=KEY)
+        self._usual_app = app_of(engine, name=MARKUP, api_key=KEY)
         self.reset()
 
     def reset(self):
@@ -77,7 +76,7 @@ class Stage:
         self.bodies, self._replies = defaultdict(list), defaultdict(deque)
 
     def restart(self, engine, name):
-        self._app = create_app(engine, name=name, api_key=KEY)
+        self._app = app_of(engine, name=name, api_key=KEY)
 
     def list_models(self, **contexts):
         self.always[MODELS] = JSONResponse({"data": [{"id": id, "max_model_len": n} for id, n in contexts.items()]})

@@ -74,8 +74,8 @@ def test_a_reload_keeps_all_that_was_shown_of_an_answer(user, stage):
     user.begin("hello")
     stream.add(token(" and"))
     eventually(lambda: json.dumps(user.stored_chats()), lambda stored: " and" in stored)
-    # From here on no write to IndexedDB gets through, like one that a closing page has no time for.
-    user.run("IDBObjectStore.prototype.put = () => {}")
+    # From here on no write to IndexedDB finishes, like one that a closing page has no time for.
+    user.run("IDBDatabase.prototype.transaction = () => ({objectStore: () => ({get: () => ({})})})")
     stream.add(token(" more"))
     user.sees(".prose", ["Half and more"])
     assert user.is_warned_on_leaving()

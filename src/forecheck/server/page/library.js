@@ -140,7 +140,7 @@ async function recover(id) {
     removeRescue(id);
     return adopt(id, stored);
   }
-  // No stored record has revision 0, so saving compares the contents and does not trust an old number.
+  // No stored record has revision 0, so saving compares the contents. The closing page's last write may have landed.
   chat.restore(id, { ...record, revision: 0 });
   rescued.set(chat, id);
   chat.dispatchEvent(new Event("change"));
