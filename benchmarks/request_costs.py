@@ -7,7 +7,9 @@ and a longer context, so that reading a prompt does not hide what else the reque
 import argparse
 import contextlib
 import json
+import random
 import resource
+import string
 import subprocess
 import sys
 import tempfile
@@ -18,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 
 import psutil
 from tokenizers import Tokenizer
@@ -36,19 +39,25 @@ def text(size: int) -> str:
     return (PROSE * (size // len(PROSE) + 1))[:size]
 
 
+def word(size: int) -> str:
+    return "".join(random.Random(0).choices(string.ascii_lowercase, k=size))
+
+
 def chat(content: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": content}]
 
 
 @contextlib.contextmanager
 def measuring(process: psutil.Process) -> Iterator[Figures]:
-    """The block's time, and how far the peak of memory rose above the level before it."""
+    """The block's time, how far the peak of memory rose above the level before it, and how much of that stays."""
     figures: Figures = {}
     Path(f"/proc/{process.pid}/clear_refs").write_text("5")
-    before, started = process.memory_info().rss, time.perf_counter()
+    before, started, cpu_before = process.memory_info().rss, time.perf_counter(), sum(process.cpu_times()[:2])
     yield figures
     peak = int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
     figures |= {"seconds": time.perf_counter() - started, "MB": (peak - before) / 1e6}
+    figures["CPU seconds"] = sum(process.cpu_times()[:2]) - cpu_before
+    figures["MB kept"] = (process.memory_info().rss - before) / 1e6
 
 
 @contextlib.contextmanager
@@ -57,8 +66,8 @@ def serving(model: str, context: int = CONTEXT) -> Iterator[tuple[Callable[..., 
     command = [sys.executable, "-m", "forecheck", "serve", "-m", model, "--draft", "none", "--context", context]
     with loopback.server(command) as address:
 
-        def post(times: list[float] | None = None, **fields: Any) -> float:
-            with loopback.request(f"{address}/v1/chat/completions", fields) as reply:
+        def post(times: list[float] | None = None, path: str = "/v1/chat/completions", **fields: Any) -> float:
+            with loopback.request(address + path, fields) as reply:
                 for line in reply:
                     if times is not None and line.startswith(b"data"):
                         times.append(time.perf_counter())
@@ -80,6 +89,45 @@ def long_prompt_served(model: str, scale: int) -> Figures:
     with serving(model) as (post, process), measuring(process) as figures, contextlib.suppress(OSError):
         post(messages=prompt)
     return figures
+
+
+def served_once(model: str, path: str = "/v1/chat/completions", **fields: Any) -> Figures:
+    """A refusal ends the request as a reply does."""
+    with serving(model) as (post, process), measuring(process) as figures:
+        with contextlib.suppress(HTTPError):
+            post(path=path, **fields)
+        post(messages=chat("Hi"), max_tokens=1)  # It shows that the server is alive, and lets it tidy up.
+    return figures
+
+
+def tokenising_prose(model: str, scale: int) -> Figures:
+    return served_once(model, "/tokenize", content=text(200_000 * scale))
+
+
+def tokenising_one_word(model: str, scale: int) -> Figures:
+    return served_once(model, "/tokenize", content=word(200_000 * scale))
+
+
+def tokenising_digits_with_pieces(model: str, scale: int) -> Figures:
+    """Each digit is a token, so no text of this size has more."""
+    digits = "".join(random.Random(0).choices(string.digits, k=200_000 * scale))
+    return served_once(model, "/tokenize", content=digits, with_pieces=True)
+
+
+def tokenising_spaces(model: str, scale: int) -> Figures:
+    """They fit the context, so they are tokenised to their end."""
+    return served_once(model, "/tokenize", messages=chat(" " * 700_000 * scale))
+
+
+def tiny_messages(model: str, scale: int) -> Figures:
+    """Ten thousand fit the context, and ten times as many are refused."""
+    exchange = [{"role": "assistant", "content": "a"}, *chat("a")]
+    return served_once(model, messages=exchange * 5000 * scale, max_tokens=1)
+
+
+def many_logprobs(model: str, scale: int) -> Figures:
+    """At ten times the size, it is just within the limit."""
+    return served_once(model, messages=chat("Hi"), n=128, top_logprobs=100, max_tokens=15 * scale, ignore_eos=True)
 
 
 def six_prompts(model: str, scale: int) -> Figures:
@@ -170,6 +218,12 @@ def repeated_tools(model: str, scale: int) -> Figures:
 CASES = [
     long_prompt,
     long_prompt_served,
+    tokenising_prose,
+    tokenising_one_word,
+    tokenising_digits_with_pieces,
+    tokenising_spaces,
+    tiny_messages,
+    many_logprobs,
     six_prompts,
     many_answers_with_a_prediction,
     many_answers_to_a_cached_prompt,
@@ -202,7 +256,7 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (CAP_BYTES, CAP_BYTES))
         print(json.dumps({case.__name__: case for case in CASES}[one[1]](one[0], int(one[2]))))
         return
-    columns, rows = ["seconds", "MB", "longest pause", "short request"], []
+    columns, rows = ["seconds", "CPU seconds", "MB", "MB kept", "longest pause", "short request"], []
     with tempfile.TemporaryDirectory() as model:
         write_model(model)
         for name, scale in ((case.__name__, scale) for case in CASES for scale in (1, 10)):

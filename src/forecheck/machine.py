@@ -49,8 +49,13 @@ def mappable_memory() -> float:
 
 
 def release_free_memory() -> None:
-    """glibc keeps what is freed for later use, and after a tokenizer that is hundreds of megabytes."""
+    """Collects garbage first, which stops every thread for tens of milliseconds."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Gives freed memory back to the system. glibc would keep it for later use, which can be hundreds of megabytes."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

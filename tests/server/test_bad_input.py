@@ -94,6 +94,8 @@ def schema_format(schema):
         (COMPLETIONS, {"prompt": [5] * 512}, "prompt", "maximum context length"),
         (COMPLETIONS, {"prompt": ["a"] * 257, "n": 2}, "prompt", "512"),
         (COMPLETIONS, {"prompt": [[5] * 500] * 50, "echo": True, "logprobs": 100}, "logprobs", "2000000"),
+        (CHAT, {"n": 128, "top_logprobs": 100, "max_tokens": 300}, "logprobs", "3878400"),
+        (CHAT, {"files": [{"id": "1"}]}, "files", "files"),
         (COMPLETIONS, {"suffix": "end"}, "suffix", "suffix"),
         (COMPLETIONS, {"best_of": 3}, "best_of", "best_of"),
         (RESPONSES, {"n": 2}, "n", "does not support n"),
@@ -113,7 +115,6 @@ def test_a_bad_field_is_named(server, route, fields, param, words):
         (b'{"prompt": "hi"', "not valid JSON"),
         (b"[1]", "JSON object"),
         (b'{"prompt": "\xff\xfe"}', "UTF-8"),
-        ('{"prompt": "hi"}'.encode("utf-16"), "UTF-8"),
         (b'{"prompt": "hi", "temperature": NaN}', "not valid JSON"),
         (b'{"prompt": "hi", "temperature": 1e999}', "temperature"),
         (b'{"prompt": "hi", "seed": 1e999}', "seed"),
@@ -125,6 +126,11 @@ def test_a_bad_field_is_named(server, route, fields, param, words):
 )
 def test_a_bad_body(server, body, words):
     assert words in error_of(server.http.post(COMPLETIONS, content=body))["message"]
+
+
+def test_a_body_in_utf_16_is_read_as_a_file_is(server):
+    body = json.dumps(GOOD[COMPLETIONS] | {"prompt": "é", "echo": True}, ensure_ascii=False).encode("utf-16")
+    assert server.http.post(COMPLETIONS, content=body).json()["choices"][0]["text"].startswith("é")
 
 
 def test_what_lies_at_the_limits_is_served(server):

@@ -9,6 +9,7 @@ from typing import Self
 
 from forecheck import Chunk
 from forecheck.server.exchange import Stream
+from forecheck.server.logprobs import packed
 from forecheck.server.metrics import Metrics
 from forecheck.server.request_log import Figures
 
@@ -34,6 +35,7 @@ class Answers:
     async def __aexit__(self, *exception: object) -> None:
         for reader in self._readers:
             reader.cancel()
+        self._ready.clear()  # A cancelled reader's traceback would keep the chunks until the next garbage collection.
         self._figures.unfinished = self._unfinished
         self._metrics.answers_dropped(self._unfinished, "error" if self._error else "cancelled")
         await asyncio.gather(*self._readers, return_exceptions=True)
@@ -73,7 +75,8 @@ class Answers:
 
     async def _follow(self, index: int, stream: Stream) -> None:
         is_first = True
-        async for chunk in stream:
+        async for written in stream:
+            chunk = packed(written)
             if is_first:
                 is_first = False
                 self._metrics.first_token_seconds.observe(waited := time.perf_counter() - self._arrival)

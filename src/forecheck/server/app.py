@@ -64,6 +64,7 @@ _POSTS: dict[str, _Opening] = {
     "/detokenize": _stateless(partial(Report, llama_server.detokenize)),
     "/apply-template": _stateless(partial(Report, llama_server.apply_template)),
 }
+_COUNTING = ("/count_tokens", "/tokenize", "/apply-template")
 _NEEDS: dict[str, Callable[[Json], Need]] = {
     "/api/chat": ollama.need,
     "/api/generate": ollama.need,
@@ -85,8 +86,8 @@ def create_app(served: Sequence[Served], guard: Guard, max_queue: int = limits.Q
         need: Callable[[Json], Need] = _NEEDS.get(path, lambda body: "engine")
 
         async def answer(client: Annotated[Client, Depends(guard)]) -> Response:
-            exchange_type = _POSTS[path](client.store)
-            return _Handover(Generating(client, exchange_type, need, models, queue, metrics, large_bodies))
+            exchange_type, only_counts = _POSTS[path](client.store), path.endswith(_COUNTING)
+            return _Handover(Generating(client, exchange_type, only_counts, need, models, queue, metrics, large_bodies))
 
         return answer
 

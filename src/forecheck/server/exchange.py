@@ -13,6 +13,7 @@ from forecheck import Chunk, ContextLengthError, Stats
 from forecheck.server import limits
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
+from forecheck.server.logprobs import within_logprob_limit
 from forecheck.server.served import Served
 from forecheck.server.usage import Usage
 
@@ -43,7 +44,8 @@ class Exchange(ABC):
         self.served, self.streamed = served, streamed
         self.size = len(prompts) * choices
         self.id, self.created = new_id(self.id_prefix), int(time.time())
-        self._prompts, self._options, self.choices = prompts, options, choices
+        self._prompts, self.choices = prompts, choices
+        self._options = within_logprob_limit(options, served.sampling_defaults, self.size, served.context)
         self._stats: dict[int, Stats] = {}
         limit = served.context * limits.PREDICTION_BYTES_PER_TOKEN
         if (size := len((options.get("prediction") or "").encode())) > limit:

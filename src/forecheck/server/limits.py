@@ -11,7 +11,7 @@ ANSWERS = 512  # prompts times choices
 STOPS = 128
 STOP_LENGTH = 256
 TOP_LOGPROBS = 100
-ECHOED_LOGPROBS = 2_000_000
+LOGPROBS = 2_000_000  # of all a request's answers and echoed prompts, with the top ones
 
 QUEUE = 1024  # answers, running or waiting
 STALL_SECONDS = 60.0  # to send the body, and to read any of the reply

@@ -50,8 +50,8 @@ class _Native(Exchange):
         super().__init__(served, prompts, options, request.n_cmpl, request.stream)
         self._counts = [0] * self.size
 
-    def open_streams(self) -> list[Stream]:
-        request, streams = self._request, super().open_streams()
+    def open_streams(self, cache_salt: str) -> list[Stream]:
+        request, streams = self._request, super().open_streams(cache_salt)
         bounds = request.n_indent, max(0, request.t_max_predict_ms) / 1000
         return (
             [within_lines(each, *bounds, request.accept == "threshold") for each in streams] if any(bounds) else streams

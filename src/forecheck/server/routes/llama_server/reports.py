@@ -1,12 +1,15 @@
 """`/tokenize`, `/detokenize`, `/apply-template` and `/props`. A reply has llama-server's fields and vLLM's."""
 
-from typing import Any
+from collections.abc import Iterator
+from functools import cache, partial
 
 from forecheck.server.body import Json
 from forecheck.server.errors import unsupported
 from forecheck.server.fields import Checked, Many
 from forecheck.server.routes.openai.chat import read_chat
 from forecheck.server.served import Served
+
+_DECODED_AT_ONCE = 1 << 15
 
 
 class Tokenize(Checked):
@@ -39,18 +42,18 @@ def tokenize(served: Served, body: Json) -> Json:
             (request.prompt, request.add_special_tokens) if is_vllm else (request.content, request.add_special)
         )
         tokens = served.encode(text, add_special_tokens=adds_start) if text else []
-    listed = [{"id": token, "piece": _piece(served, token)} for token in tokens] if request.with_pieces else tokens
-    spelled = list(map(served.speller.text, tokens)) if request.return_token_strs else None
+    listed = map(cache(partial(_with_piece, served)), tokens) if request.with_pieces else tokens
+    spelled = map(served.speller.text, tokens) if request.return_token_strs else None
     return {"tokens": listed, "count": len(tokens), "max_model_len": served.engine.info.context, "token_strs": spelled}
 
 
 def detokenize(served: Served, body: Json) -> Json:
-    text = served.engine.decode(Detokenize.check(body).tokens)
+    text = "".join(_decoded(served, Detokenize.check(body).tokens))
     return {"content": text, "prompt": text}
 
 
 def apply_template(served: Served, body: Json) -> Json:
-    return {"prompt": served.engine.decode(_chat_tokens(served, body))}
+    return {"prompt": "".join(_decoded(served, _chat_tokens(served, body)))}
 
 
 def props(served: Served) -> Json:
@@ -72,8 +75,27 @@ def _chat_tokens(served: Served, body: Json) -> list[int]:
     return served.encode(messages, **request.options())
 
 
-def _piece(served: Served, token: int) -> Any:
+def _decoded(served: Served, tokens: list[int]) -> Iterator[str]:
+    """The text in parts, since the tokenizer takes over 60 bytes for each token that it decodes at once.
+
+    A part begins with a character, and is decoded behind the one before, or it might lose a leading space.
+    """
+
+    def next_character(index: int) -> int:
+        """The first token from `index` on that has bytes, of which the first is none of UTF-8's continuation bytes."""
+        firsts = ((i, served.engine.token_bytes(tokens[i])[:1]) for i in range(index, len(tokens)))
+        return next((i for i, first in firsts if first and not b"\x80" <= first <= b"\xbf"), len(tokens))
+
+    decode, lead, start = served.engine.decode, 0, 0
+    while start < len(tokens):
+        next_lead = next_character(start + _DECODED_AT_ONCE)
+        end = next_character(next_lead + 1)
+        yield decode(tokens[lead:end])[len(decode(tokens[lead:start])) :]
+        lead, start = next_lead, end
+
+
+def _with_piece(served: Served, token: int) -> Json:
     try:
-        return served.speller.bytes(token).decode()
+        return {"id": token, "piece": served.speller.bytes(token).decode()}
     except UnicodeDecodeError:
-        return list(served.speller.bytes(token))
+        return {"id": token, "piece": list(served.speller.bytes(token))}

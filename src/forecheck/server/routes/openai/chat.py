@@ -1,9 +1,9 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast, get_args
 
-from pydantic import Field
+from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from forecheck import Chunk, Result
 from forecheck.server.body import Json
@@ -13,17 +13,19 @@ from forecheck.server.routes.openai.choices import ChoicesExchange
 from forecheck.server.runs import Run, runs_of
 from forecheck.server.served import Served
 
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+_ROLES = get_args(Role)
+
 
 class Message(Said):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Role
     name: str | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
     thinking: Any = None
     tool_calls: Many[Json] | None = None
     tool_call_id: str | None = None
-    audio: None = None
-    function_call: None = None
 
     def for_engine(self) -> Json:
         given = {name: value for name, value in self if value and name != "thoughts"}
@@ -32,8 +34,16 @@ class Message(Said):
         return given if self.content is None else given | {"content": text_of(self.content)}
 
 
+def _for_engine(given: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """A role and some text are already what the engine takes, and validating them takes twenty times as long."""
+    match given:
+        case {"role": role, "content": str(), **others} if role in _ROLES and not others:
+            return given
+    return validate(given).for_engine()
+
+
 class Request(ChatFields):
-    messages: Annotated[Many[Message], Field(min_length=1)]
+    messages: Annotated[Many[Annotated[Message, WrapValidator(_for_engine)]], Field(min_length=1)]
     n: Choices = 1
     max_completion_tokens: Limit = None
     logprobs: bool = False
@@ -57,7 +67,7 @@ class Request(ChatFields):
 def read_chat(served: Served, body: Json) -> tuple[Request, list[Json]]:
     check_message_count(served, body.get("messages"))
     request = Request.check(body)
-    return request, [message.for_engine() for message in request.messages]
+    return request, cast("list[Json]", request.messages)
 
 
 class Chat(ChoicesExchange):
@@ -103,7 +113,9 @@ class Chat(ChoicesExchange):
     def _notes(self, chunks: list[Chunk]) -> Json:
         """What was asked for about each token."""
         notes: Json = {}
-        if entries := self.served.speller.entries(chunks):
+        if any(chunk.logprob for chunk in chunks):
+            # They are spelled as they are written, one token's at a time.
+            entries = (entry for chunk in chunks for entry in self.served.speller.entries([chunk]))
             notes["logprobs"] = {"content": entries, "refusal": None}
         if self._shows_speculation:
             notes["speculation"] = [

@@ -10,6 +10,7 @@ from forecheck.server import limits
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
 from forecheck.server.fields import Choices, Fields, Format, TopCount, UnlessEmpty
+from forecheck.server.logprobs import check_logprob_count, within_logprob_limit
 from forecheck.server.routes.openai.choices import ChoicesExchange
 from forecheck.server.served import Served
 from forecheck.server.usage import Usage
@@ -78,12 +79,14 @@ class Completions(ChoicesExchange):
         self._echoed: list[list[int]] = []  # each prompt's tokens, if their logprobs are wanted
         if request.echo and request.logprobs is not None:
             self._echoed = [served.engine.encode(prompt, must_fit=True) for prompt in self._given]
-            count = sum(map(len, self._echoed)) * request.n * (request.logprobs + 1)
-            if count > limits.ECHOED_LOGPROBS:
-                raise ApiError(f"That is {count} logprobs, and the limit is {limits.ECHOED_LOGPROBS}.", "logprobs")
-        options = request.options()
-        if request.token_limit() is None and "max_tokens" not in served.sampling_defaults:
-            options["max_tokens"] = DEFAULT_MAX_TOKENS
+        options, echoed = request.options(), sum(map(len, self._echoed)) * request.n
+        if request.token_limit() == 0:
+            check_logprob_count(echoed, request.logprobs or 0)
+        else:
+            defaults = {"max_tokens": DEFAULT_MAX_TOKENS} | served.sampling_defaults
+            options = within_logprob_limit(options, defaults, len(self._given) * request.n, served.context, echoed)
+            if options["max_tokens"] is None:
+                options["max_tokens"] = defaults["max_tokens"]
         super().__init__(served, request, self._echoed or self._given, options, request.n)
         self._is_silent = request.token_limit() == 0
         self._offsets: dict[int, Offsets] = {}  # of the answers that have begun
