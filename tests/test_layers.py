@@ -5,11 +5,11 @@ from pathlib import Path
 
 SOURCE = Path(__file__).parents[1] / "src" / "forecheck"
 INSIDE = ["engine", "drafting", "sampling", "text", "backends", "models", "checkpoints"]
-INSIDE += ["machine", "files", "checks", "errors", "_core"]
+INSIDE += ["message_keys", "machine", "files", "checks", "errors", "_core"]
 ALLOWED = {part: INSIDE[index:] for index, part in enumerate(INSIDE)}
 ALLOWED |= {
     "bench": ["bench", "files"],
-    "server": ["server", "files", "machine"],
+    "server": ["server", "files", "machine", "message_keys"],
     "cli": ["cli", "server", "bench", "files"],
 }
 

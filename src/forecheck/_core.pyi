@@ -1,7 +1,6 @@
 """The C++ core. Every call checks its shapes and indices, and raises ValueError or TypeError."""
 
 from collections.abc import Sequence
-from mmap import mmap
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,7 +36,7 @@ def best_ids(ids: NDArray[np.intp], values: NDArray[np.float64], count: int, /) 
 def values_at(ids: NDArray[np.intp], values: NDArray[np.float64], wanted: Sequence[int], /) -> list[float]:
     """Reads a sparse vector, whose `ids` ascend."""
 
-def read_strings(data: mmap, position: int, count: int, errors: str, /) -> tuple[list[str], int]:
+def read_strings(data: bytearray, position: int, count: int, errors: str, /) -> tuple[list[str], int]:
     """GGUF's strings, and the position after them. Raises IndexError past the end of the data."""
 
 def interleave_memory(nodes: Sequence[int], /) -> bool:

@@ -25,6 +25,7 @@ ARCHITECTURES = ["llama", "mistral", "qwen2", "qwen3", "gemma3_text", "smollm3",
 MIXED = " ".join(["q8_0", "q5_0", "q4_0", "f16", "q4_1", "q5_1", "q4_k", "q5_k", "q6_k"])
 PROMPT = ids_of("hello world, said the owl to the cat; hello world, said the cat")
 SEEDED = {"temperature": 0.9, "seed": 7, "max_tokens": 40, "ignore_eos": True, "logprobs": 5}
+SEEDED |= {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}  # The defaults of a GGUF file and a folder differ.
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 128}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LINEAR = {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0}

@@ -87,8 +87,13 @@ def test_cells_hold_options_long_text_and_raw_line_endings():
     assert (found.content, found.options) == (rows[1][0], {"temperature": 0.5, "ignore_eos": True, "stop": "7"})
 
 
+def test_numbers_as_spreadsheets_write_them():
+    (found,) = parse_prompts("prompt;temperature;seed;max_tokens\na;0,5;20.0;1,200", "f")
+    assert json.dumps(found.options) == '{"temperature": 0.5, "seed": 20, "max_tokens": "1,200"}'
+
+
 def test_a_row_with_an_unquoted_delimiter_is_not_cut_short():
-    bad, good = parse_prompts("id,prompt\n1,Hello, you\n2,b", "f")
+    bad, good = parse_prompts("id,prompt,\n1,Hello, you\n2,b", "f")
     assert ("line 2, has more cells" in bad.error, good.content) == (True, "b")
     with pytest.raises(PromptError, match="line 3, has a broken quote"):
         parse_prompts('id,prompt\n1,a\n2,"b\n3,c', "f")

@@ -29,6 +29,8 @@ def table_prompts(text: str, name: str, keeps_spaces: bool) -> Iterator[BenchPro
     rows = _rows(lines, start, delimiter, name, keeps_spaces)
     _, header = next(rows)
     keys = [plain_key(cell) for cell in header]
+    while not keys[-1]:
+        keys.pop()
     for count, (number, cells) in enumerate((row for row in rows if row[1] != header), 1):
         place = f"{name}, line {number}"
         if any(cells[len(keys) :]):
@@ -111,8 +113,15 @@ def _rows(
 
 
 def _value(key: str, cell: str) -> object:
-    """Cells are text, but options and conversations are written as in JSON. Spreadsheets write TRUE for true."""
+    """Cells are text, but options and conversations are written as in JSON."""
     if key in _JSON_COLUMNS or (key == "stop" and cell.startswith('["')):
         with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
+            return json.loads(_in_json_spelling(cell.strip()))
     return cell
+
+
+def _in_json_spelling(cell: str) -> str:
+    """Spreadsheets write TRUE, 0,5 and 20.0. With three decimals a number may mean thousands, so it stays as it is."""
+    if re.fullmatch(r"-?\d+[.,]\d\d?", cell):
+        return re.sub(r"\.0+$", "", cell.replace(",", "."))
+    return cell.lower() if cell.lower() in ("true", "false") else cell

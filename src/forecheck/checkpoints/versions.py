@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
 
 from forecheck.errors import ModelError
 
@@ -29,7 +29,7 @@ class FileVersions:
             self._first_seen.setdefault(path, _version(path.stat()))
 
     @contextmanager
-    def open(self, path: Path) -> Iterator[BinaryIO]:
+    def open(self, path: Path) -> Iterator[BufferedReader]:
         """Raises ModelError on leaving, unless all that was read came from the pinned version."""
         self.pin(path)
         try:

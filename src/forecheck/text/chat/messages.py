@@ -23,8 +23,8 @@ def check_message(message: object, index: int, template_keys: Collection[str] = 
     Content that the model would not see is refused. The template shows what lies under `template_keys`.
     """
     match message:
-        case {"role": str(), "content": str(), **others} if not others:
-            return dict(message)
+        case {"role": str(role), "content": str(text), **others} if not others:
+            return {"role": role, "content": text}
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise PromptError(f'Message {index} needs the form {{"role": "user", "content": "..."}}.')
     if is_too_deep(message):
