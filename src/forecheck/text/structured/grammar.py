@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from forecheck.text.structured import gbnf
-from forecheck.text.structured.enforceable import INDENTED, ONE_LINE, loosened, schema_rule
+from forecheck.text.structured.argument_rules import ArgumentRules
 from forecheck.text.structured.markup import (
     ANY_BLANKS,
     GAP,
@@ -16,7 +16,7 @@ from forecheck.text.structured.markup import (
 )
 from forecheck.text.structured.rules import ANYTHING, Rules, choice, frame, lexeme
 from forecheck.text.structured.settings import Structure
-from forecheck.text.structured.values import ArgumentRules
+from forecheck.text.structured.values import answer_value
 
 
 def answer_grammar(structure: Structure, dialect: Dialect) -> str:
@@ -85,10 +85,8 @@ class _AnswerRules:
         structure = self._structure
         if structure.json_schema is None:
             return gbnf.add_rules(self._rules, structure.grammar or "")
-        # The lexer can follow a value and a call that begin alike only if they have one layout.
-        layout = ONE_LINE if structure.functions and self._form == LLAMA else INDENTED
-        schema = structure.json_schema if structure.is_strict else loosened(structure.json_schema)
-        return self._rules.add(schema_rule(schema, structure.is_strict, layout))
+        beside = self._form.notation if structure.functions and self._form == LLAMA else None
+        return answer_value(self._rules, structure.json_schema, structure.is_strict, beside)
 
     def _free(self) -> str:
         """Any text, until a call has begun."""

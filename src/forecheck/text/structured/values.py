@@ -1,4 +1,4 @@
-"""Writes the rules for a function's arguments, in the notation of a model's calls.
+"""Writes the rules for values that fit a schema, in JSON or in the notation of a model's calls.
 
 llguidance's own rules for a schema know only JSON, and fix the order of properties. A model that has written a later
 optional property could then never write an earlier one. So objects, and whatever holds them, get their rules here.
@@ -6,14 +6,22 @@ optional property could then never write an earlier one. So objects, and whateve
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from forecheck.text.structured.arguments import python_string_pattern
-from forecheck.text.structured.enforceable import fault, layout_of, loosened, rule_fault, schema_rule
-from forecheck.text.structured.markup import CallFormat, Members, escape
+from forecheck.text.structured.enforceable import (
+    INDENTED,
+    ONE_LINE,
+    fault,
+    layout_of,
+    loosened,
+    rule_fault,
+    schema_rule,
+)
+from forecheck.text.structured.markup import Notation, escape
 from forecheck.text.structured.rules import ANYTHING, Rules, choice, frame, lexeme
 from forecheck.text.structured.schemas import (
     Json,
@@ -22,7 +30,6 @@ from forecheck.text.structured.schemas import (
     type_of,
     with_children,
 )
-from forecheck.text.structured.settings import Function
 
 _BITS = 64  # of a rule's parameter, which says which properties have been written
 _MOST_ITEMS = 10_000
@@ -31,7 +38,7 @@ _CONSTANTS: Json = {"boolean": [True, False], "null": [None]}
 _OTHER_KEYWORDS = {"patternProperties", "minProperties", "maxProperties", "prefixItems", "additionalItems"}
 _JSON_KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'
 _NOT_IN_KEY = r"\x00-\x1f\x22\x27(),:<=>\[\]{}"
-_BARE_KEY = f"/[^ {_NOT_IN_KEY}][^{_NOT_IN_KEY}]*/"
+BARE_KEY = f"/[^ {_NOT_IN_KEY}][^{_NOT_IN_KEY}]*/"
 _PATTERN_PIECE = re.compile(r"(?s)\\.|\[(?:\\.|[^\]\\])*\]|.")
 _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
@@ -39,27 +46,29 @@ _FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}
 _FORMATS["uuid"] = "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 
 
-class ArgumentRules:
-    """For one function. Each method gives the body of a rule."""
+def answer_value(rules: Rules, schema: Json, is_strict: bool, beside: Notation | None) -> str:
+    """The rule for a whole answer under `json_schema`. `beside` is the notation of calls that begin as JSON does."""
+    # The lexer can follow a value and a call that begin alike only if they have one layout.
+    return rules.add(
+        schema_rule(schema if is_strict else loosened(schema), is_strict, ONE_LINE if beside else INDENTED)
+    )
 
-    def __init__(self, rules: Rules, form: CallFormat, function: Function) -> None:
-        self._rules, self._form, self._notation = rules, form, form.notation
-        self._root, self._is_strict = function.parameters, function.is_strict
+
+class ValueRules:
+    """For the schemas inside one root schema. Each method gives the body of a rule."""
+
+    def __init__(self, rules: Rules, notation: Notation, root: Json, is_strict: bool) -> None:
+        self._rules, self._notation, self._root, self._is_strict = rules, notation, root, is_strict
         self._names: dict[str, str] = {}  # of rules, by schema
         self._pending: list[tuple[str, Any]] = []  # since a chain of references may be deeper than Python's stack
 
-    def write(self) -> str:
-        if members := self._form.members:
-            shapes = [each for each in branches(self._root, self._root).schemas if each.get("type") == "object"]
-            body = choice(self._arguments(shape, members) for shape in shapes or [{}])
-        else:
-            body = self._value(self._root)
+    def finish(self) -> None:
+        """Defines the rules that `value` has named."""
         while self._pending:
             name, schema = self._pending.pop()
             self._rules.define(name, self._choice(schema))
-        return body
 
-    def _value(self, schema: Any) -> str:
+    def value(self, schema: Any) -> str:
         if (key := json.dumps(schema)) not in self._names:
             self._names[key] = self._rules.new_name()
             self._pending.append((self._names[key], schema))
@@ -77,19 +86,19 @@ class ArgumentRules:
 
     def _typed(self, schema: Json) -> str:
         notation, kind = self._notation, schema.get("type")
-        if "enum" in schema and not self._form.members:
+        if "enum" in schema and not notation.has_python_constants:
             return self._json(schema)
         if "enum" in schema or kind in _CONSTANTS:
-            values = self._fitting(schema) if "enum" in schema else _CONSTANTS[str(kind)]
+            values = self.fitting(schema) if "enum" in schema else _CONSTANTS[str(kind)]
             return choice(lexeme(spelling) for value in values for spelling in self._spellings(value))
         if kind == "object":
             return self._object(schema)
         if kind == "array":
             return self._array(schema)
         if kind == "string" and notation.quote:
-            return f"{lexeme(notation.quote)} {self._unquoted(schema, notation.quote)}"
+            return f"{lexeme(notation.quote)} {self.unquoted(schema, notation.quote)}"
         if kind == "string" and notation.has_python_strings:
-            if not (limits := self._limits(schema)):
+            if not (limits := self.string_limits(schema)):
                 return choice(f"/{python_string_pattern(quote)}/" for quote in "\"'")
             single = self._rules.terminal(" & ".join([r"/[^'\\]*/", *limits]))
             return choice([self._json(schema), self._rules.terminal(f'"\'" {single} "\'"')])
@@ -103,7 +112,7 @@ class ArgumentRules:
         rule = schema_rule(schema if is_strict else loosened(schema), is_strict, layout_of(self._notation))
         return self._rules.add(rule)
 
-    def _fitting(self, schema: Json) -> list[Any]:
+    def fitting(self, schema: Json) -> list[Any]:
         named = given if isinstance(given := schema.get("type"), list) else [given]
         types = [*named, "integer"] if "number" in named else named
         return [value for value in schema["enum"] if type_of(value) in types] or list(schema["enum"])
@@ -120,7 +129,7 @@ class ArgumentRules:
         high = None if high is not None and high < low else high
         if high == 0 or (items := schema.get("items", True)) is False:
             return '"[" "]"'
-        item = self._value(items)
+        item = self.value(items)
         counts = f"{{{max(low - 1, 0)},{'' if high is None else high - 1}}}"
         more = "" if high == 1 else f"({frame(self._notation.comma)} {item}){counts}"
         return f'"[" ({item} {more}){"" if low else "?"} "]"'
@@ -133,58 +142,24 @@ class ArgumentRules:
 
         def member(name: str | None, value: Any) -> str:
             if name is None:
-                keys = [_JSON_KEY] + [_BARE_KEY] * bool(notation.quote) + [r"/'[^'\\]*'/"] * notation.has_python_strings
+                keys = [_JSON_KEY] + [BARE_KEY] * bool(notation.quote) + [r"/'[^'\\]*'/"] * notation.has_python_strings
                 listed = properties_of(schema)
-                key = self._other_key(keys, {text for name in listed for text in [*spellings(name), lexeme(name)]})
+                key = self.other_key(keys, {text for name in listed for text in [*spellings(name), lexeme(name)]})
             else:
                 key = choice(map(lexeme, spellings(name)))
-            return f"{key} {frame(notation.colon)} {self._value(value)}"
+            return f"{key} {frame(notation.colon)} {self.value(value)}"
 
-        return f'"{{" {self._in_any_order(schema, member, notation.comma)} "}}"'
+        return f'"{{" {self.in_any_order(schema, member, notation.comma)} "}}"'
 
-    def _arguments(self, schema: Json, members: Members) -> str:
-        def member(name: str | None, value: Any) -> str:
-            start = lexeme(members.key_start) if members.key_start else ""
-            key = self._other_key([_BARE_KEY], set(properties_of(schema))) if name is None else lexeme(name)
-            return f"{start} {key} {choice(self._argument(members, value))}"
-
-        return self._in_any_order(schema, member, members.separator)
-
-    def _argument(self, members: Members, schema: Any) -> Iterator[str]:
-        """All that follows the key."""
-
-        def literal(value: str) -> str:
-            return f"{choice(map(lexeme, members.openings))} {value} {lexeme(members.closing)}"
-
-        if not members.text:
-            yield literal(self._value(schema))
-            return
-        (opening, closing), found = members.text, branches(schema, self._root).schemas or branches(True, {}).schemas
-        if all(map(_has_no_string, found)):
-            yield literal(self._value(schema))
-            return
-        # A string that may be anything covers the other types, where only the schema tells them apart.
-        is_covered = opening in members.openings and {"type": "string"} in found
-        for branch in found:
-            if "enum" in branch:
-                values = self._fitting(branch)
-                yield from (f"{lexeme(opening)} {lexeme(each + closing)}" for each in values if isinstance(each, str))
-                if others := [each for each in values if not isinstance(each, str)]:
-                    yield literal(self._value({"enum": others}))
-            elif branch["type"] == "string":
-                yield f"{lexeme(opening)} {self._unquoted(branch, closing)}"
-            elif not is_covered:
-                yield literal(self._value(branch))
-
-    def _unquoted(self, schema: Json, closing: str) -> str:
+    def unquoted(self, schema: Json, closing: str) -> str:
         """A string with no escapes, and its `closing`."""
         tag = escape(closing.lstrip())  # An empty string may lack the line of its own.
-        if not (limits := self._limits(schema)):
+        if not (limits := self.string_limits(schema)):
             return self._rules.lazy(f"/{ANYTHING}{escape(closing)}|{tag}/")
         text = self._rules.terminal(" & ".join([*limits, f"~/({ANYTHING}{escape(closing)}|{tag}){ANYTHING}/"]))
         return self._rules.lazy(f"{text} {lexeme(closing)}")
 
-    def _limits(self, schema: Json) -> list[str]:
+    def string_limits(self, schema: Json) -> list[str]:
         """Regular expressions that a string must all match."""
         own, limits = loosened(schema), []
         if own.keys() & {"minLength", "maxLength"}:
@@ -195,11 +170,11 @@ class ArgumentRules:
             limits.append(pattern)
         return limits
 
-    def _other_key(self, patterns: list[str], listed: set[str]) -> str:
+    def other_key(self, patterns: list[str], listed: set[str]) -> str:
         taken = f" & ~{choice(map(lexeme, listed))}" if listed else ""
         return self._rules.terminal(choice(patterns) + taken)
 
-    def _in_any_order(self, schema: Json, member: Callable[[str | None, Any], str], separator: str) -> str:
+    def in_any_order(self, schema: Json, member: Callable[[str | None, Any], str], separator: str) -> str:
         """Each property once, the required ones among them. Unlisted ones may come once those are there.
 
         A rule's parameter has a bit for each of a group of properties. The groups come in order.
@@ -231,10 +206,6 @@ class ArgumentRules:
             self._rules.define(f"{rest}::_", " | ".join([f"{frame(separator)} {one}::_ %if {has_room}", *ends]))
             following = f"{one}::0x0"
         return following if required else f"{self._rules.add(following)}?"
-
-
-def _has_no_string(branch: Json) -> bool:
-    return not any(isinstance(each, str) for each in branch["enum"]) if "enum" in branch else branch["type"] != "string"
 
 
 def _count(value: object) -> int | None:
