@@ -33,6 +33,7 @@ class Notation(NamedTuple):
     has_python_constants: bool = False  # besides JSON's
     has_python_strings: bool = False
     quote: str = ""  # around strings that have no escapes. Keys are then bare
+    is_loose: bool = False  # whether every other valid spelling is allowed too, such as with other blanks
 
 
 class Members(NamedTuple):
