@@ -102,6 +102,8 @@ class Trial:
 
     def source(self) -> str:
         detection = self.encoder._with_tools.detection
+        if detection.foreign_calls and self.theirs([ASKED]):
+            return "refused"
         if not self.ours([ASKED]):
             return "no chat"
         return "written" if detection.writes_calls else "taught" if detection.lists_tools else "Hermes instead"
@@ -139,7 +141,7 @@ class Trial:
         """Over ten rounds, each prompt keeps what came before its answer, or at least what transformers' keeps."""
         messages, kept = [said("system", 0), ASKED], True
         for number in range(10):
-            later = messages + exchange(number)
+            later = messages + exchange(number, content=f"Step {number}." * (number % 2))
             ours, theirs = ([render(messages), render(later)] for render in (self.ours, self.theirs))
             lost = [len(pair[0]) - len(commonprefix(pair)) for pair in (ours, theirs)]  # noqa: RUF071
             kept &= lost[0] <= max(lost[1] if holds(theirs[1], later) else 0, len("Here are my reasoning steps:\n"))
@@ -149,9 +151,7 @@ class Trial:
 
 def holds(prompt: str, messages: list[Json]) -> bool:
     calls = sum("tool_calls" in each for each in messages)
-    return prompt.count("1.5") >= calls and all(
-        each["content"] in prompt for each in messages if "tool_calls" not in each
-    )
+    return prompt.count("1.5") >= calls and all(each["content"] in prompt for each in messages)
 
 
 def main() -> None:
@@ -163,7 +163,7 @@ def main() -> None:
         trial = Trial(path.read_text(), base)
         totals[source := trial.source()] += 1
         results = {}
-        if source != "no chat":
+        if source not in ("no chat", "refused"):
             whole = all(holds(trial.ours(messages), messages) for messages in USUAL + AWKWARD)
             results = {
                 "equal": trial.is_equal(),

@@ -91,14 +91,13 @@ def test_a_template_without_tools_gets_them_written_out():
     assert results == "<|turn|>user" + "\n<tool_response>\n12 °C\n</tool_response>" * 2
 
 
-def test_a_template_with_calls_that_cannot_be_parsed_and_no_system_role():
+def test_a_template_with_no_tools_and_no_system_role():
     template = (
-        "{{ tools | tojson if tools }}{% for m in messages %}{{ raise_exception('No') if m.role == 'system' }}"
-        "[{{ m.role }}]{{ m.content }}{{ '[CALLS]' ~ m.tool_calls | tojson | reverse if m.tool_calls }}{% endfor %}"
+        "{% for m in messages %}{{ raise_exception('No') if m.role == 'system' }}"
+        "[{{ m.role }}]{{ m.content }}{% endfor %}"
     )
     text = rendered(template, exchange(call("{}")), tools=PLAIN_TOOLS)
-    assert text.startswith("[user]You can call these functions")
-    assert "[CALLS]" not in text and "hello[assistant]<tool_call>" in text
+    assert text.startswith("[user]You can call these functions") and "hello[assistant]<tool_call>" in text
 
 
 def test_a_template_that_takes_one_call_gets_a_message_for_each():

@@ -14,9 +14,9 @@ from support import commands, templates
 from support.gguf_files import write_gguf
 from support.models import TEMPLATE, byte_tokenizer, edited_copy, write_tiny
 from support.scripts import ToyModel, toy_engine
-from support.structures import LLAMA_STYLE, QUESTION, WEATHER, tool
+from support.structures import LLAMA_STYLE, QUESTION, tool
 
-TOOLS = [tool("weather", WEATHER, description="Today's.")]
+TOOLS = [tool("weather", {"type": "object", "properties": {"city": {"type": "string"}}}, description="Today's.")]
 TOKENIZER = byte_tokenizer()
 each_template = pytest.mark.parametrize("template", templates.ALL.values(), ids=templates.ALL)
 
@@ -49,7 +49,9 @@ def conversation(chance):
     for number in range(chance.randint(1, 6)):
         role = chance.choice(["system", "developer", "user", "user", "assistant", "tool", "calls", "calls"])
         if role == "calls":
-            fields = chance.choice([{}, {"content": "So."}]) | chance.choice([{}, {"reasoning_content": "Hm."}])
+            fields = chance.choice([{}, {"content": f"<so {number}>"}]) | chance.choice(
+                [{}, {"reasoning_content": "Hm."}]
+            )
             messages += exchange(number, chance.randint(1, 2), chance.choice(["call{}{:04d}", "call_{}_{}"]), **fields)
         else:
             messages.append({"role": role, "content": f"<{number}>"})
@@ -58,7 +60,7 @@ def conversation(chance):
 
 def holds(prompt, messages):
     calls = [call["function"]["arguments"]["city"] for each in messages for call in each.get("tool_calls", ())]
-    return all(text in prompt for text in calls + [each["content"] for each in messages if "tool_calls" not in each])
+    return all(text in prompt for text in calls + [each["content"] for each in messages])
 
 
 @pytest.mark.parametrize("template", [*templates.ALL.values(), LLAMA_STYLE], ids=[*templates.ALL, "llama"])

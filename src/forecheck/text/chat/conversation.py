@@ -5,12 +5,16 @@ import re
 from collections.abc import Callable
 from functools import cached_property, partial, reduce
 
-from forecheck.errors import PromptError
-from forecheck.text.chat import probes, repairs, tool_listing
+from forecheck.errors import OptionError, PromptError
+from forecheck.text.chat import call_text, probes, repairs
 from forecheck.text.chat.detection import Detection
+from forecheck.text.chat.efforts import Efforts
 from forecheck.text.chat.messages import THOUGHT_WAS_PART, Message
 from forecheck.text.chat.repairs import Messages, Repair
+from forecheck.text.chat.results import in_call_order
 from forecheck.text.chat.template import ChatTemplate
+from forecheck.text.chat.tool_listing import ToolListing, undisguised
+from forecheck.text.structured.markup import LLAMA
 from forecheck.text.structured.schemas import Json
 from forecheck.text.structured.settings import Structure
 
@@ -27,28 +31,39 @@ _CONTINUE = "CONTINUE_FINAL_MESSAGE_TAG "
 class Conversations:
     def __init__(self, template: ChatTemplate, detection: Detection) -> None:
         self._template, self.detection = template, detection
+        self.efforts, self._listing = Efforts(template), ToolListing(template)
 
     def render(self, messages: Messages, tools: list[Json], variables: Json, structure: Structure) -> str:
         detection, form = self.detection, self.detection.markup.calls
+        if tools and detection.foreign_calls:
+            raise OptionError(
+                f"The model's chat template has a format for tools that cannot be parsed: {detection.foreign_calls}. "
+                "Leave out the tools, or supply another template with --chat-template, or chat_template in Python.",
+                param="tools",
+            )
         if not re.search("['\"]developer['\"]", self._template.source):
             messages = repairs.developer_as_system(messages)
-        if not detection.writes_calls and (tools or any("tool_calls" in message for message in messages)):
+        if has_calls := any("tool_calls" in message for message in messages):
+            messages = in_call_order(messages, detection.needs_own_ids)
+        if (tools or has_calls) and not (detection.writes_calls or detection.foreign_calls):
             messages = repairs.calls_as_text(messages, form)
             messages = messages if detection.lists_tools else repairs.results_as_user(messages)
         if tools and not detection.lists_tools:
             messages, tools = self._with_instructions(messages, tools), []
         if structure.continues:
             messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _CONTINUE}]
-        holds = partial(self._holds, tools=probes.TOOLS if tools else [], variables=variables, structure=structure)
-        messages = _repaired(messages, self._repairs, holds)
-        render = partial(
-            self._template.render, self._shown(messages), options=variables, opens_turn=structure.opens_turn
-        )
+        write = partial(self._write, variables=self.efforts.fitted(variables), opens_turn=structure.opens_turn)
+        holds = partial(_holds, write=partial(write, tools=probes.TOOLS if tools else []))
+        messages, tools = _repaired(messages, self._repairs, holds), self._listing.shown_whole(tools)
         try:
-            text = render(tools)
+            text = write(messages, tools)
         except PromptError:
-            text = render(list(map(self._listable, tools)))
+            text = write(messages, self._listing.listable(tools))
         return _unclosed(text) if structure.continues else text
+
+    def _write(self, messages: Messages, tools: list[Json], variables: Json, opens_turn: bool) -> str:
+        render = partial(self._template.render, tools=tools, options=variables, opens_turn=opens_turn)
+        return undisguised(call_text.render_with_text(render, self._shown(messages), self.detection.markup))
 
     @cached_property
     def _repairs(self) -> list[list[Repair]]:
@@ -57,17 +72,21 @@ class Conversations:
             repairs.developer_as_system,
             repairs.one_system_message,
             repairs.others_as_user,
+            repairs.results_after_calls,
             repairs.stray_results_as_user,
             repairs.with_ids,
             repairs.arguments_as_objects,
             repairs.alternating,
             repairs.one_call_each,
-            repairs.thought_in_content,
             partial(repairs.system_in_user, place=-1 if self._puts_system_last else 0),
         ]
         as_text = partial(repairs.calls_as_text, form=self.detection.markup.calls)
+        exacting: list[Repair] = [repairs.with_empty_thoughts, repairs.arguments_as_text, repairs.null_beside_calls]
+        # In Llama's format a call must begin its answer, so the model is not shown one that follows text.
+        in_one_turn = [] if self.detection.markup.calls == LLAMA else [[call_text.set_aside, *mild, *exacting]]
         return [
-            [*mild, repairs.with_empty_thoughts, repairs.arguments_as_text, repairs.text_before_calls],
+            *in_one_turn,
+            [repairs.text_before_calls, *mild, *exacting],
             [as_text, *mild],
             [as_text, repairs.results_as_user, *mild],
         ]
@@ -76,29 +95,6 @@ class Conversations:
     def _puts_system_last(self) -> bool:
         messages = [{"role": "system", "content": probes.SYSTEM}, probes.ASKED, probes.calling(content=probes.TEXT)]
         return probes.SYSTEM in probes.attempt(self._template, [*messages, probes.ASKED]).partition(probes.TEXT)[2]
-
-    def _holds(self, messages: Messages, tools: list[Json], variables: Json, structure: Structure) -> bool:
-        """Whether the template shows every message and call, which is tried with a mark in place of each."""
-        numbers, wanted = itertools.count(), set[str]()
-
-        def mark(is_wanted: bool = True) -> str:
-            number = str(next(numbers))
-            wanted.update([number] * is_wanted)
-            return f"probe{number}mark"
-
-        def marked(message: Message) -> Message:
-            calls = [call | {"function": marked_call(call["function"])} for call in message.get("tool_calls", ())]
-            # A template may leave out thoughts, and the text beside calls, by design.
-            own = {key: mark(False) for key in ("reasoning_content", "thinking") if message.get(key)}
-            own |= {"content": mark(not calls)} if message["content"] else {}
-            return message | own | ({"tool_calls": calls} if calls else {})
-
-        def marked_call(function: Json) -> Json:
-            return function | {"arguments": mark() if isinstance(function["arguments"], str) else {"key": mark()}}
-
-        outline = self._shown(list(map(marked, messages)))
-        shown = probes.attempt(self._template, outline, tools, variables, structure.opens_turn)
-        return bool(shown) and wanted <= set(_MARK.findall(shown))
 
     def _shown(self, messages: Messages) -> Messages:
         def shown(message: Message) -> Message:
@@ -112,10 +108,6 @@ class Conversations:
 
         return list(map(shown, messages))
 
-    def _listable(self, tool: Json) -> Json:
-        forms = (restate(tool) for restate in (dict, tool_listing.completed, tool_listing.flattened))
-        return next((form for form in forms if probes.attempt(self._template, [probes.ASKED], [form])), tool)
-
     def _with_instructions(self, messages: Messages, tools: list[Json]) -> Messages:
         listed = "\n".join(repairs.to_json(tool["function"]) for tool in tools)
         form = self.detection.markup.calls
@@ -124,6 +116,33 @@ class Conversations:
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
         return [{"role": "system", "content": text}, *messages]
+
+
+def _holds(messages: Messages, write: Callable[[Messages], str]) -> bool:
+    """Whether the template shows every message and call, which is tried with a mark in place of each."""
+    numbers, wanted = itertools.count(), set[str]()
+
+    def mark(is_wanted: bool = True) -> str:
+        number = str(next(numbers))
+        wanted.update([number] * is_wanted)
+        return f"probe{number}mark"
+
+    def marked(message: Message) -> Message:
+        calls = [call | {"function": marked_call(call["function"])} for call in message.get("tool_calls", ())]
+        # A template may leave out thoughts by design. Blanks beside calls are not worth a repair.
+        own = {key: mark(False) for key in ("reasoning_content", "thinking") if message.get(key)}
+        texts = (key for key in ("content", call_text.SET_ASIDE) if message.get(key))
+        own |= {key: mark(not (calls and message[key].isspace())) for key in texts}
+        return message | own | ({"tool_calls": calls} if calls else {})
+
+    def marked_call(function: Json) -> Json:
+        return function | {"arguments": mark() if isinstance(function["arguments"], str) else {"key": mark()}}
+
+    try:
+        shown = write(list(map(marked, messages)))
+    except PromptError:
+        return False
+    return bool(shown) and wanted <= set(_MARK.findall(shown))
 
 
 def _repaired(messages: Messages, series: list[list[Repair]], holds: Callable[[Messages], bool]) -> Messages:

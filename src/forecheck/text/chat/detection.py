@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from forecheck.text.chat import probes
 from forecheck.text.chat.messages import Message
 from forecheck.text.chat.probes import IDS, KEYS, NAMES, TEXT, THOUGHT, VALUE, calling
+from forecheck.text.chat.results import in_call_order
 from forecheck.text.chat.template import ChatTemplate
 from forecheck.text.structured.markup import (
     CALL,
@@ -37,6 +38,8 @@ _LOOSE_JSON = Notation("," + GAP, ":" + GAP)
 _NUMBER = 73829
 _OTHERS = [_NUMBER, True, [_NUMBER], {VALUE: _NUMBER}]
 _THINKING = {"enable_thinking": True}
+_TEACHES_HERMES = re.compile(rf"{CALL}\s*\{{.*arguments", re.DOTALL)
+_INSTRUCTS = re.compile("call|invok|respond|reply|answer|output|format", re.IGNORECASE)
 
 # These templates list the tools, but leave it to their users to write the calls. Each is known by words of its own.
 _UNWRITTEN = {
@@ -76,9 +79,53 @@ class Detection:
 
     @cached_property
     def lists_tools(self) -> bool:
-        """Not if it teaches calls that cannot be parsed."""
-        is_foreign = not self.writes_calls and not self._cued and "tool_calls" in self._template.source
-        return not is_foreign and NAMES[0] in probes.attempt(self._template, [probes.ASKED], probes.TOOLS)
+        """Not if the list leaves the model without a format for its calls."""
+        has_format = self.writes_calls or self._cued or _TEACHES_HERMES.search(self._listing)
+        return bool(has_format) and NAMES[0] in self._listing
+
+    @cached_property
+    def foreign_calls(self) -> str | None:
+        """Describes the template's format for calls, if it has one that is not understood."""
+        if self.writes_calls or self.lists_tools:
+            return None
+        one = {KEYS[0]: VALUE}
+        if VALUE in (written := self._written(one)):
+            for word, placeholder in ((NAMES[0], "NAME"), (KEYS[0], "PARAMETER"), (VALUE, "VALUE")):
+                written = written.replace(word, placeholder)
+            return f"it writes {written!r:.300}"
+        source = self._template.source
+        plain = self._shown(calling(content=TEXT))
+        if (re.search(r"tool_calls|function_call\b", source) and "arguments" in source) or (
+            self._shown(calling(one, content=TEXT)) not in ("", plain)
+        ):
+            return "a trial call does not come out with its name and its arguments"
+        without_tools = probes.attempt(self._template, [probes.ASKED])
+        if NAMES[0] in self._listing and len(_INSTRUCTS.findall(self._listing)) > len(
+            _INSTRUCTS.findall(without_tools)
+        ):
+            return "it only describes that format in words"
+        return None
+
+    @cached_property
+    def needs_own_ids(self) -> bool:
+        """Whether it looks up calls by ids that the model never sees, or names a call's function only by its id."""
+
+        def shown(ids: Sequence[str]) -> str:
+            results = [{"role": "tool", "tool_call_id": each, "content": probes.RESULT} for each in ids]
+            return self._after_question([calling({}, {}), *results])
+
+        in_order = shown(IDS)
+        return self._names_by_id or (IDS[0] not in in_order and in_order != shown(IDS[::-1]))
+
+    @cached_property
+    def _names_by_id(self) -> bool:
+        """Kimi's models call by ids such as `functions.weather:0`, which some of their templates take for granted."""
+        shown = self._after_question([calling({})])
+        return NAMES[0] not in shown and f"{IDS[0]}<|tool_call_argument_begin|>" in shown
+
+    @cached_property
+    def _listing(self) -> str:
+        return probes.attempt(self._template, [probes.ASKED], probes.TOOLS)
 
     @cached_property
     def can_think(self) -> bool:
@@ -95,6 +142,7 @@ class Detection:
 
     def _shown(self, answer: Message) -> str:
         """Some templates refuse an answer without reasoning."""
+        (answer,) = in_call_order([answer], self._names_by_id)
         return self._after_question([answer]) or self._after_question([{"reasoning_content": ""} | answer])
 
     @cached_property
@@ -196,8 +244,12 @@ class Detection:
         return form if has_mark and self._reads_back(form) else None
 
     def _json_calls(self, first: str, rest: str) -> CallFormat | None:
-        found = re.fullmatch(rf'(.*?)\{{"{KEYS[0]}":( ?)"{VALUE}"\}}(.*)', rest, re.DOTALL)
-        return found and CallFormat((first,), (found[1],), None, found[3], Notation() if found[2] else _LOOSE_JSON)
+        found = re.fullmatch(rf'(.*?)\{{(\s*)"{KEYS[0]}":( ?)"{VALUE}"\s*\}}(.*)', rest, re.DOTALL)
+        if not found:
+            return None
+        middle, indentation, blank, last = found.groups()
+        notation = Notation(is_loose=True) if indentation else Notation() if blank else _LOOSE_JSON
+        return CallFormat((first,), (middle,), None, last, notation)
 
     def _member_calls(self, first: str, with_two: str) -> CallFormat | None:
         found = re.search(rf"{NAMES[0]}(.*){KEYS[0]}(.*){VALUE}(.*){KEYS[1]}.*{VALUE}(.*)", with_two, re.DOTALL)

@@ -11,6 +11,7 @@ from forecheck.errors import OptionError, PromptError
 from forecheck.message_keys import CALL_KEYS
 from forecheck.text.chat.conversation import Conversations
 from forecheck.text.chat.detection import Detection
+from forecheck.text.chat.efforts import LEVELS
 from forecheck.text.chat.messages import Message, check_message
 from forecheck.text.chat.template import ChatTemplate
 from forecheck.text.encoding import require_unicode, too_long
@@ -42,6 +43,20 @@ class ChatEncoder:
     @property
     def can_think(self) -> bool:
         return self._without_tools.detection.can_think
+
+    @property
+    def can_call_tools(self) -> bool:
+        """Not if the template has a format for calls that is not understood."""
+        return self._with_tools.detection.foreign_calls is None
+
+    @property
+    def can_call_in_parallel(self) -> bool:
+        return self.can_call_tools and self._with_tools.detection.markup.calls.next is not None
+
+    @property
+    def reasoning_efforts(self) -> tuple[str, ...]:
+        """The levels that the template takes, from the lowest. It is empty if an effort changes nothing."""
+        return tuple(level for level in LEVELS if level in self._without_tools.efforts.spellings)
 
     @property
     def markups(self) -> set[Markup]:

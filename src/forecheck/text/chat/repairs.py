@@ -16,7 +16,6 @@ Repair = Callable[[Messages], Messages]
 
 # Where turns must alternate, and the conversation lacks one. Some templates refuse an empty one.
 _FILLERS = {"assistant": "Noted.", "user": "Go on."}
-_THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning", THOUGHT_WAS_PART)
 
 
 def developer_as_system(messages: Messages) -> Messages:
@@ -72,22 +71,25 @@ def one_call_each(messages: Messages) -> Messages:
         results = Messages()
         while rest and rest[-1]["role"] == "tool":
             results.append(rest.pop())
-        places = {str(call.get("id")): index for index, call in enumerate(calls)}
-        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
         for index, call in enumerate(calls):
             restated += [(message if index == 0 else _said("")) | {"tool_calls": [call]}, *results[index : index + 1]]
         restated += results[len(calls) :]
     return restated
 
 
-def thought_in_content(messages: Messages) -> Messages:
-    """Beside a call, gpt-oss's template takes one or the other, and writes either as a thought."""
-    return [
-        _without_thought(each) | {"content": f"{each['reasoning_content']}\n\n{each['content']}"}
-        if each.get("tool_calls") and each["content"] and each.get("reasoning_content")
-        else each
-        for each in messages
-    ]
+def results_after_calls(messages: Messages) -> Messages:
+    """What the user said between a turn's calls and their results comes after the results."""
+    restated, held, awaited = Messages(), Messages(), 0
+    for message in messages:
+        if message["role"] == "assistant" or not awaited:
+            restated += [*held, message]
+            held, awaited = [], len(message.get("tool_calls", ()))
+        elif message["role"] == "tool":
+            restated.append(message)
+            awaited -= 1
+        else:
+            held.append(message)
+    return restated + held
 
 
 def with_empty_thoughts(messages: Messages) -> Messages:
@@ -95,13 +97,17 @@ def with_empty_thoughts(messages: Messages) -> Messages:
 
 
 def text_before_calls(messages: Messages) -> Messages:
-    """For a template that writes calls only where the content is null."""
+    """The text beside calls becomes a message of its own."""
     restated = Messages()
     for message in messages:
-        if "tool_calls" in message and message["content"]:
-            restated.append(_said(message["content"]))
-        restated.append(message | {"content": None} if "tool_calls" in message else message)
+        text = "tool_calls" in message and message["content"]
+        restated += [_said(text), message | {"content": ""}] if text else [message]
     return restated
+
+
+def null_beside_calls(messages: Messages) -> Messages:
+    """For a template that writes calls only where the content is null."""
+    return [each | {"content": each["content"] or None} if "tool_calls" in each else each for each in messages]
 
 
 def arguments_as_objects(messages: Messages) -> Messages:
@@ -177,10 +183,6 @@ def _says_something(message: Message) -> bool:
 
 def _said(text: str) -> Message:
     return {"role": "assistant", "content": text}
-
-
-def _without_thought(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key not in _THOUGHT_KEYS}
 
 
 def _leading_system(messages: Messages) -> int:

@@ -1,7 +1,9 @@
 """Renders a model's chat template as transformers does, in a sandbox."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -10,7 +12,7 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 
 from forecheck.errors import ModelError, OptionError, PromptError
 from forecheck.text.chat.named import template_source
@@ -20,6 +22,8 @@ class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self.source = source
         self._named_tokens = named_tokens
+        # transformers forbids this, and llama.cpp allows it. Kimi K2's templates keep their calls' ids in a list.
+        self._changes_lists = bool(re.search(r"\.(append|pop)\(", source))
 
     def render(
         self,
@@ -35,14 +39,15 @@ class ChatTemplate:
             message = f"template_options cannot set {name!r}, which the engine sets itself."
             raise OptionError(message, param="template_options")
         try:
-            return template.render({"documents": None, **options, **own})
+            variables = {"documents": None, **options, **own}
+            return template.render(deepcopy(variables) if self._changes_lists else variables)
         except Exception as cause:  # A template is a program, and may fail as any program does.
             raise PromptError(f"The model's chat template refuses these messages: {cause}") from None
 
     @cached_property
     def _template(self) -> jinja2.Template:
         """Compiled on first use, so that a model with a broken template still completes text."""
-        environment = ImmutableSandboxedEnvironment(
+        environment = (SandboxedEnvironment if self._changes_lists else ImmutableSandboxedEnvironment)(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters["tojson"] = _to_json

@@ -1,0 +1,108 @@
+"""Restates a JSON schema in the few keywords that templates read, if they print types in a notation of their own."""
+
+from typing import Any
+
+from forecheck.text.structured.schemas import TYPES, Json, branches, properties_of, resolve, type_of, with_children
+
+_NULL = {"type": "null"}
+_OWN_TYPE = {"properties": "object", "required": "object", "additionalProperties": "object", "items": "array"}
+_MAX_DEPTH = 16
+# References that are written out can grow exponentially. This many characters are allowed beyond the schema's own.
+_MAX_GROWTH = 20_000
+
+
+class PlainSchemas:
+    """Writes out references, `allOf` and `const` for the parts of one schema. Each choice becomes a `oneOf`."""
+
+    def __init__(self, root: Json) -> None:
+        self._root, self._room = root, 4 * len(repr(root)) + _MAX_GROWTH
+        self.is_whole = True  # whether nothing was lost so far, as it is from a schema that holds itself
+
+    def plain(self, schema: Any, outer: tuple[int, ...] = ()) -> Json:
+        """`outer` has the identities of the schemas that this one lies in."""
+        if self._room < 0:
+            self.is_whole = False
+            return {}
+        found, is_exact = branches(schema, self._root)
+        self._room -= len(repr(found))
+        is_cut = id(schema) in outer or len(outer) > _MAX_DEPTH
+        self.is_whole &= is_exact and not is_cut
+        choices = _by_type(found)
+        if is_cut:
+            choices = [{key: each[key] for key in each.keys() & {"type"}} for each in choices]
+        if isinstance(schema, dict) and schema.get("nullable") is True and _NULL not in choices:
+            choices.append(_NULL)
+        inner = [
+            with_children(each, lambda child: child and self.plain(child, (*outer, id(schema)))) for each in choices
+        ]
+        notes = self._notes(schema)
+        self._room -= len(repr(notes))
+        return (inner[0] if len(inner) == 1 else {"oneOf": inner} if inner else {}) | notes
+
+    def _notes(self, schema: Any) -> Json:
+        """Its description and default, or else those of its only part, or of what it refers to."""
+        if not isinstance(schema, dict):
+            return {}
+        parts = [part for key in ("allOf", "anyOf") if isinstance(schema.get(key), list) for part in schema[key]]
+        parts = [part for part in parts if part != _NULL]
+        referring = [each for each in (*parts * (len(parts) == 1), schema) if isinstance(each, dict)]
+        targets = (resolve(self._root, each["$ref"]) for each in referring if "$ref" in each)
+        sources = [each for each in (*targets, *referring) if isinstance(each, dict)]
+        return {key: each[key] for each in sources for key in ("description", "default") if each.get(key) is not None}
+
+
+def with_nullable(schema: Any) -> Any:
+    """A plain schema as OpenAPI writes it, where null is a flag and no choice."""
+    if not isinstance(schema, dict):
+        return schema
+    schema = with_children(schema, with_nullable)
+    if _NULL in (choices := schema.get("oneOf", [])):
+        others = [each for each in choices if each != _NULL]
+        del schema["oneOf"]
+        schema = (others[0] if len(others) == 1 else {"oneOf": others}) | schema | {"nullable": True}
+    return schema
+
+
+def with_type_lists(schema: Any) -> Any:
+    """A plain schema in which a choice among bare types is a list of them."""
+    if not isinstance(schema, dict):
+        return schema
+    schema = with_children(schema, with_type_lists)
+    choices = schema.pop("oneOf", [])
+    if choices and all(each.keys() == {"type"} for each in choices):
+        return {"type": [each["type"] for each in choices]} | schema
+    # Templates that know no type "null" still print a list of types.
+    return schema | ({"oneOf": [{"type": ["null"]} if each == _NULL else each for each in choices]} if choices else {})
+
+
+def with_one_type(schema: Any) -> Any:
+    """A plain schema in which each choice is cut down to its first branch."""
+    if not isinstance(schema, dict):
+        return schema
+    schema = with_children(schema, with_one_type)
+    return next(iter(schema.pop("oneOf", [])), {}) | schema
+
+
+def _by_type(found: list[Json]) -> list[Json]:
+    """Each has one type and only that type's children. All listed values of a type are in one `enum`."""
+    if [each.get("type") for each in found] == list(TYPES) and "enum" not in found[0]:  # It names no type.
+        meant = {kind for key, kind in _OWN_TYPE.items() if key in found[0]}
+        untyped = {key: value for key, value in found[0].items() if key != "type"}
+        found = [each for each in found if each["type"] in meant] or [untyped]
+    choices, listed = list[Json](), dict[str, list[Any]]()
+    for each in found:
+        for value in each.get("enum", ()):
+            if (kind := type_of(value)) not in listed:
+                listed[kind] = []
+                choices.append(_NULL if value is None else {"type": kind, "enum": listed[kind]})
+            listed[kind].append(value)
+        if "enum" not in each:
+            choices.append(_with_own_keywords(each))
+    return [each for each in choices if each != _NULL] + [_NULL] * (_NULL in choices)
+
+
+def _with_own_keywords(schema: Json) -> Json:
+    if (kind := schema.get("type")) == "null":
+        return _NULL
+    own = {key: value for key, value in schema.items() if _OWN_TYPE.get(key, kind) == kind and key != "nullable"}
+    return own | {"properties": properties_of(own)} if kind == "object" else own

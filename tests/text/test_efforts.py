@@ -1,0 +1,70 @@
+"""A reasoning effort becomes the nearest that the template takes."""
+
+import pytest
+
+from forecheck import PromptError
+from forecheck.text.chat.encoder import ChatEncoder
+from forecheck.text.structured.settings import check_structure
+from support.models import byte_tokenizer
+from support.structures import QUESTION
+
+TOKENIZER = byte_tokenizer()
+LEVELS = ["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+def strict(*known, name="reasoning_effort"):
+    return (
+        f"{{% set e = {name} | default('{known[0]}') %}}"
+        f"{{{{ raise_exception('Unknown ' ~ e) if e not in {list(known)} else e }}}}"
+    )
+
+
+def encoder(template):
+    return ChatEncoder(TOKENIZER, template + "|{{ messages[0].content }}", {})
+
+
+def shown(own, **options):
+    tokens, _ = own.encode(QUESTION, check_structure({"template_options": options}), None)
+    return TOKENIZER.decode(tokens).removesuffix("|hello") or "-"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (strict("xhigh", "medium", "low"), "low low low medium xhigh xhigh xhigh"),
+        (strict("none", "high"), "none high high high high high high"),
+        (strict("no_think", "low", "high"), "no_think low low high high high high"),
+        (strict("max", "low", "high", name="thinking_effort"), "low low low high high max max"),
+        ("{{ reasoning_effort }}", " ".join(LEVELS)),
+        # The rest pass over what they do not know.
+        (
+            "{{ reasoning_effort if reasoning_effort in ('low', 'medium', 'xhigh') }}",
+            "low low low medium xhigh xhigh xhigh",
+        ),
+        (
+            "{{ reasoning_effort if reasoning_effort in ('low', 'medium') else 'xhigh' }}",
+            "low low low medium xhigh xhigh xhigh",
+        ),
+        ("{{ {'low': 1, 'medium': 2}.get(reasoning_effort, 3) }}", "1 1 1 2 3 3 3"),
+        ("{{ {'low': 1, 'medium': 2}.get(reasoning_effort, '') }}", "1 1 1 2 2 2 2"),
+        ("{{ 'Hard.' if reasoning_effort == 'max' }}", "- - - - - Hard. Hard."),
+        ("{{ 'Off.' if reasoning_effort == 'none' }}", "Off. - - - - - -"),
+    ],
+)
+def test_the_nearest_level(template, expected):
+    own = encoder(template)
+    assert [shown(own, reasoning_effort=level) for level in LEVELS] == expected.split()
+
+
+def test_a_template_that_looks_only_while_thinking():
+    own = encoder("{% if enable_thinking %}" + strict("xhigh", "medium", "low") + "{% endif %}")
+    assert shown(own, reasoning_effort="high", enable_thinking=True) == "xhigh"
+    assert own.reasoning_efforts == ("low", "medium", "xhigh") and encoder("").reasoning_efforts == ()
+
+
+def test_other_values_are_left_to_the_template():
+    with pytest.raises(PromptError, match="Unknown hgih"):
+        shown(encoder(strict("low", "high")), reasoning_effort="hgih")
+    own = encoder(strict("low", "high", name="thinking_effort"))
+    assert shown(own, reasoning_effort="max", thinking_effort="low") == shown(own) == "low"
+    assert shown(encoder("{{ reasoning_effort }}"), reasoning_effort=[0.5]) == "[0.5]"
