@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from forecheck.backends.boundaries import ReuseBoundaries, shared_length
 from forecheck.backends.cache_spec import PAGE_TOKENS, CacheSpec
 from forecheck.backends.protocol import Backend, Row
+from forecheck.backends.turns import Turn
 
 _sequence_numbers, _page_numbers = itertools.count(), itertools.count()
 
@@ -21,6 +22,8 @@ class CachedText:
         self.spec = spec
         self.boundaries = boundaries  # None for a request without a `cache_salt`, whose text can be reused anywhere
         self.offset = 0  # the request's tokens before these, which a draft model with a short context leaves out
+        self.turn: Turn | None = None  # of the last request to use all of it. None while its own waits to resume.
+        self.is_dead = False  # whether its conversation has gone on without its end
         self.sequence = next(_sequence_numbers)
         self.tokens: list[int] = []
         self.floor = 0  # the shortest of its prefixes that the backend can still restore
@@ -36,7 +39,7 @@ class CachedText:
     def blank(self) -> "CachedText":
         """An empty text that belongs to the same request."""
         text = CachedText(self.backend, self.spec, self.boundaries)
-        text.offset = self.offset
+        text.offset, text.turn = self.offset, self.turn
         return text
 
     def permitted(self, reader: "CachedText", tokens: list[int]) -> list[int]:

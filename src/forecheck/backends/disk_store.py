@@ -81,6 +81,10 @@ class DiskStore:
         """Marks as just used those that exist."""
         _submit(lambda: self._write_all({}, names))
 
+    def demote(self, names: Sequence[str]) -> None:
+        """Makes those that exist the first to be deleted, unless they are used again."""
+        _submit(lambda: self._set_times(names, 0))
+
     def write(self, files: Mapping[str, Blocks]) -> None:
         """Touches them, and writes those that are new. Each is of use only with those before it."""
         self._backlog = {write: size for write, size in self._backlog.items() if not write.done()}
@@ -104,8 +108,7 @@ class DiskStore:
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)  # The user may have deleted it.
             now, new = time.time_ns(), {name: blocks for name, blocks in files.items() if name not in self}
-            for name in filter(self.__contains__, used):
-                os.utime(self._folder / name, ns=(now, now))
+            self._set_times(used, now)
             room = self._make_room(sum(map(_size, new.values())), set(used)) if new else 0
             for name, blocks in new.items():
                 if (room := room - _size(blocks)) < 0:
@@ -115,6 +118,11 @@ class DiskStore:
             pass  # Another process has deleted it.
         except OSError as cause:
             self._warn(f"Cannot write the prompt cache in {self._folder}: {cause.strerror}.")
+
+    def _set_times(self, names: Sequence[str], nanoseconds: int) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                os.utime(self._folder / name, ns=(nanoseconds, nanoseconds))
 
     def _write_one(self, name: str, blocks: Blocks, now: int) -> None:
         """There is no need to sync: a file that a crash has torn fails its checksum."""

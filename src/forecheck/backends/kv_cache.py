@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from forecheck.backends.boundaries import ReuseBoundaries
@@ -11,10 +11,13 @@ from forecheck.backends.cached_text import CachedText
 from forecheck.backends.costs import CostModel
 from forecheck.backends.prompt_cache import PromptCache
 from forecheck.backends.protocol import Backend
+from forecheck.backends.turns import Turn
 from forecheck.errors import CacheMemoryError
 
 # Each new request is compared with all of them.
 _MOST_IDLE = 64
+# A few dead branches stay, for a user who goes back to an earlier answer.
+_MOST_DEAD = 8
 _QUESTION = 256  # tokens
 
 
@@ -31,6 +34,8 @@ class KVCacheManager:
 
     Sliding and recurrent layers can restore only the end of a text. So where another is likely to branch off, a
     checkpoint joins the prefix cache: a text of its own, which shares its pages with the longer one.
+
+    A retry, an edit, or a next turn without the answer's reasoning leaves a dead branch, which is evicted first.
     """
 
     def __init__(
@@ -69,25 +74,28 @@ class KVCacheManager:
         self._in_use.append(cache)
         if best:
             cache.inherit_ends(best)
+        closing_tokens = cache.boundaries.closing_tokens if cache.boundaries else self._end_tokens
+        ends = [end for end, token in enumerate(tokens, 1) if token in closing_tokens]
+        self._begin_turn(cache, tokens, ends, matched)
         keeps_all = self.spec.slack is None
         if self.disk and self.disk.restore(cache, tokens, length):
             best, length = None, len(cache.tokens)
         if not keeps_all:
-            self._plan_checkpoints(cache, tokens, length, matched)
+            self._plan_checkpoints(cache, tokens, ends, length, matched)
         elif self.disk:
             cache.saved_lengths = {len(tokens)}
         if best is None:
             return length
         if best in self.idle:
-            self.idle.remove(best)
             if keeps_all and length == len(best.tokens):
+                self.idle.remove(best)
                 cache.swap(best)
                 return length
-            self.idle.append(best)
+            self._touch(best)
         cache.copy_prefix(best, length)
         return length
 
-    def check_in(self, cache: CachedText) -> None:
+    def check_in(self, cache: CachedText, will_resume: bool = False) -> None:
         """Empties a cache that was checked out, and keeps its text for whoever needs it next."""
         if cache not in self._in_use:
             return
@@ -102,6 +110,8 @@ class KVCacheManager:
         self._in_use.remove(cache)
         kept = cache.blank()
         kept.swap(cache)
+        if will_resume:
+            kept.turn = None
         self._add(kept)
 
     def collect_checkpoints(self) -> None:
@@ -116,27 +126,57 @@ class KVCacheManager:
                     self.disk.save(checkpoint)
                 self._add(checkpoint)
 
+    @property
+    def dead_branches(self) -> list[CachedText]:
+        return [text for text in self.idle if text.is_dead]
+
     def evict(self) -> None:
         if self.idle:
-            self._drop(self.idle[0])
+            self._drop((self.dead_branches or self.idle)[0])
 
     def clear(self) -> None:
         self.collect_checkpoints()
         while self.idle:
             self.evict()
 
-    def _plan_checkpoints(self, cache: CachedText, tokens: list[int], restored: int, matched: int) -> None:
-        """Where one prompt has branched off, more will. And the next turn may leave out this answer's reasoning, and
-        with it the prompt's last few tokens.
+    def _begin_turn(self, cache: CachedText, tokens: list[int], ends: Sequence[int], matched: int) -> None:
+        """Marks as dead the branches that a prompt leaves behind. Its messages close at the `ends`.
 
-        A state cannot be cut back by those. So it is also saved after the first message and the last two, and for
-        another question on a long document. Each is large, so only a few go to disk.
+        Only the texts that share the most messages with it count as its conversation, since others may open alike.
         """
-        ends = [length for length, token in enumerate(tokens, 1) if token in self._end_tokens]
-        lengths = {matched, len(tokens)}
+        turn = cache.turn = Turn.of_prompt(len(tokens), ends)
+        least_shared = max([1, *(end for end in ends if end <= matched)])
+        # New chats need the first message, which may be a system prompt. Only a text that has not freed it can serve.
+        needs_first = ends and self.spec.slack is not None
+        first = self.longest_prefix(cache, tokens[: ends[0]]).text if needs_first else None
+        for text in self.idle:
+            shared = text.reusable_length(cache, tokens)
+            earlier = text.turn if shared >= least_shared else None
+            if earlier:
+                turn.follow(earlier, shared)
+            if shared == len(text.tokens):
+                text.turn, text.is_dead = turn, False
+            elif earlier and text is not first and not text.is_dead and turn.replaces(earlier, shared):
+                text.is_dead = True
+                if self.disk:
+                    self.disk.demote(text, shared)
+        if first and first in self.idle:
+            first.is_dead = False
+            self._touch(first)
+
+    def _plan_checkpoints(
+        self, cache: CachedText, tokens: list[int], ends: Sequence[int], restored: int, matched: int
+    ) -> None:
+        """Where one prompt has branched off, more will. And the next turn may leave out this answer's reasoning, and
+        with it the prompt's last few tokens. A new chat needs the first message, and an edit all but the last.
+
+        A state cannot be cut back at all. So it is also saved after the last message, and for another question on a
+        long document. Each is large, so only a few go to disk.
+        """
+        lengths = {matched, len(tokens), *ends[:1], *ends[-2:-1]}
         if self.spec.slack == 0:
             is_document = len(tokens) - max([0, *ends[-2:-1]]) > 2 * _QUESTION
-            lengths |= {*ends[:1], *ends[-2:], cache.last_boundary(len(tokens))}
+            lengths |= {*ends[-1:], cache.last_boundary(len(tokens))}
             if is_document:
                 lengths.add(cache.last_boundary(len(tokens) - _QUESTION))
         if self.disk:
@@ -158,6 +198,7 @@ class KVCacheManager:
                 continue
             if longer.floor <= shorter.floor:
                 longer.inherit_ends(shorter)
+                longer.is_dead &= shorter.is_dead
                 self._drop(shorter)
                 if longer is other:
                     return
@@ -168,8 +209,12 @@ class KVCacheManager:
             self._drop(checkpoint)
         if not text.tokens:
             self._drop(text)
-        if len(self.idle) > _MOST_IDLE:
+        while len(self.idle) > _MOST_IDLE or len(self.dead_branches) > _MOST_DEAD:
             self.evict()
+
+    def _touch(self, text: CachedText) -> None:
+        self.idle.remove(text)
+        self.idle.append(text)
 
     def _drop(self, text: CachedText) -> None:
         self.idle.remove(text)

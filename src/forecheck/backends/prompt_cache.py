@@ -80,6 +80,8 @@ class PromptCache:
         if tails:
             # The first may end a system prompt. It is in use even where memory serves it.
             self._store.touch([*self._page_names(tokens[: tails[-1].length], salt), tails[0].name, tails[-1].name])
+            # The conversation has passed these. The one before the last still serves an edit.
+            self._store.demote([tail.name for tail in tails[1:-2]])
         while True:
             length, floor = self._longest(tokens[:limit], salt, tails)
             if length <= rival + length // _SPEED_UP:
@@ -96,6 +98,12 @@ class PromptCache:
             text.clear()
             limit = min(length - 1, self._reach(tokens, salt))
             self._store.delete(tail.name for tail in tails if limit < tail.length < length)  # They cannot be checked.
+
+    def demote(self, text: CachedText, shared: int) -> None:
+        """Makes the files of a dead branch, which begins after `shared` tokens of the text, the first to go."""
+        pages = list(self._page_names(text.tokens, text.salt))[shared // PAGE_TOKENS :]
+        tails = [tail.name for tail in self._tails(text.tokens, text.salt) if tail.length > shared]
+        self._store.demote([*pages, *tails])
 
     def flush(self) -> None:
         self._store.flush()

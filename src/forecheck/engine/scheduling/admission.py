@@ -67,7 +67,7 @@ class Admission:
                 break
         for request in [request for request in self.running if request not in chosen]:
             self.preemptions += 1
-            self.release(request)
+            self.release(request, will_resume=True)
         return chosen
 
     def admit(self, request: Request) -> None:
@@ -81,15 +81,15 @@ class Admission:
         ]
         request.tally.start(restored[0], now)
 
-    def release(self, request: Request) -> None:
+    def release(self, request: Request, will_resume: bool = False) -> None:
         if request in self.running:
             self.running.remove(request)
         self._waits.pop(request, None)
         for allocation in self._allocations(request):
-            allocation.kv_cache.check_in(allocation.cache)
+            allocation.kv_cache.check_in(allocation.cache, will_resume)
 
     def make_room(self) -> None:
-        """Evicts idle texts, the least recently used first, until the running requests can grow."""
+        """Evicts idle texts until the running requests can grow. Both models' dead branches go before the rest."""
         models = self._models
         if not any(kv_cache.idle for kv_cache in models.kv_caches):
             return
@@ -99,7 +99,7 @@ class Admission:
             for kv_cache, cache, length, _ in self._allocations(request)
         )
         while any(kv_cache.idle for kv_cache in models.kv_caches) and self.cache_bytes() + growth > models.cache_budget:
-            for kv_cache in models.kv_caches:
+            for kv_cache in [each for each in models.kv_caches if each.dead_branches] or models.kv_caches:
                 kv_cache.evict()
 
     def cache_bytes(self) -> int:

@@ -167,7 +167,7 @@ class Scheduler:
             for kv_cache in self._models.kv_caches if lacks_memory else ():
                 kv_cache.clear()
             for request in requests:
-                self._admission.release(request)
+                self._admission.release(request, will_resume=True)
                 if self._admit(request):
                     self._step([request], prefill_rows, is_retry=True)
 
