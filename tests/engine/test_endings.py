@@ -40,6 +40,23 @@ def test_lookup_copies_an_end_token_from_an_earlier_turn(toy):
     assert (last.token_id, last.origin, last.finish_reason) == (OTHER_END, "lookup", "stop")
 
 
+@pytest.mark.parametrize(
+    ("written", "stop", "text", "length"),
+    [
+        ("a\n<|turn|>b", "\n<|turn|>", "a", 3),
+        ("a<|turn|>us", "<|turn|>u", "a", 3),
+        ("a\n<|end|>", "\n<|end|>", "a", 3),
+        ("a<|turn|>\n<|turn|>b", "\n<|turn|>", "a", 4),
+        ("a<|turn|>b\nc", "\n<|turn|>", "ab\nc", None),
+        ("a<|turn|>", "<|turn|>u", "a", None),
+    ],
+)
+def test_a_stop_string_of_a_special_token_and_text(toy, written, stop, text, length):
+    result = every_way(toy, ids_of(written), stop=stop)
+    assert (result.text, result.stop_reason) == (text, length and stop)
+    assert len(result.token_ids) == (length or len(ids_of(written)))
+
+
 def test_ignore_eos_goes_on(toy):
     result = every_way(toy, [*ids_of("ab"), END, *ids_of("cd")], ignore_eos=True)
     assert (result.text, result.finish_reason, len(result.token_ids)) == ("abcd", "length", 5)

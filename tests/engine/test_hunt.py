@@ -12,7 +12,7 @@ FEATURES = [
     *("shared passes", "cached prefixes", "cached prefixes of freed layers", "preemptions", "cancellations"),
     *(f"tokens from {origin}" for origin in ("model", "lookup", "prediction", "drafter", "grammar")),
     *("translated guesses", "guesses of a head", "tokens from other answers"),
-    *("grammars", "8-bit caches", "prefixes from disk", "cached prefixes under a salt"),
+    *("grammars", "8-bit caches", "prefixes from disk", "cached prefixes under a salt", "thoughts with a budget"),
     *(f"calls of {model}" for model in ("llama", "mistral", "qwen3_5_moe_text", "gemma4_text", "gpt_oss", "lfm2")),
 ]
 

@@ -25,7 +25,10 @@ def folder_with(tmp_path_factory):
 
 
 class Speaker(ToyModel):
-    """It means to say `text` and end, in the longest tokens that it is allowed. Once off the text it has no opinion."""
+    """It means to say `text` and end, in the longest tokens that it is allowed. Once off the text it has no opinion.
+
+    No token of its choice spans a NUL in the text, so that it can spell a tag in ordinary tokens.
+    """
 
     vocab_size = PADDED_SIZE
 
@@ -35,9 +38,12 @@ class Speaker(ToyModel):
 
     def _predict(self, history):
         said = b"".join(self.pieces[token] for token in history[self.start :])
-        if not self.text.startswith(said):
+        if not self.text.replace(b"\0", b"").startswith(said):
             return {0: 1.0}
-        rest = self.text[len(said) :] + b"<|end|>"
+        end = len(said)
+        while len(self.text[:end].replace(b"\0", b"")) < len(said):
+            end += 1
+        rest = self.text[end:].lstrip(b"\0") + b"<|end|>"
         return {i: len(piece) / 100 for i, piece in enumerate(self.pieces) if piece and rest.startswith(piece)}
 
 

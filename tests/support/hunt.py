@@ -186,7 +186,8 @@ class Hunt:
         options |= {"max_tokens": chance.choice([3, 20, 40, 70])} | maybe(0.2, ignore_eos=[True])
         options |= maybe(0.2, top_k=[3, 40]) | maybe(0.2, top_p=[0.5, 0.95]) | maybe(0.1, min_p=[0.02])
         options |= maybe(0.3, repetition_penalty=[0.7, 1.3], frequency_penalty=[0, 0.6], presence_penalty=[-1, 0, 1])
-        options |= maybe(0.5, repetition_window=[2, 9])
+        options |= maybe(0.5, repetition_window=[2, 9], penalties_share_window=[False, True])
+        options |= maybe(0.3, temperature_last=[True])
         options |= (maybe(0.4, json_schema=BRANCHING_SCHEMAS) or maybe(0.25, grammar=GRAMMARS)) | maybe(
             0.05, prompt_logprobs=[1]
         )
@@ -197,6 +198,7 @@ class Hunt:
             choices = ["auto", "required", named("note")]
             options |= maybe(0.5, tools=[BRANCHING_TOOLS], tool_choice=choices, parallel_tool_calls=[True, False])
             options |= maybe(0.7, template_options=[{"opening": "<think>"}] * 3 + [{"enable_thinking": False}])
+            options |= maybe(0.3, thinking_budget=[0, 2, 9])
             markup = next(iter(reference._texts.encoder.chat.markups))
             bias |= {first(tag): chance.choice([0, 6]) for tag in (markup.thought[0], *markup.calls.firsts)}
             bias |= {first(markup.thought[1]): 8} | {first(markup.calls.notation.quote or '"'): 3}
@@ -208,7 +210,7 @@ class Hunt:
         plain = _plain(reference, prompt, options)
         if chance.random() < 0.25 and (said := _said(plain)):
             start = chance.randrange(len(said))
-            options["stop"] = [said[start : start + chance.randint(1, 4)], said[:2] + "?", "<|turn|>"]
+            options["stop"] = [said[start : start + chance.randint(1, 4)], said[:2] + "?", "<|turn|>", "a<|end|>"]
             plain = _plain(reference, prompt, options)
         return Case(prompt, options, plain)
 
@@ -238,6 +240,7 @@ class Hunt:
             f"calls of {models.checkpoint.raw_config['model_type']}": any(chunk.tool_calls for chunk in chunks),
             "tool calls": any(chunk.tool_calls for chunk in chunks),
             "reasoning": any(c.reasoning for c in chunks) and any(c.text or c.tool_calls for c in chunks),
+            "thoughts with a budget": "thinking_budget" in case.options and any(c.reasoning for c in chunks),
             "stops": "stop" in case.options and stats and chunks[-1].finish_reason == "stop",
             "penalties": "repetition_penalty" in case.options,
             "shared passes": is_shared,

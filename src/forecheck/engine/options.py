@@ -24,6 +24,7 @@ class Options(SamplingOptions, total=False):
     max_tokens: Annotated[int | None, Option("Default: up to the end of the context.", low=1, topic="Ending")]
     stop: str | Sequence[str] | None
     ignore_eos: Annotated[bool | None, Option("Go on past end tokens.", False, topic="Ending")]
+    thinking_budget: Annotated[int | None, Option("Close a thought after this many tokens.", low=0, topic="Ending")]
     seed: Annotated[int | None, Option("Makes the text repeatable.")]
     logprobs: int | None
     prompt_logprobs: int | None
@@ -49,6 +50,7 @@ class Settings:
     max_tokens: int | None
     stops: tuple[str, ...]
     ignore_eos: bool
+    thinking_budget: int | None
     sampling: Sampling
     seed: int | None
     logprobs: int | None
@@ -80,6 +82,7 @@ def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         max_tokens=plain["max_tokens"],
         stops=_check_stops(given.get("stop", ())),
         ignore_eos=plain["ignore_eos"],
+        thinking_budget=plain["thinking_budget"],
         sampling=check_sampling(given, vocab_size),
         seed=plain["seed"],
         logprobs=top_count("logprobs"),

@@ -28,6 +28,10 @@ class Detokenizer:
         self._withheld = 0  # replacement characters from before the window, which wait for text to follow them
         self._restart(prompt)
 
+    @property
+    def is_inside_character(self) -> bool:
+        return self._decode(self._window).endswith(_INCOMPLETE)
+
     def push(self, token: int) -> str:
         """The text that this token completes. Special tokens have none, except for the `tags`."""
         if token in self._tags:

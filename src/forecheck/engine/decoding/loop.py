@@ -145,8 +145,21 @@ def _rows(plan: _Plan) -> list[Row]:
 
 
 def _verify(plan: _Plan, logits: Output) -> _OutputAt | None:
-    row_inputs = [guess.sampling_input(len(plan.request.tokens), guess.checked_children()) for guess in plan.tree]
-    return plan.request.sampler.verify(logits[len(plan.scored) :], row_inputs) if row_inputs else None
+    if not plan.tree:
+        return None
+    request, logits = plan.request, logits[len(plan.scored) :]
+    row_inputs = [guess.sampling_input(len(request.tokens), guess.checked_children()) for guess in plan.tree]
+    sampled_at = request.sampler.verify(logits, row_inputs)
+
+    def output_at(row: int) -> SamplerOutput | None:
+        if (token := request.dictated_token()) is None:
+            return sampled_at(row)
+        if request.answer_top is None:
+            return SamplerOutput(token, None)
+        (fetched,) = request.sampler.fetch(logits[row : row + 1])
+        return SamplerOutput(token, token_logprob(fetched, token, request.answer_top))
+
+    return output_at
 
 
 def _score_prompt(plan: _Plan, logits: Output) -> None:

@@ -21,6 +21,7 @@ from forecheck.engine.decoding.answer import Answer
 from forecheck.engine.decoding.request import Request
 from forecheck.engine.decoding.tally import Tally
 from forecheck.engine.decoding.texts import Texts
+from forecheck.engine.decoding.thinking_budget import ThinkingBudget
 from forecheck.engine.forking import fork_guard
 from forecheck.engine.loading.models import Models
 from forecheck.engine.options import Settings
@@ -71,18 +72,12 @@ class Opener:
 
     def open(self, prepared: Prepared, choice: int = 0) -> Request:
         """The choices' seeds lie so far apart that no two calls share one."""
-        models, settings, dialect = self._models, self._settings, prepared.dialect
+        models, settings = self._models, self._settings
         tokens, constraint = prepared.tokens.copy(), prepared.constraint and prepared.constraint.copy()
         penalties = Penalties(settings.sampling, tokens, models.info.vocab_size, constraint)
         rule = _rule(settings, secrets.randbits(64) if settings.seed is None else settings.seed + (choice << 64))
         sampler, room = models.sampler(penalties, rule, settings.logprobs), models.info.context - len(tokens)
-        answer = Answer(
-            Detokenizer(models.checkpoint.tokenizer, tokens, self._texts.spelled_tags(settings.structure, dialect)),
-            AnswerParser(settings.structure, dialect),
-            StopScanner(settings.stops),
-            end_tokens=self._end_tokens,
-            limit=min(room, settings.max_tokens or room),
-        )
+        answer = self._answer(tokens, prepared.dialect, limit=min(room, settings.max_tokens or room))
         model: Proposer | None = None
         boundaries = self._boundaries(tokens, self._closing_tokens)
         draft, head, cache = models.draft, models.head, models.target.empty_text(boundaries)
@@ -103,12 +98,29 @@ class Opener:
         tree_constraint = TreeConstraint(constraint, self._end_tokens)
         planner = Planner(proposers, tree_constraint, settings.chain_length, models.target.takes_trees)
         tally = Tally(len(tokens), lossy=isinstance(rule, Threshold))
-        return Request(tokens, cache, planner, penalties, sampler, answer, tally, settings.prompt_logprobs)
+        return Request(
+            tokens, cache, planner, penalties, sampler, answer, tally, settings.prompt_logprobs, settings.logprobs
+        )
+
+    def _answer(self, prompt: list[int], dialect: Dialect, limit: int) -> Answer:
+        settings, texts, budget = self._settings, self._texts, self._settings.thinking_budget
+        tags = texts.spelled_tags(settings.structure, dialect)
+        silent = {i: text for i, text in texts.bytes.specials.items() if i not in tags} if settings.stops else {}
+        return Answer(
+            Detokenizer(self._models.checkpoint.tokenizer, prompt, tags),
+            AnswerParser(settings.structure, dialect),
+            StopScanner(settings.stops, silent),
+            self._end_tokens,
+            limit,
+            settings.structure,
+            None if budget is None else ThinkingBudget(budget, texts.thought_closing(dialect)),
+        )
 
     @fork_guard.busy()
     def _prepare(self, prompt: Prompt) -> Prepared:
         structure = self._settings.structure
         tokens, dialect = self._texts.encoder.prepare(prompt, structure, self._models.info.context)
+        dialect = self._texts.answer_dialect(dialect)
         if dialect not in self._constraints:
             self._constraints[dialect] = self._texts.constraint(structure, dialect, self._end_tokens)
         prompts = self._texts.draft_prompts

@@ -24,6 +24,7 @@ class Request:
     answer: Answer
     tally: Tally
     prompt_top: int | None  # how many best tokens to list with the prompt's logprobs, if those are wanted
+    answer_top: int | None  # the same for the answer's logprobs
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)  # written, and not yet handed over
     error: BaseException | None = None
@@ -47,6 +48,11 @@ class Request:
         # Another text may have skipped the last layers at the root's parent, which Gemma's assistant reads.
         rereads_parent = self.answer.length and self.planner.reads_target and self.cache.spec.slack != 0
         return self.tokens[: -2 if rereads_parent else -1]
+
+    def dictated_token(self) -> int | None:
+        """The token that must come next whatever the model prefers. It waits for a place where a grammar admits it."""
+        token, constraint = self.answer.dictated_token(), self.penalties.constraint
+        return token if token is None or not constraint or constraint.admits(self._unrecorded(), token) else None
 
     def write(self, output: SamplerOutput, place: Guess) -> Guess | None:
         """Adds the target's token after a place of the tree. Returns the checked guess that foresaw it, if any."""

@@ -13,7 +13,7 @@ from forecheck.text.closing_tokens import closing_tokens
 from forecheck.text.draft_prompts import DraftPrompts
 from forecheck.text.prompts import PromptEncoder
 from forecheck.text.structured.constraint import Constraint
-from forecheck.text.structured.markup import Dialect, Markup
+from forecheck.text.structured.markup import TOKEN_MARK, Dialect, Markup, unmarked
 from forecheck.text.structured.settings import Structure
 from forecheck.text.token_bytes import TokenBytes
 
@@ -32,7 +32,8 @@ class Texts:
             self.draft_prompts = DraftPrompts(encoder, draft.translator)
             self._translated = draft.checkpoint, encoder
         self.bytes = TokenBytes(tokenizer)
-        self._specials_in = cache(self._find_specials)
+        self._tags_in = cache(self._find_tags)
+        self._closed_by_tokens = cache(lambda markup: markup.closed_by_tokens(self._added_tokens))
         self._checkpoint = checkpoint
         self._vocab_size = vocab_size
         self._compilers: dict[Markup, Compiler] = {}
@@ -47,11 +48,19 @@ class Texts:
 
         return find(self._checkpoint, self.encoder), find(*self._translated) if self._translated else ()
 
+    def answer_dialect(self, dialect: Dialect) -> Dialect:
+        """The dialect as an answer's grammar and parser need it, with closing tags known by their tokens."""
+        return dialect._replace(markup=self._closed_by_tokens(dialect.markup))
+
     def spelled_tags(self, structure: Structure, dialect: Dialect) -> dict[int, str]:
-        """The special tokens that count as text in an answer, since its grammar or its parser knows them."""
+        """The tokens that an answer's grammar or parser knows as tags, and their spellings there."""
         markup = dialect.markup
         marks = markup.marks() if structure.needs_grammar else markup.text_marks(dialect.thinking != "never")
-        return self._specials_in(*marks)
+        return self._tags_in(*marks)
+
+    def thought_closing(self, dialect: Dialect) -> list[int]:
+        closing = unmarked(dialect.markup.thought[1])
+        return list(self._checkpoint.tokenizer.encode(closing, add_special_tokens=False).ids)
 
     def constraint(self, structure: Structure, dialect: Dialect, end_tokens: Collection[int]) -> Constraint | None:
         if not structure.needs_grammar:
@@ -60,14 +69,19 @@ class Texts:
 
         with self._lock, checks.argument(structure.grammar_option):
             if dialect.markup not in self._compilers:
-                silent = self.bytes.specials.keys() - self._specials_in(*dialect.markup.marks()).keys()
-                compiler = Compiler(self._checkpoint.tokenizer, self._vocab_size, silent | self._checkpoint.end_tokens)
-                self._compilers[dialect.markup] = compiler
+                tags = self._tags_in(*dialect.markup.marks())
+                silent = (self.bytes.specials.keys() - tags.keys()) | self._checkpoint.end_tokens
+                self._compilers[dialect.markup] = Compiler(self._checkpoint.tokenizer, self._vocab_size, silent, tags)
         return self._compilers[dialect.markup].compile(structure, dialect, end_tokens)
 
-    def _find_specials(self, *marks: str) -> dict[int, str]:
+    @cached_property
+    def _added_tokens(self) -> dict[str, int]:
+        return {token.content: i for i, token in self._checkpoint.tokenizer.get_added_tokens_decoder().items()}
+
+    def _find_tags(self, *marks: str) -> dict[int, str]:
         text = "\n".join(marks)
-        return {i: spelling for i, spelling in self.bytes.specials.items() if spelling in text}
+        specials = {i: spelling for i, spelling in self.bytes.specials.items() if spelling in text}
+        return specials | {i: TOKEN_MARK + tag for tag, i in self._added_tokens.items() if TOKEN_MARK + tag in text}
 
 
 def prompt_encoder(checkpoint: Checkpoint, vocab_size: int) -> PromptEncoder:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from forecheck.text.structured.markup import CallFormat, Members
-from forecheck.text.structured.rules import Rules, choice, lexeme
+from forecheck.text.structured.markup import ANY_BLANKS, PADDING, CallFormat, Members, escape, fixed_start, pattern_of
+from forecheck.text.structured.rules import ANYTHING, Rules, choice, frame, lexeme
 from forecheck.text.structured.schemas import Json, branches, properties_of
 from forecheck.text.structured.settings import Function
 from forecheck.text.structured.values import BARE_KEY, ValueRules
@@ -16,6 +16,7 @@ class ArgumentRules:
     def __init__(self, rules: Rules, form: CallFormat, function: Function) -> None:
         self._rules, self._form, self._root = rules, form, function.parameters
         self._values = ValueRules(rules, form.notation, function.parameters, function.is_strict)
+        self._rest_of_string = ""  # the name of a rule, once it is needed
 
     def write(self) -> str:
         if members := self._form.members:
@@ -28,7 +29,7 @@ class ArgumentRules:
 
     def _arguments(self, schema: Json, members: Members) -> str:
         def member(name: str | None, value: Any) -> str:
-            start = lexeme(members.key_start) if members.key_start else ""
+            start = frame(members.key_start) if members.key_start else ""
             key = self._values.other_key([BARE_KEY], set(properties_of(schema))) if name is None else lexeme(name)
             return f"{start} {key} {choice(self._argument(members, value))}"
 
@@ -37,28 +38,82 @@ class ArgumentRules:
     def _argument(self, members: Members, schema: Any) -> Iterator[str]:
         """All that follows the key."""
 
-        def literal(value: str) -> str:
-            return f"{choice(map(lexeme, members.openings))} {value} {lexeme(members.closing)}"
+        def literal(value: str, padding: str = "") -> str:
+            return f"{choice(frame(each + padding) for each in members.openings)} {value} {frame(members.closing)}"
 
         if not members.text:
             yield literal(self._values.value(schema))
             return
-        (opening, closing), found = members.text, branches(schema, self._root).schemas or branches(True, {}).schemas
+        opening, found = members.text[0], branches(schema, self._root).schemas or branches(True, {}).schemas
         if all(map(_has_no_string, found)):
-            yield literal(self._values.value(schema))
+            yield literal(self._values.value(schema), PADDING * self._form.notation.is_loose)
             return
         # A string that may be anything covers the other types, where only the schema tells them apart.
         is_covered = opening in members.openings and {"type": "string"} in found
         for branch in found:
             if "enum" in branch:
                 values = self._values.fitting(branch)
-                yield from (f"{lexeme(opening)} {lexeme(each + closing)}" for each in values if isinstance(each, str))
+                yield from (
+                    f"{frame(opening)} {self._listed(each, members)}" for each in values if isinstance(each, str)
+                )
                 if others := [each for each in values if not isinstance(each, str)]:
                     yield literal(self._values.value({"enum": others}))
             elif branch["type"] == "string":
-                yield f"{lexeme(opening)} {self._values.unquoted(branch, closing)}"
+                yield f"{frame(opening)} {self._string(branch, members)}"
             elif not is_covered:
                 yield literal(self._values.value(branch))
+
+    def _listed(self, value: str, members: Members) -> str:
+        """An unquoted string of an enum, and its closing."""
+        assert members.text
+        if not self._form.notation.is_loose:
+            return lexeme(value + members.text[1])
+        return self._rules.terminal(f"{lexeme(value)} /{_line_break(members)}?{_closing_tag(members, pattern_of(PADDING))}/")
+
+    def _string(self, schema: Json, members: Members) -> str:
+        """An unquoted string, and its closing. `arguments._until_closing` reads it by the same rule."""
+        assert members.text
+        if not self._form.notation.is_loose:
+            return self._values.unquoted(schema, members.text[1])
+        rules, tag, has_own_line = self._rules, _closing_tag(members), members.text[1].startswith("\n")
+        if limits := self._values.string_limits(schema):
+            text = rules.terminal(" & ".join([*limits, f"~/{ANYTHING}{tag}{ANYTHING}/"]))
+            if has_own_line:  # The template's line break is no part of the string, so no limit may count it.
+                in_line = rules.terminal(rf"{text} & ~/{ANYTHING}\n/")
+                text = rules.terminal(rf"{text} /\n/ | {in_line}")
+            return rules.lazy(f"{text} /{_closing_tag(members, pattern_of(PADDING))}/")
+        if not members.lookahead or not has_own_line:
+            return rules.lazy(f"/{ANYTHING}{tag}/")
+        if not self._rest_of_string:
+            self._rest_of_string = rules.new_name()
+            rules.define(self._rest_of_string, self._after_tag_in_line(members))
+        own, in_line = rules.lazy(rf"/({ANYTHING}\n)?{tag}/"), rules.lazy(rf"/{ANYTHING}[^\n]{tag}/")
+        return f"({own} | {in_line} {self._rest_of_string}?)"
+
+    def _after_tag_in_line(self, members: Members) -> str:
+        """The rest of a string after a closing tag inside a line and the lookahead, if that begins no markup."""
+        rules, form, tag = self._rules, self._form, _closing_tag(members)
+        markup = "|".join(escape(fixed_start(each)) for each in (members.key_start, form.last, form.next or form.last))
+
+        def piece(pattern: str) -> str:
+            return rules.lazy(rules.terminal(f"/{pattern}/ & ~/({markup}){ANYTHING}/"))
+
+        # The lookahead may itself have begun a closing tag.
+        own = piece(rf"{ANYTHING}\n{tag}|{tag.removeprefix(escape(members.lookahead))}")
+        in_line = piece(rf"({ANYTHING}[^\n])?{tag}")
+        return f"{own} | {in_line} {self._rest_of_string}?"
+
+
+def _line_break(members: Members) -> str:
+    """The pattern of the blanks that the template writes before the closing tag of a string."""
+    assert members.text
+    return f"({escape(members.text[1].removesuffix(members.text[1].lstrip()))})"
+
+
+def _closing_tag(members: Members, blanks: str = ANY_BLANKS) -> str:
+    """The pattern of a string's closing tag, with the lookahead. Inside a string, no bound could stop blanks."""
+    assert members.text
+    return escape(members.text[1].lstrip()) + (members.lookahead and blanks + escape(members.lookahead))
 
 
 def _has_no_string(branch: Json) -> bool:

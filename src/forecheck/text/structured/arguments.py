@@ -2,9 +2,19 @@
 
 import json
 import re
+from functools import lru_cache
 from os.path import commonprefix
 
-from forecheck.text.structured.markup import CallFormat, Members, Notation, escape, fixed_start
+from forecheck.text.structured.loose_format import loose_format, padded
+from forecheck.text.structured.markup import (
+    ANY_BLANKS,
+    BLANKS,
+    CallFormat,
+    Notation,
+    escape,
+    fixed_start,
+    pattern_of,
+)
 from forecheck.text.structured.reader import Emit, Reader, Step
 from forecheck.text.structured.schemas import Json, argument_branches, type_of
 
@@ -27,55 +37,101 @@ def python_string_pattern(quote: str) -> str:
 
 
 def read_arguments(reader: Reader, form: CallFormat, parameters: Json, emit: Emit) -> Step[None]:
+    """`form` is as the template writes it. The arguments may be in any spelling of its `loose_format`."""
     if not (members := form.members):
         return (yield from _literal(reader, form.notation, emit))
-    end = fixed_start(commonprefix([form.last, form.next or form.last]))  # noqa: RUF071
-    openings = [*members.openings, *(members.text or ())[:1]]
-    key = _key_pattern(members.separator, members.key_start, openings, None if members.text else form.notation)
+    end, key = _end_of_arguments(form), _member_key(form)
     emit("{")
     comma = ""
-    while not (yield from reader.peek([end])):
-        name, opening = (yield from reader.take(key)).groups()
-        emit(f"{comma}{json.dumps(name, ensure_ascii=False)}: ")
+    while True:
+        yield from reader.skip_blanks()
+        if (separator := members.separator.strip()) and (yield from reader.peek([separator])):
+            reader.pass_over(separator)
+            yield from reader.skip_blanks()
+        if (yield from reader.peek([end])):
+            return emit("}")
+        found = yield from reader.take(key)
+        emit(f"{comma}{json.dumps(found['key'], ensure_ascii=False)}: ")
         comma = ", "
-        if members.text and opening == members.text[0]:
-            found = argument_branches(parameters, name) if opening in members.openings else [{"type": "string"}]
-            yield from _unquoted(reader, members, form.notation, found, emit)
+        if members.text and found["text_opening"] is not None:
+            is_typed = members.text[0] not in members.openings
+            branches = [{"type": "string"}] if is_typed else argument_branches(parameters, found["key"])
+            yield from _unquoted(reader, form, branches, emit)
         else:
-            yield from _literal(reader, form.notation, emit)
-            yield from reader.take(re.compile(escape(members.closing)))
-    return emit("}")
+            yield from _closed_literal(reader, form.notation, members.closing, emit)
 
 
-def _key_pattern(separator: str, start: str, openings: list[str], notation: Notation | None) -> re.Pattern[str]:
-    """A key may hold a short opening such as `:`, so with a `notation` a value must be seen to follow."""
+@lru_cache(64)
+def _end_of_arguments(form: CallFormat) -> str:
+    """The markup that follows the last argument, as far as it is the same in every spelling."""
+    return fixed_start(commonprefix([padded(form.last), padded(form.next or form.last)]))  # noqa: RUF071
+
+
+@lru_cache(64)
+def _member_key(form: CallFormat) -> re.Pattern[str]:
+    members = loose_format(form).members
+    assert members
+    text_opening = pattern_of(members.text[0]) if members.text else "(?!)"
+    openings = "|".join([f"(?P<text_opening>{text_opening})", *map(pattern_of, members.openings)])
+    return _key_pattern(pattern_of(members.key_start), openings, None if members.text else form.notation)
+
+
+def _key_pattern(start: str, openings: str, notation: Notation | None) -> re.Pattern[str]:
+    """A key may hold a short opening such as `:`, so with a `notation` a value must be seen to follow.
+
+    Without one, any character must, since the opening may end in a line break or not.
+    """
     starts = ['"', "'", notation.quote, *(start for own in _STARTS.values() for start in own)] if notation else []
-    ahead = "|".join(map(escape, filter(None, starts)))
-    ends = "|".join(map(escape, openings))
-    return re.compile(f"(?:{escape(separator)})?{escape(start)}(.*?)({ends})(?={ahead})", re.DOTALL)
+    ahead = "|".join(map(escape, filter(None, starts))) or "."
+    return re.compile(f"{start}(?P<key>.*?)(?>{openings})(?={ahead})", re.DOTALL)
 
 
-def _unquoted(reader: Reader, members: Members, notation: Notation, found: list[Json], emit: Emit) -> Step[None]:
+def _closed_literal(reader: Reader, notation: Notation, closing: str, emit: Emit) -> Step[None]:
+    yield from _literal(reader, notation, emit)
+    yield from reader.take(re.compile(ANY_BLANKS + pattern_of(padded(closing))))
+
+
+def _unquoted(reader: Reader, form: CallFormat, found: list[Json], emit: Emit) -> Step[None]:
     """Only the schema tells `12` from "12". What may be either is a string unless all of it is a value."""
-    assert members.text
-    closing, listed = members.text[1], [value for each in found for value in each.get("enum", ())]
+    assert form.members
+    listed = [value for each in found for value in each.get("enum", ())]
     types = {*map(type_of, listed), *(each["type"] for each in found if "enum" not in each)}
     if "string" not in types:
-        yield from _literal(reader, notation, emit)
-        yield from reader.take(re.compile(escape(members.closing)))
-    elif (yield from reader.peek([closing.lstrip()])):
-        yield from _raw_string(reader, [closing.lstrip()], emit)
-    elif members.has_cdata and (yield from reader.peek([_CDATA])):
-        reader.pass_over(_CDATA)
-        yield from _raw_string(reader, ["]]>" + closing, closing], emit)
+        yield from _closed_literal(reader, form.notation, form.members.closing, emit)
     elif (yield from reader.peek([start for kind in types - {"string"} for start in _STARTS[kind]])):
         pieces: list[str] = []
-        yield from reader.until([closing], pieces.append)
-        reader.pass_over(closing)
+        yield from _until_closing(reader, form, pieces.append)
         text = "".join(pieces)
-        emit(_as_value(text, notation, set() if text in listed else types))
+        emit(_as_value(text, form.notation, set() if text in listed else types))
     else:
-        yield from _raw_string(reader, [closing], emit)
+        emit('"')
+        yield from _until_closing(reader, form, lambda text: emit(_escaped(text)))
+        emit('"')
+
+
+def _until_closing(reader: Reader, form: CallFormat, emit: Emit) -> Step[None]:
+    """Emits an unquoted string. Its closing tag ends it only if more markup follows, and is otherwise its text.
+
+    After the closing as the template writes it, the markup's first character is enough.
+    """
+    members = form.members
+    assert members and members.text
+    closing, tag = members.text[1], members.text[1].lstrip()
+    markup = [fixed_start(padded(members.separator + members.key_start)), _end_of_arguments(form)]
+    marks, is_empty = [closing, tag], bool((yield from reader.peek([tag])))
+    if members.has_cdata and (yield from reader.peek([_CDATA])):
+        reader.pass_over(_CDATA)
+        marks.append("]]>" + closing)
+    while True:
+        mark = yield from reader.until(marks, emit)
+        while not (rest := reader.held[len(mark) :].lstrip(BLANKS)) and not reader.has_ended:
+            yield
+        marked = reader.held.removesuffix(rest)
+        ahead = [commonprefix(markup)[:1]] if is_empty or mark.endswith(closing) else markup  # noqa: RUF071
+        if not rest or (yield from reader.peek([marked + each for each in ahead])):
+            return reader.pass_over(mark)
+        emit(reader.advance(len(mark)))
+        is_empty = False
 
 
 def _as_value(text: str, notation: Notation, types: set[str]) -> str:
@@ -93,14 +149,14 @@ def _as_value(text: str, notation: Notation, types: set[str]) -> str:
 def _literal(reader: Reader, notation: Notation, emit: Emit) -> Step[None]:
     """One value in any notation."""
     brackets, word = list[str](), ""
-    bare_key = _key_pattern("", "", [notation.colon], notation)
+    bare_key = _key_pattern("", escape(notation.colon.strip()) + ANY_BLANKS, notation)
     while True:
         yield from reader.skip_blanks()
         if notation.quote and word in ("{", ",") and brackets[-1] == "{" and reader.held[0] not in '"}':
-            emit(json.dumps((yield from reader.take(bare_key))[1], ensure_ascii=False) + ": ")
+            emit(json.dumps((yield from reader.take(bare_key))["key"], ensure_ascii=False) + ": ")
         if notation.quote and (yield from reader.peek([notation.quote])):
             reader.pass_over(word := notation.quote)
-            yield from _raw_string(reader, [word], emit)
+            yield from _raw_string(reader, word, emit)
         elif (word := (yield from reader.take(_WORD))[0]) in _CHARACTERS:
             emit('"')
             while (characters := (yield from reader.take(_CHARACTERS[word]))[0]) != word:
@@ -116,9 +172,9 @@ def _literal(reader: Reader, notation: Notation, emit: Emit) -> Step[None]:
             return
 
 
-def _raw_string(reader: Reader, closings: list[str], emit: Emit) -> Step[None]:
+def _raw_string(reader: Reader, closing: str, emit: Emit) -> Step[None]:
     emit('"')
-    reader.pass_over((yield from reader.until(closings, lambda text: emit(_escaped(text)))))
+    reader.pass_over((yield from reader.until([closing], lambda text: emit(_escaped(text)))))
     emit('"')
 
 

@@ -1,7 +1,7 @@
 """Compiles grammars with llguidance, for one model's vocabulary."""
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
@@ -12,7 +12,7 @@ from forecheck.errors import OptionError
 from forecheck.text.structured.constraint import Constraint, reason
 from forecheck.text.structured.enforceable import fault
 from forecheck.text.structured.grammar import answer_grammar
-from forecheck.text.structured.markup import Dialect
+from forecheck.text.structured.markup import Dialect, unmarked
 from forecheck.text.structured.schemas import outline
 from forecheck.text.structured.settings import Structure
 from forecheck.text.token_bytes import TokenBytes
@@ -35,36 +35,43 @@ class _Request:
 
 
 class Compiler:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, silent: Collection[int]) -> None:
-        """No grammar allows the `silent` tokens as text."""
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, silent: Collection[int], tags: Mapping[int, str] | None = None
+    ) -> None:
+        """No grammar allows the `silent` tokens as text. `tags` has the spellings by which grammars know others."""
         self._vocab_size = vocab_size
-        wrapper = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, silent))
+        wrapper = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, silent, tags or {}))
         self._tokenizer = LLTokenizer(wrapper, slices=LLTokenizer.json_slices())
         self._compiled = lru_cache(_KEPT)(self._compile)
         self._copying = threading.Lock()  # A matcher serves one thread at a time.
 
     def compile(self, structure: Structure, dialect: Dialect, end_tokens: Collection[int]) -> Constraint:
         """`end_tokens` are those that end this answer."""
-        matcher, start = self._compiled(_Request(repr((structure, dialect)), structure, dialect))
+        matcher, start, usual = self._compiled(_Request(repr((structure, dialect)), structure, dialect))
         with self._copying:
-            matcher = matcher.deep_copy()
+            matcher, usual = matcher.deep_copy(), usual and usual.deep_copy()
         name = structure.grammar_option
-        constraint = Constraint(matcher, start, self._vocab_size, end_tokens, name)
+        constraint = Constraint(matcher, start, self._vocab_size, end_tokens, name, usual)
         if not constraint.allowed(()).any():
             raise OptionError(f"No answer can begin under {name}: {constraint.failure}", param=name)
         return constraint
 
-    def _compile(self, request: _Request) -> tuple[LLMatcher, Callable[[], LLMatcher]]:
+    def _compile(self, request: _Request) -> tuple[LLMatcher, Callable[[], LLMatcher], LLMatcher | None]:
+        """A matcher, a way to make a new one, and the matcher of the usual spelling if that is narrower."""
         structure, name = request.structure, request.structure.grammar_option
         _check_strict(structure)
         # Keywords that each compile alone may be too much together, and only a strict tool may fail a request.
         outlines = [f if f.is_strict else replace(f, parameters=outline(f.parameters)) for f in structure.functions]
         for functions in [structure.functions] + [outlines] * (outlines != structure.functions):
-            grammar = answer_grammar(replace(structure, functions=functions), request.dialect)
-            start = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+            write = partial(answer_grammar, replace(structure, functions=functions), request.dialect)
+            start = partial(self._matcher, grammar := write())
             if not (matcher := start()).is_error():
-                return matcher, start
+                usual = write(is_loose=False)
+                return matcher, start, None if usual == grammar else self._matcher(usual)
         raise OptionError(f"{name} is invalid or unsupported: {reason(matcher.get_error())}", param=name)
+
+    def _matcher(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
 
 
 def _check_strict(structure: Structure) -> None:
@@ -80,13 +87,13 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, silent: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, silent: Collection[int], tags: Mapping[int, str]) -> None:
         spelled = TokenBytes(tokenizer)
         if not spelled.are_exact:
             raise OptionError(
                 "json_schema, grammar and tools need a model whose tokenizer is byte-level BPE or SentencePiece."
             )
-        pieces = (b"" if i in silent else spelled.of(i) for i in range(vocab_size))
+        pieces = (b"" if i in silent else tags[i].encode() if i in tags else spelled.of(i) for i in range(vocab_size))
         self.tokens = [b"" if _MARKER in piece else piece for piece in pieces] + [_MARKER + b"<end>"]
         self.eos_token_id = vocab_size
         self._tokenizer = tokenizer
@@ -98,7 +105,7 @@ class _Vocabulary:
         text = text.decode()[:_FORCED_CHARACTERS].encode()
         # SentencePiece puts a space before a text, so it gets a line break to put that before.
         for lead in ("", "\n"):
-            ids: list[int] = self._tokenizer.encode(lead + text.decode(), add_special_tokens=False).ids
+            ids: list[int] = self._tokenizer.encode(lead + unmarked(text.decode()), add_special_tokens=False).ids
             if (tail := self._spelling(ids, text)) is not None:
                 return tail
         return self._longest_first(text)

@@ -44,6 +44,9 @@ class Constraint:
     matcher that follows the answer, and from copies of it that only go forward. A copy takes time in proportion to
     the answer, so the other questions, which are many, go to a matcher that rolls back.
 
+    The grammar admits every valid spelling, so it dictates few tokens. The `usual` matcher admits only the spelling
+    that models mostly write, and while the answer keeps to that, the tokens that it dictates are the guesses.
+
     Nothing may follow a place where the grammar fails, which matters only if the answer gets there.
     """
 
@@ -54,6 +57,7 @@ class Constraint:
         vocab_size: int,
         end_tokens: Collection[int],
         option: str,
+        usual: "LLMatcher | None" = None,
     ) -> None:
         self.option = option  # that the grammar comes from
         self._restart = restart
@@ -64,12 +68,13 @@ class Constraint:
         self._failed: list[list[int]] = []  # paths, since a failure may take long to repeat
         self.failure: str | None = None  # why the grammar last failed
         self._branch: tuple[list[int], LLMatcher] | None = None  # the latest copy of the trunk, with its path
+        self._usual = usual and _Cursor(usual)
         self._start(matcher)
 
     def copy(self) -> "Constraint":
         """For another answer under the same grammar. This one must have recorded nothing."""
-        matcher = self._trunk.matcher.deep_copy()
-        return Constraint(matcher, self._restart, self._vocab_size, self._end_tokens, self.option)
+        matcher, usual = self._trunk.matcher.deep_copy(), self._usual and self._usual.matcher.deep_copy()
+        return Constraint(matcher, self._restart, self._vocab_size, self._end_tokens, self.option, usual)
 
     def record(self, token: int) -> None:
         self._answer.append(token)
@@ -91,7 +96,13 @@ class Constraint:
         return bool(self._ask(path, lambda matcher: matcher.validate_tokens([token]), self._walk))
 
     def forced(self, path: Sequence[int]) -> list[int] | None:
-        """The run of tokens that must come next, which may be empty. None if nothing can."""
+        """The run of tokens that must come next in the usual spelling, which may be empty. None if nothing can."""
+        if usual := self._usual:
+            is_usual = usual.go_to(self._answer, path) and not usual.matcher.is_stopped()
+            if is_usual and len(usual.matcher.compute_ff_bytes()) <= MAX_FORCED_BYTES:
+                return usual.matcher.compute_ff_tokens()
+            if not path:  # The answer itself has left the usual spelling.
+                self._usual = None
         return self._ask(
             path, lambda matcher: None if matcher.is_stopped() else matcher.compute_ff_tokens(), self._walk
         )

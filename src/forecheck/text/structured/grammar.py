@@ -4,31 +4,36 @@ from collections.abc import Iterator
 
 from forecheck.text.structured import gbnf
 from forecheck.text.structured.argument_rules import ArgumentRules
+from forecheck.text.structured.loose_format import loose_format, with_lookahead
 from forecheck.text.structured.markup import (
     ANY_BLANKS,
     GAP,
     LLAMA,
+    PADDING,
     PYTHON_TAG,
     Dialect,
     bare_head_pattern,
     escape,
     pattern_of,
 )
+from forecheck.text.structured.openings import PROSE, Opening, openings_in_text, openings_in_thought
 from forecheck.text.structured.rules import ANYTHING, Rules, choice, frame, lexeme
 from forecheck.text.structured.settings import Structure
 from forecheck.text.structured.values import answer_value
 
 
-def answer_grammar(structure: Structure, dialect: Dialect) -> str:
+def answer_grammar(structure: Structure, dialect: Dialect, is_loose: bool = True) -> str:
+    """A loose grammar admits every valid spelling. The other admits the usual one, so it dictates more tokens."""
     rules = Rules()
-    rules.define("start", _AnswerRules(rules, structure, dialect).start())
+    rules.define("start", _AnswerRules(rules, structure, dialect, is_loose).start())
     return rules.text()
 
 
 class _AnswerRules:
-    def __init__(self, rules: Rules, structure: Structure, dialect: Dialect) -> None:
-        self._rules, self._structure, self._dialect = rules, structure, dialect
-        self._markup, self._form = dialect.markup, dialect.markup.calls
+    def __init__(self, rules: Rules, structure: Structure, dialect: Dialect, is_loose: bool) -> None:
+        self._rules, self._structure, self._dialect, self._is_loose = rules, structure, dialect, is_loose
+        self._markup, self._is_llama = dialect.markup, dialect.markup.calls == LLAMA
+        self._form = with_lookahead(loose_format(dialect.markup.calls)) if is_loose else dialect.markup.calls
         self._arguments = {
             function.name: rules.add(ArgumentRules(rules, self._form, function).write())
             for function in structure.functions
@@ -47,16 +52,18 @@ class _AnswerRules:
     def _define_calls(self) -> None:
         """`call` begins at a name, `more` at the end of the arguments, and `calls` is the whole."""
         form, several = self._form, self._structure.calls_several and self._form.next is not None
-        if form == LLAMA:
+        if self._is_llama:
             # In JSON's own words, so that the lexer need not choose between a call and a value that begins alike.
             heads = {name: _words(f'"{name}"', ", ", '"parameters"', ": ") for name in self._arguments}
             first = _words("{", '"name"', ": ")
-            following = f"{_words('}', '; ')} {first}"
+            following = f"{frame((form.next or '').partition('{')[0])} {first}"
         else:
             heads = {name: choice(frame(name + middle, name) for middle in form.middles) for name in self._arguments}
             first, following = choice(map(frame, form.firsts)), frame(form.next or "")
         self._rules.define("call", " | ".join(f"{heads[name]} {own}" for name, own in self._arguments.items()))
-        self._rules.define("more", f"({following} call)* " * several + frame(form.last))
+        self._rules.define(
+            "more", f"({following} call)* {frame(form.last)}" if several else frame(form.last.rstrip(PADDING))
+        )
         self._rules.define("calls", f"{choice(self._named_headers()) if self._gap else first + ' call'} more")
 
     def _named_headers(self) -> Iterator[str]:
@@ -78,14 +85,14 @@ class _AnswerRules:
         if thinking in ("never", "unexpected"):
             return body
         opening = "" if thinking == "open" else self._pattern(markup.thought[0])
-        thought = self._thought(opening) + ("" if self._gap else r" /[ \n]{1,4}/?")
-        return choice([f"({thought}){'?' * bool(opening)} {body}", *self._calls_in_thought(opening)])
+        thought = self._thought_and(opening, ("" if self._gap else r"/[ \n]{1,4}/? ") + body, may_end=False)
+        return choice([thought, body]) if opening else thought
 
     def _value(self) -> str:
         structure = self._structure
         if structure.json_schema is None:
             return gbnf.add_rules(self._rules, structure.grammar or "")
-        beside = self._form.notation if structure.functions and self._form == LLAMA else None
+        beside = LLAMA.notation if structure.functions and self._is_llama else None
         return answer_value(self._rules, structure.json_schema, structure.is_strict, beside)
 
     def _free(self) -> str:
@@ -94,20 +101,19 @@ class _AnswerRules:
         opening = "" if thinking == "open" else (ANY_BLANKS * (thinking == "optional")) + escape(markup.thought[0])
         if thinking in ("optional", "unexpected"):
             not_text.append(opening)
-        if self._form == LLAMA:
+        calls = []
+        if self._is_llama:
             tag = ANY_BLANKS + escape(PYTHON_TAG)
             not_text += [tag, ANY_BLANKS + bare_head_pattern(self._arguments)]
-            calls = [f"/{tag}/ calls"]
+            calls.append(f"/{tag}/ calls")
             for name, arguments in self._arguments.items():
-                calls.append(f'/{ANY_BLANKS}{bare_head_pattern([name])}/ " "? {arguments} more')
-        else:
-            calls = [self._calls_after("TEXT", tag, first) for tag, first in self._with_firsts(markup.tags)]
-        self._rules.define("TEXT", " & ~".join(f"/{start}{ANYTHING}/" for start in ["", *not_text]))
-        body = choice(["TEXT", *calls])
+                calls.append(f"/{ANY_BLANKS}{bare_head_pattern([name])}{pattern_of(PADDING)}/ {arguments} more")
+        limits = [f"~/{start}{ANYTHING}/" for start in not_text]
+        body = choice([self._prose("", limits, openings_in_text(markup, self._arguments)), *calls])
         if thinking == "never":
             return body
-        thought = f"{self._thought(opening)}{'?' * bool(opening)} {body}"
-        return choice([thought, f"/{opening}{ANYTHING}/", *self._calls_in_thought(opening)])
+        thought = self._thought_and(opening, body, may_end=True)
+        return choice([thought, body]) if opening else thought
 
     def _free_parts(self) -> str:
         markup, opening = self._markup, self._pattern(self._markup.thought[0])
@@ -127,16 +133,50 @@ class _AnswerRules:
     def _thought(self, opening: str) -> str:
         return self._rules.lazy(f"/{opening}{ANYTHING}{escape(self._markup.thought[1])}/")
 
-    def _calls_in_thought(self, opening: str) -> list[str]:
-        heads = self._markup.heads_in_thought if self._arguments else []
-        return [self._calls_after(f"/{opening}{ANYTHING}/", head, first) for head, first in self._with_firsts(heads)]
+    def _thought_and(self, opening: str, following: str, may_end: bool) -> str:
+        """A thought and what is `following` it, unless a call ends the thought."""
+        openings = openings_in_thought(self._markup) if self._arguments else []
+        return self._prose(opening, [], openings, (self._markup.thought[1], self._rules.add(following)), may_end)
 
-    def _with_firsts(self, starts: list[str]) -> list[tuple[str, str]]:
-        return list(zip(starts, self._form.firsts, strict=False))
+    def _prose(
+        self,
+        prefix: str,
+        limits: list[str],
+        openings: list[Opening],
+        closing: tuple[str, str] | None = None,
+        may_end: bool = True,
+    ) -> str:
+        """Any text that begins with the pattern `prefix` and fits the `limits`, and any calls after it.
 
-    def _calls_after(self, text: str, start: str, first: str) -> str:
-        """`text` ends as soon as the `start` of `first` has come."""
-        return f"{self._rules.lazy(f'{text} {lexeme(start)}')} {frame(first.removeprefix(start))} call more"
+        `closing` is a mark that ends the text, and the rule that follows it.
+        """
+        rules = self._rules
+        after = {opening: rules.new_name() for opening in openings}
+
+        def ways(prefix: str, limits: list[str], begins_line: bool) -> Iterator[str]:
+            def text(*patterns: str) -> str:
+                return rules.terminal(" & ".join([*(f"/{prefix}{pattern}/" for pattern in patterns), *limits]))
+
+            if may_end:
+                yield text(ANYTHING)
+            if closing:
+                yield f"{rules.lazy(text(ANYTHING + escape(closing[0])))} {closing[1]}"
+            for opening, name in after.items():
+                marked = (pattern + escape(opening.mark) for pattern in opening.before(begins_line))
+                yield f"{rules.lazy(text(*marked))} {name}"
+
+        for opening, name in after.items():
+            heads = "|".join(map(escape, opening.heads))
+            no_call = f"~/({heads}){ANYTHING}/" if heads else f"/({PROSE}{ANYTHING})?/"
+            rest = opening.rest if self._is_loose else self._usual_rest(opening)
+            # Only a call is worth guessing, so the usual spelling has no prose after a tag.
+            prose = ways("", [no_call], begins_line=False) if self._is_loose else ()
+            rules.define(name, choice([f"{frame(rest)} call more", *prose]))
+        return choice(ways(prefix, limits, begins_line=True))
+
+    def _usual_rest(self, opening: Opening) -> str:
+        firsts = (first for first in self._form.firsts if first.startswith(opening.mark))
+        return next(firsts, opening.mark).removeprefix(opening.mark)
 
     def _pattern(self, mark: str) -> str:
         return pattern_of(self._gap + mark)

@@ -1,11 +1,12 @@
 """How a model marks its thinking, its text and its tool calls.
 
-A tag may be a special token, an added token or plain text. Grammars and the parser know it by its spelling alone.
+A tag may be a special token, an added token or plain text. Grammars and the parser know it by its spelling, so a
+token that must be told from the same text in ordinary tokens is spelled with `TOKEN_MARK` in front.
 """
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 THINK, END_THINK = "<think>", "</think>"
@@ -23,6 +24,11 @@ ANY_BLANKS = r"[ \t\r\n]*"
 # What varies in the text around a call: its function, its id, its number, and blanks that may be left out.
 NAME, ID, NUMBER, GAP = "\0\1\2\3"
 _VARYING = {ID: "[A-Za-z0-9_-]{1,40}", NUMBER: "[0-9]{1,4}", GAP: r"[ \n]{0,2}"}
+# A loose format also has any blanks, with a bound so that a model cannot loop on them, and `optional` parts.
+PADDING, _OPTIONAL, _END_OPTIONAL = "\4\5\6"
+_VARYING |= {PADDING: r"[ \t\r\n]{0,20}", _OPTIONAL: "(?:", _END_OPTIONAL: ")?"}
+# Unicode reserves this noncharacter for a program's own use.
+TOKEN_MARK = "\ufdd0"
 
 
 class Notation(NamedTuple):
@@ -45,6 +51,7 @@ class Members(NamedTuple):
     separator: str
     text: tuple[str, str] | None = None  # the opening and closing of a string, if that has no quotes
     has_cdata: bool = False  # whether such a string may be wrapped as in XML
+    lookahead: str = ""  # the first character of the markup after an argument, if `closing` includes it
 
 
 class CallFormat(NamedTuple):
@@ -94,17 +101,13 @@ class Markup(NamedTuple):
     text_openings: tuple[str, ...] = ()
     text_closing: str = ""
 
-    @property
-    def tags(self) -> list[str]:
-        """Each begins a call inside text."""
-        if self.calls == LLAMA or self.text_openings:
-            return []
-        return [tag[0] if (tag := TAG.match(first)) else fixed_start(first) for first in self.calls.firsts]
-
-    @property
-    def heads_in_thought(self) -> list[str]:
-        """Each begins a call though the thought is not closed. A tag alone may be the thought's subject."""
-        return list(map(fixed_start, self.calls.firsts)) if self.tags else []
+    def closed_by_tokens(self, added_tokens: Container[str]) -> "Markup":
+        """Where the tag that closes a thought or a text has a token of its own, only that token closes it."""
+        markup = self
+        for tag in {found[0] for closing in (self.thought[1], self.text_closing) if (found := TAG.match(closing))}:
+            if tag in added_tokens:
+                markup = _replaced(markup, tag, TOKEN_MARK + tag)
+        return markup
 
     def text_marks(self, thinks: bool) -> list[str]:
         return [*(self.thought if thinks else ()), *self.text_openings, self.text_closing]
@@ -129,7 +132,24 @@ class Dialect(NamedTuple):
 
 
 def fixed_start(frame: str) -> str:
-    return re.split(f"[{NAME}-{GAP}]", frame)[0]
+    return re.split(f"[{NAME}-{_END_OPTIONAL}]", frame)[0]
+
+
+def optional(frame: str) -> str:
+    return _OPTIONAL + frame + _END_OPTIONAL
+
+
+def unmarked(text: str) -> str:
+    """The text without the `TOKEN_MARK` of any tag."""
+    return re.sub(rf"{TOKEN_MARK}(?=[<\[])", "", text) if TOKEN_MARK in text else text
+
+
+def _replaced(value: Any, old: str, new: str) -> Any:
+    """A copy of nested tuples, with a replacement made in every string."""
+    if not isinstance(value, tuple):
+        return value.replace(old, new) if isinstance(value, str) else value
+    parts = [_replaced(each, old, new) for each in value]
+    return tuple(parts) if type(value) is tuple else type(value)(*parts)
 
 
 def pattern_of(frame: str, name: str = "") -> str:

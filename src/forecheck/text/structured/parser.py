@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from forecheck.text.structured.arguments import read_arguments
+from forecheck.text.structured.loose_format import loose_format
 from forecheck.text.structured.markup import (
     ANY_BLANKS,
     BLANKS,
     LLAMA,
+    PADDING,
     PYTHON_TAG,
     Dialect,
     bare_head_pattern,
@@ -18,8 +20,10 @@ from forecheck.text.structured.markup import (
     escape,
     fixed_start,
     pattern_of,
+    unmarked,
 )
-from forecheck.text.structured.reader import Reader, Step
+from forecheck.text.structured.openings import PROSE, UNDECIDED, Opening, openings_in_text, openings_in_thought
+from forecheck.text.structured.reader import Emit, Reader, Step
 from forecheck.text.structured.schemas import Json
 from forecheck.text.structured.settings import NAME_CHARACTER, Structure
 
@@ -49,7 +53,9 @@ class AnswerParser:
         self._dialect, self._markup = dialect, dialect.markup
         self._parameters: Mapping[str, Json] = {each.name: each.parameters for each in structure.functions}
         self._has_value = structure.has_value
+        self._openings = openings_in_text(self._markup, self._parameters) if self._parameters else []
         self._reader, self._piece = Reader(), Piece()
+        self.is_thinking = dialect.thinking == "open"
         self._steps = self._answer()
 
     def push(self, text: str, is_last: bool = False) -> Piece:
@@ -82,29 +88,63 @@ class AnswerParser:
         return (yield from self._calls())
 
     def _thought(self) -> Step[bool]:
-        """Whether a call ends it."""
+        """Whether a call ends the thought."""
         reader, closing = self._reader, self._markup.thought[1]
-        heads = self._markup.heads_in_thought if self._parameters else []
+        self.is_thinking = True
         yield from reader.skip_blanks()
-        if (yield from reader.until([closing, *heads], self._think, BLANKS)) != closing:
-            return True
-        reader.pass_over(closing)
-        yield from reader.skip_blanks()
-        return False
+        openings = openings_in_thought(self._markup) if self._parameters else []
+        is_call = yield from self._prose(self._think, openings, closing)
+        self.is_thinking = False
+        if not is_call:
+            yield from reader.skip_blanks()
+        return is_call
 
     def _text(self) -> Step[bool]:
-        """Whether a call ends it."""
+        """Whether a call ends the text."""
         # Inside a value, a tag is a string's text.
-        tags = self._markup.tags if self._parameters and not self._has_value else []
-        closing = self._markup.text_closing
-        if (yield from self._reader.until([closing] if closing else tags, self._say, BLANKS)) != closing:
-            return True
-        self._reader.pass_over(closing)
+        openings = [] if self._has_value else self._openings
+        return (yield from self._prose(self._say, openings, self._markup.text_closing))
+
+    def _prose(self, emit: Emit, openings: list[Opening], closing: str) -> Step[bool]:
+        """Emits text up to a call, which gives True, or up to the `closing`, which it passes over."""
+        reader, by_mark = self._reader, {opening.mark: opening for opening in openings}
+        seen: list[str] = []  # since the last mark that stood outside code
+        begins_line = True
+
+        def emit_and_keep(text: str) -> None:
+            seen.append(text)
+            emit(text)
+
+        marks = [*by_mark, *filter(None, [closing])]
+        while (mark := (yield from reader.until(marks, emit_and_keep if openings else emit, BLANKS))) != closing:
+            blanks = reader.held.partition(mark)[0]
+            is_outside_code = by_mark[mark].may_follow("".join(seen) + blanks, begins_line)
+            if is_outside_code and (yield from self._begins_call(by_mark[mark], blanks + mark)):
+                return True
+            emit_and_keep(reader.advance(len(blanks + mark)))
+            if is_outside_code:
+                seen.clear()
+                begins_line = False
+        reader.pass_over(closing)
         return False
 
+    def _begins_call(self, opening: Opening, marked: str) -> Step[bool]:
+        """`marked` is the held text up to the end of the opening's mark."""
+        reader = self._reader
+        if opening.heads:
+            return bool((yield from reader.peek([marked + head for head in opening.heads])))
+        while reader.held[len(marked) :] in UNDECIDED:
+            if reader.has_ended:
+                return False
+            yield
+        return not re.match(PROSE, reader.held[len(marked) :])
+
     def _is_call(self) -> Step[bool]:
+        """Whether a call comes first in the answer, or in its next part."""
         reader, form = self._reader, self._markup.calls
-        marks = [PYTHON_TAG] if form == LLAMA else self._markup.tags
+        if self._openings and not self._has_value:
+            return False  # Such a call is found as part of the text.
+        marks = [PYTHON_TAG] if form == LLAMA else [each.mark for each in self._openings if not each.heads]
         # With channels, only the name may tell a call's header from that of a text.
         marks = marks or [fixed_start(first + name) for first in form.firsts for name in self._parameters]
         if (yield from reader.peek(marks, after_blanks=True)):
@@ -130,27 +170,29 @@ class AnswerParser:
 
     def _head(self, is_first: bool = True) -> re.Pattern[str]:
         """All from the last call's arguments, or from the text, to the next arguments. Group 1 is the name."""
-        form = self._markup.calls
-        if form == LLAMA:
-            before = f"{ANY_BLANKS}(?:{escape(PYTHON_TAG)})?" if is_first else escape("}; ")
-            return re.compile(before + bare_head_pattern(self._parameters) + ANY_BLANKS + r"(?=\{)")
+        form = loose_format(self._markup.calls)
+        if self._markup.calls == LLAMA:
+            before = f"(?:{escape(PYTHON_TAG)})?" if is_first else rf"\}}{ANY_BLANKS};"
+            parts = ["", before, bare_head_pattern(self._parameters), r"(?=\{)"]
+            return re.compile(ANY_BLANKS.join(parts))
         if is_first:
-            before = ANY_BLANKS + "(?:" + "|".join(map(pattern_of, form.firsts)) + ")"
+            before = "|".join(map(pattern_of, [*form.firsts, *(each.mark for each in self._openings if each.heads)]))
         else:
             before = "(?!)" if form.next is None else pattern_of(form.next)
         names = "|".join(map(escape, sorted(self._parameters, key=len, reverse=True)))
         middles = "|".join(pattern_of(middle, r"(?:\1)") for middle in form.middles)
-        # Where nothing follows the name, only the next character shows that it is whole.
-        return re.compile(f"{before}({names})(?:{middles})" + (f"(?=.)(?!{NAME_CHARACTER})" * (not middles)), re.DOTALL)
+        # Where only blanks may follow the name, only the next character shows that it is whole.
+        is_whole = f"(?=.)(?!{NAME_CHARACTER})" * (PADDING in form.middles)
+        return re.compile(f"{ANY_BLANKS}(?:{before})({names}){is_whole}(?:{middles})", re.DOTALL)
 
     def _think(self, text: str) -> None:
-        self._piece.reasoning += text
+        self._piece.reasoning += unmarked(text)
 
     def _say(self, text: str) -> None:
-        self._piece.text += text
+        self._piece.text += unmarked(text)
 
     def _add(self, index: int, text: str) -> None:
-        parts = self._piece.tool_calls
+        parts, text = self._piece.tool_calls, unmarked(text)
         if parts and parts[-1].index == index:
             parts[-1] = replace(parts[-1], arguments=parts[-1].arguments + text)
         elif text:

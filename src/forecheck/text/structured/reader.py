@@ -30,6 +30,10 @@ class Reader:
                 return max(filter(start.startswith, marks), key=len, default=None)
             yield
 
+    def advance(self, count: int) -> str:
+        taken, self.held = self.held[:count], self.held[count:]
+        return taken
+
     def pass_over(self, mark: str) -> None:
         self.held = self.held.partition(mark)[2]
 
@@ -41,7 +45,7 @@ class Reader:
         return found
 
     def until(self, marks: Sequence[str], emit: Emit, blanks: str = "") -> Step[str]:
-        """Emits the text before the first of `marks`, and the `blanks` in front of that. It leaves the mark."""
+        """Emits the text before the first of `marks`, but for the `blanks` at its end. Those and the mark stay."""
         while not (places := [(self.held.find(mark), mark) for mark in marks if mark in self.held]):
             sure = self.held
             if marks and not self.has_ended:
@@ -50,6 +54,5 @@ class Reader:
             emit(sure)
             yield
         place, mark = min(places)
-        emit(self.held[:place].rstrip(blanks))
-        self.held = self.held[place:]
+        emit(self.advance(len(self.held[:place].rstrip(blanks))))
         return mark

@@ -1,0 +1,120 @@
+"""Widens a call format, as its template writes it, to the other ways in which models spell the same calls."""
+
+import re
+from functools import lru_cache
+from itertools import pairwise
+from os.path import commonprefix
+
+from forecheck.text.structured.markup import (
+    BLANKS,
+    GAP,
+    LLAMA,
+    PADDING,
+    TAG,
+    TOKEN_MARK,
+    CallFormat,
+    Members,
+    fixed_start,
+    optional,
+)
+
+_PUNCTUATION = "{}[](),:;"
+# A tag may begin or end outside the text at hand, as `<invoke name="` and `">` do.
+_TAG_PART = rf"{TOKEN_MARK}?(?:{TAG.pattern}|<[^<>]*>?)|^[^<>]*>"
+_WORD = re.compile(rf"({_TAG_PART})|([{re.escape(_PUNCTUATION)}])|([{BLANKS}{GAP}]+)|(.)", re.DOTALL)
+
+
+@lru_cache(64)
+def loose_format(form: CallFormat) -> CallFormat:
+    """Blanks may stand between any two parts, and a wrapping tag may be left out between and after calls."""
+    members, notation = form.members, form.notation._replace(is_loose=True)
+    # Python allows a comma after the last argument.
+    before_end = PADDING + optional("," + PADDING) * bool(members and notation.has_python_strings and not members.text)
+    last, following = (before_end + padded(text) for text in (form.last, form.next or ""))
+    following += PADDING * (form.next or "").endswith(" ")
+    if wrapper := wrapping_tags(form):
+        for tag in wrapper:
+            last, following = (text.replace(tag, optional(tag)) for text in (last, following))
+    if form.next:
+        # A model that ends its line after a call must not be made to write another call.
+        last += PADDING * bool(form.last)
+    return CallFormat(
+        firsts=tuple(map(_loose_first, form.firsts)),
+        middles=tuple(padded(middle) + PADDING for middle in form.middles),
+        next=form.next and following,
+        last=last if form.last else "",
+        notation=notation,
+        members=members and _loose_members(members),
+    )
+
+
+def opening_tag(first: str) -> str:
+    """The start of a call's first frame that can tell it from text."""
+    found = re.match(f"{TOKEN_MARK}?(?:{TAG.pattern})", first)
+    return found[0] if found else fixed_start(first)
+
+
+def wrapping_tags(form: CallFormat) -> tuple[str, ...]:
+    """The tags that only wrap a call's own, as `<tool_call>` and `</tool_call>` wrap `<function=f>...</function>`."""
+    tag = opening_tag(form.firsts[0])
+    inner, closings = form.firsts[0].removeprefix(tag).lstrip(), TAG.findall(form.last)
+    is_wrapped = inner.startswith("<") and fixed_start(inner) == inner and fixed_start(form.middles[0]).strip()
+    return (tag, *closings[1:][-1:]) if is_wrapped and form != LLAMA else ()
+
+
+def with_lookahead(form: CallFormat) -> CallFormat:
+    """The same loose format, cut so that each argument ends with the first character of the markup after it.
+
+    llguidance has no lookahead, and only that character tells a closing tag from the same tag inside a string.
+    """
+    if not (members := form.members) or not members.text:
+        return form
+    frames = [members.separator + members.key_start, form.last, form.next or form.last]
+    if not (lead := commonprefix([frame.lstrip(PADDING) for frame in frames])[:1]) or members.separator:  # noqa: RUF071
+        return form
+
+    def cut(frame: str) -> str:
+        return frame.lstrip(PADDING).removeprefix(lead)
+
+    closing = members.closing + PADDING + lead
+    return form._replace(
+        middles=tuple(middle + lead for middle in form.middles),
+        next=form.next and cut(form.next),
+        last=cut(form.last),
+        members=members._replace(key_start=cut(members.key_start), closing=closing, lookahead=lead),
+    )
+
+
+def _loose_first(first: str) -> str:
+    tag = opening_tag(first)
+    rest = padded(first.removeprefix(tag))
+    return tag + (rest and PADDING + rest)
+
+
+def _loose_members(members: Members) -> Members:
+    def opening(text: str) -> str:
+        """Blanks after the opening of an unquoted string are its text, but for the template's own line break."""
+        return padded(text) + (optional("\n") * text.endswith("\n") if members.text else PADDING)
+
+    return members._replace(
+        key_start=members.key_start and PADDING + padded(members.key_start),
+        openings=tuple(map(opening, members.openings)),
+        closing=members.closing and PADDING + padded(members.closing),
+        separator=members.separator.strip() and PADDING + members.separator.strip() + PADDING,
+        text=members.text and (opening(members.text[0]), members.text[1]),
+    )
+
+
+def padded(frame: str) -> str:
+    """With `PADDING` wherever a tag or punctuation meets a blank, a quote or another of its kind, but at the ends."""
+    words = [(found[0], found.lastindex) for found in _WORD.finditer(frame)]
+    markup = [kind in (1, 2) for _, kind in words]
+    result = ""
+    for place, ((word, kind), (following, _)) in enumerate(pairwise([*words, ("", None)])):
+        if kind == 3:
+            result += PADDING if any(markup[max(place - 1, 0) : place + 2]) else word
+            continue
+        is_next_markup = following and markup[place + 1]
+        is_joint = (markup[place] and (is_next_markup or following == '"')) or (word == '"' and is_next_markup)
+        result += word + PADDING * bool(is_joint)
+    return result.strip(PADDING)
