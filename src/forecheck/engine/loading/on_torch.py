@@ -65,7 +65,8 @@ class OnTorch(Platform):
             CacheSpec(self.cache_spec(checkpoint).groups, rows),
             blueprint.active_parameters * model.dtype.itemsize,
         )
-        kv_cache = KVCacheManager(backend, backend.takes_trees, CostModel(spec, row_bytes, blueprint.experts))
+        costs = CostModel(spec, row_bytes, blueprint.experts)
+        kv_cache = KVCacheManager(backend, backend.takes_trees, costs, checkpoint.end_tokens)
         if self._device.type != "cpu":
             warm_up(kv_cache, self.sampler, min(blueprint.context, self._context or blueprint.context))
         return kv_cache
