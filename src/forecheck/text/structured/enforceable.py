@@ -1,37 +1,22 @@
-"""Readies a JSON schema for llguidance, and loosens what that cannot enforce."""
+"""Asks llguidance what it can enforce, and hands it the few schemas for which Forecheck has no rules of its own."""
 
 import json
 import math
-import re
 from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher
 
-from forecheck.text.structured.markup import Notation, pattern_of
-from forecheck.text.structured.schemas import Json, resolve, with_children
+from forecheck.text.structured.keywords import Json, with_children
 
-# A small model that may not indent an answer writes nonsense, and one that may do so without bound never stops.
-INDENTED: Json = {"whitespace_pattern": r" |\n[ \t]{0,64}", "item_separator": ",", "key_separator": ": "}
-_DEFINITIONS = ("$defs", "definitions")
-# The keywords that say most come first, so that they are kept where two clash.
-_FIRST = ("type", "properties", "items", "required")
-# A pattern that repeats so often compiles, and fails only once an answer gets there.
-_ENDLESS_REPEAT = re.compile(r"\{\d{5}")
 _LOWEST = math.nextafter(-(2.0**63), 0)
 
 
-def layout_of(notation: Notation) -> Json:
-    separators = {"item_separator": pattern_of(notation.comma), "key_separator": pattern_of(notation.colon)}
-    return {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True, **separators}
-
-
-ONE_LINE = layout_of(Notation())
-
-
-def schema_rule(schema: Json, is_strict: bool, layout: Json = ONE_LINE) -> str:
-    """A schema's own options for llguidance are dropped, since they could make the answer invalid."""
-    return "%json " + json.dumps(_with_exact_bounds(schema) | {"x-guidance": layout | {"lenient": not is_strict}})
+def schema_rule(schema: Json, is_strict: bool, comma: str = ",", colon: str = ":") -> str:
+    """The separators are regular expressions. A schema's own options are dropped, as they could make it invalid."""
+    options = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True, "lenient": not is_strict}
+    separators = {"item_separator": comma, "key_separator": colon}
+    return "%json " + json.dumps(_with_exact_bounds(schema) | {"x-guidance": options | separators})
 
 
 def fault(schema: Json, is_strict: bool) -> str:
@@ -51,42 +36,20 @@ def _fault(rule: str) -> str:
 _cached_fault = lru_cache(1 << 10)(_fault)  # Agents send the same tools with each request.
 
 
-def loosened(root: Json) -> Json:
-    """Without the keywords that stop it from compiling, each dropped only where it stands."""
-
-    def mended(schema: Any) -> Any:
-        if not isinstance(schema, dict):
-            return schema if isinstance(schema, bool) else True
-        own = with_children(schema, mended)
-        if _ENDLESS_REPEAT.search(str(own.get("pattern"))):
-            del own["pattern"]
-        if "$ref" in own and resolve(root, own["$ref"]) is None:
-            del own["$ref"]
-        return own
-
-    def loosen(schema: Any) -> Any:
-        if not isinstance(schema, dict):
-            return schema
-        own = with_children(schema, loosen)
-        if not fault(_without_references(own), False):
-            return own
-        kept: Json = {}
-        for key in sorted(own, key=lambda key: key not in _FIRST):
-            if not fault(_without_references(kept | {key: own[key]}), False):
-                kept[key] = own[key]
-        return kept
-
-    if not fault(whole := mended(root), False):
-        return dict(whole)
-    whole = loosen(whole)
-    return dict(_without_references(whole) if fault(whole, False) else whole)
+def standing_alone(schema: Json, root: Json) -> Json:
+    """A part of `root`, with all that its references need."""
+    if schema is root or '"$ref"' not in json.dumps(schema):
+        return schema
+    return dict(_moved(schema) | {"$defs": {"root": _moved(root)}})
 
 
-def _without_references(schema: Any) -> Any:
+def _moved(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
-    own = {key: value for key, value in schema.items() if key not in ("$ref", *_DEFINITIONS)}
-    return with_children(own, _without_references)
+    own = with_children(schema, _moved)
+    if isinstance(reference := own.get("$ref"), str) and reference.startswith("#"):
+        own["$ref"] = "#/$defs/root" + reference[1:]
+    return own
 
 
 def _with_exact_bounds(schema: Any) -> Any:

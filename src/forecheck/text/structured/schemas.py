@@ -1,12 +1,16 @@
 """What a JSON schema says, and the limits on its size."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from forecheck.errors import OptionError
-
-Json = dict[str, Any]
+from forecheck.text.structured.intersection import merged, merges_exactly, property_of, types_of
+from forecheck.text.structured.keywords import TYPES as TYPES
+from forecheck.text.structured.keywords import Json as Json
+from forecheck.text.structured.keywords import constraints_of
+from forecheck.text.structured.keywords import type_of as type_of
+from forecheck.text.structured.keywords import with_children as with_children
 
 # llguidance takes time that grows faster than these two, and follows references on a stack that it does not guard.
 MAX_ENTRIES = 1000
@@ -14,23 +18,20 @@ MAX_STRING = 20_000
 MAX_REFERENCE_DEPTH = 1200
 
 # Beside these alone, closing an object to unlisted properties leaves it satisfiable.
-_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
-
-TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
-# The keywords that hold a schema or a list of them, and those that hold one under each name.
-_HOLDERS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
-_NAMED_HOLDERS = {"properties", "patternProperties", "$defs", "definitions"}
-_OUTLINE_KEYWORDS = {"type", "required", "$ref", *_HOLDERS, *_NAMED_HOLDERS}
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
+_PLAIN_KEYWORDS = {"type", "properties", "required"}
+_OUTLINE_KEYWORDS = {*_PLAIN_KEYWORDS, "$ref", "$defs", "items", "prefixItems", "anyOf", "oneOf", "allOf"}
+_OUTLINE_KEYWORDS |= {"patternProperties", "additionalProperties"}
+_COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 _MOST_BRANCHES = 1000
 
 
 class Branches(NamedTuple):
     schemas: list[Json]  # each with one `type`, or with an `enum`
-    is_exact: bool  # whether a value fits the whole just if it fits one of them
+    is_exact: bool  # whether a value fits the whole just if it fits one of them, with `oneOf` taken for `anyOf`
 
 
 def check_limits(name: str, schema: Json) -> None:
+    """`schema` is normalised, so references that are spelled alike have one target."""
     values = list(_values(schema, "", 0))
     for key, value, _ in values:
         if isinstance(value, dict | list) and key != "enum" and len(value) > MAX_ENTRIES:
@@ -38,12 +39,10 @@ def check_limits(name: str, schema: Json) -> None:
         if isinstance(value, str) and key != "description" and len(value) > MAX_STRING:
             raise OptionError(f"{name} has a string of {len(value):,} characters, and the limit is {MAX_STRING:,}.")
     # No chain of references takes one twice, so none is deeper than all of them together.
-    has_scopes = any(key in ("$id", "id") and isinstance(value, str) and depth > 1 for key, value, depth in values)
     depths: dict[object, int] = {}
-    for index, (key, value, depth) in enumerate(values):
+    for key, value, depth in values:
         if key == "$ref" and isinstance(value, str):
-            target = index if has_scopes else value
-            depths[target] = max(depth, depths.get(target, 0))
+            depths[value] = max(depth, depths.get(value, 0))
     if (total := sum(depths.values())) > MAX_REFERENCE_DEPTH:
         raise OptionError(
             f"{name} has {len(depths):,} different references, whose depths add up to {total:,} levels. "
@@ -54,23 +53,11 @@ def check_limits(name: str, schema: Json) -> None:
 def closed(parameters: Json) -> Json:
     """A function that lists its parameters takes no others, though a schema by default allows them."""
     listed, required = parameters.get("properties"), parameters.get("required", [])
-    if not (parameters.keys() <= _PLAIN_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)):
+    is_plain = constraints_of(parameters).keys() <= _PLAIN_KEYWORDS
+    if not (is_plain and isinstance(listed, dict) and isinstance(required, list)):
         return parameters
     lists_all = all(isinstance(name, str) and name in listed for name in required)
     return parameters | {"additionalProperties": False} if lists_all else parameters
-
-
-def with_children(schema: Json, change: Callable[[Any], Any]) -> Json:
-    """A copy in which each schema directly inside is changed."""
-
-    def changed(key: str, value: Any) -> Any:
-        if key in _NAMED_HOLDERS and isinstance(value, dict):
-            return {name: change(child) for name, child in value.items()}
-        if key in _HOLDERS:
-            return list(map(change, value)) if isinstance(value, list) else change(value)
-        return value
-
-    return {key: changed(key, value) for key, value in schema.items()}
 
 
 def without_samples(schema: Any) -> Any:
@@ -123,54 +110,36 @@ def branches(schema: Any, root: Json) -> Branches:
         part, *parts = parts
         if part is False or part == {"not": {}}:
             continue
-        own = {key: value for key, value in part.items() if key not in _NOTES} if isinstance(part, dict) else {}
-        if "$ref" in own:
-            parts.append(target := resolve(root, own.pop("$ref")))
-            is_exact &= target is not None
-        parts += _listed(own.pop("allOf", None))
-        parts += [{"anyOf": own.pop("oneOf")}] if "oneOf" in own else []
-        choices = _listed(own.pop("anyOf", None)) or [True]
-        is_exact &= _survives(known, own) and _survives(own, known)
-        pending += [(_merged(known, own), parts if each is True else [each, *parts]) for each in reversed(choices)]
+        own = constraints_of(part)
+        if len(pieces := _pieces(own)) > 1:
+            pending.append((known, pieces + parts))
+        elif "$ref" in own:
+            is_exact &= (target := resolve(root, own["$ref"])) is not None
+            pending.append((known, [target, *parts]))
+        elif "allOf" in own:
+            pending.append((known, own["allOf"] + parts))
+        elif choices := own.get("anyOf") or own.get("oneOf"):
+            pending += [(known, [each, *parts]) for each in reversed(choices)]
+        else:
+            is_exact &= merges_exactly(known, own)
+            own = merged(own, {"enum": [own["const"]]}) if "const" in own else own
+            pending.append((merged(known, own) if known else own, parts))
     return Branches(_by_type({}), False)
 
 
-def _listed(value: object) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def _survives(schema: Json, other: Json) -> bool:
-    """Whether all that it says still holds once the two are merged."""
-    listed, others = properties_of(schema), properties_of(other)
-    added = [name for name in [*others, *_listed(other.get("required"))] if str(name) not in listed]
-    return (
-        all(schema[key] == other[key] for key in schema.keys() & other.keys() - {"properties", "required"})
-        and all(listed[name] == others[name] for name in listed.keys() & others.keys())
-        and not (added and schema.get("additionalProperties", True) is not True)
-    )
-
-
-def _merged(first: Json, second: Json) -> Json:
-    merged = first | second
-    if isinstance(first.get("properties"), dict) and isinstance(second.get("properties"), dict):
-        merged["properties"] = first["properties"] | second["properties"]
-    if "required" in merged:
-        merged["required"] = _listed(first.get("required")) + _listed(second.get("required"))
-    return merged
+def _pieces(schema: Json) -> list[Json]:
+    """Each keyword that combines schemas alone, and the rest where `properties` stands, which keeps their order."""
+    rest = {key: value for key, value in schema.items() if key not in _COMBINERS}
+    place = "properties" if "properties" in rest else next(iter(rest), None)
+    return [rest if key == place else {key: schema[key]} for key in schema if key == place or key in _COMBINERS]
 
 
 def _by_type(schema: Json) -> list[Json]:
-    if "const" in schema:
-        return [schema | {"enum": [schema["const"]]}]
-    if _listed(schema.get("enum")):
-        return [schema]
-    named = _listed(schema.get("type")) or [schema.get("type")]
-    rest = {key: value for key, value in schema.items() if key != "enum"}
-    return [rest | {"type": kind} for kind in [kind for kind in TYPES if kind in named] or TYPES]
-
-
-def type_of(value: object) -> str:
-    return TYPES[(str, int, float, bool, type(None), list, dict).index(type(value))]
+    if "enum" in schema:
+        return [schema] if schema["enum"] and types_of(schema) else []
+    kinds = types_of(schema)
+    is_covered = "type" in schema and "number" in kinds
+    return [schema | {"type": kind} for kind in kinds if not (kind == "integer" and is_covered)]
 
 
 def properties_of(schema: Json) -> Json:
@@ -181,7 +150,7 @@ def argument_branches(parameters: Json, name: str) -> list[Json]:
     """What one argument of a function may be."""
     shapes = branches(parameters, parameters).schemas
     listed = [properties_of(shape)[name] for shape in shapes if name in properties_of(shape)]
-    schemas = listed or [shape.get("additionalProperties", True) for shape in shapes]
+    schemas = listed or [property_of(shape, name) for shape in shapes]
     return [each for schema in schemas for each in branches(schema, parameters).schemas] or _by_type({})
 
 

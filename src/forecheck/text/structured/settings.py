@@ -8,6 +8,7 @@ from typing import Any
 
 from forecheck import checks
 from forecheck.errors import OptionError
+from forecheck.text.structured.normalising import normalised, unwrapped
 from forecheck.text.structured.schemas import Json, check_limits, closed, without_samples
 
 MAX_BYTES = 1 << 20
@@ -17,20 +18,19 @@ MAX_TOOLS = 512
 NAME_CHARACTER = "[A-Za-z0-9_.:/-]"
 
 _NAME = re.compile(NAME_CHARACTER + "{1,128}")
-_COLLECTIONS = ("properties", "required")
 _TOOL_SHAPE = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
 
 
 @dataclass(frozen=True)
 class Function:
     name: str
-    parameters: Json
+    parameters: Json  # in JSON Schema 2020-12, whichever dialect the tool has
     is_strict: bool  # whether a keyword that cannot be enforced is an error, or is passed over
 
 
 @dataclass(frozen=True)
 class Structure:
-    json_schema: Json | None = None
+    json_schema: Json | None = None  # in JSON Schema 2020-12
     is_strict: bool = True  # of `json_schema`
     grammar: str | None = None  # GBNF
     tools: list[Json] = field(default_factory=list)  # as given, for the prompt
@@ -116,10 +116,7 @@ def _as_dict(value: object) -> dict[Any, Any]:
 
 @checks.argument("json_schema")
 def _check_schema(given: object) -> Json:
-    schema: Json = _copy("json_schema", given, dict, "a JSON schema, as a mapping")
-    # As a schema, OpenAI's wrapper has no known keyword, and would allow anything.
-    if "schema" in schema and schema.keys() <= {"name", "description", "schema", "strict"}:
-        raise OptionError('json_schema is the schema itself. Give the value of its "schema" key.')
+    schema = normalised(unwrapped(_copy("json_schema", given, dict, "a JSON schema, as a mapping")))
     check_limits("json_schema", schema)
     return schema
 
@@ -146,12 +143,11 @@ def _check_tool(place: str, tool: object) -> Function:
         raise checks.refusal(f"The description of {place}", "a string", given["description"])
     if given.get("parameters") is True or given.get("parameters") == []:  # The second is PHP's empty map.
         given["parameters"] = function["parameters"] = {}
-    parameters = without_samples(given.get("parameters", {}))
+    parameters = given.get("parameters", {})
+    parameters = without_samples(normalised(parameters)) if isinstance(parameters, dict) else parameters
     is_strict = checks.boolean(f"In {place}, strict", given.get("strict", False))
     if not isinstance(parameters, dict) or (is_strict and parameters.get("type", "object") != "object"):
         raise checks.refusal(f"The parameters of {place}", "the JSON schema of an object", parameters)
-    # Typed clients write null for an empty map or list.
-    parameters = {key: value for key, value in parameters.items() if value is not None or key not in _COLLECTIONS}
     check_limits(f"In tools, the schema of {name!r}", parameters)
     return Function(name, closed((parameters or {"properties": {}}) | {"type": "object"}), is_strict)
 

@@ -1,23 +1,34 @@
 """Checks a finished answer against the keywords of its schema that the grammar could not enforce."""
 
 import json
+import reprlib
 
 from forecheck.errors import OptionError
+from forecheck.text.structured.patterns import MATCH_SECONDS
 from forecheck.text.structured.settings import Structure
+from forecheck.text.structured.validator import violations
 
 
 def check_answer(structure: Structure, text: str) -> None:
     """Raises OptionError if `text`, a whole answer under `json_schema`, breaks the schema."""
-    if structure.json_schema is None or structure.is_strict:
+    if (schema := structure.json_schema) is None:
         return
-    from jsonschema import Draft202012Validator
-    from referencing import Registry
+    from forecheck.text.structured.values import is_enforced  # It imports llguidance.
 
-    try:
-        error = next(
-            Draft202012Validator(structure.json_schema, registry=Registry()).iter_errors(json.loads(text)), None
-        )
-    except Exception:
+    if is_enforced(schema, structure.is_strict):
         return
-    if error and error.validator in ("uniqueItems", "not", "contains", "oneOf"):
-        raise OptionError(f"The answer breaks {error.validator!r} at {error.json_path}.", param="json_schema")
+    try:
+        (error,) = violations(schema, schema, [json.loads(text)])
+    except json.JSONDecodeError:  # A stop string cut the answer, or it is a call.
+        return
+    except (TimeoutError, RecursionError, ValueError) as cause:
+        reason = (
+            f"that takes over {MATCH_SECONDS:g} s" if isinstance(cause, TimeoutError) else "it is too deep or large"
+        )
+        raise OptionError(f"The answer cannot be checked against json_schema: {reason}.", param="json_schema") from None
+    if error:
+        raise OptionError(
+            f"The answer breaks {error.validator or 'false'!r} of json_schema at {error.json_path:.200}, where it has "
+            f"{reprlib.repr(error.instance)}. That could not be enforced while it was written.",
+            param="json_schema",
+        )

@@ -1,57 +1,96 @@
 """Writes the rules for values that fit a schema, in JSON or in the notation of a model's calls.
 
-llguidance's own rules for a schema know only JSON, and fix the order of properties. A model that has written a later
-optional property could then never write an earlier one. So objects, and whatever holds them, get their rules here.
+llguidance's own rules for a schema know only JSON, lack some of its spellings, and fix the order of properties. A model
+that is refused a spelling does not stop: it writes something else. So values get their rules here.
 """
 
+import itertools
 import json
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any
 
-from llguidance import regex_to_lark
-
-from forecheck.text.structured.arguments import python_string_pattern
-from forecheck.text.structured.enforceable import (
-    INDENTED,
-    ONE_LINE,
-    fault,
-    layout_of,
-    loosened,
-    rule_fault,
-    schema_rule,
+from forecheck.errors import OptionError
+from forecheck.text.structured.constraint import reason
+from forecheck.text.structured.enforceable import fault, schema_rule, standing_alone
+from forecheck.text.structured.intersection import all_of, item_of, property_of, types_of
+from forecheck.text.structured.json_numbers import interval_of
+from forecheck.text.structured.keywords import CONSTRAINTS, UNENFORCED, Json, constraints_of, subschemas, type_of
+from forecheck.text.structured.markup import Notation, escape, pattern_of
+from forecheck.text.structured.member_rules import (
+    MOST_COUNTED_NAMES,
+    MOST_MEMBERS,
+    Listing,
+    Ordered,
+    members_rule,
+    repeated,
+    series,
 )
-from forecheck.text.structured.markup import Notation, escape
-from forecheck.text.structured.rules import ANYTHING, Rules, choice, frame, lexeme
-from forecheck.text.structured.schemas import (
-    Json,
-    branches,
-    properties_of,
-    type_of,
-    with_children,
-)
+from forecheck.text.structured.rules import Rules, choice, frame, lexeme
+from forecheck.text.structured.scalar_rules import BARE_KEY as BARE_KEY
+from forecheck.text.structured.scalar_rules import ScalarRules
+from forecheck.text.structured.schemas import branches, properties_of
+from forecheck.text.structured.string_formats import FORMATS
+from forecheck.text.structured.validator import violations
 
-_BITS = 64  # of a rule's parameter, which says which properties have been written
-_MOST_ITEMS = 10_000
+# A small model that may not indent an answer writes nonsense, and one that may do so without bound never stops.
+BLANKS = r"[ \t\r\n]{0,72}"
+_USUAL_BLANKS = r"(?: |\n[ \t]{0,64})?"
 _CONSTANTS: Json = {"boolean": [True, False], "null": [None]}
-# Those that llguidance enforces, and the rules here do not.
-_OTHER_KEYWORDS = {"patternProperties", "minProperties", "maxProperties", "prefixItems", "additionalItems"}
-_JSON_KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'
-_NOT_IN_KEY = r"\x00-\x1f\x22\x27(),:<=>\[\]{}"
-BARE_KEY = f"/[^ {_NOT_IN_KEY}][^{_NOT_IN_KEY}]*/"
-_PATTERN_PIECE = re.compile(r"(?s)\\.|\[(?:\\.|[^\]\\])*\]|.")
-_DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
-_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}
-_FORMATS["uuid"] = "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+_MOST_RULES = 20_000  # which only the merging of recursive schemas can reach
+_MOST_OVERLAPPING_PATTERNS = 3
 
 
-def answer_value(rules: Rules, schema: Json, is_strict: bool, beside: Notation | None) -> str:
+def answer_value(rules: Rules, schema: Json, is_strict: bool, beside: Notation | None, is_loose: bool = True) -> str:
     """The rule for a whole answer under `json_schema`. `beside` is the notation of calls that begin as JSON does."""
-    # The lexer can follow a value and a call that begin alike only if they have one layout.
-    return rules.add(
-        schema_rule(schema if is_strict else loosened(schema), is_strict, ONE_LINE if beside else INDENTED)
-    )
+    values = _AnswerRules(rules, Notation(is_loose=is_loose), schema, is_strict, is_one_line=beside is not None)
+    name = values.value(schema)
+    values.finish()
+    if is_strict and (values.gaps or any(_gaps_in_keywords(schema))) and (error := fault(schema, True)):
+        raise OptionError(f"json_schema is invalid or unsupported: {reason(error)}", param="json_schema")
+    return name
+
+
+def is_enforced(schema: Json, is_strict: bool) -> bool:
+    """Whether each answer that `answer_value` allows fits the schema. An unknown format is only a note."""
+    return _is_enforced(json.dumps(schema), is_strict)
+
+
+@lru_cache(16)
+def _is_enforced(text: str, is_strict: bool) -> bool:
+    if set(_gaps_in_keywords(schema := json.loads(text))) - {"format"}:
+        return False
+    values = _AnswerRules(Rules(), Notation(), schema, is_strict, is_one_line=True)
+    values.value(schema)
+    values.finish()
+    return not values.gaps
+
+
+def _gaps_in_keywords(schema: Json) -> Iterator[str]:
+    """The keywords that are malformed, or that no rules enforce wherever they stand."""
+    for each in subschemas(schema):
+        if not isinstance(each, dict):
+            yield from ["type"] * (not isinstance(each, bool))
+            continue
+        own = constraints_of(each)
+        yield from (each.keys() & UNENFORCED) | ((each.keys() & CONSTRAINTS) - own.keys())
+        if "format" in own and own["format"] not in FORMATS and "string" in types_of(own):
+            yield "format"
+        if own.get("minProperties", 0) > 1:  # An unlisted key may be repeated, and then counts once.
+            yield "minProperties"
+
+
+def punctuation(notation: Notation, mark: str) -> str:
+    """The lexeme for one of `{}[],:` in a value, with its blanks."""
+    return f"/{_punctuation_pattern(notation, mark)}/"
+
+
+def _punctuation_pattern(notation: Notation, mark: str) -> str:
+    if not notation.is_loose:
+        return pattern_of({",": notation.comma, ":": notation.colon}.get(mark, mark))
+    # A blank before the colon would be part of a bare key.
+    has_before = mark in "}]," or (mark == ":" and not notation.quote)
+    return BLANKS * has_before + escape(mark) + BLANKS * (mark in "{[,:")
 
 
 class ValueRules:
@@ -59,6 +98,8 @@ class ValueRules:
 
     def __init__(self, rules: Rules, notation: Notation, root: Json, is_strict: bool) -> None:
         self._rules, self._notation, self._root, self._is_strict = rules, notation, root, is_strict
+        self.gaps: list[str] = []  # the keywords that the rules have passed over
+        self._scalars = ScalarRules(rules, notation, self.gaps)
         self._names: dict[str, str] = {}  # of rules, by schema
         self._pending: list[tuple[str, Any]] = []  # since a chain of references may be deeper than Python's stack
 
@@ -69,171 +110,209 @@ class ValueRules:
             self._rules.define(name, self._choice(schema))
 
     def value(self, schema: Any) -> str:
-        if (key := json.dumps(schema)) not in self._names:
+        if len(self._names) >= _MOST_RULES:
+            self.gaps.append("allOf")
+            schema = True
+        own = schema if schema is False else constraints_of(schema)
+        if (key := json.dumps(own)) not in self._names:
             self._names[key] = self._rules.new_name()
             self._pending.append((self._names[key], schema))
         return self._names[key]
 
-    def _choice(self, schema: Any) -> str:
-        found, is_exact = branches(schema, self._root)
-        is_exact &= not any(each.keys() & _OTHER_KEYWORDS or isinstance(each.get("items"), list) for each in found)
-        # The parser reads JSON in any notation, but a model that has another writes it badly. And an argument that
-        # is lost by its order does more harm than a keyword that is passed over.
-        is_loosened = not self._is_strict and (self._notation.quote or any(map(properties_of, found)))
-        if not is_exact and not is_loosened:
-            return self._json(schema if isinstance(schema, dict) else {})
-        return choice(map(self._typed, found or branches(True, {}).schemas))
-
-    def _typed(self, schema: Json) -> str:
-        notation, kind = self._notation, schema.get("type")
-        if "enum" in schema and not notation.has_python_constants:
-            return self._json(schema)
-        if "enum" in schema or kind in _CONSTANTS:
-            values = self.fitting(schema) if "enum" in schema else _CONSTANTS[str(kind)]
-            return choice(lexeme(spelling) for value in values for spelling in self._spellings(value))
-        if kind == "object":
-            return self._object(schema)
-        if kind == "array":
-            return self._array(schema)
-        if kind == "string" and notation.quote:
-            return f"{lexeme(notation.quote)} {self.unquoted(schema, notation.quote)}"
-        if kind == "string" and notation.has_python_strings:
-            if not (limits := self.string_limits(schema)):
-                return choice(f"/{python_string_pattern(quote)}/" for quote in "\"'")
-            single = self._rules.terminal(" & ".join([r"/[^'\\]*/", *limits]))
-            return choice([self._json(schema), self._rules.terminal(f'"\'" {single} "\'"')])
-        return self._json(schema)
-
-    def _json(self, schema: Json) -> str:
-        if '"$ref"' in json.dumps(schema) and schema is not self._root:
-            schema = _moved(schema) | {"$defs": {"root": _moved(self._root)}}
-        # A strict schema has compiled as a whole. But a part that no value fits compiles only inside it.
-        is_strict = self._is_strict and not fault(schema, True)
-        rule = schema_rule(schema if is_strict else loosened(schema), is_strict, layout_of(self._notation))
-        return self._rules.add(rule)
-
     def fitting(self, schema: Json) -> list[Any]:
-        named = given if isinstance(given := schema.get("type"), list) else [given]
-        types = [*named, "integer"] if "number" in named else named
-        return [value for value in schema["enum"] if type_of(value) in types] or list(schema["enum"])
-
-    def _spellings(self, value: Any) -> set[str]:
-        notation, plain = self._notation, json.dumps(value, ensure_ascii=False)
-        if isinstance(value, str) and notation.quote and notation.quote not in value:
-            return {notation.quote + value + notation.quote}
-        is_python = notation.has_python_constants if isinstance(value, bool | None) else notation.has_python_strings
-        return {plain, repr(value)} if is_python else {plain}
-
-    def _array(self, schema: Json) -> str:
-        low, high = _count(schema.get("minItems")) or 0, _count(schema.get("maxItems"))
-        high = None if high is not None and high < low else high
-        if high == 0 or (items := schema.get("items", True)) is False:
-            return '"[" "]"'
-        item = self.value(items)
-        counts = f"{{{max(low - 1, 0)},{'' if high is None else high - 1}}}"
-        more = "" if high == 1 else f"({frame(self._notation.comma)} {item}){counts}"
-        return f'"[" ({item} {more}){"" if low else "?"} "]"'
-
-    def _object(self, schema: Json) -> str:
-        notation = self._notation
-
-        def spellings(name: str) -> set[str]:
-            return {name} if notation.quote else self._spellings(name)
-
-        def member(name: str | None, value: Any) -> str:
-            if name is None:
-                keys = [_JSON_KEY] + [BARE_KEY] * bool(notation.quote) + [r"/'[^'\\]*'/"] * notation.has_python_strings
-                listed = properties_of(schema)
-                key = self.other_key(keys, {text for name in listed for text in [*spellings(name), lexeme(name)]})
-            else:
-                key = choice(map(lexeme, spellings(name)))
-            return f"{key} {frame(notation.colon)} {self.value(value)}"
-
-        return f'"{{" {self.in_any_order(schema, member, notation.comma)} "}}"'
+        """The values of an enum that fit the keywords beside it. If none does, all."""
+        return self._fitting(schema) or list(schema["enum"])
 
     def unquoted(self, schema: Json, closing: str) -> str:
         """A string with no escapes, and its `closing`."""
-        tag = escape(closing.lstrip())  # An empty string may lack the line of its own.
-        if not (limits := self.string_limits(schema)):
-            return self._rules.lazy(f"/{ANYTHING}{escape(closing)}|{tag}/")
-        text = self._rules.terminal(" & ".join([*limits, f"~/({ANYTHING}{escape(closing)}|{tag}){ANYTHING}/"]))
-        return self._rules.lazy(f"{text} {lexeme(closing)}")
+        return self._scalars.unquoted(schema, closing)
 
     def string_limits(self, schema: Json) -> list[str]:
-        """Regular expressions that a string must all match."""
-        own, limits = loosened(schema), []
-        if own.keys() & {"minLength", "maxLength"}:
-            limits.append(f"/(?s:.{{{own.get('minLength', 0)},{own.get('maxLength', '')}}})/")
-        if isinstance(name := own.get("format"), str) and name in _FORMATS:
-            limits.append(f"/{_FORMATS[name]}/")
-        if "pattern" in own and not rule_fault(pattern := _searching(own["pattern"])):
-            limits.append(pattern)
-        return limits
+        """Regular expressions that a string with no escapes must all match."""
+        return self._scalars.string_limits(schema)
 
     def other_key(self, patterns: list[str], listed: set[str]) -> str:
         taken = f" & ~{choice(map(lexeme, listed))}" if listed else ""
         return self._rules.terminal(choice(patterns) + taken)
 
     def in_any_order(self, schema: Json, member: Callable[[str | None, Any], str], separator: str) -> str:
-        """Each property once, the required ones among them. Unlisted ones may come once those are there.
+        """Each property once, the required ones among them. Unlisted ones may come once those are there."""
+        others = [*schema.get("patternProperties", {}).values(), schema.get("additionalProperties", True)]
+        others = [each for each in others if each is not False]
+        other = member(None, others[0] if len(others) == 1 else {"anyOf": others}) if others else None
+        return members_rule(self._rules, self._listing(schema, member, other), frame(separator), "none")
 
-        A rule's parameter has a bit for each of a group of properties. The groups come in order.
-        """
-        listed = properties_of(schema)
-        others = "patternProperties" in schema or schema.get("additionalProperties", True)
-        given = schema.get("required")
-        required = list(dict.fromkeys(filter(lambda name: isinstance(name, str), given if type(given) is list else ())))
-        names = required + [name for name, own in listed.items() if name not in required and own is not False]
-        groups = [names[start : start + _BITS] for start in range(0, len(names), _BITS)] or [[]]
-        if not names and others is False:
-            return '""'
-        following = ""
-        for number, group in reversed(list(enumerate(groups))):
-            needed = min(max(0, len(required) - number * _BITS), _BITS)
-            has_needed = f"is_ones([0:{needed}])" if needed else "true"
-            one, rest = self._rules.new_name(), self._rules.new_name()
-            ways = [
-                f"{member(name, listed.get(name, others))} {rest}::set_bit({bit}) %if bit_clear({bit})"
-                for bit, name in enumerate(group)
-            ]
-            if following:
-                ways.append(f"{following} %if {has_needed}")
-            elif others is not False:
-                ways.append(f"{member(None, others)} {rest}::_ %if {has_needed}")
-            has_room = "true" if following or others is not False else f"not(is_ones([0:{len(group)}]))"
-            ends = [f'"" %if {has_needed}'] * (len(required) <= (number + 1) * _BITS)
-            self._rules.define(f"{one}::_", " | ".join(ways))
-            self._rules.define(f"{rest}::_", " | ".join([f"{frame(separator)} {one}::_ %if {has_room}", *ends]))
-            following = f"{one}::0x0"
-        return following if required else f"{self._rules.add(following)}?"
+    def _ordered(self) -> Ordered:
+        return "none"
+
+    def _pattern(self, mark: str) -> str:
+        return _punctuation_pattern(self._notation, mark)
+
+    def _mark(self, mark: str) -> str:
+        return self._rules.terminal(f"/{self._pattern(mark)}/")
+
+    def _choice(self, schema: Any) -> str:
+        known = len(self.gaps)
+        found, is_exact = branches(schema, self._root)
+        possible = list(filter(self._is_possible, found))
+        self.gaps += ["allOf"] * (not is_exact or not possible)
+        # Where keywords contradict each other, the enum or the type alone holds.
+        simple = [{"enum": each["enum"]} if "enum" in each else {"type": each["type"]} for each in found]
+        body = self._any_of(possible or simple or branches(True, {}).schemas)
+        if self._is_strict and len(self.gaps) > known and isinstance(schema, dict):
+            whole = standing_alone(schema, self._root)
+            if not fault(whole, True):
+                return schema_rule(whole, True, self._pattern(","), self._pattern(":"))
+        return body
+
+    def _any_of(self, found: list[Json]) -> str:
+        listed = [value for each in found for value in self._values(each)]
+        scalars = [value for value in listed if not isinstance(value, dict | list)]
+        ways = [self._scalars.constants(scalars)] if scalars else []
+        ways += [self.value(_schema_of(value)) for value in listed if isinstance(value, dict | list)]
+        writers = {"object": self._object, "array": self._array, "string": self._scalars.string}
+        typed = [each for each in found if "enum" not in each and each["type"] not in _CONSTANTS]
+        return choice(ways + [writers.get(each["type"], self._scalars.number)(each) for each in typed])
+
+    def _values(self, schema: Json) -> list[Any]:
+        return self.fitting(schema) if "enum" in schema else list(_CONSTANTS.get(schema["type"], ()))
+
+    def _fitting(self, schema: Json) -> list[Any]:
+        kinds = types_of(schema)
+        values = [each for each in schema["enum"] if _narrowest_type(each) in kinds]
+        if not (rest := {key: value for key, value in schema.items() if key not in ("enum", "const", "type")}):
+            return values
+        try:
+            return [each for each, error in zip(values, violations(rest, self._root, values), strict=True) if not error]
+        except (TimeoutError, RecursionError):
+            self.gaps.append("enum")
+            return values
+
+    def _is_possible(self, schema: Json) -> bool:
+        """Whether some value fits a branch, as far as that shows without a look at the schemas inside."""
+        if "enum" in schema:
+            return bool(self._fitting(schema))
+        if (kind := schema["type"]) in ("integer", "number"):
+            return not interval_of(schema).is_empty()
+        unit = {"string": "Length", "array": "Items", "object": "Properties"}.get(kind)
+        least = schema.get(f"min{unit}", 0)
+        if kind == "object":
+            required = set(schema.get("required", ()))
+            if any(property_of(schema, name) is False for name in required) and self._is_strict:
+                return False
+            least = max(least, len(required))
+        if kind == "array" and any(item_of(schema, i) is False for i in range(min(least, MOST_MEMBERS))):
+            return False
+        return bool(least <= schema.get(f"max{unit}", least))
+
+    def _may_come(self, schema: Any) -> bool:
+        """For what may be left out. A mistake in a schema that is not strict must not cost an argument."""
+        found = branches(schema, self._root).schemas
+        return any(map(self._is_possible, found)) if self._is_strict else bool(found)
+
+    def _counts(self, schema: Json, unit: str) -> tuple[int, int | None]:
+        low, high = schema.get(f"min{unit}", 0), schema.get(f"max{unit}")
+        if max(low, high or 0) > MOST_MEMBERS:
+            self.gaps.append(f"max{unit}")
+            return low if low <= MOST_MEMBERS else 0, None
+        return low, high
+
+    def _array(self, schema: Json) -> str:
+        (low, high), comma = self._counts(schema, "Items"), self._mark(",")
+        items = [*schema.get("prefixItems", ()), schema.get("items", True)]
+        if barred := [index for index, item in enumerate(items) if index >= low and not self._may_come(item)]:
+            high = barred[0] if high is None else min(high, barred[0])
+        *first, other = items
+        first = first[:high]
+        left = max(low - len(first), 0), None if high is None else high - len(first)
+        other = self.value(other) if left[1] != 0 else ""
+        body = repeated(f"{comma} {other}", *left) if first else series(other, comma, *left)
+        for index, item in reversed(list(enumerate(first))):
+            body = self._rules.add(f"{comma * bool(index)} {self.value(item)} {body}") + "?" * (index >= low)
+        return f"{self._mark('[')} {body} {self._mark(']')}"
+
+    def _object(self, schema: Json) -> str:
+        names, colon = [*properties_of(schema), *schema.get("required", ())], self._mark(":")
+        keys = self._scalars.keys(dict.fromkeys(names))
+        others = [f"{key} {colon} {self.value(value)}" for key, value in self._other_members(schema, set(names))]
+        other = self._rules.add(choice(others)) if others else None
+        listing = self._listing(schema, lambda name, value: f"{keys[name]} {colon} {self.value(value)}", other)
+        body = members_rule(self._rules, listing, self._mark(","), self._ordered())
+        return f"{self._mark('{')} {body} {self._mark('}')}"
+
+    def _listing(self, schema: Json, member: Callable[[str, Any], str], other: str | None) -> Listing:
+        required, members = set(schema.get("required", ())), {}
+        names = list(dict.fromkeys([*properties_of(schema), *schema.get("required", ())]))
+        allowed = self._named(schema.get("propertyNames", True), names)
+        self.gaps += ["propertyNames"] * bool(required - allowed)
+        for name in names:
+            value = property_of(schema, name)
+            if name in required or (name in allowed and self._may_come(value)):
+                members[name] = member(name, value)
+        low, high = self._counts(schema, "Properties")
+        listing = Listing(members, required, other, max(low - len(required), 0), high and max(high - len(required), 0))
+        if listing.is_counted and (len(members) > MOST_COUNTED_NAMES or (not other and low > len(members))):
+            self.gaps.append("minProperties")
+            return Listing(members, required, other)
+        return listing
+
+    def _named(self, limit: Any, names: list[str]) -> set[str]:
+        """Those of the names that fit `propertyNames`."""
+        if limit is True or limit == {"type": "string"} or not names:
+            return set(names)
+        found = branches(all_of([{"enum": names}, limit]), self._root).schemas
+        return {name for each in found for name in self._fitting(each)}
+
+    def _other_members(self, schema: Json, listed: set[str]) -> Iterator[tuple[str, Any]]:
+        """The keys that `properties` does not list, each with the schema of its values."""
+        given, additional = schema.get("patternProperties", {}), schema.get("additionalProperties", True)
+        if not given and additional is False:
+            return
+        patterns = [pattern for pattern in given if self._scalars.can_enforce([pattern])]
+        if len(patterns) < len(given):
+            self.gaps.append("patternProperties")
+            additional = True
+        sizes = range(len(patterns) + 1 if len(patterns) <= _MOST_OVERLAPPING_PATTERNS else 2)
+        keys, is_exact = branches(all_of([{"type": "string"}, schema.get("propertyNames", True)]), self._root)
+        self.gaps += ["propertyNames"] * (not is_exact)
+        for key in keys:
+            if "enum" in key:
+                names = [name for name in self._fitting(key) if name not in listed]
+                members = ((own, property_of(schema, name)) for name, own in self._scalars.keys(names).items())
+                yield from (member for member in members if self._may_come(member[1]))
+                continue
+            limits = self._scalars.patterns_of(key)
+            for matched in (each for size in sizes for each in itertools.combinations(patterns, size)):
+                value = all_of([given[pattern] for pattern in matched]) if matched else additional
+                if self._may_come(value):
+                    shunned = [pattern for pattern in patterns if pattern not in matched]
+                    yield self._scalars.other_key([*limits, *matched], shunned, sorted(listed)), value
 
 
-def _count(value: object) -> int | None:
-    return value if type(value) is int and 0 <= value <= _MOST_ITEMS else None
+class _AnswerRules(ValueRules):
+    """An answer's required properties keep their order, so that one for reasoning can come before the result."""
+
+    def __init__(self, rules: Rules, notation: Notation, root: Json, is_strict: bool, is_one_line: bool) -> None:
+        super().__init__(rules, notation, root, is_strict)
+        self._is_indented = not (is_one_line or notation.is_loose)
+
+    def _ordered(self) -> Ordered:
+        return "required" if self._notation.is_loose else "all"
+
+    def _pattern(self, mark: str) -> str:
+        if not self._is_indented or mark == ":":
+            return super()._pattern(mark)
+        return _USUAL_BLANKS + escape(mark) if mark in "}]" else escape(mark) + _USUAL_BLANKS
 
 
-def _searching(pattern: str) -> str:
-    """Each alternative of a schema's pattern may match anywhere, unless it has anchors."""
-    alternatives, depth = [""], 0
-    for piece in _PATTERN_PIECE.findall(pattern):
-        depth += (piece == "(") - (piece == ")")
-        if piece == "|" and not depth:
-            alternatives.append("")
-        else:
-            alternatives[-1] += piece
-
-    def anywhere(alternative: str) -> str:
-        start, body, end = re.split(r"(?s)^(\^?)(.*?)((?<!\\)\$)?\Z", alternative)[1:4]
-        return f"{'' if start else ANYTHING}(?:{regex_to_lark(body, 'dw')}){'' if end else ANYTHING}"
-
-    return f"/{'|'.join(map(anywhere, alternatives))}/"
+def _narrowest_type(value: object) -> str:
+    return "integer" if isinstance(value, float) and value.is_integer() else type_of(value)
 
 
-def _moved(schema: Any) -> Any:
-    """With its references pointing to where `_json` puts the root."""
-    if not isinstance(schema, dict):
-        return schema
-    own = with_children(schema, _moved)
-    if isinstance(reference := own.get("$ref"), str) and reference.startswith("#"):
-        own["$ref"] = "#/$defs/root" + reference[1:]
-    return own
+def _schema_of(value: Json | list[Any]) -> Json:
+    """The schema that only this object or array fits."""
+    if isinstance(value, list):
+        items = [{"const": item} for item in value]
+        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
+    listed = {name: {"const": item} for name, item in value.items()}
+    return {"type": "object", "properties": listed, "required": list(listed), "additionalProperties": False}

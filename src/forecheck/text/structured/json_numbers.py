@@ -1,0 +1,159 @@
+"""Lexemes for the numbers between a schema's bounds, in each spelling: `1000`, `1000.0`, `1e3` and `1.0E+03`.
+
+llguidance's own numbers have no exponent once there is a bound, so a model that meant `1e-5` would write `1`.
+
+Each start that is allowed must be finished somehow. So an integer's fraction has only zeros: if `4.5e1` were allowed,
+a model that meant 4.5 would have to write 45.
+"""
+
+import math
+from decimal import ROUND_CEILING, Context, Decimal
+from fractions import Fraction
+from functools import lru_cache
+from typing import NamedTuple
+
+from forecheck.text.structured.patterns import numerals, within
+
+_WHOLE = "(?:0|[1-9][0-9]*)"
+_FRACTION = r"(?:\.[0-9]+)?"
+ZERO_FRACTION = r"\.0{1,20}"
+_ZEROS = f"(?:{ZERO_FRACTION})?"
+_MOST_EXPONENT = 999
+_BOUND_DIGITS = 40
+
+
+class Bound(NamedTuple):
+    value: Decimal
+    is_exclusive: bool
+
+    def __neg__(self) -> "Bound":
+        return Bound(self.value.copy_negate(), self.is_exclusive)
+
+
+class Interval(NamedTuple):
+    low: Bound | None
+    high: Bound | None
+
+    def holds(self, value: Decimal) -> bool:
+        point = Bound(value, False)
+        return not Interval(self.low, point).is_empty() and not Interval(point, self.high).is_empty()
+
+    def is_empty(self) -> bool:
+        low, high = self
+        if not low or not high:
+            return False
+        return low.value > high.value or (low.value == high.value and (low.is_exclusive or high.is_exclusive))
+
+
+def interval_of(schema: dict[str, object]) -> Interval:
+    """The tightest of the schema's bounds. An integer's are whole and inclusive."""
+
+    def lowest(inclusive: str, exclusive: str, sign: int) -> Bound | None:
+        given = [Bound(decimal(schema[key]), key == exclusive) for key in (inclusive, exclusive) if key in schema]
+        if not given:
+            return None
+        value, is_exclusive = max(bound if sign > 0 else -bound for bound in given)
+        if schema.get("type") == "integer":
+            value, is_exclusive = Decimal(math.floor(value) + 1 if is_exclusive else math.ceil(value)), False
+        return Bound(Context(_BOUND_DIGITS, ROUND_CEILING).plus(value), is_exclusive)
+
+    high = lowest("maximum", "exclusiveMaximum", -1)
+    return Interval(lowest("minimum", "exclusiveMinimum", 1), high and -high)
+
+
+def decimal(number: object) -> Decimal:
+    """As the schema wrote it, since 0.1 is not quite a tenth as a float."""
+    return Decimal(repr(number))
+
+
+def between(interval: Interval, is_integer: bool, is_loose: bool) -> str:
+    """The body of a terminal. Unless `is_loose`, it has no exponent, and an integer has no fraction."""
+    low, high = interval
+    fraction = _FRACTION if not is_integer else _ZEROS if is_loose else ""
+    exponent = "" if not is_loose else r"(?:[eE](?:\+?0?[0-9]{1,2}|-00?))?" if is_integer else "(?:[eE][+-]?[0-9]+)?"
+    if not low and not high:
+        return f"/-?{_WHOLE}{fraction}{exponent}/"
+    # A minus is allowed only where it can lead to more than -0, since a model that meant -5 would be left with that.
+    has_negatives = not low or low.value < 0
+    ways = [f"/{'-?' * has_negatives}0{_ZEROS * bool(fraction)}{exponent}/"] * interval.holds(Decimal(0))
+    for sign, least, most in [("", low, high), ('"-" ', high and -high, low and -low)]:
+        if most and most.value <= 0:
+            continue
+        limits = [_above(least, is_loose)] if least and least.value > 0 else []
+        limits += ["~" + _above(Bound(most.value, not most.is_exclusive), is_loose)] if most else []
+        small = "" if is_integer else r"|0\.0*[1-9][0-9]*"
+        syntax = f"(?:[1-9][0-9]*{fraction}{small}){'' if limits else exponent}"
+        if limits and is_loose:
+            # A model that began with 3 where the most is 1 cannot end without an exponent, so its digits must.
+            short = fraction.replace("+", "{1,17}")
+            syntax += f"|[1-9][0-9]{{0,2}}{short}{_exponents(0, 99 if is_integer else _MOST_EXPONENT)}"
+            syntax += "" if is_integer else f"|[1-9]{short}{_exponents(-_MOST_EXPONENT, -1)}"
+        ways.append(sign + "(" + " & ".join([f"/{syntax}/", *limits]) + ")")
+    return " | ".join(ways)
+
+
+def exactly(value: Decimal) -> str:
+    """A regular expression for one number."""
+    if not value:
+        return rf"0{_ZEROS}(?:[eE][+-]?0)?"
+    digits, order = _scientific(value)
+    plain = f"{value.copy_abs():f}"
+    ways = [_padded(plain.rstrip("0") if "." in plain else plain)]
+    ways += [_padded(f"{digits[0]}.{digits[1:]}") + exponent] if (exponent := _exponents(order, order)) else []
+    return f"{'-' * (value < 0)}(?:{'|'.join(ways)})"
+
+
+def round_multiples(interval: Interval, step: Decimal, is_integer: bool) -> str:
+    """A regular expression for the multiples of `step` that are one digit and an exponent. Empty if there are none."""
+    return "|".join(
+        f"{digit}{_exponents(order, order)}"
+        for order in range(0 if is_integer else -9, 19)
+        for digit in range(-9, 10)
+        if digit and interval.holds(value := Decimal(digit).scaleb(order)) and not Fraction(value) % Fraction(step)
+    )
+
+
+def _padded(number: str) -> str:
+    whole, _, fraction = number.partition(".")
+    return rf"{whole}\.{fraction}0{{0,20}}" if fraction else whole + _ZEROS
+
+
+def _scientific(value: Decimal) -> tuple[str, int]:
+    """The significant digits, and the power of ten of the first."""
+    return "".join(map(str, value.as_tuple().digits)).rstrip("0"), value.adjusted()
+
+
+def _above(bound: Bound, has_exponents: bool) -> str:
+    """Among unsigned numbers, those beyond a positive lower bound: by their power of ten, or else by their digits."""
+    digits, order = _scientific(bound.value)
+    rest = "[0.]*[1-9].*" if bound.is_exclusive else ".*"
+    for digit in map(int, reversed(digits)):
+        rest = rf"(?:{f'[{digit + 1}-9].*|' * (digit < 9)}{digit}\.?{rest})"
+    higher, same = _orders(order + 1, None, has_exponents), _orders(order, order, has_exponents)
+    return f"(/{higher}/ | /{same}/ & /[0.]*{rest}/)"
+
+
+def _orders(low: int, high: int | None, has_exponents: bool) -> str:
+    """Numbers whose first significant digit has a power of ten in this range, which has one value or no end."""
+    ways = []
+    if high is None or high >= 0:
+        ways.append(f"[1-9][0-9]{{{max(low, 0)},{'' if high is None else high}}}{_FRACTION}")
+    if low < 0:
+        ways.append(rf"0\.0{{{0 if high is None else -high - 1},{-low - 1}}}[1-9][0-9]*")
+    for shift in range(3 if has_exponents else 0):
+        if exponent := _exponents(low - shift, _MOST_EXPONENT if high is None else high - shift):
+            ways.append(f"[1-9]{'[0-9]' * shift}{_FRACTION}{exponent}")
+    return "|".join(ways)
+
+
+@lru_cache(1 << 8)
+def _exponents(low: int, high: int) -> str:
+    """Empty if no exponent in the range has three digits or fewer."""
+
+    def sized(least: int, most: int) -> str:
+        ranges = [(within(((least, most),), 0, 10**width - 1), width) for width in (1, 2, 3)]
+        return "|".join(numerals(own, width, 10) for own, width in ranges if own)
+
+    signed = [(r"\+?", low, high), ("-", -high, -low)]
+    ways = [f"{sign}(?:{sizes})" for sign, least, most in signed if (sizes := sized(least, most))]
+    return f"[eE](?:{'|'.join(ways)})" if ways else ""

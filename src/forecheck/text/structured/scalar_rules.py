@@ -1,0 +1,161 @@
+"""Writes the lexemes for strings, numbers, constants and keys, in JSON or in the notation of a model's calls."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from forecheck.text.structured import json_numbers, json_strings
+from forecheck.text.structured.arguments import python_string_pattern
+from forecheck.text.structured.enforceable import fault, rule_fault, schema_rule
+from forecheck.text.structured.keywords import Json
+from forecheck.text.structured.markup import Notation, escape
+from forecheck.text.structured.patterns import Ranges, character_class, whole_match
+from forecheck.text.structured.rules import ANYTHING, Rules, choice, lexeme
+from forecheck.text.structured.string_formats import FORMATS
+
+_NOT_IN_KEY = r"\x00-\x1f\x22\x27(),:<=>\[\]{}"
+BARE_KEY = f"/[^ {_NOT_IN_KEY}][^{_NOT_IN_KEY}]*/"
+_SINGLE_QUOTED = r"/[^'\\]*/"
+# A greater upper limit on a count is dropped, since no answer gets there.
+MOST_REPEATS = 10_000_000
+# The lexer's work grows with the spellings. In an enum with more characters or numbers, each value has one.
+_MOST_SPELLED = 20_000
+_MOST_SPELLED_NUMBERS = 200
+# A pattern that repeats so often compiles, and fails only once an answer gets there.
+_ENDLESS_REPEAT = re.compile(r"\{\d{5}")
+
+
+class ScalarRules:
+    """Each method gives the body of a rule. `gaps` gains each keyword that cannot be enforced."""
+
+    def __init__(self, rules: Rules, notation: Notation, gaps: list[str]) -> None:
+        self._rules, self._notation, self._gaps = rules, notation, gaps
+
+    def number(self, schema: Json) -> str:
+        interval, is_integer = json_numbers.interval_of(schema), schema["type"] == "integer"
+        is_loose = self._notation.is_loose
+        if "multipleOf" in schema:
+            keys = ("type", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+            if not fault(own := {key: schema[key] for key in keys if key in schema}, True):
+                plain, step = self._rules.add(schema_rule(own, True)), json_numbers.decimal(schema["multipleOf"])
+                if not is_loose:
+                    return plain
+                zeros = f" /{json_numbers.ZERO_FRACTION}/?" * (is_integer or isinstance(schema["multipleOf"], int))
+                powers = json_numbers.round_multiples(interval, step, is_integer)
+                return choice([plain + zeros, *[f"/{powers}/"] * bool(powers)])
+            self._gaps.append("multipleOf")
+        return self._rules.terminal(json_numbers.between(interval, is_integer, is_loose))
+
+    def string(self, schema: Json) -> str:
+        notation = self._notation
+        if notation.quote:
+            return f"{lexeme(notation.quote)} {self.unquoted(schema, notation.quote)}"
+        patterns = self.patterns_of(schema)
+        if notation.has_python_strings and not patterns:
+            return choice(f"/{python_string_pattern(quote)}/" for quote in "\"'")
+        return self._rules.terminal(" | ".join(self._quoted(patterns, (), ())))
+
+    def unquoted(self, schema: Json, closing: str) -> str:
+        """A string with no escapes, and its `closing`."""
+        tag = escape(closing.lstrip())  # An empty string may lack the line of its own.
+        if not (limits := self.string_limits(schema)):
+            return self._rules.lazy(f"/{ANYTHING}{escape(closing)}|{tag}/")
+        text = self._rules.terminal(" & ".join([*limits, f"~/({ANYTHING}{escape(closing)}|{tag}){ANYTHING}/"]))
+        return self._rules.lazy(f"{text} {lexeme(closing)}")
+
+    def string_limits(self, schema: Json) -> list[str]:
+        """Regular expressions that a string with no escapes must all match."""
+        return _limits(self.patterns_of(schema), (), character_class)
+
+    def patterns_of(self, schema: Json) -> list[str]:
+        """All that the schema says of a string, as patterns. One that cannot hold beside the others is left out."""
+        low, high = schema.get("minLength", 0), schema.get("maxLength", MOST_REPEATS)
+        patterns = [f"^[^]{{{low},{high if high < MOST_REPEATS else ''}}}$"] * (low > 0 or high < MOST_REPEATS)
+        if low > min(high, MOST_REPEATS):
+            self._gaps.append("minLength")
+            patterns = []
+        for part in (schema, *schema.get("allOf", ())):
+            for keyword, pattern in [("format", FORMATS.get(part.get("format", ""))), ("pattern", part.get("pattern"))]:
+                if not pattern:
+                    continue
+                if (keyword == "format" and not patterns) or self.can_enforce([*patterns, pattern]):
+                    patterns.append(pattern)
+                else:
+                    self._gaps.append(keyword)
+        return patterns
+
+    def can_enforce(self, patterns: list[str]) -> bool:
+        """Whether llguidance takes them, and finds a string that matches all. The last one is new."""
+        try:
+            own = [f"^(?:{whole_match(pattern, character_class)})$" for pattern in patterns]
+            spelled = f"/{whole_match(patterns[-1], json_strings.loose_spelling)}/"
+        except ValueError:
+            return False
+        if _ENDLESS_REPEAT.search(patterns[-1]) or (len(spelled) > 20_000 and rule_fault(spelled)):
+            return False
+        return not fault({"type": "string", "allOf": [{"pattern": each} for each in own]}, True)
+
+    def constants(self, values: Collection[Any]) -> str:
+        """One of these strings, numbers, booleans and nulls."""
+        notation, ways = self._notation, set[str]()
+        texts = [each for each in values if isinstance(each, str) and not self._fits_quote(each)]
+        for value in values:
+            if type(value) in (int, float) and notation.is_loose and len(values) <= _MOST_SPELLED_NUMBERS:
+                ways.add(f"/{json_numbers.exactly(json_numbers.decimal(value))}/")
+            if isinstance(value, str) and self._fits_quote(value):
+                ways.add(lexeme(notation.quote + value + notation.quote))
+            elif not isinstance(value, str):
+                ways.add(lexeme(json.dumps(value)))
+            is_constant = isinstance(value, bool | None)
+            if notation.has_python_constants if is_constant else notation.has_python_strings and not notation.quote:
+                ways.add(lexeme(repr(value)))
+        return self._rules.terminal(choice([*ways, *self._json_strings(texts).values()]))
+
+    def keys(self, names: Collection[str]) -> dict[str, str]:
+        if self._notation.quote:
+            return {name: lexeme(name) for name in names}
+        is_python = self._notation.has_python_strings
+        return {
+            name: choice([own, *[lexeme(repr(name))] * is_python]) for name, own in self._json_strings(names).items()
+        }
+
+    def other_key(self, patterns: Sequence[str], shunned: Sequence[str], listed: Collection[str]) -> str:
+        """A key that matches `patterns` and none of `shunned`, and is no spelling of a `listed` one."""
+        ways = self._quoted(patterns, shunned, listed)
+        if self._notation.quote:
+            ways.append(" & ".join([BARE_KEY, *_limits(patterns, shunned, character_class), *_none_of(listed)]))
+        return self._rules.terminal(" | ".join(ways))
+
+    def _quoted(self, patterns: Sequence[str], shunned: Sequence[str], listed: Collection[str]) -> list[str]:
+        spelling = json_strings.loose_spelling if self._notation.is_loose else json_strings.usual_spelling
+        # llguidance sees that any ordinary token fits, and skips them, only if the quotes are inside each part.
+        limits = _limits(patterns or [""], (), spelling, '"') + _limits((), shunned, json_strings.any_spelling, '"')
+        if listed:
+            limits.append(f'~/"(?:{"|".join(map(json_strings.every_spelling, listed))})"/')
+        ways = [" & ".join(limits)]
+        if self._notation.has_python_strings:
+            single = [_SINGLE_QUOTED, *_limits(patterns, shunned, character_class), *_none_of(listed)]
+            ways.append(f'"\'" ({" & ".join(single)}) "\'"')
+        return ways
+
+    def _json_strings(self, texts: Collection[str]) -> dict[str, str]:
+        is_spelled = self._notation.is_loose and sum(len(text) for text in texts if not text.isascii()) <= _MOST_SPELLED
+        spelled = json_strings.constants(texts) if is_spelled else dict.fromkeys(texts)
+        return {
+            text: f'/"{own}"/' if own else lexeme(json.dumps(text, ensure_ascii=False)) for text, own in spelled.items()
+        }
+
+    def _fits_quote(self, text: str) -> bool:
+        return bool(self._notation.quote) and self._notation.quote not in text
+
+
+def _limits(
+    patterns: Sequence[str], shunned: Sequence[str], write: Callable[[Ranges], str], quote: str = ""
+) -> list[str]:
+    signed = [("", pattern) for pattern in patterns] + [("~", pattern) for pattern in shunned]
+    return [f"{sign}/{quote}(?:{whole_match(pattern, write)}){quote}/" for sign, pattern in signed]
+
+
+def _none_of(texts: Collection[str]) -> list[str]:
+    return [f"~{choice(map(lexeme, texts))}"] if texts else []
