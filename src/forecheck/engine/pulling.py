@@ -60,7 +60,6 @@ def pull(
     models, head = ([target, named], None) if isinstance(named, Checkpoint) else ([target], named)
     platform = choose_platform(models, head, backend, None, weights, 1, context, CacheOptions()).platform
     loader, outline, reasons = Loader(platform, target, None, None, False), platform.outline(target), []
-    check_defaults(target, outline.vocab_size)
     if context is not None:
         checks.integer(f"For {target.name}, context", context, 2, outline.context)
 
@@ -74,6 +73,7 @@ def pull(
                 reasons.append(str(cause))
     except ModelError as cause:
         reasons.append(str(cause))
+    check_defaults(target, outline.vocab_size)
     encoder = prompt_encoder(target, outline.vocab_size)
     return PulledModel(
         model=target.name,
