@@ -89,6 +89,7 @@ def test_the_stored_settings_apply_unless_a_request_has_its_own(create, file):
     [
         ({}, {}),
         ({"num_predict": 0, "top_p": 0, "seed": -1}, {"top_k": 1, "top_p": 1}),
+        ({"seed": 4294967295}, {}),
         ({"repeat_penalty": 1.2}, {"repetition_penalty": 1.2}),
         ({"repeat_last_n": 8}, {"repetition_window": 8}),
         ({"repeat_last_n": 0, "repeat_penalty": 1.2, "presence_penalty": 1.5}, {}),

@@ -59,6 +59,7 @@ def test_a_gguf_file_without_keys_samples_as_llama_cpp_does(gguf_with, tiny, sib
         ({"sequence": "Top-K;nucleus;minp;temp;penalties;unknown", "xtc_probability": 0.5}, {}),
         ({"sequence": "temperature;top_k;top_p;min_p"}, {"temperature_last": False}),
         ({"sequence": "top_k;top_p;temperature;min_p", "min_p": 0.0}, {"min_p": 0}),
+        ({"sequence": "min_p;top_k;temperature"}, {"top_p": 1}),
         ({"sequence": "min_p;temperature"}, {"top_k": 0, "top_p": 1}),
         ({"sequence": "top_k;top_p;min_p", "penalty_repeat": 1.1}, {"temperature": 1, "repetition_penalty": 1}),
     ],

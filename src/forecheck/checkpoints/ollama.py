@@ -59,7 +59,7 @@ class OllamaModel:
         """Its parameters, under the engine's names. Those on how to load a model, such as `num_ctx`, are left out."""
         stored = self._json("params", dict)
         options = {ours: stored[theirs] for theirs, ours in _OPTIONS.items() if stored.get(theirs) is not None}
-        for name, unset in [("max_tokens", (0, -1, -2)), ("seed", (-1, -2))]:
+        for name, unset in [("max_tokens", (0, -1, -2)), ("seed", (-1, -2, 2**32 - 1))]:
             if options.get(name) in unset:
                 del options[name]
         return StoredSampling(options, active_settings(stored, _UNSUPPORTED))

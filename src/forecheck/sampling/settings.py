@@ -1,11 +1,12 @@
 """How one request turns logits into a distribution."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, make_dataclass
 from typing import Annotated, Any, TypedDict
 
 from forecheck import checks
+from forecheck.checkpoints import sampler_order
 from forecheck.checks import Option
 from forecheck.errors import OptionError
 
@@ -26,6 +27,7 @@ class SamplingOptions(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     temperature_last: bool | None
     penalties_share_window: bool | None
+    samplers: Sequence[str] | str | None
 
 
 _SWITCHES = ("temperature_last", "penalties_share_window")
@@ -48,15 +50,35 @@ class Sampling(make_dataclass("Numbers", _NUMBERS, frozen=True)):  # type: ignor
 
 
 def check_sampling(options: Mapping[str, Any], vocab_size: int) -> Sampling:
-    numbers = checks.declared(SamplingOptions, options)
-    switches = {name: checks.boolean(name, options.get(name, False)) for name in _SWITCHES}
+    settings = checks.declared(SamplingOptions, options)
+    settings |= {name: checks.boolean(name, options.get(name, False)) for name in _SWITCHES}
+    if "samplers" in options:
+        settings = _under_samplers(settings, options["samplers"])
     # Only a model's own settings have `suppress_tokens`.
     if not isinstance(suppressed := options.get("suppress_tokens", []), list):
         raise checks.refusal("suppress_tokens", "a list of token ids", suppressed)
     bans = {
         checks.integer("A token id in suppress_tokens", token, 0, vocab_size - 1): -math.inf for token in suppressed
     }
-    return Sampling(**numbers, **switches, logit_bias=_check_bias(options.get("logit_bias", {}), vocab_size) | bans)
+    return Sampling(**settings, logit_bias=_check_bias(options.get("logit_bias", {}), vocab_size) | bans)
+
+
+@checks.argument("samplers")
+def _under_samplers(settings: dict[str, Any], given: object) -> dict[str, Any]:
+    """`given` is llama.cpp's list of the samplers to use, by their names or as a string of their letters."""
+    if not isinstance(given, str | list | tuple) or not all(isinstance(name, str) for name in given):
+        raise checks.refusal("samplers", "a list of names, such as ['top_k', 'temperature']", given)
+    order = sampler_order.from_letters(given) if isinstance(given, str) else sampler_order.from_names(given)
+    # Editors list `infill` in place of the temperature. Forecheck lacks it, and without either it would sample wildly.
+    if "infill" in order and "temperature" not in order:
+        order.append("temperature")
+    settings = sampler_order.under_order(settings, order)
+    if not sampler_order.is_supported(settings, order):
+        raise OptionError(
+            "samplers has an order that is not supported. List those that are turned on once each, as in "
+            "['penalties', 'top_k', 'top_p', 'min_p', 'temperature']. The temperature may also come before top_p."
+        )
+    return settings
 
 
 @checks.argument("logit_bias")

@@ -1,6 +1,5 @@
 """Reads the sampling settings in a GGUF file, with the meaning that llama.cpp gives them."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from forecheck import checks
 from forecheck.checkpoints.gguf.metadata import Metadata
 from forecheck.checkpoints.ollama import OllamaModel
+from forecheck.checkpoints.sampler_order import SAMPLERS, from_names, is_supported, under_order
 from forecheck.checkpoints.stored_sampling import StoredSampling
 
 # From llama.cpp's `common_params_sampling` and Ollama's `DefaultOptions`. Neither has a repetition penalty.
@@ -18,16 +18,6 @@ _OLLAMA_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_w
 _PREFIX = "general.sampling."
 _FLOAT_KEYS = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
 _INTEGER_KEYS = {"top_k": "top_k", "penalty_last_n": "repetition_window"}
-
-# The samplers that Forecheck has, in llama.cpp's default order, each with the options that turn it off.
-_SAMPLERS: dict[str, dict[str, float]] = {
-    "penalties": {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-    "topk": {"top_k": 0},
-    "topp": {"top_p": 1},
-    "minp": {"min_p": 0},
-    "temperature": {"temperature": 1},
-}
-_ALIASES = {"nucleus": "topp", "temp": "temperature"}
 
 
 def gguf_sampling(metadata: Metadata, ollama_model: OllamaModel | None) -> StoredSampling:
@@ -41,14 +31,10 @@ def gguf_sampling(metadata: Metadata, ollama_model: OllamaModel | None) -> Store
     unsupported = dict(parameters.unsupported)
 
     sequence = metadata.values.get(_PREFIX + "sequence")
-    order = _sampler_names(sequence) if isinstance(sequence, str) and sequence else [*_SAMPLERS, "xtc"]
-    for name in _SAMPLERS.keys() - order:
-        options |= {option: off for option, off in _SAMPLERS[name].items() if option in options}
-    # Only the samplers that are turned on count. llama.cpp skips unknown names, and no key turns on DRY or its like.
-    active = [name for name in order if _is_on(name, options)]
-    if "infill" in order or not _is_supported_order(active):
+    order = from_names(sequence.split(";")) if isinstance(sequence, str) and sequence else [*SAMPLERS, "xtc"]
+    options = under_order(options, order)
+    if "infill" in order or not is_supported(options, order):  # No key turns on DRY or its like.
         unsupported["sequence"] = sequence
-    options["temperature_last"] = _is_temperature_last(order, active)
 
     if mirostat := metadata.get(_PREFIX + "mirostat", int, 0):
         unsupported["mirostat"] = mirostat
@@ -68,7 +54,7 @@ def _in_our_ranges(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Restates llama.cpp's ways to say "none" and "no limit". The engine's own checks refuse any other bad value."""
     options = dict(stored)
     if options["repetition_window"] == 0:  # A window of no tokens, whereas the engine's 0 is the whole text.
-        options = {name: value for name, value in options.items() if name not in _SAMPLERS["penalties"]}
+        options = {name: value for name, value in options.items() if name not in SAMPLERS["penalties"]}
         options["repetition_window"] = _LLAMA_CPP_DEFAULTS["repetition_window"]
     for name in ("repetition_window", "top_k", "temperature"):
         if (checks.is_integer(value := options[name]) or isinstance(value, float)) and value < 0:
@@ -76,27 +62,3 @@ def _in_our_ranges(stored: Mapping[str, Any]) -> dict[str, Any]:
     if options["top_p"] == 0:
         options |= {"top_p": 1, "top_k": 1}
     return options
-
-
-def _sampler_names(sequence: str) -> list[str]:
-    """llama.cpp takes "top_k", "top-k" and "topk" alike, in any letter case."""
-    names = re.sub("[-_]", "", sequence.lower()).split(";")
-    return [_ALIASES.get(name, name) for name in names]
-
-
-def _is_on(sampler: str, options: Mapping[str, Any]) -> bool:
-    return any(options.get(option, off) != off for option, off in _SAMPLERS.get(sampler, {}).items())
-
-
-def _is_supported_order(active: list[str]) -> bool:
-    """The temperature may come anywhere but between top-p and min-p. The rest must keep their default order."""
-    others = [name for name in active if name != "temperature"]
-    if len(set(active)) < len(active) or others != [name for name in _SAMPLERS if name in others]:
-        return False
-    return active[-3:] != ["topp", "temperature", "minp"]
-
-
-def _is_temperature_last(order: list[str], active: list[str]) -> bool:
-    """Whether it follows the filters that depend on it. If neither is on, a request may still turn one on."""
-    filters = {"topp", "minp"}.intersection(active) or {"topp", "minp"}
-    return "temperature" not in order or filters.isdisjoint(order[order.index("temperature") :])
