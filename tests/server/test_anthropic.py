@@ -5,6 +5,7 @@ import json
 import anthropic
 import pytest
 
+from forecheck.server.clients import Client
 from support.servers import serving, wait_until
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -73,7 +74,7 @@ def test_thinking_and_calls_come_out_and_go_back_in(server_saying, get):
     chat = [*HELLO, {"role": "assistant", "content": "So.", "tool_calls": made}]
     chat += [{"role": "tool", "content": "1"}, {"role": "tool", "content": "2"}, {"role": "user", "content": "And?"}]
     tools = [{"type": "function", "function": {"name": "f", "description": "Does.", "parameters": SCHEMA}}]
-    stats = server.engine.generate(chat, tools=tools, max_tokens=1).stats
+    stats = server.engine.generate(chat, tools=tools, max_tokens=1, cache_salt=Client(None).cache_salt(None)).stats
     assert stats.cached_tokens == stats.prompt_tokens - 1
 
 

@@ -41,6 +41,10 @@ def test_filling_in_on_each_route(coder):
     assert ("".join(e["content"] for e in events), events[-1]["stopping_word"]) == (CODE.partition("z")[0], "z")
 
 
+def test_continue_learns_that_the_model_fills_in(coder):
+    assert ".Suffix" in coder.ollama.show("any").template
+
+
 def test_what_an_editor_sends(coder):
     fields = {"input_prefix": "a", "input_suffix": "", "input_extra": [{"text": "b", "time": 1, "filename": "c"}]}
     fields |= {"id_slot": 0, "samplers": ["top_k", "infill"], "cache_prompt": True, "t_max_prompt_ms": 500}

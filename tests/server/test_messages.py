@@ -56,6 +56,24 @@ def test_a_tools_image_becomes_a_note(prompt_of):
     assert f"(|A{NOTE})" in prompt_of(("/api/chat", "messages"), {"role": "tool", "content": "A", "images": ["AAAA"]})
 
 
+def test_results_are_shown_in_the_order_of_their_calls(prompt_of):
+    calls = [{"id": key, "type": "function", "function": {"name": "f", "arguments": {}}} for key in "ab"]
+    results = [("b", "Second"), ("a", "First")]
+    chat = [{"role": "assistant", "content": "", "tool_calls": calls}]
+    chat += [{"role": "tool", "tool_call_id": key, "content": text} for key, text in results]
+    items = [{"type": "function_call", "call_id": key, "name": "f", "arguments": "{}"} for key in "ab"]
+    items += [{"type": "function_call_output", "call_id": key, "output": text} for key, text in results]
+    uses = [{"type": "tool_use", "id": key, "name": "f", "input": {}} for key in "ab"]
+    blocks = [{"type": "tool_result", "tool_use_id": key, "content": text} for key, text in results]
+    for prompt in [
+        prompt_of(CHAT, *chat),
+        prompt_of(("/api/chat", "messages"), *chat),
+        prompt_of(RESPONSES, *items),
+        prompt_of(("/v1/messages", "messages"), {"role": "assistant", "content": uses}, ASKED | {"content": blocks}),
+    ]:
+        assert prompt.index("First") < prompt.index("Second")
+
+
 def test_an_earlier_refusal_is_the_assistants_text(prompt_of):
     assert "(|No.)" in prompt_of(CHAT, {"role": "assistant", "content": None, "refusal": "No."})
 

@@ -89,7 +89,8 @@ def test_reports_and_loading(server):
     ("fields", "words"),
     [
         ({"prompt": "x" * 600}, "too long"),
-        ({"options": {"mirostat": 2}}, "mirostat"),
+        ({"options": {"typical_p": 0.5}}, "typical_p"),
+        ({"options": {"temprature": 1}}, "Did you mean"),
         ({"options": {"temperature": -1}}, "temperature"),
         ({"images": [b"picture"]}, "images"),
         ({"template": "{{ .Prompt }}"}, "--chat-template"),

@@ -20,13 +20,15 @@ class ModelInfo:
     named_tokens: Mapping[str, str]  # "bos_token" and the like, to their spellings
     sampling_defaults: Mapping[str, Any]
     can_think: bool
+    can_call_tools: bool
     can_infill: bool
 
 
 def describe(checkpoint: Checkpoint, encoder: PromptEncoder, parameters: int, weight_bytes: int) -> ModelInfo:
-    can_think = False
+    can_think = can_call_tools = False
     with suppress(ModelError):  # A broken template fails only the requests that use it.
         can_think = encoder.chat is not None and encoder.chat.can_think
+        can_call_tools = encoder.chat is not None and encoder.chat.can_call_tools
     return ModelInfo(
         architecture=str(checkpoint.raw_config.get("model_type", "unknown")),
         parameters=parameters,
@@ -36,5 +38,6 @@ def describe(checkpoint: Checkpoint, encoder: PromptEncoder, parameters: int, we
         named_tokens=dict(checkpoint.named_tokens),
         sampling_defaults=dict(checkpoint.sampling_defaults),
         can_think=can_think,
+        can_call_tools=can_call_tools,
         can_infill=encoder.infill.tokens is not None,
     )

@@ -27,6 +27,7 @@ from forecheck.server.reply import Generating
 from forecheck.server.routes.anthropic import exchange as anthropic
 from forecheck.server.routes.llama_server import reports as llama_server
 from forecheck.server.routes.llama_server.completion import Completion, Infilling
+from forecheck.server.routes.llama_server.either import either_completion
 from forecheck.server.routes.ollama import exchange as ollama
 from forecheck.server.routes.ollama import reports as ollama_reports
 from forecheck.server.routes.openai.chat import Chat
@@ -58,6 +59,7 @@ _POSTS: dict[str, _Opening] = {
     "/api/chat": _stateless(ollama.Chat),
     "/api/generate": _stateless(ollama.Generate),
     "/api/show": _stateless(partial(Report, ollama_reports.show)),
+    "/completions": _stateless(either_completion),
     "/completion": _stateless(Completion),
     "/infill": _stateless(Infilling),
     "/tokenize": _stateless(partial(Report, llama_server.tokenize)),
@@ -138,9 +140,10 @@ def _add_models(router: APIRouter, prefix: str, models: Models) -> None:
 
 
 def _model_entry(served: Served) -> Json:
-    """With OpenAI's fields and Anthropic's."""
+    """With OpenAI's fields, Anthropic's, and the context as vLLM and llama-server give it."""
     entry = {"id": served.name, "object": "model", "created": served.created, "owned_by": "forecheck"}
-    entry |= {"max_model_len": served.context, "type": "model", "display_name": served.name}
+    entry |= {"max_model_len": served.context, "meta": {"n_ctx": served.context}}
+    entry |= {"type": "model", "display_name": served.name}
     return entry | {"created_at": served.created_at, "max_input_tokens": served.context, "lifecycle": "active"}
 
 

@@ -14,9 +14,10 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 _FIELDS = {
     "prompt": ("messages", "input", "prompt"),
     "json_schema": ("json_schema", "response_format", "text"),
+    "thinking_budget": ("thinking_budget", "thinking_token_budget", "reasoning_budget_tokens", "reasoning", "thinking"),
     "repetition_penalty": ("repetition_penalty", "repeat_penalty"),
     "max_tokens": ("max_tokens", "n_predict"),
-    "logprobs": ("top_logprobs", "logprobs"),
+    "logprobs": ("top_logprobs", "logprobs", "n_probs"),
     "prompt_logprobs": ("logprobs",),
     "template_options": ("template_options", "chat_template_kwargs"),
 }

@@ -4,7 +4,7 @@ import math
 import reprlib
 import secrets
 import sys
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
 
@@ -12,13 +12,18 @@ from forecheck import Options
 from forecheck.server import limits
 from forecheck.server.body import Json
 from forecheck.server.errors import ApiError
-from forecheck.server.foreign import check_foreign
+from forecheck.server.foreign import NEUTRAL, Neutral, check_foreign
 from forecheck.server.turns import LEFT_OUT
 
 Item = TypeVar("Item")
 
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
 _MEDIA = ("input_image", "input_file", "input_audio", "image_url", "file")
+_RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp's seed has 32 bits, and its clients send -1 with or without a sign.
+
+
+def first_given(*values: Item | None) -> Item | None:
+    return next((value for value in values if value is not None), None)
 
 
 def _whole(value: object) -> object:
@@ -46,6 +51,7 @@ UnlessEmpty = BeforeValidator(lambda value: value or None)  # Clients send an em
 Many = Annotated[list[Item], Field(fail_fast=True)]
 Integer = Annotated[int, BeforeValidator(_whole)]
 Limit = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_limit)]
+Budget = Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_limit)]
 Choices = Annotated[int, Field(ge=1, le=limits.CHOICES), BeforeValidator(_whole)]
 TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS), BeforeValidator(_whole)]
 Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
@@ -67,11 +73,12 @@ class Shape(BaseModel):
 class Checked(Shape):
     """A whole body."""
 
+    foreign: ClassVar[Neutral] = NEUTRAL
     cache_salt: Any = None  # `Client` reads it for every route. Listing it here gets a misspelling refused.
 
     @classmethod
     def check(cls, fields: Json) -> Self:
-        check_foreign(fields, cls.model_fields)
+        check_foreign(fields, cls.model_fields, cls.foreign)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
@@ -186,18 +193,35 @@ class Passed(Shape):
     speculation: Any = None
     accept: str | None = None
     threshold: float | None = None
+    temperature_last: bool | None = None
+    penalties_share_window: bool | None = None
+    samplers: Annotated[Any, UnlessEmpty] = None
 
 
-class Fields(Checked, Passed):
+class BudgetFields(Shape):
+    """The most tokens that a thought may take: under our name, vLLM's, and llama-server's three."""
+
+    thinking_budget: Budget = None
+    thinking_token_budget: Budget = None
+    reasoning_budget_tokens: Budget = None
+    thinking_budget_tokens: Budget = None
+    reasoning_budget: Budget = None
+
+    def budget(self) -> int | None:
+        return first_given(*(getattr(self, name) for name in BudgetFields.model_fields))
+
+
+class Fields(Checked, BudgetFields, Passed):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Integer | None = None
+    max_completion_tokens: Limit = None
     n_predict: Integer | None = None
     stop: Annotated[Many[Stop], Field(max_length=limits.STOPS), BeforeValidator(_listed)] = []
     prediction: Prediction | None = None
     repeat_penalty: float | None = None
-    repeat_last_n: Annotated[Integer, Field(ge=-1)] = 64
+    repeat_last_n: Annotated[Integer, Field(ge=-1)] | None = None
     grammar: Annotated[str | None, UnlessEmpty] = None
     json_schema: Annotated[Json | None, UnlessEmpty] = None
 
@@ -208,15 +232,17 @@ class Fields(Checked, Passed):
         options["stop"] = list(filter(None, self.stop)) if "stop" in self.model_fields_set else None
         options["prediction"] = self.prediction and text_of(self.prediction.content)
         # None would mean the server's default.
-        for name, unset in [("max_tokens", sys.maxsize), ("seed", secrets.randbits(63)), ("top_k", 0)]:
-            if options[name] == -1:
-                options[name] = unset
+        if options["max_tokens"] == -1:
+            options["max_tokens"] = sys.maxsize
+        if options["seed"] in _RANDOM_SEEDS:
+            options["seed"] = secrets.randbits(63)
+        if options["top_k"] == -1:
+            options["top_k"] = 0
         if options["top_p"] == 0:  # OpenAI allows it, and keeps the best token.
             options |= {"top_p": 1, "top_k": 1}
-        penalty = self.repeat_penalty if self.repeat_last_n else 1
-        if penalty is not None and options["repetition_penalty"] is None:
-            options |= {"repetition_penalty": penalty, "repetition_window": max(0, self.repeat_last_n)}
-        return options | {"grammar": self.grammar} | self.schema_options(None)
+        # `Served.completed` restates these two, since their meaning depends on the model's defaults.
+        options |= {"repeat_penalty": self.repeat_penalty, "repeat_last_n": self.repeat_last_n}
+        return options | {"grammar": self.grammar, "thinking_budget": self.budget()} | self.schema_options(None)
 
     def schema_options(self, form: Format | None) -> Json:
         schema = form and form.required_schema()
@@ -227,41 +253,7 @@ class Fields(Checked, Passed):
         return {"json_schema": self.json_schema, "strict_schema": False} if self.json_schema else {}
 
     def token_limit(self) -> int | None:
-        return self.n_predict if self.max_tokens is None else self.max_tokens
-
-
-class TemplateFields(Shape):
-    template_options: Json = {}
-    chat_template_kwargs: Json = {}
-
-    def variables(self, effort: str | None) -> Json | None:
-        """For the template, which reads those that it knows."""
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        return thinking | self.chat_template_kwargs | self.template_options or None
-
-
-class ChatFields(Fields, TemplateFields):
-    """What OpenAI's two routes for conversations share."""
-
-    tools: Many[Json] = []
-    tool_choice: Any = None
-    parallel_tool_calls: bool | None = None
-    top_logprobs: TopCount | None = None
-    continue_final_message: bool | None = None
-    add_generation_prompt: bool | None = None
-
-    def options(self) -> Json:
-        return super().options() | self.model_dump(include={"continue_final_message", "add_generation_prompt"})
-
-    def tool_options(self, tools: list[Json], choice: object) -> Json:
-        if not tools and choice in (None, "none", "auto"):
-            return {}
-        return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
-
-
-def function_tool(name: object, description: object, parameters: object, is_strict: object) -> Json:
-    function = {"name": name, "description": description, "parameters": parameters, "strict": is_strict}
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+        return first_given(self.max_completion_tokens, self.max_tokens, self.n_predict)
 
 
 def _refusal(error: ValidationError) -> ApiError:

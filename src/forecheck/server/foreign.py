@@ -13,39 +13,47 @@ from pydantic.fields import FieldInfo
 from forecheck.message_keys import unread_content
 from forecheck.server.errors import ApiError, unsupported
 
+# Fields that would change the answer, each with the values that ask for nothing. Clients often send those as defaults.
+Neutral = Mapping[str, tuple[object, ...]]
+
+_EMPTY: tuple[object, ...] = (False, "", [], {})
 _NO_EFFECT_WHEN_EMPTY = """
     adapter_id allowed_token_ids audio background bad_words banned_strings chat_template chat_template_kwargs
     context_management continue_final_message conversation documents drafter dry_multiplier dynatemp_range ebnf echo
-    format functions grammar guided_choice guided_grammar guided_json guided_regex images include_stop_str_in_output
-    input input_prefix input_suffix instructions json_schema logit_bias logits_processors logprobs lora lora_path
-    max_completion_tokens max_new_tokens max_output_tokens messages min_new_tokens min_tokens mirostat mirostat_mode
+    format functions grammar grammar_lazy guided_choice guided_grammar guided_json guided_regex
+    include_stop_str_in_output input input_prefix input_suffix instructions json_schema logit_bias logits_processors
+    logprobs lora lora_path max_new_tokens max_output_tokens messages min_new_tokens min_tokens mirostat mirostat_mode
     moderation n_indent n_probs no_repeat_ngram_size options parallel_tool_calls post_sampling_probs
-    previous_response_id prompt prompt_embeds reasoning reasoning_effort regex repetition_detection response_format
-    samplers smoothing_factor stop_regex stop_sequences stop_token_ids structural_tag structured_outputs suffix system
-    template_options text tools top_a top_logprobs truncate_prompt_tokens use_beam_search xtc_probability
+    previous_response_id prompt prompt_embeds reasoning reasoning_budget_message reasoning_effort regex
+    repetition_detection response_format smoothing_factor stop_regex stop_sequences stop_token_ids structural_tag
+    structured_outputs suffix system template_options text tools top_a top_logprobs truncate_prompt_tokens
+    use_beam_search xtc_probability
 """
-_MEDIA = "attachments audios files image image_data image_url multi_modal_data multimodal_data video videos"
-# Here 0 asks for something: no thinking.
-_BUDGETS = ["reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"]
-# The values that ask for nothing, which clients often send as defaults.
-_NEUTRAL: dict[str, tuple[object, ...]] = dict.fromkeys(_NO_EFFECT_WHEN_EMPTY.split(), (False, "", [], {}))
-_NEUTRAL |= dict.fromkeys(_MEDIA.split(), (False, "", [], {}))
-_NEUTRAL |= dict.fromkeys(
-    ["best_of", "length_penalty", "n", "n_cmpl", "num_beams", "repeat_penalty", "tfs", "tfs_z", "typical_p"], (1,)
-)
-_NEUTRAL |= dict.fromkeys(["add_generation_prompt", "add_special_tokens", "do_sample", "skip_special_tokens"], (True,))
-_NEUTRAL |= dict.fromkeys(["enable_thinking", "prompt_logprobs", "think", "thinking", "web_search_options"], ())
-_NEUTRAL |= dict.fromkeys([*_BUDGETS, "num_predict"], (-1,))
-_NEUTRAL |= {
+_MEDIA = "attachments audios files image image_data image_url images multi_modal_data multimodal_data video videos"
+MEDIA: Neutral = dict.fromkeys(_MEDIA.split(), _EMPTY)
+NEUTRAL: Neutral = {
+    **MEDIA,
+    **dict.fromkeys(_NO_EFFECT_WHEN_EMPTY.split(), _EMPTY),
+    **dict.fromkeys(["best_of", "length_penalty", "n", "n_cmpl", "num_beams", "tfs", "typical_p"], (1,)),
+    **dict.fromkeys(["add_generation_prompt", "add_special_tokens", "do_sample", "skip_special_tokens"], (True,)),
+    **dict.fromkeys(["enable_thinking", "prompt_logprobs", "think", "thinking", "web_search_options"], ()),
+    "adaptive_target": (),
     "function_call": ("none",),
+    "min_keep": (0, 1),
     "modalities": (["text"],),
+    "num_predict": (-1,),
     "reasoning_format": ("auto", "deepseek"),
-    "t_max_predict_ms": (-1, 0),
+    "t_max_predict_ms": (0,),
     "tool_choice": ("none", "auto"),
-    "top_n_sigma": (-1, 0),
+    "top_n_sigma": (0,),
 }
+# Some clients send one setting under every server's name for it. A field that only repeats one of these is harmless.
+_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
+_REPEATS = dict.fromkeys(["max_new_tokens", "max_output_tokens", "num_predict"], _TOKEN_LIMITS) | {"best_of": ("n",)}
+# These are real fields of other servers, though each looks like a misspelling of one of ours.
+_LOOKALIKES = frozenset(["mode", "models", "speed"])
+_OFF_IF_NEGATIVE = ("adaptive_target", "t_max_predict_ms", "top_n_sigma")
 
-_THINKING = 'Use template_options: {"enable_thinking": ...}.'
 _ADVICE = {
     "conversation": "Use previous_response_id, or send the whole conversation as input.",
     "function_call": "Use tool_choice.",
@@ -53,21 +61,30 @@ _ADVICE = {
     "guided_json": "Use response_format.",
     "guided_grammar": "Use grammar.",
     "prompt_logprobs": "Use echo and logprobs on /v1/completions.",
-    **dict.fromkeys(["enable_thinking", "think", "thinking", *_BUDGETS], _THINKING),
+    **dict.fromkeys(["max_new_tokens", "max_output_tokens", "num_predict"], "Use max_tokens."),
+    **dict.fromkeys(["enable_thinking", "think", "thinking"], 'Use template_options: {"enable_thinking": ...}.'),
 }
 
 
-def check_foreign(fields: Mapping[str, object], known: Mapping[str, FieldInfo]) -> None:
+def check_foreign(fields: Mapping[str, object], known: Mapping[str, FieldInfo], foreign: Neutral) -> None:
+    """`foreign` has the fields that would change the answer at the server whose route this is."""
     for name, value in fields.items():
         if name in ("messages", "input") and name in known and isinstance(value, list):
             _check_messages(name, value, known[name])
         if value is None or name in known:
             continue
-        if name in _NEUTRAL:
-            if value not in _NEUTRAL[name]:
+        if name in foreign:
+            repeated = [fields.get(other) for other in _REPEATS.get(name, ()) if other in known]
+            is_off = name in _OFF_IF_NEGATIVE and isinstance(value, int | float) and value < 0
+            if not is_off and value not in (*foreign[name], *repeated):
                 raise unsupported(name, _ADVICE.get(name, "It would change the answer, so leave it out."))
-        elif close := difflib.get_close_matches(name[:64].lower(), known, n=1, cutoff=0.87):
-            raise ApiError(f"There is no field {name!r}. Did you mean {close[0]!r}?", name, code="unknown_parameter")
+        elif name not in NEUTRAL and name not in _LOOKALIKES:
+            _check_spelling(name, known)
+
+
+def _check_spelling(name: str, known: Mapping[str, FieldInfo]) -> None:
+    if close := difflib.get_close_matches(name[:64].lower(), known, n=1, cutoff=0.87):
+        raise ApiError(f"There is no field {name!r}. Did you mean {close[0]!r}?", name, code="unknown_parameter")
 
 
 def _check_messages(name: str, messages: list[object], field: FieldInfo) -> None:

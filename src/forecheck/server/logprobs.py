@@ -90,6 +90,16 @@ class Speller:
         """For chat, responses and Ollama's routes."""
         return [self._with_top(chunk.logprob) for chunk in chunks if chunk.logprob]
 
+    def entries_with_ids(self, chunks: Iterable[Chunk]) -> Iterator[Json]:
+        """For llama-server's `n_probs`. They are spelled as they are written, one token's at a time."""
+
+        def entry(token: int, logprob: float) -> Json:
+            text, data = self._spelling(token)
+            return {"id": token, "token": text, "bytes": data, "logprob": max(_FLOOR, logprob)}
+
+        for own in filter(None, (chunk.logprob for chunk in chunks)):
+            yield entry(own.token_id, own.logprob) | {"top_logprobs": [entry(*pair) for pair in own.top]}
+
     def columns(self, tokens: list[int], logprobs: list[TokenLogprob | None], offsets: list[int]) -> Json:
         """For completions. A prompt's first token has no logprob. The columns are spelled as they are written."""
         return {

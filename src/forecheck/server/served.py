@@ -11,6 +11,7 @@ from forecheck.server import limits
 from forecheck.server.body import Json
 from forecheck.server.logprobs import Speller
 from forecheck.server.names import ModelName
+from forecheck.server.repeat_penalty import with_engine_penalty
 
 
 class Served:
@@ -72,7 +73,8 @@ class Served:
 
     def completed(self, prompt: Any, options: Mapping[str, Any]) -> Json:
         """With the defaults. Those for the chat template go one by one, and only to a conversation."""
-        merged = self.defaults | {name: value for name, value in options.items() if value is not None}
+        given = {name: value for name, value in options.items() if value is not None}
+        merged = self.defaults | with_engine_penalty(given, self.sampling_defaults)
         is_chat = isinstance(prompt, list) and any(isinstance(first, dict) for first in prompt[:1])
         variables = self.defaults.get("template_options", {}) if is_chat else {}
         return merged | {"template_options": variables | (options.get("template_options") or {}) or None}

@@ -1,6 +1,5 @@
 """Builds chat messages for the protocols that send a turn as several blocks or items."""
 
-import bisect
 from collections.abc import Sequence
 
 from forecheck.server.body import Json
@@ -12,9 +11,6 @@ LEFT_OUT = "[Here the tool gave something other than text, which this model cann
 class Turns:
     def __init__(self) -> None:
         self.messages: list[Json] = []
-        self._places: dict[str, int] = {}  # of the latest turn's calls, by their ids
-        self._results: list[int] = []  # the places of those that end the messages
-        self._results_end = 0
 
     def say(self, role: str, text: str, thoughts: Sequence[Json] = ()) -> None:
         if role == "assistant":
@@ -28,22 +24,12 @@ class Turns:
 
     def call(self, call_id: str, name: str, arguments: str | Json) -> None:
         calls = self._answer().setdefault("tool_calls", [])
-        self._places[call_id] = len(calls)
         calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}})
 
     def result(self, call_id: str, text: str) -> None:
-        """Clients send results as they come, but most templates show only by their order which is whose."""
-        if self._results_end != len(self.messages):
-            self._results.clear()
-        place = self._places.get(call_id, len(self._places))
-        index = bisect.bisect(self._results, place)
-        result = {"role": "tool", "tool_call_id": call_id, "content": text}
-        self.messages.insert(len(self.messages) - len(self._results) + index, result)
-        self._results.insert(index, place)
-        self._results_end = len(self.messages)
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
 
     def _answer(self) -> Json:
         if not self.messages or self.messages[-1]["role"] != "assistant":
             self.messages.append({"role": "assistant", "content": []})
-            self._places.clear()
         return self.messages[-1]

@@ -8,8 +8,11 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from forecheck.server import limits
 from forecheck.server.body import Json
+from forecheck.server.chat_fields import TemplateFields, Thinking
 from forecheck.server.errors import ApiError
-from forecheck.server.fields import Fields, Integer, Many, Shape, Stop, TemplateFields, function_tool
+from forecheck.server.fields import Fields, Integer, Many, Shape, Stop, first_given
+from forecheck.server.hosted import result_text
+from forecheck.server.routes.anthropic.tools import Tool, ToolChoice, tool_options
 from forecheck.server.turns import LEFT_OUT, Turns
 
 # Claude Code's, whose values change from one request to the next. It would spoil the cache from the first line on.
@@ -27,15 +30,22 @@ _REQUIRED = {
 
 
 def _as_blocks(value: object) -> object:
-    """Those of tools that only Anthropic runs are passed over."""
     if isinstance(value, str):
         return [{"type": "text", "text": value}]
-    return [block for block in value if not _is_hosted(block)] if isinstance(value, list) else value
+    return list(map(_as_plain_block, value)) if isinstance(value, list) else value
 
 
-def _is_hosted(block: object) -> bool:
-    kind = str(block.get("type")) if isinstance(block, dict) else ""
-    return kind.endswith(("_tool_use", "_tool_result"))
+def _as_plain_block(block: object) -> object:
+    """The call and the result of a tool that Anthropic ran, such as `web_search`, are shown as any other tool's."""
+    if not isinstance(block, dict):
+        return block
+    if (kind := str(block.get("type"))).endswith("_tool_use"):
+        return block | {"type": "tool_use"}
+    if kind == "mcp_tool_result":  # Its content is already that of a plain result.
+        return block | {"type": "tool_result"}
+    if kind.endswith("_tool_result"):
+        return block | {"type": "tool_result", "content": result_text(block.get("content") or "")}
+    return block
 
 
 def _is_text(block: Json) -> bool:
@@ -92,24 +102,6 @@ class Message(Shape):
     content: Blocks
 
 
-class Tool(Shape):
-    type: str = "custom"
-    name: str | None = None
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool | None = None
-
-
-class ToolChoice(Shape):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str | None = None
-    disable_parallel_tool_use: bool = False
-
-
-class Thinking(Shape):
-    type: str = "disabled"
-
-
 class OutputFormat(Shape):
     type: Literal["json_schema"]
     schema_: Json = Field(alias="schema")
@@ -134,7 +126,7 @@ class Request(Fields, TemplateFields):
 
     @property
     def thinks(self) -> bool:
-        return self.thinking.type != "disabled"
+        return self.thinking.is_on
 
     def prompt(self) -> tuple[list[Json], Json]:
         """The messages, and all the options."""
@@ -142,11 +134,13 @@ class Request(Fields, TemplateFields):
         if not messages:
             raise ApiError("messages has no content.", "messages")
         last = messages[-1]
-        effort = {"reasoning_effort": self.output_config.effort} if self.thinks and self.output_config.effort else {}
-        options = self.options() | self._tool_options() | ({"json_schema": form.schema_} if form else {})
+        options = self.options() | tool_options(self.tools, self.tool_choice)
+        if form:
+            options["json_schema"] = form.schema_
         return messages, options | {
             "stop": list(filter(None, self.stop_sequences + self.stop)) or options["stop"],
-            "template_options": {"enable_thinking": self.thinks} | effort | (self.variables(None) or {}),
+            "template_options": self.variables(self.thinks, self.output_config.effort),
+            "thinking_budget": first_given(self.budget(), self.thinking.budget_tokens),
             "continue_final_message": last["role"] == "assistant" and "tool_calls" not in last,
         }
 
@@ -162,19 +156,14 @@ class Request(Fields, TemplateFields):
                 continue
             results = [block for block in blocks if block.type == "tool_result"]
             for result in results:
-                turns.result(result.tool_use_id or "", "Error: " * result.is_error + result.as_text())
+                _add_result(turns, result)
             if (text := _text_of([block for block in blocks if block.type != "tool_result"])) or not results:
                 turns.say(role, text)
         return turns.messages
 
-    def _tool_options(self) -> Json:
-        """A tool of a type that Anthropic defines comes with no schema, and is left out."""
-        own = [tool for tool in self.tools if tool.type == "custom"]
-        tools = [function_tool(each.name, each.description, each.input_schema, each.strict) for each in own]
-        given, is_hosted = self.tool_choice, self.tool_choice.name in {t.name for t in self.tools if t.type != "custom"}
-        choices: Json = {"any": "required", "tool": {"type": "function", "function": {"name": given.name}}}
-        choice = "auto" if is_hosted or (self.tools and not tools) else choices.get(given.type, given.type)
-        return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": not given.disable_parallel_tool_use}
+
+def _add_result(turns: Turns, result: Block) -> None:
+    turns.result(result.tool_use_id or "", "Error: " * result.is_error + result.as_text())
 
 
 def _add_answer(turns: Turns, blocks: list[Block]) -> None:
@@ -182,6 +171,9 @@ def _add_answer(turns: Turns, blocks: list[Block]) -> None:
     for block in blocks:
         if block.type == "tool_use":
             turns.call(block.id or "", block.name or "", block.input or {})
+        elif block.type == "tool_result":
+            _add_result(turns, block)
+            separator = ""
         elif block.thinking:
             turns.think(block.thinking)
         elif text := block.as_text():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cache, partial
 
+from forecheck import ModelInfo
 from forecheck.server.body import Json
 from forecheck.server.errors import unsupported
 from forecheck.server.fields import Checked, Many
@@ -65,9 +66,20 @@ def props(served: Served) -> Json:
         "model_path": served.name,
         "modalities": {"vision": False, "audio": False},
         "chat_template": model.chat_template or "",
+        "chat_template_caps": _template_caps(model),
         **{name: model.named_tokens.get(name, "") for name in ("bos_token", "eos_token")},
         "build_info": "forecheck",
     }
+
+
+def _template_caps(model: ModelInfo) -> Json:
+    """What a request may hold. That is more than the template itself takes, since the engine restates the rest."""
+    messages = ("string_content", "typed_content", "system_role")
+    tools = ("tools", "tool_calls", "parallel_tool_calls", "object_arguments")
+    supported = dict.fromkeys(messages, model.chat_template is not None) | dict.fromkeys(tools, model.can_call_tools)
+    supported["preserve_reasoning"] = model.can_think  # Zed reads this as whether the model thinks.
+    supported["reasoning_effort"] = "reasoning_effort" in (model.chat_template or "")
+    return {f"supports_{name}": value for name, value in supported.items()}
 
 
 def _chat_tokens(served: Served, body: Json) -> list[int]:

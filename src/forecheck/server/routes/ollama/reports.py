@@ -1,6 +1,7 @@
 """`/api/tags`, `/api/ps`, `/api/show` and `/api/version`."""
 
 import hashlib
+import json
 
 from forecheck import EngineInfo
 from forecheck.server.body import Json
@@ -10,6 +11,15 @@ from forecheck.server.served import Served
 # Clients read this as Ollama's own, and turn off what older ones lacked. It is the one whose API was checked.
 _VERSION = "0.24.0"
 _NEVER = "2318-01-01T00:00:00Z"
+# Continue looks for this variable of Ollama's templates, to learn that it may send a `suffix`. It is a Jinja comment.
+_INFILL_NOTE = "{# This model also fills in the middle, as Ollama does with .Suffix #}"
+_PARAMETERS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "seed", "stop")}
+_PARAMETERS |= {name: name for name in ("presence_penalty", "frequency_penalty")}
+_PARAMETERS |= {
+    "repetition_penalty": "repeat_penalty",
+    "repetition_window": "repeat_last_n",
+    "max_tokens": "num_predict",
+}
 
 
 def version(models: Models) -> Json:
@@ -35,11 +45,10 @@ def _running(served: Served, info: EngineInfo) -> Json:
 
 def show(served: Served, body: Json) -> Json:
     model = served.model_info
-    defaults = {name: value for name, value in served.sampling_defaults.items() if isinstance(value, int | float)}
     return {
         "modelfile": "",
-        "parameters": "\n".join(f"{name} {value}" for name, value in defaults.items()),
-        "template": model.chat_template or "",
+        "parameters": _parameters(served),
+        "template": _INFILL_NOTE * model.can_infill + (model.chat_template or ""),
         "details": _details(served),
         "model_info": {
             "general.architecture": model.architecture,
@@ -49,6 +58,20 @@ def show(served: Served, body: Json) -> Json:
         "capabilities": _capabilities(served),
         "modified_at": served.created_at,
     }
+
+
+def _parameters(served: Served) -> str:
+    """The context and the sampling defaults as a Modelfile has them, with a line for each stop."""
+    defaults = served.sampling_defaults
+    values = {"num_ctx": served.context} | {theirs: defaults.get(ours) for ours, theirs in _PARAMETERS.items()}
+    if values["repeat_last_n"] == 0:  # The whole text
+        values["repeat_last_n"] = -1
+    return "\n".join(
+        f"{name} {json.dumps(each, ensure_ascii=False)}"
+        for name, value in values.items()
+        for each in (value if isinstance(value, list | tuple) else [value])
+        if each is not None
+    )
 
 
 def _entry(served: Served) -> Json:
@@ -74,5 +97,5 @@ def _details(served: Served) -> Json:
 
 def _capabilities(served: Served) -> list[str]:
     model = served.model_info
-    offered = {"tools": model.chat_template, "insert": model.can_infill, "thinking": model.can_think}
+    offered = {"tools": model.can_call_tools, "insert": model.can_infill, "thinking": model.can_think}
     return ["completion", *(name for name, is_there in offered.items() if is_there)]

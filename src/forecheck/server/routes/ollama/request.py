@@ -1,18 +1,21 @@
 """Reads requests to `/api/chat` and `/api/generate` as prompts and options."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
 from forecheck import Infill
 from forecheck.server.body import Json
+from forecheck.server.chat_fields import TemplateFields
 from forecheck.server.errors import ApiError, unsupported
-from forecheck.server.fields import Checked, Fields, Integer, Many, Shape, TemplateFields, TopCount
-from forecheck.server.foreign import check_foreign
+from forecheck.server.fields import BudgetFields, Checked, Fields, Integer, Many, Shape, TopCount, first_given
+from forecheck.server.foreign import MEDIA, Neutral, check_foreign
 from forecheck.server.turns import LEFT_OUT
 
 _NO_IMAGES = Annotated[list[Any], Field(max_length=0)]
+# Ollama ignores the options that it does not know or has dropped, such as Mirostat. It applies this one.
+_FOREIGN_OPTIONS: Neutral = {"typical_p": (1,)}
 
 
 class Options(Fields):
@@ -26,11 +29,14 @@ class Options(Fields):
 
 def _known_options(given: object) -> object:
     if isinstance(given, dict):
-        check_foreign(given, Options.model_fields)
+        check_foreign(given, Options.model_fields, _FOREIGN_OPTIONS)
     return given
 
 
-class Common(Checked, TemplateFields):
+class Common(Checked, BudgetFields, TemplateFields):
+    """Ollama ignores any other field, even one of its own options. Clients send several, and rely on that."""
+
+    foreign: ClassVar[Neutral] = MEDIA
     model: str | None = None
     stream: bool = True
     format: Literal["", "json"] | Json = ""
@@ -42,12 +48,12 @@ class Common(Checked, TemplateFields):
 
     def engine_options(self, is_chat: bool) -> Json:
         options = self.options.options() | {"logprobs": self.top_logprobs or (0 if self.logprobs else None)}
+        options["thinking_budget"] = first_given(self.budget(), self.options.budget())
         if self.format:
             options |= {"json_schema": {"type": "object"} if self.format == "json" else self.format}
         if is_chat:
-            switch = {"enable_thinking": self.think} if isinstance(self.think, bool) else {}
-            effort = self.think if isinstance(self.think, str) else None
-            options["template_options"] = switch | (self.variables(effort) or {})
+            thinks, effort = (None, self.think) if isinstance(self.think, str) else (self.think, None)
+            options["template_options"] = self.variables(thinks, effort)
         return options | {"strict_schema": False}
 
 

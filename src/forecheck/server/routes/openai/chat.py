@@ -7,8 +7,9 @@ from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from forecheck import Chunk, Result
 from forecheck.server.body import Json
+from forecheck.server.chat_fields import ChatFields
 from forecheck.server.exchange import check_message_count, new_id
-from forecheck.server.fields import ChatFields, Choices, Format, Limit, Many, Said, text_of
+from forecheck.server.fields import Choices, Format, Many, Said, text_of
 from forecheck.server.routes.openai.choices import ChoicesExchange
 from forecheck.server.runs import Run, runs_of
 from forecheck.server.served import Served
@@ -45,22 +46,16 @@ def _for_engine(given: object, validate: ValidatorFunctionWrapHandler) -> object
 class Request(ChatFields):
     messages: Annotated[Many[Annotated[Message, WrapValidator(_for_engine)]], Field(min_length=1)]
     n: Choices = 1
-    max_completion_tokens: Limit = None
     logprobs: bool = False
     response_format: Format | None = None
-    reasoning_effort: str | None = None
     show_speculation: bool = False
-
-    def token_limit(self) -> int | None:
-        return self.max_completion_tokens or super().token_limit()
 
     def options(self) -> Json:
         return {
             **super().options(),
             **self.tool_options(self.tools, self.tool_choice),
-            "logprobs": self.top_logprobs or (0 if self.logprobs else None),
+            "logprobs": self.top_count(self.logprobs),
             **self.schema_options(self.response_format),
-            "template_options": self.variables(self.reasoning_effort),
         }
 
 
@@ -78,14 +73,14 @@ class Chat(ChoicesExchange):
     def __init__(self, served: Served, body: Json) -> None:
         request, messages = read_chat(served, body)
         super().__init__(served, request, [messages], request.options(), request.n)
-        self._shows_speculation = request.show_speculation
+        self._shows_speculation, self._shows_thoughts = request.show_speculation, request.shows_thoughts
         self._has_begun = False
         self._callers: set[int] = set()
 
     def choice(self, index: int, chunks: list[Chunk]) -> Json:
         result = Result.from_chunks(chunks)
         message: Json = {"role": "assistant", "content": result.text, "refusal": None}
-        if result.reasoning:
+        if result.reasoning and self._shows_thoughts:
             message["reasoning_content"] = result.reasoning
         if result.tool_calls:
             self._callers.add(index)
@@ -102,8 +97,9 @@ class Chat(ChoicesExchange):
         for run in runs_of(chunks):
             if run.kind == "call":
                 self._callers.add(index)
-            if (notes := self._notes(run.chunks)) or run.kind:
-                yield _choice(index, _delta(run)) | notes
+            is_hidden = run.kind == "reasoning" and not self._shows_thoughts
+            if (notes := self._notes(run.chunks)) or (run.kind and not is_hidden):
+                yield _choice(index, {} if is_hidden else _delta(run)) | notes
         if reason := chunks[-1].finish_reason:
             yield _choice(index, {}) | {"finish_reason": self._reason(index, reason)}
 

@@ -16,6 +16,7 @@ from forecheck.server.served import Served
 class ChoicesExchange(Exchange):
     whole_object: str
     chunk_object: str
+    sends_done = True
 
     def __init__(self, served: Served, fields: Fields, prompts: Sequence[Any], options: Json, choices: int) -> None:
         super().__init__(served, prompts, options, choices, fields.stream)
@@ -35,15 +36,25 @@ class ChoicesExchange(Exchange):
     def deltas(self, index: int, chunks: list[Chunk]) -> Iterable[Json]:
         """A part of an answer, as the choices of one or more events."""
 
-    def whole(self, answers: Mapping[int, list[Chunk]]) -> Json:
+    def whole(self, answers: Mapping[int, list[Chunk]]) -> Json | list[Json]:
+        return self.reply(answers)
+
+    def reply(self, answers: Mapping[int, list[Chunk]]) -> Json:
         reply = self._head | {"choices": [self.choice(index, answers[index]) for index in range(self.size)]}
         for index, chunks in answers.items():
             if (stats := chunks[-1].stats) and (usage := self.finish(index, stats)):
                 reply |= {"usage": usage.counts(), **usage.extras()}
         return reply
 
+    def holding(self, choice: Json) -> Json:
+        """An event with this one choice."""
+        return self._head | {"choices": [choice]}
+
+    def events(self, index: int, chunks: list[Chunk]) -> list[Json]:
+        return list(map(self.holding, self.deltas(index, chunks)))
+
     def advance(self, index: int, chunks: list[Chunk]) -> Iterator[bytes]:
-        events: list[Json] = [self._head | {"choices": [delta]} for delta in self.deltas(index, chunks)]
+        events = self.events(index, chunks)
         if self._counts_as_it_goes:
             counts = self._running_counts(index, chunks)
             events = [each | {"usage": counts} for each in events]
@@ -53,7 +64,7 @@ class ChoicesExchange(Exchange):
             if self._sends_usage:
                 events.append({**self._head, "choices": [], "usage": usage.counts(), **usage.extras()})
         yield from map(event, events)
-        if usage:
+        if usage and self.sends_done:
             yield format_sse_event(data_str="[DONE]")
 
     def _running_counts(self, index: int, chunks: list[Chunk]) -> Json:

@@ -15,8 +15,6 @@ from forecheck.server.routes.openai.choices import ChoicesExchange
 from forecheck.server.served import Served
 from forecheck.server.usage import Usage
 
-DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route only
-
 
 def listed_prompts(given: Any, choices: int) -> list[Any]:
     is_batch = isinstance(given, list) and given and isinstance(given[0], str | list)
@@ -36,7 +34,12 @@ class Request(Fields):
     echo: bool = False
     suffix: Annotated[str | None, UnlessEmpty] = None
     logprobs: TopCount | None = None
+    n_probs: TopCount = 0
     response_format: Format | None = None
+
+    @property
+    def top_count(self) -> int | None:
+        return self.n_probs or self.logprobs
 
     def prompts(self) -> list[Any]:
         prompts = listed_prompts(self.prompt, self.n)
@@ -48,8 +51,8 @@ class Request(Fields):
 
     def options(self) -> Json:
         options = super().options() | {
-            "logprobs": self.logprobs,
-            "prompt_logprobs": self.logprobs if self.echo else None,
+            "logprobs": self.top_count,
+            "prompt_logprobs": self.top_count if self.echo else None,
             **self.schema_options(self.response_format),
         }
         # The pass that reads the prompt gives a token anyway, which is then left out.
@@ -72,18 +75,19 @@ class Offsets:
 class Completions(ChoicesExchange):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
+    default_max_tokens: int | None = 16  # OpenAI's, on this route only
 
     def __init__(self, served: Served, body: Json) -> None:
         self._request = request = Request.check(body)
         self._given = request.prompts()
         self._echoed: list[list[int]] = []  # each prompt's tokens, if their logprobs are wanted
-        if request.echo and request.logprobs is not None:
+        if request.echo and request.top_count is not None:
             self._echoed = [served.engine.encode(prompt, must_fit=True) for prompt in self._given]
         options, echoed = request.options(), sum(map(len, self._echoed)) * request.n
         if request.token_limit() == 0:
-            check_logprob_count(echoed, request.logprobs or 0)
+            check_logprob_count(echoed, request.top_count or 0)
         else:
-            defaults = {"max_tokens": DEFAULT_MAX_TOKENS} | served.sampling_defaults
+            defaults = {"max_tokens": self.default_max_tokens} | served.sampling_defaults
             options = within_logprob_limit(options, defaults, len(self._given) * request.n, served.context, echoed)
             if options["max_tokens"] is None:
                 options["max_tokens"] = defaults["max_tokens"]
@@ -104,11 +108,13 @@ class Completions(ChoicesExchange):
                 logprobs, offsets = [None, *(chunks[0].prompt_logprobs or ())], self._prompt_offsets(prompt, tokens)
         written = [] if self._is_silent else chunks
         columns = None
-        if request.logprobs is not None:
+        if request.top_count is not None:
             tokens += [chunk.token_id for chunk in written]
             logprobs += [chunk.logprob for chunk in written]
             offsets += self._offsets[index].of(speller.bytes(chunk.token_id) for chunk in written)
             columns = speller.columns(tokens, logprobs, offsets)
+            if request.n_probs:  # llama-server's clients read these.
+                columns["content"] = speller.entries_with_ids(written)
         text += "".join(chunk.text for chunk in written)
         reason = "length" if self._is_silent else chunks[-1].finish_reason
         return {"index": index, "text": text, "logprobs": columns, "finish_reason": reason}

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from forecheck import Chunk
 from forecheck.server.body import Json
+from forecheck.server.chat_fields import Reasoning
 from forecheck.server.errors import ApiError
 from forecheck.server.exchange import Exchange, check_message_count, event
 from forecheck.server.routes.responses import stored
@@ -27,7 +28,7 @@ class Responses(Exchange):
         check_message_count(served, body.get("input"))
         self._store, self._input = store, whole_input(body, store)
         self._request = request = Request.check(body | {"input": self._input})
-        self._tools = request.all_tools()
+        self._tools, self._reasoning = request.all_tools(), request.reasoning or Reasoning()
         super().__init__(served, [request.messages()], request.options_with(self._tools), 1, request.stream)
         self._settings = {
             "instructions": request.instructions,
@@ -35,7 +36,7 @@ class Responses(Exchange):
             "metadata": request.metadata,
             "parallel_tool_calls": request.parallel_tool_calls is not False,
             "previous_response_id": request.previous_response_id or None,
-            "reasoning": {"effort": request.reasoning.effort, "summary": request.reasoning.summary},
+            "reasoning": {"effort": self._reasoning.effort, "summary": self._reasoning.summary},
             "store": request.store,
             "temperature": body.get("temperature"),
             "text": body.get("text") or {"format": {"type": "text"}},
@@ -67,9 +68,11 @@ class Responses(Exchange):
         return b"".join(self._encode(iter([("response.in_progress", self._snapshot())])))
 
     def fail(self, error: ApiError) -> Iterator[bytes]:
+        """OpenAI's clients raise on the first of these events, and Codex reads the second."""
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         self._outcome |= {"status": "failed", "error": {"code": code, "message": str(error)}}
-        return self._encode(iter([("response.failed", self._snapshot())]))
+        fields = {"code": code, "message": str(error), "param": error.param} | error.body()
+        return self._encode(iter([("error", fields), ("response.failed", self._snapshot())]))
 
     def _events(self, chunks: list[Chunk]) -> Events:
         for run in runs_of([*self._held, *chunks]):
@@ -80,14 +83,16 @@ class Responses(Exchange):
             yield from self._end(usage, was_cut_off=chunks[-1].finish_reason == "length")
 
     def _add(self, run: Run) -> Events:
+        if run.kind == "reasoning":
+            self._reasoning_tokens += len(run.chunks)
+            if not self._request.shows_thoughts:
+                return
         if not self._last or not run.continues(self._last):
             if self._items:
                 yield from self._items[-1].close("completed")
             self._items.append(self._item(run, len(self._items)))
             yield from self._items[-1].open()
         self._last = run
-        if run.kind == "reasoning":
-            self._reasoning_tokens += len(run.chunks)
         logprobs = self.served.speller.entries(run.chunks) if run.kind == "text" else []
         if run.text or logprobs:
             yield from self._items[-1].add(run.text, logprobs)
@@ -128,6 +133,5 @@ class Responses(Exchange):
             return CALLS[tool.kind](position, tool)
         if run.kind != "reasoning":
             return Message(position)
-        request = self._request
-        has_summary = request.reasoning.summary not in (None, "none")
-        return Thought(position, has_summary, "reasoning.encrypted_content" in request.include)
+        has_summary = self._reasoning.summary not in (None, "none")
+        return Thought(position, has_summary, "reasoning.encrypted_content" in self._request.include)

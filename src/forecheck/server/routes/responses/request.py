@@ -8,8 +8,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from forecheck.server import limits
 from forecheck.server.body import Json
+from forecheck.server.chat_fields import ChatFields
 from forecheck.server.errors import ApiError
-from forecheck.server.fields import ChatFields, Content, Format, Limit, Many, Said, Shape, text_of, without_media
+from forecheck.server.fields import Content, Format, Limit, Many, Said, Shape, text_of, without_media
+from forecheck.server.routes.responses.built_in import as_function_items
 from forecheck.server.routes.responses.tools import INPUT, SEARCH, Tools, function_name
 from forecheck.server.store import Store
 from forecheck.server.turns import Turns
@@ -25,9 +27,6 @@ _REQUIRED = {
     "tool_search_output": (),
     "additional_tools": (),
 }
-# Those of tools that only OpenAI runs, from a conversation that began there.
-_HOSTED = [f"{tool}_call" for tool in ("web_search", "file_search", "code_interpreter", "image_generation", "mcp")]
-_HOSTED.append("mcp_list_tools")
 # A client that stores nothing sends a thought back only in `encrypted_content`. Ours is no secret from it.
 _THOUGHT_MARK = "forecheck:"
 _FORGOTTEN = "It was not stored, or has been forgotten. Send the whole conversation as input."
@@ -53,7 +52,7 @@ class Item(Said):
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
         if self.type not in _REQUIRED:
-            raise ValueError(f"its type must be one of {', '.join(_REQUIRED)}")
+            raise ValueError(f"its type must be one of {', '.join(_REQUIRED)}, not {self.type!r:.80}")
         if missing := [name for name in _REQUIRED[self.type] if getattr(self, name) is None]:
             raise ValueError(f"a {self.type} needs {' and '.join(missing)}")
         return self
@@ -71,21 +70,16 @@ class Text(Shape):
     verbosity: str = "medium"  # A hint, which a local model has no way to take.
 
 
-class Reasoning(Shape):
-    effort: str | None = None
-    summary: str | None = None
-
-
 class Request(ChatFields):
     input: Annotated[Many[Item], Field(min_length=1)]
     instructions: str | None = None
     max_output_tokens: Limit = None
     text: Text = Text()
-    reasoning: Reasoning = Reasoning()
     include: Many[str] = Field(default_factory=list)
     metadata: Json = Field(default_factory=dict)
     store: bool = True
     previous_response_id: Any = None
+    context_management: Any = None  # Compaction only saves tokens.
 
     def token_limit(self) -> int | None:
         return self.max_output_tokens or super().token_limit()
@@ -98,8 +92,7 @@ class Request(ChatFields):
             **self.options(),
             **self.tool_options(*tools.options(self.tool_choice)),
             **self.schema_options(self.text.format),
-            "logprobs": self.top_logprobs or (0 if "message.output_text.logprobs" in self.include else None),
-            "template_options": self.variables(self.reasoning.effort),
+            "logprobs": self.top_count("message.output_text.logprobs" in self.include),
         }
 
     def messages(self) -> list[Json]:
@@ -140,8 +133,7 @@ def whole_input(body: Json, store: Store) -> object:
     for item, key in zip(items, keys, strict=True):
         if key and (key.startswith("resp_") or (item := store.get(key)) is None):
             raise ApiError(f"Item with id {key!r:.80} not found. {_FORGOTTEN}", "input", status=404, code="not_found")
-        if not (isinstance(item, dict) and item.get("type") in _HOSTED):
-            whole.append(item)
+        whole += as_function_items(item)
     return whole
 
 

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from forecheck.server.body import Json
+from forecheck.server.chat_fields import function_tool
 from forecheck.server.errors import ApiError
-from forecheck.server.fields import function_tool
+from forecheck.server.hosted import required_but_missing
 
 SEARCH = "tool_search"
 INPUT = "input"  # a custom tool's one parameter
+_DEFINED = ("function", "custom")  # the types of the tools that a request itself defines
 
 
 class Tool(NamedTuple):
@@ -24,13 +26,14 @@ def function_name(name: object, namespace: object) -> object:
 
 
 class Tools:
-    """One that only OpenAI could run, such as `web_search`, is left out."""
+    """One that OpenAI defines, such as `web_search`, is left out, unless the choice needs it."""
 
     def __init__(self, given: list[Json], found: Iterable[Json]) -> None:
         """`found` are those that the input adds, perhaps more than once."""
         self.functions: list[Json] = []
         self.by_name: dict[str, Tool] = {}
-        self._skips_repeats = self._has_hosted = False
+        self._left_out: list[object] = []  # their types
+        self._skips_repeats = False
         for index, tool in enumerate(given):
             self._add(tool, f"tools[{index}]")
         self._skips_repeats = True
@@ -39,18 +42,25 @@ class Tools:
 
     def options(self, choice: object) -> tuple[list[Json], object]:
         """The functions and the choice among them, as the engine takes them."""
-        functions = self.functions
+        functions, allowed = self.functions, self._left_out
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             listed = choice.get("tools") if isinstance(choice.get("tools"), list) else []
-            names = [self._chosen(each) for each in listed or () if isinstance(each, dict)]
+            listed = [each for each in listed or () if isinstance(each, dict)]
+            names = list(map(self._chosen, listed))
             functions, choice = [each for each in functions if each["function"]["name"] in names], choice.get("mode")
-        elif isinstance(choice, dict) and choice.get("type") in ("function", "custom"):
-            choice = {"type": "function", "function": {"name": self._chosen(choice)}}
+            allowed = [each.get("type") for each in listed if each.get("type") not in _DEFINED]
         elif isinstance(choice, dict):
-            choice = None
-        return functions, None if choice == "required" and self._has_hosted and not functions else choice
+            kind = choice.get("type")
+            if kind not in _DEFINED and not (kind == SEARCH and SEARCH in self.by_name):
+                raise required_but_missing([kind])
+            choice = {"type": "function", "function": {"name": self._chosen(choice)}}
+        if choice == "required" and allowed and not functions:
+            raise required_but_missing(allowed)
+        return functions, choice
 
     def _chosen(self, choice: Json) -> object:
+        if choice.get("type") not in _DEFINED:
+            return SEARCH if choice.get("type") == SEARCH else None
         name = function_name(choice.get("name"), choice.get("namespace"))
         inside = (key for key, tool in self.by_name.items() if tool.name == name)
         return name if str(name) in self.by_name else next(inside, name)
@@ -66,8 +76,8 @@ class Tools:
             return
         if kind == SEARCH and tool.get("execution") == "client":
             tool = tool | {"name": SEARCH}
-        elif kind not in ("function", "custom"):
-            self._has_hosted = True
+        elif kind not in _DEFINED:
+            self._left_out.append(kind)
             return
         space = namespace and namespace["name"]
         name = function_name(tool.get("name"), space)
