@@ -23,7 +23,10 @@ from forecheck.text.structured.settings import check_structure
 Json = dict[str, Any]
 
 NAMED = {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}
-EDIT = {"type": "object", "properties": {"new": {"type": "string"}, "old": {"type": "string"}}}
+EDIT = {
+    "type": "object",
+    "properties": {"new": {"type": "string"}, "old": {"type": "string", "enum": ["é", "nested_value"]}},
+}
 PROPERTIES: Json = {
     "path": {"type": "string"},
     "text": {"type": "string"},
@@ -102,19 +105,19 @@ class Trial:
 
     def source(self) -> str:
         detection = self.encoder._with_tools.detection
-        if detection.foreign_calls and self.theirs([ASKED]):
-            return "refused"
         if not self.ours([ASKED]):
-            return "no chat"
+            return "refused" if detection.foreign_calls and self.theirs([ASKED]) else "no chat"
         return "written" if detection.writes_calls else "taught" if detection.lists_tools else "Hermes instead"
 
     def is_equal(self) -> bool:
-        """Wherever transformers gives a prompt that has the tools and every message."""
+        """Wherever transformers gives a prompt that has the whole schema and every message."""
         pairs = ((self.ours(messages), self.theirs(messages), messages) for messages in USUAL + AWKWARD)
         return all(
             ours == theirs
             for ours, theirs, messages in pairs
-            if holds(theirs, messages) and "Does." in theirs and all(each["role"] != "developer" for each in messages)
+            if holds(theirs, messages)
+            and "nested_value" in theirs
+            and all(each["role"] != "developer" for each in messages)
         )
 
     def reads_back(self) -> bool:
@@ -144,7 +147,9 @@ class Trial:
             later = messages + exchange(number, content=f"Step {number}." * (number % 2))
             ours, theirs = ([render(messages), render(later)] for render in (self.ours, self.theirs))
             lost = [len(pair[0]) - len(commonprefix(pair)) for pair in (ours, theirs)]  # noqa: RUF071
-            kept &= lost[0] <= max(lost[1] if holds(theirs[1], later) else 0, len("Here are my reasoning steps:\n"))
+            kept &= lost[0] <= max(
+                lost[1] if theirs[1].count("1.5") > number else 0, len("Here are my reasoning steps:\n")
+            )
             messages = later
         return kept
 
@@ -165,6 +170,7 @@ def main() -> None:
         results = {}
         if source not in ("no chat", "refused"):
             whole = all(holds(trial.ours(messages), messages) for messages in USUAL + AWKWARD)
+            whole &= "nested_value" in trial.ours([ASKED])
             results = {
                 "equal": trial.is_equal(),
                 "whole": whole,

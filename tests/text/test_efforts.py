@@ -68,3 +68,10 @@ def test_other_values_are_left_to_the_template():
     own = encoder(strict("low", "high", name="thinking_effort"))
     assert shown(own, reasoning_effort="max", thinking_effort="low") == shown(own) == "low"
     assert shown(encoder("{{ reasoning_effort }}"), reasoning_effort=[0.5]) == "[0.5]"
+
+
+def test_a_thought_whose_tags_name_the_effort():
+    own = ChatEncoder(TOKENIZER, "{{ '<think_fast>' if reasoning_effort == 'low' else '<think>' }}", {})
+    for effort, tag in (("minimal", "think_fast"), ("high", "think")):
+        _, dialect = own.encode(QUESTION, check_structure({"template_options": {"reasoning_effort": effort}}), None)
+        assert (dialect.thinking, dialect.markup.thought) == ("open", (f"<{tag}>", f"</{tag}>"))

@@ -42,8 +42,8 @@ TYPESCRIPT = listing(
 )
 # As Hermes 3's: it prints all the JSON, but fails on a parameter that has no type.
 EXACTING = listing(
-    "{% macro show(s) %}{% for p in s.properties.values() %}{{ p.type.upper() }}{% endfor %}{{ s | tojson }}"
-    "{% endmacro %}"
+    "{% macro show(s) %}{% for p in s.properties.values() %}{{ p.type.upper() }}{% endfor %}"
+    "{{ s | tojson if s.properties }}{% endmacro %}"
 )
 ENCODERS = {each: ChatEncoder(TOKENIZER, each, {}) for each in (CAPITALS, TYPESCRIPT, EXACTING, templates.XML)}
 STRING, NULL, COLOUR = {"type": "string"}, {"type": "null"}, {"$ref": "#/$defs/colour"}
@@ -94,6 +94,7 @@ def test_a_parameter_named_as_a_keyword(name):
 
 def test_a_template_that_fails_on_a_reference_is_shown_its_target():
     assert '{"x": {"type": "string", "enum": ["red", "blue"]}}' in prompt(EXACTING, with_parameter(COLOUR))
+    assert '"enum": ["red", "blue"]' in prompt(EXACTING, {"$ref": "#/$defs/pen", "$defs": DEFINITIONS})
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ def test_kimis_calls(template):
 
 
 def test_indented_calls():
-    calls = "Do:\n{{ m.tool_calls | map(attribute='function') | list | tojson(indent=4) }}"
+    calls = "Do:\n{{ m.tool_calls | map(attribute='function') | tojson(indent=4) }}"
     sent = [{"name": name, "arguments": {"x": "y"}} for name in "fg"]
     assert parsed(turns(calls), "Do:\n" + json.dumps(sent, indent=4)) == [("f", {"x": "y"}), ("g", {"x": "y"})]
 
@@ -200,3 +200,11 @@ def test_hermes_format_is_taught_once():
 def test_what_a_template_can_call():
     assert all(encoder(template).can_call_tools for template in ALL.values())
     assert [name for name, template in ALL.items() if not encoder(template).can_call_in_parallel] == ["harmony"]
+
+
+def test_text_is_not_put_before_an_earlier_turns_calls():
+    first_only = kimi("{{ c.function.name }}").replace(
+        "<|tool_calls_section_begin|>", "{{ '<|do|>' if loop.index < 3 }}"
+    )
+    messages = [calling("f:1"), result("f", "1"), calling("g:2", content="@said"), result("g", "2")]
+    assert re.findall(r"[#@]\w+", renderer(turns(first_only))(messages)) == ["#f1", "@f", "@said", "#g2", "@g"]

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable
 
 from forecheck.text.chat.messages import Message
-from forecheck.text.structured.markup import Markup, fixed_start
+from forecheck.text.structured.markup import Markup, pattern_of
 
 # The key under which a message keeps such text away from the template.
 SET_ASIDE = "forecheck_text_before_calls"
@@ -29,11 +29,11 @@ def render_with_text(render: Callable[[list[Message]], str], messages: list[Mess
         return render(messages)
     marked = [_marked(each, index) if index in texts else each for index, each in enumerate(messages)]
     *pieces, last = re.split(_MARKER + r"(\d{8})", render(marked))
-    start, written = fixed_start(markup.calls.firsts[0]), []
+    start, written = re.compile(pattern_of(markup.calls.firsts[0]) + r"\Z"), []
     for piece, index in zip(pieces[::2], map(int, pieces[1::2]), strict=True):
         # The name may come again, as in the header of its result.
-        if index in texts and (place := piece.rfind(start)) >= 0:
-            piece = _followed_by(piece[:place], texts.pop(index), markup) + piece[place:]
+        if index in texts and (found := start.search(piece)):
+            piece = _followed_by(piece[: found.start()], texts.pop(index), markup) + found[0]
         written.append(piece)
     return "".join(written) + last
 

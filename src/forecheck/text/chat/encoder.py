@@ -74,7 +74,7 @@ class ChatEncoder:
         if structure.continues:
             dialect = _continuing(conversations.detection.markup, hidden[-1]["content"], structure)
         else:
-            dialect = Dialect(_thinking(conversations.detection, rendered.rstrip()), conversations.detection.markup)
+            dialect = _dialect(conversations.detection, rendered.rstrip())
         return self._literals.encode(rendered, context), dialect
 
     def _render(self, messages: Sequence[object], structure: Structure) -> tuple[str, list[Message]]:
@@ -141,6 +141,15 @@ class ChatEncoder:
         if keeps_tags:
             hidden["content"] = self._literals.hide_declared(message["content"])
         return hidden
+
+
+def _dialect(detection: Detection, rendered: str) -> Dialect:
+    markup = detection.markup
+    opening, closing = markup.thought
+    # K2 Horizon has a pair of tags for each effort, such as `<ifm|think_fast>` beside `<ifm|think>`.
+    if closing == f"</{opening[1:]}" and (own := re.search(rf"{re.escape(opening[:-1])}_\w+>\Z", rendered[-100:])):
+        return Dialect("open", markup._replace(thought=(own[0], f"</{own[0][1:]}")))
+    return Dialect(_thinking(detection, rendered), markup)
 
 
 def _thinking(detection: Detection, rendered: str) -> Thinking:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from datetime import datetime
 from functools import cached_property
@@ -73,6 +73,8 @@ class _GenerationTag(Extension):
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    if isinstance(value, Iterator):  # `map` gives one, which llama.cpp takes for a list.
+        value = list(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 

@@ -41,7 +41,9 @@ class ToolListing:
 
     def shown_whole(self, tools: list[Json]) -> list[Json]:
         """Tools that the template shows in full are returned as they are. The prompt must go through `undisguised`."""
-        return self._restated(json.dumps(tools)) if tools and self._drops_parts else tools
+        is_compound = any(_is_compound(tool["function"].get("parameters")) for tool in tools)
+        is_dropped = tools and (self._drops_parts or (is_compound and self._needs_properties))
+        return self._restated(json.dumps(tools)) if is_dropped else tools
 
     def listable(self, tools: list[Json]) -> list[Json]:
         """For a template that fails on the tools. Each is changed as little as will do."""
@@ -68,6 +70,11 @@ class ToolListing:
         definitions = {"$defs": {"a": {"type": "string", "enum": [marks[2]]}}}
         listing = _listing(self._template, {"properties": {probes.KEYS[0]: outer}} | definitions)
         return not all(mark in listing for mark in marks)
+
+    @cached_property
+    def _needs_properties(self) -> bool:
+        """Hermes 3's template prints a schema as JSON, but only if that has properties at its top."""
+        return probes.TEXT not in _listing(self._template, {"allOf": [{"required": [probes.TEXT]}]})
 
     @cached_property
     def _dropped_names(self) -> set[str]:
@@ -154,7 +161,7 @@ def _restated(tool: Json, trials: _Trials, dropped_names: set[str]) -> Json:
     if not isinstance(root := function.get("parameters"), dict):
         return tool
     schemas, parameters = PlainSchemas(root), root
-    if root.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+    if _is_compound(root):
         parameters = _as_one_object(schemas.plain(root), schemas)
     properties = {
         name: _parameter(schema, schemas, trials, dropped_names) for name, schema in properties_of(parameters).items()
@@ -165,6 +172,10 @@ def _restated(tool: Json, trials: _Trials, dropped_names: set[str]) -> Json:
     if not schemas.is_whole or has_other_keys or (parameters != root and not trials.shows_descriptions):
         function = function | {"description": _with_note(function.get("description"), root)}
     return tool | {"function": function | {"parameters": parameters}}
+
+
+def _is_compound(schema: object) -> bool:
+    return isinstance(schema, dict) and bool(schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"})
 
 
 def _as_one_object(plain: Json, schemas: PlainSchemas) -> Json:
