@@ -19,8 +19,9 @@ def saved(folder, text, encoding="utf-8"):
     return folder / "saved.json"
 
 
-def test_a_schema_as_powershell_saves_it(tiny, tmp_path):
-    file = saved(tmp_path, json.dumps(SCHEMA, indent=2, ensure_ascii=False).replace("\n", "\r\n"), "utf-16")
+@pytest.mark.parametrize("held", [SCHEMA, {"name": "answer", "parameters": SCHEMA}], ids=["bare", "wrapped"])
+def test_a_schema_as_powershell_saves_it(tiny, tmp_path, held):
+    file = saved(tmp_path, json.dumps(held, indent=2, ensure_ascii=False).replace("\n", "\r\n"), "utf-16")
     output, messages = forecheck("generate", "-m", tiny, "hello", "--json-schema", file, "--show-speculation")
     jsonschema.validate(json.loads(output), SCHEMA)
     assert "\x1b[33mn" in messages

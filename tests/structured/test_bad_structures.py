@@ -25,7 +25,7 @@ CYCLE["anyOf"] = [CYCLE, CYCLE]
     ("options", "cause"),
     [
         ({"json_schema": '{"type": "object"}'}, "as a mapping"),
-        ({"json_schema": {"name": "x", "schema": {}}}, "the schema itself"),
+        ({"json_schema": {"name": "x", "arguments": {}}}, "would allow any JSON, since 'name' is no keyword"),
         ({"json_schema": {"type": "text"}}, "json_schema is invalid or unsupported: Invalid type: text.$"),
         ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"json_schema": {"type": "string", "pattern": "(?=a)"}}, "look-around"),

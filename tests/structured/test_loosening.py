@@ -16,21 +16,25 @@ ODD = [
     (INT64, -5),
     ({"type": "number", "minimum": -sys.float_info.max, "maximum": sys.float_info.max}, 1.5),
     ({"type": "string", "maxLength": 2**53 - 1}, "a"),
-    *(({"type": "string", "pattern": each}, "a") for each in (r"\ba", r"[^\0]", r"(a)\1", "(", "^a{1000000000}$", 7)),
+    *(({"type": "string", "pattern": each}, "a") for each in (r"\ba", r"[^\0]", "(", "^a{1000000000}$", 7)),
     ({"type": "any"}, [1]),
     ({"type": ["string", "date"]}, "a"),
     ({"$ref": "#/$defs/nothing"}, 1),
     ({"$ref": "https://example.com/a.json"}, 1),
     ({"$ref": "#/properties/odd"}, 1),
-    ({"type": "integer", "minimum": 2, "maximum": 1}, 3),
-    ({"type": "string", "enum": []}, "a"),
     ({"type": "array", "items": "string", "minItems": "1"}, [1]),
     ({"type": "array", "items": [{"type": "colour"}]}, [1]),
     ({"type": "object", "properties": [], "required": True}, {}),
-    ({"allOf": [{"type": "string"}, {"type": "integer"}]}, 1),
     ({"anyOf": [{"not": {}}, {"type": "integer", "exclusiveMinimum": True}]}, 1),
     ("string", 1),
     (None, 1),
+    ({"$id": "http://[", "$ref": "#nowhere", "properties": 1}, 1),
+]
+BROKEN = [
+    ({"type": "string", "pattern": r"(a)\1"}, "a", "pattern"),
+    ({"type": "integer", "minimum": 2, "maximum": 1}, 3, "maximum"),
+    ({"type": "string", "enum": []}, "a", "enum"),
+    ({"allOf": [{"type": "string"}, {"type": "integer"}]}, 1, "type"),
 ]
 
 
@@ -38,7 +42,7 @@ def beside(odd):
     return {"type": "object", "properties": {"odd": odd, "kept": {"const": 1}}, "required": ["odd", "kept"]}
 
 
-@pytest.mark.parametrize(("odd", "value"), ODD, ids=str)
+@pytest.mark.parametrize(("odd", "value"), ODD + [each[:2] for each in BROKEN], ids=str)
 def test_a_tool_never_fails_a_request(speaking, odd, value):
     tools = [tool("f", beside(odd)), tool("g", {"type": "any", "properties": {"a": {"type": "array", "items": odd}}})]
     text = f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': {'odd': value, 'kept': 2}})}\n</tool_call>"
@@ -48,8 +52,15 @@ def test_a_tool_never_fails_a_request(speaking, odd, value):
         assert Result.from_chunks(speaking("hi", QUESTION, template, tools=tools)).text == "hi"
 
 
+@pytest.mark.parametrize(("odd", "value", "keyword"), BROKEN, ids=str)
+def test_an_answer_that_breaks_what_was_passed_over_fails(speaking, odd, value, keyword):
+    schema = beside(odd) | {"additionalProperties": False}
+    with pytest.raises(OptionError, match=rf"breaks '{keyword}' of json_schema at \$.odd"):
+        speaking(json.dumps({"odd": value, "kept": 1}), QUESTION, json_schema=schema, strict_schema=False)
+
+
 @pytest.mark.parametrize(("odd", "value"), ODD, ids=str)
-def test_nor_does_a_schema_that_is_not_strict(speaking, odd, value):
+def test_a_schema_that_is_not_strict_fails_no_other_answer(speaking, odd, value):
     schema = beside(odd) | {"additionalProperties": False}
     chunks = speaking(json.dumps({"odd": value, "kept": 2}), QUESTION, json_schema=schema, strict_schema=False)
     assert json.loads(Result.from_chunks(chunks).text) == {"odd": value, "kept": 1}
@@ -57,7 +68,7 @@ def test_nor_does_a_schema_that_is_not_strict(speaking, odd, value):
 
 @pytest.mark.parametrize("parameters", [beside({"type": "string", "minLength": 5000}), [], True], ids=str)
 @pytest.mark.parametrize("template", [QWEN_STYLE, templates.XML, templates.GEMMA], ids=["hermes", "xml", "gemma"])
-def test_nor_does_a_tool_that_is_long_or_empty(speaking, parameters, template):
+def test_a_tool_that_is_long_or_empty_fails_no_request(speaking, parameters, template):
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
     assert Result.from_chunks(speaking("hi", QUESTION, template, tools=tools)).text == "hi"
 
@@ -90,7 +101,7 @@ def test_pydantics_own_types(speaking):
 @pytest.mark.parametrize(
     ("bounds", "number", "fits"),
     [
-        *((INT64, number, True) for number in (2**63 - 1, -(2**63) + 1024, 0)),
+        *((INT64, number, True) for number in (2**63 - 1, -(2**63), 0)),
         *((INT64, number, False) for number in (2**63, -(2**63) - 1)),
         ({"type": "integer", "maximum": 10**18 - 1}, 10**18, False),
     ],

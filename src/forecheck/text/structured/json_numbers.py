@@ -6,6 +6,7 @@ Each start that is allowed must be finished somehow. So an integer's fraction ha
 a model that meant 4.5 would have to write 45.
 """
 
+import itertools
 import math
 from decimal import ROUND_CEILING, Context, Decimal
 from fractions import Fraction
@@ -18,7 +19,11 @@ _WHOLE = "(?:0|[1-9][0-9]*)"
 _FRACTION = r"(?:\.[0-9]+)?"
 ZERO_FRACTION = r"\.0{1,20}"
 _ZEROS = f"(?:{ZERO_FRACTION})?"
+_BELOW_ONE = r"0\.0*[1-9][0-9]*"
+_ANY_EXPONENT = "(?:[eE][+-]?[0-9]+)?"
+_INTEGER_EXPONENT = r"(?:[eE](?:\+?0?[0-9]{1,2}|-00?))?"
 _MOST_EXPONENT = 999
+_MOST_INTEGER = 10**100  # of a bound
 _BOUND_DIGITS = 40
 
 
@@ -69,33 +74,66 @@ def decimal(number: object) -> Decimal:
 def between(interval: Interval, is_integer: bool, is_loose: bool) -> str:
     """The body of a terminal. Unless `is_loose`, it has no exponent, and an integer has no fraction."""
     low, high = interval
-    fraction = _FRACTION if not is_integer else _ZEROS if is_loose else ""
-    exponent = "" if not is_loose else r"(?:[eE](?:\+?0?[0-9]{1,2}|-00?))?" if is_integer else "(?:[eE][+-]?[0-9]+)?"
+    fraction = _FRACTION if not is_integer else _ZEROS * is_loose
+    exponent = (_INTEGER_EXPONENT if is_integer else _ANY_EXPONENT) * is_loose
     if not low and not high:
         return f"/-?{_WHOLE}{fraction}{exponent}/"
     # A minus is allowed only where it can lead to more than -0, since a model that meant -5 would be left with that.
     has_negatives = not low or low.value < 0
     ways = [f"/{'-?' * has_negatives}0{_ZEROS * bool(fraction)}{exponent}/"] * interval.holds(Decimal(0))
     for sign, least, most in [("", low, high), ('"-" ', high and -high, low and -low)]:
+        least = least if least and least.value > 0 else None
         if most and most.value <= 0:
             continue
-        limits = [_above(least, is_loose)] if least and least.value > 0 else []
-        limits += ["~" + _above(Bound(most.value, not most.is_exclusive), is_loose)] if most else []
-        small = "" if is_integer else r"|0\.0*[1-9][0-9]*"
-        syntax = f"(?:[1-9][0-9]*{fraction}{small}){'' if limits else exponent}"
-        if limits and is_loose:
-            # A model that began with 3 where the most is 1 cannot end without an exponent, so its digits must.
-            short = fraction.replace("+", "{1,17}")
-            syntax += f"|[1-9][0-9]{{0,2}}{short}{_exponents(0, 99 if is_integer else _MOST_EXPONENT)}"
-            syntax += "" if is_integer else f"|[1-9]{short}{_exponents(-_MOST_EXPONENT, -1)}"
-        ways.append(sign + "(" + " & ".join([f"/{syntax}/", *limits]) + ")")
+        if least or most:
+            ways.append(f"{sign}({(_integers if is_integer else _decimals)(least, most, is_loose)})")
+        else:
+            ways.append(f"{sign}/(?:[1-9][0-9]*{fraction}{f'|{_BELOW_ONE}' * (not is_integer)}){exponent}/")
     return " | ".join(ways)
+
+
+def _integers(least: Bound | None, most: Bound | None, is_loose: bool) -> str:
+    """Those above zero. Before an exponent they have three digits at most."""
+    low = min(int(least.value), _MOST_INTEGER) if least else 1
+    high = min(int(most.value), _MOST_INTEGER) if most else None
+    ways = [_naturals(low, high) + _ZEROS * is_loose]
+
+    def mantissas(power: int) -> tuple[int, int]:
+        return -(-low // 10**power), 999 if high is None else min(999, high // 10**power)
+
+    for (first, last), group in itertools.groupby(range(100 if is_loose else 0), mantissas):
+        if first <= last:
+            powers = list(group)
+            ways.append(_naturals(first, last) + _ZEROS + _exponents(powers[0], powers[-1]))
+    return f"/{'|'.join(ways)}/"
+
+
+def _naturals(low: int, high: int | None) -> str:
+    shortest, longest = len(str(low)), len(str(high or low))
+    if high is None:
+        return f"(?:{numerals(((low, 10**shortest - 1),), shortest, 10)}|[1-9][0-9]{{{shortest},}})"
+    ends = [(within(((low, high),), 10 ** (width - 1), 10**width - 1), width) for width in sorted({shortest, longest})]
+    middle = [f"[1-9][0-9]{{{shortest},{longest - 2}}}"] * (longest - shortest > 1)
+    return f"(?:{'|'.join([numerals(own, width, 10) for own, width in ends] + middle)})"
+
+
+def _decimals(least: Bound | None, most: Bound | None, is_loose: bool) -> str:
+    """Those above zero."""
+    syntax = f"[1-9][0-9]*{_FRACTION}|{_BELOW_ONE}"
+    if is_loose:
+        # A model that began with 3 where the most is 1 cannot end without an exponent, so its digits must run out.
+        short = r"(?:\.[0-9]{1,17})?"
+        syntax += f"|[1-9][0-9]{{0,2}}{short}{_exponents(0, _MOST_EXPONENT)}"
+        syntax += f"|[1-9]{short}{_exponents(-_MOST_EXPONENT, -1)}"
+    limits = [_above(least, is_loose)] if least else []
+    limits += ["~" + _above(Bound(most.value, not most.is_exclusive), is_loose)] if most else []
+    return " & ".join([f"/{syntax}/", *limits])
 
 
 def exactly(value: Decimal) -> str:
     """A regular expression for one number."""
     if not value:
-        return rf"0{_ZEROS}(?:[eE][+-]?0)?"
+        return f"0{_ZEROS}(?:{_exponents(0, 0)})?"
     digits, order = _scientific(value)
     plain = f"{value.copy_abs():f}"
     ways = [_padded(plain.rstrip("0") if "." in plain else plain)]

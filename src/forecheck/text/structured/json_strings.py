@@ -10,7 +10,6 @@ expect those characters would take it as a way out, and write the rest of a key 
 import json
 from collections.abc import Collection
 from functools import lru_cache
-from itertools import accumulate
 
 from forecheck.text.structured.patterns import Ranges, character_class, numerals, within, without
 
@@ -40,30 +39,25 @@ def usual_spelling(characters: Ranges) -> str:
     return _spellings(characters, without(characters, without(characters, _NEVER_BARE)))
 
 
-def constants(texts: Collection[str]) -> dict[str, str | None]:
-    """For each of some texts among which a model chooses, its loose spellings without quotes. None if it has one."""
-    # By a hash of what precedes them, the places where a backslash may begin.
-    places = {place for text in texts if not _PLAIN_CHARACTERS.issuperset(text) for place in _escapable(text)}
+def is_plain(text: str) -> bool:
+    return _PLAIN_CHARACTERS.issuperset(text)
 
-    def spelled(text: str) -> str | None:
-        escapes = [place in places for place in _places(text)] if places else []
-        if not any(escapes):
-            return None
-        return "".join(map(_character, text, escapes))
 
-    return {text: spelled(text) for text in texts}
+def constants(texts: Collection[str]) -> dict[str, str]:
+    """A model chooses among the texts. For each that may then have an escape, its spellings without quotes."""
+    # The starts after which a backslash may come. Whichever text goes on from there may go on with an escape.
+    starts = {text[:at] for text in texts if not is_plain(text) for at, each in enumerate(text) if not is_plain(each)}
+    lengths = sorted(set(map(len, starts)))
+    places = {text: {at for at in lengths if at < len(text) and text[:at] in starts} for text in texts if starts}
+    return {
+        text: "".join(_character(each, at in own) for at, each in enumerate(text))
+        for text, own in places.items()
+        if own
+    }
 
 
 def every_spelling(text: str) -> str:
     return "".join(_character(each, True) for each in text)
-
-
-def _places(text: str) -> list[int]:
-    return list(accumulate(text, lambda before, each: hash((before, each)), initial=0))[:-1]
-
-
-def _escapable(text: str) -> list[int]:
-    return [place for place, each in zip(_places(text), text, strict=True) if each not in _PLAIN_CHARACTERS]
 
 
 @lru_cache(1 << 12)

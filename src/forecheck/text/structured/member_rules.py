@@ -77,7 +77,7 @@ def _group(
         optional += [f"{other} {rest}::_ %if {has_needed}"] * bool(other)
         # Never a bare "true": llguidance would inline the rule, and lose the increment.
         has_space = f"lt({_COUNT}, {MOST_MEMBERS if high is None else high})"
-        ways = needed + [f"{rule(optional)}::incr({_COUNT}) %if {has_space}"] if optional else needed
+        ways = [*needed, f"{rule(optional)}::incr({_COUNT}) %if {has_space}"] if optional else needed
         has_room = f"or(not({has_needed}), {_all(has_room, has_space)})"
     elif following:
         ways.append(f"{following} %if {has_needed}")

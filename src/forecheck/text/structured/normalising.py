@@ -15,6 +15,7 @@ _WRAPPER_TYPES = (None, "function", "custom", "json_schema", "json_object")
 _SPENT = {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$defs", "definitions"}
 _DYNAMIC = ("$dynamicRef", "$recursiveRef")
 _UNLIMITING = {*NOTES, *_SPENT, *_DYNAMIC, "example", "nullable", "contentEncoding", "contentMediaType"}
+_UNLIMITING |= {"contentSchema", "$vocabulary"}
 # Google's Python client writes its fields in snake case.
 _RENAMED = {re.sub("[A-Z]", r"_\g<0>", key).lower(): key for key in [*CONSTRAINTS, "propertyOrdering"]}
 _RENAMED |= {"x-nullable": "nullable"}
@@ -23,6 +24,8 @@ _PYTHON_TYPES |= {"list": "array", "tuple": "array"}
 _FOR_ALL_TYPES = {"$ref", "allOf", "anyOf", "oneOf", "const", "not", "if"}
 _IGNORES_SIBLINGS = re.compile(r"json-schema\.org/draft-0[3-7]/")
 _MOST_REFERENCES = 2000
+# What referencing raises for a keyword that holds what it may not.
+_MALFORMED = (AttributeError, TypeError, ValueError)
 
 
 def unwrapped(given: Json) -> Json:
@@ -66,16 +69,20 @@ class _Document:
         """Its registry has only this document, and no way to fetch another."""
         if not re.search(r'"\$(ref|dynamicRef|recursiveRef)"', self._text):
             return None
-        from referencing import Registry
+        from referencing import Registry, Resource
         from referencing.jsonschema import DRAFT202012, specification_with
 
         self._draft = specification_with(str(self._root.get("$schema")), default=DRAFT202012)
         base = name if isinstance(name := self._root.get("$id", self._root.get("id")), str) else ""
-        return Registry[Any]().with_resource(base, self._draft.create_resource(self._root)).resolver(base.rstrip("#"))
+        try:
+            registry = Registry[Any]().with_resource(base, self._draft.create_resource(self._root)).crawl()
+        except _MALFORMED:  # Then only pointers lead anywhere.
+            registry = Registry[Any]().with_resource(base, Resource.opaque(self._root)).crawl()
+        return registry.resolver(base.rstrip("#"))
 
     def _child(self, schema: Any, resolver: Any) -> Any:
         if resolver and isinstance(schema, dict) and isinstance(schema.get("$id", schema.get("id")), str):
-            with contextlib.suppress(ValueError, AttributeError):  # The id is no URI.
+            with contextlib.suppress(*_MALFORMED):
                 resolver = resolver.in_subresource(self._draft.create_resource(schema))
         return self._schema(schema, resolver)
 
@@ -138,7 +145,7 @@ def _lookup(resolver: Any, reference: object) -> Any:
 
     try:
         found = resolver.lookup(reference)
-    except (Unresolvable, AttributeError, TypeError, ValueError):  # The others come from a malformed document.
+    except (Unresolvable, *_MALFORMED):
         return None
     return found if isinstance(found.contents, dict | bool) else None
 

@@ -226,6 +226,7 @@ def character_class(ranges: Ranges) -> str:
     return f"[{''.join(spans)}]" if ranges else r"[^\s\S]"
 
 
+@lru_cache(1 << 12)
 def numerals(ranges: Ranges, width: int, base: int) -> str:
     """Matches the numbers in `ranges`, written with `width` digits of either case."""
     if not width:

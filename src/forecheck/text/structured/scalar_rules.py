@@ -19,9 +19,9 @@ BARE_KEY = f"/[^ {_NOT_IN_KEY}][^{_NOT_IN_KEY}]*/"
 _SINGLE_QUOTED = r"/[^'\\]*/"
 # A greater upper limit on a count is dropped, since no answer gets there.
 MOST_REPEATS = 10_000_000
-# The lexer's work grows with the spellings. In an enum with more characters or numbers, each value has one.
-_MOST_SPELLED = 20_000
-_MOST_SPELLED_NUMBERS = 200
+# The lexer's work grows with the spellings. Beyond these, an enum's values have one each.
+_MOST_SPELLED_CHARACTERS = 2000
+_MOST_SPELLED_VALUES = 200
 # A pattern that repeats so often compiles, and fails only once an answer gets there.
 _ENDLESS_REPEAT = re.compile(r"\{\d{5}")
 
@@ -98,26 +98,28 @@ class ScalarRules:
 
     def constants(self, values: Collection[Any]) -> str:
         """One of these strings, numbers, booleans and nulls."""
-        notation, ways = self._notation, set[str]()
+        notation, is_large = self._notation, len(values) > _MOST_SPELLED_VALUES
         texts = [each for each in values if isinstance(each, str) and not self._fits_quote(each)]
+        ways = list(self._escaped(texts).values())
+        if is_large and not (notation.quote or notation.has_python_strings or notation.has_python_constants):
+            plain = self._rules.add(schema_rule({"enum": list(values)}, True))  # which compiles much faster
+            return choice([plain, self._rules.terminal(choice(ways))]) if ways else plain
         for value in values:
-            if type(value) in (int, float) and notation.is_loose and len(values) <= _MOST_SPELLED_NUMBERS:
-                ways.add(f"/{json_numbers.exactly(json_numbers.decimal(value))}/")
-            if isinstance(value, str) and self._fits_quote(value):
-                ways.add(lexeme(notation.quote + value + notation.quote))
-            elif not isinstance(value, str):
-                ways.add(lexeme(json.dumps(value)))
+            if type(value) in (int, float) and notation.is_loose and not is_large:
+                ways.append(f"/{json_numbers.exactly(json_numbers.decimal(value))}/")
+            is_quoted = isinstance(value, str) and self._fits_quote(value)
+            ways.append(lexeme(notation.quote + value + notation.quote) if is_quoted else _as_json(value))
             is_constant = isinstance(value, bool | None)
             if notation.has_python_constants if is_constant else notation.has_python_strings and not notation.quote:
-                ways.add(lexeme(repr(value)))
-        return self._rules.terminal(choice([*ways, *self._json_strings(texts).values()]))
+                ways.append(lexeme(repr(value)))
+        return self._rules.terminal(choice(ways))
 
     def keys(self, names: Collection[str]) -> dict[str, str]:
         if self._notation.quote:
             return {name: lexeme(name) for name in names}
-        is_python = self._notation.has_python_strings
+        escaped, is_python = self._escaped(names), self._notation.has_python_strings
         return {
-            name: choice([own, *[lexeme(repr(name))] * is_python]) for name, own in self._json_strings(names).items()
+            name: choice([escaped.get(name) or _as_json(name), *[lexeme(repr(name))] * is_python]) for name in names
         }
 
     def other_key(self, patterns: Sequence[str], shunned: Sequence[str], listed: Collection[str]) -> str:
@@ -139,12 +141,16 @@ class ScalarRules:
             ways.append(f'"\'" ({" & ".join(single)}) "\'"')
         return ways
 
-    def _json_strings(self, texts: Collection[str]) -> dict[str, str]:
-        is_spelled = self._notation.is_loose and sum(len(text) for text in texts if not text.isascii()) <= _MOST_SPELLED
-        spelled = json_strings.constants(texts) if is_spelled else dict.fromkeys(texts)
-        return {
-            text: f'/"{own}"/' if own else lexeme(json.dumps(text, ensure_ascii=False)) for text, own in spelled.items()
-        }
+    def _escaped(self, texts: Collection[str]) -> dict[str, str]:
+        """The lexemes for those of the texts that have several spellings in JSON."""
+        if not self._notation.is_loose:
+            return {}
+        if sum(len(text) for text in texts if not json_strings.is_plain(text)) > _MOST_SPELLED_CHARACTERS:
+            return {}
+        spelled = json_strings.constants(texts)
+        if sum(map(len, spelled)) > 5 * _MOST_SPELLED_CHARACTERS:
+            return {}
+        return {text: f'/"{own}"/' for text, own in spelled.items()}
 
     def _fits_quote(self, text: str) -> bool:
         return bool(self._notation.quote) and self._notation.quote not in text
@@ -155,6 +161,10 @@ def _limits(
 ) -> list[str]:
     signed = [("", pattern) for pattern in patterns] + [("~", pattern) for pattern in shunned]
     return [f"{sign}/{quote}(?:{whole_match(pattern, write)}){quote}/" for sign, pattern in signed]
+
+
+def _as_json(value: object) -> str:
+    return lexeme(json.dumps(value, ensure_ascii=False))
 
 
 def _none_of(texts: Collection[str]) -> list[str]:

@@ -69,10 +69,11 @@ def violations(schema: Json, root: Json, values: list[Any]) -> Iterator["Validat
             }
         return own
 
-    whole = sound(root) | {"$defs": {name: sound(each) for name, each in root.get("$defs", {}).items()}}
+    whole = own = sound(schema)
+    if "$ref" in repr(own):
+        whole = sound(root) | {"$defs": {name: sound(each) for name, each in root.get("$defs", {}).items()}}
     kind: Any = validators.extend(Draft202012Validator, keywords)  # type: ignore[no-untyped-call]
-    validator = kind(whole, registry=Registry())
-    validator = validator if schema is root else validator.evolve(schema=sound(schema))
+    validator = kind(whole, registry=Registry()).evolve(schema=own)
     for value in values:
         error = next(validator.iter_errors(value), None)
         yield error and max(_causes(error), key=lambda each: (each.validator in UNENFORCED, len(each.absolute_path)))

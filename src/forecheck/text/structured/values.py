@@ -28,13 +28,13 @@ from forecheck.text.structured.member_rules import (
 )
 from forecheck.text.structured.rules import Rules, choice, frame, lexeme
 from forecheck.text.structured.scalar_rules import BARE_KEY as BARE_KEY
-from forecheck.text.structured.scalar_rules import ScalarRules
+from forecheck.text.structured.scalar_rules import MOST_REPEATS, ScalarRules
 from forecheck.text.structured.schemas import branches, properties_of
 from forecheck.text.structured.string_formats import FORMATS
 from forecheck.text.structured.validator import violations
 
 # A small model that may not indent an answer writes nonsense, and one that may do so without bound never stops.
-BLANKS = r"[ \t\r\n]{0,72}"
+_BLANKS = r"[ \t\r\n]{0,72}"
 _USUAL_BLANKS = r"(?: |\n[ \t]{0,64})?"
 _CONSTANTS: Json = {"boolean": [True, False], "null": [None]}
 _MOST_RULES = 20_000  # which only the merging of recursive schemas can reach
@@ -44,8 +44,7 @@ _MOST_OVERLAPPING_PATTERNS = 3
 def answer_value(rules: Rules, schema: Json, is_strict: bool, beside: Notation | None, is_loose: bool = True) -> str:
     """The rule for a whole answer under `json_schema`. `beside` is the notation of calls that begin as JSON does."""
     values = _AnswerRules(rules, Notation(is_loose=is_loose), schema, is_strict, is_one_line=beside is not None)
-    name = values.value(schema)
-    values.finish()
+    name = values.whole()
     if is_strict and (values.gaps or any(_gaps_in_keywords(schema))) and (error := fault(schema, True)):
         raise OptionError(f"json_schema is invalid or unsupported: {reason(error)}", param="json_schema")
     return name
@@ -61,8 +60,7 @@ def _is_enforced(text: str, is_strict: bool) -> bool:
     if set(_gaps_in_keywords(schema := json.loads(text))) - {"format"}:
         return False
     values = _AnswerRules(Rules(), Notation(), schema, is_strict, is_one_line=True)
-    values.value(schema)
-    values.finish()
+    values.whole()
     return not values.gaps
 
 
@@ -78,19 +76,6 @@ def _gaps_in_keywords(schema: Json) -> Iterator[str]:
             yield "format"
         if own.get("minProperties", 0) > 1:  # An unlisted key may be repeated, and then counts once.
             yield "minProperties"
-
-
-def punctuation(notation: Notation, mark: str) -> str:
-    """The lexeme for one of `{}[],:` in a value, with its blanks."""
-    return f"/{_punctuation_pattern(notation, mark)}/"
-
-
-def _punctuation_pattern(notation: Notation, mark: str) -> str:
-    if not notation.is_loose:
-        return pattern_of({",": notation.comma, ":": notation.colon}.get(mark, mark))
-    # A blank before the colon would be part of a bare key.
-    has_before = mark in "}]," or (mark == ":" and not notation.quote)
-    return BLANKS * has_before + escape(mark) + BLANKS * (mark in "{[,:")
 
 
 class ValueRules:
@@ -146,7 +131,13 @@ class ValueRules:
         return "none"
 
     def _pattern(self, mark: str) -> str:
-        return _punctuation_pattern(self._notation, mark)
+        """The regular expression for one of `{}[],:`, with its blanks."""
+        notation = self._notation
+        if not notation.is_loose:
+            return pattern_of({",": notation.comma, ":": notation.colon}.get(mark, mark))
+        # A blank before the colon would be part of a bare key.
+        has_before = mark in "}]," or (mark == ":" and not notation.quote)
+        return _BLANKS * has_before + escape(mark) + _BLANKS * (mark in "{[,:")
 
     def _mark(self, mark: str) -> str:
         return self._rules.terminal(f"/{self._pattern(mark)}/")
@@ -159,11 +150,16 @@ class ValueRules:
         # Where keywords contradict each other, the enum or the type alone holds.
         simple = [{"enum": each["enum"]} if "enum" in each else {"type": each["type"]} for each in found]
         body = self._any_of(possible or simple or branches(True, {}).schemas)
-        if self._is_strict and len(self.gaps) > known and isinstance(schema, dict):
-            whole = standing_alone(schema, self._root)
-            if not fault(whole, True):
-                return schema_rule(whole, True, self._pattern(","), self._pattern(":"))
+        if self._is_strict and len(self.gaps) > known and (own := self._by_llguidance(schema)):
+            del self.gaps[known:]
+            return own
         return body
+
+    def _by_llguidance(self, schema: Any) -> str:
+        """Its rules admit fewer spellings and one order, but a strict schema must hold. Empty if it has none."""
+        if not isinstance(schema, dict) or fault(whole := standing_alone(schema, self._root), True):
+            return ""
+        return schema_rule(whole, True, self._pattern(","), self._pattern(":"))
 
     def _any_of(self, found: list[Json]) -> str:
         listed = [value for each in found for value in self._values(each)]
@@ -212,10 +208,9 @@ class ValueRules:
 
     def _counts(self, schema: Json, unit: str) -> tuple[int, int | None]:
         low, high = schema.get(f"min{unit}", 0), schema.get(f"max{unit}")
-        if max(low, high or 0) > MOST_MEMBERS:
-            self.gaps.append(f"max{unit}")
-            return low if low <= MOST_MEMBERS else 0, None
-        return low, high
+        if low > MOST_MEMBERS or MOST_MEMBERS < (high or 0) < MOST_REPEATS:
+            self.gaps.append(f"min{unit}" if low > MOST_MEMBERS else f"max{unit}")
+        return low if low <= MOST_MEMBERS else 0, None if (high or 0) > MOST_MEMBERS else high
 
     def _array(self, schema: Json) -> str:
         (low, high), comma = self._counts(schema, "Items"), self._mark(",")
@@ -295,6 +290,14 @@ class _AnswerRules(ValueRules):
     def __init__(self, rules: Rules, notation: Notation, root: Json, is_strict: bool, is_one_line: bool) -> None:
         super().__init__(rules, notation, root, is_strict)
         self._is_indented = not (is_one_line or notation.is_loose)
+
+    def whole(self) -> str:
+        name = self.value(self._root)
+        self.finish()
+        # A part that no value fits has no rules alone, but llguidance can leave it out of the whole.
+        if self._is_strict and self.gaps and (own := self._by_llguidance(self._root)):
+            return self._rules.add(own)
+        return name
 
     def _ordered(self) -> Ordered:
         return "required" if self._notation.is_loose else "all"
