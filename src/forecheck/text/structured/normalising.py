@@ -8,8 +8,8 @@ from typing import Any
 from forecheck.errors import OptionError
 from forecheck.text.structured.keywords import CONSTRAINTS, COUNTS, NOTES, Json, subschemas, with_children
 
-_WRAPPERS = ("schema", "json_schema", "parameters", "input_schema", "inputSchema", "parametersJsonSchema")
-_WRAPPERS += ("function", "response_format", "format")
+_WRAPPERS = ["schema", "json_schema", "parameters", "input_schema", "inputSchema", "parametersJsonSchema"]
+_WRAPPERS += ["function", "response_format", "format"]
 _WRAPPER_TYPES = (None, "function", "custom", "json_schema", "json_object")
 # These serve references, which are resolved here, or name the dialect.
 _SPENT = {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$defs", "definitions"}

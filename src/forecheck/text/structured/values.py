@@ -78,6 +78,19 @@ def _gaps_in_keywords(schema: Json) -> Iterator[str]:
             yield "minProperties"
 
 
+def punctuation(notation: Notation, mark: str) -> str:
+    """The lexeme for one of `{}[],:` in a value, with its blanks."""
+    return f"/{_punctuation_pattern(notation, mark)}/"
+
+
+def _punctuation_pattern(notation: Notation, mark: str) -> str:
+    if not notation.is_loose:
+        return pattern_of({",": notation.comma, ":": notation.colon}.get(mark, mark))
+    # A blank before the colon would be part of a bare key.
+    has_before = mark in "}]," or (mark == ":" and not notation.quote)
+    return _BLANKS * has_before + escape(mark) + _BLANKS * (mark in "{[,:")
+
+
 class ValueRules:
     """For the schemas inside one root schema. Each method gives the body of a rule."""
 
@@ -131,13 +144,7 @@ class ValueRules:
         return "none"
 
     def _pattern(self, mark: str) -> str:
-        """The regular expression for one of `{}[],:`, with its blanks."""
-        notation = self._notation
-        if not notation.is_loose:
-            return pattern_of({",": notation.comma, ":": notation.colon}.get(mark, mark))
-        # A blank before the colon would be part of a bare key.
-        has_before = mark in "}]," or (mark == ":" and not notation.quote)
-        return _BLANKS * has_before + escape(mark) + _BLANKS * (mark in "{[,:")
+        return _punctuation_pattern(self._notation, mark)
 
     def _mark(self, mark: str) -> str:
         return self._rules.terminal(f"/{self._pattern(mark)}/")
