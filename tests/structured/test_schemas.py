@@ -91,7 +91,9 @@ def test_forced_tokens_are_free_and_illegal_guesses_get_no_row(toy):
 @pytest.mark.parametrize("speculation", ["auto", 6])
 def test_the_draft_model_is_held_to_the_grammar_and_reads_forced_tokens(tiny, speculation):
     engine = fix_costs(Engine(tiny, tiny))
-    stats = engine.generate(PROMPT, speculation=speculation, seed=3, **SAMPLED).stats
+    # This has one spelling, so no guess at the usual one can be wrong.
+    options = SAMPLED | {"json_schema": {"type": "string", "pattern": "^([a-z]{4} hello world: ){8}$"}}
+    stats = engine.generate(PROMPT, speculation=speculation, seed=3, **options).stats
     assert stats.accepted_by.keys() >= {"grammar", "model"}
     assert stats.accepted == stats.drafted if speculation == 6 else stats.target_passes < stats.generated_tokens / 6
 

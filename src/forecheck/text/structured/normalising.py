@@ -188,9 +188,11 @@ def _with_bounds(own: Json) -> None:
 
 
 def _with_prefix_items(own: Json) -> None:
-    others = own.pop("additionalItems", True)
+    others = own.pop("additionalItems", None)
     if isinstance(listed := own.get("items"), list):
-        own |= {"prefixItems": listed, "items": others} if listed else {"items": others}
+        del own["items"]
+        own |= {"prefixItems": listed} if listed else {}
+        own |= {} if others is None else {"items": others}
 
 
 def _with_required(own: Json) -> None:
