@@ -56,6 +56,14 @@ def test_after_any_walk_over_a_tree_every_answer_is_a_fresh_matchers(compiler, n
     structure = check_structure(options)
     grammar, shared = answer_grammar(structure, dialect), compiler.compile(structure, dialect, ends)
     fresh = functools.cache(lambda *text: Fresh(compiler, grammar, list(text), ends))
+
+    @functools.cache
+    def forced(*text):
+        """What the usual spelling dictates, for as long as the text keeps to that."""
+        usual = LLMatcher(compiler._tokenizer, answer_grammar(structure, dialect, is_loose=False), log_level=0)
+        is_usual = usual.consume_tokens(list(text)) and not usual.is_stopped()
+        return usual.compute_ff_tokens() if is_usual else fresh(*text).forced
+
     for _ in range(2):
         constraint, answer = shared.copy(), []
         for _ in range(2):
@@ -71,7 +79,7 @@ def test_after_any_walk_over_a_tree_every_answer_is_a_fresh_matchers(compiler, n
                     case 0:
                         assert constraint.admits(path, token) == expected.admits(token), (answer, path)
                     case 1:
-                        assert constraint.forced(path) == expected.forced, (answer, path)
+                        assert constraint.forced(path) == forced(*answer, *path), (answer, path)
                     case 2:
                         assert constraint.is_complete(path) == expected.is_complete, (answer, path)
                     case _:
@@ -125,8 +133,9 @@ def test_a_dead_end_among_the_guesses_does_not_keep_a_whole_answer_open(compiler
         "$defs": {"x": {"$ref": "#/$defs/x"}},
     }
     constraint = compiler.compile(check_structure({"json_schema": schema}), Dialect(), [])
-    assert not constraint.allowed(TOKENIZER.encode("[").ids).any() and constraint.failure
-    assert constraint.is_complete(TOKENIZER.encode("12").ids)
+    blanks = "\n\n" + " " * 64  # as many as may come before the dead end
+    assert not constraint.allowed(TOKENIZER.encode("[" + blanks).ids).any() and constraint.failure
+    assert constraint.is_complete(TOKENIZER.encode("12e+000").ids)
 
 
 def test_a_real_pair_with_a_poor_draft():

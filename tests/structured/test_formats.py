@@ -8,7 +8,7 @@ import pytest
 
 from forecheck import Engine, Result
 from support import templates
-from support.structures import QUESTION, QWEN_STYLE, SCHEMA, named, tool
+from support.structures import QUESTION, QWEN_STYLE, SCHEMA, named, terse, tool
 
 EDIT = {"type": "object", "properties": {"old": {"type": "string"}, "all": {"type": "boolean"}}}
 PROPERTIES = {
@@ -134,7 +134,8 @@ def test_each_argument_comes_once_and_the_required_ones_must(speaking, count):
     def answer(*numbers):
         members = ", ".join(f'"p{i}": {i}' for i in numbers)
         text = f'<tool_call>\n{{"name": "f", "arguments": {{{members}}}}}\n</tool_call>'
-        (call,) = Result.from_chunks(speaking(text, QUESTION, tools=[tool("f", schema)], max_tokens=900)).tool_calls
+        options = {"tools": [tool("f", schema)], "max_tokens": 900, "logit_bias": terse(" \t\r\n.eE")}
+        (call,) = Result.from_chunks(speaking(text, QUESTION, **options)).tool_calls
         return [int(key[1:]) for key, _ in json.loads(call.arguments, object_pairs_hook=list)]
 
     assert answer(2, 0, 1) == [2, 0, 1] and answer(1, count - 1) == [1, count - 1]
@@ -225,7 +226,7 @@ def test_whatever_a_random_model_writes_fits_the_schema(folder_with, family):
         if len(engine.encode(tag)) == 1
     }
     for seed in random.Random(family).sample(range(999), 8):
-        options = {"tools": tools, "tool_choice": named("f"), "temperature": 3, "logit_bias": banned}
+        options = {"tools": tools, "tool_choice": named("f"), "temperature": 3, "logit_bias": terse() | banned}
         result = engine.generate(QUESTION, seed=seed, max_tokens=900, **options)
         (call,) = result.tool_calls
         jsonschema.validate(json.loads(call.arguments), BOUNDED)

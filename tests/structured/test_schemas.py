@@ -122,7 +122,7 @@ def test_a_draft_with_a_smaller_vocabulary(roomy_engine):
 def test_a_model_that_loves_whitespace_may_indent_but_not_loop(toy):
     space, line, bracket = ids_of(" ") + ids_of("\n") + ids_of("]")
     engine = toy(ToyModel(lambda _: {line: 0.6, space: 0.3, bracket: 0.1}))
-    assert engine.generate([0], json_schema={"type": "array"}, temperature=0).text == "[" + "\n" * 144 + "]"
+    assert engine.generate([0], json_schema={"type": "array"}, temperature=0).text == "[\n\n\n\n" + " " * 64 + "]"
 
 
 def test_endings(engine):
@@ -160,7 +160,7 @@ def test_a_grammar_that_fails_midway_fails_only_its_request(engine):
     plain = engine.generate(PROMPT, max_tokens=30, seed=0)
     other = engine.stream(PROMPT, max_tokens=30, seed=0)
     first = next(other)
-    with pytest.raises(OptionError, match=r"grammar of json_schema or tools failed after 74 tokens.*no token can"):
+    with pytest.raises(OptionError, match=r"grammar of json_schema or tools failed after 69 tokens.*no token can"):
         engine.generate(PROMPT, json_schema=ENDLESS, logit_bias={bracket: 99})
     assert outcome(Result.from_chunks([first, *other])) == outcome(plain)
 

@@ -161,7 +161,7 @@ def test_a_spelling_is_admitted(schema, text):
         ({"type": "string"}, r'"\ud83d', '"'),
         ({"properties": {"a": {"type": "null"}}}, r'{"\u0061', '"'),
         ({"patternProperties": {"^a": False}}, r'{"\u006', "1"),
-        ({"type": "array"}, "[1" + " \n" * 36, " "),
+        ({"type": "array"}, "[1\n\n" + " " * 64, " "),
     ],
 )
 def test_where_a_model_is_stopped(schema, allowed, refused):

@@ -10,7 +10,6 @@ from support.scripts import Replay, ToyModel, outcome, toy_engine, wrong_at
 from support.structures import QUESTION, QWEN_STYLE, SCHEMA
 
 
-
 def ponderer(folder, opening, closing, answer, thought="hm"):
     """A model that thinks without end, and gives its answer once it finds its thought closed."""
     model = ToyModel(None)

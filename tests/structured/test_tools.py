@@ -9,7 +9,7 @@ from forecheck import Result, ToolCall
 from support.models import TEMPLATE, byte_tokenizer
 from support.scripts import Replay
 from support.sentencepiece import sentencepiece_tokenizer
-from support.structures import LLAMA_STYLE, QUESTION, QWEN_STYLE, TOOLS, WEATHER, named, tool
+from support.structures import LLAMA_STYLE, QUESTION, QWEN_STYLE, TOOLS, WEATHER, named, terse, tool
 
 CALLS = [ToolCall("weather", '{"city": "Zürich }</tool_call>"}'), ToolCall("clock.now", "{}")]
 HERMES = "\n".join(f'<tool_call>\n{{"name": "{c.name}", "arguments": {c.arguments}}}\n</tool_call>' for c in CALLS)
@@ -76,7 +76,8 @@ def test_once_a_call_has_begun_it_is_held_to_the_schema(speaking, template, text
 def test_a_required_call_on_a_model_that_knows_no_tools(engine, prompt):
     tools = [tool("a", {"properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}), tool("b")]
     for seed in range(3):
-        result = engine.generate(prompt, tools=tools, tool_choice="required", parallel_tool_calls=False, seed=seed)
+        options = {"tool_choice": "required", "parallel_tool_calls": False, "logit_bias": terse()}
+        result = engine.generate(prompt, tools=tools, seed=seed, **options)
         assert (result.text, result.finish_reason) == ("", "stop")
         assert result.tool_calls in ([ToolCall("a", '{"n": 1}')], [ToolCall("a", '{"n": 2}')], [ToolCall("b", "{}")])
 

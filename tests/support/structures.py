@@ -34,6 +34,11 @@ def named(name):
     return {"type": "function", "function": {"name": name}}
 
 
+def terse(characters=" \t\r\n"):
+    """A `logit_bias` for a random model, which would otherwise write every blank that a grammar allows."""
+    return {byte_tokenizer().encode(character, add_special_tokens=False).ids[0]: -12 for character in characters}
+
+
 WEATHER = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 40}}, "required": ["city"]}
 TOOLS = [tool("weather", WEATHER, description="The weather in a city, in °C."), tool("clock.now"), tool("note", SCHEMA)]
 QUESTION = [{"role": "user", "content": "hello"}]

@@ -15,6 +15,7 @@ from forecheck.text.chat import probes
 from forecheck.text.chat.plain_schemas import PlainSchemas, with_nullable, with_one_type, with_type_lists
 from forecheck.text.chat.repairs import to_json
 from forecheck.text.chat.template import ChatTemplate
+from forecheck.text.structured.normalising import normalised
 from forecheck.text.structured.schemas import Json, branches, properties_of, type_of, with_children
 
 # The keywords that restrict a value, other than those that hold schemas.
@@ -160,7 +161,8 @@ def _restated(tool: Json, trials: _Trials, dropped_names: set[str]) -> Json:
     function = tool["function"]
     if not isinstance(root := function.get("parameters"), dict):
         return tool
-    schemas, parameters = PlainSchemas(root), root
+    parameters = root = normalised(root)
+    schemas = PlainSchemas(root)
     if _is_compound(root):
         parameters = _as_one_object(schemas.plain(root), schemas)
     properties = {

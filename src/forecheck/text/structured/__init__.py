@@ -1,1 +1,1 @@
-"""Answers with a structure: JSON under a schema, tool calls, and thinking. Only `compiler` imports llguidance."""
+"""Answers with a structure: JSON under a schema, tool calls, and thinking."""

@@ -39,7 +39,10 @@ class ArgumentRules:
         """All that follows the key."""
 
         def literal(value: str, padding: str = "") -> str:
-            return f"{choice(frame(each + padding) for each in members.openings)} {value} {frame(members.closing)}"
+            # Where the argument may also be a string, other blanks around a value would make it one.
+            is_exact = members.text and self._form.notation.is_loose and not padding
+            closing = _exact_closing(members) if is_exact else frame(members.closing)
+            return f"{choice(frame(each + padding) for each in members.openings)} {value} {closing}"
 
         if not members.text:
             yield literal(self._values.value(schema))
@@ -68,7 +71,7 @@ class ArgumentRules:
         assert members.text
         if not self._form.notation.is_loose:
             return lexeme(value + members.text[1])
-        return self._rules.terminal(f"{lexeme(value)} /{_line_break(members)}?{_closing_tag(members, pattern_of(PADDING))}/")
+        return self._rules.terminal(f"{lexeme(value)} {_exact_closing(members)}")
 
     def _string(self, schema: Json, members: Members) -> str:
         """An unquoted string, and its closing. `arguments._until_closing` reads it by the same rule."""
@@ -104,10 +107,11 @@ class ArgumentRules:
         return f"{own} | {in_line} {self._rest_of_string}?"
 
 
-def _line_break(members: Members) -> str:
-    """The pattern of the blanks that the template writes before the closing tag of a string."""
+def _exact_closing(members: Members) -> str:
+    """The lexeme for a closing tag with no blanks before it, or only those that the template writes."""
     assert members.text
-    return f"({escape(members.text[1].removesuffix(members.text[1].lstrip()))})"
+    blanks = members.text[1].removesuffix(members.text[1].lstrip())
+    return f"/({escape(blanks)})?{_closing_tag(members, pattern_of(PADDING))}/"
 
 
 def _closing_tag(members: Members, blanks: str = ANY_BLANKS) -> str:

@@ -40,7 +40,7 @@ def read_arguments(reader: Reader, form: CallFormat, parameters: Json, emit: Emi
     """`form` is as the template writes it. The arguments may be in any spelling of its `loose_format`."""
     if not (members := form.members):
         return (yield from _literal(reader, form.notation, emit))
-    end, key = _end_of_arguments(form), _member_key(form)
+    end, key = _sign_of_end(form), _member_key(form)
     emit("{")
     comma = ""
     while True:
@@ -48,7 +48,7 @@ def read_arguments(reader: Reader, form: CallFormat, parameters: Json, emit: Emi
         if (separator := members.separator.strip()) and (yield from reader.peek([separator])):
             reader.pass_over(separator)
             yield from reader.skip_blanks()
-        if (yield from reader.peek([end])):
+        if (yield from reader.comes_next(end)):
             return emit("}")
         found = yield from reader.take(key)
         emit(f"{comma}{json.dumps(found['key'], ensure_ascii=False)}: ")
@@ -62,9 +62,11 @@ def read_arguments(reader: Reader, form: CallFormat, parameters: Json, emit: Emi
 
 
 @lru_cache(64)
-def _end_of_arguments(form: CallFormat) -> str:
-    """The markup that follows the last argument, as far as it is the same in every spelling."""
-    return fixed_start(commonprefix([padded(form.last), padded(form.next or form.last)]))  # noqa: RUF071
+def _sign_of_end(form: CallFormat) -> str:
+    """The least of the markup after the last argument, without its blanks, that cannot begin another argument."""
+    assert form.members
+    key_start, last = ("".join(frame.split()) for frame in (form.members.key_start, form.last))
+    return last[: len(commonprefix([key_start, last])) + 1]  # noqa: RUF071
 
 
 @lru_cache(64)
@@ -117,7 +119,7 @@ def _until_closing(reader: Reader, form: CallFormat, emit: Emit) -> Step[None]:
     members = form.members
     assert members and members.text
     closing, tag = members.text[1], members.text[1].lstrip()
-    markup = [fixed_start(padded(members.separator + members.key_start)), _end_of_arguments(form)]
+    markup = [fixed_start(padded(each)) for each in (members.separator + members.key_start, form.last)]
     marks, is_empty = [closing, tag], bool((yield from reader.peek([tag])))
     if members.has_cdata and (yield from reader.peek([_CDATA])):
         reader.pass_over(_CDATA)

@@ -19,7 +19,7 @@ from forecheck.text.structured.markup import (
 from forecheck.text.structured.openings import PROSE, Opening, openings_in_text, openings_in_thought
 from forecheck.text.structured.rules import ANYTHING, Rules, choice, frame, lexeme
 from forecheck.text.structured.settings import Structure
-from forecheck.text.structured.values import answer_value
+from forecheck.text.structured.values import answer_value, punctuation
 
 
 def answer_grammar(structure: Structure, dialect: Dialect, is_loose: bool = True) -> str:
@@ -54,8 +54,9 @@ class _AnswerRules:
         form, several = self._form, self._structure.calls_several and self._form.next is not None
         if self._is_llama:
             # In JSON's own words, so that the lexer need not choose between a call and a value that begins alike.
-            heads = {name: _words(f'"{name}"', ", ", '"parameters"', ": ") for name in self._arguments}
-            first = _words("{", '"name"', ": ")
+            opening, comma, colon = (punctuation(form.notation, mark) for mark in "{,:")
+            heads = {name: f"{_key(name)} {comma} {_key('parameters')} {colon}" for name in self._arguments}
+            first = f"{opening} {_key('name')} {colon}"
             following = f"{frame((form.next or '').partition('{')[0])} {first}"
         else:
             heads = {name: choice(frame(name + middle, name) for middle in form.middles) for name in self._arguments}
@@ -93,7 +94,7 @@ class _AnswerRules:
         if structure.json_schema is None:
             return gbnf.add_rules(self._rules, structure.grammar or "")
         beside = LLAMA.notation if structure.functions and self._is_llama else None
-        return answer_value(self._rules, structure.json_schema, structure.is_strict, beside)
+        return answer_value(self._rules, structure.json_schema, structure.is_strict, beside, self._is_loose)
 
     def _free(self) -> str:
         """Any text, until a call has begun."""
@@ -182,5 +183,5 @@ class _AnswerRules:
         return pattern_of(self._gap + mark)
 
 
-def _words(*words: str) -> str:
-    return " ".join(map(lexeme, words))
+def _key(name: str) -> str:
+    return lexeme(f'"{name}"')

@@ -40,7 +40,7 @@ def loose_format(form: CallFormat) -> CallFormat:
         last += PADDING * bool(form.last)
     return CallFormat(
         firsts=tuple(map(_loose_first, form.firsts)),
-        middles=tuple(padded(middle) + PADDING for middle in form.middles),
+        middles=tuple(PADDING * each.startswith(" <") + padded(each) + PADDING for each in form.middles),
         next=form.next and following,
         last=last if form.last else "",
         notation=notation,

@@ -24,9 +24,10 @@ ANY_BLANKS = r"[ \t\r\n]*"
 # What varies in the text around a call: its function, its id, its number, and blanks that may be left out.
 NAME, ID, NUMBER, GAP = "\0\1\2\3"
 _VARYING = {ID: "[A-Za-z0-9_-]{1,40}", NUMBER: "[0-9]{1,4}", GAP: r"[ \n]{0,2}"}
-# A loose format also has any blanks, with a bound so that a model cannot loop on them, and `optional` parts.
+# A loose format also has `optional` parts, and blanks: a few spaces, and then line breaks and an indentation. A small
+# model that may not indent writes nonsense, and one that may do so without bound never stops.
 PADDING, _OPTIONAL, _END_OPTIONAL = "\4\5\6"
-_VARYING |= {PADDING: r"[ \t\r\n]{0,20}", _OPTIONAL: "(?:", _END_OPTIONAL: ")?"}
+_VARYING |= {PADDING: r"[ \t]{0,8}(?:(?:\r?\n){1,2}[ \t]{0,64})?", _OPTIONAL: "(?:", _END_OPTIONAL: ")?"}
 # Unicode reserves this noncharacter for a program's own use.
 TOKEN_MARK = "\ufdd0"
 

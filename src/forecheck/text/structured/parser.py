@@ -23,11 +23,10 @@ from forecheck.text.structured.markup import (
     unmarked,
 )
 from forecheck.text.structured.openings import PROSE, UNDECIDED, Opening, openings_in_text, openings_in_thought
-from forecheck.text.structured.reader import Emit, Reader, Step
+from forecheck.text.structured.reader import Emit, Reader, Step, without_blanks
 from forecheck.text.structured.schemas import Json
 from forecheck.text.structured.settings import NAME_CHARACTER, Structure
-
-_WITHOUT_BLANKS = str.maketrans("", "", BLANKS)
+from forecheck.text.structured.whole_numbers import WholeNumbers
 
 
 @dataclass(frozen=True)
@@ -153,7 +152,7 @@ class AnswerParser:
             return False
         heads = [head for name in self._parameters for head in bare_heads(name)]
         while not self._head().match(reader.held):
-            packed = reader.held.translate(_WITHOUT_BLANKS)
+            packed = without_blanks(reader.held)
             if reader.has_ended or not any(head.startswith(packed) for head in heads):
                 return False
             yield
@@ -164,7 +163,7 @@ class AnswerParser:
         for index in itertools.count():
             name = (yield from self._reader.take(head))[1]
             self._piece.tool_calls.append(ToolCallPart(index, name, ""))
-            form, emit = self._markup.calls, partial(self._add, index)
+            form, emit = self._markup.calls, partial(self._add, index, WholeNumbers(self._parameters[name]))
             yield from read_arguments(self._reader, form, self._parameters[name], emit)
             head = self._head(is_first=False)
 
@@ -191,8 +190,8 @@ class AnswerParser:
     def _say(self, text: str) -> None:
         self._piece.text += unmarked(text)
 
-    def _add(self, index: int, text: str) -> None:
-        parts, text = self._piece.tool_calls, unmarked(text)
+    def _add(self, index: int, numbers: WholeNumbers, text: str) -> None:
+        parts, text = self._piece.tool_calls, numbers.rewritten(unmarked(text))
         if parts and parts[-1].index == index:
             parts[-1] = replace(parts[-1], arguments=parts[-1].arguments + text)
         elif text:

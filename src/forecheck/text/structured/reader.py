@@ -11,6 +11,12 @@ Found = TypeVar("Found")
 Step = Generator[None, None, Found]
 Emit = Callable[[str], None]
 
+_NO_BLANKS = str.maketrans("", "", BLANKS)
+
+
+def without_blanks(text: str) -> str:
+    return text.translate(_NO_BLANKS)
+
 
 class Reader:
     def __init__(self, held: str = "", has_ended: bool = False) -> None:
@@ -29,6 +35,12 @@ class Reader:
             if self.has_ended or not any(mark != start and mark.startswith(start) for mark in marks):
                 return max(filter(start.startswith, marks), key=len, default=None)
             yield
+
+    def comes_next(self, mark: str) -> Step[bool]:
+        """Whether the text goes on with `mark`, once its blanks are left out."""
+        while mark.startswith(packed := without_blanks(self.held)) and packed != mark and not self.has_ended:
+            yield
+        return packed.startswith(mark)
 
     def advance(self, count: int) -> str:
         taken, self.held = self.held[:count], self.held[count:]

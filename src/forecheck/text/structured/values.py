@@ -16,7 +16,7 @@ from forecheck.text.structured.enforceable import fault, schema_rule, standing_a
 from forecheck.text.structured.intersection import all_of, item_of, property_of, types_of
 from forecheck.text.structured.json_numbers import interval_of
 from forecheck.text.structured.keywords import CONSTRAINTS, UNENFORCED, Json, constraints_of, subschemas, type_of
-from forecheck.text.structured.markup import Notation, escape, pattern_of
+from forecheck.text.structured.markup import PADDING, Notation, escape, pattern_of
 from forecheck.text.structured.member_rules import (
     MOST_COUNTED_NAMES,
     MOST_MEMBERS,
@@ -33,8 +33,7 @@ from forecheck.text.structured.schemas import branches, properties_of
 from forecheck.text.structured.string_formats import FORMATS
 from forecheck.text.structured.validator import violations
 
-# A small model that may not indent an answer writes nonsense, and one that may do so without bound never stops.
-_BLANKS = r"[ \t\r\n]{0,72}"
+_BLANKS = f"(?:{pattern_of(PADDING)})"
 _USUAL_BLANKS = r"(?: |\n[ \t]{0,64})?"
 _CONSTANTS: Json = {"boolean": [True, False], "null": [None]}
 _MOST_RULES = 20_000  # which only the merging of recursive schemas can reach

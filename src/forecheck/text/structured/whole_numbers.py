@@ -1,0 +1,60 @@
+"""Rewrites `4.0` and `1e3` as integers in a call's arguments, where the schema asks for an integer.
+
+JSON Schema allows those spellings, but Python reads them as floats, and Go refuses them for an `int`.
+"""
+
+import json
+import re
+from decimal import Decimal
+
+from forecheck.text.structured.intersection import item_of, property_of
+from forecheck.text.structured.keywords import Json, type_of
+from forecheck.text.structured.schemas import branches
+
+_NOT_PLAIN = re.compile(r"-?\d+(?:\.0+|(?:\.0+)?[eE][+-]?\d{1,3})")
+_STRING_OR_MARK = re.compile(r'"(?:[^"\\]|\\.)*+"|["{}\[\],]')
+
+
+class WholeNumbers:
+    def __init__(self, parameters: Json) -> None:
+        self._root = parameters
+        self._unread: list[str] = []  # pieces that are read only once a number needs its place
+        self._path: list[str | int | None] = []  # the key or index at each level, or None before a key
+
+    def rewritten(self, piece: str) -> str:
+        """Takes the arguments' JSON in pieces, of which each number is one."""
+        if _NOT_PLAIN.fullmatch(piece) and self._catch_up() and self._wants_integer():
+            number = Decimal(piece)
+            piece = str(int(number)) if number == int(number) else piece
+        self._unread.append(piece)
+        return piece
+
+    def _catch_up(self) -> bool:
+        """Brings the path to the end of the text so far. False if that is inside a string."""
+        text, path = "".join(self._unread), self._path
+        for found in _STRING_OR_MARK.finditer(text):
+            if (word := found[0]) == '"':
+                self._unread = [text[found.start() :]]
+                return False
+            if word in "{[":
+                path.append(0 if word == "[" else None)
+            elif word in "}]":
+                path.pop()
+            elif word == ",":
+                path[-1] = path[-1] + 1 if isinstance(path[-1], int) else None
+            elif path[-1] is None:
+                path[-1] = json.loads(word)
+        self._unread = []
+        return True
+
+    def _wants_integer(self) -> bool:
+        found = branches(self._root, self._root).schemas
+        for step in self._path:
+            kind = "array" if isinstance(step, int) else "object"
+            holders = [each for each in found if each.get("type") == kind]
+            inner = [
+                item_of(each, step) if isinstance(step, int) else property_of(each, step or "") for each in holders
+            ]
+            found = [each for schema in inner for each in branches(schema, self._root).schemas]
+        types = {kind for each in found for kind in (map(type_of, each["enum"]) if "enum" in each else [each["type"]])}
+        return "integer" in types and "number" not in types
