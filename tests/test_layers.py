@@ -8,7 +8,7 @@ INSIDE = ["engine", "drafting", "sampling", "text", "backends", "models", "check
 INSIDE += ["message_keys", "machine", "files", "checks", "errors", "_core"]
 ALLOWED = {part: INSIDE[index:] for index, part in enumerate(INSIDE)}
 ALLOWED |= {
-    "bench": ["bench", "files"],
+    "bench": ["bench", "files", "message_keys"],
     "server": ["server", "files", "machine", "message_keys"],
     "cli": ["cli", "server", "bench", "files"],
 }

@@ -228,6 +228,7 @@ def test_an_answer_that_fails_stays_as_far_as_it_got(user, engine, monkeypatch):
 
 def test_a_mistyped_command_is_not_sent_but_a_path_is(user, capsys):
     mistyped = ["/sav f", "/Clear", "/clear.", "/clear now", "/exit now", "/sys Be brief.", "/history", "/"]
+    mistyped += ["/save/tmp/f", "/load=f"]
     messages = ["/etc/hosts is what?", "/usr is full", "/no_think Hi", "/* a */", "/notes.txt"]
     user.type(*mistyped, *messages, '"""/clear"""', "/save f")
     assert questions(Path("f")) == [*messages, "/clear"]

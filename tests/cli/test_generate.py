@@ -1,6 +1,7 @@
 import json
 import re
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -129,6 +130,16 @@ def test_the_lossy_rule_is_labelled(tiny):
     )
     assert "LOSSY" in messages
     assert json.loads(output)["stats"]["lossy"]
+
+
+@pytest.mark.parametrize(("late", "status"), [(b"", 0), (b"The notes.", 2)])
+def test_a_silent_socket_is_passed_over_but_late_text_is_not(tiny, late, status):
+    ours, theirs = socket.socketpair()
+    command = [FORECHECK, "generate", "hi", "-m", tiny, "--max-tokens", "2"]
+    with ours, theirs, subprocess.Popen(command, stdin=theirs, stderr=subprocess.PIPE, text=True) as process:
+        assert "nothing to read" in process.stderr.readline()
+        ours.sendall(late)
+        assert ("too late" in process.stderr.read(), process.wait(60)) == (bool(late), status)
 
 
 def test_closed_standard_error_leaves_the_json_clean(tiny):

@@ -47,10 +47,11 @@ def test_options_are_used_and_labels_and_empty_values_are_not():
         ({"prompt": ["a", "b"]}, 'a list as "prompt"'),
         ({"Prompt": "b"}, "'prompt' two values"),
         ({"context": "b", "images": ["c.png"]}, '"context" and "images"'),
+        *(({key: "b"}, f'"{key}"') for key in ("image_path", "pdf", "chat_history", "negative_prompt", "max_length")),
         ({"temprature": 0}, '"temprature"'),
         ({"prompt": [{"role": "system", "content": "b"}], "system": "c"}, '"system" and also'),
     ],
-    ids=range(7),
+    ids=range(12),
 )
 def test_what_would_be_dropped_is_refused_by_name(fields, cause):
     assert cause in record(**{"prompt": "a"} | fields).error
@@ -81,6 +82,11 @@ def test_tables_as_people_make_them(text):
     assert contents(text, "f.csv") == ["Hello, you", "a\nb"]
 
 
+def test_a_markdown_table_and_a_stop_that_is_a_line_break():
+    assert contents("| id | Prompts |\n|---|:---:|\n| 1 | Hi |") == ["Hi"]
+    assert parse_prompts('prompt,stop\na,"\n"', "f")[0].options == {"stop": "\n"}
+
+
 def test_cells_hold_options_long_text_and_raw_line_endings():
     rows = [["prompt", "temperature", "ignore_eos", "stop"], ["x" * 200_000 + "\r\n ", "0.5", "TRUE", "7"]]
     (found,) = parse_prompts(table(rows), "f", "auto", True)
@@ -100,7 +106,12 @@ def test_a_row_with_an_unquoted_delimiter_is_not_cut_short():
 
 
 @pytest.mark.parametrize(
-    "text", ["id,query\n1,Why?\n2,How?", "1\tWhy so?\n2\tHow?", "Mine\nid,prompt\n1,a", "a b,code\nc,text\nd,code"]
+    "text",
+    [
+        *("id,query\n1,Why?\n2,How?", "1\tWhy so?\n2\tHow?", "Mine\nid,prompt\n1,a", "a b,code\nc,text\nd,code"),
+        *("No. (id),Anfrage\n1,Hi\n2,No", "#,instruction\n1,Hi", "id, input, expected\n1, Hi, Ho"),
+        "Compare poetry, text, and prose\nName a fruit, a nut, and a seed",
+    ],
 )
 def test_text_that_could_be_a_table_needs_a_choice(text):
     with pytest.raises(PromptError, match="--prompts-format text"):

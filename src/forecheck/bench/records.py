@@ -9,21 +9,29 @@ from typing import Any
 
 from forecheck import Engine, Options, PromptError
 from forecheck.files import without_repeats
+from forecheck.message_keys import is_media
 
 PROMPT_KEYS = ("prompt", "messages", "turns", "question", "text")
 OPTION_KEYS = Options.__optional_keys__ - {"drafter"}
 _USED_KEYS = {*PROMPT_KEYS, *OPTION_KEYS, "system", "model"}
-_SYNONYMS = dict.fromkeys(["system_prompt", "system_message", "system_instruction", "instructions"], "system")
+_SYNONYMS = dict.fromkeys(
+    ["system_prompt", "sys_prompt", "system_message", "system_instruction", "instructions"], "system"
+)
 _SYNONYMS |= dict.fromkeys(["max_new_tokens", "max_completion_tokens", "max_output_tokens"], "max_tokens")
-_SYNONYMS |= {"temp": "temperature", "stop_sequences": "stop", "chat_template_kwargs": "template_options"}
+_SYNONYMS |= {
+    "prompts": "prompt",
+    "temp": "temperature",
+    "stop_sequences": "stop",
+    "chat_template_kwargs": "template_options",
+}
 # Data sets keep a part of the question under these keys, and other programs their settings. Any other unknown key is
 # taken for a label, such as a source or a reference answer, which the model must not see.
 _UNSUPPORTED_KEYS = """
-    article attachments audio body choices code content context contexts conversation conversations document documents
-    examples file files history image image_url images input inputs instruction message options paragraph passage
-    passages prefill prefix query schema suffix user user_message user_prompt video videos
+    article body choices code content context contexts conversation conversations
+    developer examples history input inputs instruction message options paragraph passage passages preamble prefill
+    prefix query schema suffix sys user user_message
     best_of do_sample extra_body format function_call functions generation_config guided_choice guided_grammar
-    guided_json guided_regex min_tokens mirostat n n_predict num_beams num_predict parameters params raw
+    guided_json guided_regex max_length min_tokens mirostat n n_predict num_beams num_predict parameters params raw
     reasoning_effort repeat_last_n repeat_penalty response_format sampling_params stop_token_ids template think
     enable_thinking top_logprobs typical_p
 """
@@ -120,7 +128,8 @@ def _content(fields: dict[str, Any], place: str) -> tuple[Content, list[str]]:
 def _is_refused(key: str) -> bool:
     """A misspelt key is refused too, since it was meant to have an effect."""
     is_misspelt = key not in _USED_KEYS and bool(difflib.get_close_matches(key, _USED_KEYS, cutoff=0.85))
-    return is_misspelt or key in _UNSUPPORTED_KEYS.split()
+    holds_content = is_media(key) or key.endswith(("_prompt", "_history", "_context"))
+    return is_misspelt or holds_content or key in _UNSUPPORTED_KEYS.split()
 
 
 def _with_system(content: Content, system: object, place: str) -> Content:

@@ -31,7 +31,7 @@ def table_prompts(text: str, name: str, keeps_spaces: bool) -> Iterator[BenchPro
     keys = [plain_key(cell) for cell in header]
     while not keys[-1]:
         keys.pop()
-    for count, (number, cells) in enumerate((row for row in rows if row[1] != header), 1):
+    for count, (number, cells) in enumerate((row for row in rows if row[1] != header and not _is_rule(row[1])), 1):
         place = f"{name}, line {number}"
         if any(cells[len(keys) :]):
             error = f"{place}, has more cells than the header. Put quotes around a cell that holds {delimiter!r}."
@@ -45,7 +45,9 @@ def is_table(lines: list[str], name: str) -> bool:
     if found := _find_header(lines):
         index, delimiter = found
         is_bare = _is_bare_header(_cells(lines[index], delimiter))
-        if is_bare and index == 0:
+        # "Compare poetry, text, and prose" has short cells too, but prose puts a space after its commas.
+        is_sentence = f"{delimiter} " in lines[index] and any(" " in cell for cell in _cells(lines[index], delimiter))
+        if is_bare and index == 0 and not is_sentence:
             return True
         if is_bare or _has_columns(lines[index:], delimiter):
             raise PromptError(
@@ -69,6 +71,11 @@ def _find_header(lines: list[str]) -> tuple[int, str] | None:
     return None
 
 
+def _is_rule(cells: list[str]) -> bool:
+    """Whether a row is the line of dashes below a Markdown table's header."""
+    return all(re.fullmatch(r"\s*(:?-{3,}:?)?\s*", cell) for cell in cells)
+
+
 def _is_bare_header(cells: list[str]) -> bool:
     """Whether the cells read as names of columns, and not as the clauses of a sentence."""
     return all(len(cell.split()) <= 3 and not cell.endswith((".", "!")) for cell in cells)
@@ -76,7 +83,9 @@ def _is_bare_header(cells: list[str]) -> bool:
 
 def _has_columns(lines: list[str], delimiter: str) -> bool:
     """Whether the lines split evenly. Prose has a space after its punctuation, and a table has none."""
-    if delimiter != "\t" and not re.match(rf'("[^"]*"|[\w .-]*)\{delimiter}(?!\s|\d{{3}}\b)', lines[0]):
+    is_tight = re.match(rf'("[^"]*"|[\w .()#/-]*)\{delimiter}(?!\s|\d{{3}}\b)', lines[0])
+    is_three_names = re.fullmatch(rf"\w+(\{delimiter} \w+){{2,}}\s*", lines[0])
+    if delimiter != "\t" and not is_tight and not is_three_names:
         return False
     try:
         first, *others = islice(csv.reader(lines, delimiter=delimiter), 100)
@@ -102,7 +111,7 @@ def _rows(
     try:
         for cells in reader:
             if "".join(cells).strip():
-                yield number, cells if keeps_spaces else [cell.strip() for cell in cells]
+                yield number, cells if keeps_spaces else [cell.strip() or cell.strip(" ") for cell in cells]
             number = start + reader.line_num + 1
     except csv.Error as cause:
         # After a stray quote nobody can tell where the later rows begin.

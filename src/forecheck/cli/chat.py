@@ -267,6 +267,8 @@ class _Session:
 
 def _is_meant_as_command(word: str, commands: list[str]) -> bool:
     """A slash and one word, unless that is a model's switch or a folder. /sys is more likely short for /system."""
+    if (joined := re.match(r"(/\w+)[/=~\"']", word)) and joined[1] in commands and not Path(joined[1]).exists():
+        return True  # The space before its argument is missing.
     if not (found := re.fullmatch(r"(/[\w-]*)[!?.,:;]*", word)) or found[1] in _MODEL_SWITCHES:
         return False
     is_abbreviation = any(command.startswith(found[1]) for command in commands)

@@ -56,6 +56,8 @@ def _write_one(values: Values, options: dict[str, Any]) -> None:
     for chunk in engine.stream(prompt, **options):
         screen.show(chunk)
         chunks.append(chunk)
+    if standard_input.is_piped(values.values()) and standard_input.has_unread_bytes():
+        raise PromptError("Standard input came too late to reach the model. To wait for it, pass --prompt-file -")
     if values["as_json"]:
         print(json.dumps(json_fields(Result.from_chunks(chunks))))
 
