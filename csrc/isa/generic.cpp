@@ -8,7 +8,7 @@ constexpr bool kUsesWinograd = false;
 constexpr int kLanes = 4;
 constexpr int kStreams = 1;
 constexpr int kTileVectors = 2;
-constexpr int kQuantTileRows = 4, kNibbleTileRows = 4;
+constexpr int kQuantTileRows = 4, kNibbleTileRows = 4, kSixBitTileRows = 4;
 constexpr int kUnpackedQuantRows = 3, kUnpackedNibbleRows = 3, kFewestToUnpack = 17;
 constexpr int kFloatTileRows = 6;
 constexpr int kAttentionSums = 12;

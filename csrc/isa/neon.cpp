@@ -11,7 +11,7 @@ constexpr int kLanes = 4;
 constexpr int kStreams = 1;
 // A tile reads whole cache lines, and is as tall as 32 registers allow.
 constexpr int kTileVectors = 4;
-constexpr int kQuantTileRows = 4, kNibbleTileRows = 4;
+constexpr int kQuantTileRows = 4, kNibbleTileRows = 4, kSixBitTileRows = 4;
 constexpr int kUnpackedQuantRows = 3, kUnpackedNibbleRows = 3, kFewestToUnpack = 17;
 constexpr int kFloatTileRows = 6;
 constexpr int kAttentionSums = 24;

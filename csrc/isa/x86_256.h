@@ -5,7 +5,7 @@ constexpr int kLanes = 8;
 constexpr int kStreams = 4;  // Zen 3 reads four a third faster than one.
 // Tiles are as large as 16 registers allow.
 constexpr int kTileVectors = 2;
-constexpr int kQuantTileRows = 4, kNibbleTileRows = 6;
+constexpr int kQuantTileRows = 4, kNibbleTileRows = 6, kSixBitTileRows = 6;
 constexpr int kUnpackedQuantRows = 3, kUnpackedNibbleRows = 4, kFewestToUnpack = 7;
 constexpr int kFloatTileRows = 6;
 constexpr int kAttentionSums = 12;

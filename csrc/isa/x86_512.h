@@ -5,7 +5,7 @@ constexpr int kLanes = 16;
 constexpr int kStreams = 1;  // Zen 4 and Zen 5 read more no faster.
 // Tiles are as large as 32 registers allow.
 constexpr int kTileVectors = 2;
-constexpr int kQuantTileRows = 8, kNibbleTileRows = 8;
+constexpr int kQuantTileRows = 8, kNibbleTileRows = 8, kSixBitTileRows = 7;
 constexpr int kUnpackedQuantRows = 6, kUnpackedNibbleRows = 6, kFewestToUnpack = 25;
 constexpr int kFloatTileRows = 12;
 constexpr int kAttentionSums = 24;

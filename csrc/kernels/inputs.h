@@ -9,6 +9,13 @@ constexpr bool kLeavesRoom = kLevelBits<Type> <= 5;
 template <class Type>
 constexpr int kLargestInput = kLeavesRoom<Type> ? 128 - (1 << kLevelBits<Type>) / 2 : 127;
 
+// A 16-bit partial sum that starts by cancelling the codes' zero may wrap on its way, and still ends in range. Where
+// that lets it take a whole part, the part needs only one widening.
+template <class Type>
+constexpr bool kCentresPartialSums = SmallDot::kIsNarrow && kLevelBits<Type> < 8 && Type::kZero > 0 &&
+                                     Type::kZero* kLargestInput<Type>*(kSegmentColumns / Type::Scales::kParts / 2) <
+                                         1 << 15;
+
 // One scale for the segment, as in GGUF's Q8_0.
 template <class Type>
 struct PlainInput {
@@ -42,10 +49,15 @@ struct PlainInput {
     scale = step;
     for (int part = 0; part < Scales::kParts; part++) {
       const int32_t total = sum_part(part, [&](int v) { return wide[v]; });
-      if constexpr (Scales::kHasMinimum)
+      if constexpr (Scales::kHasMinimum) {
         sums[part] = step * total;
-      else
+      } else if constexpr (kCentresPartialSums<Type>) {
+        // A lane's high half sums the last two columns of each group.
+        const int32_t high = sum_part(part, [&](int v) { return lane_numbers() % 4 >= 2 ? wide[v] : Ints{}; });
+        starts[part] = int32_t(uint16_t(-Type::kZero * (total - high)) | uint32_t(-Type::kZero * high) << 16);
+      } else {
         starts[part] = -Type::kZero * total;
+      }
     }
   }
 

@@ -2,7 +2,7 @@
 // output, so no sum crosses lanes. A packed block has the values and the size of those it came from.
 #pragma once
 
-// One segment of a strip. Codes of 3, 5 or 6 bits are split into two planes.
+// One segment of a strip. Codes of 3 or 5 bits are split into two planes.
 template <int kBits>
 struct Codes {
   static constexpr int kLow = kBits == 8 ? 8 : kBits >= 4 ? 4 : 2, kHigh = kBits - kLow;
@@ -32,6 +32,35 @@ struct Codes {
       codes |= (shift < kLow ? high << (kLow - shift) : high >> (shift - kLow)) & kHighMask << kLow;
     }
     return codes;
+  }
+};
+
+// Three words hold four groups of 6-bit codes. The first three groups are the words' low bits. The fourth is an
+// exclusive or of the shifted words, whose spare bits are chosen to make it so. That halves the work of two planes.
+template <>
+struct Codes<6> {
+  static constexpr uint32_t kMask = 63 * kEachByte;
+
+  uint32_t words[kGroups / 4][3][kStripRows];
+
+  template <class Word>
+  FORECHECK_INLINE Word fourth(Word a, Word b, Word c) {
+    return (a >> 2 ^ b >> 4 ^ c >> 6) & kMask;
+  }
+
+  template <class Source>
+  __attribute__((always_inline)) void write(int row, const Source& codes_from) {
+    for (int half = 0; half < 2; half++) {
+      const auto group = [&](int i) { return codes_from(16 * half + 4 * i); };
+      // Each word's spare bits land on a pair of the fourth group's bits that no other word's do.
+      const uint32_t missing = group(3) ^ fourth(group(0), group(1), group(2));
+      for (int i = 0; i < 3; i++) words[half][i][row] = group(i) | (missing << (2 + 2 * i) & ~kMask);
+    }
+  }
+
+  __attribute__((always_inline)) Words read(int output, int group) const {
+    const auto word = [&](int i) { return load<Words>(words[group / 4][i] + output); };
+    return group % 4 < 3 ? word(group % 4) & kMask : fourth(word(0), word(1), word(2));
   }
 };
 
@@ -67,12 +96,15 @@ struct Quantised {
   using Block = StripBlock;
   using Scales = typename Type::Scales;
   using Dot = std::conditional_t<kLevelBits<Type> == 8, ByteDot, SmallDot>;
-  static constexpr int kTileRows = kLevelBits<Type> == 4 ? kNibbleTileRows : kQuantTileRows;
+  static constexpr int kTileRows = kLevelBits<Type> == 4   ? kNibbleTileRows
+                                   : kLevelBits<Type> == 6 ? kSixBitTileRows
+                                                           : kQuantTileRows;
   static constexpr int kUnpackedRows = kLevelBits<Type> == 4 ? kUnpackedNibbleRows : kUnpackedQuantRows;
   static constexpr int kSegments = Scales::kSegments, kSourceBytes = Type::kSourceBytes;
   static constexpr int kPartGroups = kGroups / Scales::kParts;
   // How many groups a partial sum can take without overflow.
-  static constexpr int kSteps = Dot::steps(kLevelBits<Type>) < kPartGroups ? Dot::steps(kLevelBits<Type>) : kPartGroups;
+  static constexpr int kSteps =
+      kCentresPartialSums<Type> ? kPartGroups : lesser(Dot::steps(kLevelBits<Type>), kPartGroups);
 
   static constexpr int kCodebookSize = Block::kCodebookSize;
   static_assert(sizeof(Block) == kStripRows * kSourceBytes);
@@ -158,7 +190,11 @@ struct Quantised {
                                    Ints (&sums)[kRows][kTileVectors]) {
     // A short partial sum is finished row by row, so that only one row's take registers.
     constexpr int kHeld = kSteps <= 2 ? kSteps : 1;
-    decltype(Dot::begin(Ints{})) partial[kRows][kTileVectors];
+    using Partial = decltype(Dot::begin(Ints{}));
+    Partial partial[kRows][kTileVectors];
+    const auto begin = [&](int r, int v) {
+      return kCentresPartialSums<Type> ? Partial(splat(inputs[r].starts[first / kSteps])) : Dot::begin(sums[r][v]);
+    };
     FORECHECK_UNROLL
     for (int step = 0; step < kSteps; step += kHeld) {
       Ints weights[kHeld][kTileVectors];
@@ -166,7 +202,7 @@ struct Quantised {
       for_tile<kRows, 1>([&](int r, int) {
         for_tile<kHeld>([&](int i, int v) {
           const Ints four = splat(load<int32_t>(inputs[r].levels + 4 * (first + step + i)));
-          partial[r][v] = Dot::add(step + i ? partial[r][v] : Dot::begin(sums[r][v]), weights[i][v], four);
+          partial[r][v] = Dot::add(step + i ? partial[r][v] : begin(r, v), weights[i][v], four);
         });
         if (step + kHeld < kSteps) return;
         for_tile<1>([&](int, int v) {
@@ -198,7 +234,8 @@ struct Quantised {
     FORECHECK_UNROLL
     for (int part = 0; part < Scales::kParts; part++) {
       Ints sums[kRows][kTileVectors];
-      for_tile<kRows>([&](int r, int v) { sums[r][v] = Type::kZero ? splat(inputs[r].starts[part]) : Ints{}; });
+      constexpr bool kHasStart = Type::kZero && !kCentresPartialSums<Type>;
+      for_tile<kRows>([&](int r, int v) { sums[r][v] = kHasStart ? splat(inputs[r].starts[part]) : Ints{}; });
       FORECHECK_UNROLL
       for (int group = 0; group < kPartGroups; group += kSteps)
         add_groups(source, part * kPartGroups + group, inputs, sums);

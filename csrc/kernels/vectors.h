@@ -34,7 +34,7 @@ FORECHECK_INLINE Floats splat(float value) { return value - Floats{}; }
 FORECHECK_INLINE Ints splat(int32_t value) { return value - Ints{}; }
 
 template <class T>
-FORECHECK_INLINE T lesser(T a, T b) {
+FORECHECK_INLINE constexpr T lesser(T a, T b) {
   return a < b ? a : b;
 }
 
@@ -76,7 +76,7 @@ FORECHECK_INLINE Words gather_by_lane(const uint32_t* table, Words indices) {
 // to each lane: ByteDot for 8-bit weights, of which kZero stands for 0, and SmallDot for unsigned
 // weights of up to 7 bits. A partial sum runs from `begin` to `end`, for at most `steps` additions.
 struct WideSums {
-  static constexpr bool kByQuads = false;
+  static constexpr bool kIsNarrow = false, kByQuads = false;
   static constexpr int steps(int) { return 8; }
   FORECHECK_INLINE Ints begin(Ints sum) { return sum; }
   FORECHECK_INLINE Ints end(Ints, Ints partial) { return partial; }
@@ -84,7 +84,7 @@ struct WideSums {
 
 // A lane holds two 16-bit sums.
 struct NarrowSums {
-  static constexpr bool kByQuads = false;
+  static constexpr bool kIsNarrow = true, kByQuads = false;
   static constexpr int steps(int weight_bits) { return 128 >> weight_bits; }
   FORECHECK_INLINE UnsignedShorts begin(Ints) { return UnsignedShorts{}; }
 };
