@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 from forecheck import Result
 from forecheck.text.chat.encoder import ChatEncoder
 from forecheck.text.structured.compiler import Compiler
+from forecheck.text.structured.markdown_code import unsettled
 from forecheck.text.structured.markup import Dialect
 from forecheck.text.structured.openings import Opening
 from forecheck.text.structured.parser import AnswerParser
@@ -122,10 +123,14 @@ def test_a_model_cannot_loop_on_blanks(family):
         "The tag is TAG",
         "用TAG标签",
         "Like so:\n```xml\nCALLS\n```\nThat is all.",
-        "Like so: ```\nCALLS```",
-        "~~~\nCALLS\n~~~",
-        "````markdown\n```\nCALLS\n```\nCALLS\n````",
-        "1. Then:\n   ```\n   CALLS\n   ```",
+        "Like so: ```TAG```",
+        "```py\nfence = '```'\nexample = '''CALLS'''\n```\nDone",
+        "~~~ c++\n~~~xml\nCALLS\n~~~\nDone",
+        "> ```\n> CALLS\n> ```\nDone",
+        "The tag is TAG\n\nIt opens a call:\n- TAG\n- and more",
+        "~~~\nCALLS\n~~~\nDone",
+        "````markdown\n```\nCALLS\n```\nCALLS\n````\nDone",
+        "1. Then:\n   ```\n   CALLS\n   ```\nDone",
     ],
 )
 def test_a_quoted_call_is_text_and_a_call_may_follow_it(family, quoted):
@@ -138,9 +143,39 @@ def test_a_quoted_call_is_text_and_a_call_may_follow_it(family, quoted):
 
 
 @pytest.mark.parametrize("family", TAGGED)
-@pytest.mark.parametrize("text", ["So.", "Run `ls`", "```sh\nls\n```", "A ` alone\nand so", "~/a ~~b~~", "a ~~~^^\nb"])
+@pytest.mark.parametrize(
+    "text",
+    ["So.", "Run `ls`", "```sh\nls\n```", "A ` alone\nand so", "~/a ~~b~~", "a ~~~^^\nb", "Use ``` to fence.\nSo"],
+)
 def test_a_call_follows_text_on_the_same_line(family, text):
     assert read(family, text + calls(family)) == ("", text, EXPECTED)
+
+
+@pytest.mark.parametrize("family", TWO_CALLS)
+def test_no_blanks_after_a_call_make_the_model_write_another(family):
+    constraint = compiled(family, "never")[1]
+    for blanks in ("\n", "\n\n", "\n\n\n", " " * 9, "\n\n \n"):
+        path = [i for character in calls(family) + blanks for i in ids_of(character)]
+        assert constraint.admits(path, END) == constraint.admits(path[:-1], path[-1])
+
+
+@pytest.mark.parametrize(
+    ("begun", "text", "is_call"),
+    [
+        ("Like so:\n```xml", "\nCALLS\n```\nDone", False),
+        ("```py\nx = 1", "\n```\nNow:\nCALLS", True),
+        ("```\nx\n```", "\nCALLS", True),
+    ],
+)
+def test_a_continued_message_may_begin_inside_code(speaking, begun, text, is_call):
+    messages, text = [*QUESTION, {"role": "assistant", "content": begun}], text.replace("CALLS", calls("hermes"))
+    result = Result.from_chunks(speaking(text, messages, tools=TOOLS, continue_final_message=True))
+    assert (len(result.tool_calls), result.text == text) == (2 * is_call, not is_call)
+
+
+def test_many_fences_and_quoted_tags_leave_little_to_read_again():
+    assert parsed("hermes", text := "~~~a\n" * 99 + "~~~\n" + "`<tool_call>`\n" * 99) == ("", text, [])
+    assert unsettled("a\n```\nb\n```\n````py\nc\nd") == "````py\nd"
 
 
 BARE = "<function=run>\n<parameter=command>\nls\n</parameter>\n<parameter=count>\n2\n</parameter>\n</function>"
@@ -185,6 +220,13 @@ def test_a_closing_tag_ends_a_value_only_where_markup_follows(value, line_break)
             f"<tool_call>\n<function=run>\n{members}</function>\n</tool_call>\n<tool_call><function=run_all></function>"
         )
         assert read("xml", text)[2] == [("run", {"command": value} | others), EXPECTED[1]]
+
+
+@pytest.mark.parametrize("family", ["xml", "in line"])
+@pytest.mark.parametrize("key", ["command", "note"])
+def test_a_closing_tag_before_another_tag_is_text_in_any_string(family, key):
+    value, other = "<a>1</parameter>\n</a>", "<parameter=command>ls</parameter>" * (key == "note")
+    assert read(family, f"<function=run><parameter={key}>{value}</parameter>{other}</function>")[2][0][1][key] == value
 
 
 @pytest.mark.parametrize("family", ["xml", "in line"])
@@ -242,7 +284,8 @@ def test_the_grammar_and_the_parser_agree_on_where_a_call_begins(thinking):
 
 def test_code_is_where_a_markdown_parser_finds_it():
     chance, markdown = random.Random(0), MarkdownIt()
-    blocks = ["a @ b", "a `@` b", "``a ` @``", "`a` @", "```py\n@\n```", "~~~\n```\n@\n~~~", "````\n```\n@\n````"]
+    blocks = ["a ``` b", "~~~ a\n~~~b\n@\n~~~", "```\na ``` @\n```", "```@``` @"]
+    blocks += ["a @ b", "a `@` b", "``a ` @``", "`a` @", "```py\n@\n```", "~~~\n```\n@\n~~~", "````\n```\n@\n````"]
     for _ in range(100):
         text = "\n\n".join(chance.choices(blocks, k=4))
         for place in (i for i, character in enumerate(text) if character == "@"):

@@ -112,6 +112,7 @@ def test_an_answer_may_end_inside_its_thought(speaking):
         *(({"type": "string"}, text, text) for text in ("12", "null", '"a"', "", " a\n", "[1]")),
         *(({"type": ["string", "null"]}, *pair) for pair in [("None", None), ("null", None), ("nulls", "nulls")]),
         *(({}, *pair) for pair in [("12", 12), ("12 b", "12 b"), ('{"a": [1]}', {"a": [1]}), ("[", "["), ("}", "}")]),
+        ({}, "[NaN]", "[NaN]"),
         ({"type": "boolean"}, "True", True),
         ({"enum": ["1", 2]}, "2", 2),
         ({"enum": ["1", 2]}, "1", "1"),

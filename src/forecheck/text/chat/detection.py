@@ -305,7 +305,9 @@ def _generalised(form: CallFormat) -> CallFormat:
     # Models vary the blanks between two whole calls.
     if following and re.fullmatch(rf"{re.escape(last)}[ \n]{{0,2}}{re.escape(first)}", following):
         following = last + GAP + first
-    return form._replace(firsts=(first,), middles=tuple(map(frame, form.middles)), next=following, last=last)
+    # Command R+'s template breaks the line after "Action:", but the example in its prompt does not.
+    firsts = tuple(dict.fromkeys([first, first.replace("Action:\n", "Action: ")]))
+    return form._replace(firsts=firsts, middles=tuple(map(frame, form.middles)), next=following, last=last)
 
 
 def _as_gpt_oss_writes(markup: Markup) -> Markup:

@@ -16,6 +16,7 @@ from forecheck.text.chat.messages import Message, check_message
 from forecheck.text.chat.template import ChatTemplate
 from forecheck.text.encoding import require_unicode, too_long
 from forecheck.text.literal import LiteralSpecials
+from forecheck.text.structured.markdown_code import open_fence
 from forecheck.text.structured.markup import TAG, TAGS, Dialect, Markup, Thinking
 from forecheck.text.structured.settings import Structure
 
@@ -171,4 +172,4 @@ def _continuing(markup: Markup, begun: str, structure: Structure) -> Dialect:
             f"{structure.grammar_option} holds the answer from its start, so a message cannot be continued under it."
         )
         raise OptionError(message, param="continue_final_message")
-    return Dialect("never", markup, is_in_text=True)
+    return Dialect("never", markup, is_in_text=True, open_fence=open_fence(begun.rpartition(closing)[2]))

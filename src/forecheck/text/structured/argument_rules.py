@@ -16,6 +16,7 @@ class ArgumentRules:
     def __init__(self, rules: Rules, form: CallFormat, function: Function) -> None:
         self._rules, self._form, self._root = rules, form, function.parameters
         self._values = ValueRules(rules, form.notation, function.parameters, function.is_strict)
+        self._is_strict = function.is_strict
         self._rest_of_string = ""  # the name of a rule, once it is needed
 
     def write(self) -> str:
@@ -78,20 +79,21 @@ class ArgumentRules:
         assert members.text
         if not self._form.notation.is_loose:
             return self._values.unquoted(schema, members.text[1])
-        rules, tag, has_own_line = self._rules, _closing_tag(members), members.text[1].startswith("\n")
+        rules, tag = self._rules, _closing_tag(members)
+        # What stands before a tag that closes the string whatever follows, and before one that needs markup after it.
+        own, in_line = (f"/{each}/" for each in _before_tag(members))
         if limits := self._values.string_limits(schema):
             text = rules.terminal(" & ".join([*limits, f"~/{ANYTHING}{tag}{ANYTHING}/"]))
-            if has_own_line:  # The template's line break is no part of the string, so no limit may count it.
-                in_line = rules.terminal(rf"{text} & ~/{ANYTHING}\n/")
-                text = rules.terminal(rf"{text} /\n/ | {in_line}")
-            return rules.lazy(f"{text} /{_closing_tag(members, pattern_of(PADDING))}/")
-        if not members.lookahead or not has_own_line:
-            return rules.lazy(f"/{ANYTHING}{tag}/")
-        if not self._rest_of_string:
+            # The template's line break is no part of the string, so no limit may count it.
+            own = rules.terminal(" | ".join([f'{text} & ""', *[rf"{text} /\n/"] * _has_own_line(members)]))
+            in_line, tag = rules.terminal(f"{text} & {in_line}"), _closing_tag(members, pattern_of(PADDING))
+        # The limits hold only up to a tag inside a line, so under a strict schema they must not need the rest.
+        may_go_on = members.lookahead and not (self._is_strict and schema.keys() & {"maxLength", "pattern", "format"})
+        if may_go_on and not self._rest_of_string:
             self._rest_of_string = rules.new_name()
             rules.define(self._rest_of_string, self._after_tag_in_line(members))
-        own, in_line = rules.lazy(rf"/({ANYTHING}\n)?{tag}/"), rules.lazy(rf"/{ANYTHING}[^\n]{tag}/")
-        return f"({own} | {in_line} {self._rest_of_string}?)"
+        rest = f"{self._rest_of_string}?" if may_go_on else ""
+        return f"({rules.lazy(f'{own} /{tag}/')} | {rules.lazy(f'{in_line} /{tag}/')} {rest})"
 
     def _after_tag_in_line(self, members: Members) -> str:
         """The rest of a string after a closing tag inside a line and the lookahead, if that begins no markup."""
@@ -102,9 +104,19 @@ class ArgumentRules:
             return rules.lazy(rules.terminal(f"/{pattern}/ & ~/({markup}){ANYTHING}/"))
 
         # The lookahead may itself have begun a closing tag.
-        own = piece(rf"{ANYTHING}\n{tag}|{tag.removeprefix(escape(members.lookahead))}")
-        in_line = piece(rf"({ANYTHING}[^\n])?{tag}")
-        return f"{own} | {in_line} {self._rest_of_string}?"
+        own = [tag.removeprefix(escape(members.lookahead)), *[rf"{ANYTHING}\n{tag}"] * _has_own_line(members)]
+        in_line = piece(f"({_before_tag(members)[1]})?{tag}")
+        return f"{piece('|'.join(own))} | {in_line} {self._rest_of_string}?"
+
+
+def _has_own_line(members: Members) -> bool:
+    """Whether the template begins a new line for the closing tag of a string."""
+    return bool(members.text and members.text[1].startswith("\n"))
+
+
+def _before_tag(members: Members) -> tuple[str, str]:
+    """The patterns of a string and any line break before a closing tag that is certain, and before any other."""
+    return (rf"({ANYTHING}\n)?", rf"{ANYTHING}[^\n]") if _has_own_line(members) else ("(?:)", "(?s:.+)")
 
 
 def _exact_closing(members: Members) -> str:

@@ -114,7 +114,8 @@ def _unquoted(reader: Reader, form: CallFormat, found: list[Json], emit: Emit) -
 def _until_closing(reader: Reader, form: CallFormat, emit: Emit) -> Step[None]:
     """Emits an unquoted string. Its closing tag ends it only if more markup follows, and is otherwise its text.
 
-    After the closing as the template writes it, the markup's first character is enough.
+    If the string is empty, or the tag is on the line of its own that the template gives it, the markup's first
+    character is enough.
     """
     members = form.members
     assert members and members.text
@@ -129,7 +130,7 @@ def _until_closing(reader: Reader, form: CallFormat, emit: Emit) -> Step[None]:
         while not (rest := reader.held[len(mark) :].lstrip(BLANKS)) and not reader.has_ended:
             yield
         marked = reader.held.removesuffix(rest)
-        ahead = [commonprefix(markup)[:1]] if is_empty or mark.endswith(closing) else markup  # noqa: RUF071
+        ahead = [commonprefix(markup)[:1]] if is_empty or (closing != tag and mark == closing) else markup  # noqa: RUF071
         if not rest or (yield from reader.peek([marked + each for each in ahead])):
             return reader.pass_over(mark)
         emit(reader.advance(len(mark)))
@@ -140,8 +141,8 @@ def _as_value(text: str, notation: Notation, types: set[str]) -> str:
     pieces: list[str] = []
     reader = Reader(text + " ", has_ended=True)
     next(_literal(reader, notation, pieces.append), None)
-    try:
-        kind = type_of(json.loads(value := "".join(pieces)))
+    try:  # NaN and Infinity are no JSON, and `int` refuses them.
+        kind = type_of(json.loads(value := "".join(pieces), parse_constant=int))
     except (ValueError, RecursionError):
         kind = None
     is_allowed = kind in types or (kind == "integer" and "number" in types)

@@ -73,7 +73,7 @@ class Constraint:
 
     def copy(self) -> "Constraint":
         """For another answer under the same grammar. This one must have recorded nothing."""
-        matcher, usual = self._trunk.matcher.deep_copy(), self._usual and self._usual.matcher.deep_copy()
+        matcher, usual = self._trunk.matcher.deep_copy(), self._usual.matcher.deep_copy() if self._usual else None
         return Constraint(matcher, self._restart, self._vocab_size, self._end_tokens, self.option, usual)
 
     def record(self, token: int) -> None:

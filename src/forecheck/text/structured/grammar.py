@@ -154,7 +154,7 @@ class _AnswerRules:
         rules = self._rules
         after = {opening: rules.new_name() for opening in openings}
 
-        def ways(prefix: str, limits: list[str], begins_line: bool) -> Iterator[str]:
+        def ways(prefix: str, limits: list[str], begins_line: bool, fence: str = "") -> Iterator[str]:
             def text(*patterns: str) -> str:
                 return rules.terminal(" & ".join([*(f"/{prefix}{pattern}/" for pattern in patterns), *limits]))
 
@@ -163,7 +163,7 @@ class _AnswerRules:
             if closing:
                 yield f"{rules.lazy(text(ANYTHING + escape(closing[0])))} {closing[1]}"
             for opening, name in after.items():
-                marked = (pattern + escape(opening.mark) for pattern in opening.before(begins_line))
+                marked = (pattern + escape(opening.mark) for pattern in opening.before(begins_line, fence))
                 yield f"{rules.lazy(text(*marked))} {name}"
 
         for opening, name in after.items():
@@ -173,7 +173,7 @@ class _AnswerRules:
             # Only a call is worth guessing, so the usual spelling has no prose after a tag.
             prose = ways("", [no_call], begins_line=False) if self._is_loose else ()
             rules.define(name, choice([f"{frame(rest)} call more", *prose]))
-        return choice(ways(prefix, limits, begins_line=True))
+        return choice(ways(prefix, limits, begins_line=True, fence=self._dialect.open_fence))
 
     def _usual_rest(self, opening: Opening) -> str:
         firsts = (first for first in self._form.firsts if first.startswith(opening.mark))

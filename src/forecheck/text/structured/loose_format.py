@@ -32,17 +32,16 @@ def loose_format(form: CallFormat) -> CallFormat:
     before_end = PADDING + optional("," + PADDING) * bool(members and notation.has_python_strings and not members.text)
     last, following = (before_end + padded(text) for text in (form.last, form.next or ""))
     following += PADDING * (form.next or "").endswith(" ")
-    if wrapper := wrapping_tags(form):
-        for tag in wrapper:
-            last, following = (text.replace(tag, optional(tag)) for text in (last, following))
-    if form.next:
-        # A model that ends its line after a call must not be made to write another call.
-        last += PADDING * bool(form.last)
+    if tags := wrapping_tags(form):
+        for part in [tags[0] + PADDING, *(PADDING + closing for closing in tags[1:])]:
+            last, following = (text.replace(part, optional(part)) for text in (last, following))
+    # A model that ends its line after a call must not be made to write another call.
+    last = (last if form.last else "") + PADDING * bool(form.next)
     return CallFormat(
         firsts=tuple(map(_loose_first, form.firsts)),
         middles=tuple(PADDING * each.startswith(" <") + padded(each) + PADDING for each in form.middles),
         next=form.next and following,
-        last=last if form.last else "",
+        last=last,
         notation=notation,
         members=members and _loose_members(members),
     )

@@ -130,6 +130,7 @@ class Dialect(NamedTuple):
     thinking: Thinking = "never"
     markup: Markup = Markup()
     is_in_text: bool = False  # whether the answer continues a message
+    open_fence: str = ""  # of the block of code that the continued message ends in
 
 
 def fixed_start(frame: str) -> str:

@@ -5,31 +5,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from forecheck.text.structured.loose_format import loose_format, opening_tag, wrapping_tags
+from forecheck.text.structured.markdown_code import outside_code
 from forecheck.text.structured.markup import LLAMA, Markup, fixed_start
 
-# The patterns here serve Python and llguidance, so they have no lookahead. Each matches a text in one way only,
-# or Python would take exponential time to refuse one.
-
-
-def _fenced(fence: str, length: int, opening: str) -> str:
-    """A block of code. A fence with a language after it, as in a nested example, does not close it."""
-    inside = rf"[^{fence}]|{fence}{{1,{length - 1}}}[^{fence}]|{fence}{{{length},}}[A-Za-z]"
-    return rf"{opening}(?:{inside})*{fence}{{{length},}}"
-
-
-_BLOCK = "|".join([_fenced("`", 3, "```[^`]"), _fenced("`", 4, "````[^`]"), _fenced("`", 5, "`{5,}[^`]")])
-_TILDES = "(?:~{1,2}|" + _fenced("~", 3, r"~{3,}[A-Za-z]*\n") + ")?"
-_SINGLE, _DOUBLE = r"`[^`\n]+", r"``[^`\n](?:[^`\n]|`[^`\n])*"
-_SPAN = f"{_SINGLE}`+|{_DOUBLE}``+"
-# Inline code that is never closed ends with its line. So does a run of tildes that opens no block.
-_OPEN_SPAN = rf"(?:``?|{_SINGLE}|{_DOUBLE}`?)\n"
-_TILDE_LINE = r"~{3,}(?:[A-Za-z]+~|[A-Za-z]*[^A-Za-z~\n])[^\n]*\n"
-_PIECE = rf"{_TILDES}(?:[^`~]|(?:{_SPAN})[^`]|(?:{_BLOCK})[^`A-Za-z]|{_OPEN_SPAN})|{_TILDE_LINE}"
-# Markdown that does not end inside code.
-_OUTSIDE_CODE = f"(?:{_PIECE})*{_TILDES}(?:{_SPAN}|{_BLOCK})?"
-# What follows a tag that is the subject of a sentence: punctuation, a space and a word, or a closing tag.
-PROSE = r"(?:[^ \t\r\nA-Za-z0-9_<{\[]| [^ \t\r\n<{\[]|<\x2f)"
-UNDECIDED = ("", " ", "<")  # the starts of `PROSE`
+# What follows a tag that is the subject of a sentence: punctuation, a space and a word, a closing tag, the next item
+# of a list or a new paragraph. It serves Python and llguidance.
+PROSE = r"(?:[^ \t\r\nA-Za-z0-9_<{\[]|(?: |\n\n)[^ \t\r\n<{\[]|\n?<\x2f|\n[-*>#])"
+UNDECIDED = ("", " ", "<", "\n", "\n\n", "\n<")  # the starts of `PROSE`
 
 
 class Opening(NamedTuple):
@@ -40,9 +22,9 @@ class Opening(NamedTuple):
     # A call that lacks its opening tag needs more evidence: it begins a line, and one of these follows its mark.
     heads: tuple[str, ...] = ()
 
-    def before(self, begins_line: bool) -> list[str]:
-        """The patterns that the text before the mark must all match."""
-        return [_OUTSIDE_CODE] + [rf"(?:(?s:.*)\n){'?' * begins_line}[ \t]*"] * bool(self.heads)
+    def before(self, begins_line: bool, fence: str = "") -> list[str]:
+        """The patterns that the text before the mark must all match. That text begins inside any `fence`."""
+        return [outside_code(fence)] + [rf"(?:(?s:.*)\n){'?' * begins_line}[ \t]*"] * bool(self.heads)
 
     def may_follow(self, text: str, begins_line: bool) -> bool:
         return all(re.fullmatch(pattern, text) for pattern in self.before(begins_line))

@@ -8,6 +8,7 @@ from functools import partial
 
 from forecheck.text.structured.arguments import read_arguments
 from forecheck.text.structured.loose_format import loose_format
+from forecheck.text.structured.markdown_code import unsettled
 from forecheck.text.structured.markup import (
     ANY_BLANKS,
     BLANKS,
@@ -102,12 +103,15 @@ class AnswerParser:
         """Whether a call ends the text."""
         # Inside a value, a tag is a string's text.
         openings = [] if self._has_value else self._openings
-        return (yield from self._prose(self._say, openings, self._markup.text_closing))
+        return (yield from self._prose(self._say, openings, self._markup.text_closing, self._dialect.open_fence))
 
-    def _prose(self, emit: Emit, openings: list[Opening], closing: str) -> Step[bool]:
-        """Emits text up to a call, which gives True, or up to the `closing`, which it passes over."""
+    def _prose(self, emit: Emit, openings: list[Opening], closing: str, fence: str = "") -> Step[bool]:
+        """Emits text up to a call, which gives True, or up to the `closing`, which it passes over.
+
+        The text begins inside any `fence`.
+        """
         reader, by_mark = self._reader, {opening.mark: opening for opening in openings}
-        seen: list[str] = []  # since the last mark that stood outside code
+        seen = [fence and fence + "\n"]  # since the last mark that stood outside code
         begins_line = True
 
         def emit_and_keep(text: str) -> None:
@@ -117,7 +121,9 @@ class AnswerParser:
         marks = [*by_mark, *filter(None, [closing])]
         while (mark := (yield from reader.until(marks, emit_and_keep if openings else emit, BLANKS))) != closing:
             blanks = reader.held.partition(mark)[0]
-            is_outside_code = by_mark[mark].may_follow("".join(seen) + blanks, begins_line)
+            text = "".join(seen)
+            seen[:], begins_line = [unsettled(text)], begins_line or "\n" in text
+            is_outside_code = by_mark[mark].may_follow(seen[0] + blanks, begins_line)
             if is_outside_code and (yield from self._begins_call(by_mark[mark], blanks + mark)):
                 return True
             emit_and_keep(reader.advance(len(blanks + mark)))
