@@ -16,7 +16,7 @@ from support import servers
 from support.bounds import EXTRAS, RUNTIME, oldest
 from support.gguf_files import write_gguf
 from support.models import SMALL
-from support.structures import SCHEMA
+from support.structures import SCHEMA, terse
 
 # The oldest releases have no wheels for the newest Pythons.
 PINS = oldest(RUNTIME) if sys.version_info < (3, 12) else []
@@ -48,6 +48,7 @@ def test_it_runs_outside_the_checkout_on_its_oldest_dependencies_without_pytorch
             messages=[{"role": "user", "content": "hello"}],
             response_format={"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}},
             seed=0,
+            logit_bias=terse(),
             stream=True,
         )
         jsonschema.validate(json.loads("".join(chunk.choices[0].delta.content or "" for chunk in chunks)), SCHEMA)

@@ -154,7 +154,7 @@ def test_a_table_of_many_prompts_runs_in_1_gib_of_address_space(tiny, engine):
 
 def test_llama_cpps_spellings_and_an_inline_schema(tiny):
     output, messages = forecheck("generate", "a", "-m", tiny, "-t", 1, "-c", 99, "--json-schema", ' {"const": 7}')
-    assert (output.strip(), "1 thread, context 99" in messages) == ("7", True)
+    assert (json.loads(output), "1 thread, context 99" in messages) == (7, True)
     assert "context 512" in forecheck("generate", "a", "-m", tiny, "-t", -1, "--ctx-size", 0, *FLAGS)[1]
     assert "--json-schema, line 1" in forecheck("generate", "a", "-m", tiny, "--json-schema", "{a}", status=2)[1]
 

@@ -11,7 +11,9 @@ from forecheck.cli.display import Display
 from forecheck.cli.structure import parse_template_option, read_schema, read_tools
 from support.commands import forecheck
 from support.models import TEMPLATE, edited_copy
-from support.structures import SCHEMA, TOOLS, WEATHER
+from support.structures import SCHEMA, TOOLS, WEATHER, terse
+
+TERSE = [f"--logit-bias={token}={bias}" for token, bias in terse().items()]
 
 
 def saved(folder, text, encoding="utf-8"):
@@ -22,7 +24,7 @@ def saved(folder, text, encoding="utf-8"):
 @pytest.mark.parametrize("held", [SCHEMA, {"name": "answer", "parameters": SCHEMA}], ids=["bare", "wrapped"])
 def test_a_schema_as_powershell_saves_it(tiny, tmp_path, held):
     file = saved(tmp_path, json.dumps(held, indent=2, ensure_ascii=False).replace("\n", "\r\n"), "utf-16")
-    output, messages = forecheck("generate", "-m", tiny, "hello", "--json-schema", file, "--show-speculation")
+    output, messages = forecheck("generate", "-m", tiny, "hello", "--json-schema", file, "--show-speculation", *TERSE)
     jsonschema.validate(json.loads(output), SCHEMA)
     assert "\x1b[33mn" in messages
 
@@ -31,7 +33,7 @@ def test_a_call_is_a_line_of_json_and_thinking_stays_off_standard_output(tiny, t
     template = TEMPLATE + "{{ '<think>' if opens }}"
     model = edited_copy(tiny, tmp_path / "model", "tokenizer_config.json", chat_template=template)
     arguments = ["generate", "-m", model, "hello", "--seed", 1, "--tools", saved(tmp_path, json.dumps(TOOLS[0]))]
-    arguments += ["--tool-choice", "weather", "--logit-bias", "31=-100"]
+    arguments += ["--tool-choice", "weather", "--logit-bias", "31=-100", *TERSE]
     output, _ = forecheck(*arguments, "--raw")
     call = json.loads(output)
     jsonschema.validate(call["arguments"], WEATHER)

@@ -68,7 +68,8 @@ def test_a_bad_threshold(engine, threshold):
         ([{"content": "hi"}], "role"),
         ([{"role": "user", "content": "hi"}, 5], "Message 1"),
         ([{"role": "user"}], "content"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "a list of text and thinking parts"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
+        ([{"role": "user", "content": [{"type": "other"}]}], "a list of text and thinking parts"),
     ],
     ids=lambda value: ascii(value)[:30],
 )

@@ -1,5 +1,6 @@
 """Anthropic's routes, through its own client, which checks every reply against its types."""
 
+import functools
 import json
 
 import anthropic
@@ -7,6 +8,7 @@ import pytest
 
 from forecheck.server.clients import Client
 from support.servers import serving, wait_until
+from support.structures import terse
 
 HELLO = [{"role": "user", "content": "hello"}]
 SCHEMA = {"type": "object", "properties": {"x": {"enum": [1, 2]}}, "required": ["x"], "additionalProperties": False}
@@ -47,6 +49,7 @@ def test_a_prefilled_answer_is_continued(server, engine, get):
 
 @both_ways
 def test_a_real_process_calls_a_tool_and_follows_a_format(roomy_server, get):
+    get = functools.partial(get, extra_body={"logit_bias": terse()})
     message = get(roomy_server, tools=TOOLS, tool_choice={"type": "tool", "name": "f"})
     assert (message.stop_reason, message.content[0].name) == ("tool_use", "f") and message.content[0].input["x"] in (
         1,

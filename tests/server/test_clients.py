@@ -83,6 +83,7 @@ def test_many_choices_leave_room_for_other_clients(toy_server):
 def test_a_client_that_leaves_while_it_is_tokenised_costs_nothing_more(toy_server, monkeypatch):
     server, opened, gate = toy_server(Gated(hold=None)), [], threading.Event()
     encoder = server.engine._texts.encoder
+    assert server.engine._texts.closing_tokens  # The first request would encode trial prompts to find them.
 
     def slowly(prompt, *arguments, prepare=encoder.prepare):
         opened.append(prompt)
@@ -210,8 +211,9 @@ def test_a_failure_in_a_pass_harms_no_other_client_and_logs_no_prompt(toy_server
             create(model="any", messages=doomed, n=2)
         with pytest.raises(openai.APIError, match="RuntimeError"):
             list(create(model="any", messages=doomed, stream=True))
-        *_, last = server.client.responses.create(model="any", input=poisoned, stream=True)
-        assert (last.type, last.response.error.code) == ("response.failed", "server_error")
+        *_, error, last = server.events("/v1/responses", model="any", input=poisoned)
+        assert (error["type"], last["type"]) == ("error", "response.failed")
+        assert last["response"]["error"]["code"] == "server_error"
         assert healthy.result().usage.completion_tokens == 400
     wait_until(lambda: is_idle(server))
     assert server.metric("answers_total", ending="error") == 4

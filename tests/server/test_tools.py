@@ -12,6 +12,7 @@ from forecheck.server.runs import runs_of
 from support.models import edited_copy
 from support.scripts import ids_of
 from support.servers import serving_engine
+from support.structures import terse
 
 HELLO = [{"role": "user", "content": "hello"}]
 PARAMETERS = {"type": "object", "properties": {"city": {"enum": ["Oslo", "서울"]}}, "required": ["city"]}
@@ -29,6 +30,7 @@ class SamplerOutput(pydantic.BaseModel):
 def test_a_random_model_follows_a_schema(server):
     def verdict(speculation):
         fields = {"response_format": SamplerOutput, "seed": 1, "extra_body": {"speculation": speculation}}
+        fields["logit_bias"] = terse()
         return server.client.chat.completions.parse(model="any", messages=HELLO, **fields).choices[0].message
 
     assert isinstance(verdict("auto").parsed, SamplerOutput)
@@ -49,7 +51,7 @@ def test_json_object_with_an_empty_schema_is_still_an_object(server):
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "f"}}])
 def test_a_random_model_calls_a_required_tool(roomy, choice):
-    fields = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "seed": 1}
+    fields = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "seed": 1, "logit_bias": terse()}
     with serving_engine(Engine(roomy, None)) as server:
         (answer,) = server.client.chat.completions.create(model="any", messages=HELLO, **fields).choices
     (call,) = answer.message.tool_calls
