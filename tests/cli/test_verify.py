@@ -12,7 +12,7 @@ from forecheck.sampling import rules
 from forecheck.text.structured.constraint import Constraint
 from support.commands import forecheck
 from support.models import SMALL
-from support.scripts import ids_of, reciting
+from support.scripts import LinearCosts, ids_of, reciting
 
 PROMPTS = [ids_of("hello world"), ids_of("once upon a time")]
 
@@ -26,7 +26,7 @@ def failures(engine):
 @pytest.fixture(autouse=True)
 def no_clock(monkeypatch):
     """The planner then drafts alike in every run, so that the samples repeat."""
-    monkeypatch.setattr(CostModel, "seconds", lambda self, most, contexts: [1 + 0.03 * n for n in range(most + 1)])
+    monkeypatch.setattr(CostModel, "table", LinearCosts(1.0, 0.03).table)
 
 
 def test_the_engine_passes(engine):

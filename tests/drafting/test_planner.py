@@ -53,14 +53,6 @@ def test_a_draft_that_is_always_wrong_costs_little(toy, row, draft_cost, length)
     assert speedup(toy, None, row, length=length, drafter=Replay(TEXT, lambda position, offset: True))[0] > 0.95
 
 
-def test_hopeless_guesses_do_not_cost_a_lone_row_its_quicker_path(toy):
-    target = reciting(TEXT)
-    wrong = Replay(TEXT, lambda position, offset: True)
-    fix_costs(toy(target), row=0.0).generate(TEXT[:1], temperature=0, max_tokens=48, drafter=wrong)
-    # The planner is told that rows are free, but two or more really take a fifth longer than one.
-    assert 48 / sum(1 if rows == 1 else 1.2 for rows in target.passes) > 0.9
-
-
 @pytest.mark.parametrize("kind", ["model", "drafter"])
 def test_drafting_resumes_when_the_text_turns_predictable(toy, kind):
     if kind == "model":

@@ -62,7 +62,7 @@ def test_a_prompt_is_not_indexed(echo):
 @pytest.mark.parametrize("has_draft", [False, True])
 def test_wrong_guesses_do_not_show_another_clients_text(toy, has_draft):
     draft = ToyModel(lambda read: {205: 0.4, 206: 0.3, read[-1] + 1: 0.3}) if has_draft else None
-    engine = fix_costs(toy(writing({201: SECRET, 202: SECRET[:30] + ids_of("abc" * 10)}), draft))
+    engine = fix_costs(toy(writing({201: SECRET, 202: SECRET[:30] + ids_of("abc" * 10)}), draft), row=0)
     engine.generate(FIRST, **GREEDY)
     chunks = list(engine.stream(SECOND, **GREEDY))
     assert chunks[-1].stats.drafted > chunks[-1].stats.accepted + 10

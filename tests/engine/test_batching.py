@@ -315,15 +315,6 @@ def test_a_batch_fails_without_waiting_for_its_other_answers(toy):
     assert engine.status.passes <= 4
 
 
-def test_prompts_that_the_draft_has_skipped_are_not_priced_row_by_row(toy, monkeypatch):
-    engine, asked = fix_costs(toy(reciting(TEXT), reciting(TEXT))), []
-    costs = engine._models.draft.kv_cache.costs
-    costs.seconds = lambda most, contexts, real=costs.seconds: asked.append(most) or real(most, contexts)
-    monkeypatch.setattr("forecheck.engine.decoding.loop.is_crowded", lambda costs, requests: True)
-    engine.generate_batch([TEXT[:500]] * 8, temperature=0, max_tokens=3)
-    assert max(asked) == 2047
-
-
 def test_a_waiting_request_takes_no_memory_for_penalties_that_it_lacks():
     tracemalloc.start()
     try:

@@ -1,12 +1,12 @@
 """Drafters and models that do what a test tells them."""
 
 from collections import defaultdict
-from functools import partial
 from unittest import mock
 
 import numpy as np
 
 from forecheck import Engine
+from forecheck.backends.costs import CostTable
 from forecheck.backends.native import NativeRuntime
 from support.models import VOCAB_SIZE, byte_tokenizer
 
@@ -75,16 +75,31 @@ def toy_engine(folders, target, draft=None, **arguments):
 
 
 def fix_costs(engine, row=0.03, draft=0.05):
-    """Gives the planner these costs, relative to a plain pass, in place of the clock's."""
-
+    """Gives the planner these costs, relative to a plain pass, in place of the clock's. It forgets what it learnt."""
     for model, first in zip(filter(None, [*engine._models.kv_caches, engine._models.head]), (1.0, draft), strict=False):
-        model.costs.observe = lambda sequences, seconds: None
-        model.costs.seconds = partial(_linear_seconds, first, row)
+        model.costs.table = LinearCosts(first, row).table
+    engine._models.experiences.clear()
     return engine
 
 
-def _linear_seconds(first, each, most, contexts):
-    return [first * (1 + each * (rows - 1)) for rows in range(most + 1)]
+class LinearCosts(CostTable):
+    def __init__(self, first, row):
+        self._first, self._row = first, row
+
+    def table(self, contexts, is_repeat=False):
+        return self
+
+    def seconds(self, rows):
+        return self._first * (1 + self._row * (rows - 1))
+
+    def has_timed(self, rows):
+        return True
+
+    def is_due(self, rows):
+        return False
+
+    def record(self, rows, seconds):
+        return self.seconds(rows)
 
 
 def settle(engine):

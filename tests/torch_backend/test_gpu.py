@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from forecheck import Engine, ModelError
-from forecheck.backends.costs import CostModel
+from forecheck.backends.costs import CostTable
 from forecheck.backends.torch import devices
 from forecheck.backends.torch.backend import TorchBackend
 from support.models import VOCAB_SIZE, write_tiny
@@ -73,7 +73,7 @@ def test_a_pass_is_timed_up_to_its_end_on_the_device(tiny, sibling, gpu, passes,
     """Here time passes only while someone waits for the GPU."""
     engine, timings = Engine(tiny, sibling, device="cuda", threads=1), []
     monkeypatch.setattr(time, "perf_counter", lambda: float(len(gpu.waits)))
-    monkeypatch.setattr(CostModel, "observe", lambda self, rows, seconds: timings.append(seconds))
+    monkeypatch.setattr(CostTable, "record", lambda self, rows, seconds: timings.append(seconds) or seconds)
     passes.clear()
     engine.generate(PROMPT, speculation=3, **OPTIONS)
     assert timings == [1] * len(passes)

@@ -16,12 +16,8 @@ class Source(Protocol):
     origin: Origin
     is_private: bool  # whether its guesses may be another client's text, which a reply must not show
 
-    @property
-    def trust(self) -> float:
-        """The chance that it is of any use on the text at hand."""
-
-    def log_odds(self, guess: "Guess") -> float:
-        """Of being right, before this request's calibration."""
+    def claim(self, guess: "Guess") -> float:
+        """The chance that it is right, before any outcome has been counted."""
 
 
 @dataclass(eq=False, slots=True)
@@ -41,7 +37,6 @@ class Guess:
     # The evidence for it, and what the planner makes of that.
     match: int | None = None  # for a copied token: how long a match led to it
     confidence: float | None = None  # the draft model's, if that has read the parent
-    is_choice: bool = False  # whether the draft model offered it, first or not
     favourite: int | None = None  # the draft model's first choice of child
     chance: float = 1.0  # of being right, if its parent is
     path_probability: float = 1.0  # the chance that it and all its ancestors are right

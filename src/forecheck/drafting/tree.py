@@ -3,12 +3,16 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from forecheck import _core
-from forecheck.drafting.budget import LOWEST_PRICE, MOST_GUESSES
-from forecheck.drafting.chances import Chances
+from forecheck.backends.costs import MAX_ROWS
+from forecheck.drafting.chances import Chances, Counts
 from forecheck.drafting.guess import Guess, Origin, Source, outcomes
 from forecheck.drafting.tree_constraint import TreeConstraint
 from forecheck.sampling.rules import Proposal
 from forecheck.sampling.sampler import CHOICES
+
+MOST_GUESSES = MAX_ROWS - 1
+# In tokens. Even where the kernels give a row for nothing, Python does not.
+LOWEST_PRICE = 0.03
 
 
 class DraftTree:
@@ -22,7 +26,8 @@ class DraftTree:
         self.depth = depth  # how far it may grow
         self.branches = branches  # whether the target checks more than one branch in a pass
         self.constraint = constraint
-        self._chances = chances
+        self.chances = chances
+        self.floor = LOWEST_PRICE  # the path probability below which a guess has no hope of a row
         self._credits: list[tuple[Iterable[int], Origin]] = []
         self._add_forced(root)
         self.forced = len(self.guesses) - 1  # the tokens that a grammar puts right after the root
@@ -33,7 +38,7 @@ class DraftTree:
             guess.match = max(length, guess.match or 0)
             guess.is_private |= source.is_private
             self._rate(guess)
-            if guess.path_probability < LOWEST_PRICE:
+            if guess.path_probability < self.floor:
                 break
             self._add_forced(guess)
         self._update_path_probabilities()
@@ -43,14 +48,17 @@ class DraftTree:
         ids, confidences, draw = proposal
         choices = [draw.token] if draw else _core.best_ids(ids, confidences, CHOICES)
         place.favourite, place.draw = choices[0], draw
-        self.guesses.extend([place.child(token, source) for token in choices if token not in place.children])
-        beliefs = _core.values_at(ids, confidences, list(place.children))
-        for child, confidence in zip(place.children.values(), beliefs, strict=True):
-            child.confidence, child.is_choice = confidence, child.token in choices
-        self._chances.rate_children(place)
+        tokens = [*place.children, *(token for token in choices if token not in place.children)]
+        for token, confidence in zip(tokens, _core.values_at(ids, confidences, tokens), strict=True):
+            if token in place.children:
+                place.children[token].confidence = confidence
+            elif token == place.favourite or confidence * place.path_probability >= self.floor / 2:
+                self.guesses.append(child := place.child(token, source))
+                child.confidence = confidence
+        self.chances.rate_children(place)
         self._update_path_probabilities()
         for child in place.children.values():
-            if child.path_probability >= LOWEST_PRICE:
+            if child.path_probability >= self.floor:
                 self._add_forced(child)
 
     def credit(self, tokens: Iterable[int], origin: Origin) -> None:
@@ -70,7 +78,7 @@ class DraftTree:
 
     def learn(self, accepted: Sequence[Guess], last_token: int) -> None:
         for parent, token in outcomes(self.root, accepted, last_token):
-            self._chances.learn(parent, token)
+            self.chances.learn(parent, token)
 
     def _checked(self, selected: Iterable[Guess]) -> list[Guess]:
         wanted = [guess for guess in selected if guess.path[0] is self.root][:MOST_GUESSES]
@@ -94,13 +102,13 @@ class DraftTree:
             self._rate(forced)
 
     def _rate(self, guess: Guess) -> None:
-        self._chances.rate_children(guess.parent)
+        self.chances.rate_children(guess.parent)
         guess.path_probability = guess.parent.path_probability * guess.chance
 
     def _update_path_probabilities(self) -> None:
         """If the target takes only chains, a guess that has a likelier sibling is never checked."""
         for guess in self.guesses[1:]:
-            parent = guess.parent
+            parent = guess.path[-1]
             counts = self.branches or guess is max(parent.children.values(), key=lambda child: child.chance)
             guess.path_probability = parent.path_probability * guess.chance if counts else 0.0
 
@@ -114,7 +122,7 @@ class FixedChain(DraftTree):
     is_fixed = True
 
     def __init__(self, root: Guess, depth: int, constraint: TreeConstraint, least_match: int) -> None:
-        super().__init__(root, depth, constraint, Chances(), branches=False)
+        super().__init__(root, depth, constraint, Chances(Counts()), branches=False)
         self._least_match = least_match
 
     def add_chain(self, tokens: Iterable[int], match: int, source: Source) -> None:

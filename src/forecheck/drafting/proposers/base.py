@@ -1,6 +1,5 @@
 """The interface of every source of guesses: read what the target has read, propose, commit."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
@@ -11,8 +10,7 @@ from forecheck.drafting.budget import RowBudget
 from forecheck.drafting.guess import Guess, Origin
 from forecheck.drafting.tree import DraftTree
 
-# One that does not pay still gets this share of the time, to show when it would again.
-PROBING_SHARE = 0.01
+_SUREST_COPY = 0.95
 
 
 class Reading(NamedTuple):
@@ -54,21 +52,18 @@ class Proposer(ABC):
         """Its own cache, for admission to count and fill."""
         return None
 
-    @property
-    def trust(self) -> float:
-        return 1.0
-
-    def log_odds(self, guess: Guess) -> float:
-        """These need only be a fair start. They are rounded logistic fits to SmolLM2."""
-        log_match = math.log(min(guess.match or 1, 32))
+    def claim(self, guess: Guess) -> float:
+        """It need only be a fair start. A model has read all that lookup has, so its view wins."""
         if guess.confidence is None:
-            return -1.6 + 1.6 * log_match
-        if guess.parent.draw and guess.parent.draw.token == guess.token:
-            return 1.2 + 0.4 * logit(guess.confidence)
-        # A model has read all that lookup has, so a match adds little to its view.
-        return 0.2 + logit(guess.confidence) + 0.2 * log_match
+            return copy_chance(guess.match or 0)
+        # A sampled guess stands unless the target likes it less than the draft does.
+        return (
+            (1 + guess.confidence) / 2
+            if guess.parent.draw and guess.parent.favourite == guess.token
+            else guess.confidence
+        )
 
 
-def logit(chance: float) -> float:
-    chance = min(max(chance, 1e-3), 1 - 1e-3)
-    return math.log(chance / (1 - chance))
+def copy_chance(match: int, half_match: float = 3.5) -> float:
+    """The chance that a copy goes on after `match` tokens. It is half of its highest at `half_match`."""
+    return _SUREST_COPY * match**2 / (match**2 + half_match**2)

@@ -1,6 +1,6 @@
 """Drafting with a head that guesses a whole block in one pass."""
 
-import time
+import math
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -8,27 +8,24 @@ from forecheck.backends.protocol import Logits, Row
 from forecheck.drafting.budget import RowBudget
 from forecheck.drafting.guess import Guess
 from forecheck.drafting.proposers.head import HeadProposer
-from forecheck.drafting.proposers.stepping import Step
-from forecheck.drafting.tree import DraftTree
+from forecheck.drafting.proposers.stepping import Step, expected_gain
+from forecheck.drafting.tree import LOWEST_PRICE, DraftTree
 from forecheck.models.heads.head import BIAS_STAGE, DRAFT_STAGE
 
 
 class BlockProposer(HeadProposer):
-    """A block is bought as one step. The tree then grows from it for next to nothing, below any guess of any source."""
+    """A block is bought as one row. The tree then grows from it for next to nothing, below any guess of any source."""
 
     _budget: RowBudget  # of the pass in hand
 
     @classmethod
     def expand(cls, places: Mapping[Self, Sequence[Guess]]) -> None:
         blocks = [proposer._block() for proposer in places]
-        # A whole block is priced as one row.
-        started = time.perf_counter()
         logits = cls._run(
             DRAFT_STAGE, [row for block in blocks for row in block], {each: each._depth for each in places}
         )
         for proposer in places:
             proposer._grow(logits[proposer])
-        next(iter(places)).costs.record([block[0] for block in blocks], started)
 
     def deepest(self) -> int:
         return self._loaded.head.guesses
@@ -40,19 +37,18 @@ class BlockProposer(HeadProposer):
     def _is_ready(self, guess: Guess) -> bool:
         return not self.has_read(guess)
 
-    def _next_step(self, budget: RowBudget) -> Step | None:
-        if self.has_read(self._tree.root) or not (step := super()._next_step(budget)):
+    def _next_step(self, price: float) -> Step | None:
+        if self.has_read(self._tree.root) or not super()._next_step(price):
             return None
-        if step.expected is None:
-            return Step([self._tree.root], None, 1)
+        if self._tree.is_fixed:
+            return Step([self._tree.root], math.inf)
         # By depth: the chance that no other source has the right guess.
         missing = [1.0] * (self._tree.depth + 1)
         for guess in self._tree.guesses:
             missing[guess.depth] -= guess.path_probability
-        hit = self._first_hit()
-        return Step(
-            [self._tree.root], [self.trust * hit**depth * missing[depth] for depth in range(1, self._depth + 1)], 1
-        )
+        hit = self._tree.chances.first_choice()
+        reached = [hit ** (depth - 1) * missing[depth] for depth in range(1, self._depth + 1)]
+        return Step([self._tree.root], sum(expected_gain(each, self._outlook, price) for each in reached))
 
     def _block(self) -> list[Row]:
         """It is always whole, as in training, since each row sees the later ones."""
@@ -72,6 +68,5 @@ class BlockProposer(HeadProposer):
             for guess, proposal in zip(places, self._proposals(logits, places), strict=True):
                 self._slots[guess] = 0
                 self.graft(guess, proposal)
-            step = super()._next_step(self._budget)
-            pays = step and (step.expected is None or max(step.expected) > self._budget.next_price())
-            places = step.places if step and pays else []
+            step = super()._next_step(self._budget.next_price())
+            places = step.places if step and step.gain > LOWEST_PRICE else []

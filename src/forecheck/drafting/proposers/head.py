@@ -1,6 +1,5 @@
 """Drafting with a head, which finds all that it needs in the target's cache."""
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
@@ -58,16 +57,13 @@ class HeadProposer(SteppingProposer):
             proposer: own for proposer in places if (own := list(filter(proposer._is_ready, places[proposer])))
         }:
             rows = [proposer._row(guess) for proposer, own in ready.items() for guess in own]
-            started = time.perf_counter()
             logits = cls._run(DRAFT_STAGE, rows, {proposer: len(own) for proposer, own in ready.items()})
             proposals = {proposer: proposer._proposals(logits[proposer], own) for proposer, own in ready.items()}
-            next(iter(ready)).costs.record(rows, started)
             for proposer, own in ready.items():
                 for guess, proposal in zip(own, proposals[proposer], strict=True):
                     proposer.graft(guess, proposal)
 
     def commit(self, root: Guess, accepted: Sequence[Guess], last_token: int) -> None:
-        super().commit(root, accepted, last_token)
         self._update_shortlist([guess.row or 0 for guess in (root, *accepted)])
 
     def finish(self) -> None:

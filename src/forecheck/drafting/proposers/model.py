@@ -1,7 +1,6 @@
 """Drafting with a small model. Unless a subclass translates, it reads the target's tokens as they are."""
 
 import math
-import time
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Self
@@ -39,18 +38,15 @@ class ModelProposer(SteppingProposer):
         parts = [proposer._rows(guesses) for proposer, guesses in places.items()]
         rows, first, proposals = [row for _, own in parts for row in own], next(iter(places)), []
         bounds = pairwise(accumulate(map(len, places.values()), initial=0))
-        started = time.perf_counter()
         logits = first._cache.backend.run(rows)  # [places, vocabulary]
         for (proposer, guesses), (start, end) in zip(places.items(), bounds, strict=True):
             proposals.append(proposer._sampler.propose(logits[start:end], proposer._sampling_inputs(guesses)))
-        first.costs.record(rows, started)
         for (proposer, guesses), (pending, _), own in zip(places.items(), parts, proposals, strict=True):
             proposer._cache.extend(pending)
             for guess, proposal in zip(guesses, list(own), strict=True):
                 proposer.graft(guess, proposal)
 
     def commit(self, root: Guess, accepted: Sequence[Guess], last_token: int) -> None:
-        super().commit(root, accepted, last_token)
         self._keep(accepted)
 
     def allocation(self) -> Allocation:
@@ -63,10 +59,7 @@ class ModelProposer(SteppingProposer):
         unread, cache = self._unread_tokens()[:count], self._cache
         for start in range(0, len(unread), cache.spec.prefill_rows):
             chunk = unread[start : start + cache.spec.prefill_rows]
-            rows = cache.rows(chunk, wants_logits=False)
-            started = time.perf_counter()
-            cache.backend.run(rows)
-            self.costs.record(rows, started)
+            cache.backend.run(cache.rows(chunk, wants_logits=False))
             cache.extend(chunk)
 
     def deepest(self) -> int:

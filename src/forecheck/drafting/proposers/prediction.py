@@ -9,7 +9,7 @@ import numpy as np
 
 from forecheck.drafting.budget import RowBudget
 from forecheck.drafting.guess import Guess, Origin
-from forecheck.drafting.proposers.base import Proposer, logit
+from forecheck.drafting.proposers.base import Proposer, copy_chance
 from forecheck.drafting.tree import DraftTree
 
 _KEY_LENGTHS = (1, 3)
@@ -46,10 +46,10 @@ class Prediction(Proposer):
             tree.add_chain(run, match, prediction)
             tree.credit(run, cls.origin)
 
-    def log_odds(self, guess: Guess) -> float:
-        # Someone vouched for it, which is worth a token of match.
-        copying = -1.6 + 1.6 * math.log(min((guess.match or 0) + 1, _LONGEST_MATCH))
-        return copying if guess.confidence is None else copying + 1 + 0.5 * logit(guess.confidence)
+    def claim(self, guess: Guess) -> float:
+        # Someone vouched for it, which is worth a token of match. No model has read that text.
+        copying = copy_chance((guess.match or 0) + 1)
+        return copying if guess.confidence is None else max(copying, guess.confidence)
 
     def _find_place(self) -> tuple[int, int]:
         """Where the answer is in the expected tokens, and the length of the match."""

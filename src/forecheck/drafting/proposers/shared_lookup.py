@@ -1,13 +1,12 @@
 """Drafting from the answers to earlier requests, which may have been another client's."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Self
 
-from forecheck.drafting.answer_index import LONGEST_MATCH, AnswerIndex, AnswerIndexes
+from forecheck.drafting.answer_index import AnswerIndex, AnswerIndexes
 from forecheck.drafting.budget import RowBudget
 from forecheck.drafting.guess import Guess, Origin
-from forecheck.drafting.proposers.base import Proposer, Reading, logit
+from forecheck.drafting.proposers.base import Proposer, Reading, copy_chance
 from forecheck.drafting.tree import DraftTree
 
 
@@ -43,7 +42,7 @@ class SharedLookup(Proposer):
     def finish(self) -> None:
         self._index.add(self._tokens[self._prompt_length :])
 
-    def log_odds(self, guess: Guess) -> float:
+    def claim(self, guess: Guess) -> float:
         """A short match with another text means less than one with the request's own. No model has read that text."""
-        copying = -3.2 + 1.8 * math.log(min(guess.match or 1, LONGEST_MATCH))
-        return copying if guess.confidence is None else copying + 1 + 0.6 * logit(guess.confidence)
+        copying = copy_chance(guess.match or 0, half_match=6)
+        return copying if guess.confidence is None else max(copying, guess.confidence)

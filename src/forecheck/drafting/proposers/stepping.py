@@ -1,39 +1,42 @@
 """Proposers that grow a tree step by step, with one pass of their own model for all the requests at each step."""
 
+import math
+import time
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Self, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
 
-from forecheck.backends.costs import MAX_ROWS, CostModel
+from forecheck.backends.costs import CostModel, CostTable
 from forecheck.drafting.budget import DEAR_PRICE, RowBudget
-from forecheck.drafting.guess import Guess, Origin, outcomes
-from forecheck.drafting.proposers.base import PROBING_SHARE, Proposer, Reading
-from forecheck.drafting.proposers.trust import TrackRecord
+from forecheck.drafting.guess import Guess, Origin
+from forecheck.drafting.proposers.base import Proposer, Reading
 from forecheck.drafting.tree import DraftTree
 from forecheck.sampling.rules import Proposal
 from forecheck.sampling.sampler import SamplingInput
 
 # How many places of one tree a step reads.
 _PLACES = 6
-# A step is worth more than the guesses that it finds, since it opens the way to the next step.
-_OPTIMISM = 1.2
-# A model that is probed must first read the text that it missed, and gets up to this share of the time for that.
-_READING_SHARE = 0.025
+# A further place must be expected to gain this share of the price of a row of the target.
+_PLACE_SHARE = 0.2
+# A step is worth more than the guesses that it finds, since it opens the way to the next step. That does not hold for
+# several requests, each of which counts on the same few cheap rows.
+_FIRST_OPTIMISM, _LATER_OPTIMISM = 1.5, 1.25
 # Catching up must pay for itself within this many passes, or before the answer's limit.
 _HORIZON = 64
-# Past this many rows, time is proportional to them on any device.
-_MOST_PRICED = 2047
-_FEWEST_PRICED = 7
-
-_Key = TypeVar("_Key")
+# A model is this far behind in most passes, so that much catching up is no investment.
+_USUAL_LAG = 2
 
 
 class Step(NamedTuple):
     """What one request would have the model read next."""
 
     places: list[Guess]
-    expected: list[float] | None  # the path probabilities that it may find, or None to read at any price
-    rows: int  # with its share of those that it takes to catch up with the text
+    gain: float  # the tokens that it is expected to find, beyond the price of their rows
+
+
+def expected_gain(reach: float, outlook: Sequence[tuple[float, float]], price: float) -> float:
+    """The tokens beyond their rows' price that a place may give, if it is reached with this probability."""
+    return sum([weight * (reach * chance - price) for chance, weight in outlook if reach * chance > price])
 
 
 class SteppingProposer(Proposer):
@@ -50,10 +53,9 @@ class SteppingProposer(Proposer):
         self.costs = costs
         self._end = end
         self._takes_trees = takes_trees
-        self._record = TrackRecord()
+        self._outlook: list[tuple[float, float]] = []
         self._depth = 0  # how far it may take the tree
         self._idle_seconds = 0.0  # since the model last ran
-        self._reading_seconds = 0.0  # that it may spend on catching up for a probe
 
     @classmethod
     @abstractmethod
@@ -74,41 +76,26 @@ class SteppingProposer(Proposer):
     @classmethod
     def read(cls, readings: Mapping[Self, Reading]) -> None:
         for proposer, reading in readings.items():
-            if reading.allowance:
-                proposer.catch_up(reading.allowance)
+            if count := min(reading.allowance, proposer.unread()):
+                proposer._timed_catch_up(count)
 
     @classmethod
     def propose(cls, trees: Mapping[Self, DraftTree], budget: RowBudget) -> None:
         for proposer, tree in trees.items():
             proposer._begin(tree, budget)
-        costs, priced = next(iter(trees)).costs, -1  # A step is priced once, unless a later one is larger.
-        while steps := {proposer: step for proposer in trees if (step := proposer._next_step(budget))}:
-            if (rows := sum(step.rows for step in steps.values())) > priced:
-                priced = max(rows, _FEWEST_PRICED)
-                seconds = _step_seconds(costs, priced, [len(proposer.tokens) for proposer in steps])
-            bought = _worth_buying(steps, budget, seconds)
-            places = {
-                proposer: own
-                for proposer, step in steps.items()
-                if (own := proposer._places_to_read(step, proposer in bought, budget))
-            }
-            if not places:
-                break
-            budget.drafting_seconds += seconds(sum(map(len, places.values())))
+        costs, contexts, is_repeat = next(iter(trees)).costs, [len(proposer.tokens) for proposer in trees], False
+        while places := cls._places_to_read(list(trees), budget, table := costs.table(contexts, is_repeat)):
+            rows = {proposer: len(own) + proposer._behind() for proposer, own in places.items()}
+            total, started, is_repeat = sum(rows.values()), time.perf_counter(), True
             cls.expand(places)
-
-    def commit(self, root: Guess, accepted: Sequence[Guess], last_token: int) -> None:
-        for parent, token in outcomes(root, accepted, last_token):
-            self._record.learn(parent, token)
-
-    @property
-    def trust(self) -> float:
-        return self._record.trust
+            seconds = table.record(total, time.perf_counter() - started)
+            for proposer, own in rows.items():
+                budget.spend(proposer._tree, seconds * own / total)
 
     def graft(self, place: Guess, proposal: Proposal | None) -> None:
         """Takes what the model expects after a place, which is None if its output is not finite."""
         if not proposal:
-            self._record.count(False, False)
+            self._tree.chances.count_first_choice(False)
         elif place.depth < self._tree.depth:
             self._tree.add_choices(place, proposal, self)
 
@@ -119,75 +106,87 @@ class SteppingProposer(Proposer):
         self._tree, self._depth = tree, min(tree.depth, self.deepest())
         if tree.is_fixed:  # Another source may have taken it.
             self._depth = 0 if len(tree.guesses) > tree.forced + 1 else self._depth + self.lookahead
+        else:
+            self._outlook = tree.chances.outlook(tree.branches)
         self._idle_seconds += budget.seconds_each
-        self._reading_seconds += _READING_SHARE * budget.seconds_each
 
     def _is_open(self, guess: Guess) -> bool:
         return guess.depth < self._depth and not self._tree.constraint.is_last(guess) and not self.has_read(guess)
 
-    def _next_step(self, budget: RowBudget) -> Step | None:
-        tree, record = self._tree, self._record
+    def _next_step(self, price: float) -> Step | None:
+        """`price` is that of a row for a new guess."""
+        tree = self._tree
         if tree.is_fixed:
             places = [guess for guess in tree.guesses if not self.has_read(guess)]
-            return Step(places, None, len(places)) if self._is_open(tree.guesses[-1]) else None
-        unexplained = {
-            guess: guess.path_probability * (1 - sum(child.chance for child in guess.children.values()))
-            for guess in filter(self._is_open, tree.guesses)
-        }
-        if not unexplained or (price := budget.next_price()) > DEAR_PRICE:
+            return Step(places, math.inf) if self._is_open(tree.guesses[-1]) else None
+        gains = {}
+        for guess in tree.guesses if price <= DEAR_PRICE else ():
+            if guess.path_probability > price and self._is_open(guess):
+                unexplained = 1 - sum(child.chance for child in guess.children.values())
+                gains[guess] = expected_gain(guess.path_probability * unexplained, self._outlook, price)
+        if not gains:
             return None
-        hits = [self._first_hit(), 0.8 * record.other_hits]
-        shares = [record.trust * share for share in hits[: 2 if tree.branches else 1]]
-        best = sorted(unexplained, key=unexplained.__getitem__, reverse=True)[: _PLACES if self._takes_trees else 1]
-        best = best[:1] + [guess for guess in best[1:] if unexplained[guess] * max(shares) > price]
+        best = sorted(gains, key=gains.__getitem__, reverse=True)[: _PLACES if self._takes_trees else 1]
+        best = best[:1] + [guess for guess in best[1:] if gains[guess] > _PLACE_SHARE * price]
         # The model can read a guess only after its ancestors.
         needed = {step for guess in best for step in (*guess.path, guess)}
-        places = [guess for guess in unexplained if guess in needed]
-        expected = [unexplained[guess] * share for guess in places for share in shares]
-        passes_left = min((self._end - len(self.tokens) + 1) // 2, _HORIZON)
-        return Step(places, expected, len(places) + self.unread() // passes_left)
+        places = [guess for guess in gains if guess in needed]
+        return Step(places, sum(gains[guess] for guess in places))
 
-    def _first_hit(self) -> float:
-        return min(_OPTIMISM * self._record.first_hits, 0.9)
+    @classmethod
+    def _places_to_read(cls, proposers: list[Self], budget: RowBudget, table: CostTable) -> dict[Self, list[Guess]]:
+        """Each request must pay for its own rows, and together they must pay for the step."""
+        price = budget.next_price()
+        steps = {proposer: step for proposer in proposers if (step := proposer._next_step(price))}
+        surpluses = {proposer: proposer._surplus(step, len(steps), budget, table) for proposer, step in steps.items()}
+        surpluses = {proposer: surplus for proposer, surplus in surpluses.items() if surplus > 0}
+        is_bought = bool(surpluses) and sum(surpluses.values()) > budget.rate * table.seconds(len(surpluses))
+        return {
+            proposer: places
+            for proposer, step in steps.items()
+            if (places := proposer._take(step, is_bought and proposer in surpluses, budget, table))
+        }
 
-    def _places_to_read(self, step: Step, is_bought: bool, budget: RowBudget) -> list[Guess]:
+    def _surplus(self, step: Step, sharers: int, budget: RowBudget, table: CostTable) -> float:
+        """A step's gain beyond the price of its further rows in the model, or 0 if the ledger cannot cover it."""
         if self._tree.is_fixed:
+            return step.gain
+        rows, behind, first_row = len(step.places), self._behind(), table.seconds(1)
+        if behind > _USUAL_LAG and self._tree.chances.is_poor():  # Only a probe may catch up then.
+            return 0.0
+        drafting = table.seconds(rows + behind) - first_row + first_row / sharers
+        if not budget.can_afford(self._tree, step.places[0].depth + 1, drafting):
+            return 0.0
+        passes_left = min((self._end - len(self.tokens) + 1) // 2, _HORIZON)
+        rows += min(behind, _USUAL_LAG) + behind // passes_left
+        optimism = (_LATER_OPTIMISM if step.places[0].depth else _FIRST_OPTIMISM) if sharers == 1 else 1
+        return optimism * step.gain - budget.rate * (table.seconds(rows) - first_row)
+
+    def _take(self, step: Step, is_bought: bool, budget: RowBudget, table: CostTable) -> list[Guess]:
+        """The places to read: those of a step that is bought, or the root as a probe, or no more in this pass."""
+        tree = self._tree
+        if tree.is_fixed:
             return step.places
         if is_bought and budget.is_shared and self.unread() > (chunk := self.costs.spec.prefill_rows):
-            self.catch_up(chunk)  # All at once would stall the other requests.
-        elif is_bought or self._may_probe():
+            budget.spend(tree, self._timed_catch_up(chunk))  # All at once would stall the other requests.
+        elif is_bought or self._may_probe(budget, table):
             self._idle_seconds = 0.0
-            return step.places if is_bought else [self._tree.root]
+            return step.places if is_bought else [tree.root]
         self._depth = 0
         return []
 
-    def _may_probe(self) -> bool:
-        """Spends the time for catching up, if so."""
-        if self.has_read(self._tree.root):
-            return False
-        seconds = self.costs.seconds(MAX_ROWS, [len(self.tokens)])
-        reading = self.unread() * (seconds[-1] - seconds[1]) / MAX_ROWS
-        if seconds[1] > PROBING_SHARE * self._idle_seconds or reading > self._reading_seconds:
-            return False
-        self._reading_seconds -= reading
-        return True
+    def _may_probe(self, budget: RowBudget, table: CostTable) -> bool:
+        tree = self._tree
+        # A poor record is tested at the start of each request, and for as long as the model is then right.
+        idle_seconds = math.inf if tree.chances.was_right and tree.chances.is_poor() else self._idle_seconds
+        return not self.has_read(tree.root) and budget.may_probe(tree, table.seconds(1 + self._behind()), idle_seconds)
 
+    def _behind(self) -> int:
+        """The tokens that it must read before a tree's root."""
+        return max(0, self.unread() - 1)
 
-def _step_seconds(costs: CostModel, most: int, contexts: Sequence[int]) -> Callable[[int], float]:
-    """The time of a step, by rows. Steps may count whole prompts, which are too long to price row by row."""
-    table = costs.seconds(last := min(most, _MOST_PRICED), contexts)
-    return lambda rows: table[rows] if rows <= last else table[last] * rows / last
-
-
-def _worth_buying(steps: Mapping[_Key, Step], budget: RowBudget, seconds: Callable[[int], float]) -> set[_Key]:
-    """Each request must pay for its own rows, and together they must pay for the step, unless that runs anyway."""
-    net_gain = budget.net_gain()
-    certain = {key for key, step in steps.items() if step.expected is None}
-    promising = {
-        key: step.expected
-        for key, step in steps.items()
-        if step.expected and budget.net_gain(step.expected) - net_gain > budget.rate * (seconds(step.rows) - seconds(1))
-    }
-    gain = budget.net_gain([each for expected in promising.values() for each in expected]) - net_gain
-    rows = sum(steps[key].rows for key in promising)
-    return certain | promising.keys() if certain or gain > budget.rate * seconds(rows) else certain
+    def _timed_catch_up(self, count: int) -> float:
+        """Returns the seconds that it takes."""
+        table, started = self.costs.table([len(self.tokens) - self.unread()]), time.perf_counter()
+        self.catch_up(count)
+        return table.record(count, time.perf_counter() - started)

@@ -10,7 +10,6 @@ candidates are translated back. The two may disagree on where the last token end
 
 import math
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
@@ -74,9 +73,7 @@ class TranslatedProposer(ModelProposer):
         parts = [proposer._new_rows(guesses) for proposer, guesses in places.items()]
         first, logits = next(iter(places)), iter(())
         if rows := [row for _, own, _ in parts for row in own]:
-            started = time.perf_counter()
             logits = iter(first._sampler.fetch(first._cache.backend.run(rows)))  # [new endings, its vocabulary]
-            first.costs.record(rows, started)
         for (proposer, guesses), (pending, _, endings) in zip(places.items(), parts, strict=True):
             proposer._cache.extend(pending)
             proposer._logits.update(zip(endings, logits, strict=False))

@@ -9,7 +9,7 @@ from typing import Protocol, Self, runtime_checkable
 from forecheck import checks
 from forecheck.drafting.budget import RowBudget
 from forecheck.drafting.guess import Guess, Origin
-from forecheck.drafting.proposers.base import PROBING_SHARE, Proposer
+from forecheck.drafting.proposers.base import Proposer
 from forecheck.drafting.tree import DraftTree
 
 
@@ -33,6 +33,7 @@ class UserProposer(Proposer):
         self._last_accepted = 0
         self._idle_seconds = 0.0  # since it last ran
         self._seconds, self._worth = 0.0, 1.0  # of a recent call
+        self._last_seconds = 0.0
 
     @classmethod
     def propose(cls, trees: Mapping[Self, DraftTree], budget: RowBudget) -> None:
@@ -45,18 +46,21 @@ class UserProposer(Proposer):
     def commit(self, root: Guess, accepted: Sequence[Guess], last_token: int) -> None:
         self._last_accepted = len(accepted)
 
-    def log_odds(self, guess: Guess) -> float:
-        return 1.0
+    def claim(self, guess: Guess) -> float:
+        return 0.7
 
     def _propose_if_it_pays(self, tree: DraftTree, budget: RowBudget) -> None:
         self._idle_seconds += budget.seconds_each
-        if self._worth < budget.rate * self._seconds and self._seconds > PROBING_SHARE * self._idle_seconds:
+        pays = self._worth >= budget.rate * self._seconds and budget.funds(tree) > 0
+        if not (pays or budget.may_probe(tree, self._seconds, self._idle_seconds)):
             return
-        before, started = budget.net_gain(), time.perf_counter()
+        (_, before), started = budget.selected(), time.perf_counter()
         tree.add_chain(self._ask(min(tree.depth, tree.forced + 4 + 2 * self._last_accepted)), 0, self)
-        self._seconds, self._idle_seconds = time.perf_counter() - started, 0.0
-        self._worth += 0.25 * (budget.net_gain() - before - self._worth)
-        budget.drafting_seconds += self._seconds
+        # As in a table of costs, a slow call is believed only the second time. The first may have loaded something.
+        seconds = time.perf_counter() - started
+        self._seconds, self._last_seconds, self._idle_seconds = min(seconds, self._last_seconds), seconds, 0.0
+        self._worth += 0.25 * (budget.selected()[1] - before - self._worth)
+        budget.spend(tree, self._seconds)
 
     def _ask(self, limit: int) -> list[int]:
         try:

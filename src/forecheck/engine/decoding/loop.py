@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from forecheck.backends.costs import CostTable
 from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.protocol import Output, Row
 from forecheck.drafting import planner
@@ -41,7 +42,7 @@ class _Plan:
     allowance: int  # tokens of the prompt that a draft model may read meanwhile
     tree: list[Guess]  # the root and the checked guesses
     draft: DraftTree | None = None  # all that was proposed, if the request is past its first token
-    time: float = 0.0  # what the planners expect the pass to take
+    written: int = 0  # tokens
 
 
 def step(target: KVCacheManager, requests: Sequence[Request], prefill_rows: int) -> None:
@@ -49,15 +50,19 @@ def step(target: KVCacheManager, requests: Sequence[Request], prefill_rows: int)
 
     If this raises, no request has changed, except in its caches. A later fault becomes one request's `error`.
     """
+    started = time.perf_counter()
     plans = _plan_reading(target, requests, prefill_rows)
-    _plan_guesses(target, plans)
-    results = _run(target, plans, list(map(_rows, plans)))
+    table = target.costs.table(len(plan.request.cache.tokens) for plan in plans)
+    budget, drafting_seconds = _plan_guesses(table, plans)
+    parts = list(map(_rows, plans))
+    results, reading_started = _run(target, plans, parts), time.perf_counter()
     planner.read(
         {
             plan.request.planner: Reading(share[len(plan.scored) :][: len(plan.tree)], plan.allowance)
             for plan, share, _ in results
         }
     )
+    drafting_seconds += time.perf_counter() - reading_started
     for plan, share, output_at in results:
         try:
             _score_prompt(plan, share)
@@ -66,6 +71,10 @@ def step(target: KVCacheManager, requests: Sequence[Request], prefill_rows: int)
                 _commit(plan, _accept(plan, output_at))
         except BaseException as error:
             plan.request.error = error
+    if rows := sum(map(len, parts)):  # Drafts have tables of their own.
+        table.record(rows, time.perf_counter() - started - drafting_seconds)
+    if budget:
+        budget.settle({plan.draft: (len(plan.tree) - 1, plan.written) for plan in plans if plan.draft})
 
 
 def _run(
@@ -74,17 +83,18 @@ def _run(
     """Each plan's logits, and the tokens that follow its rows."""
     if not (rows := [row for part in parts for row in part]):
         return [(plan, np.empty((0, 0), np.float32), None) for plan in plans]
-    started, results, end = time.perf_counter(), [], 0
+    results, end = [], 0
     logits = target.backend.run(rows)  # [wanted rows, vocabulary]
     for plan, part in zip(plans, parts, strict=True):
         share = logits[end : (end := end + sum(row.wants_logits for row in part))]
         results.append((plan, share, _verify(plan, share)))
-    target.costs.record(rows, started)
     return results
 
 
 def _plan_reading(target: KVCacheManager, requests: Sequence[Request], room: int) -> list[_Plan]:
-    crowded, plans = is_crowded(target.costs, [len(request.tokens) for request in requests]), []
+    plans, crowded = [], False
+    if any(request.is_prefilling for request in requests):
+        crowded = is_crowded(target.costs.table(len(request.tokens) for request in requests), len(requests))
     scored_room = max(1, _SCORED_LOGITS // target.backend.vocab_size)
     for request in requests:
         count, allowance = request.unread, 0
@@ -112,22 +122,24 @@ def _share_prefill(request: Request, room: int, crowded: bool, scored_room: int)
     return count if allowance == unread else min(count, request.unread - 1), allowance
 
 
-def _plan_guesses(target: KVCacheManager, plans: Sequence[_Plan]) -> None:
-    if not (writers := [plan for plan in plans if plan.tree and plan.request.answer.length]):
-        return
+def _plan_guesses(table: CostTable, plans: Sequence[_Plan]) -> tuple[RowBudget | None, float]:
+    """Also returns the seconds that it took."""
+    writers = [plan for plan in plans if plan.tree and plan.request.answer.length]
+    if not any(plan.request.planner.proposers for plan in writers):
+        return None, 0.0
     started, trees = time.perf_counter(), {}
     for plan in writers:
         request = plan.request
         # The target adds a token of its own, so a guess at the last one would gain nothing.
         depth = request.answer.limit - request.answer.length - 1
         plan.draft = trees[request.planner] = request.planner.new_tree(plan.tree[0], depth)
-    contexts, certain_rows = [len(plan.request.tokens) for plan in writers], sum(len(plan.pending) for plan in plans)
-    budget = RowBudget(target.costs, contexts, certain_rows, [(own.throughput, trees[own].guesses) for own in trees])
+    budget = RowBudget(table, sum(len(plan.pending) for plan in plans), {trees[own]: own.ledger for own in trees})
     checked = planner.propose(trees, budget)
+    seconds = time.perf_counter() - started
     for plan, guesses in zip(writers, checked, strict=True):
         plan.tree += guesses
-        plan.time = budget.planned_time(sum(map(len, checked)))
-        plan.request.tally.draft_seconds += time.perf_counter() - started
+        plan.request.tally.draft_seconds += seconds
+    return budget, seconds
 
 
 def _rows(plan: _Plan) -> list[Row]:
@@ -196,8 +208,9 @@ def _commit(plan: _Plan, accepted: list[Guess]) -> None:
     for token in request.tokens[length:]:
         request.penalties.record(token)
     request.cache.keep_branch([guess.token for guess in accepted], [_slot(guess, length) for guess in accepted])
+    plan.written = len(accepted) + 1
     if plan.draft:
-        request.planner.commit(plan.draft, accepted, request.tokens[-1], plan.time)
+        request.planner.commit(plan.draft, accepted, request.tokens[-1])
 
 
 def _slot(guess: Guess, length: int) -> int:

@@ -96,7 +96,8 @@ class Opener:
                 model = ModelProposer(*common, boundaries)
         proposers = self._proposers(tokens, model)
         tree_constraint = TreeConstraint(constraint, self._end_tokens)
-        planner = Planner(proposers, tree_constraint, settings.chain_length, models.target.takes_trees)
+        experience = models.experiences.for_salt(settings.cache_salt)
+        planner = Planner(proposers, tree_constraint, settings.chain_length, models.target.takes_trees, experience)
         tally = Tally(len(tokens), lossy=isinstance(rule, Threshold))
         return Request(
             tokens, cache, planner, penalties, sampler, answer, tally, settings.prompt_logprobs, settings.logprobs

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from forecheck import checks, machine
@@ -13,6 +13,7 @@ from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.native import KV_CACHE_DTYPES, MAX_THREADS
 from forecheck.checkpoints.stored_sampling import refuse_unsupported
 from forecheck.drafting.answer_index import AnswerIndexes
+from forecheck.drafting.planner import Experiences
 from forecheck.drafting.proposers.head import LoadedHead
 from forecheck.engine.loading.choice import Choice, choose_platform, gpu_failure_note
 from forecheck.engine.loading.finding import candidates
@@ -47,6 +48,7 @@ class Models:
     parameters: int
     weight_bytes: int
     info: EngineInfo
+    experiences: Experiences = field(default_factory=Experiences)
 
     @property
     def kv_caches(self) -> list[KVCacheManager]:

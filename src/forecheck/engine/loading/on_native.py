@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from forecheck import checks, machine
 from forecheck.backends.cache_spec import PREFILL_ROWS, CacheSpec
-from forecheck.backends.costs import CostModel
+from forecheck.backends.costs import CostModel, Pace
 from forecheck.backends.disk_store import DiskStore
 from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.native import HeadChoice, NativeBackend, NativeRuntime, blaming_the_head
@@ -43,6 +43,7 @@ class OnNative(Platform):
         self.sampler, self.shares_passes, self.shares_pages = HostSampler, True, True
         savings = {STORED: ["a file with fewer bits per weight"], "q4_0": []}
         self.savings = savings.get(self.weights, ["q4_0 weights"])
+        self._pace = Pace()
 
     def outline(self, checkpoint: Checkpoint) -> Outline:
         return checkpoint.architecture
@@ -84,7 +85,7 @@ class OnNative(Platform):
         head = choice.head
         listed = listed_tokens(head.outputs) if head.takes_shortlist and not choice.is_exact else head.outputs
         row_bytes = self._runtime.packed_bytes(head.active_parameters + listed * head.width, choice.priced_as)
-        costs = CostModel(self.head_spec(choice), row_bytes)
+        costs = CostModel(self.head_spec(choice), row_bytes, self._pace)
         spec = self.cache_spec(target).with_groups(costs.spec.groups)
         manager, backend = self._load(target, self.weights, spec, choice)
         return manager, LoadedHead(head, backend, costs, listed < head.outputs)
@@ -103,7 +104,7 @@ class OnNative(Platform):
             _log.warning("%s changed while it was loading, so it does not use the prompt cache.", model.name)
         architecture = model.architecture
         row_bytes = self.weight_bytes(model, weights) * architecture.active_parameters / architecture.parameters
-        costs = CostModel(spec, row_bytes, architecture.experts)
+        costs = CostModel(spec, row_bytes, self._pace)
         return KVCacheManager(backend, True, costs, model.end_tokens, disk), backend
 
     def _key(self, model: Checkpoint, weights: str, head: HeadChoice | None) -> str | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from forecheck import checks
 from forecheck.backends.cache_spec import CacheSpec
-from forecheck.backends.costs import CostModel
+from forecheck.backends.costs import CostModel, Pace
 from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.torch import devices
 from forecheck.backends.torch.blueprint import Blueprint
@@ -36,6 +36,7 @@ class OnTorch(Platform):
         self.sampler = DeviceSampler if is_gpu else HostSampler
         self.shares_passes = self.shares_pages = False
         self.savings = ["bf16 weights"] * (weights == "f32") + ["the device cpu"] * is_gpu
+        self._pace = Pace()
 
     def outline(self, checkpoint: Checkpoint) -> Blueprint:
         if checkpoint.path not in self._blueprints:
@@ -65,7 +66,7 @@ class OnTorch(Platform):
             CacheSpec(self.cache_spec(checkpoint).groups, rows),
             blueprint.active_parameters * model.dtype.itemsize,
         )
-        costs = CostModel(spec, row_bytes, blueprint.experts)
+        costs = CostModel(spec, row_bytes, self._pace)
         kv_cache = KVCacheManager(backend, backend.takes_trees, costs, checkpoint.end_tokens)
         if self._device.type != "cpu":
             warm_up(kv_cache, self.sampler, min(blueprint.context, self._context or blueprint.context))
