@@ -119,9 +119,6 @@ class CostModel:
         quarters = 4 * sum(map(self.spec.read_bytes, contexts)) / self._row_bytes
         return self._tables[int(1 + quarters).bit_length(), is_repeat]
 
-    def forget(self) -> None:
-        self._tables.clear()
-
 
 def _size(rows: int) -> int:
     """Up to 16 rows each count has its entry, and from there four in each doubling do."""

@@ -12,7 +12,7 @@ from forecheck.checkpoints.gguf.settings import GgufSettings
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.models.config import Config
 from forecheck.models.experts import MixtureOfExperts
-from forecheck.models.layers import Experts, Layer, LayerGroup
+from forecheck.models.layers import Layer, LayerGroup
 from forecheck.models.recorder import Recorder
 
 
@@ -89,12 +89,8 @@ class Architecture(ABC):
         return self.parameters - resting - self.vocabulary_parameters + self.vocab_size * self.hidden_size
 
     @property
-    def experts(self) -> Experts | None:
-        if not (part := next((part for _, part in self._counts if isinstance(part, MixtureOfExperts)), None)):
-            return None
-        return Experts(
-            part.total, part.active, self.expert_parameters(lambda part: part.active) / self.active_parameters
-        )
+    def has_experts(self) -> bool:
+        return any(isinstance(part, MixtureOfExperts) for _, part in self._counts)
 
     @property
     def layer_groups(self) -> list[LayerGroup]:

@@ -21,14 +21,6 @@ class LayerGroup(NamedTuple):
         return LayerGroup(self.bytes_per_token - saving, self.window, self.state_bytes)
 
 
-class Experts(NamedTuple):
-    """How a model routes its rows."""
-
-    total: int  # in a layer
-    active: int  # for one row
-    share: float  # of the weights that one row reads
-
-
 class FeedForward(Protocol):
     """It works on each row alone."""
 

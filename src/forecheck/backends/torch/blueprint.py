@@ -15,7 +15,6 @@ from forecheck.backends.torch.cache import Span
 from forecheck.backends.torch.devices import is_out_of_memory
 from forecheck.errors import ModelError
 from forecheck.models.checkpoint import Checkpoint
-from forecheck.models.layers import Experts
 
 # The kinds of layer that cache a key and a value for each token, or nothing.
 _ROLLING_BACK = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
@@ -45,7 +44,7 @@ class Blueprint:
                 empty = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), trust_remote_code=False)  # type: ignore[no-untyped-call]
             self.model_class: Any = type(empty)
             self.parameters: int = empty.num_parameters()
-            self.active_parameters, self.experts = _routing(text, empty)
+            self.active_parameters = _active_parameters(text, empty)
 
     def cannot_roll_back(self) -> ModelError:
         return ModelError(
@@ -133,15 +132,14 @@ def _settle_context(config: PreTrainedConfig, asked: int | None) -> int:
     return context
 
 
-def _routing(config: PreTrainedConfig, model: PreTrainedModel) -> tuple[int, Experts | None]:
-    """transformers stacks a layer's experts as [experts, outputs, inputs]."""
+def _active_parameters(config: PreTrainedConfig, model: PreTrainedModel) -> int:
+    """The parameters that one row reads. transformers stacks a layer's experts as [experts, outputs, inputs]."""
     stacks = [weights for name, weights in model.named_parameters() if weights.ndim == 3 and "conv" not in name]
     chosen, parameters = getattr(config, "num_experts_per_tok", None), model.num_parameters()
     if not stacks or not isinstance(chosen, int) or not 0 < chosen < (total := len(stacks[0])):
-        return parameters, None
+        return parameters
     routed = sum(weights.numel() for weights in stacks)
-    active = parameters - routed + routed * chosen // total
-    return active, Experts(total, chosen, routed * chosen / total / active)
+    return parameters - routed + routed * chosen // total
 
 
 def _key_width(config: PreTrainedConfig) -> int:

@@ -60,7 +60,7 @@ class OnNative(Platform):
 
     def cache_spec(self, checkpoint: Checkpoint) -> CacheSpec:
         architecture = checkpoint.architecture
-        rows = _EXPERT_PREFILL_ROWS if architecture.experts else PREFILL_ROWS
+        rows = _EXPERT_PREFILL_ROWS if architecture.has_experts else PREFILL_ROWS
         return CacheSpec(self._stored(architecture.layer_groups), rows)
 
     def head_spec(self, choice: HeadChoice) -> CacheSpec:

@@ -188,11 +188,7 @@ class Scheduler:
             kv_cache.clear()
             if kv_cache.disk:
                 kv_cache.disk.clear()
-            # A request that is under way relies on the timings so far.
-            if not self._handles:
-                kv_cache.costs.forget()
-        if self._models.head and not self._handles:
-            self._models.head.costs.forget()
+        self._models.experiences.clear()
         self._publish()
 
     def _close(self) -> None:
