@@ -18,6 +18,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from forecheck import Engine
 from support.models import ARCHITECTURES, GEMMA4, SMALL, VOCAB_SIZE, edited_copy, write_tiny
+from support.numbers import quantised_inputs
 from support.operations import PATHS
 
 LLAMA3_ROPE = {
@@ -237,6 +238,15 @@ def test_gpt_oss_with_its_experts_in_mxfp4(tmp_path):
     save_file(tensors, packed / "model.safetensors")
     engine = Engine(packed, None, weights="f32")
     assert engine.info.backend == "native"
+
+    def rounded(inputs):
+        """The engine rounds the experts' inputs to 8 bits, which alone gives errors as large as the bound."""
+        rows = inputs.reshape(-1, inputs.shape[-1]).numpy()
+        return torch.from_numpy(quantised_inputs(rows, engine.info.kernel_path, "mxfp4")).float().view_as(inputs)
+
+    for experts in (layer.mlp.experts for layer in reference.model.layers):
+        experts.register_forward_pre_hook(lambda _, inputs: (rounded(inputs[0]), *inputs[1:]))
+        experts._apply_gate = lambda both, gate=experts._apply_gate: rounded(gate(both))
     assert logprob_errors(engine, reference, list(range(10, 60)), max_tokens=20, seed=0).mean() < 0.02
 
 
