@@ -156,12 +156,13 @@ ENDLESS = {"type": "array", "items": ENDLESS, "minItems": 1, "maxItems": 1, "$de
 
 
 def test_a_grammar_that_fails_midway_fails_only_its_request(engine):
-    bracket, quote = ids_of('["')  # The dead end comes after two brackets, and all the blanks that may follow.
+    # The dead end comes after two brackets, two line breaks and an indentation of 64.
+    bracket, quote, line, space = (ids_of(character)[0] for character in '["\n ')
     plain = engine.generate(PROMPT, max_tokens=30, seed=0)
     other = engine.stream(PROMPT, max_tokens=30, seed=0)
     first = next(other)
-    with pytest.raises(OptionError, match=r"grammar of json_schema or tools failed after 69 tokens.*no token can"):
-        engine.generate(PROMPT, json_schema=ENDLESS, logit_bias={bracket: 99})
+    with pytest.raises(OptionError, match=r"grammar of json_schema or tools failed after 68 tokens.*no token can"):
+        engine.generate(PROMPT, json_schema=ENDLESS, logit_bias={bracket: 99, line: 66, space: 33})
     assert outcome(Result.from_chunks([first, *other])) == outcome(plain)
 
     # A failure that only a guess leads to harms nothing.
