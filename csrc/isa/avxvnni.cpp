@@ -10,22 +10,30 @@ constexpr bool kUsesWinograd = false;
 
 #include "isa/x86_256.h"
 
-// The instruction wants unsigned weights.
-struct ByteDot : WideSums {
-  static constexpr int kZero = 128;
-  FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
 #if defined(__AVXVNNI__) && !defined(__clang__)
-    // As an intrinsic, GCC copies the sum to another register before and after.
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(inputs));
-    return sum;
+// Around the intrinsics, GCC copies the sum to another register and back.
+FORECHECK_INLINE Ints add_byte_products(Ints sum, Ints a, Ints b) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+
+FORECHECK_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
 #else
-    return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(weights), __m256i(inputs)));
+FORECHECK_INLINE Ints add_byte_products(Ints sum, Ints a, Ints b) {
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b)));
+}
+
+FORECHECK_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+  return Ints(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b)));
+}
 #endif
-  }
-};
 
-using SmallDot = ByteDot;
-
+// clang-format off: the kernels build on the instructions.
+#include "isa/vnni.h"
 #include "kernels/table.h"
+// clang-format on
 
 }  // namespace forecheck::avxvnni

@@ -15,8 +15,6 @@ constexpr int kAttentionSums = 12;
 
 #include "kernels/vectors.h"
 
-using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
-
 // Rounds twice, everywhere alike: the build forbids the compiler to fuse.
 FORECHECK_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
 FORECHECK_INLINE Words widen(Halves v) { return __builtin_convertvector(v, Words); }
@@ -55,13 +53,14 @@ __attribute__((noinline)) static Ints look_up(Ints table, Ints v) {
 }
 
 FORECHECK_INLINE Words gather(const uint32_t* table, Words indices) { return gather_by_lane(table, indices); }
+FORECHECK_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) { return add_pair_products_by_half(sum, a, b); }
 
 FORECHECK_INLINE Shorts even_bytes(Ints v) { return Shorts(UnsignedShorts(v) << 8) >> 8; }
 FORECHECK_INLINE Shorts odd_bytes(Ints v) { return Shorts(v) >> 8; }
 FORECHECK_INLINE Shorts pair_products(Ints a, Ints b) {
   return even_bytes(a) * even_bytes(b) + odd_bytes(a) * odd_bytes(b);
 }
-FORECHECK_INLINE Ints add_pairs(Shorts v) { return (Ints(Words(v) << 16) >> 16) + (Ints(v) >> 16); }
+FORECHECK_INLINE Ints add_pairs(Shorts v) { return half(Ints(v), 0) + half(Ints(v), 1); }
 
 struct ByteDot : WideSums {
   static constexpr int kZero = 0;
@@ -74,7 +73,10 @@ struct SmallDot : NarrowSums {
   FORECHECK_INLINE UnsignedShorts add(UnsignedShorts partial, Ints weights, Ints inputs) {
     return partial + UnsignedShorts(pair_products(weights, inputs));
   }
-  FORECHECK_INLINE Ints end(Ints sum, UnsignedShorts partial) { return sum + add_pairs(Shorts(partial)); }
+  FORECHECK_INLINE Ints add_run(Ints sum, UnsignedShorts partial) { return sum + add_pairs(Shorts(partial)); }
+  FORECHECK_INLINE Ints add_scaled(Ints sum, UnsignedShorts partial, Ints multiplier) {
+    return add_pair_products(sum, Ints(partial), multiplier);
+  }
 };
 
 #include "kernels/table.h"

@@ -24,6 +24,7 @@ FORECHECK_INLINE Floats from_f16(Halves v) { return vcvt_f32_f16(vreinterpret_f1
 FORECHECK_INLINE Halves to_f16(Floats v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
 FORECHECK_INLINE Ints look_up(Ints table, Ints v) { return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(v))); }
 FORECHECK_INLINE Words gather(const uint32_t* table, Words indices) { return gather_by_lane(table, indices); }
+FORECHECK_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) { return add_pair_products_by_half(sum, a, b); }
 
 FORECHECK_INLINE Ints load_bytes(const void* source) {
   return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(load<int32_t>(source))))));

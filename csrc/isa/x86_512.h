@@ -28,18 +28,25 @@ FORECHECK_INLINE Words gather(const uint32_t* table, Words indices) {
   return Words(_mm512_mask_i32gather_epi32(__m512i{}, kAll, __m512i(indices), table, 4));
 }
 
-// The instruction wants unsigned weights.
-struct ByteDot : WideSums {
-  static constexpr int kZero = 128;
-  FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
 #if defined(__AVX512VNNI__) && !defined(__clang__)
-    // As an intrinsic, GCC copies the sum to another register before and after.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
-    return sum;
-#else
-    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs)));
-#endif
-  }
-};
+// Around the intrinsics, GCC copies the sum to another register and back.
+FORECHECK_INLINE Ints add_byte_products(Ints sum, Ints a, Ints b) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
 
-using SmallDot = ByteDot;
+FORECHECK_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#else
+FORECHECK_INLINE Ints add_byte_products(Ints sum, Ints a, Ints b) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+
+FORECHECK_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+#endif
+
+#include "isa/vnni.h"

@@ -3,8 +3,6 @@
 // A format with `kLevels` has codes that stand for those levels, which it offsets by kZero.
 #pragma once
 
-constexpr uint32_t kEachByte = 0x01010101;
-
 template <class Type, class = void>
 constexpr bool kHasLevels = false;
 template <class Type>
@@ -17,6 +15,18 @@ constexpr int kLevelBits = [] {
     return Type::kLevelBits;
   else
     return Type::kBits;
+}();
+
+// The largest value that a dot product is given.
+template <class Type>
+constexpr int kLargestLevel = [] {
+  if constexpr (kHasLevels<Type>) {
+    int largest = 0;
+    for (int level : Type::kLevels) largest = greater(largest, level + Type::kZero);
+    return largest;
+  } else {
+    return (1 << Type::kBits) - 1;
+  }
 }();
 
 // `kBits` bits from each of four bytes, starting at bit `shift`.
@@ -115,7 +125,7 @@ struct Q5_1 {
 
 struct Q4_K {
   static constexpr int kBits = 4, kZero = 0, kSourceBytes = 144;
-  using Scales = SixBitScales;
+  using Scales = Multiples<SixBitLayout>;
 
   static uint32_t codes(const std::byte* source, int segment, int column) {
     return paired_nibbles(source + 16, segment, column);
@@ -124,7 +134,7 @@ struct Q4_K {
 
 struct Q5_K {
   static constexpr int kBits = 5, kZero = 0, kSourceBytes = 176;
-  using Scales = SixBitScales;
+  using Scales = Multiples<SixBitLayout>;
 
   static uint32_t codes(const std::byte* source, int segment, int column) {
     return paired_nibbles(source + 48, segment, column) | bit_field<1>(source + 16 + column, segment) << 4;
@@ -133,7 +143,7 @@ struct Q5_K {
 
 struct Q6_K {
   static constexpr int kBits = 6, kZero = 32, kSourceBytes = 210;
-  using Scales = ByteScales;
+  using Scales = Multiples<ByteLayout>;
 
   // Four segments share 64 bytes of nibbles and 32 of bit pairs.
   static uint32_t codes(const std::byte* source, int segment, int column) {
@@ -150,7 +160,7 @@ FORECHECK_INLINE uint32_t bit_pairs(const std::byte* source, int segment, int co
 
 struct Q2_K {
   static constexpr int kBits = 2, kZero = 0, kSourceBytes = 84;
-  using Scales = NibbleScales;
+  using Scales = Multiples<NibbleLayout>;
 
   static uint32_t codes(const std::byte* source, int segment, int column) {
     return bit_pairs(source + 16, segment, column);
@@ -159,7 +169,7 @@ struct Q2_K {
 
 struct Q3_K {
   static constexpr int kBits = 3, kZero = 4, kSourceBytes = 110;
-  using Scales = SplitScales;
+  using Scales = Multiples<SplitLayout>;
 
   static uint32_t codes(const std::byte* source, int segment, int column) {
     return bit_pairs(source + 32, segment, column) | bit_field<1>(source + column, segment) << 2;

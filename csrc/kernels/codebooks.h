@@ -126,4 +126,4 @@ struct IQ3_S {
 };
 
 template <class Type>
-using FromCodebook = Blocks<Type, CodebookBlock<Type>>;
+using FromCodebook = FloatScaled<Type, CodebookBlock<Type>>;

@@ -1,7 +1,5 @@
-// One row's segment as 8-bit levels, for products with a block format.
+// Rounds a row's inputs to 8-bit levels, for products with a block format.
 #pragma once
-
-constexpr int kGroups = kSegmentColumns / 4;
 
 // Inputs to narrow weights leave room for a weight in their byte, which winograd.h needs. All paths round so, to agree.
 template <class Type>
@@ -9,61 +7,45 @@ constexpr bool kLeavesRoom = kLevelBits<Type> <= 5;
 template <class Type>
 constexpr int kLargestInput = kLeavesRoom<Type> ? 128 - (1 << kLevelBits<Type>) / 2 : 127;
 
-// A 16-bit partial sum that starts by cancelling the codes' zero may wrap on its way, and still ends in range. Where
-// that lets it take a whole part, the part needs only one widening.
-template <class Type>
-constexpr bool kCentresPartialSums = SmallDot::kIsNarrow && kLevelBits<Type> < 8 && Type::kZero > 0 &&
-                                     Type::kZero* kLargestInput<Type>*(kSegmentColumns / Type::Scales::kParts / 2) <
-                                         1 << 15;
+// The step between the levels of inputs that share a scale.
+template <class Type, int kCount>
+FORECHECK_INLINE float input_scale(const Segment* segments) {
+  // As integers, magnitudes keep their order, and a NaN is the largest.
+  Ints largest = {};
+  for_tile<kCount, kSegmentVectors>(
+      [&](int s, int v) { largest = greater(largest, Ints(magnitude(segments[s].vectors[v]))); });
+  const int32_t bits = reduce(largest, [](Ints a, Ints b) { return greater(a, b); });
+  // A NaN must reach the logits, where it is reported, rather than be rounded away here.
+  return load<float>(&bits) / kLargestInput<Type> + load<float>(&bits) * 0;
+}
 
-// One scale for the segment, as in GGUF's Q8_0.
-template <class Type>
-struct PlainInput {
-  using Scales = typename Type::Scales;
+// A segment's levels with a lane for each, since bytes that were just stored are slow to read back.
+struct InputLevels {
+  Ints vectors[kSegmentVectors];
 
-  int8_t levels[kSegmentColumns];
-  float scale;
-  union {
-    int32_t starts[Scales::kParts];  // what cancels the codes' zero
-    float sums[Scales::kParts];      // what the minimum multiplies
-  };
+  __attribute__((always_inline)) InputLevels(const Segment& segment, float scale) {
+    const float inverse = inverse_or_zero(scale);
+    for (int v = 0; v < kSegmentVectors; v++)
+      vectors[v] = scale == scale ? round_away(segment.vectors[v] * inverse) : Ints{};
+  }
 
-  // The sum of `term(v)` over the vectors and lanes of a part.
-  template <class Term>
-  FORECHECK_INLINE int32_t sum_part(int part, const Term& term) {
-    constexpr int kVectors = kSegmentVectors / Scales::kParts;
+  __attribute__((always_inline)) void store(int8_t* levels) const {
+    for (int v = 0; v < kSegmentVectors; v++) store_bytes(levels + v * kLanes, vectors[v]);
+  }
+
+  // The sum of `term(levels)` over stretch `index` of kCount groups.
+  template <int kCount, class Term>
+  __attribute__((always_inline)) int32_t sum(int index, const Term& term) const {
     Ints total = {};
-    for (int v = part * kVectors; v < (part + 1) * kVectors; v++) total += term(v);
+    FORECHECK_UNROLL
+    for (int v = 0; v < kSegmentVectors; v++)
+      total += (lane_numbers() + v * kLanes) / (4 * kCount) == index ? term(vectors[v]) : Ints{};
     return lane_sum(total);
   }
 
-  // Leaves the levels in `wide` too, since bytes that were just stored are slow to read back.
-  __attribute__((always_inline)) void write(const Segment& segment, Ints (&wide)[kSegmentVectors]) {
-    const float largest = segment.largest_magnitude_or_nan();
-    // A NaN must reach the logits, where it is reported, rather than be rounded away here.
-    const float step = largest / kLargestInput<Type> + largest * 0, inverse = inverse_or_zero(step);
-    for (int v = 0; v < kSegmentVectors; v++) {
-      wide[v] = step == step ? round_away(segment.vectors[v] * inverse) : Ints{};
-      store_bytes(levels + v * kLanes, wide[v]);
-    }
-    scale = step;
-    for (int part = 0; part < Scales::kParts; part++) {
-      const int32_t total = sum_part(part, [&](int v) { return wide[v]; });
-      if constexpr (Scales::kHasMinimum) {
-        sums[part] = step * total;
-      } else if constexpr (kCentresPartialSums<Type>) {
-        // A lane's high half sums the last two columns of each group.
-        const int32_t high = sum_part(part, [&](int v) { return lane_numbers() % 4 >= 2 ? wide[v] : Ints{}; });
-        starts[part] = int32_t(uint16_t(-Type::kZero * (total - high)) | uint32_t(-Type::kZero * high) << 16);
-      } else {
-        starts[part] = -Type::kZero * total;
-      }
-    }
-  }
-
-  void write(const Segment& segment) {
-    Ints wide[kSegmentVectors];
-    write(segment, wide);
+  template <int kCount>
+  __attribute__((always_inline)) int32_t sum(int index) const {
+    return sum<kCount>(index, [](Ints x) { return x; });
   }
 };
 
@@ -72,7 +54,7 @@ struct PlainInput {
 // Of 8 columns, the quads {0, 1, 4, 5} and {2, 3, 6, 7} each share such a sum. A quad gets a step of
 // its own, with which its levels of either sign add up to at most 128, and 128 * 255 fits. The step
 // is a multiple of the segment's scale, applied by the instruction that widens the sum, so it is free.
-// The error is about 0.6 of a PlainInput's on a model's activations, and 1.1 on normal values.
+// The error is about 0.6 of that of one step for the segment on a model's activations, and 1.1 on normal values.
 template <class Type>
 struct QuadInput {
   // Rounding adds up to 2 to a quad's sum. The multiples keep a segment's sum within 32 bits.
@@ -81,7 +63,7 @@ struct QuadInput {
   int8_t levels[kSegmentColumns];
   int32_t multiples[kSegmentColumns / 8];  // 16 bits for each quad
   float scale;
-  int32_t starts[1];
+  int32_t start;  // what cancels the codes' zero
 
   // Gives each lane its quad's sum.
   FORECHECK_INLINE Floats quad_sums(Floats v) {
@@ -108,9 +90,9 @@ struct QuadInput {
       const Ints multiple = truncate(steps.vectors[v] * inverse) + 1;
       const Ints rounded = round_away(segment.vectors[v] * inverse / to_floats(multiple));
       store_bytes(levels + v * kLanes, rounded);
-      multiples[v] = int32_t(uint32_t(multiple[0]) | uint32_t(multiple[2]) << 16);
+      multiples[v] = pair_of(multiple[0], multiple[2]);
       total += rounded * multiple;
     }
-    starts[0] = -Type::kZero * lane_sum(total);
+    start = -Type::kZero * lane_sum(total);
   }
 };

@@ -52,7 +52,7 @@ struct Format {
   const char* name;
   int block_columns;
   size_t block_bytes;  // of one row, in a file and in a strip alike
-  size_t input_bytes;  // of one row's segment
+  size_t input_bytes;  // of one row's block
   int codebook_size;   // 0 unless its blocks hold indices. See `codebooks.h`
   // A format may lack any of the next three. This gives the values of one row of a file, and zeros in the padding.
   void (*decode)(const std::byte* source, int columns, float* out);
@@ -60,7 +60,7 @@ struct Format {
   bool (*convert)(const float* values, const Packed&, int row);
   bool (*repack)(const std::byte* source, const Packed&, int row);
   void (*unpack)(const Packed&, int row, float* out);
-  // Converts columns [first, end) of a row into the layout that `multiply` reads. `first` begins a segment.
+  // Converts columns [first, end) of a row into the layout that `multiply` reads. `first` begins a block.
   void (*prepare)(const float* x, int first, int end, const InputRow&);
   // Does the same for a whole row, from what `prepare` made of it alone.
   void (*place)(const std::byte* alone, const InputRow&);

@@ -1,5 +1,5 @@
 // Matrix products for any weight format. Tiles divide rows and outputs, never a sum: each output
-// adds its segments in order, so it is the same in a batch of any size.
+// adds its blocks in order, so it is the same in a batch of any size.
 #pragma once
 
 constexpr int kCacheLine = 64;
@@ -22,7 +22,13 @@ template <class Weights>
 struct Matmul {
   using Block = typename Weights::Block;
   using Input = typename Weights::Input;
-  static constexpr int kSegments = Weights::kSegments, kChunk = Weights::kChunk;
+  using InMatrix = typename Weights::InMatrix;
+  static constexpr int kSegments = Weights::kSegments, kColumns = kSegments * kSegmentColumns;
+  // As many blocks as stay in the first cache once unpacked, beside a tile's inputs.
+  static constexpr int kChunk = [] {
+    if constexpr (Weights::kGainsByUnpacking) return greater((22 << 10) / int(sizeof(typename Weights::Unpacked)), 1);
+    return 0;
+  }();
   static constexpr int kStreamStep = sizeof(Block) / kSegments / kStreams;  // what a segment takes of each stream
 
   static Block& block_at(const Packed& packed, int strip, int index) {
@@ -62,32 +68,34 @@ struct Matmul {
   static bool unpacks(int rows) { return kChunk > 0 && rows >= kFewestToUnpack; }
   static Tiling tiling_of(int rows) { return {rows, unpacks(rows) ? Weights::kUnpackedRows : Weights::kTileRows}; }
 
-  // Inputs are [chunk][tile][segment][row of the tile]: the order in which `multiply` reads them.
+  // Inputs are [chunk][tile][block][row of the tile]: the order in which `multiply` reads them.
   template <class Write>
   static void each_input(const InputRow& target, int first, int end, const Write& write) {
     const Tiling tiling = tiling_of(target.rows);
-    const int segments = divide_up(target.columns, kSegmentColumns), chunk = unpacks(target.rows) ? kChunk : segments;
+    const int blocks = divide_up(target.columns, kColumns), chunk = unpacks(target.rows) ? kChunk : blocks;
     const int tile = tiling.tile_of(target.row), top = tiling.first_row(tile), width = tiling.width(tile);
-    for (int s = first / kSegmentColumns, start = s - s % chunk; s * kSegmentColumns < end; start += chunk) {
-      const int length = lesser(chunk, segments - start);
+    for (int b = first / kColumns, start = b - b % chunk; b * kColumns < end; start += chunk) {
+      const int length = lesser(chunk, blocks - start);
       Input* const inputs =
           reinterpret_cast<Input*>(target.inputs) + size_t(start) * target.rows + size_t(top) * length;
-      for (; s < start + length && s * kSegmentColumns < end; s++)
-        write(s, inputs[(s - start) * width + target.row - top]);
+      for (; b < start + length && b * kColumns < end; b++) write(b, inputs[(b - start) * width + target.row - top]);
     }
   }
 
   static void prepare(const float* x, int first, int end, const InputRow& target) {
-    each_input(target, first, end,
-               [&](int s, Input& input) { Weights::prepare(read_segment<F32>(x, target.columns, s), input); });
+    each_input(target, first, end, [&](int b, Input& input) {
+      Segment segments[kSegments];
+      for (int s = 0; s < kSegments; s++) segments[s] = read_segment<F32>(x, target.columns, b * kSegments + s);
+      input.write(segments);
+    });
   }
 
   static void place(const std::byte* alone, const InputRow& target) {
     each_input(target, 0, target.columns,
-               [=](int s, Input& input) { input = reinterpret_cast<const Input*>(alone)[s]; });
+               [=](int b, Input& input) { input = reinterpret_cast<const Input*>(alone)[b]; });
   }
 
-  // One tile's walk along some segments of a strip, and the memory that it fetches for later.
+  // One tile's walk along some blocks of a strip, and the memory that it fetches for later.
   struct Sweep {
     Packed weights;
     int strip, start, count;
@@ -97,9 +105,11 @@ struct Matmul {
     uintptr_t ahead;  // in the first stream
     int ahead_step;
 
-    __attribute__((always_inline)) void fetch(uintptr_t address) const {
+    // A product calls this for each segment, since a whole block's fetches at once would stall it.
+    __attribute__((always_inline)) void fetch(uintptr_t& address) const {
       for (int i = 0; i < ahead_step; i += kCacheLine)
         for (int stream = 0; stream < kStreams; stream++) prefetch(address + i + stream * weights.stream_bytes);
+      address += ahead_step;
     }
   };
 
@@ -108,15 +118,9 @@ struct Matmul {
   __attribute__((flatten, noinline)) static void sweep_strip(const Sweep& sweep) {
     Floats totals[kRows][kTileVectors] = {};
     uintptr_t ahead = sweep.ahead;
-    const Input* inputs = sweep.inputs;
-    for (int b = 0; b < sweep.weights.blocks; b++) {
-      const Block& block = block_at(sweep.weights, sweep.strip, b);
-      for (int s = 0; s < kSegments; s++, inputs += kRows, ahead += sweep.ahead_step) {
-        sweep.fetch(ahead);
-        Weights::with_segment(block, s, sweep.weights.codebook,
-                              [&](const auto& segment) { Weights::accumulate(segment, inputs, totals); });
-      }
-    }
+    for (int b = 0; b < sweep.weights.blocks; b++)
+      Weights::accumulate(InMatrix{block_at(sweep.weights, sweep.strip, b), sweep.weights.codebook},
+                          sweep.inputs + b * kRows, totals, [&] { sweep.fetch(ahead); });
     for_tile<kRows>([&](int r, int v) { store(sweep.out[r] + sweep.output + v * kLanes, totals[r][v]); });
   }
 
@@ -125,21 +129,18 @@ struct Matmul {
     Floats totals[kRows][kTileVectors] = {};
     if (sweep.start > 0)
       for_tile<kRows>([&](int r, int v) { totals[r][v] = load<Floats>(sweep.out[r] + sweep.output + v * kLanes); });
-    for (int s = 0; s < sweep.count; s++) {
-      sweep.fetch(sweep.ahead + s * sweep.ahead_step);
-      Weights::accumulate(chunk[s], sweep.inputs + s * kRows, totals);
-    }
+    uintptr_t ahead = sweep.ahead;
+    for (int b = 0; b < sweep.count; b++)
+      Weights::accumulate(chunk[b], sweep.inputs + b * kRows, totals, [&] { sweep.fetch(ahead); });
     for_tile<kRows>([&](int r, int v) { store(sweep.out[r] + sweep.output + v * kLanes, totals[r][v]); });
   }
 
   template <class Unpacked>
   __attribute__((flatten, noinline)) static void unpack_chunk(const Packed& weights, int strip, int start, int count,
                                                               Unpacked* __restrict out) {
-    for (int b = start / kSegments; b * kSegments < start + count; b++) {
-      const Block& __restrict block = block_at(weights, strip, b);
-      FORECHECK_UNROLL
-      for (int s = 0; s < kSegments; s++, out++)
-        Weights::with_segment(block, s, weights.codebook, [&](const auto& segment) { out->write(segment); });
+    for (int b = 0; b < count; b++) {
+      const Block& __restrict block = block_at(weights, strip, start + b);
+      out[b].write(InMatrix{block, weights.codebook});
     }
   }
 
@@ -154,9 +155,9 @@ struct Matmul {
     // One row of whole bytes, or in several streams, waits on memory alone. The hardware's prefetcher then does
     // better with less help.
     const bool only_waits = product.rows == 1 && (kChunk == 0 || kStreams > 1);
-    const int lead = tiling.count > 1 ? (unpacks(product.rows) ? kChunk : count) * kStreamStep
+    const int lead = tiling.count > 1 ? (unpacks(product.rows) ? kChunk : count) * kSegments * kStreamStep
                                       : sizeof(Block) + (only_waits ? kCacheLine : kPrefetchBytes / kStreams);
-    const size_t segment = size_t(strip) * weights.blocks * kSegments + start;
+    const size_t segment = (size_t(strip) * weights.blocks + start) * kSegments;
     Sweep sweep{weights,
                 strip,
                 start,
@@ -171,18 +172,19 @@ struct Matmul {
       const bool fetches = tile >= first_fetcher && tile < first_fetcher + fetchers;
       sweep.ahead_step = fetches ? divide_up(kStreamStep, fetchers) : 0;
       run(rows, sweep);
-      sweep.inputs += size_t(rows) * count, sweep.out += rows, sweep.ahead += size_t(sweep.ahead_step) * count;
+      sweep.inputs += size_t(rows) * count, sweep.out += rows,
+          sweep.ahead += size_t(sweep.ahead_step) * count * kSegments;
     }
   }
 
   static void multiply_unpacked(const Product& product, const Tiling& tiling) {
     constexpr int kRows = Weights::kUnpackedRows;
     static_assert(kFewestToUnpack >= (kRows - 1) * (kRows - 2), "no tile may lack more than one row");
-    const int segments = product.weights.blocks * kSegments;
+    const int blocks = product.weights.blocks;
     typename Weights::Unpacked chunk[kChunk];
     for (int strip = product.first_strip; strip < product.end_strip; strip++)
-      for (int start = 0; start < segments; start += kChunk) {
-        const int count = lesser(kChunk, segments - start);
+      for (int start = 0; start < blocks; start += kChunk) {
+        const int count = lesser(kChunk, blocks - start);
         unpack_chunk(product.weights, strip, start, count, chunk);
         each_tile(product, tiling, strip, start, count, [&](int rows, const Sweep& sweep) {
           with_constant<kRows - 1, kRows>(rows, [&](auto constant) { sweep_chunk<constant>(sweep, chunk); });
@@ -195,14 +197,13 @@ struct Matmul {
     if constexpr (kChunk > 0)
       if (unpacks(product.rows)) return multiply_unpacked(product, tiling);
     for (int strip = product.first_strip; strip < product.end_strip; strip++)
-      each_tile(product, tiling, strip, 0, product.weights.blocks * kSegments, [](int rows, const Sweep& sweep) {
+      each_tile(product, tiling, strip, 0, product.weights.blocks, [](int rows, const Sweep& sweep) {
         with_constant<1, Weights::kTileRows>(rows, [&](auto constant) { sweep_strip<constant>(sweep); });
       });
   }
 
   template <int kAbilities>
   static constexpr Format format(const char* name) {
-    constexpr int kColumns = kSegments * kSegmentColumns;
     Format table = {
         name,  kColumns, Weights::kSourceBytes, sizeof(Input), Weights::kCodebookSize, {}, {}, {}, unpack, prepare,
         place, multiply};

@@ -3,6 +3,8 @@
 // `write` takes one row's block as GGUF stores it, and is false if a scale is not finite.
 #pragma once
 
+constexpr uint32_t kEachByte = 0x01010101;
+
 FORECHECK_INLINE bool copy_finite(Half& target, const std::byte* source) {
   target = load<Half>(source);
   return (target & 0x7c00) != 0x7c00;
@@ -29,60 +31,6 @@ struct HalfScaleAndMinimum : HalfScale {
   Floats minimum(int output, int, int) const { return F16::read(minima + output); }
 };
 
-// Each segment's scale and minimum are 6-bit multiples of a unit for the whole block.
-struct SixBitScales {
-  static constexpr int kSegments = 8, kParts = 1;
-  static constexpr bool kHasMinimum = true;
-
-  Half scale_units[kStripRows], minimum_units[kStripRows];
-  uint32_t bytes[2][kStripRows];  // a segment's scale, below the top two bits of its minimum
-  uint32_t nibbles[kStripRows];   // the rest of its minimum
-
-  bool write(const std::byte* source, int row) {
-    // The first four of each have a byte of their own, and lend its top two bits to the last four.
-    const uint32_t first = load<uint32_t>(source + 4), second = load<uint32_t>(source + 8);
-    const uint32_t rest = load<uint32_t>(source + 12);
-    const uint32_t scales[] = {first & 0x3f3f3f3f, (rest & 0x0f0f0f0f) | (first >> 2 & 0x30303030)};
-    const uint32_t minima[] = {second & 0x3f3f3f3f, (rest >> 4 & 0x0f0f0f0f) | (second >> 2 & 0x30303030)};
-    for (int half = 0; half < 2; half++) bytes[half][row] = scales[half] | (minima[half] & 0x30303030) << 2;
-    nibbles[row] = 0;
-    for (int segment = 0; segment < kSegments; segment++)
-      nibbles[row] |= (minima[segment / 4] >> segment % 4 * 8 & 15) << 4 * segment;
-    return copy_finite(scale_units[row], source) && copy_finite(minimum_units[row], source + 2);
-  }
-
-  Words byte(int output, int segment) const { return load<Words>(bytes[segment / 4] + output) >> segment % 4 * 8; }
-
-  Floats scale(int output, int segment, int) const {
-    return F16::read(scale_units + output) * to_floats(Ints(byte(output, segment) & 63));
-  }
-
-  Floats minimum(int output, int segment, int) const {
-    const Words multiple = (byte(output, segment) >> 2 & 0x30) | (load<Words>(nibbles + output) >> 4 * segment & 15);
-    return -(F16::read(minimum_units + output) * to_floats(Ints(multiple)));
-  }
-};
-
-// Each half of a segment has a signed 8-bit multiple of a unit for the whole block.
-struct ByteScales {
-  static constexpr int kSegments = 8, kParts = 2;
-  static constexpr bool kHasMinimum = false;
-
-  Half units[kStripRows];
-  uint32_t multiples[4][kStripRows];
-
-  bool write(const std::byte* source, int row) {
-    for (int word = 0; word < 4; word++) multiples[word][row] = load<uint32_t>(source + 192 + 4 * word);
-    return copy_finite(units[row], source + 208);
-  }
-
-  Floats scale(int output, int segment, int part) const {
-    const int index = kParts * segment + part;
-    const Words on_top = load<Words>(multiples[index / 4] + output) << (24 - index % 4 * 8);
-    return F16::read(units + output) * to_floats(Ints(on_top) >> 24);
-  }
-};
-
 // Some words of each row's block, as they are stored. No field lies across two.
 template <int kWords>
 struct Fields {
@@ -95,52 +43,121 @@ struct Fields {
   __attribute__((always_inline)) Words read(int output, unsigned bit, int bits) const {
     return load<Words>(words[bit / 32] + output) >> bit % 32 & ((1u << bits) - 1);
   }
+
+  // The same field of each of a word's four bytes.
+  __attribute__((always_inline)) Words read_four(int output, int word, int shift, int bits) const {
+    return load<Words>(words[word] + output) >> shift & kEachByte * ((1u << bits) - 1);
+  }
 };
 
-// Each half of a segment has a byte: 4-bit multiples of the block's unit of scale, and of its unit of minimum.
-struct NibbleScales {
-  static constexpr int kSegments = 8, kParts = 2;
-  static constexpr bool kHasMinimum = true;
+// The K formats give each part of a block a multiple of the block's unit. Their `Layout` reads those of four
+// consecutive parts as bytes, and the products take them as pairs of 16 bits: the even bytes, or the odd ones.
+constexpr int pair_number(int part) { return part / 4 * 2 + part % 2; }
+constexpr int half_of_pair(int part) { return part / 2 % 2; }
 
-  Half scale_units[kStripRows], minimum_units[kStripRows];
-  Fields<4> multiples;
+template <class Layout>
+struct Multiples : Layout {
+  static constexpr int kSegments = 8;
 
-  bool write(const std::byte* source, int row) {
-    multiples.write(source, row);
-    return copy_finite(scale_units[row], source + 80) && copy_finite(minimum_units[row], source + 82);
+  FORECHECK_INLINE Ints pair(Words bytes, int number) {
+    const UnsignedShorts both = UnsignedShorts(bytes);
+    if constexpr (Layout::kHasMinimum) return Ints(number % 2 ? both >> 8 : both & 255);  // These are never negative.
+    return Ints(Shorts(number % 2 ? both : both << 8) >> 8);
   }
 
+  Ints scale_pair(int output, int number) const { return pair(this->scale_bytes(output, number / 2), number); }
+  Ints minimum_pair(int output, int number) const { return pair(this->minimum_bytes(output, number / 2), number); }
+  Floats scale_unit(int output) const { return F16::read(this->scale_units + output); }
+  Floats minimum_unit(int output) const { return -F16::read(this->minimum_units + output); }
+
   Floats scale(int output, int segment, int part) const {
-    return F16::read(scale_units + output) * to_floats(Ints(multiples.read(output, 16 * segment + 8 * part, 4)));
+    const int index = Layout::kParts * segment + part;
+    return scale_unit(output) * to_floats(half(scale_pair(output, pair_number(index)), half_of_pair(index)));
   }
 
   Floats minimum(int output, int segment, int part) const {
-    return F16::read(minimum_units + output) * -to_floats(Ints(multiples.read(output, 16 * segment + 8 * part + 4, 4)));
+    const int index = Layout::kParts * segment + part;
+    return minimum_unit(output) * to_floats(half(minimum_pair(output, pair_number(index)), half_of_pair(index)));
   }
 };
 
-// Each half of a segment has a 6-bit multiple, around 32: a nibble in the first 8 bytes, and a pair in the last 4.
-struct SplitScales {
-  static constexpr int kSegments = 8, kParts = 2;
-  static constexpr bool kHasMinimum = false;
+// Each segment has 6 bits for its scale, and 6 for its minimum. The first four of each have a byte of their own, and
+// lend its top two bits to the last four.
+struct SixBitLayout {
+  static constexpr int kParts = 1;
+  static constexpr bool kHasMinimum = true;
 
-  Half units[kStripRows];
-  Fields<3> multiples;
+  Half scale_units[kStripRows], minimum_units[kStripRows];
+  Fields<3> fields;
 
   bool write(const std::byte* source, int row) {
-    multiples.write(source + 96, row);
-    return copy_finite(units[row], source + 108);
+    fields.write(source + 4, row);
+    return copy_finite(scale_units[row], source) && copy_finite(minimum_units[row], source + 2);
   }
 
-  Floats scale(int output, int segment, int part) const {
-    const unsigned i = kParts * segment + part;
-    const Words low = multiples.read(output, i % 8 * 8 + i / 8 * 4, 4);
-    const Words high = multiples.read(output, 64 + i % 4 * 8 + i / 4 * 2, 2);
-    return F16::read(units + output) * to_floats(Ints(low | high << 4) - 32);
+  Words bytes(int output, int word, int four) const {
+    if (four == 0) return fields.read_four(output, word, 0, 6);
+    return fields.read_four(output, 2, 4 * word, 4) |
+           (load<Words>(fields.words[word] + output) >> 2 & 0x30 * kEachByte);
+  }
+
+  Words scale_bytes(int output, int four) const { return bytes(output, 0, four); }
+  Words minimum_bytes(int output, int four) const { return bytes(output, 1, four); }
+};
+
+// Each half of a segment has a signed byte.
+struct ByteLayout {
+  static constexpr int kParts = 2;
+  static constexpr bool kHasMinimum = false;
+
+  Half scale_units[kStripRows];
+  Fields<4> fields;
+
+  bool write(const std::byte* source, int row) {
+    fields.write(source + 192, row);
+    return copy_finite(scale_units[row], source + 208);
+  }
+
+  Words scale_bytes(int output, int four) const { return fields.read_four(output, four, 0, 8); }
+};
+
+// Each half of a segment has a byte: 4 bits for its scale, and 4 for its minimum.
+struct NibbleLayout {
+  static constexpr int kParts = 2;
+  static constexpr bool kHasMinimum = true;
+
+  Half scale_units[kStripRows], minimum_units[kStripRows];
+  Fields<4> fields;
+
+  bool write(const std::byte* source, int row) {
+    fields.write(source, row);
+    return copy_finite(scale_units[row], source + 80) && copy_finite(minimum_units[row], source + 82);
+  }
+
+  Words scale_bytes(int output, int four) const { return fields.read_four(output, four, 0, 4); }
+  Words minimum_bytes(int output, int four) const { return fields.read_four(output, four, 4, 4); }
+};
+
+// Each half of a segment has 6 bits, around 32: a nibble in the first 8 bytes, and two more bits in the last 4.
+struct SplitLayout {
+  static constexpr int kParts = 2;
+  static constexpr bool kHasMinimum = false;
+
+  Half scale_units[kStripRows];
+  Fields<3> fields;
+
+  bool write(const std::byte* source, int row) {
+    fields.write(source + 96, row);
+    return copy_finite(scale_units[row], source + 108);
+  }
+
+  Words scale_bytes(int output, int four) const {
+    const Words low = fields.read_four(output, four % 2, four / 2 * 4, 4);
+    return Words(Bytes(low | fields.read_four(output, 2, 2 * four, 2) << 4) - 32);
   }
 };
 
-// Each segment has such a multiple, with its pair before the nibbles.
+// Each segment has a 6-bit multiple of the block's unit, around 32: two bits in a first field, and a nibble after it.
 struct SegmentScales {
   static constexpr int kSegments = 8, kParts = 1;
   static constexpr bool kHasMinimum = false;

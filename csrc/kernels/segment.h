@@ -12,14 +12,6 @@ struct Segment {
     return largest_lane(largest);
   }
 
-  // As integers, magnitudes keep their order, and a NaN is the largest.
-  float largest_magnitude_or_nan() const {
-    Ints largest = Ints(magnitude(vectors[0]));
-    for (int v = 1; v < kSegmentVectors; v++) largest = greater(largest, Ints(magnitude(vectors[v])));
-    const int32_t bits = reduce(largest, [](Ints a, Ints b) { return greater(a, b); });
-    return load<float>(&bits);
-  }
-
   // Zero if all values are finite, and NaN otherwise.
   float poison() const {
     Floats zeros = {};

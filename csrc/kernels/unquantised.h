@@ -5,7 +5,8 @@ template <class Type>
 struct Unquantised {
   using Element = typename Type::Element;
   static constexpr int kTileRows = kFloatTileRows, kSegments = 1, kSourceBytes = kSegmentColumns * sizeof(Element);
-  static constexpr int kCodebookSize = 0, kChunk = 0, kUnpackedRows = 0;
+  static constexpr int kCodebookSize = 0, kUnpackedRows = 0;
+  static constexpr bool kGainsByUnpacking = false;
 
   struct Block {
     Element values[kSegmentColumns][kStripRows];
@@ -13,6 +14,8 @@ struct Unquantised {
 
   struct Input {
     float values[kSegmentColumns];
+
+    void write(const Segment* segment) { store(values, *segment); }
   };
 
   static Segment decode(const std::byte* row, int columns, int index) {
@@ -36,18 +39,18 @@ struct Unquantised {
     for (int c = 0; c < kSegmentColumns; c += kLanes) store(out + c, Type::read(values + c));
   }
 
-  static void prepare(const Segment& segment, Input& input) { store(input.values, segment); }
+  struct InMatrix {
+    const Block& block;
+    const uint32_t* codebook;
+  };
 
-  template <class Use>
-  FORECHECK_INLINE void with_segment(const Block& block, int, const uint32_t*, const Use& use) {
-    use(block);
-  }
-
-  template <int kRows>
-  FORECHECK_INLINE void accumulate(const Block& block, const Input* inputs, Floats (&totals)[kRows][kTileVectors]) {
+  template <int kRows, class Fetch>
+  FORECHECK_INLINE void accumulate(const InMatrix& source, const Input* inputs, Floats (&totals)[kRows][kTileVectors],
+                                   const Fetch& fetch) {
+    fetch();
     _Pragma("GCC unroll 4") for (int c = 0; c < kSegmentColumns; c++) {
       Floats weights[kTileVectors];
-      for_tile<1>([&](int, int v) { weights[v] = Type::read(&block.values[c][v * kLanes]); });
+      for_tile<1>([&](int, int v) { weights[v] = Type::read(&source.block.values[c][v * kLanes]); });
       for_tile<kRows>(
           [&](int r, int v) { totals[r][v] = fused(weights[v], splat(inputs[r].values[c]), totals[r][v]); });
     }

@@ -10,6 +10,7 @@ constexpr int kStripRows = kTileVectors * kLanes;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
@@ -47,6 +48,10 @@ FORECHECK_INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Fl
 FORECHECK_INLINE Ints truncate(Floats v) { return __builtin_convertvector(v, Ints); }
 FORECHECK_INLINE Floats magnitude(Floats v) { return Floats(Words(v) & 0x7fffffffu); }
 
+// A pair is two signed 16-bit numbers in one lane.
+FORECHECK_INLINE int32_t pair_of(int low, int high) { return int32_t(uint16_t(low) | uint32_t(high) << 16); }
+FORECHECK_INLINE Ints half(Ints pairs, int which) { return (which ? pairs : Ints(Words(pairs) << 16)) >> 16; }
+
 // Calls `body(r, v)` for each of a tile's rows and output vectors.
 template <int kRows, int kVectors = kTileVectors, class Body>
 FORECHECK_INLINE void for_tile(const Body& body) {
@@ -72,19 +77,34 @@ FORECHECK_INLINE Words gather_by_lane(const uint32_t* table, Words indices) {
   return indices;
 }
 
+// Likewise, `add_pair_products` adds the products of the halves of two pairs to each lane.
+FORECHECK_INLINE Ints add_pair_products_by_half(Ints sum, Ints a, Ints b) {
+  return sum + half(a, 0) * half(b, 0) + half(a, 1) * half(b, 1);
+}
+
 // An instruction set has two dot products, which `add` the products of 4 weights and 4 signed inputs
-// to each lane: ByteDot for 8-bit weights, of which kZero stands for 0, and SmallDot for unsigned
-// weights of up to 7 bits. A partial sum runs from `begin` to `end`, for at most `steps` additions.
+// to each lane of a partial sum: ByteDot for 8-bit weights, of which kZero stands for 0, and SmallDot for unsigned
+// weights of up to 7 bits. A partial sum ends in a 32-bit one: as it is with `add_run`, or with `add_scaled` times a
+// `multiplier`, which is made from half of a pair. For that, kScaledProducts of each 4 must add up within 16 bits.
 struct WideSums {
+  using Partial = Ints;
   static constexpr bool kIsNarrow = false, kByQuads = false;
-  static constexpr int steps(int) { return 8; }
-  FORECHECK_INLINE Ints begin(Ints sum) { return sum; }
-  FORECHECK_INLINE Ints end(Ints, Ints partial) { return partial; }
+  static constexpr int kScaledProducts = 0;
+  FORECHECK_INLINE Ints add_run(Ints sum, Ints partial) { return sum + partial; }
+  FORECHECK_INLINE Ints multiplier(Ints pairs, int which) { return half(pairs, which); }
+  FORECHECK_INLINE Ints add_scaled(Ints sum, Ints partial, Ints multiplier) { return sum + partial * multiplier; }
 };
 
 // A lane holds two 16-bit sums.
 struct NarrowSums {
+  using Partial = UnsignedShorts;
   static constexpr bool kIsNarrow = true, kByQuads = false;
-  static constexpr int steps(int weight_bits) { return 128 >> weight_bits; }
-  FORECHECK_INLINE UnsignedShorts begin(Ints) { return UnsignedShorts{}; }
+  static constexpr int kScaledProducts = 2;
+
+  FORECHECK_INLINE Ints multiplier(Ints pairs, int which) {
+    Shorts both;
+    FORECHECK_UNROLL
+    for (int i = 0; i < 2 * kLanes; i++) both[i] = Shorts(pairs)[i / 2 * 2 + which];
+    return Ints(both);
+  }
 };

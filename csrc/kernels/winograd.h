@@ -4,80 +4,71 @@
 // Of every four groups it pairs the first two, which leaves the pipes that add about as busy as those that multiply.
 #pragma once
 
-template <class Type, class StripBlock>
-struct Winograd : Quantised<Type, StripBlock> {
-  using Base = Quantised<Type, StripBlock>;
+template <class Type, int kRunGroups, int kCentre>
+struct WinogradRuns : DirectRuns<Type, kRunGroups, kCentre> {
+  using Base = DirectRuns<Type, kRunGroups, kCentre>;
   using Dot = typename Base::Dot;
-  static constexpr int kParts = Type::Scales::kParts, kPartGroups = Base::kPartGroups;
+  using Base::kRuns, Base::sum;
   // Added to w0 and w1, so that the first factor fits an unsigned byte, and the second a signed one.
   static constexpr int kFirstOffset = kLargestInput<Type>, kSecondOffset = kLargestInput<Type> - 128;
+  static_assert(kRunGroups % 4 == 0);
 
   FORECHECK_INLINE Ints add_bytes(Ints a, Ints b) { return Ints(Bytes(a) + Bytes(b)); }
 
-  struct Input : PlainInput<Type> {
-    int32_t paired_starts[kParts];  // what cancels x0 x1, the offsets and the codes' zero
+  struct Input : Base::Input {
+    int32_t paired_starts[kRuns];  // what cancels x0 x1, the offsets and the centre
+
+    __attribute__((always_inline)) void write(const InputLevels& wide) {
+      Base::Input::write(wide);
+      FORECHECK_UNROLL
+      for (int run = 0; run < kRuns; run++)
+        paired_starts[run] = -wide.sum<kRunGroups>(run, [](Ints x) {  // A vector is four groups.
+          const auto pair = [](Ints x0, Ints x1) { return (x1 + kFirstOffset) * x0 + kSecondOffset * x1; };
+          return (lane_numbers() < 4 ? combine_across<4 % kLanes>(x, pair) : Ints{}) + kCentre * x;
+        });
+    }
   };
 
-  static void prepare(const Segment& segment, Input& input) {
-    Ints wide[kSegmentVectors];  // Each is four groups.
-    input.write(segment, wide);
-    for (int part = 0; part < kParts; part++) {
-      const int32_t excess = Input::sum_part(part, [&](int v) {
-        const auto pair = [](Ints x0, Ints x1) { return (x1 + kFirstOffset) * x0 + kSecondOffset * x1; };
-        return lane_numbers() < 4 ? combine_across<4 % kLanes>(wide[v], pair) : Ints{};
-      });
-      input.paired_starts[part] = (Type::kZero ? input.starts[part] : 0) - excess;
-    }
-  }
-
   struct Unpacked : Base::Unpacked {
-    Ints starts[kParts][kTileVectors];  // what cancels w0 w1
+    Ints starts[kRuns][kTileVectors];  // what cancels w0 w1
 
-    void write(const typename Base::InBlock& source) {
+    template <class Source>
+    void write(const Source& source) {
       Base::Unpacked::write(source);
-      for_tile<kParts>([&](int part, int v) {
+      for_tile<kRuns>([&](int run, int v) {
         Ints excess = {};
         FORECHECK_UNROLL
-        for (int group = part * kPartGroups; group < (part + 1) * kPartGroups; group += 4) {
+        for (int group = run * kRunGroups; group < (run + 1) * kRunGroups; group += 4) {
           Ints &first = this->groups[group][v], &second = this->groups[group + 1][v];
           first = add_bytes(first, splat(int32_t(kEachByte * kFirstOffset)));
           second = add_bytes(second, splat(int32_t(kEachByte * uint8_t(kSecondOffset))));
           excess = Dot::add(excess, first, second);
         }
-        starts[part][v] = -excess;
+        starts[run][v] = -excess;
       });
     }
   };
 
-  template <int kRows>
-  FORECHECK_INLINE void accumulate(const typename Base::InBlock& source, const Input* inputs,
-                                   Floats (&totals)[kRows][kTileVectors]) {
-    Base::accumulate(source, inputs, totals);
-  }
-
-  template <int kRows>
-  FORECHECK_INLINE void accumulate(const Unpacked& source, const Input* inputs, Floats (&totals)[kRows][kTileVectors]) {
+  template <int kRows, class InputOf, class End>
+  FORECHECK_INLINE void sum(const Unpacked& source, int run, const InputOf& input_of, const End& end) {
+    Ints sums[kRows][kTileVectors];
+    for_tile<kRows>([&](int r, int v) { sums[r][v] = source.starts[run][v] + input_of(r).paired_starts[run]; });
     FORECHECK_UNROLL
-    for (int part = 0; part < kParts; part++) {
-      Ints sums[kRows][kTileVectors];
-      for_tile<kRows>([&](int r, int v) { sums[r][v] = source.starts[part][v] + inputs[r].paired_starts[part]; });
-      FORECHECK_UNROLL
-      for (int group = part * kPartGroups; group < (part + 1) * kPartGroups; group += 2) {
-        Ints w[2][kTileVectors];
-        for_tile<2>([&](int i, int v) { w[i][v] = source.levels(group + i, v); });
-        for_tile<kRows>([&](int r, int v) {
-          const Ints x0 = splat(load<int32_t>(inputs[r].levels + 4 * group));
-          const Ints x1 = splat(load<int32_t>(inputs[r].levels + 4 * group + 4));
-          sums[r][v] = group % 4 == 0 ? Dot::add(sums[r][v], add_bytes(w[0][v], x1), add_bytes(w[1][v], x0))
-                                      : Dot::add(Dot::add(sums[r][v], w[0][v], x0), w[1][v], x1);
-        });
-      }
-      Base::add_part(source, part, inputs, sums, totals);
+    for (int group = run * kRunGroups; group < (run + 1) * kRunGroups; group += 2) {
+      Ints w[2][kTileVectors];
+      for_tile<2>([&](int i, int v) { w[i][v] = source.levels(group + i, v); });
+      for_tile<kRows>([&](int r, int v) {
+        const Ints x0 = splat(load<int32_t>(input_of(r).levels + 4 * group));
+        const Ints x1 = splat(load<int32_t>(input_of(r).levels + 4 * group + 4));
+        sums[r][v] = group % 4 == 0 ? Dot::add(sums[r][v], add_bytes(w[0][v], x1), add_bytes(w[1][v], x0))
+                                    : Dot::add(Dot::add(sums[r][v], w[0][v], x0), w[1][v], x1);
+      });
     }
+    for_tile<kRows>([&](int r, int v) { end(r, v, sums[r][v]); });
   }
 };
 
-// The product that this path has for a block format.
-template <class Type, class StripBlock = CodedBlock<Type>>
-using Blocks =
-    std::conditional_t<kUsesWinograd && kLeavesRoom<Type>, Winograd<Type, StripBlock>, Quantised<Type, StripBlock>>;
+// How this path sums a format's runs.
+template <class Type, int kRunGroups, int kCentre>
+using RunsFor = std::conditional_t<kUsesWinograd && kLeavesRoom<Type>, WinogradRuns<Type, kRunGroups, kCentre>,
+                                   DirectRuns<Type, kRunGroups, kCentre>>;

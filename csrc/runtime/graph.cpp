@@ -68,7 +68,8 @@ int Graph::embed_positions(std::shared_ptr<Matrix> table) {
 
 Value Graph::prepare(const Value& x, std::shared_ptr<Matrix> weights) {
   const int floats = int(divide_up(weights->input_bytes(), sizeof(float)));
-  record_map({x}, floats, x.wanted_only, kRowPadding, [x, weights](const Piece& piece) { weights->prepare(piece, x); });
+  record_map({x}, floats, x.wanted_only, weights->block_columns(),
+             [x, weights](const Piece& piece) { weights->prepare(piece, x); });
   operations_.back().width = x.width;
   // It gets no number, since its rows are interleaved and only a product can read it.
   values_.pop_back();

@@ -67,9 +67,7 @@ bool Matrix::fill(int first_row, size_t count, size_t row_bytes, const std::byte
 
 void Matrix::read_row(int row, float* out) const { format_.unpack(packed_, row, out); }
 
-size_t Matrix::input_bytes() const {
-  return format_.input_bytes * packed_.blocks * format_.block_columns / kSegmentColumns;
-}
+size_t Matrix::input_bytes() const { return format_.input_bytes * packed_.blocks; }
 
 Effort Matrix::effort(int64_t strips, int64_t rows) const {
   const int64_t outputs = strips * kernels_.strip_rows;

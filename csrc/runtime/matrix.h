@@ -36,6 +36,7 @@ class Matrix {
 
   int rows() const { return rows_; }
   int columns() const { return columns_; }
+  int block_columns() const { return format_.block_columns; }
 
  private:
   // Of so many strips, against so many rows each.

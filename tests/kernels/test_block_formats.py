@@ -70,6 +70,33 @@ def test_a_row_is_the_same_in_any_batch_and_on_any_vector_path(path, name, colum
 
 
 @every_format
+def test_an_overflow_in_the_inputs_reaches_only_its_own_row(path, name):
+    (blocks, _), inputs = random_blocks(name, 5, 512), np.ones((3, 512))
+    inputs[1, 300] = 3e38
+    outputs = apply(path, inputs, lambda g, x: g.linear(g.add(x, x), ready_made(path, name, blocks, 512)))
+    assert np.isfinite(outputs).tolist() == [[True] * 5, [False] * 5, [True] * 5]
+
+
+@every_format
+@pytest.mark.parametrize("rows", [1, 5, 40])
+def test_inputs_that_threads_round_in_pieces_equal_those_rounded_whole(path, name, rows):
+    """Threads divide the columns of a product's input, and must not cut a block that shares a scale."""
+    random, (blocks, _) = np.random.default_rng(4), random_blocks(name, 40, 1280)
+    inputs, first = random.normal(size=(rows, 256)), matrix(path, "q8_0", random.normal(size=(2560, 256)))
+
+    def gated(graph, x):
+        both = graph.linear(x, first)
+        return graph.silu_gate(graph.columns(both, 0, 1280), graph.columns(both, 1280, 1280))
+
+    def second(graph, x):
+        return graph.linear(x, ready_made(path, name, blocks, 1280))
+
+    expected = apply(path, apply(path, inputs, gated), second)
+    fused = program(path, inputs, lambda graph, x: second(graph, gated(graph, x)), threads=7)
+    assert fused.run(chain(range(rows))).tobytes() == expected.tobytes()
+
+
+@every_format
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_scale_that_is_not_finite_is_reported(path, name, value):
     for start in HALVES.get(name, [0]):

@@ -14,7 +14,8 @@ _LEVEL_BITS = {"q2": 2, "q3": 3, "q4": 4, "q5": 5, "mxfp4": 5, "iq3_s": 5}
 def quantised_inputs(values, path, weights_format):
     by_quads = rounds_by_quads(path, weights_format)
     bits = next((bits for name, bits in _LEVEL_BITS.items() if weights_format.startswith(name)), 1)
-    blocks = np.pad(values, [(0, 0), (0, -values.shape[1] % 32)]).reshape(len(values), -1, 32)
+    width = 256 if weights_format.endswith("_k") else 32  # inputs that share a scale
+    blocks = np.pad(values, [(0, 0), (0, -values.shape[1] % width)]).reshape(len(values), -1, width)
     sizes = _quad_steps(blocks) if by_quads else np.abs(blocks)
     scales = sizes.max(-1, keepdims=True) / np.float32(4096 if by_quads else (256 - 2**bits) // 2)
     inverses = 1 / np.where(scales == 0, 1, scales)

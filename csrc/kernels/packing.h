@@ -1,6 +1,8 @@
-// Products with any block format. A 32-bit lane holds a group of 4 consecutive columns of one
+// How a block format lies in a strip. A 32-bit lane holds a group of 4 consecutive columns of one
 // output, so no sum crosses lanes. A packed block has the values and the size of those it came from.
 #pragma once
+
+constexpr int kGroups = kSegmentColumns / 4;
 
 // One segment of a strip. Codes of 3 or 5 bits are split into two planes.
 template <int kBits>
@@ -91,25 +93,20 @@ struct LevelTable {
   }
 };
 
+// What a block format needs apart from its product: packing, unpacking and the sizes of its tiles.
 template <class Type, class StripBlock>
-struct Quantised {
+struct Packing {
   using Block = StripBlock;
   using Scales = typename Type::Scales;
-  using Dot = std::conditional_t<kLevelBits<Type> == 8, ByteDot, SmallDot>;
   static constexpr int kTileRows = kLevelBits<Type> == 4   ? kNibbleTileRows
                                    : kLevelBits<Type> == 6 ? kSixBitTileRows
                                                            : kQuantTileRows;
   static constexpr int kUnpackedRows = kLevelBits<Type> == 4 ? kUnpackedNibbleRows : kUnpackedQuantRows;
   static constexpr int kSegments = Scales::kSegments, kSourceBytes = Type::kSourceBytes;
   static constexpr int kPartGroups = kGroups / Scales::kParts;
-  // How many groups a partial sum can take without overflow.
-  static constexpr int kSteps =
-      kCentresPartialSums<Type> ? kPartGroups : lesser(Dot::steps(kLevelBits<Type>), kPartGroups);
-
   static constexpr int kCodebookSize = Block::kCodebookSize;
+  static constexpr bool kGainsByUnpacking = Type::kBits < 8;
   static_assert(sizeof(Block) == kStripRows * kSourceBytes);
-
-  using Input = std::conditional_t<Dot::kByQuads, QuadInput<Type>, PlainInput<Type>>;
   static_assert(Type::kZero == 0 || !Scales::kHasMinimum);
 
   static bool repack(const std::byte* source, Block& block, int row) { return block.write(source, row); }
@@ -146,100 +143,10 @@ struct Quantised {
     }
   }
 
-  static void prepare(const Segment& segment, Input& input) { input.write(segment); }
-
-  // A segment, as a product reads it: straight from its block, or unpacked once for many tiles.
-  struct InBlock {
-    const Block& block;
-    int segment;
+  // A segment's levels, read straight from its codes.
+  struct PackedLevels {
     const Codes<Type::kBits>& codes;
 
-    Ints levels(int group, int v) const { return Quantised::levels(codes, v * kLanes, group); }
-    Floats scale(int part, int v) const { return block.scales.scale(v * kLanes, segment, part); }
-    Floats minimum(int part, int v) const { return block.scales.minimum(v * kLanes, segment, part); }
+    Ints levels(int group, int v) const { return Packing::levels(codes, v * kLanes, group); }
   };
-
-  struct Unpacked {
-    Ints groups[kGroups][kTileVectors];
-    Floats factors[(1 + Scales::kHasMinimum) * Scales::kParts][kTileVectors];
-
-    void write(const InBlock& source) {
-      for_tile<kGroups>([&](int group, int v) { groups[group][v] = source.levels(group, v); });
-      for_tile<Scales::kParts>([&](int part, int v) {
-        factors[part][v] = source.scale(part, v);
-        if constexpr (Scales::kHasMinimum) factors[Scales::kParts + part][v] = source.minimum(part, v);
-      });
-    }
-
-    Ints levels(int group, int v) const { return groups[group][v]; }
-    Floats scale(int part, int v) const { return factors[part][v]; }
-    Floats minimum(int part, int v) const { return factors[Scales::kParts + part][v]; }
-  };
-
-  // As many segments as stay in the first cache once unpacked, beside a tile's inputs. Bytes need no unpacking.
-  static constexpr int kChunk = Type::kBits == 8 ? 0 : greater((21 << 10) / int(sizeof(Unpacked)) / 8, 1) * 8;
-
-  template <class Use>
-  FORECHECK_INLINE void with_segment(const Block& block, int segment, const uint32_t* codebook, const Use& use) {
-    use(InBlock{block, segment, block.codes(segment, codebook)});
-  }
-
-  // Adds the products of kSteps groups, from `first`.
-  template <int kRows, class Source, class Row>
-  FORECHECK_INLINE void add_groups(const Source& source, int first, const Row* inputs,
-                                   Ints (&sums)[kRows][kTileVectors]) {
-    // A short partial sum is finished row by row, so that only one row's take registers.
-    constexpr int kHeld = kSteps <= 2 ? kSteps : 1;
-    using Partial = decltype(Dot::begin(Ints{}));
-    Partial partial[kRows][kTileVectors];
-    const auto begin = [&](int r, int v) {
-      return kCentresPartialSums<Type> ? Partial(splat(inputs[r].starts[first / kSteps])) : Dot::begin(sums[r][v]);
-    };
-    FORECHECK_UNROLL
-    for (int step = 0; step < kSteps; step += kHeld) {
-      Ints weights[kHeld][kTileVectors];
-      for_tile<kHeld>([&](int i, int v) { weights[i][v] = source.levels(first + step + i, v); });
-      for_tile<kRows, 1>([&](int r, int) {
-        for_tile<kHeld>([&](int i, int v) {
-          const Ints four = splat(load<int32_t>(inputs[r].levels + 4 * (first + step + i)));
-          partial[r][v] = Dot::add(step + i ? partial[r][v] : begin(r, v), weights[i][v], four);
-        });
-        if (step + kHeld < kSteps) return;
-        for_tile<1>([&](int, int v) {
-          if constexpr (Dot::kByQuads)
-            sums[r][v] = Dot::end(sums[r][v], partial[r][v], splat(inputs[r].multiples[first / kSteps]));
-          else
-            sums[r][v] = Dot::end(sums[r][v], partial[r][v]);
-        });
-      });
-    }
-  }
-
-  template <int kRows, class Source, class Row>
-  FORECHECK_INLINE void add_part(const Source& source, int part, const Row* inputs,
-                                 const Ints (&sums)[kRows][kTileVectors], Floats (&totals)[kRows][kTileVectors]) {
-    Floats scales[kTileVectors], minima[kTileVectors];
-    for_tile<1>([&](int, int v) {
-      scales[v] = source.scale(part, v);
-      if constexpr (Scales::kHasMinimum) minima[v] = source.minimum(part, v);
-    });
-    for_tile<kRows>([&](int r, int v) {
-      totals[r][v] = fused(to_floats(sums[r][v]), scales[v] * inputs[r].scale, totals[r][v]);
-      if constexpr (Scales::kHasMinimum) totals[r][v] = fused(minima[v], splat(inputs[r].sums[part]), totals[r][v]);
-    });
-  }
-
-  template <int kRows, class Source, class Row>
-  FORECHECK_INLINE void accumulate(const Source& source, const Row* inputs, Floats (&totals)[kRows][kTileVectors]) {
-    FORECHECK_UNROLL
-    for (int part = 0; part < Scales::kParts; part++) {
-      Ints sums[kRows][kTileVectors];
-      constexpr bool kHasStart = Type::kZero && !kCentresPartialSums<Type>;
-      for_tile<kRows>([&](int r, int v) { sums[r][v] = kHasStart ? splat(inputs[r].starts[part]) : Ints{}; });
-      FORECHECK_UNROLL
-      for (int group = 0; group < kPartGroups; group += kSteps)
-        add_groups(source, part * kPartGroups + group, inputs, sums);
-      add_part(source, part, inputs, sums, totals);
-    }
-  }
 };
