@@ -65,7 +65,9 @@ struct Matmul {
   }
 
   // A large batch unpacks each chunk of a strip once, for all its tiles.
-  static bool unpacks(int rows) { return kChunk > 0 && rows >= kFewestToUnpack; }
+  // That pays only past two tiles, unless the codes come from a codebook.
+  static constexpr int kFewestRows = greater(kFewestToUnpack, Weights::kCodebookSize ? 0 : 2 * Weights::kTileRows + 1);
+  static bool unpacks(int rows) { return kChunk > 0 && rows >= kFewestRows; }
   static Tiling tiling_of(int rows) { return {rows, unpacks(rows) ? Weights::kUnpackedRows : Weights::kTileRows}; }
 
   // Inputs are [chunk][tile][block][row of the tile]: the order in which `multiply` reads them.
