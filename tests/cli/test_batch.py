@@ -17,7 +17,7 @@ from support.models import edited_copy
 FLAGS = ["--temp", 0, "--max-tokens", 8]
 
 
-def expected(engine, *texts):
+def expected_ids(engine, *texts):
     roles = ["system", "user"][-len(texts) :]
     messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
     return engine.generate(messages, temperature=0, max_tokens=8).token_ids
@@ -31,8 +31,10 @@ def test_each_prompt_gets_its_line_and_a_bad_one_its_error(tiny, engine, tmp_pat
     (path := tmp_path / "prompts.jsonl").write_text("\r\n".join(lines), "utf-16")
     output, messages = forecheck("generate", "-m", tiny, "--prompts", path, "--system", "S.", *FLAGS, status=1)
     found = [json.loads(line) for line in output.splitlines()]
-    answers = [expected(engine, "S.", "a"), *[None] * 4, expected(engine, "Own.", "c"), None, None]
-    assert [each.get("token_ids") for each in found] == answers + [expected(engine, "S.", f"n{i}") for i in range(40)]
+    answers = [expected_ids(engine, "S.", "a"), *[None] * 4, expected_ids(engine, "Own.", "c"), None, None]
+    assert [each.get("token_ids") for each in found] == answers + [
+        expected_ids(engine, "S.", f"n{i}") for i in range(40)
+    ]
     assert [each["id"] for each in found[:4]] == ["x", "2", "3", "9"]
     errors = [each["error"] for each in found if "error" in each]
     assert all(f"line {number}" in error for number, error in zip([2, 3, 4, 5, 8, 9], errors, strict=True))
@@ -85,7 +87,7 @@ def test_ctrl_c_ends_a_batch(tiny, tmp_path):
 def test_an_argument_and_piped_input_are_joined_on_request(tiny, engine):
     arguments = ["generate", "Sum:", "-m", tiny, "--json", *FLAGS]
     output, messages = forecheck(*arguments, "--prompt-file", "-", stdin=b"\xef\xbb\xbfa\r\nb\r\n")
-    assert json.loads(output)["token_ids"] == expected(engine, "Sum:\n\na\nb")
+    assert json.loads(output)["token_ids"] == expected_ids(engine, "Sum:\n\na\nb")
     assert "--prompt-file" not in messages
 
 
@@ -94,7 +96,7 @@ def test_piped_text_goes_before_the_rest_of_the_prompt(tiny, engine, tmp_path):
     arguments = ["generate", "Sum:", "-m", tiny, "--json", *FLAGS]
     for flags, text in [([], "a\nb\n Sum:"), (["--prompt-file", path], "a\nb\n Sum:\n\nc")]:
         result = json.loads(forecheck(*arguments, *flags, stdin="a\r\nb\r\n".encode("utf-16"))[0])
-        assert result["token_ids"] == expected(engine, text)
+        assert result["token_ids"] == expected_ids(engine, text)
         assert result["stats"]["prompt_tokens"] == len(engine.encode([{"role": "user", "content": text}]))
 
 
@@ -104,7 +106,7 @@ def test_an_inherited_input_that_holds_nothing_is_not_waited_for(tiny, engine, r
     ours, theirs = socket.socketpair()
     with ours, theirs:
         finished = subprocess.run(map(str, command), stdin=theirs, capture_output=True, timeout=120)
-    assert json.loads(finished.stdout)["token_ids"] == expected(engine, "a")
+    assert json.loads(finished.stdout)["token_ids"] == expected_ids(engine, "a")
 
 
 def test_a_slow_pipe_is_waited_for_even_if_it_does_not_block(tiny, engine):
@@ -116,7 +118,7 @@ def test_a_slow_pipe_is_waited_for_even_if_it_does_not_block(tiny, engine):
         with os.fdopen(writer, "wb") as pipe:
             assert b"Waiting for standard input" in process.stderr.readline()
             pipe.write(b"notes")
-        assert json.loads(process.stdout.read())["token_ids"] == expected(engine, "notes Sum:")
+        assert json.loads(process.stdout.read())["token_ids"] == expected_ids(engine, "notes Sum:")
 
 
 def test_a_batch_refuses_piped_text_that_it_would_not_use(tiny, tmp_path):
@@ -131,8 +133,12 @@ def test_a_record_has_its_own_system_prompt_options_and_turns(tiny, engine):
     arguments = ["generate", "-m", tiny, "--prompts", "-", "--system", "S.", *FLAGS]
     output, _ = forecheck(*arguments, stdin=json.dumps(records).encode(), status=1)
     system, short, turns, bad_option, other_model = map(json.loads, output.splitlines())
-    plain = expected(engine, "S.", "a")
-    assert [each["token_ids"] for each in (system, short, turns)] == [expected(engine, "Own.", "a"), plain[:3], plain]
+    plain = expected_ids(engine, "S.", "a")
+    assert [each["token_ids"] for each in (system, short, turns)] == [
+        expected_ids(engine, "Own.", "a"),
+        plain[:3],
+        plain,
+    ]
     said = zip(["system", "user", "assistant", "user"], ["S.", "a", turns["text"], "b"], strict=True)
     second = engine.generate([{"role": role, "content": text} for role, text in said], temperature=0, max_tokens=8)
     assert [each["token_ids"] for each in turns["follow_ups"]] == [second.token_ids]
@@ -149,7 +155,7 @@ def test_a_table_of_many_prompts_runs_in_1_gib_of_address_space(tiny, engine):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30)),
     )
     found = [(each["id"], each["token_ids"]) for each in map(json.loads, finished.stdout.splitlines())]
-    assert found == [(f"q{i}", expected(engine, f"n, {i}")) for i in range(40)], finished.stderr
+    assert found == [(f"q{i}", expected_ids(engine, f"n, {i}")) for i in range(40)], finished.stderr
 
 
 def test_llama_cpps_spellings_and_an_inline_schema(tiny):

@@ -6,7 +6,7 @@ import pytest
 
 from forecheck import PromptError
 from forecheck.bench.prompts import read_prompts
-from forecheck.bench.speed import measure
+from forecheck.bench.speed import run_benchmark
 from support.commands import forecheck
 from support.scripts import ToyModel, reciting
 
@@ -66,7 +66,9 @@ def test_the_acceptance_rate_is_that_of_a_single_guess(toy):
     text = chance.choices(range(10, 260), k=500)
     right = [chance.random() < 0.7 for _ in text]
     draft = ToyModel(lambda history: {text[len(history) % 500] if right[len(history) % 500] else 5: 1.0})
-    task, overall = measure(toy(reciting(text), draft), [("toy", text[:1])], 4, {"temperature": 0, "max_tokens": 499})
+    task, overall = run_benchmark(
+        toy(reciting(text), draft), [("toy", text[:1])], 4, {"temperature": 0, "max_tokens": 499}
+    )
     assert task.acceptance_rate == overall.acceptance_rate == pytest.approx(sum(right) / 500, abs=0.03)
     tokens_per_pass = sum(task.acceptance_rate**power for power in range(5))
     assert task.predicted_speedup == pytest.approx(tokens_per_pass / (1 + 4 * task.draft_cost), rel=0.02)
@@ -83,7 +85,7 @@ def test_the_spread_is_of_single_runs_and_the_speed_of_them_all(toy, monkeypatch
         return iter([*chunks, replace(last, stats=replace(last.stats, decode_seconds=taken))])
 
     monkeypatch.setattr(engine, "stream", stream)
-    task, _ = measure(engine, [("toy", [10]), ("toy", [50])], 4, {"temperature": 0, "max_tokens": 9})
+    task, _ = run_benchmark(engine, [("toy", [10]), ("toy", [50])], 4, {"temperature": 0, "max_tokens": 9})
     assert (task.plain_speed, task.auto_speedup) == (3.2, 5)
     assert (task.spread["plain_speed"], task.spread["auto_speedup"]) == ((2, 8), (2, 8))
 

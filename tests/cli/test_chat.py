@@ -9,8 +9,8 @@ import pytest
 
 from forecheck import ForecheckError
 from forecheck.cli import chat
+from forecheck.cli.chat_input import parse_input
 from forecheck.cli.saved_chat import Chat
-from forecheck.cli.typed import as_entry
 from support.commands import PROMPT, Terminal, forecheck
 from support.models import SMALL, edited_copy
 from support.scripts import ids_of
@@ -62,18 +62,18 @@ def test_problems_are_reported_before_anything_is_typed(tiny, tmp_path):
     assert "no chat template" in forecheck("chat", "-m", bare, status=2)[1]
 
 
-def chatting(model, *lines, flags=GREEDY, status=0):
+def run_chat(model, *lines, flags=GREEDY, status=0):
     return forecheck("chat", "-m", model, *flags, stdin="".join(f"{line}\n" for line in lines).encode(), status=status)
 
 
-def saved(path):
+def read_saved(path):
     return json.loads(path.read_text("utf-8"))
 
 
 def test_the_system_prompt_and_options_can_be_changed(tiny, engine):
     settings = ["/system Be brief.", "/set parameter top_k 5", "/set temp 2", "/set seed 3", "/set top-p 7"]
     settings += ["/set colour red", "/set seed x", "/set ignore-eos", "/set", "/help"]
-    output, messages = chatting(tiny, *settings, "/etc/hosts?", "/clear", "/unset system", "/unset top_k", "b")
+    output, messages = run_chat(tiny, *settings, "/etc/hosts?", "/clear", "/unset system", "/unset top_k", "b")
     options = {"temperature": 2, "seed": 3, "max_tokens": 12, "ignore_eos": True}
     first = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "/etc/hosts?"}]
     second = engine.generate([{"role": "user", "content": "b"}], **options)
@@ -84,25 +84,25 @@ def test_the_system_prompt_and_options_can_be_changed(tiny, engine):
 def test_retry_replaces_an_answer_and_undo_takes_a_turn_back(tiny, tmp_path):
     first, second, third = (tmp_path / f"{name}.json" for name in "abc")
     typed = ["/retry", "a", "b", f"/save {first}", "/retry", f"/save {second}", "/undo", f"/save '{third}'"]
-    assert "no message yet" in chatting(tiny, *typed, flags=["--seed", 1, "--max-tokens", 30, "--ignore-eos"])[1]
-    before, after, undone = (saved(path)["messages"] for path in (first, second, third))
+    assert "no message yet" in run_chat(tiny, *typed, flags=["--seed", 1, "--max-tokens", 30, "--ignore-eos"])[1]
+    before, after, undone = (read_saved(path)["messages"] for path in (first, second, third))
     assert (len(after), after[:3], undone) == (4, before[:3], before[:2])
     assert after[3] != before[3]
 
 
 def test_undo_after_a_refused_message_takes_back_only_that(tiny, tmp_path):
-    chatting(tiny, "a", "x" * 600, "/undo", '/set stop "a b"', f"/save {tmp_path}/a.json")
-    stored = saved(tmp_path / "a.json")
+    run_chat(tiny, "a", "x" * 600, "/undo", '/set stop "a b"', f"/save {tmp_path}/a.json")
+    stored = read_saved(tmp_path / "a.json")
     assert (len(stored["messages"]), stored["options"]["stop"]) == (2, ["a b"])
 
 
 def test_a_saved_chat_of_version_1_goes_on_whole(tiny, engine, tmp_path):
-    stored = saved(original := Path(__file__).with_name("saved") / "version_1.json")
+    stored = read_saved(original := Path(__file__).with_name("saved") / "version_1.json")
     (path := tmp_path / "my chat.json").write_text(original.read_text("utf-8").replace("\n", "\r\n"), "utf-16")
-    output, _ = chatting(tiny, f"/load {path}", f"/save {path}", "More?", flags=[])
+    output, _ = run_chat(tiny, f"/load {path}", f"/save {path}", "More?", flags=[])
     messages = [{"role": "system", "content": "Sé breve."}, *stored["messages"], {"role": "user", "content": "More?"}]
     assert output == engine.generate(messages, temperature=0, max_tokens=9, logit_bias={7: -math.inf}).text + "\n"
-    assert saved(path) == stored | {"model": str(tiny)}
+    assert read_saved(path) == stored | {"model": str(tiny)}
 
 
 def test_saving_and_loading_lose_nothing(tiny, tmp_path):
@@ -112,10 +112,10 @@ def test_saving_and_loading_lose_nothing(tiny, tmp_path):
     for name, text in others.items():
         (tmp_path / name).write_text(text)
     tries = [f"/{verb} {tmp_path / name}" for name in [*others, "absent/chat.json"] for verb in ("save", "load")]
-    _, messages = chatting(tiny, "a", "/set logit-bias 7=-inf", *tries, "/save", f"/save {tmp_path}/chat.json")
+    _, messages = run_chat(tiny, "a", "/set logit-bias 7=-inf", *tries, "/save", f"/save {tmp_path}/chat.json")
     assert (messages.count("error:"), messages.count("needs a later Forecheck")) == (11, 2)
     assert {path.name: path.read_text() for path in tmp_path.iterdir() if path.name != "chat.json"} == others
-    assert len(saved(tmp_path / "chat.json")["messages"]) == 2
+    assert len(read_saved(tmp_path / "chat.json")["messages"]) == 2
     assert "Infinity" not in (tmp_path / "chat.json").read_text()
 
 
@@ -129,13 +129,13 @@ def test_a_block_is_one_message_however_it_comes(tiny, tmp_path):
             terminal.until("prompt of")
         terminal.enter(f"/save {tmp_path}/pasted.json")
         terminal.until("Saved 4 messages")
-    chatting(tiny, f'"""\n{block}\n"""', f"/save {tmp_path}/quoted.json")
-    turns = saved(tmp_path / "pasted.json")["messages"] + saved(tmp_path / "quoted.json")["messages"]
+    run_chat(tiny, f'"""\n{block}\n"""', f"/save {tmp_path}/quoted.json")
+    turns = read_saved(tmp_path / "pasted.json")["messages"] + read_saved(tmp_path / "quoted.json")["messages"]
     assert [each["content"] for each in turns[::2]] == [block] * 3
 
 
-def questions(path):
-    return [each["content"] for each in saved(path)["messages"][::2]]
+def user_messages(path):
+    return [each["content"] for each in read_saved(path)["messages"][::2]]
 
 
 def test_a_paste_during_an_answer_is_text_and_arrives_whole(tiny, tmp_path):
@@ -149,32 +149,32 @@ def test_a_paste_during_an_answer_is_text_and_arrives_whole(tiny, tmp_path):
             terminal.until("Stopped.")
             terminal.enter("" if way else f"/save {tmp_path}/chat.json")
         terminal.until("Saved")
-    assert questions(tmp_path / "chat.json") == ["a", long, "/clear\n", "/clear"]
+    assert user_messages(tmp_path / "chat.json") == ["a", long, "/clear\n", "/clear"]
 
 
 def test_a_pipe_cannot_lose_a_conversation_unless_it_insists(tiny, tmp_path):
     first, second, third = (tmp_path / f"{name}.json" for name in "abc")
     typed = ["a", f"/save {first}", "/clear", "b", f"/save {first}", f"/load {first}", f"/save {second}"]
     typed += ["c", f"/load! {first}", f"/save {third}", f"/save! {second}"]
-    _, messages = chatting(tiny, *typed, status=1)
+    _, messages = run_chat(tiny, *typed, status=1)
     assert re.search("holds another conversation.*is not saved.*Saved 2 messages", messages, re.DOTALL)
-    assert list(map(questions, (first, second, third))) == [["a"]] * 3
+    assert list(map(user_messages, (first, second, third))) == [["a"]] * 3
 
 
-class User:
+class FakeUser:
     """Types to a session in this process, and answers its questions from `replies`."""
 
     def __init__(self, engine):
         self.replies, self.asked = [], []
         shown = {"show_speculation": False, "show_discarded": False}
-        self.session = chat._Session(engine, shown, Chat(options={"template_options": {}, "max_tokens": 9}), self)
+        self.session = chat._ChatSession(engine, shown, Chat(options={"template_options": {}, "max_tokens": 9}), self)
 
     def type(self, *lines):
         for self.line in lines:
-            self.session.take_next()
+            self.session.handle_next_input()
 
     def read(self):
-        return as_entry(self.line)
+        return parse_input(self.line)
 
     def confirm(self, question, at_end_of_input=False):
         self.asked.append(question)
@@ -184,36 +184,41 @@ class User:
 @pytest.fixture
 def user(engine, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return User(engine)
+    return FakeUser(engine)
 
 
 def test_a_conversation_replaces_its_own_file_without_a_question(user):
     user.type("a", "/save f", "b", "/save f", "/retry", "/save f", "/undo", "c", "/save ./f", "/clear")
     user.type("/load f", "/undo", "d", "/save f", "/exit")
-    assert (user.asked, questions(Path("f")), user.session.has_ended) == ([], ["a", "d"], True)
+    assert (user.asked, user_messages(Path("f")), user.session.has_ended) == ([], ["a", "d"], True)
 
 
 def test_the_user_is_asked_before_a_conversation_is_lost(user):
     user.replies = [False, False, False, True]
     user.type("a", "/save f", "/clear", "b", "/save f", "/load f", "/exit")
-    assert (questions(Path("f")), len(user.asked), user.session.has_ended) == (["a"], 3, False)
+    assert (user_messages(Path("f")), len(user.asked), user.session.has_ended) == (["a"], 3, False)
     user.type("/save f")
-    assert questions(Path("f")) == ["b"]
+    assert user_messages(Path("f")) == ["b"]
 
 
 def test_a_file_that_another_session_went_on_with_is_not_replaced(user, engine):
     user.replies = [False]
     user.type("a", "/save f")
-    User(engine).type("/load f", "theirs", "/save f")
+    FakeUser(engine).type("/load f", "theirs", "/save f")
     user.type("mine", "/save f")
-    assert questions(Path("f")) == ["a", "theirs"]
+    assert user_messages(Path("f")) == ["a", "theirs"]
 
 
 @pytest.mark.parametrize("command", ["/clear", "/undo", "/retry", "/load! other", "/system New.", "/unset system"])
 def test_what_a_command_replaced_can_be_restored_and_so_can_what_followed(user, command):
     user.type("/save other", "/system Old.", "a", "b", "/save before", command, "c", "/save after")
     user.type("/restore", "/save restored", "/restore", "/restore", "/save again")
-    assert saved(Path("restored")) == saved(Path("before")) != saved(Path("after")) == saved(Path("again"))
+    assert (
+        read_saved(Path("restored"))
+        == read_saved(Path("before"))
+        != read_saved(Path("after"))
+        == read_saved(Path("again"))
+    )
 
 
 def test_an_answer_that_fails_stays_as_far_as_it_got(user, engine, monkeypatch):
@@ -223,7 +228,7 @@ def test_an_answer_that_fails_stays_as_far_as_it_got(user, engine, monkeypatch):
 
     monkeypatch.setattr(engine, "stream", failing)
     user.type("a", "/save f")
-    assert [each["content"] for each in saved(Path("f"))["messages"]] == ["a", "So far"]
+    assert [each["content"] for each in read_saved(Path("f"))["messages"]] == ["a", "So far"]
 
 
 def test_a_mistyped_command_is_not_sent_but_a_path_is(user, capsys):
@@ -231,6 +236,6 @@ def test_a_mistyped_command_is_not_sent_but_a_path_is(user, capsys):
     mistyped += ["/save/tmp/f", "/load=f"]
     messages = ["/etc/hosts is what?", "/usr is full", "/no_think Hi", "/* a */", "/notes.txt"]
     user.type(*mistyped, *messages, '"""/clear"""', "/save f")
-    assert questions(Path("f")) == [*messages, "/clear"]
+    assert user_messages(Path("f")) == [*messages, "/clear"]
     errors = capsys.readouterr().err
     assert (errors.count("error:"), "There is no /sav. Did you mean /save?" in errors) == (len(mistyped), True)

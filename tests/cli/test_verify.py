@@ -17,20 +17,20 @@ from support.scripts import LinearCosts, ids_of, reciting
 PROMPTS = [ids_of("hello world"), ids_of("once upon a time")]
 
 
-def failures(engine):
+def failed_checks(engine):
     checks = list(verify(engine, PROMPTS, max_tokens=32, samples=SAMPLES, seed=0, rule=None))
     assert len(checks) == 5
     return {check.name for check in checks if not check.passed}
 
 
 @pytest.fixture(autouse=True)
-def no_clock(monkeypatch):
-    """The planner then drafts alike in every run, so that the samples repeat."""
+def fixed_pass_costs(monkeypatch):
+    """With pass costs that ignore the clock, the planner drafts alike in every run and the samples repeat."""
     monkeypatch.setattr(CostModel, "table", LinearCosts(1.0, 0.03).table)
 
 
 def test_the_engine_passes(engine):
-    assert failures(engine) == set()
+    assert failed_checks(engine) == set()
 
 
 def test_a_rule_that_keeps_every_plausible_draw_is_caught(engine, monkeypatch):
@@ -42,7 +42,7 @@ def test_a_rule_that_keeps_every_plausible_draw_is_caught(engine, monkeypatch):
         )
 
     monkeypatch.setattr(rules.Rejection, "choose", lenient)
-    assert failures(engine) == {"distribution under rejection"}
+    assert failed_checks(engine) == {"distribution under rejection"}
 
 
 def test_a_sampler_that_is_biased_with_and_without_a_draft_is_caught(engine, monkeypatch):
@@ -50,7 +50,7 @@ def test_a_sampler_that_is_biased_with_and_without_a_draft_is_caught(engine, mon
         return exact(self, scores / 0.85, *question)
 
     monkeypatch.setattr(rules.Match, "choose", colder)
-    assert failures(engine) == {"distribution under match"}
+    assert failed_checks(engine) == {"distribution under match"}
 
 
 def test_noise_that_depends_on_the_draft_is_caught(engine, monkeypatch):
@@ -58,7 +58,7 @@ def test_noise_that_depends_on_the_draft_is_caught(engine, monkeypatch):
         return exact(self, scores, position + 1000 * bool(guesses), guesses, draw)
 
     monkeypatch.setattr(rules.Match, "choose", drifting)
-    assert "seeded equality" in failures(engine)
+    assert "seeded equality" in failed_checks(engine)
 
 
 def test_one_wrong_bit_in_a_checked_row_is_caught(engine, monkeypatch):
@@ -70,7 +70,7 @@ def test_one_wrong_bit_in_a_checked_row_is_caught(engine, monkeypatch):
         return logits
 
     monkeypatch.setattr(backend, "run", run)
-    assert failures(engine) >= {"greedy equality", "seeded equality"}
+    assert failed_checks(engine) >= {"greedy equality", "seeded equality"}
 
 
 def test_a_mask_that_depends_on_the_guesses_is_caught(engine, monkeypatch):
@@ -79,7 +79,7 @@ def test_a_mask_that_depends_on_the_guesses_is_caught(engine, monkeypatch):
         return mask & (mask.cumsum() > mask.sum() // 2) if path else mask
 
     monkeypatch.setattr(Constraint, "allowed", narrower)
-    assert failures(engine) == {"equality under a schema"}
+    assert failed_checks(engine) == {"equality under a schema"}
 
 
 def test_a_check_without_guesses_does_not_pass(toy):
@@ -103,4 +103,4 @@ def test_resampling_from_the_target_instead_of_the_residual_is_caught(engine, mo
         return token if draw and token == draw.token else exact(self, scores, position, guesses, None)
 
     monkeypatch.setattr(rules.Rejection, "choose", careless)
-    assert failures(engine) == {"distribution under rejection"}
+    assert failed_checks(engine) == {"distribution under rejection"}

@@ -1,1 +1,1 @@
-"""Measures and checks speculation on the user's own models, through the public interface alone."""
+"""The measurements of `forecheck bench` and `forecheck verify`, and the reader of prompt files."""

@@ -1,4 +1,4 @@
-"""Reads prompts from JSON Lines or a JSON array. A broken record costs only itself."""
+"""Reads prompts from JSON Lines or a JSON array. A broken record does not affect the others."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from forecheck import PromptError
-from forecheck.bench.records import BadPrompt, BenchPrompt, from_record
+from forecheck.bench.records import InvalidRecord, PromptRecord, parse_record
 from forecheck.files import trailing_comma, without_repeats
 
 _VALUE = re.compile(r"[^\s,\[\]]")
@@ -19,31 +19,31 @@ def looks_like_json(text: str, lines: list[str]) -> bool:
     return is_mostly_json or bool(re.match(r'\s*(\[\s*["{]|\{\s*")', text))
 
 
-def json_prompts(text: str, name: str) -> Iterator[BenchPrompt | BadPrompt]:
+def parse_json_records(text: str, name: str) -> Iterator[PromptRecord | InvalidRecord]:
     """Records are read as a stream of values, so an indented file or one big array works too."""
     position, number, count = 0, 1, 0
     while start := _VALUE.search(text, position):
         begin, count = start.start(), count + 1
         number += text.count("\n", position, begin)
-        place = f"{name}, line {number}"
-        decoder = json.JSONDecoder(object_pairs_hook=partial(without_repeats, f"{place},", PromptError))
+        location = f"{name}, line {number}"
+        decoder = json.JSONDecoder(object_pairs_hook=partial(without_repeats, f"{location},", PromptError))
         try:
             record, position = decoder.raw_decode(text, begin)
             if not _AFTER_VALUE.match(text, position):
                 raise json.JSONDecodeError("Extra data", text, position)
         except (ValueError, RecursionError) as cause:
-            position = _end_of_broken(text, begin)
-            fault = _fault(name, number, cause)
-            if re.search(r'\{\s*"', text[begin + 1 : position]):  # It may have swallowed other records.
+            position = _end_of_broken_record(text, begin)
+            fault = _error_message(name, number, cause)
+            if re.search(r'\{\s*"', text[begin + 1 : position]):  # The broken record may contain later ones.
                 last = number + text.count("\n", begin, position)
                 fault += f" It is taken to end in line {last}, after {text[begin:position][-30:]!r}."
-            yield BadPrompt(fault, str(count))
+            yield InvalidRecord(fault, str(count))
         else:
-            yield from_record(record.items() if isinstance(record, dict) else [("prompt", record)], place, count)
+            yield parse_record(record.items() if isinstance(record, dict) else [("prompt", record)], location, count)
         number += text.count("\n", begin, position)
 
 
-def _fault(name: str, number: int, cause: Exception) -> str:
+def _error_message(name: str, number: int, cause: Exception) -> str:
     if isinstance(cause, PromptError):
         return str(cause)
     if isinstance(cause, json.JSONDecodeError) and (fault := trailing_comma(name, cause)):
@@ -53,8 +53,8 @@ def _fault(name: str, number: int, cause: Exception) -> str:
     return f"{name}, line {number}, is not valid JSON ({reason}{where})."
 
 
-def _end_of_broken(text: str, begin: int) -> int:
-    """Where its braces close. But a record that does not open with a line to itself ends with its line."""
+def _end_of_broken_record(text: str, begin: int) -> int:
+    """The offset where a record's braces close, or its line ends unless its "{" has a line to itself."""
     line_end = found if (found := text.find("\n", begin)) >= 0 else len(text)
     limit, depth = len(text) if text[begin:line_end].strip() == "{" else line_end, 0
     for token in _STRING_OR_BRACE.finditer(text, begin, limit) if text[begin] == "{" else ():

@@ -1,4 +1,4 @@
-"""Draws a speed report. It needs the `plot` extra."""
+"""Draws the chart of `forecheck bench --plot`, with matplotlib."""
 
 import shlex
 import sys
@@ -13,7 +13,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check_plot(path: Path) -> None:
-    """Refuses now what would otherwise fail after minutes of measuring."""
+    """Fails early if the chart could not be saved, since the benchmark takes minutes."""
     try:
         import matplotlib  # noqa: F401
     except ImportError:
@@ -49,7 +49,7 @@ def save_plot(reports: Sequence[TaskReport], chain_length: int, title: str, path
     figure.legend(loc="outside lower center", ncols=len(series), frameon=False)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # A box in a label harms no figure.
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # A missing glyph only shows as a box.
             figure.savefig(path, dpi=150)
     except OSError as cause:
         raise OptionError(f"--plot cannot write {path}: {cause.strerror}.") from None

@@ -4,45 +4,46 @@ from importlib import resources
 from pathlib import Path
 
 from forecheck import PromptError
-from forecheck.bench.json_records import json_prompts, looks_like_json
-from forecheck.bench.records import BadPrompt, BenchPrompt
-from forecheck.bench.tables import is_table, table_prompts
+from forecheck.bench.json_records import looks_like_json, parse_json_records
+from forecheck.bench.records import InvalidRecord, PromptRecord
+from forecheck.bench.table_records import is_table, parse_table_records
 from forecheck.files import read_verbatim, with_line_feeds
 
 FORMATS = ("auto", "text", "json", "table")
 _SUFFIXES = dict.fromkeys([".jsonl", ".ndjson", ".json"], "json") | dict.fromkeys([".csv", ".tsv", ".tab"], "table")
 
 
-def read_prompts(path: Path | None, file_format: str = "auto", raw: bool = False) -> list[BenchPrompt]:
-    """The prompts of a file, or the built-in ones, for the commands that measure. Any bad one is an error."""
+def read_prompts(path: Path | None, file_format: str = "auto", raw: bool = False) -> list[PromptRecord]:
+    """The prompts of a file, or the built-in set, for `bench` and `verify`. An invalid record raises."""
     text = read_verbatim(path) if path else (resources.files(__package__) / "prompts.jsonl").read_text("utf-8")
     prompts = []
     for prompt in parse_prompts(text, str(path or "prompts.jsonl"), file_format, raw):
-        if isinstance(prompt, BadPrompt):
+        if isinstance(prompt, InvalidRecord):
             raise PromptError(prompt.error)
         if prompt.options:
             names = " and ".join(f'"{name}"' for name in prompt.options)
-            raise PromptError(f"{prompt.place}, sets {names}, but a measurement runs every prompt alike. Remove that.")
+            reason = "a measurement runs every prompt alike"
+            raise PromptError(f"{prompt.location}, sets {names}, but {reason}. Remove that.")
         prompts.append(prompt)
     return prompts
 
 
 def parse_prompts(
     verbatim: str, name: str, file_format: str = "auto", raw: bool = False
-) -> list[BenchPrompt | BadPrompt]:
-    """With `raw`, a table's cell keeps its spaces and its line endings."""
+) -> list[PromptRecord | InvalidRecord]:
+    """Parses a prompt file's text. With `raw`, a table's cells keep their spaces and line endings."""
     text = with_line_feeds(verbatim)
-    # Not splitlines, which also splits at characters that JSON allows inside a string.
+    # str.splitlines would also split at characters that JSON allows inside a string.
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if file_format == "auto" and lines:
         file_format = _SUFFIXES.get(Path(name).suffix.lower()) or _format_of(text, list(lines.values()), name)
-    prompts: list[BenchPrompt | BadPrompt]
+    prompts: list[PromptRecord | InvalidRecord]
     if file_format == "json":
-        prompts = list(json_prompts(text, name))
+        prompts = list(parse_json_records(text, name))
     elif file_format == "table":
-        prompts = list(table_prompts(verbatim if raw else text, name, keeps_spaces=raw))
+        prompts = list(parse_table_records(verbatim if raw else text, name, keeps_spaces=raw))
     else:
-        prompts = [BenchPrompt(line.strip(), str(number), f"{name}, line {number}") for number, line in lines.items()]
+        prompts = [PromptRecord(line.strip(), str(number), f"{name}, line {number}") for number, line in lines.items()]
     if not prompts:
         raise PromptError(f"{name} holds no prompts. Put one on each line, as text, JSON or a table's row.")
     return prompts

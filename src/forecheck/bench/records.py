@@ -35,39 +35,39 @@ _UNSUPPORTED_KEYS = """
     reasoning_effort repeat_last_n repeat_penalty response_format sampling_params stop_token_ids template think
     enable_thinking top_logprobs typical_p
 """
-_NO_TASK = "prompts"
+_DEFAULT_TASK = "prompts"
 
 Content = str | list[Any]  # a user's message, or a whole conversation
 
 
 @dataclass(frozen=True)
-class BenchPrompt:
+class PromptRecord:
     content: Content
     id: str
-    place: str  # for errors
-    task: str = _NO_TASK
+    location: str  # the file and line, for error messages
+    task: str = _DEFAULT_TASK
     follow_ups: list[str] = field(default_factory=list)  # the user's later turns
     options: dict[str, Any] = field(default_factory=dict)  # as `Engine.generate` takes them
-    model: object = None  # that the record asks for
+    model: object = None  # the record's "model" key
 
     def checked(self, engine: Engine, raw: bool = False) -> Content:
-        """The prompt to pass. It is no list of ids, since a draft may have a chat template of its own."""
+        """The prompt, checked to fit the context. It stays text, since a draft may have its own chat template."""
         try:
-            prompt = as_prompt(self.content, engine, raw)
+            prompt = build_prompt(self.content, engine, raw)
             engine.encode(prompt, must_fit=True)
         except PromptError as cause:
-            raise type(cause)(f"{self.place}: {cause}") from None
+            raise type(cause)(f"{self.location}: {cause}") from None
         return prompt
 
 
 @dataclass(frozen=True)
-class BadPrompt:
+class InvalidRecord:
     error: str
     id: str
 
 
-def as_prompt(content: Content, engine: Engine, raw: bool, system: str | None = None) -> Content:
-    """A text becomes a user's message, where there is a template. A conversation keeps its own system message."""
+def build_prompt(content: Content, engine: Engine, raw: bool, system: str | None = None) -> Content:
+    """Wraps text as a user's message if there is a chat template, and adds `system` unless there is one."""
     if isinstance(content, str) and system is None and (raw or not engine.info.has_chat_template):
         return content
     messages = _as_messages(content)
@@ -76,68 +76,68 @@ def as_prompt(content: Content, engine: Engine, raw: bool, system: str | None = 
     return messages if system is None or _has_system(messages) else [{"role": "system", "content": system}, *messages]
 
 
-def plain_key(key: str) -> str:
+def normalize_key(key: str) -> str:
     """The key as the code spells it, so that "Max tokens" and "maxTokens" are both `max_tokens`."""
     plain = re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", key.strip()).lower()
     return _SYNONYMS.get(plain, plain)
 
 
-def from_record(items: Iterable[tuple[str, Any]], place: str, default_id: int) -> BenchPrompt | BadPrompt:
-    """Every key that bears on the answer is either used or refused. An empty value counts as none."""
-    pairs = [(plain_key(key), value) for key, value in items if value not in (None, "", [], {})]
+def parse_record(items: Iterable[tuple[str, Any]], location: str, default_id: int) -> PromptRecord | InvalidRecord:
+    """Uses or refuses every key of a record that could affect the answer. Empty values count as absent."""
+    pairs = [(normalize_key(key), value) for key, value in items if value not in (None, "", [], {})]
     fields = dict(pairs)
     own_id = str(fields.get("question_id", fields.get("id", default_id)))
     try:
-        without_repeats(f"{place},", PromptError, [pair for pair in pairs if pair[0] in _USED_KEYS])
-        content, follow_ups = _content(fields, place)
+        without_repeats(f"{location},", PromptError, [pair for pair in pairs if pair[0] in _USED_KEYS])
+        content, follow_ups = _content(fields, location)
         if refused := [f'"{key:.40}"' for key in fields if _is_refused(key)]:
             raise PromptError(
-                f"{place}, has {' and '.join(refused)}, which would not be used. Put all that the model should read "
+                f"{location}, has {' and '.join(refused)}, which would not be used. Put all that the model should read "
                 'in "prompt" or "system", name options as in Python, and remove the rest.'
             )
         if "system" in fields:
-            content = _with_system(content, fields["system"], place)
+            content = _with_system(content, fields["system"], location)
     except PromptError as cause:
-        return BadPrompt(str(cause), own_id)
-    task = str(fields.get("task") or fields.get("category") or _NO_TASK).strip()
+        return InvalidRecord(str(cause), own_id)
+    task = str(fields.get("task") or fields.get("category") or _DEFAULT_TASK).strip()
     options = {key: value for key, value in fields.items() if key in OPTION_KEYS}
-    return BenchPrompt(content, own_id, place, task, follow_ups, options, fields.get("model"))
+    return PromptRecord(content, own_id, location, task, follow_ups, options, fields.get("model"))
 
 
-def _content(fields: dict[str, Any], place: str) -> tuple[Content, list[str]]:
-    """The prompt, and the user's later turns."""
+def _content(fields: dict[str, Any], location: str) -> tuple[Content, list[str]]:
+    """A record's prompt, and the user's later turns."""
     given = {key: fields[key] for key in PROMPT_KEYS if key in fields}
     key, content = next(iter(given.items()), ("prompt", None))
     if any(other != content for other in given.values()):
         names = " and ".join(f'"{each}"' for each in given)
-        raise PromptError(f"{place}, has {names}, and only one can be the prompt. Join them, or keep one.")
+        raise PromptError(f"{location}, has {names}, and only one can be the prompt. Join them, or keep one.")
     follow_ups: list[str] = []
     if isinstance(content, list) and isinstance(content[0], str):
         content, *follow_ups = content
         if follow_ups and (key != "turns" or not all(isinstance(turn, str) for turn in follow_ups)):
             raise PromptError(
-                f'{place}, has a list as "{key}". Give each prompt a record of its own, or list the texts as "turns" '
-                "if they are one conversation."
+                f'{location}, has a list as "{key}". Give each prompt a record of its own, or list the texts as '
+                '"turns" if they are one conversation.'
             )
     if not isinstance(content, list) and not (isinstance(content, str) and content.strip()):
-        raise PromptError(f'{place}, has no prompt. Give it a "prompt", "turns" or "messages".')
+        raise PromptError(f'{location}, has no prompt. Give it a "prompt", "turns" or "messages".')
     return content, follow_ups
 
 
 @lru_cache
 def _is_refused(key: str) -> bool:
-    """A misspelt key is refused too, since it was meant to have an effect."""
+    """Whether a key was probably meant to affect the answer but would not, as a misspelt option would not."""
     is_misspelt = key not in _USED_KEYS and bool(difflib.get_close_matches(key, _USED_KEYS, cutoff=0.85))
     holds_content = is_media(key) or key.endswith(("_prompt", "_history", "_context"))
     return is_misspelt or holds_content or key in _UNSUPPORTED_KEYS.split()
 
 
-def _with_system(content: Content, system: object, place: str) -> Content:
+def _with_system(content: Content, system: object, location: str) -> Content:
     messages = _as_messages(content)
     if not _has_system(messages):
         return [{"role": "system", "content": system}, *messages]
     if messages[0].get("content") != system:
-        raise PromptError(f'{place}, has "system" and also a system message. Keep one.')
+        raise PromptError(f'{location}, has "system" and also a system message. Keep one.')
     return messages
 
 

@@ -9,10 +9,10 @@ from forecheck import Engine
 
 OVERALL = "overall"
 # A difference smaller than this is within the noise of a short run.
-_NOISE = 1.05
-_SPREAD = ("plain_speed", "auto_speed", "auto_speedup", "chain_speedup")
+_MIN_CLEAR_SPEEDUP = 1.05
+_FIELDS_WITH_RANGE = ("plain_speed", "auto_speed", "auto_speedup", "chain_speedup")
 
-_Runs = dict[str, Counter[str]]  # of one prompt, by mode
+_Runs = dict[str, Counter[str]]  # one prompt's counters, by mode
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,13 @@ class TaskReport:
     auto_speed: float
     auto_speedup: float
     auto_tokens_per_pass: float
-    first_token_seconds: float  # mean, with speculation
+    first_token_seconds: float  # the mean, under `auto`
     # The fixed chain, beside the model of Leviathan et al. (arXiv 2211.17192, theorem 3.8).
-    acceptance_rate: float  # of a guess whose predecessors were accepted
-    draft_cost: float  # of one guess, relative to a plain step
+    acceptance_rate: float  # the share of guesses accepted, given that their predecessors were
+    draft_cost: float  # the time to draft one guess, relative to a plain step
     predicted_speedup: float
     chain_speedup: float
-    # For each position of the chain: the share of a draft model's or head's guesses that stood.
+    # For each position of the chain: the share of a draft model's or head's guesses that were accepted.
     acceptance_by_position: list[float]
     same_text: bool
     recommendation: str
@@ -38,11 +38,11 @@ class TaskReport:
 
 
 def expected_tokens(acceptance_rate: float, length: float) -> float:
-    """Tokens per pass, if each guess of a chain stands with the same chance."""
+    """Tokens per pass, if each guess of a chain is accepted with the same probability."""
     return length + 1 if acceptance_rate == 1 else (1 - acceptance_rate ** (length + 1)) / (1 - acceptance_rate)
 
 
-def measure(
+def run_benchmark(
     engine: Engine,
     prompts: Sequence[tuple[str, Any]],
     chain_length: int,
@@ -51,30 +51,30 @@ def measure(
 ) -> list[TaskReport]:
     """A report for each task among the (task, prompt) pairs, and then one for them all."""
     modes: dict[str, Any] = {"plain": "off", "chain": chain_length, "auto": "auto"}
-    engine.generate(engine.encode(prompts[0][1])[:1], max_tokens=8, ignore_eos=True)  # wakes the threads and the memory
+    engine.generate(engine.encode(prompts[0][1])[:1], max_tokens=8, ignore_eos=True)  # a warm-up
     by_task: dict[str, list[_Runs]] = {}
     for index, (task, prompt) in enumerate(prompts):
-        # Whoever goes first changes, so that a drift in the machine's speed favours nobody.
+        # The order of the modes rotates, so that a drift in the machine's speed favours none of them.
         order = [list(modes)[(index + turn) % len(modes)] for turn in range(len(modes))]
-        runs = {mode: _run(engine, prompt, options | {"speculation": modes[mode]}) for mode in order}
+        runs = {mode: _timed_run(engine, prompt, options | {"speculation": modes[mode]}) for mode in order}
         for token_ids, counts in runs.values():
             counts["differs"] = token_ids != runs["plain"][0]
         by_task.setdefault(task, []).append({mode: Counter(counts) for mode, (_, counts) in runs.items()})
         on_prompt()
-    named = [*by_task.items(), (OVERALL, [each for own in by_task.values() for each in own])]
-    return [_summary(task, chain_length, own) for task, own in named]
+    named = [*by_task.items(), (OVERALL, [each for group in by_task.values() for each in group])]
+    return [_report_with_ranges(task, chain_length, group) for task, group in named]
 
 
-def _summary(task: str, chain_length: int, runs: Sequence[_Runs]) -> TaskReport:
+def _report_with_ranges(task: str, chain_length: int, runs: Sequence[_Runs]) -> TaskReport:
     totals = {mode: sum((each[mode] for each in runs), Counter[str]()) for mode in runs[0]}
     # An answer of one token has no speed.
     singles = [vars(_report(task, chain_length, **each)) for each in runs if each["plain"]["decoded"]]
-    values = {name: [single[name] for single in singles] for name in _SPREAD if singles}
-    spread = {name: (min(own), max(own)) for name, own in values.items()}
+    values = {name: [single[name] for single in singles] for name in _FIELDS_WITH_RANGE if singles}
+    spread = {name: (min(group), max(group)) for name, group in values.items()}
     return replace(_report(task, chain_length, **totals), spread=spread)
 
 
-def _run(engine: Engine, prompt: Any, options: dict[str, Any]) -> tuple[list[int], dict[str, Any]]:
+def _timed_run(engine: Engine, prompt: Any, options: dict[str, Any]) -> tuple[list[int], dict[str, Any]]:
     engine.clear_cache()
     chunks = list(engine.stream(prompt, **options))
     stats = chunks[-1].stats
@@ -117,7 +117,7 @@ def _report(task: str, chain_length: int, plain: Counter[str], chain: Counter[st
 def _recommend(speeds: dict[str, float]) -> str:
     """A value for `speculation`: the default, unless another clearly beat it."""
     best = max(speeds, key=speeds.__getitem__)
-    return best if speeds[best] > _NOISE * speeds["auto"] else "auto"
+    return best if speeds[best] > _MIN_CLEAR_SPEEDUP * speeds["auto"] else "auto"
 
 
 def _ratio(part: float, whole: float) -> float:

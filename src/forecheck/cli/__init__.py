@@ -1,1 +1,1 @@
-"""The `forecheck` command. It reaches the engine through the public interface alone."""
+"""The `forecheck` command, which uses only the engine's public interface."""

@@ -1,4 +1,4 @@
-"""`forecheck generate --prompts`."""
+"""`forecheck generate --prompts`: answers each prompt of a file."""
 
 import asyncio
 import contextlib
@@ -12,16 +12,16 @@ from tqdm import tqdm
 
 from forecheck import Engine, ForecheckError, OptionError, PromptError, Result
 from forecheck.bench.prompts import parse_prompts
-from forecheck.bench.records import BadPrompt, BenchPrompt, as_prompt
+from forecheck.bench.records import InvalidRecord, PromptRecord, build_prompt
 from forecheck.cli import flags, standard_input, terminal
-from forecheck.cli.display import json_fields
-from forecheck.cli.flags import Values
+from forecheck.cli.display import result_to_json
+from forecheck.cli.flags import FlagValues
 
-_AT_ONCE = 32  # as many as the engine runs
+_MAX_CONCURRENT = 32  # the most requests that the engine runs at once
 
 
-def write_batch(values: Values, options: dict[str, Any]) -> None:
-    """The answers are awaited on one thread, since each further thread takes up to 72 MB of address space."""
+def generate_batch(values: FlagValues, options: dict[str, Any]) -> None:
+    """Prints a JSON line for each prompt. It uses asyncio, since a thread takes up to 72 MB of address space."""
     if values["prompt"] is not None or values["prompt_file"]:
         raise OptionError("--prompts gives all the prompts. Leave out the other one, or make it --system.")
     path = values["prompts"]
@@ -34,27 +34,27 @@ def write_batch(values: Values, options: dict[str, Any]) -> None:
                 "Make it --system, or add < /dev/null if it is meant for another command."
             )
         with contextlib.suppress(PromptError):  # A bad option would fail every prompt.
-            engine.stream(as_prompt("?", engine, values["raw"], values["system"]), **options)
+            engine.stream(build_prompt("?", engine, values["raw"], values["system"]), **options)
         failures = asyncio.run(_print_lines(engine, prompts, values, options))
     if failures:
-        terminal.report(f"error: {failures} of {len(prompts)} prompts got no answer. Their lines say why.")
+        terminal.eprint(f"error: {failures} of {len(prompts)} prompts got no answer. Their lines say why.")
         sys.exit(1)
 
 
 async def _print_lines(
-    engine: Engine, prompts: Sequence[BenchPrompt | BadPrompt], values: Values, options: dict[str, Any]
+    engine: Engine, prompts: Sequence[PromptRecord | InvalidRecord], values: FlagValues, options: dict[str, Any]
 ) -> int:
     """Prints a line for each prompt, in order, and returns how many of them failed."""
-    slots = asyncio.Semaphore(_AT_ONCE)
+    slots = asyncio.Semaphore(_MAX_CONCURRENT)
 
-    async def line_for(prompt: BenchPrompt | BadPrompt) -> dict[str, Any]:
-        if isinstance(prompt, BadPrompt):
+    async def line_for(prompt: PromptRecord | InvalidRecord) -> dict[str, Any]:
+        if isinstance(prompt, InvalidRecord):
             return {"id": prompt.id, "error": prompt.error}
         async with slots:
             try:
-                return {"id": prompt.id} | await _answer(engine, prompt, values, options)
+                return {"id": prompt.id} | await _run_record(engine, prompt, values, options)
             except ForecheckError as cause:
-                return {"id": prompt.id, "error": f"{prompt.place}: {cause}"}
+                return {"id": prompt.id, "error": f"{prompt.location}: {cause}"}
 
     failures, pending = 0, deque(asyncio.create_task(line_for(prompt)) for prompt in prompts)
     for _ in tqdm(range(len(prompts)), unit="prompt", leave=False, disable=sys.stdout.isatty() or None):
@@ -64,23 +64,25 @@ async def _print_lines(
     return failures
 
 
-async def _answer(engine: Engine, prompt: BenchPrompt, values: Values, options: dict[str, Any]) -> dict[str, Any]:
+async def _run_record(
+    engine: Engine, prompt: PromptRecord, values: FlagValues, options: dict[str, Any]
+) -> dict[str, Any]:
     """The fields of the first answer, and under `follow_ups` those of the answers to any later turns."""
     if prompt.model not in (None, values["model"]):
         raise PromptError(f'Its "model" is {prompt.model!r:.80}, but --model is {values["model"]}. Remove the key.')
     flagged_variables, options = options["template_options"], options | prompt.options
     if isinstance(options["template_options"], dict):
         options["template_options"] = flagged_variables | options["template_options"]
-    asked = as_prompt(prompt.content, engine, values["raw"], values["system"])
-    if isinstance(asked, str) and prompt.follow_ups:
+    request = build_prompt(prompt.content, engine, values["raw"], values["system"])
+    if isinstance(request, str) and prompt.follow_ups:
         raise PromptError('Several "turns" need the chat template.')
-    results = [await _result(engine, asked, options)]
+    results = [await _generate(engine, request, options)]
     for turn in prompt.follow_ups:
-        asked = [*asked, {"role": "assistant", "content": results[-1].text}, {"role": "user", "content": turn}]
-        results.append(await _result(engine, asked, options))
-    first, *later = map(json_fields, results)
+        request = [*request, {"role": "assistant", "content": results[-1].text}, {"role": "user", "content": turn}]
+        results.append(await _generate(engine, request, options))
+    first, *later = map(result_to_json, results)
     return first | {"follow_ups": later} if later else first
 
 
-async def _result(engine: Engine, prompt: Any, options: dict[str, Any]) -> Result:
+async def _generate(engine: Engine, prompt: Any, options: dict[str, Any]) -> Result:
     return Result.from_chunks([chunk async for chunk in engine.astream(prompt, **options)])

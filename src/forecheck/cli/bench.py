@@ -17,9 +17,9 @@ from tqdm import tqdm
 
 from forecheck.bench.plot import check_plot, save_plot
 from forecheck.bench.prompts import read_prompts
-from forecheck.bench.speed import TaskReport, measure
-from forecheck.cli.flags import FILE, JSON, MODEL, PROMPTS, PROMPTS_FORMAT, RAW, command, flag, load_engine
-from forecheck.cli.terminal import printable, report
+from forecheck.bench.speed import TaskReport, run_benchmark
+from forecheck.cli.flags import FILE, JSON, MODEL_FLAGS, PROMPTS, PROMPTS_FORMAT, RAW, command, flag, load_engine
+from forecheck.cli.terminal import eprint, escape_controls
 
 # A head that suits its target gets well over half right, and one that knows only common words up to this share.
 _NEAR_CHANCE = 0.15
@@ -36,7 +36,7 @@ _NEAR_CHANCE = 0.15
     RAW,
     JSON,
     flag("--plot", FILE, "Draw the speed-ups in this PNG, SVG or PDF file."),
-    *MODEL,
+    *MODEL_FLAGS,
 )
 def bench(prompts: Path | None, chain: int, raw: bool, as_json: bool, plot: Path | None, **values: Any) -> None:
     """Measure the speed with and without speculation, on this machine."""
@@ -47,9 +47,9 @@ def bench(prompts: Path | None, chain: int, raw: bool, as_json: bool, plot: Path
     checked = [(prompt.task, prompt.checked(engine, raw)) for prompt in chosen] * values["rounds"]
     options = {name: values[name] for name in ("max_tokens", "temperature", "seed")}
     with tqdm(total=len(checked), unit="prompt", leave=False, disable=None) as progress:
-        reports = measure(engine, checked, chain, options, progress.update)
+        reports = run_benchmark(engine, checked, chain, options, progress.update)
 
-    # PyTorch rounds by the shape of a batch, so there a text may part from the plain one without any fault.
+    # PyTorch rounds by the shape of a batch, so there a text may differ from the plain one without any fault.
     is_exact = engine.info.backend == "native"
     if as_json:
         *tasks, overall = map(dataclasses.asdict, reports)
@@ -59,12 +59,12 @@ def bench(prompts: Path | None, chain: int, raw: bool, as_json: bool, plot: Path
         _print_table(reports, chain, is_exact)
     first = reports[-1].acceptance_by_position[:1]
     if engine.info.draft_head and first and first[0] < _NEAR_CHANCE:
-        report(
+        eprint(
             f"warning: Only {first[0]:.0%} of the head's first guesses stood, which is near chance. It may have been "
             "trained for another model, or Forecheck may read it wrongly. Try another --draft."
         )
     if plot:
-        save_plot(reports, chain, printable(f"{engine.info.model} ({engine.info.weights})"), plot)
+        save_plot(reports, chain, escape_controls(f"{engine.info.model} ({engine.info.weights})"), plot)
     if is_exact and not reports[-1].same_text:
         sys.exit(1)
 
@@ -84,7 +84,7 @@ def _print_table(reports: Sequence[TaskReport], length: int, is_exact: bool) -> 
     for heading in columns:
         table.add_column(heading, justify="right", no_wrap=True)
     for each in reports:
-        table.add_row(Text(printable(each.task)), *(cell.format(**vars(each)) for cell in columns.values()))
+        table.add_row(Text(escape_controls(each.task)), *(cell.format(**vars(each)) for cell in columns.values()))
         if len(set(each.spread.get("plain_speed", ()))) > 1:
             for label, end in [("lowest", 0), ("highest", 1)]:
                 ends = {name: pair[end] for name, pair in each.spread.items()}

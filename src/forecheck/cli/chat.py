@@ -16,11 +16,11 @@ from typing import Any
 import rich_click as click
 
 from forecheck import ContextLengthError, Engine, ForecheckError, ModelError, OptionError, PromptError
-from forecheck.cli import flags, typed
-from forecheck.cli.conversation import Conversation, Versions
-from forecheck.cli.display import Display
+from forecheck.cli import chat_input, flags
+from forecheck.cli.conversation import Conversation, UndoHistory
+from forecheck.cli.display import AnswerPrinter
 from forecheck.cli.saved_chat import Chat, chat_to_replace, load_chat, save_chat
-from forecheck.cli.terminal import printable, report
+from forecheck.cli.terminal import eprint, escape_controls
 
 _HELP = '''\
 /system TEXT       Set the system prompt. Alone, it shows it
@@ -35,12 +35,12 @@ _HELP = '''\
 /exit              Leave, as Ctrl-D does
 Ctrl-C stops an answer. Pasted text is one message, and never a command.
 To type several lines, end each with \\, or put """ around them.'''
-_FLAGS = {name.lstrip("-"): each for each in flags.ANSWER for name in each.opts}
-# Qwen3 and SmolLM3 read these in a message.
-_MODEL_SWITCHES = ("/think", "/no_think")
+_FLAGS = {name.lstrip("-"): each for each in flags.GENERATION_FLAGS for name in each.opts}
+# Qwen3 and SmolLM3 switch thinking on or off when a message has one of these words.
+_THINKING_SWITCHES = ("/think", "/no_think")
 
 
-@flags.command(flags.SYSTEM, *flags.MODEL, *flags.PROMPT_CACHE, *flags.ANSWER)
+@flags.command(flags.SYSTEM, *flags.MODEL_FLAGS, *flags.PROMPT_CACHE_FLAGS, *flags.GENERATION_FLAGS)
 def chat(system: str | None, **values: Any) -> None:
     """Hold a conversation in the terminal."""
     options = flags.read_options(values)
@@ -48,33 +48,33 @@ def chat(system: str | None, **values: Any) -> None:
         engine = flags.load_engine(values)
         if not engine.info.has_chat_template:
             raise ModelError(f"{engine.info.model} has no chat template. Use `forecheck generate`, or a chat model.")
-        session = _Session(engine, values, Chat(system, options), source)
-        report("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
+        session = _ChatSession(engine, values, Chat(system, options), source)
+        eprint("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
         while not session.has_ended:
             with contextlib.suppress(KeyboardInterrupt):  # One Ctrl-C too many must not end the conversation.
-                session.take_next()
-    if session.has_refused:
+                session.handle_next_input()
+    if session.refused_piped_command:
         sys.exit(1)
 
 
-def _open_source() -> contextlib.AbstractContextManager[typed.Source]:
+def _open_source() -> contextlib.AbstractContextManager[chat_input.InputSource]:
     if not sys.stdin.isatty():
-        return contextlib.nullcontext(typed.Pipe())
+        return contextlib.nullcontext(chat_input.PipeInput())
     # prompt_toolkit is slow to import, and no other command needs it.
-    from forecheck.cli.keyboard import Keyboard
+    from forecheck.cli.terminal_input import TerminalInput
 
-    return Keyboard()
+    return TerminalInput()
 
 
-class _Session:
-    def __init__(self, engine: Engine, values: dict[str, Any], chat: Chat, source: typed.Source) -> None:
+class _ChatSession:
+    def __init__(self, engine: Engine, values: dict[str, Any], chat: Chat, source: chat_input.InputSource) -> None:
         self._engine, self._values, self._source = engine, values, source
-        self._check(chat.options)
-        self._versions = Versions(Conversation(chat))
+        self._validate_options(chat.options)
+        self._history = UndoHistory(Conversation(chat))
         self.has_ended = False
-        self.has_refused = False  # a piped command, because it would have lost a conversation
+        self.refused_piped_command = False  # whether a piped /save or /load would have lost a conversation
         self._plain_commands: dict[str, Callable[[], None]] = {
-            **dict.fromkeys(["/help", "/?"], partial(report, _HELP)),
+            **dict.fromkeys(["/help", "/?"], partial(eprint, _HELP)),
             **dict.fromkeys(["/exit", "/quit", "/bye"], self._leave),
             "/retry": self._retry,
             "/undo": self._undo,
@@ -93,25 +93,25 @@ class _Session:
 
     @property
     def _current(self) -> Conversation:
-        return self._versions.current
+        return self._history.current
 
     @property
     def _chat(self) -> Chat:
         return self._current.chat
 
-    def take_next(self) -> None:
+    def handle_next_input(self) -> None:
         try:
-            self._take(self._source.read() or typed.Entry("/exit"))
+            self._handle(self._source.read() or chat_input.UserInput("/exit"))
         except ForecheckError as error:
-            report(f"error: {error}" + " /clear starts over." * isinstance(error, ContextLengthError))
+            eprint(f"error: {error}" + " /clear starts over." * isinstance(error, ContextLengthError))
 
-    def _take(self, entry: typed.Entry) -> None:
+    def _handle(self, entry: chat_input.UserInput) -> None:
         word, rest = _first_word(entry.text)
         commands = [*self._plain_commands, *self._commands_with_text]
         if not word:
             return
-        if entry.is_literal or not _is_meant_as_command(word, commands):
-            self._ask(entry.text, self._chat.options)
+        if entry.is_literal or not _looks_like_command(word, commands):
+            self._send(entry.text, self._chat.options)
         elif word in self._commands_with_text:
             self._commands_with_text[word](rest)
         elif word in self._plain_commands and not rest:
@@ -122,79 +122,80 @@ class _Session:
             fault = f"{word} takes nothing after it." if word in commands else f"There is no {word:.40}. {advice}"
             raise OptionError(f'{fault} To send the line as a message, put """ around it.')
 
-    def _ask(self, text: str, options: dict[str, Any], in_place_of: int | None = None) -> None:
-        """An answer that is stopped or fails stays as far as it got. With none at all, the messages stay as they were.
+    def _send(self, text: str, options: dict[str, Any], replace_from: int | None = None) -> None:
+        """Sends a message and streams the answer. A partial answer is kept, and with none the turn is dropped.
 
-        `in_place_of` is the index of the first message that this turn replaces.
+        `replace_from` is the index of the first message that this turn replaces.
         """
-        opening = [] if self._chat.system is None else [{"role": "system", "content": self._chat.system}]
-        asked, pieces = [*self._chat.messages[:in_place_of], {"role": "user", "content": text}], []
-        screen = Display(self._engine, self._values)
+        system_messages = [] if self._chat.system is None else [{"role": "system", "content": self._chat.system}]
+        messages, pieces = [*self._chat.messages[:replace_from], {"role": "user", "content": text}], []
+        printer = AnswerPrinter(self._engine, self._values)
         try:
-            with contextlib.closing(self._engine.stream(opening + asked, **options)) as stream:
+            with contextlib.closing(self._engine.stream(system_messages + messages, **options)) as stream:
                 for chunk in stream:
                     pieces.append(chunk.text)
-                    screen.show(chunk)
+                    printer.show(chunk)
         except KeyboardInterrupt:
-            screen.end_line()
-            report("Stopped.")
+            printer.end_line()
+            eprint("Stopped.")
         finally:
-            answered = self._current.with_chat(messages=[*asked, {"role": "assistant", "content": "".join(pieces)}])
-            if in_place_of is None:
-                self._versions.current = replace(
+            answered = self._current.with_chat(messages=[*messages, {"role": "assistant", "content": "".join(pieces)}])
+            if replace_from is None:
+                self._history.current = replace(
                     answered if pieces else self._current, unanswered=None if pieces else text
                 )
             elif pieces:
-                self._versions.replace(answered)
-            screen.end_line()
+                self._history.replace(answered)
+            printer.end_line()
             if pieces and not sys.stdout.isatty():
                 print(flush=True)
 
     def _retry(self) -> None:
         if self._current.unanswered is not None:
-            self._ask(self._current.unanswered, self._chat.options)
+            self._send(self._current.unanswered, self._chat.options)
         else:  # The same seed would give the same answer.
-            last = self._last_question()
-            self._ask(self._chat.messages[last]["content"], self._chat.options | {"seed": secrets.randbits(63)}, last)
+            last = self._last_user_index()
+            self._send(self._chat.messages[last]["content"], self._chat.options | {"seed": secrets.randbits(63)}, last)
 
     def _undo(self) -> None:
-        kept = self._last_question() if self._current.unanswered is None else None
-        self._versions.replace(replace(self._current.with_chat(messages=self._chat.messages[:kept]), unanswered=None))
-        report(f"Took back the last message. {len(self._chat.messages)} messages are left. /restore brings it back.")
+        kept = self._last_user_index() if self._current.unanswered is None else None
+        self._history.replace(replace(self._current.with_chat(messages=self._chat.messages[:kept]), unanswered=None))
+        left = len(self._chat.messages)
+        eprint(f"Took back the last message. {left} messages are left. /restore brings it back.")
 
-    def _last_question(self) -> int:
-        if not (asked := [index for index, each in enumerate(self._chat.messages) if each["role"] == "user"]):
+    def _last_user_index(self) -> int:
+        if not (indices := [index for index, each in enumerate(self._chat.messages) if each["role"] == "user"]):
             raise OptionError("There is no message yet.")
-        return asked[-1]
+        return indices[-1]
 
     def _clear(self) -> None:
-        self._versions.replace(Conversation(replace(self._chat, messages=[])))
-        report("Started over. /restore brings the conversation back.")
+        self._history.replace(Conversation(replace(self._chat, messages=[])))
+        eprint("Started over. /restore brings the conversation back.")
 
     def _restore(self) -> None:
-        self._versions.restore()
+        self._history.restore()
         self._show_messages()
-        report(f"Restored {len(self._chat.messages)} messages, with their system prompt and options.")
+        eprint(f"Restored {len(self._chat.messages)} messages, with their system prompt and options.")
 
     def _leave(self) -> None:
-        """A pipe has nobody to ask, but its writer has the messages and its reader the answers."""
+        """Ends the session, asking first if it is unsaved. Piped input cannot be asked, and simply ends."""
         question = "The conversation is not saved. Leave?"
         self.has_ended = not self._current.is_unsaved() or self._source.confirm(question, True) is not False
 
     def _system(self, rest: str) -> None:
         if rest:
-            self._versions.replace(self._current.with_chat(system=typed.unquoted(rest)))
+            self._history.replace(self._current.with_chat(system=chat_input.strip_triple_quotes(rest)))
         else:
-            report(self._chat.system or "There is no system prompt but the model's own.")
+            eprint(self._chat.system or "There is no system prompt but the model's own.")
 
     def _set(self, rest: str) -> None:
-        name, value = _first_word(rest.removeprefix("parameter "))  # As Ollama has it.
+        name, value = _first_word(rest.removeprefix("parameter "))  # Ollama's spelling is /set parameter.
         if name == "system":
             return self._system(value)
         if not name:
             options = {key: each for key, each in self._chat.options.items() if each != {}}
-            return report("\n".join(f"{key} {json.dumps(each, ensure_ascii=False)}" for key, each in options.items()))
-        flag, options = _flag(name), dict(self._chat.options)
+            return eprint("\n".join(f"{key} {json.dumps(each, ensure_ascii=False)}" for key, each in options.items()))
+        flag, options = _find_flag(name), dict(self._chat.options)
         if flag.name == "stop" and (quoted := re.fullmatch(r'"(.+)"', value)):
             value = quoted[1]
         try:
@@ -206,7 +207,7 @@ class _Session:
             old = options.get(key)
             is_added = isinstance(old, dict) and key != "json_schema"
             options[key] = old | new if is_added else [*(old or ()), *new] if key == "stop" else new
-        # Neither is valid without the other.
+        # `threshold` and accept="threshold" are valid only together.
         if flag.name == "threshold":
             options["accept"] = "threshold"
         elif flag.name == "accept" and given != "threshold":
@@ -217,62 +218,62 @@ class _Session:
 
     def _unset(self, rest: str) -> None:
         if rest == "system":
-            return self._versions.replace(self._current.with_chat(system=None))
-        name = str(_flag(rest).name)
+            return self._history.replace(self._current.with_chat(system=None))
+        name = str(_find_flag(rest).name)
         keys = {"accept", "threshold"} if name in ("accept", "threshold") else {name, f"{name}s"}
         self._values[name] = None
         return self._set_options({key: each for key, each in self._chat.options.items() if key not in keys})
 
     def _set_options(self, options: dict[str, Any]) -> None:
-        self._check(options)
-        self._versions.current = self._current.with_chat(options=options)
+        self._validate_options(options)
+        self._history.current = self._current.with_chat(options=options)
 
     def _save(self, rest: str, is_forced: bool = False) -> None:
-        stored = chat_to_replace(path := _path(rest))
+        stored = chat_to_replace(path := _parse_path(rest))
         if stored and not is_forced and not self._current.may_replace(path, stored):
             danger = f"{path} holds another conversation, of {len(stored.messages)} messages."
-            self._require_consent(
+            self._confirm_or_raise(
                 danger, "Replace it?", "Nothing was saved. Use another name, or /save! to replace it."
             )
         save_chat(self._chat, self._engine.info.model, path)
-        self._versions.current = self._current.kept_in(path)
+        self._history.current = self._current.mark_saved(path)
         left_out = " The message that got no answer is not among them." * (self._current.unanswered is not None)
-        report(f"Saved {len(self._chat.messages)} messages in {path}.{left_out}")
+        eprint(f"Saved {len(self._chat.messages)} messages in {path}.{left_out}")
 
     def _load(self, rest: str, is_forced: bool = False) -> None:
-        loaded, model = load_chat(path := _path(rest))
-        self._check(loaded.options)
+        loaded, model = load_chat(path := _parse_path(rest))
+        self._validate_options(loaded.options)
         if not is_forced and self._current.is_unsaved():
             remedy = "Nothing was loaded. /save it first, or use /load!."
-            self._require_consent("This conversation is not saved.", "Load in its place?", remedy)
-        self._versions.replace(Conversation(loaded).kept_in(path))
+            self._confirm_or_raise("This conversation is not saved.", "Load in its place?", remedy)
+        self._history.replace(Conversation(loaded).mark_saved(path))
         self._show_messages()
         other = f" They were written with {model}." if model != self._engine.info.model else ""
-        report(f"Loaded {len(loaded.messages)} messages.{other}")
+        eprint(f"Loaded {len(loaded.messages)} messages.{other}")
 
-    def _require_consent(self, danger: str, question: str, remedy: str) -> None:
-        if not (answer := self._source.confirm(printable(f"{danger} {question}"))):
-            self.has_refused |= answer is None
+    def _confirm_or_raise(self, danger: str, question: str, remedy: str) -> None:
+        if not (answer := self._source.confirm(escape_controls(f"{danger} {question}"))):
+            self.refused_piped_command |= answer is None
             raise OptionError(f"{danger} {remedy}" if answer is None else remedy)
 
     def _show_messages(self) -> None:
         for message in self._chat.messages:
-            report("> " * (message["role"] == "user") + message["content"])
+            eprint("> " * (message["role"] == "user") + message["content"])
 
-    def _check(self, options: dict[str, Any]) -> None:
+    def _validate_options(self, options: dict[str, Any]) -> None:
         """Refuses a bad option at once, and not at each later message."""
         with contextlib.suppress(PromptError):
             self._engine.stream([{"role": "user", "content": ""}], **options)
 
 
-def _is_meant_as_command(word: str, commands: list[str]) -> bool:
-    """A slash and one word, unless that is a model's switch or a folder. /sys is more likely short for /system."""
+def _looks_like_command(word: str, commands: list[str]) -> bool:
+    """Whether `word` is /something and no thinking switch or path. /sys counts as short for /system."""
     if (joined := re.match(r"(/\w+)[/=~\"']", word)) and joined[1] in commands and not Path(joined[1]).exists():
-        return True  # The space before its argument is missing.
-    if not (found := re.fullmatch(r"(/[\w-]*)[!?.,:;]*", word)) or found[1] in _MODEL_SWITCHES:
+        return True  # A command lacks the space before its argument, as in /load=f.
+    if not (found := re.fullmatch(r"(/[\w-]*)[!?.,:;]*", word)) or found[1] in _THINKING_SWITCHES:
         return False
     is_abbreviation = any(command.startswith(found[1]) for command in commands)
-    return is_abbreviation or not os.path.exists(found[1])  # noqa: PTH110 - Path's may raise.
+    return is_abbreviation or not os.path.exists(found[1])  # noqa: PTH110 - Path.exists may raise.
 
 
 def _first_word(text: str) -> tuple[str, str]:
@@ -280,14 +281,14 @@ def _first_word(text: str) -> tuple[str, str]:
     return word, rest
 
 
-def _flag(name: str) -> click.Option:
+def _find_flag(name: str) -> click.Option:
     if (found := _FLAGS.get(name.lstrip("-").replace("_", "-").replace("template-options", "template-option"))) is None:
         raise OptionError(f"There is no option {name!r:.40}. There are {', '.join(_FLAGS)}.")
     return found
 
 
-def _path(text: str) -> Path:
-    """A terminal puts quotes around a file that is dropped on it."""
+def _parse_path(text: str) -> Path:
+    """The path in `text`, without the quotes that a terminal adds to a dropped file."""
     if not (name := text.strip("'\"")) or "\0" in name:
         raise OptionError("Name a file, as in /save chat.json.")
-    return Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises.
+    return Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser may raise.

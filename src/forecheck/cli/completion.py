@@ -1,4 +1,4 @@
-"""`forecheck completion`, and what it offers for a model."""
+"""`forecheck completion`, and the completion of model names."""
 
 import os
 import re
@@ -12,15 +12,15 @@ import forecheck
 
 @add_completion_class
 class _Bash(BashComplete):
-    """Bash makes words of ":" and "=", which would cut a model's name at its tag."""
+    """Rejoins the words that bash splits at ":" and "=", so that a model's name keeps its tag."""
 
     def get_completion_args(self) -> tuple[list[str], str]:
         typed = os.environ["COMP_WORDS"].split("\n")[1 : int(os.environ["COMP_CWORD"]) + 1]
-        *before, self._begun = re.sub(r"\n=(\n|$)", "\n", re.sub(r"\n:(\n|$)", ":", "\n".join(typed))).split("\n")
-        return before, self._begun
+        *before, self._incomplete = re.sub(r"\n=(\n|$)", "\n", re.sub(r"\n:(\n|$)", ":", "\n".join(typed))).split("\n")
+        return before, self._incomplete
 
     def format_completion(self, item: CompletionItem[Any]) -> str:
-        return f"{item.type},{item.value[self._begun.rfind(':') + 1 :]}"
+        return f"{item.type},{item.value[self._incomplete.rfind(':') + 1 :]}"
 
 
 @click.command(params=[click.RichArgument(["shell"], type=click.Choice(["bash", "zsh", "fish"]))])
@@ -32,6 +32,6 @@ def completion(context: click.Context, shell: str) -> None:
     print(kind(context.find_root().command, {}, "forecheck", "_FORECHECK_COMPLETE").source())
 
 
-def models_and_files(context: click.Context, parameter: click.Parameter, begun: str) -> list[CompletionItem]:
-    names = [model.name for model in forecheck.local_models() if model.name.lower().startswith(begun.lower())]
-    return list(map(CompletionItem, names)) or [CompletionItem(begun, "file")]
+def complete_model_name(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[CompletionItem]:
+    names = [model.name for model in forecheck.local_models() if model.name.lower().startswith(incomplete.lower())]
+    return list(map(CompletionItem, names)) or [CompletionItem(incomplete, "file")]

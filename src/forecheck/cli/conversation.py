@@ -14,24 +14,24 @@ from forecheck.cli.saved_chat import Chat, as_stored, load_chat
 class Conversation:
     chat: Chat
     unanswered: str | None = None  # the last message, if it got no answer
-    files: dict[str, Chat] = field(default_factory=dict)  # what it last saved in each file or loaded from it
+    files: dict[str, Chat] = field(default_factory=dict)  # by path, the chat last saved there or loaded from there
 
     def with_chat(self, **changes: Any) -> "Conversation":
         return replace(self, chat=replace(self.chat, **changes))
 
-    def kept_in(self, path: Path) -> "Conversation":
+    def mark_saved(self, path: Path) -> "Conversation":
         return replace(self, files=self.files | {os.path.realpath(path): as_stored(self.chat)})
 
     def may_replace(self, path: Path, stored: Chat) -> bool:
-        """Whether the chat in a file is this conversation: as it left it there, or as it began."""
+        """Whether a file holds this conversation, either as last saved there or at an earlier turn."""
         beginning = replace(self.chat, messages=self.chat.messages[: len(stored.messages)])
         return stored in (self.files.get(os.path.realpath(path)), as_stored(beginning))
 
     def is_unsaved(self) -> bool:
-        """The files are read again, since another program may have replaced them."""
-        return bool(self.chat.messages) and not any(self._is_in(Path(name)) for name in self.files)
+        """Whether no file holds these messages. Files are read again, since another program may replace them."""
+        return bool(self.chat.messages) and not any(self._is_saved_in(Path(name)) for name in self.files)
 
-    def _is_in(self, path: Path) -> bool:
+    def _is_saved_in(self, path: Path) -> bool:
         try:
             stored, _ = load_chat(path)
         except OptionError:
@@ -39,7 +39,7 @@ class Conversation:
         return (stored.system, stored.messages[: len(self.chat.messages)]) == (self.chat.system, self.chat.messages)
 
 
-class Versions:
+class UndoHistory:
     """The current conversation, and each one that a command has replaced."""
 
     def __init__(self, first: Conversation) -> None:

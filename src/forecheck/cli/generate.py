@@ -7,10 +7,10 @@ from typing import Any
 import rich_click as click
 
 from forecheck import OptionError, PromptError, Result
-from forecheck.bench.records import as_prompt
+from forecheck.bench.records import build_prompt
 from forecheck.cli import flags, standard_input
-from forecheck.cli.display import Display, json_fields
-from forecheck.cli.flags import Values, command, flag
+from forecheck.cli.display import AnswerPrinter, result_to_json
+from forecheck.cli.flags import FlagValues, command, flag
 from forecheck.files import with_line_feeds
 
 
@@ -23,10 +23,10 @@ from forecheck.files import with_line_feeds
     flags.RAW,
     flag("--logprobs", int, "With --json: logprobs, and this many best tokens."),
     flags.JSON,
-    *flags.MODEL,
-    *flags.PROMPT_CACHE,
-    *flags.ANSWER,
-    *flags.TOOLS,
+    *flags.MODEL_FLAGS,
+    *flags.PROMPT_CACHE_FLAGS,
+    *flags.GENERATION_FLAGS,
+    *flags.TOOL_FLAGS,
 )
 def generate(**values: Any) -> None:
     """Write one answer, or one for each prompt of a file."""
@@ -37,51 +37,51 @@ def generate(**values: Any) -> None:
         raise OptionError("--system needs the chat template, so it cannot go with --raw.")
     if values["prompts"]:
         # A batch needs asyncio, which is slow to import.
-        from forecheck.cli.batch import write_batch
+        from forecheck.cli.batch import generate_batch
 
-        write_batch(values, options)
+        generate_batch(values, options)
     else:
-        _write_one(values, options)
+        _generate_one(values, options)
 
 
-def _write_one(values: Values, options: dict[str, Any]) -> None:
-    piped, argument, added = _read_parts(values)
+def _generate_one(values: FlagValues, options: dict[str, Any]) -> None:
+    piped, argument, file_text = _read_prompt_parts(values)
     engine = flags.load_engine(values)
-    prompt = as_prompt(_joined(piped, argument, added), engine, values["raw"], values["system"])
+    prompt = build_prompt(_join_prompt_parts(piped, argument, file_text), engine, values["raw"], values["system"])
     if not isinstance(prompt, str):
         # A file's kind of line ending, and whether it ends with one, is its editor's choice and no part of a message.
-        text = _joined(with_line_feeds(piped), argument, with_line_feeds(added))
-        prompt[-1]["content"] = text.rstrip("\n") if added or not argument else text
-    screen, chunks = Display(engine, values, writes_answer=not values["as_json"]), []
+        text = _join_prompt_parts(with_line_feeds(piped), argument, with_line_feeds(file_text))
+        prompt[-1]["content"] = text.rstrip("\n") if file_text or not argument else text
+    printer, chunks = AnswerPrinter(engine, values, writes_answer=not values["as_json"]), []
     for chunk in engine.stream(prompt, **options):
-        screen.show(chunk)
+        printer.show(chunk)
         chunks.append(chunk)
     if standard_input.is_piped(values.values()) and standard_input.has_unread_bytes():
         raise PromptError("Standard input came too late to reach the model. To wait for it, pass --prompt-file -")
     if values["as_json"]:
-        print(json.dumps(json_fields(Result.from_chunks(chunks))))
+        print(json.dumps(result_to_json(Result.from_chunks(chunks))))
 
 
-def _read_parts(values: Values) -> tuple[str, str, str]:
-    """The piped text, the argument and the text of --prompt-file. At least one of them is not empty."""
+def _read_prompt_parts(values: FlagValues) -> tuple[str, str, str]:
+    """The piped text, the argument and the text of --prompt-file. Raises if all are empty."""
     argument, file = values["prompt"], values["prompt_file"]
 
     def has_text(text: str) -> bool:
         return bool(text if values["raw"] else text.strip())
 
-    added = standard_input.read(file) if file else ""
-    if file and not has_text(added):
+    file_text = standard_input.read(file) if file else ""
+    if file and not has_text(file_text):
         raise PromptError(f"{standard_input.name_of(file)} is empty, though --prompt-file names it.")
     if argument is None and not file:
         piped = "" if sys.stdin.isatty() else standard_input.read(standard_input.PATH)
     else:
-        piped = standard_input.read_beside_prompt() if standard_input.is_piped(values.values()) else ""
-    parts = piped if has_text(piped) else "", argument or "", added
+        piped = standard_input.read_extra_input() if standard_input.is_piped(values.values()) else ""
+    parts = piped if has_text(piped) else "", argument or "", file_text
     if not any(map(has_text, parts)):
         raise PromptError("The prompt is empty. Give it as an argument, with --prompt-file, or on standard input.")
     return parts
 
 
-def _joined(piped: str, argument: str, added: str) -> str:
-    """Piped text comes first and is followed by a space, as in `ollama run` and `llm`."""
-    return " ".join(filter(None, [piped, "\n\n".join(filter(None, [argument, added]))]))
+def _join_prompt_parts(piped: str, argument: str, file_text: str) -> str:
+    """Joins the prompt's parts. Piped text comes first, followed by a space, as in `ollama run` and `llm`."""
+    return " ".join(filter(None, [piped, "\n\n".join(filter(None, [argument, file_text]))]))

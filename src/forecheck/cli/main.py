@@ -21,18 +21,18 @@ _COMMANDS = [
 
 
 @click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
-@click.command_panel("Commands", commands=[str(command.name) for command in _COMMANDS])  # Not by the alphabet.
-@click.rich_config({"delimiter_slash": " / "})  # So that a flag and its opposite wrap whole.
+@click.command_panel("Commands", commands=[str(command.name) for command in _COMMANDS])  # Keeps their order.
+@click.rich_config({"delimiter_slash": " / "})  # Lets `--x / --no-x` wrap between the two.
 @click.version_option(package_name="forecheck", message="%(prog)s %(version)s")
 def app() -> None:
-    """Speculative decoding: the model's own output, sooner."""
+    """Run language models faster with speculative decoding, without changing their output."""
 
 
 def run() -> None:
     terminal.prepare_streams()
-    logging.getLogger("forecheck").addHandler(terminal.Warnings())
+    logging.getLogger("forecheck").addHandler(terminal.WarningHandler())
     try:
         app(prog_name="forecheck")
     except ForecheckError as error:
-        terminal.report(f"error: {error}")
+        terminal.eprint(f"error: {error}")
         sys.exit(2)

@@ -6,15 +6,15 @@ import rich_click as click
 
 import forecheck
 from forecheck import OptionError, PulledModel
-from forecheck.cli.completion import models_and_files
+from forecheck.cli.completion import complete_model_name
 from forecheck.cli.flags import DRAFT, JSON, MODEL_HELP, command, flag, read_draft
-from forecheck.cli.terminal import printable, report
+from forecheck.cli.terminal import eprint, escape_controls
 
-_RUNS = {"native": "natively", "torch": "on PyTorch", "head": "as a draft head", None: "no"}
+_RUNS_AS_LABELS = {"native": "natively", "torch": "on PyTorch", "head": "as a draft head", None: "no"}
 
 
 @command(
-    click.RichArgument(["names"], nargs=-1, metavar="MODEL...", help=MODEL_HELP, shell_complete=models_and_files),
+    click.RichArgument(["names"], nargs=-1, metavar="MODEL...", help=MODEL_HELP, shell_complete=complete_model_name),
     flag("--model -m", str, "As the argument.", multiple=True, hidden=True),
     DRAFT,
 )
@@ -23,7 +23,7 @@ def pull(names: tuple[str, ...], model: tuple[str, ...], draft: str) -> None:
     if not names + model:
         raise OptionError("Name a model, as in: forecheck pull HuggingFaceTB/SmolLM2-1.7B-Instruct")
     for name in names + model:
-        print(printable(pulled_line(forecheck.pull(name, read_draft(draft)))), flush=True)
+        print(escape_controls(pulled_line(forecheck.pull(name, read_draft(draft)))), flush=True)
 
 
 def pulled_line(pulled: PulledModel) -> str:
@@ -40,12 +40,12 @@ def list_models(as_json: bool) -> None:
         print(json.dumps({"models": [{name: getattr(each, name) for name in fields} for each in models]}))
         return
     if not models:
-        report("There are no models here yet. Get one with: forecheck pull HuggingFaceTB/SmolLM2-1.7B-Instruct")
+        eprint("There are no models here yet. Get one with: forecheck pull HuggingFaceTB/SmolLM2-1.7B-Instruct")
         return
     # Rows are printed as they are checked, and a name is never cut, since it is there to be copied.
-    width = max(len(printable(each.name)) for each in models)
+    width = max(len(escape_controls(each.name)) for each in models)
     print(f"{'NAME':{width}}  {'SIZE':>8}  STORE   RUNS")
     for each in models:
         size = f"{each.size_bytes / 1e9:.1f} GB" if each.size_bytes >= 1e9 else f"{each.size_bytes / 1e6:.0f} MB"
-        runs = _RUNS[each.runs_as] + (f": {each.note}" if each.runs_as is None else "")
-        print(printable(f"{printable(each.name):{width}}  {size:>8}  {each.store:6}  {runs}"), flush=True)
+        runs = _RUNS_AS_LABELS[each.runs_as] + (f": {each.note}" if each.runs_as is None else "")
+        print(escape_controls(f"{escape_controls(each.name):{width}}  {size:>8}  {each.store:6}  {runs}"), flush=True)

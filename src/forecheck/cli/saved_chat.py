@@ -11,8 +11,8 @@ from forecheck import OptionError
 from forecheck.files import json_fault, read_text
 
 _FORMAT, _VERSION = "forecheck-chat", 1
-# JSON has no infinity, and the engine takes this bias for a ban too.
-_BAN = -1e38
+# JSON has no -inf, so a banned token is saved with this bias, which the engine also treats as a ban.
+_BANNED_BIAS = -1e38
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,20 @@ def as_stored(chat: Chat) -> Chat:
     """The chat as `load_chat` would return it, with JSON's types in its options."""
     options = dict(chat.options)
     if isinstance(biases := options.get("logit_bias"), dict):
-        options["logit_bias"] = {token: max(bias, _BAN) for token, bias in biases.items()}
+        options["logit_bias"] = {token: max(bias, _BANNED_BIAS) for token, bias in biases.items()}
     return replace(chat, options=json.loads(json.dumps(options)))
 
 
 def chat_to_replace(path: Path) -> Chat | None:
-    """The chat that saving here would replace. A file that this release cannot read as a chat is never replaced."""
+    """The chat that saving to `path` would replace. Any other kind of file raises, so it is never replaced."""
     try:
-        return load_chat(path)[0] if os.path.exists(path) else None  # noqa: PTH110 - Path's may raise.
+        return load_chat(path)[0] if os.path.exists(path) else None  # noqa: PTH110 - Path.exists may raise.
     except OptionError as cause:
         raise OptionError(f"{cause} It is left as it is, so save under another name.") from None
 
 
 def save_chat(chat: Chat, model: str, path: Path) -> None:
-    """Writes all of it or nothing."""
+    """Writes the chat's file atomically."""
     stored = {"format": _FORMAT, "version": _VERSION, "model": model} | vars(as_stored(chat))
     target = Path(os.path.realpath(path))
     try:
@@ -56,7 +56,7 @@ def save_chat(chat: Chat, model: str, path: Path) -> None:
 
 
 def load_chat(path: Path) -> tuple[Chat, str]:
-    """Also the model that it was held with."""
+    """The saved chat, and the name of the model that wrote it."""
     try:
         stored = json.loads(read_text(path, OptionError))
     except json.JSONDecodeError as cause:

@@ -11,8 +11,8 @@ import rich_click as click
 import forecheck
 from forecheck import OptionError
 from forecheck.cli import flags, terminal
-from forecheck.cli.completion import models_and_files
-from forecheck.cli.flags import Values, command, flag, load_engine
+from forecheck.cli.completion import complete_model_name
+from forecheck.cli.flags import FlagValues, command, flag, load_engine
 from forecheck.cli.models import pulled_line
 from forecheck.server import limits
 
@@ -38,12 +38,12 @@ if TYPE_CHECKING:
         "Model",
         required=True,
         multiple=True,
-        shell_complete=models_and_files,
+        shell_complete=complete_model_name,
     ),
-    *flags.LOADING,
+    *flags.LOADING_FLAGS,
     flags.shared_lookup(False),
-    *flags.PROMPT_CACHE,
-    *flags.SAMPLING,
+    *flags.PROMPT_CACHE_FLAGS,
+    *flags.SAMPLING_FLAGS,
     flags.TEMPLATE_OPTION,
 )
 def serve(host: str, port: int, max_queue: int, **values: Any) -> None:
@@ -62,13 +62,13 @@ def serve(host: str, port: int, max_queue: int, **values: Any) -> None:
                 f"With --host {host} and no key, anyone who can reach this machine could use the server. "
                 "Set --api-key, or pass --allow-unauthenticated if it is meant to be open."
             )
-        app = create_app(_models(values), guard, max_queue)
-        terminal.report(f"Serving on {listening.url_of(listener)}, with the API under /v1")
+        app = create_app(_prepare_models(values), guard, max_queue)
+        terminal.eprint(f"Serving on {listening.url_of(listener)}, with the API under /v1")
         listening.run(app, listener)
 
 
-def _models(values: Values) -> "list[Served]":
-    """All are fetched and checked now, so that no request waits for a download. Only the first is loaded."""
+def _prepare_models(values: FlagValues) -> "list[Served]":
+    """Downloads and checks every model, so that no request waits for a download, and loads the first."""
     from huggingface_hub import constants as hub_settings
 
     from forecheck.server.names import model_names
@@ -84,7 +84,7 @@ def _models(values: Values) -> "list[Served]":
         pulled = forecheck.pull(
             source, draft, weights=values["weights"], backend=values["backend"], context=values["context"], update=False
         )
-        terminal.report(pulled_line(pulled))
+        terminal.eprint(pulled_line(pulled))
         models.append(Served(name, pulled, load, defaults))
     # A later load would otherwise look for newer files, or try again for a draft.
     hub_settings.HF_HUB_OFFLINE = True
@@ -94,11 +94,11 @@ def _models(values: Values) -> "list[Served]":
 
 def _open_logs(path: str | None) -> None:
     logging.getLogger("forecheck.server.models").setLevel(logging.INFO)
-    logging.getLogger("forecheck.server.models").addHandler(terminal.Notes())
+    logging.getLogger("forecheck.server.models").addHandler(terminal.InfoHandler())
     if path is None:
         return
     try:
-        # It opens the file anew once that has been rotated.
+        # WatchedFileHandler reopens the file after log rotation.
         handler = logging.StreamHandler(sys.stderr) if path == "-" else WatchedFileHandler(path)
     except OSError as cause:
         raise OptionError(f"--log cannot write {path}: {cause.strerror}.") from None

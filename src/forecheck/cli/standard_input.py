@@ -9,12 +9,12 @@ import termios
 from collections.abc import Iterable
 from pathlib import Path
 
-from forecheck.cli.terminal import report
+from forecheck.cli.terminal import eprint
 from forecheck.files import decode_text, read_verbatim
 
 PATH = Path("-")
 _NAME = "Standard input"
-_PATIENCE_SECONDS = 2
+_WAIT_SECONDS = 2
 
 
 def name_of(path: Path) -> str:
@@ -25,7 +25,7 @@ def read(path: Path) -> str:
     """The verbatim text of a file, or of standard input for `-`."""
     if path != PATH:
         return read_verbatim(path)
-    os.set_blocking(sys.stdin.fileno(), True)  # Otherwise the read would end at the first pause, as if that were all.
+    os.set_blocking(sys.stdin.fileno(), True)  # A non-blocking read would end at the writer's first pause.
     return decode_text(sys.stdin.buffer.read(), _NAME)
 
 
@@ -33,24 +33,24 @@ def is_piped(flag_values: Iterable[object]) -> bool:
     """Whether standard input is a pipe, a file or a socket that no flag reads already, as `-` or as /dev/stdin."""
     if any(value == PATH or str(value) in ("/dev/stdin", "/dev/fd/0") for value in flag_values):
         return False
-    return _kind() in (stat.S_IFIFO, stat.S_IFREG, stat.S_IFSOCK)
+    return _stdin_file_type() in (stat.S_IFIFO, stat.S_IFREG, stat.S_IFSOCK)
 
 
-def read_beside_prompt() -> str:
-    """Piped text that goes with a prompt from elsewhere. A parent process may have left the input open by accident."""
-    if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
+def read_extra_input() -> str:
+    """Reads piped text that adds to a prompt, allowing for a parent process that left the input open unused."""
+    if not select.select([sys.stdin], [], [], _WAIT_SECONDS)[0]:
         # Node.js gives each child process a socket, which stays open though nothing will ever come.
-        if _kind() == stat.S_IFSOCK:
-            report("Standard input is a socket with nothing to read. To wait for it, pass --prompt-file -")
+        if _stdin_file_type() == stat.S_IFSOCK:
+            eprint("Standard input is a socket with nothing to read. To wait for it, pass --prompt-file -")
             return ""
-        report("Waiting for standard input. If it holds no part of the prompt, add < /dev/null")
+        eprint("Waiting for standard input. If it holds no part of the prompt, add < /dev/null")
     return read(PATH)
 
 
 def has_unread_bytes() -> bool:
-    """This neither reads nor waits."""
+    """Whether standard input has data ready, found without reading or waiting."""
     return any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
 
 
-def _kind() -> int:
+def _stdin_file_type() -> int:
     return stat.S_IFMT(os.fstat(sys.stdin.fileno()).st_mode)

@@ -1,4 +1,4 @@
-"""What the commands write. Text from a model or a file never reaches a terminal as a control code."""
+"""The commands' messages and streams. Text from a model or a file never reaches a terminal as control codes."""
 
 import functools
 import io
@@ -12,19 +12,19 @@ from typing import Any
 
 from forecheck import EngineInfo, Stats
 
-# Everything but tab and line feed, and the overrides that reorder text.
+# Control characters other than tab and line feed, and Unicode's bidirectional overrides.
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def printable(text: str) -> str:
+def escape_controls(text: str) -> str:
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def report(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+def eprint(text: str) -> None:
+    print(escape_controls(text), file=sys.stderr, flush=True)
 
 
-class Warnings(logging.Handler):
+class WarningHandler(logging.Handler):
     """Shows each of the library's warnings once, though a command may load a model twice."""
 
     def __init__(self) -> None:
@@ -34,28 +34,28 @@ class Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (message := record.getMessage()) not in self._shown:
             self._shown.add(message)
-            report(f"warning: {message}")
+            eprint(f"warning: {message}")
 
 
-class Notes(logging.Handler):
-    """Shows what is less than a warning, each time."""
+class InfoHandler(logging.Handler):
+    """Shows log messages below the warning level, repeats included."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.WARNING:
-            report(record.getMessage())
+            eprint(record.getMessage())
 
 
 def prepare_streams() -> None:
-    """A pipe gets UTF-8 whatever the locale, and a terminal a stand-in for what it cannot show."""
+    """Opens missing standard streams, and makes piped output UTF-8. A terminal gets ? for what it cannot show."""
     for name, mode in [("stdin", "r"), ("stdout", "w"), ("stderr", "w")]:
-        if getattr(sys, name) is None:  # It was closed before the start.
+        if getattr(sys, name) is None:  # The parent process closed this stream.
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
 
 
-def ending_quietly(command: Callable[..., None]) -> Callable[..., None]:
-    """Ends without a traceback on Ctrl-C, or when standard output cannot take any more."""
+def exit_without_traceback(command: Callable[..., None]) -> Callable[..., None]:
+    """Wraps a command so that Ctrl-C, a closed pipe or a full disk ends it without a traceback."""
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
@@ -63,13 +63,13 @@ def ending_quietly(command: Callable[..., None]) -> Callable[..., None]:
             command(**arguments)
             sys.stdout.flush()
         except KeyboardInterrupt:
-            report("")
+            eprint("")
             sys.exit(130)
         except OSError as error:
             # Python flushes once more at exit, which would fail again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             if not isinstance(error, BrokenPipeError):
-                report(f"error: {error}")
+                eprint(f"error: {error}")
                 sys.exit(1)
 
     return run
@@ -84,7 +84,7 @@ def load_line(info: EngineInfo) -> str:
     return f"{line}. Why PyTorch: {info.backend_note}" if info.backend_note else line
 
 
-def closing_line(stats: Stats, was_cut_off: bool) -> str:
+def stats_line(stats: Stats, was_cut_off: bool) -> str:
     parts = [f"{stats.generated_tokens} token" + "s" * (stats.generated_tokens != 1)]
     if stats.target_passes:
         decoded = stats.generated_tokens - 1

@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from forecheck.bench import verify as checks
 from forecheck.bench.prompts import read_prompts
-from forecheck.cli.flags import JSON, MODEL, PROMPTS, PROMPTS_FORMAT, RAW, THRESHOLD, command, flag, load_engine
-from forecheck.cli.terminal import printable, report
+from forecheck.cli.flags import JSON, MODEL_FLAGS, PROMPTS, PROMPTS_FORMAT, RAW, THRESHOLD, command, flag, load_engine
+from forecheck.cli.terminal import eprint, escape_controls
 
 
 @command(
@@ -24,7 +24,7 @@ from forecheck.cli.terminal import printable, report
     THRESHOLD,
     RAW,
     JSON,
-    *MODEL,
+    *MODEL_FLAGS,
 )
 def verify(prompts: Path | None, max_tokens: int, samples: int, seed: int, as_json: bool, **values: Any) -> None:
     """Check that speculation changes nothing. Exits with 1 if it does."""
@@ -38,7 +38,7 @@ def verify(prompts: Path | None, max_tokens: int, samples: int, seed: int, as_js
 
         def progress(name: str, done: int, total: int) -> None:
             if not (done or sys.stderr.isatty()):
-                report(f"Checking {name}...")
+                eprint(f"Checking {name}...")
             bar.n, bar.total = done, total
             bar.set_description_str(name)
 
@@ -46,7 +46,7 @@ def verify(prompts: Path | None, max_tokens: int, samples: int, seed: int, as_js
             results.append(check)
             line = f"{'pass' if check.passed else 'FAIL'}  {check.name}: {check.detail}"
             bar.clear()
-            print(printable(line), file=sys.stderr if as_json else sys.stdout, flush=True)
+            print(escape_controls(line), file=sys.stderr if as_json else sys.stdout, flush=True)
     passed = all(check.passed for check in results)
     if as_json:
         print(json.dumps({"passed": passed, "checks": [vars(check) for check in results]}))

@@ -20,24 +20,24 @@ from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 from prompt_toolkit.output.vt100 import Vt100_Output
 
-from forecheck.cli.typed import Entry, as_entry, continued
+from forecheck.cli.chat_input import UserInput, continue_line, parse_input
 from forecheck.files import with_line_feeds
 
 # Keys that follow each other this closely were not typed one by one.
 _BURST_SECONDS = 0.02
-_MOST_TYPED_IN_A_BURST = 3
+_MAX_TYPED_KEYS_PER_BURST = 3
 _POLL_SECONDS = 0.05
 _LINE_BREAKS = (Keys.ControlM, Keys.ControlJ)
 
 
-class Keyboard(contextlib.AbstractContextManager["Keyboard"]):
+class TerminalInput(contextlib.AbstractContextManager["TerminalInput"]):
     """Owns the terminal's input, also between prompts, and holds what arrives then for the next prompt.
 
     Left to itself between prompts, the terminal would cut a pasted line at 4 KiB and discard the paste on Ctrl-C.
     """
 
     def __init__(self) -> None:
-        self._input, self._output = _BurstInput(sys.stdin), create_output(always_prefer_tty=True)
+        self._input, self._output = _PasteDetectingInput(sys.stdin), create_output(always_prefer_tty=True)
         if isinstance(self._output, Vt100_Output):
             self._output.enable_cpr = False  # Only menus need the cursor's position, and some terminals never tell it.
         self._session = PromptSession[str](
@@ -51,38 +51,38 @@ class Keyboard(contextlib.AbstractContextManager["Keyboard"]):
         )
         self._session.default_buffer.on_text_changed += self._forget_erased_paste
         self._begins_with_paste = False
-        self._pasted_blocks: set[str] = set()  # which stay text when they come back from the history
-        self._held: list[KeyPress] = []
+        self._pasted_blocks: set[str] = set()  # A paste recalled from the history is still no command.
+        self._buffered_keys: list[KeyPress] = []
         self._terminal_mode, self._between_prompts = contextlib.ExitStack(), contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         self._terminal_mode.enter_context(self._input.raw_mode())
-        self._between_prompts.enter_context(self._holding_keys())
+        self._between_prompts.enter_context(self._buffering_keys())
         return self
 
     def __exit__(self, *exception: object) -> None:
         with self._terminal_mode:
             self._between_prompts.close()
 
-    def read(self) -> Entry | None:
+    def read(self) -> UserInput | None:
         with self._prompting():
-            store_typeahead(self._input, self._held)
-            self._held, self._begins_with_paste = [], False
+            store_typeahead(self._input, self._buffered_keys)
+            self._buffered_keys, self._begins_with_paste = [], False
             try:
                 text = self._session.prompt()
             except EOFError:
                 return None
             except KeyboardInterrupt:
                 self._session.history.append_string(self._session.default_buffer.text)
-                return Entry("")
+                return UserInput("")
             finally:
                 if self._begins_with_paste and "\n" in self._session.default_buffer.text:
                     self._pasted_blocks.add(self._session.default_buffer.text)
         is_pasted = self._begins_with_paste or text in self._pasted_blocks
-        return Entry(text, is_literal=True) if is_pasted else as_entry(text)
+        return UserInput(text, is_literal=True) if is_pasted else parse_input(text)
 
     def confirm(self, question: str, at_end_of_input: bool = False) -> bool:
-        """Keys that came before the question do not answer it."""
+        """Asks for yes or no. Keys that were typed before the question do not answer it."""
         with self._prompting():
             try:
                 answer = PromptSession[str](input=self._input, output=self._output).prompt(f"{question} [y/N] ")
@@ -99,7 +99,7 @@ class Keyboard(contextlib.AbstractContextManager["Keyboard"]):
         def send_or_continue(event: KeyPressEvent) -> None:
             buffer = event.current_buffer
             is_whole = self._begins_with_paste and not buffer.text.endswith("\\")
-            if is_whole or (unfinished := continued(buffer.text)) is None:
+            if is_whole or (unfinished := continue_line(buffer.text)) is None:
                 buffer.validate_and_handle()
             else:
                 buffer.text, buffer.cursor_position = unfinished, len(unfinished)
@@ -124,13 +124,13 @@ class Keyboard(contextlib.AbstractContextManager["Keyboard"]):
         try:
             yield
         finally:
-            self._held += get_typeahead(self._input)
-            self._between_prompts.enter_context(self._holding_keys())
+            self._buffered_keys += get_typeahead(self._input)
+            self._between_prompts.enter_context(self._buffering_keys())
 
     @contextlib.contextmanager
-    def _holding_keys(self) -> Iterator[None]:
+    def _buffering_keys(self) -> Iterator[None]:
         has_ended = threading.Event()
-        reader = threading.Thread(target=self._hold_keys, args=[has_ended], daemon=True)
+        reader = threading.Thread(target=self._buffer_keys, args=[has_ended], daemon=True)
         self._output.enable_bracketed_paste()
         self._output.flush()
         reader.start()
@@ -142,14 +142,14 @@ class Keyboard(contextlib.AbstractContextManager["Keyboard"]):
             self._output.disable_bracketed_paste()
             self._output.flush()
 
-    def _hold_keys(self, has_ended: threading.Event) -> None:
-        """In raw mode Ctrl-C and Ctrl-Z arrive as keys, so their signals are sent from here."""
+    def _buffer_keys(self, has_ended: threading.Event) -> None:
+        """Collects keys between prompts, and sends the signals of Ctrl-C and Ctrl-Z, which raw mode does not."""
         while not (has_ended.is_set() or self._input.closed):
             if not self._input.has_keys(_POLL_SECONDS):
                 continue
             burst = self._input.read_burst()
-            # Nobody has seen this text, so not even a final line break sends it.
-            is_paste = len(burst) > _MOST_TYPED_IN_A_BURST or _has_several_lines(burst)
+            # The user has not seen this paste echoed, so not even a final line break sends it.
+            is_paste = len(burst) > _MAX_TYPED_KEYS_PER_BURST or _has_several_lines(burst)
             for press in _as_paste(burst) if is_paste else burst:
                 if press.key == Keys.ControlC:
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
@@ -157,10 +157,10 @@ class Keyboard(contextlib.AbstractContextManager["Keyboard"]):
                     with self._input.cooked_mode():
                         signal.raise_signal(signal.SIGTSTP)
                 else:
-                    self._held.append(press)
+                    self._buffered_keys.append(press)
 
 
-class _BurstInput(Vt100Input):
+class _PasteDetectingInput(Vt100Input):
     """Marks the pastes of a terminal that does not mark them itself, so that their lines stay one message."""
 
     def has_keys(self, seconds: float) -> bool:
@@ -184,7 +184,7 @@ def _has_several_lines(burst: list[KeyPress]) -> bool:
 
 
 def _as_paste(burst: list[KeyPress]) -> Iterator[KeyPress]:
-    """Each run of text becomes one paste. Any other key, such as an arrow or Ctrl-C, keeps its meaning."""
+    """Turns each run of text keys into one paste. Other keys, such as arrows and Ctrl-C, keep their meaning."""
     for is_text, presses in itertools.groupby(burst, _is_text):
         if is_text:
             yield KeyPress(Keys.BracketedPaste, "".join(each.data for each in presses))

@@ -7,24 +7,26 @@ import pytest
 
 from forecheck import Chunk, OptionError, PromptError, ToolCallPart
 from forecheck.bench.prompts import read_prompts
-from forecheck.cli.display import Display
-from forecheck.cli.structure import parse_template_option, read_schema, read_tools
+from forecheck.cli.display import AnswerPrinter
+from forecheck.cli.structured_output import parse_template_option, read_schema, read_tools
 from support.commands import forecheck
 from support.models import TEMPLATE, edited_copy
 from support.structures import SCHEMA, TOOLS, WEATHER, terse
 
-TERSE = [f"--logit-bias={token}={bias}" for token, bias in terse().items()]
+NO_BLANKS_FLAGS = [f"--logit-bias={token}={bias}" for token, bias in terse().items()]
 
 
-def saved(folder, text, encoding="utf-8"):
+def write_file(folder, text, encoding="utf-8"):
     (folder / "saved.json").write_bytes(text.encode(encoding))
     return folder / "saved.json"
 
 
 @pytest.mark.parametrize("held", [SCHEMA, {"name": "answer", "parameters": SCHEMA}], ids=["bare", "wrapped"])
 def test_a_schema_as_powershell_saves_it(tiny, tmp_path, held):
-    file = saved(tmp_path, json.dumps(held, indent=2, ensure_ascii=False).replace("\n", "\r\n"), "utf-16")
-    output, messages = forecheck("generate", "-m", tiny, "hello", "--json-schema", file, "--show-speculation", *TERSE)
+    file = write_file(tmp_path, json.dumps(held, indent=2, ensure_ascii=False).replace("\n", "\r\n"), "utf-16")
+    output, messages = forecheck(
+        "generate", "-m", tiny, "hello", "--json-schema", file, "--show-speculation", *NO_BLANKS_FLAGS
+    )
     jsonschema.validate(json.loads(output), SCHEMA)
     assert "\x1b[33mn" in messages
 
@@ -32,8 +34,8 @@ def test_a_schema_as_powershell_saves_it(tiny, tmp_path, held):
 def test_a_call_is_a_line_of_json_and_thinking_stays_off_standard_output(tiny, tmp_path):
     template = TEMPLATE + "{{ '<think>' if opens }}"
     model = edited_copy(tiny, tmp_path / "model", "tokenizer_config.json", chat_template=template)
-    arguments = ["generate", "-m", model, "hello", "--seed", 1, "--tools", saved(tmp_path, json.dumps(TOOLS[0]))]
-    arguments += ["--tool-choice", "weather", "--logit-bias", "31=-100", *TERSE]
+    arguments = ["generate", "-m", model, "hello", "--seed", 1, "--tools", write_file(tmp_path, json.dumps(TOOLS[0]))]
+    arguments += ["--tool-choice", "weather", "--logit-bias", "31=-100", *NO_BLANKS_FLAGS]
     output, _ = forecheck(*arguments, "--raw")
     call = json.loads(output)
     jsonschema.validate(call["arguments"], WEATHER)
@@ -45,11 +47,11 @@ def test_a_call_is_a_line_of_json_and_thinking_stays_off_standard_output(tiny, t
 
 
 def test_how_the_parts_of_an_answer_are_shown(engine, capsys):
-    screen = Display(engine, {"show_speculation": False, "show_discarded": False})
+    printer = AnswerPrinter(engine, {"show_speculation": False, "show_discarded": False})
     blank = dict.fromkeys(["logprob", "prompt_logprobs", "stats"])
     calls = (ToolCallPart(0, "a", "{"), ToolCallPart(0, None, "}"), ToolCallPart(1, "b", "{}"))
     for fields in ({"reasoning": "Hm\x1b"}, {"text": "Wait."}, {"tool_calls": calls, "finish_reason": "stop"}):
-        screen.show(
+        printer.show(
             Chunk(**{"text": "", "finish_reason": None} | fields, token_id=4, origin="target", discarded=(), **blank)
         )
     assert capsys.readouterr() == (
@@ -71,7 +73,7 @@ def test_how_the_parts_of_an_answer_are_shown(engine, capsys):
 )
 def test_a_bad_schema_file(tmp_path, text, cause):
     with pytest.raises(OptionError, match=cause):
-        read_schema(saved(tmp_path, text))
+        read_schema(write_file(tmp_path, text))
 
 
 @pytest.mark.parametrize(
@@ -89,17 +91,17 @@ def test_a_bad_schema_file(tmp_path, text, cause):
 )
 def test_a_trailing_comma_is_named_where_it_stands(tmp_path, read, error, text, cause):
     with pytest.raises(error, match=f"saved.json.*{cause}"):
-        read(saved(tmp_path, text))
+        read(write_file(tmp_path, text))
 
 
 def test_a_tool_copied_out_of_a_list_with_its_comma(tmp_path):
     with pytest.raises(OptionError, match="line 2, column 2, has a trailing comma"):
-        read_tools(saved(tmp_path, '{"name": "a"\n},\n'))
+        read_tools(write_file(tmp_path, '{"name": "a"\n},\n'))
 
 
 def test_the_shapes_of_a_file_of_tools(tmp_path):
     for shape in (TOOLS[:1], TOOLS[0], {"model": "m", "tools": TOOLS[:1]}):
-        assert read_tools(saved(tmp_path, json.dumps(shape), "utf-8-sig")) == TOOLS[:1]
+        assert read_tools(write_file(tmp_path, json.dumps(shape), "utf-8-sig")) == TOOLS[:1]
 
 
 def test_template_options():

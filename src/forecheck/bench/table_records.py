@@ -9,39 +9,41 @@ from collections.abc import Iterator
 from itertools import islice
 
 from forecheck import PromptError
-from forecheck.bench.records import OPTION_KEYS, PROMPT_KEYS, BadPrompt, BenchPrompt, from_record, plain_key
+from forecheck.bench.records import OPTION_KEYS, PROMPT_KEYS, InvalidRecord, PromptRecord, normalize_key, parse_record
 
 # The tab comes first, so that a single column keeps the commas in its cells.
 _DELIMITERS = "\t,;|"
-_MOST_TITLE_LINES = 10
+_MAX_TITLE_LINES = 10
 _JSON_COLUMNS = {"messages", "turns", *OPTION_KEYS} - {"stop", "grammar", "prediction"}
 _HOW_TO_CHOOSE = (
     'Give it a header with a column named "prompt", or pass --prompts-format text if each line is a prompt.'
 )
 
 
-def table_prompts(text: str, name: str, keeps_spaces: bool) -> Iterator[BenchPrompt | BadPrompt]:
-    """Each row below the header is a record, with the header's names as its keys."""
+def parse_table_records(text: str, name: str, keeps_spaces: bool) -> Iterator[PromptRecord | InvalidRecord]:
+    """Yields a record for each row below the header, with the header's names as keys."""
     lines = list(io.StringIO(text, newline=""))
     if not (found := _find_header(lines)):
         raise PromptError(f"{name} is a table with no column of prompts. {_HOW_TO_CHOOSE}")
     start, delimiter = found
     rows = _rows(lines, start, delimiter, name, keeps_spaces)
     _, header = next(rows)
-    keys = [plain_key(cell) for cell in header]
+    keys = [normalize_key(cell) for cell in header]
     while not keys[-1]:
         keys.pop()
-    for count, (number, cells) in enumerate((row for row in rows if row[1] != header and not _is_rule(row[1])), 1):
-        place = f"{name}, line {number}"
+    body = (row for row in rows if row[1] != header and not _is_markdown_separator(row[1]))
+    for count, (number, cells) in enumerate(body, 1):
+        location = f"{name}, line {number}"
         if any(cells[len(keys) :]):
-            error = f"{place}, has more cells than the header. Put quotes around a cell that holds {delimiter!r}."
-            yield BadPrompt(error, str(count))
+            error = f"{location}, has more cells than the header. Put quotes around a cell that holds {delimiter!r}."
+            yield InvalidRecord(error, str(count))
         else:
-            yield from_record([(key, _value(key, cell)) for key, cell in zip(keys, cells, strict=False)], place, count)
+            items = [(key, _parse_cell(key, cell)) for key, cell in zip(keys, cells, strict=False)]
+            yield parse_record(items, location, count)
 
 
 def is_table(lines: list[str], name: str) -> bool:
-    """Whether text that opens with these lines is a table. Where it may or may not be one, the user has to say."""
+    """Whether text that opens with these lines is a table. Ambiguous text raises PromptError."""
     if found := _find_header(lines):
         index, delimiter = found
         is_bare = _is_bare_header(_cells(lines[index], delimiter))
@@ -61,17 +63,17 @@ def is_table(lines: list[str], name: str) -> bool:
 
 def _find_header(lines: list[str]) -> tuple[int, str] | None:
     """The index and the delimiter of the first line that names a column of prompts. A title may stand above it."""
-    for index, line in enumerate(lines[:_MOST_TITLE_LINES]):
+    for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
         for delimiter in _DELIMITERS:
             *above, width = (sum(map(bool, _cells(each, delimiter))) for each in lines[: index + 1])
             # Below a row that is as wide, this line is one more row, in which some cell happens to say "text".
             is_first_row = width == 1 or all(each < width for each in above)
-            if is_first_row and any(plain_key(cell) in PROMPT_KEYS for cell in _cells(line, delimiter)):
+            if is_first_row and any(normalize_key(cell) in PROMPT_KEYS for cell in _cells(line, delimiter)):
                 return index, delimiter
     return None
 
 
-def _is_rule(cells: list[str]) -> bool:
+def _is_markdown_separator(cells: list[str]) -> bool:
     """Whether a row is the line of dashes below a Markdown table's header."""
     return all(re.fullmatch(r"\s*(:?-{3,}:?)?\s*", cell) for cell in cells)
 
@@ -121,8 +123,8 @@ def _rows(
         ) from None
 
 
-def _value(key: str, cell: str) -> object:
-    """Cells are text, but options and conversations are written as in JSON."""
+def _parse_cell(key: str, cell: str) -> object:
+    """A cell's value: JSON for an option or a conversation, and otherwise text."""
     if key in _JSON_COLUMNS or (key == "stop" and cell.startswith('["')):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(_in_json_spelling(cell.strip()))
@@ -130,7 +132,7 @@ def _value(key: str, cell: str) -> object:
 
 
 def _in_json_spelling(cell: str) -> str:
-    """Spreadsheets write TRUE, 0,5 and 20.0. With three decimals a number may mean thousands, so it stays as it is."""
+    """Respells a spreadsheet's TRUE, 0,5 and 20.0 as JSON. 1,000 may mean a thousand, so it is left alone."""
     if re.fullmatch(r"-?\d+[.,]\d\d?", cell):
         return re.sub(r"\.0+$", "", cell.replace(",", "."))
     return cell.lower() if cell.lower() in ("true", "false") else cell

@@ -1,4 +1,4 @@
-"""Reads the flags that give an answer a structure."""
+"""Parses the flags for JSON schemas, tools and chat template options."""
 
 import json
 import os
@@ -10,8 +10,8 @@ from forecheck.files import json_fault, read_text, trailing_comma, without_repea
 
 
 def read_schema(given: str | Path) -> dict[str, Any]:
-    """The schema itself, or its file."""
-    is_inline = str(given).lstrip().startswith("{") and not os.path.exists(given)  # noqa: PTH110 - Path's may raise.
+    """Reads a JSON schema that is given inline or as a path."""
+    is_inline = str(given).lstrip().startswith("{") and not os.path.exists(given)  # noqa: PTH110 - Path.exists raises.
     schema = _parse_json(str(given), "--json-schema") if is_inline else _read_json(Path(given))
     if not isinstance(schema, dict):
         raise OptionError(f'{given} must hold one JSON schema, such as {{"type": "object"}}.')
@@ -19,7 +19,7 @@ def read_schema(given: str | Path) -> dict[str, Any]:
 
 
 def read_tools(path: Path) -> list[Any]:
-    """A list of tools, one tool, or a request that has them."""
+    """Reads a JSON file that holds a list of tools, one tool, or a whole request with `tools`."""
     found = _read_json(path)
     if not isinstance(tools := found.get("tools", [found]) if isinstance(found, dict) else found, list):
         raise OptionError(f"{path} must hold a JSON list of tools.")
@@ -31,7 +31,7 @@ def parse_tool_choice(text: str) -> str | dict[str, Any]:
 
 
 def parse_template_option(text: str) -> tuple[str, Any]:
-    """The value is JSON, or else a string. Python's `False` must not become a string, which is true."""
+    """Parses NAME=VALUE. The value is JSON or else a string, and Python's `False` counts as JSON's `false`."""
     name, equals, value = text.partition("=")
     if not name.isidentifier() or not equals:
         raise OptionError(f"--template-option takes a name and a value, as in enable_thinking=false, not {text!r}.")

@@ -1,4 +1,4 @@
-"""Tells whether rounding can explain why two answers parted."""
+"""Tells whether rounding can explain why two answers diverged."""
 
 from typing import Any
 
@@ -6,15 +6,15 @@ from forecheck import Engine
 
 # How far rounding alone may move a logprob, by the type of the weights. A logit near 100, as GPT-2 has them, takes
 # steps of 0.5 in bf16.
-ROUNDING = {"bf16": 1.0, "f16": 0.125, "f32": 0.002}
+LOGPROB_TOLERANCE = {"bf16": 1.0, "f16": 0.125, "f32": 0.002}
 
 
 def tie_margin(engine: Engine, text: list[int], expected: int, actual: int, options: dict[str, Any]) -> float | None:
-    """How little the logits after `text` must shift for plain decoding to drop `expected` for `actual`.
+    """The smallest shift of the logits after `text` that makes plain decoding pick `actual` over `expected`.
 
-    None if that is more than rounding. Trying it takes the seed's noise and the edges of the filters into account.
+    Returns None if the shift exceeds rounding. Real decoding is used, so the seed's noise and the filters count.
     """
-    limit = ROUNDING[engine.info.weights]
+    limit = LOGPROB_TOLERANCE[engine.info.weights]
     for margin in (limit / 16, limit / 8, limit / 4, limit / 2, limit):
         bias = {actual: margin / 2, expected: -margin / 2}
         nudged: dict[str, Any] = options | {"max_tokens": 1, "logit_bias": bias}
