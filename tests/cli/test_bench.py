@@ -1,12 +1,14 @@
 import json
 import random
+import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from forecheck import PromptError
 from forecheck.bench.prompts import read_prompts
-from forecheck.bench.speed import run_benchmark
+from forecheck.bench.speed import diagnose, run_benchmark
 from support.commands import forecheck
 from support.scripts import ToyModel, reciting
 
@@ -90,12 +92,44 @@ def test_the_spread_is_of_single_runs_and_the_speed_of_them_all(toy, monkeypatch
     assert (task.spread["plain_speed"], task.spread["auto_speedup"]) == ((2, 8), (2, 8))
 
 
+def test_the_costs_of_a_chain_are_relative_to_a_plain_step(toy, monkeypatch):
+    engine = toy(reciting(list(range(10, 260))))
+
+    def stream(prompt, real=engine.stream, **options):
+        *chunks, last = real(prompt, **options)
+        times = {"decode_seconds": 0.8}  # 0.1 s for each token
+        if options.get("speculation") == 4:
+            times = {"decode_seconds": 0.46, "draft_seconds": 0.16, "drafted": 8, "target_passes": 2}
+        return iter([*chunks, replace(last, stats=replace(last.stats, **times))])
+
+    monkeypatch.setattr(engine, "stream", stream)
+    task, _ = run_benchmark(engine, [("toy", [10])], 4, {"temperature": 0, "max_tokens": 9})
+    assert (task.chain_length, task.draft_cost, task.check_cost) == pytest.approx((4, 0.2, 1.5))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({}, "Memory bandwidth limits"),
+        ({"check_cost": 2.6}, "Arithmetic limits .* 2.6 times"),
+        ({"draft_cost": 0.3}, "Drafting limits .* 50% of the time"),
+        ({"acceptance_rate": 0.2}, "Wrong guesses limit .* 20%"),
+        ({"chain_length": 0.3, "check_cost": 1.1}, "lack of guesses"),
+        ({"plain_speed": 0}, "too short"),
+    ],
+)
+def test_the_diagnosis_names_the_limit(changes, words):
+    figures = {"plain_speed": 20, "chain_length": 4, "acceptance_rate": 0.7, "draft_cost": 0.1, "check_cost": 1.2}
+    assert re.search(words, diagnose(SimpleNamespace(**figures | changes)))
+
+
 def test_the_command(tiny, sibling, tmp_path):
     (tmp_path / "a.jsonl").write_text(LINES, "utf-8")
     arguments = ["bench", "-m", tiny, "--draft", sibling, "--prompts", tmp_path / "a.jsonl", "--max-tokens", 16]
     table, _ = forecheck(*arguments, "--plot", tmp_path / "plot.png")
     assert "[red]qa\\x1b" in table
     assert "Recommendation: --speculation" in table
+    assert re.fullmatch(r"[A-Z].* limits? .*, so try .*\.", table.splitlines()[-1])
     assert table.index("overall") < table.index("  lowest") < table.index("  highest")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     report = json.loads(forecheck(*arguments, "--json", "--rounds", 2)[0])

@@ -109,7 +109,7 @@ def test_a_prediction_file_and_colours(tiny, tmp_path):
         *arguments, "--prediction", tmp_path / "expected.txt", "--speculation", 4, "--show-discarded"
     )
     assert output == plain
-    spans = re.findall(r"\x1b\[([\d;]+)m(.*?)\x1b\[0m", messages.splitlines()[3])
+    spans = re.findall(r"\x1b\[([\d;]+)m(.*?)\x1b\[0m", messages.splitlines()[2])
     assert "".join(text for style, text in spans if style != "31;9") == plain
     assert sum(style == "35" for style, _ in spans) >= 10
     assert any(style == "31;9" and "XY" in text for style, text in spans)
@@ -147,9 +147,13 @@ def test_closed_standard_error_leaves_the_json_clean(tiny):
     assert json.loads(subprocess.check_output(command, input=b""))["stats"]["prompt_tokens"] > 0
 
 
-def test_a_warning_of_the_library_is_shown_once(tiny):
-    messages = forecheck("generate", "hello", "-m", tiny, "--max-tokens", 2)[1]
-    assert messages.count("no known draft would pay") == messages.count("warning: Drafting by lookup alone") == 1
+def test_a_warning_of_the_library_is_shown_once_unless_quiet(tiny_of):
+    arguments = ["generate", "hello", "-m", tiny_of("qwen3_5_text"), "--max-tokens", 2]
+    messages = forecheck(*arguments)[1]
+    assert messages.count("lacks the MTP head") == messages.count("warning: Drafting by lookup alone") == 1
+    messages = forecheck(*arguments, "--quiet")[1]
+    assert "warning" not in messages
+    assert "lookup only" in messages
 
 
 def test_raw_text_and_a_prediction_keep_their_line_endings(tiny, engine, tmp_path):

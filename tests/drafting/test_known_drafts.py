@@ -61,17 +61,18 @@ def test_a_known_family_gets_its_draft(tiny, sibling, family):
     assert (info.draft, info.draft_note) == (str(sibling), None)
 
 
-def test_a_model_without_a_draft_says_so_and_uses_lookup(tiny, caplog):
+def test_a_model_too_small_for_a_draft_uses_lookup_without_a_warning(tiny, caplog):
     engine = Engine(tiny)
     assert engine.info.draft is None
     assert "so small" in engine.info.draft_note
-    assert engine.info.draft_note in caplog.text
+    assert not caplog.text
     assert engine.generate(list(range(268)), speculation=3, max_tokens=9, ignore_eos=True).stats.drafted > 0
 
 
-def test_a_draft_that_is_refused_or_missing_gives_its_reason(tiny, sibling, family, tmp_path):
+def test_a_draft_that_is_refused_or_missing_gives_its_reason(tiny, sibling, family, tmp_path, caplog):
     family(tmp_path / "absent")
-    assert "no folder" in Engine(tiny).info.draft_note
+    assert "no folder" in (note := Engine(tiny).info.draft_note)
+    assert caplog.messages == [f"Drafting by lookup alone. {note}"]
     family(edited_copy(sibling, tmp_path, num_hidden_layers=5))
     assert "lacks the tensor" in Engine(tiny).info.draft_note
 

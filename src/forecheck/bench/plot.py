@@ -29,16 +29,13 @@ def save_plot(reports: Sequence[TaskReport], chain_length: int, title: str, path
     from matplotlib.figure import Figure
 
     series = {
-        f"chain of {chain_length}, predicted": ("#c5ccd6", [report.predicted_speedup for report in reports]),
-        f"chain of {chain_length}, measured": ("#6b7a90", [report.chain_speedup for report in reports]),
-        "auto, measured": ("#1a7f5a", [report.auto_speedup for report in reports]),
+        f"chain of {chain_length}": ("#6b7a90", [report.chain_speedup for report in reports]),
+        "auto": ("#1a7f5a", [report.auto_speedup for report in reports]),
     }
     figure = Figure(figsize=(8, 1.6 + 0.7 * len(reports)), layout="constrained")
     axes = figure.subplots()
-    for offset, (label, (colour, speedups)) in enumerate(series.items(), -1):
-        bars = axes.barh(
-            [row + 0.27 * offset for row in range(len(reports))], speedups, 0.27, color=colour, label=label
-        )
+    for offset, (label, (colour, speedups)) in zip((-0.2, 0.2), series.items(), strict=True):
+        bars = axes.barh([row + offset for row in range(len(reports))], speedups, 0.4, color=colour, label=label)
         axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(reports)), [report.task for report in reports], parse_math=False)

@@ -27,7 +27,9 @@ class TaskReport:
     # The fixed chain, beside the model of Leviathan et al. (arXiv 2211.17192, theorem 3.8).
     acceptance_rate: float  # the share of guesses accepted, given that their predecessors were
     draft_cost: float  # the time to draft one guess, relative to a plain step
-    predicted_speedup: float
+    predicted_speedup: float  # if checking a chain cost no more than a plain step
+    check_cost: float  # the time of a pass that checks a chain, relative to a plain step
+    chain_length: float  # the mean, which is below the one asked for if lookup has no guess at times
     chain_speedup: float
     # For each position of the chain: the share of a draft model's or head's guesses that were accepted.
     acceptance_by_position: list[float]
@@ -65,6 +67,23 @@ def run_benchmark(
     return [_report_with_ranges(task, chain_length, group) for task, group in named]
 
 
+def diagnose(report: TaskReport) -> str:
+    """One sentence on what limits the speed, and what to try. It is inferred from the fixed chain's figures."""
+    length, rate = report.chain_length, report.acceptance_rate
+    if not report.plain_speed:
+        return "The answers were too short to time, so try other --prompts."
+    if length < 1:
+        return "A lack of guesses limits the speed here, so try a small model as --draft, or prompts that edit a text."
+    if report.check_cost > 1 + length / 4:
+        cost = f"checking a chain takes {report.check_cost:.1f} times as long as a plain step"
+        return f"Arithmetic limits this machine: {cost}, so try a smaller model, or more --threads if cores are idle."
+    if (share := 1 - report.check_cost / (report.check_cost + length * report.draft_cost)) > 0.4:
+        return f"Drafting limits the speed here: it takes {share:.0%} of the time, so try a smaller --draft, or none."
+    if rate < 0.5:
+        return f"Wrong guesses limit the speed here: {rate:.0%} are accepted, so try a --draft of the model's family."
+    return "Memory bandwidth limits this machine: checking guesses costs little, so try a model with fewer bits."
+
+
 def _report_with_ranges(task: str, chain_length: int, runs: Sequence[_Runs]) -> TaskReport:
     totals = {mode: sum((each[mode] for each in runs), Counter[str]()) for mode in runs[0]}
     # An answer of one token has no speed.
@@ -92,7 +111,6 @@ def _report(task: str, chain_length: int, plain: Counter[str], chain: Counter[st
     )
     acceptance_rate = _ratio(chain["accepted"], chain["accepted"] + chain["rejections"])
     draft_cost = _ratio(chain["draft_seconds"], chain["drafted"]) * plain_speed
-    # Lookup does not always have a guess, so the mean length may fall short of the one asked for.
     length = _ratio(chain["drafted"], chain["target_passes"])
     reached = [position for position in range(chain_length) if chain[f"drafted at {position}"]]
     return TaskReport(
@@ -106,6 +124,8 @@ def _report(task: str, chain_length: int, plain: Counter[str], chain: Counter[st
         acceptance_rate=acceptance_rate,
         draft_cost=draft_cost,
         predicted_speedup=expected_tokens(acceptance_rate, length) / (length * draft_cost + 1),
+        check_cost=_ratio(chain["decode_seconds"] - chain["draft_seconds"], chain["target_passes"]) * plain_speed,
+        chain_length=length,
         chain_speedup=_ratio(chain_speed, plain_speed),
         acceptance_by_position=[chain[f"accepted at {each}"] / chain[f"drafted at {each}"] for each in reached],
         same_text=not chain["differs"] and not auto["differs"],

@@ -1,6 +1,8 @@
 """The flags that several commands share. Their values are checked by the engine."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,23 +16,35 @@ from forecheck.files import read_text, read_verbatim
 
 FlagValues = Mapping[str, Any]
 FILE = click.Path(path_type=Path)
+MODEL_HELP = "The model: a Hugging Face id or URL, owner/repo:Q4_K_M, a folder, a GGUF file, or an Ollama name."
 
 
 def flag(names: str, kind: Any, text: str, panel: str | None = None, **settings: Any) -> click.Option:
     is_flag = kind is bool or None  # With is_flag=False, click would make the value optional.
+    text += " May be repeated." if settings.get("multiple") else ""
     return click.RichOption(
         names.split(), type=kind, is_flag=is_flag, help=text, panel=panel, show_default=True, **settings
     )
 
 
+_model_flag = partial(flag, panel="Model")
+_speculation_flag = partial(flag, panel="Speculation")
+_structure_flag = partial(flag, panel="Structure")
+model = partial(_model_flag, "--model -m", str, MODEL_HELP, required=True, shell_complete=complete_model_name)
+
+
 def command(*parameters: click.Parameter, name: str | None = None) -> Callable[[Callable[..., None]], click.Command]:
     """A decorator that makes a command of a function, which gets each flag's value as a keyword argument."""
-    return lambda function: click.command(name, params=list(parameters))(terminal.exit_without_traceback(function))
+    return lambda function: click.command(name, params=[*parameters, QUIET])(terminal.exit_without_traceback(function))
 
 
 def shared_lookup(default: bool) -> click.Option:
     """The --shared-lookup flag. A server turns it off by default, since answers would leak between clients."""
-    return flag("--shared-lookup/--no-shared-lookup", bool, "Guess from earlier answers too.", "Model", default=default)
+    return _model_flag("--shared-lookup/--no-shared-lookup", bool, "Guess from earlier answers too.", default=default)
+
+
+def _hide_warnings(context: click.Context, parameter: click.Parameter, is_quiet: bool) -> None:
+    terminal.WARNING_HANDLER.setLevel(logging.ERROR if is_quiet else logging.WARNING)
 
 
 def _none_if(sentinel: int) -> Callable[[click.Context, click.Parameter, int | None], int | None]:
@@ -46,84 +60,56 @@ def _flags_from_options() -> Iterator[click.Option]:
             yield flag(names, get_args(kind)[0], option.help, option.topic)
 
 
+QUIET = flag("--quiet -q", bool, "Do not show warnings.", expose_value=False, callback=_hide_warnings)
 JSON = flag("--json as_json", bool, "Write one JSON object to standard output.")
-RAW = flag("--raw", bool, "Do not apply the model's chat template.")
-SYSTEM = flag("--system", str, "A system message.")
-PROMPTS = flag("--prompts", FILE, "A file of prompts, as text, JSON or a table. Default: a built-in set.")
-PROMPTS_FORMAT = flag("--prompts-format", click.Choice(FORMATS), "How to read --prompts.", default="auto")
-THRESHOLD = flag("--threshold", float, "Keep guesses at least this likely, relative to the best.", "Speculation")
-MODEL_HELP = "A Hub id or address, owner/repo:Q4_K_M, a folder, a GGUF file, or a name of Ollama's."
-DRAFT = flag(
-    "--draft",
-    str,
-    "auto, none (lookup only), a small model, or a draft head.",
-    "Model",
-    default="auto",
-    shell_complete=complete_model_name,
-)
+RAW = flag("--raw", bool, "Send the prompt as it is, without the model's chat template.")
+SYSTEM = flag("--system", str, "A system message to put before the prompt.")
+PROMPTS = flag("--prompts", FILE, "A text, JSON or CSV file of prompts. Default: a built-in set.")
+PROMPTS_FORMAT = flag("--prompts-format", click.Choice(FORMATS), "The format of the --prompts file.", default="auto")
+THRESHOLD = _speculation_flag("--threshold", float, "Accept guesses at least this likely, relative to the best.")
+_DRAFT_HELP = "What guesses tokens: auto, a small model, a draft head, or none for lookup alone."
+DRAFT = _model_flag("--draft", str, _DRAFT_HELP, default="auto", shell_complete=complete_model_name)
+_CONTEXT_HELP = "The most tokens in a prompt plus its answer. Default: the model's own, as far as memory allows."
 LOADING_FLAGS = [
     DRAFT,
-    flag("--weights", str, "q8_0 (default), q5_0, q4_0, or on either backend bf16, f16 or f32.", "Model"),
-    flag("--backend", str, "auto, native or torch.", "Model", default="auto"),
-    flag("--device", str, "cpu, cuda, cuda:N or mps. Default: the best there is.", "Model"),
-    flag("--threads -t", int, "Default: one for each usable core.", "Model", callback=_none_if(-1)),
-    flag(
-        "--context --ctx-size -c context",
-        int,
-        "Most tokens in prompt and answer. Default: the model's.",
-        "Model",
-        callback=_none_if(0),
-    ),
-    flag("--chat-template", FILE, "A Jinja file or a tokenizer_config.json, in place of the model's.", "Model"),
-    flag("--kv-cache-dtype", str, "f16 (default), or int8, which halves the cache.", "Model"),
+    _model_flag("--weights", str, "Load safetensors as q8_0 (default), q5_0, q4_0, bf16, f16 or f32."),
+    _model_flag("--backend", str, "What runs the model: auto, native or torch.", default="auto"),
+    _model_flag("--device", str, "cpu, cuda, cuda:N or mps. Default: a GPU if PyTorch finds one."),
+    _model_flag("--threads -t", int, "CPU threads. Default: one per usable physical core.", callback=_none_if(-1)),
+    _model_flag("--context --ctx-size -c context", int, _CONTEXT_HELP, callback=_none_if(0)),
+    _model_flag("--chat-template", FILE, "Use the chat template in this Jinja file or tokenizer_config.json."),
+    _model_flag("--kv-cache-dtype", str, "The KV cache's type: f16 (default), or int8, which halves its size."),
 ]
-MODEL_FLAGS = [
-    flag("--model -m", str, MODEL_HELP, "Model", required=True, shell_complete=complete_model_name),
-    *LOADING_FLAGS,
-    shared_lookup(True),
-]
+MODEL_FLAGS = [model(), *LOADING_FLAGS, shared_lookup(True)]
 # `bench` and `verify` lack these flags, because they empty the cache.
 PROMPT_CACHE_FLAGS = [
-    flag("--prompt-cache", str, "A folder in which prompts stay cached after a restart.", "Model", metavar="PATH"),
-    flag("--prompt-cache-gb", float, "The most that they take there.", "Model", default=10),
+    _model_flag("--prompt-cache", str, "Keep prompts cached in this folder across restarts.", metavar="PATH"),
+    _model_flag("--prompt-cache-gb", float, "The most disk space that --prompt-cache uses.", default=10),
 ]
-TEMPLATE_OPTION = flag(
-    "--template-option",
-    str,
-    "A variable of the chat template. May be repeated.",
-    "Structure",
-    multiple=True,
-    metavar="NAME=VALUE",
-)
+_TEMPLATE_OPTION_HELP = "Set a chat template variable, as in enable_thinking=false. The value is JSON, or else text."
+TEMPLATE_OPTION = _structure_flag("--template-option", str, _TEMPLATE_OPTION_HELP, multiple=True, metavar="NAME=VALUE")
 SAMPLING_FLAGS = [
-    flag("--stop", str, "End before this text. May be repeated.", "Ending", multiple=True),
+    flag("--stop", str, "End the answer before this text.", "Ending", multiple=True),
     *_flags_from_options(),
-    flag("--logit-bias", str, "May be repeated.", "Sampling", multiple=True, metavar="ID=BIAS"),
-    flag("--speculation", str, "auto, off, or a fixed length.", "Speculation", default="auto"),
+    flag("--logit-bias", str, "Add BIAS to a token's logit.", "Sampling", multiple=True, metavar="ID=BIAS"),
+    _speculation_flag("--speculation", str, "Guesses per pass: auto, off, or a number up to 64.", default="auto"),
 ]
 GENERATION_FLAGS = [
     *SAMPLING_FLAGS,
-    flag("--accept", str, "match (default), rejection, or threshold (lossy).", "Speculation"),
+    _speculation_flag("--accept", str, "The accept rule: match (default), rejection or threshold (lossy)."),
     THRESHOLD,
-    flag("--prediction", FILE, "A file that the answer should resemble.", "Speculation"),
-    flag("--show-speculation", bool, "Colour each token by who guessed it.", "Speculation"),
-    flag("--show-discarded", bool, "Colour tokens, and show wrong guesses too.", "Speculation"),
-    flag(
-        "--json-schema", str, "A JSON schema that the answer must fit, or its file.", "Structure", metavar="JSON|PATH"
-    ),
-    flag("--grammar-file grammar", FILE, "A file with a GBNF grammar that the answer must fit.", "Structure"),
+    _speculation_flag("--prediction", FILE, "Take guesses from this file, which the answer should resemble."),
+    _speculation_flag("--show-speculation", bool, "Colour each token by the source that guessed it."),
+    _speculation_flag("--show-discarded", bool, "Colour the tokens, and show wrong guesses too."),
+    _structure_flag("--json-schema", str, "Make the answer fit this JSON schema.", metavar="JSON|PATH"),
+    _structure_flag("--grammar-file grammar", FILE, "Make the answer fit the GBNF grammar in this file."),
     TEMPLATE_OPTION,
 ]
+_PARALLEL_CALLS = "--parallel-tool-calls/--no-parallel-tool-calls"
 TOOL_FLAGS = [
-    flag("--tools", FILE, "A JSON file with a list of tools, in OpenAI's shape.", "Structure"),
-    flag("--tool-choice", str, "auto, none, required, or a tool's name.", "Structure", default="auto"),
-    flag(
-        "--parallel-tool-calls/--no-parallel-tool-calls",
-        bool,
-        "Allow several calls in one answer.",
-        "Structure",
-        default=True,
-    ),
+    _structure_flag("--tools", FILE, "A JSON file with the tools that the model may call, in OpenAI's format."),
+    _structure_flag("--tool-choice", str, "Whether to call a tool: auto, none, required, or its name.", default="auto"),
+    _structure_flag(_PARALLEL_CALLS, bool, "Allow several tool calls in one answer.", default=True),
 ]
 
 

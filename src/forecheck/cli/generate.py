@@ -15,13 +15,13 @@ from forecheck.files import with_line_feeds
 
 
 @command(
-    click.RichArgument(["prompt"], required=False, help="Piped input goes before it, and --prompt-file after it."),
-    flag("--prompt-file", flags.FILE, "Read the prompt from this file, after any argument. - is standard input."),
-    flag("--prompts", flags.FILE, "Answer each prompt of this file, which is text, JSON or a table, in JSON."),
+    click.RichArgument(["prompt"], required=False, help="The prompt. Piped input goes before it, a file after it."),
+    flag("--prompt-file", flags.FILE, "Read the prompt from this file, or from standard input for -."),
+    flag("--prompts", flags.FILE, "Answer each prompt in this text, JSON or CSV file with a line of JSON."),
     flags.PROMPTS_FORMAT,
     flags.SYSTEM,
     flags.RAW,
-    flag("--logprobs", int, "With --json: logprobs, and this many best tokens."),
+    flag("--logprobs", int, "With --json, report each token's logprob and this many top alternatives."),
     flags.JSON,
     *flags.MODEL_FLAGS,
     *flags.PROMPT_CACHE_FLAGS,
@@ -29,7 +29,7 @@ from forecheck.files import with_line_feeds
     *flags.TOOL_FLAGS,
 )
 def generate(**values: Any) -> None:
-    """Write one answer, or one for each prompt of a file."""
+    """Answer a prompt, or each prompt in a file."""
     options = flags.read_options(values)
     if "logprobs" in options and not (values["as_json"] or values["prompts"]):
         raise OptionError("Logprobs are only shown in JSON. Add --json.")

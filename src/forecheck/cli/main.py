@@ -30,7 +30,7 @@ def app() -> None:
 
 def run() -> None:
     terminal.prepare_streams()
-    logging.getLogger("forecheck").addHandler(terminal.WarningHandler())
+    logging.getLogger("forecheck").addHandler(terminal.WARNING_HANDLER)
     try:
         app(prog_name="forecheck")
     except ForecheckError as error:

@@ -19,7 +19,7 @@ _RUNS_AS_LABELS = {"native": "natively", "torch": "on PyTorch", "head": "as a dr
     DRAFT,
 )
 def pull(names: tuple[str, ...], model: tuple[str, ...], draft: str) -> None:
-    """Download a model and its draft, or bring them up to date. It resumes."""
+    """Download or update a model and its draft model. An interrupted download resumes."""
     if not names + model:
         raise OptionError("Name a model, as in: forecheck pull HuggingFaceTB/SmolLM2-1.7B-Instruct")
     for name in names + model:
@@ -33,7 +33,7 @@ def pulled_line(pulled: PulledModel) -> str:
 
 @command(JSON, name="list")
 def list_models(as_json: bool) -> None:
-    """Show the models in the Hub's cache and in Ollama's store."""
+    """List the models in the Hugging Face cache and in Ollama's store."""
     models = forecheck.local_models()
     if as_json:
         fields = ("name", "store", "size_bytes", "runs_as", "note")

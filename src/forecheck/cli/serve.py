@@ -11,7 +11,6 @@ import rich_click as click
 import forecheck
 from forecheck import OptionError
 from forecheck.cli import flags, terminal
-from forecheck.cli.completion import complete_model_name
 from forecheck.cli.flags import FlagValues, command, flag, load_engine
 from forecheck.cli.models import pulled_line
 from forecheck.server import limits
@@ -21,25 +20,19 @@ if TYPE_CHECKING:
 
 
 @command(
-    flag("--host", str, "The address to listen on. 0.0.0.0 is every one.", "Server", default="127.0.0.1"),
-    flag("--port", click.IntRange(0, 65535), "0 takes a free one.", "Server", default=8000),
-    flag("--api-key", str, "A key for clients. May be repeated. Default: $FORECHECK_API_KEY.", "Server", multiple=True),
-    flag("--allow-unauthenticated", bool, "Serve other machines although there is no key.", "Server"),
-    flag("--allowed-host", str, "A DNS name to answer under without a key. May be repeated.", "Server", multiple=True),
-    flag("--cors-origin", str, "Let pages from here call it. May be repeated.", "Server", multiple=True),
-    flag("--name", str, "What to call each model, in order. Default: from --model.", "Server", multiple=True),
-    flag("--max-queue", click.IntRange(1), "Most answers running and waiting.", "Server", default=limits.QUEUE),
-    flag("--cache-gb", float, "The cache's memory. Default: a quarter of what is free.", "Server"),
-    flag("--log", str, "Add each request's figures to this file. - is standard error.", "Server", metavar="PATH"),
+    flag("--host", str, "The address to listen on. 0.0.0.0 means all.", "Server", default="127.0.0.1"),
+    flag("--port", click.IntRange(0, 65535), "The port to listen on. 0 picks a free one.", "Server", default=8000),
+    flag("--api-key", str, "A key that clients must send. Default: $FORECHECK_API_KEY.", "Server", multiple=True),
+    flag("--allow-unauthenticated", bool, "Listen beyond loopback without an API key.", "Server"),
+    flag("--allowed-host", str, "A Host header to accept when there is no API key.", "Server", multiple=True),
+    flag("--cors-origin", str, "An origin, or *, whose web pages may call the server.", "Server", multiple=True),
+    flag("--name", str, "The API's name for each model, in order. Default: from --model.", "Server", multiple=True),
+    flag("--max-queue", click.IntRange(1), "The most answers running or waiting.", "Server", default=limits.QUEUE),
     flag(
-        "--model -m",
-        str,
-        f"{flags.MODEL_HELP} May be repeated.",
-        "Model",
-        required=True,
-        multiple=True,
-        shell_complete=complete_model_name,
+        "--cache-gb", float, "The KV cache's size. Default: a quarter of the memory that the weights leave.", "Server"
     ),
+    flag("--log", str, "Log each request to this file, or to standard error for -.", "Server", metavar="PATH"),
+    flags.model(multiple=True),
     *flags.LOADING_FLAGS,
     flags.shared_lookup(False),
     *flags.PROMPT_CACHE_FLAGS,

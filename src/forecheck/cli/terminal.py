@@ -37,6 +37,9 @@ class WarningHandler(logging.Handler):
             eprint(f"warning: {message}")
 
 
+WARNING_HANDLER = WarningHandler()
+
+
 class InfoHandler(logging.Handler):
     """Shows log messages below the warning level, repeats included."""
 

@@ -17,17 +17,17 @@ from forecheck.cli.terminal import eprint, escape_controls
 @command(
     PROMPTS,
     PROMPTS_FORMAT,
-    flag("--max-tokens", click.IntRange(4), "For each answer.", default=32),
-    flag("--samples", click.IntRange(100), "Tokens in each test of the distribution.", default=checks.SAMPLES),
-    flag("--seed", int, "For the sampled answers.", default=0),
-    flag("--accept", str, "Check this rule only. Default: match and rejection."),
+    flag("--max-tokens", click.IntRange(4), "The most tokens in each answer.", default=32),
+    flag("--samples", click.IntRange(100), "The tokens to sample for a distribution check.", default=checks.SAMPLES),
+    flag("--seed", int, "The seed of the sampled answers.", default=0),
+    flag("--accept", str, "Check only this accept rule. Default: match and rejection."),
     THRESHOLD,
     RAW,
     JSON,
     *MODEL_FLAGS,
 )
 def verify(prompts: Path | None, max_tokens: int, samples: int, seed: int, as_json: bool, **values: Any) -> None:
-    """Check that speculation changes nothing. Exits with 1 if it does."""
+    """Check that speculation does not change the model's output. Exits with 1 if it does."""
     chosen = read_prompts(prompts, values["prompts_format"], values["raw"])
     engine = load_engine(values)
     encoded = [engine.encode(prompt.checked(engine, values["raw"])) for prompt in chosen]

@@ -118,7 +118,7 @@ def load_models(
         draft_head=loaded_head.head.kind if loaded_head else None,
         draft_note=None if drafting else " ".join(reasons) or None,
     )
-    if reasons:
+    if any("no known draft would pay" not in reason for reason in reasons):  # A draft was wanted, and failed.
         _log.warning("Drafting %s. %s", f"with {info.draft}" if drafting else "by lookup alone", " ".join(reasons))
     _log.info("Loaded %s", info)
     sharing = platform.shares_passes, platform.shares_pages
