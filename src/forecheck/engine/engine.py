@@ -21,25 +21,26 @@ from forecheck.text.prompts import Prompt
 
 
 class Engine:
-    """A language model that writes faster by checking guesses, and writes what it would have alone.
+    """A loaded language model, which uses speculative decoding to write its own answers faster.
 
-    Any thread may call it. Requests that overlap share its passes.
+    Any thread may call an engine. Requests that overlap are batched.
 
     Args:
-        model: A Hugging Face Hub id or address, "owner/repository:Q4_K_M", a folder, a GGUF file, or Ollama's name.
-        draft: A smaller model with any tokenizer, "auto" to pick one, or None for no draft model.
-        weights: "q8_0" (the default), "q5_0", "q4_0", "bf16", "f16" or "f32". A GGUF file runs as stored.
-            PyTorch takes the last three, and by default the stored type if the device suits it.
-        backend: "native", "torch", or "auto", which takes PyTorch for a GPU or for a model that is not native.
-        device: "cpu", "cuda", "cuda:N" or "mps". By default a GPU, if PyTorch is installed and finds one.
-        threads: By default, one for each core that this process may use.
-        context: The most tokens in a prompt and its answer. By default the model's own, if it fits.
-        cache_gb: The memory for cached text. By default a quarter of what the weights leave free.
-        shared_lookup: Whether to guess from earlier requests' answers too.
-        chat_template: The text of a Jinja template, in place of the model's own.
-        kv_cache_dtype: "f16" (the default), or "int8", which halves the cache and rounds it. Native only.
-        prompt_cache: A folder in which the cache outlives the process. It holds what was read and written. Native only.
-        prompt_cache_gb: The most that it takes there.
+        model: A Hugging Face id or URL, `"owner/repository:Q4_K_M"`, a folder, a GGUF file, or an Ollama name.
+        draft: What guesses tokens: a smaller model with any tokenizer, a draft head, `"auto"` to pick one of those,
+            or None for lookup alone.
+        weights: The format that safetensors are loaded in: `"q8_0"` (the default), `"q5_0"`, `"q4_0"`, `"bf16"`,
+            `"f16"` or `"f32"`. A GGUF file runs as stored. PyTorch takes only the last three, and has its own default.
+        backend: `"native"`, `"torch"`, or `"auto"`, which takes PyTorch for a GPU or for a model that is not native.
+        device: `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`. Default: a GPU, if PyTorch finds one that can load the model.
+        threads: CPU threads, from 1 to 1,024. Default: one for each physical core that the process may use.
+        context: The most tokens in a prompt plus its answer. Default: the model's own, as far as memory allows.
+        cache_gb: The memory for the KV cache. Default: a quarter of what the weights leave free.
+        shared_lookup: Whether lookup also takes guesses from the answers to earlier requests.
+        chat_template: The text of a Jinja template, to use in place of the model's own.
+        kv_cache_dtype: `"f16"` (the default), or `"int8"`, which halves the KV cache by rounding it. Native only.
+        prompt_cache: A folder that keeps the KV cache across restarts. It reveals prompts and answers. Native only.
+        prompt_cache_gb: The most disk space that `prompt_cache` uses.
     """
 
     def __init__(

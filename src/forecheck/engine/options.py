@@ -19,13 +19,66 @@ Accept = Literal["match", "rejection", "threshold"]
 
 
 class Options(SamplingOptions, total=False):
-    """The keyword arguments of `generate` and `stream`. None asks for the default."""
+    """The keyword arguments of `generate` and `stream`. None asks for the default.
 
-    max_tokens: Annotated[int | None, Option("Default: up to the end of the context.", low=1, topic="Ending")]
+    Ending:
+        max_tokens: The most tokens in the answer. Default: until an end token, or the end of the context.
+        stop: A string or a list of strings. The text ends before the first one to appear, and no part of that one is
+            streamed. The spelling of a special token matches that token.
+        ignore_eos: Whether to go on past end tokens.
+        thinking_budget: Closes a reasoning model's thinking after this many tokens.
+
+    Sampling:
+        temperature: Divides the logits. 0 is greedy decoding.
+        top_k: Keeps this many of the likeliest tokens. 0 is no limit.
+        top_p: Keeps the likeliest tokens until their probabilities add up to this.
+        min_p: Drops tokens that are less likely than this share of the likeliest.
+        temperature_last: Whether top-k, top-p and min-p, which apply in that order, come before the temperature and
+            not after it. Default: only for GGUF files, as in llama.cpp.
+        samplers: llama.cpp's list, such as `["top_k", "temperature"]`. It turns off the samplers that it leaves out,
+            and sets `temperature_last`. Some orders are refused.
+        seed: Any integer, which makes the answer repeatable. Default: a new one for each request.
+        logit_bias: Maps token ids to numbers, up to 10^9, that are added to their logits. `-inf` bans a token.
+        repetition_penalty: Divides the positive logits, and multiplies the negative ones, of tokens that are in the
+            prompt or the answer. 1 is no penalty.
+        repetition_window: How many of the latest tokens `repetition_penalty` looks at. 0 is all of them.
+        frequency_penalty: Subtracted from a token's logit for each time that the answer has used it.
+        presence_penalty: Subtracted from a token's logit once, if the answer has used it.
+        penalties_share_window: Whether the frequency and presence penalties count the tokens in `repetition_window`,
+            the prompt's included, as in llama.cpp.
+
+    Logprobs:
+        logprobs: Reports each token's logprob and this many top tokens, before any bias, penalty or sampler.
+        prompt_logprobs: Like `logprobs`, for the prompt's tokens after the first. A cached prompt is computed again.
+
+    Speculation:
+        speculation: Guesses per pass: `"auto"` (the default), `"off"`, or a fixed number up to 64.
+        accept: The rule that accepts guesses: `"match"` (the default), `"rejection"`, or the lossy `"threshold"`.
+        threshold: For `accept="threshold"`, which needs it: how likely a guess must be, relative to the best token.
+        prediction: Text that the answer is expected to resemble, as a source of guesses.
+        drafter: A source of guesses of your own: an object with a method `propose(tokens, limit)`.
+
+    Structure:
+        json_schema: A JSON schema that the answer must fit.
+        strict_schema: Whether a schema with a keyword that cannot be enforced is refused. Default: True.
+        grammar: A GBNF grammar that the answer must fit.
+        tools: The functions that the model may call, in OpenAI's format.
+        tool_choice: `"auto"` (the default), `"none"`, `"required"`, or one function, in OpenAI's format.
+        parallel_tool_calls: Whether one answer may have several calls. Default: True.
+
+    Prompt:
+        template_options: Variables for the chat template, such as `{"enable_thinking": False}`.
+        continue_final_message: Whether the answer goes on from the text of the last message.
+        add_generation_prompt: False leaves the start of the assistant's turn out of the prompt.
+        cache_salt: A string. The request then shares cached text and earlier answers only with requests that have the
+            same salt, and reuses a cached prefix only up to a boundary, such as the end of a message.
+    """
+
+    max_tokens: Annotated[int | None, Option("The most tokens in the answer.", low=1, topic="Ending")]
     stop: str | Sequence[str] | None
     ignore_eos: Annotated[bool | None, Option("Go on past end tokens.", False, topic="Ending")]
-    thinking_budget: Annotated[int | None, Option("Close a thought after this many tokens.", low=0, topic="Ending")]
-    seed: Annotated[int | None, Option("Makes the text repeatable.")]
+    thinking_budget: Annotated[int | None, Option("End the thinking after this many tokens.", low=0, topic="Ending")]
+    seed: Annotated[int | None, Option("Makes the answer repeatable.")]
     logprobs: int | None
     prompt_logprobs: int | None
     speculation: Literal["auto", "off"] | int | None
