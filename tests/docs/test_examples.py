@@ -55,6 +55,9 @@ forecheck() {
     return 1
 }
 """
+PAGES += [
+    ROOT / f"docs/{name}.md" for name in ("cli", "python", "choosing-a-model", "speculation", "gguf", "heads", "torch")
+]
 
 
 class Example(NamedTuple):
@@ -129,19 +132,18 @@ def run_page(model, address, tmp_path, monkeypatch):
             subprocess.run(["bash", "-c", SHELL_PRELUDE + code], env=environment, input=b"", timeout=120, check=True)
 
     def run_page(markdown):
-        with Engine(model) as engine:
-            variables = {"engine": engine, "__name__": "__main__"}
-            for line, language, code, marker in examples_in(markdown):
-                print(f"The example in line {line}", file=sys.stderr)
-                if marker.startswith("file: "):
-                    Path(marker.removeprefix("file: ")).write_text(code, "utf-8")
-                elif marker.startswith("not run: "):
-                    check_flags(code)
-                elif marker == "fails":
-                    with pytest.raises(Exception, match=r"."):
-                        run(language, code, variables)
-                else:
+        variables = {"engine": Engine(model), "__name__": "__main__"}
+        for line, language, code, marker in examples_in(markdown):
+            print(f"The example in line {line}", file=sys.stderr)
+            if marker.startswith("file: "):
+                Path(marker.removeprefix("file: ")).write_text(code, "utf-8")
+            elif marker.startswith("not run: "):
+                check_flags(code)
+            elif marker == "fails":
+                with pytest.raises(Exception, match=r"."):
                     run(language, code, variables)
+            else:
+                run(language, code, variables)
 
     return run_page
 
