@@ -47,7 +47,7 @@ class PromptRecord:
     location: str  # the file and line, for error messages
     task: str = _DEFAULT_TASK
     follow_ups: list[str] = field(default_factory=list)  # the user's later turns
-    options: dict[str, Any] = field(default_factory=dict)  # as `Engine.generate` takes them
+    options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of `Engine.generate`
     model: object = None  # the record's "model" key
 
     def checked(self, engine: Engine, raw: bool = False) -> Content:

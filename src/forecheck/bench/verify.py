@@ -46,6 +46,7 @@ _SCHEMA = {
 
 # A progress callback gets the check's name, the number of prompts or tokens done, and their total.
 Progress = Callable[[str, int, int], object]
+Prompts = Sequence[list[int]]  # token ids
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class _CorruptedReplayDrafter:
 
 def verify(
     engine: Engine,
-    prompts: Sequence[list[int]],
+    prompts: Prompts,
     max_tokens: int,
     samples: int,
     seed: int,
@@ -89,9 +90,8 @@ def verify(
         yield check_equality("equality under a schema", common | sampling | {"json_schema": _SCHEMA})
     draft = _load_draft(engine.info)
     for options in rules:
-        yield _check_distribution(
-            engine, draft, prompts, samples, options | {"max_tokens": max_tokens, "seed": seed}, progress
-        )
+        seeded = options | {"max_tokens": max_tokens, "seed": seed}
+        yield _check_distribution(engine, draft, prompts, samples, seeded, progress)
 
 
 def _supports_schemas(engine: Engine, prompt: list[int]) -> bool:
@@ -111,7 +111,7 @@ def _load_draft(info: EngineInfo) -> Engine | None:
 
 
 def _check_equality(
-    engine: Engine, prompts: Sequence[list[int]], progress: Progress, name: str, options: dict[str, Any]
+    engine: Engine, prompts: Prompts, progress: Progress, name: str, options: dict[str, Any]
 ) -> CheckResult:
     """Compares speculative with plain decoding: bit for bit natively, and up to near-ties on PyTorch."""
     rounding = None if engine.info.backend == "native" else LOGPROB_TOLERANCE[engine.info.weights]
@@ -154,12 +154,7 @@ def _agree(expected: TokenLogprob | None, actual: TokenLogprob | None, rounding:
 
 
 def _check_distribution(
-    engine: Engine,
-    draft: Engine | None,
-    prompts: Sequence[list[int]],
-    samples: int,
-    options: dict[str, Any],
-    progress: Progress,
+    engine: Engine, draft: Engine | None, prompts: Prompts, samples: int, options: dict[str, Any], progress: Progress
 ) -> CheckResult:
     name = f"distribution under {options['accept']}"
     answers = _sample_answers(engine, prompts, options)
@@ -190,7 +185,7 @@ def _check_distribution(
 
 
 def _sample_answers(
-    engine: Engine, prompts: Sequence[list[int]], options: dict[str, Any]
+    engine: Engine, prompts: Prompts, options: dict[str, Any]
 ) -> Iterator[tuple[list[int], list[Chunk], bool]]:
     """Yields without end a prompt, its answer, and whether a fixed chain drafted it rather than the planner."""
     seeds = itertools.count(options["seed"])

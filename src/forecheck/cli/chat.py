@@ -141,9 +141,8 @@ class _ChatSession:
         finally:
             answered = self._current.with_chat(messages=[*messages, {"role": "assistant", "content": "".join(pieces)}])
             if replace_from is None:
-                self._history.current = replace(
-                    answered if pieces else self._current, unanswered=None if pieces else text
-                )
+                kept, unanswered = (answered, None) if pieces else (self._current, text)
+                self._history.current = replace(kept, unanswered=unanswered)
             elif pieces:
                 self._history.replace(answered)
             printer.end_line()
@@ -232,9 +231,8 @@ class _ChatSession:
         stored = chat_to_replace(path := _parse_path(rest))
         if stored and not is_forced and not self._current.may_replace(path, stored):
             danger = f"{path} holds another conversation, of {len(stored.messages)} messages."
-            self._confirm_or_raise(
-                danger, "Replace it?", "Nothing was saved. Use another name, or /save! to replace it."
-            )
+            remedy = "Nothing was saved. Use another name, or /save! to replace it."
+            self._confirm_or_raise(danger, "Replace it?", remedy)
         save_chat(self._chat, self._engine.info.model, path)
         self._history.current = self._current.mark_saved(path)
         left_out = " The message that got no answer is not among them." * (self._current.unanswered is not None)

@@ -18,7 +18,7 @@ _BANNED_BIAS = -1e38
 @dataclass(frozen=True)
 class Chat:
     system: str | None = None
-    options: dict[str, Any] = field(default_factory=dict)  # as `Engine.generate` takes them
+    options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of `Engine.generate`
     messages: list[dict[str, str]] = field(default_factory=list)
 
 
