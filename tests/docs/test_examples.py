@@ -41,7 +41,7 @@ from support.servers import serving_engine
 from support.structures import QWEN_STYLE
 
 ROOT = Path(__file__).parents[2]
-PAGES: list[Path] = []
+PAGES = [ROOT / f"docs/{name}.md" for name in ("server", "agents", "page", "ray", "schemas", "structured", "templates")]
 PROGRAMS = ["bash", "cat", "curl", "cut", "echo", "env", "grep", "head", "sed", "tail", "tr"]
 SHELL_PRELUDE = """
 set -euo pipefail
