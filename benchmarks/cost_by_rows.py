@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     engine = Engine(arguments.model, None, threads=arguments.threads)
-    text, prefill = engine._models.target.empty_text(), contest.forecheck(engine, max_tokens=1)
+    text, prefill = engine._models.target.kv_cache.new_sequence(), contest.forecheck(engine, max_tokens=1)
 
     def in_turn(sizes: Sequence[int], repeats: int, ours: Callable[[int], float]) -> dict[int, list[float]]:
         """For each size, the median milliseconds of each peer and then of Forecheck. Each round visits them all."""

@@ -5,7 +5,7 @@ import statistics
 
 import contest
 import passes
-from forecheck.backends.cached_text import CachedText
+from forecheck.backends.sequence_cache import SequenceCache
 
 _ROUNDS = 15
 
@@ -21,7 +21,7 @@ def main() -> None:
     for length in sorted({0, *arguments.contexts}):
         passes.read_up_to(longest, length)
         megabytes[length] = longest.spec.size(length) / 1e6
-        texts[length] = CachedText(longest.backend, longest.spec)
+        texts[length] = SequenceCache(longest.backend, longest.spec)
         if length:
             texts[length].copy_prefix(longest, length)
 

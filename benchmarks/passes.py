@@ -3,8 +3,8 @@
 import time
 
 from forecheck.backends.cache_spec import PREFILL_ROWS, CacheSpec
-from forecheck.backends.cached_text import CachedText
 from forecheck.backends.native import NativeRuntime
+from forecheck.backends.sequence_cache import SequenceCache
 from forecheck.models.checkpoint import open_checkpoint
 from forecheck.models.weights import STORED
 
@@ -14,18 +14,20 @@ def any_tokens(count: int) -> list[int]:
     return [300 + i % 800 for i in range(count)]
 
 
-def load(model: str, threads: int) -> CachedText:
+def load(model: str, threads: int) -> SequenceCache:
     checkpoint = open_checkpoint(model)
-    return CachedText(NativeRuntime(threads).load(checkpoint, STORED), CacheSpec(checkpoint.architecture.layer_groups))
+    return SequenceCache(
+        NativeRuntime(threads).load(checkpoint, STORED), CacheSpec(checkpoint.architecture.layer_groups)
+    )
 
 
-def read_up_to(text: CachedText, length: int) -> None:
+def read_up_to(text: SequenceCache, length: int) -> None:
     while tokens := any_tokens(min(PREFILL_ROWS, length - len(text.tokens))):
         text.backend.run(text.rows(tokens, wants_logits=False))
         text.extend(tokens)
 
 
-def seconds(text: CachedText, count: int) -> float:
+def seconds(text: SequenceCache, count: int) -> float:
     """Of a pass that checks `count` rows after the text, with logits for each."""
     rows = [row._replace(wants_logits=True) for row in text.rows(any_tokens(count), wants_logits=True)]
     started = time.perf_counter()

@@ -131,7 +131,7 @@ class ReplayedDraft(Replayed):
     def __init__(self, real: Engine, memo: MutableMapping[str, Any]) -> None:
         super().__init__(real.info.vocab_size)
         self._real, self._memo = real, memo
-        self._caches: defaultdict[int, Any] = defaultdict(real._models.target.empty_text)
+        self._caches: defaultdict[int, Any] = defaultdict(real._models.target.kv_cache.new_sequence)
 
     def predict(self, history: tuple[int, ...]) -> tuple[Any, Any]:
         if (key := f"{self._real.info.model} {hash(history)}") not in self._memo:

@@ -34,30 +34,30 @@ def test_the_engine_passes(engine):
 
 
 def test_a_rule_that_keeps_every_plausible_draw_is_caught(engine, monkeypatch):
-    def lenient(self, scores, position, guesses, draw, exact=rules.Rejection.choose):
+    def lenient(self, scores, position, guesses, draw, exact=rules.RejectionRule.choose):
         return (
             draw.token
             if draw and scores[draw.token] > scores.max() - 1
             else exact(self, scores, position, guesses, draw)
         )
 
-    monkeypatch.setattr(rules.Rejection, "choose", lenient)
+    monkeypatch.setattr(rules.RejectionRule, "choose", lenient)
     assert failed_checks(engine) == {"distribution under rejection"}
 
 
 def test_a_sampler_that_is_biased_with_and_without_a_draft_is_caught(engine, monkeypatch):
-    def colder(self, scores, *question, exact=rules.Match.choose):
+    def colder(self, scores, *question, exact=rules.MatchRule.choose):
         return exact(self, scores / 0.85, *question)
 
-    monkeypatch.setattr(rules.Match, "choose", colder)
+    monkeypatch.setattr(rules.MatchRule, "choose", colder)
     assert failed_checks(engine) == {"distribution under match"}
 
 
 def test_noise_that_depends_on_the_draft_is_caught(engine, monkeypatch):
-    def drifting(self, scores, position, guesses, draw, exact=rules.Match.choose):
+    def drifting(self, scores, position, guesses, draw, exact=rules.MatchRule.choose):
         return exact(self, scores, position + 1000 * bool(guesses), guesses, draw)
 
-    monkeypatch.setattr(rules.Match, "choose", drifting)
+    monkeypatch.setattr(rules.MatchRule, "choose", drifting)
     assert "seeded equality" in failed_checks(engine)
 
 
@@ -98,9 +98,9 @@ def test_the_command_on_a_real_model():
 
 
 def test_resampling_from_the_target_instead_of_the_residual_is_caught(engine, monkeypatch):
-    def careless(self, scores, position, guesses, draw, exact=rules.Rejection.choose):
+    def careless(self, scores, position, guesses, draw, exact=rules.RejectionRule.choose):
         token = exact(self, scores, position, guesses, draw)
         return token if draw and token == draw.token else exact(self, scores, position, guesses, None)
 
-    monkeypatch.setattr(rules.Rejection, "choose", careless)
+    monkeypatch.setattr(rules.RejectionRule, "choose", careless)
     assert failed_checks(engine) == {"distribution under rejection"}

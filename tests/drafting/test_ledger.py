@@ -7,7 +7,7 @@ import time
 import pytest
 
 from forecheck.drafting import planner
-from forecheck.sampling.rules import Match
+from forecheck.sampling.rules import MatchRule
 from support.scripts import Replay, ToyModel, fix_costs, reciting
 
 LENGTH = 200
@@ -72,7 +72,7 @@ def test_a_useless_draft_costs_a_hundredth_overall_and_a_twentieth_of_any_answer
 
 @every_machine
 def test_the_ledger_bounds_the_loss_even_if_the_chances_never_learn(race, machine, monkeypatch):
-    monkeypatch.setattr("forecheck.drafting.chances.Chances.learn", lambda self, parent, token: None)
+    monkeypatch.setattr("forecheck.drafting.acceptance.AcceptanceEstimator.learn", lambda self, parent, token: None)
     plain, deluded = race(machine, guessing(0)).time(speculation="off"), race(machine, guessing(0))
     times = [deluded.time() for _ in range(8)]
     assert plain / max(times) > 0.95
@@ -110,11 +110,11 @@ def test_time_outside_the_models_is_priced(race, monkeypatch):
     """The draft's passes are cheap, but sampling from them takes two passes of the target."""
     slow = race(MACHINES["cheap rows"], guessing(0.6))
 
-    def propose(self, scores, position, real=Match.propose):
+    def propose(self, scores, position, real=MatchRule.propose):
         slow._pass(1, 2)
         return real(self, scores, position)
 
-    monkeypatch.setattr(Match, "propose", propose)
+    monkeypatch.setattr(MatchRule, "propose", propose)
     assert slow.speedup() > 0.95
 
 
@@ -152,7 +152,7 @@ def test_what_one_salt_teaches_does_not_reach_another(toy):
 
 
 def test_the_salts_that_are_remembered_are_bounded():
-    experiences = planner.Experiences()
+    experiences = planner.ClientStatsBySalt()
     first = experiences.for_salt("first")
     assert experiences.for_salt("first") is first
     for salt in range(256):

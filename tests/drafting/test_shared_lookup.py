@@ -1,4 +1,4 @@
-"""Lookup in the answers to earlier requests."""
+"""LookupProposer in the answers to earlier requests."""
 
 import random
 import tracemalloc

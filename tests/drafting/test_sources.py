@@ -1,4 +1,4 @@
-"""Lookup, predictions and users' drafters."""
+"""LookupProposer, predictions and users' drafters."""
 
 import runpy
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forecheck.drafting.proposers.lookup import Lookup
+from forecheck.drafting.proposers.lookup import LookupProposer
 from support.models import END, VOCAB_SIZE
 from support.scripts import Replay, fix_costs, ids_of, outcome, reciting
 
@@ -19,10 +19,10 @@ CODE = "".join(
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=40), st.integers(1, 4))
 def test_lookup_continues_the_longest_repeated_suffix(tokens, stride):
-    lookup = Lookup(written := [])
+    lookup = LookupProposer()
     for length in range(1, len(tokens) + 1, stride):
-        written[:] = text = bytes(tokens[:length])
-        guesses, match = lookup.continuation(5)
+        text = bytes(tokens[:length])
+        guesses, match = lookup.continuation(text, 5)
         assert match == max(n for n in range(length) if text[length - n :] in text[:-1])
         guessed = bytes(guesses)
         assert len(guessed) == (5 if match else 0)
@@ -41,10 +41,10 @@ class Counting(list):
 
 
 def test_lookup_reads_each_token_once():
-    lookup = Lookup(tokens := Counting())
+    lookup, tokens = LookupProposer(), Counting()
     for token in ids_of(CODE * 30):
         tokens.append(token)
-        list(lookup.continuation(3)[0])
+        list(lookup.continuation(tokens, 3)[0])
     assert tokens.reads <= 4 * len(tokens)
 
 

@@ -16,7 +16,7 @@ from forecheck.backends.cache_spec import HEADROOM
 from forecheck.engine.scheduling.admission import MOST_RUNNING
 from forecheck.engine.scheduling.handles import MOST_UNREAD
 from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.settings import Sampling
+from forecheck.sampling.settings import SamplingParams
 from support.scripts import Replay, ToyModel, fix_costs, ids_of, outcome, reciting, settle, wrong_at
 
 PROMPT = ids_of("hello world, and hello again")
@@ -271,7 +271,7 @@ def test_guesses_are_counted_by_source_and_position(engine, cold):
 @pytest.mark.parametrize("chunk", [1, 7, 128])
 def test_a_prompts_logprobs_are_those_that_writing_it_gave(engine, monkeypatch, chunk):
     written = engine.generate(PROMPT[:1], **OPTIONS | {"max_tokens": 150})
-    monkeypatch.setattr(engine._models.target.spec, "prefill_rows", chunk)
+    monkeypatch.setattr(engine._models.target.kv_cache.spec, "prefill_rows", chunk)
     batch = [PROMPT[:1] + written.token_ids[:length] for length in (149, 40, 0)]
     for prompt, result in zip(batch, engine.generate_batch(batch, prompt_logprobs=2, **OPTIONS), strict=True):
         assert result.prompt_logprobs + result.logprobs[:1] == written.logprobs[: len(prompt)]
@@ -281,16 +281,16 @@ def test_a_prompts_logprobs_are_those_that_writing_it_gave(engine, monkeypatch, 
 def test_a_prompt_that_is_evicted_while_it_is_scored(tiny, engine, monkeypatch):
     """The older request grows until the two no longer fit."""
     options, budget = OPTIONS | {"speculation": "off"}, 2 * HEADROOM + 400
-    tight = Engine(tiny, None, cache_gb=budget * engine._models.target.spec.bytes_per_token / 1e9)
-    monkeypatch.setattr(tight._models.target.spec, "prefill_rows", 8)
+    tight = Engine(tiny, None, cache_gb=budget * engine._models.target.kv_cache.spec.bytes_per_token / 1e9)
+    monkeypatch.setattr(tight._models.target.kv_cache.spec, "prefill_rows", 8)
     older = tight.stream([9], **options | {"max_tokens": 200})
     next(older)
     evicted = []
 
     def make_room(admission=tight._scheduler._admission):
         if admission.preemptions and not evicted:
-            evicted.extend(len(text.tokens) for text in tight._models.target.idle)
-            tight._models.target.clear()
+            evicted.extend(len(text.tokens) for text in tight._models.target.kv_cache.idle)
+            tight._models.target.kv_cache.clear()
 
     monkeypatch.setattr(tight._scheduler._admission, "make_room", make_room)
     scored = tight.generate(TEXT[:380], prompt_logprobs=1, **options)
@@ -318,7 +318,7 @@ def test_a_batch_fails_without_waiting_for_its_other_answers(toy):
 def test_a_waiting_request_takes_no_memory_for_penalties_that_it_lacks():
     tracemalloc.start()
     try:
-        Penalties(Sampling(), PROMPT, 150_000).record(9)
+        Penalties(SamplingParams(), PROMPT, 150_000).record(9)
         assert tracemalloc.get_traced_memory()[1] < 150_000
     finally:
         tracemalloc.stop()

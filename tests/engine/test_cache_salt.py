@@ -50,7 +50,7 @@ def observed(engine, victim, guesses, monkeypatch):
             patch.setattr(kv_cache, "check_out", check_out)
         for guess in guesses:
             count = reused(engine, guess, max_tokens=3, logit_bias={FILLER: 1e4})
-            seen.append((count, engine.status.cached_texts, len(engine._models.draft.kv_cache.idle)))
+            seen.append((count, engine.status.cached_texts, len(engine._models.draft.runner.kv_cache.idle)))
     return seen, restored
 
 

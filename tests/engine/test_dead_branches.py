@@ -121,7 +121,7 @@ def test_a_user_can_go_back_to_the_answer_before_a_retry(model, salt):
 
 def test_a_preempted_answer_is_no_dead_branch(model, monkeypatch):
     engine = Engine(model, None, threads=1)
-    chat, target, restored = started(engine, "a", 1), engine._models.target, []
+    chat, target, restored = started(engine, "a", 1), engine._models.target.kv_cache, []
     prompt = chat.history + OPENING + THINK
     stream = engine.stream(prompt, **chat.options | {"max_tokens": 400, "temperature": 5})
     next(stream)
@@ -147,7 +147,7 @@ def test_dead_branches_go_first_when_memory_is_short(model, salt, step):
         waiting, busy = started(engine, salt, 1), started(engine, salt, 2)
         for _ in range(thoughts):
             step(busy, max_tokens=200, temperature=5)
-        size, spec = engine.status.cache_bytes, engine._models.target.spec
+        size, spec = engine.status.cache_bytes, engine._models.target.kv_cache.spec
         return (waiting.ask(), Chat(engine, salt, 3, busy.system).ask()), size + spec.size(700) + spec.headroom
 
     _, budget = lost_and_bytes(1)
@@ -160,7 +160,7 @@ def test_dead_branches_go_first_on_disk(model, tmp_path):
             waiting, busy = started(engine, "a", 1), started(engine, "a", 2)
             for _ in range(thoughts):
                 busy.ask(max_tokens=130)
-                engine._models.target.disk.flush()
+                engine._models.target.kv_cache.disk.flush()
         return waiting, sum(path.stat().st_size for path in folder.glob("*/*"))
 
     _, size = converse(tmp_path / "roomy", 3, 10)
@@ -179,7 +179,7 @@ def test_a_right_guess_kills_the_same_branches_as_a_wrong_one(model, guessing_sa
         for seed in range(12):
             options = {"cache_salt": guessing_salt, "logit_bias": {20 + seed: 1e4}}
             result = engine.generate(guess, **OPTIONS | options)
-            dead = len(engine._models.target.dead_branches)
+            dead = len(engine._models.target.kv_cache.dead_branches)
             seen.append((result.stats.cached_tokens, engine.status.cached_texts, engine.status.cache_bytes, dead))
         return seen, victim.retry()
 

@@ -101,6 +101,6 @@ def test_a_generator_of_prompts_holds_up_no_fork(engine):
 def test_a_drafter_may_fork(engine):
     class Forking:
         def propose(self, tokens, limit):
-            return [7] if holds_in_a_child(lambda: not forking.fork_guard.tears) else []
+            return [7] if holds_in_a_child(lambda: not forking.fork_guard.unsafe_forks) else []
 
     assert engine.generate("hello", drafter=Forking(), speculation=1, **OPTIONS | {"max_tokens": 3}).stats.drafted

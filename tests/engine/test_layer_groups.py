@@ -36,17 +36,17 @@ def checked(pair):
 
 
 def has_slack(engine):
-    return engine._models.target.spec.slack > 0
+    return engine._models.target.kv_cache.spec.rollback_tokens > 0
 
 
 def full_bytes(engine):
     """For each token, in the layers that see them all."""
-    return sum(group.bytes_per_token for group in engine._models.target.spec.groups if not group.window)
+    return sum(group.bytes_per_token for group in engine._models.target.kv_cache.spec.groups if not group.window)
 
 
 def test_memory_beside_the_full_layers_stays_flat(pair, monkeypatch):
     engine, sizes = Engine(pair[0], None, threads=1), {}
-    target = engine._models.target
+    target = engine._models.target.kv_cache
 
     def run(rows, real=target.backend.run):
         logits, length = real(rows), (rows[-1].parent or 0) + 2
@@ -113,7 +113,7 @@ def test_prompts_that_arrive_together_share_their_prefix(checked):
 
 def test_a_budget_counts_only_what_is_held(pair):
     roomy = Engine(pair[0], None, threads=1)
-    spec = roomy._models.target.spec
+    spec = roomy._models.target.kv_cache.spec
     budget = 8192 * full_bytes(roomy) + 1000 * spec.bytes_per_token
     engine = Engine(pair[0], None, threads=1, cache_gb=budget / 1e9)
     assert engine.info.context == 8192
@@ -128,7 +128,7 @@ def test_a_budget_counts_only_what_is_held(pair):
 def test_a_finished_text_holds_only_the_state_of_its_recurrent_layers(tiny_of):
     engine = Engine(tiny_of("qwen3_5_text"), None)
     engine.generate(TEXT[:100], **OPTIONS)
-    target = engine._models.target
+    target = engine._models.target.kv_cache
     states = sum(group.state_bytes for group in target.spec.groups)
     # The prompt's checkpoint and the whole text share the first page of the full layer.
     assert target.backend.cache_bytes() == 2 * states + 3 * 64 * full_bytes(engine)

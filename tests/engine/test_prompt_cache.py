@@ -37,7 +37,7 @@ def restarted(tmp_path):
     def generate(model, prompt, draft=None, prompt_cache_gb=10, **arguments):
         engine = Engine(model, draft, prompt_cache=tmp_path / "cache", prompt_cache_gb=prompt_cache_gb, **arguments)
         result = engine.generate(prompt, speculation=3, **OPTIONS)
-        engine._scheduler._call(engine._models.target.disk._store.flush)
+        engine._scheduler._call(engine._models.target.kv_cache.disk._store.flush)
         plain = Engine(model, None, **arguments).generate(prompt, speculation="off", **OPTIONS)
         assert outcome(result) == outcome(plain)
         generate.stats = result.stats
@@ -134,7 +134,7 @@ def test_a_system_prompt_outlives_the_questions(restarted, files, tiny_of, tmp_p
     engine = Engine(model, None, prompt_cache=tmp_path / "cache", prompt_cache_gb=gigabytes)
     for start in range(1000, 1040):
         engine.generate([*SYSTEM, *TEXT[start : start + 90], END, 7, 8], **OPTIONS)
-    engine._models.target.disk._store.flush()
+    engine._models.target.kv_cache.disk._store.flush()
     assert restarted(model, SECOND) >= 192
 
 
@@ -176,7 +176,7 @@ def test_a_slow_disk_hides_no_memory_and_holds_little(files, tiny, tmp_path, mon
     for engine, start in itertools.product(engines, (0, 300, 600)):
         engine.generate(TEXT[start : start + 260], speculation="off", **OPTIONS)
     disk.set()
-    engines[0]._models.target.disk._store.flush()
+    engines[0]._models.target.kv_cache.disk._store.flush()
     assert (engines[0].status.cache_bytes, len(files())) == (engines[1].status.cache_bytes, 4)
 
 

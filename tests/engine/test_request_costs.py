@@ -166,7 +166,7 @@ def test_answers_that_wait_for_one_prefill_are_not_compared_in_each_pass(long_pa
     for module in (admission, cached_text):
         monkeypatch.setattr(module, "shared_length", compare)
     engine = Engine(long_pair[0], None)
-    monkeypatch.setattr(engine._models.target.spec, "prefill_rows", 16)
+    monkeypatch.setattr(engine._models.target.kv_cache.spec, "prefill_rows", 16)
     engine.generate_batch([TEXT] * 16, speculation="off", **OPTIONS)
     assert compare.call_count < engine.status.passes
 

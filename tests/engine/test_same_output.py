@@ -89,7 +89,7 @@ def test_trees_of_every_source(engine, options, row_cost):
 def test_any_prefill_chunking(engine, monkeypatch, chunk):
     expected = engine.generate(PROMPT * 3, **SEEDED)
     engine.clear_cache()
-    monkeypatch.setattr(engine._models.target.spec, "prefill_rows", chunk)
+    monkeypatch.setattr(engine._models.target.kv_cache.spec, "prefill_rows", chunk)
     assert outcome(engine.generate(PROMPT * 3, **SEEDED)) == outcome(expected)
 
 
@@ -100,7 +100,7 @@ def test_experts_and_states_under_any_threads_chunks_and_batch(tiny_of, monkeypa
     engine = fix_costs(Engine(tiny_of(architecture), tiny_of(architecture, 0.2), threads=3))
     for chunk in (1, 7, 49, 1000):
         engine.clear_cache()
-        monkeypatch.setattr(engine._models.target.spec, "prefill_rows", chunk)
+        monkeypatch.setattr(engine._models.target.kv_cache.spec, "prefill_rows", chunk)
         for _ in ("cold", "warm"):
             assert list(map(outcome, engine.generate_batch(prompts, **SEEDED))) == expected
 

@@ -138,7 +138,7 @@ def test_the_draft_cache_is_right_after_rejections_and_a_pause(toy, speculation,
 
 def test_a_draft_with_a_short_context_rereads_a_bounded_amount(tiny, sibling, tmp_path, cold, monkeypatch):
     engine = Engine(tiny, edited_copy(sibling, tmp_path, max_position_embeddings=32))
-    rows, backend = [], engine._models.draft.kv_cache.backend
+    rows, backend = [], engine._models.draft.runner.kv_cache.backend
     monkeypatch.setattr(backend, "run", lambda batch, run=backend.run: rows.extend(batch) or run(batch))
     options = OPTIONS | {"max_tokens": 300}
     result = engine.generate(PROMPT * 3, **options)

@@ -86,12 +86,12 @@ def test_a_large_vocabulary_is_scored_by_a_shortlist_of_each_requests_own(tmp_pa
 
 def test_a_shortlist_moves_to_the_language_that_the_target_writes():
     size, languages = 1 << 17, [slice(100_000, 112_000), slice(50_000, 62_000)]
-    shortlist = Shortlist(size, [])
+    shortlist = Shortlist(size)
     for language in languages:
         logits = np.zeros((1, size), np.float32)
         logits[0, language] = 20
         shortlist.update(logits, [0] * 40)
-        listed = np.repeat(shortlist.flags(), 32)
+        listed = np.repeat(shortlist.flags([]), 32)
         assert listed[language].all()
         assert listed[:1000].all()
 
@@ -106,10 +106,10 @@ def test_the_assistant_resumes_alike_from_anothers_prompt(pair_of):
     object.__setattr__(engine._models, "cache_budget", 1)
     list(older)
     assert engine.status.preemptions
-    target, text = engine._models.target, [*PROMPTS[1], *(token for token, _ in alone)]
+    target, text = engine._models.target.kv_cache, [*PROMPTS[1], *(token for token, _ in alone)]
     object.__setattr__(engine._models, "cache_budget", 1 << 30)
     target.clear()
-    target.check_out(other := target.empty_text(), [1])
+    target.check_out(other := target.new_sequence(), [1])
     target.backend.run(other.rows(text, wants_logits=True))
     other.extend(text)
     target.check_in(other)

@@ -13,15 +13,15 @@ from forecheck.sampling.filters import filtered
 from forecheck.sampling.logprobs import token_logprob
 from forecheck.sampling.noise import gumbel, stream_key
 from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.rules import Match
-from forecheck.sampling.settings import Sampling
+from forecheck.sampling.rules import MatchRule
+from forecheck.sampling.settings import SamplingParams
 from support.operations import PATHS
 from support.statistics import reference_distribution
 
 SIZE = 300
 tokens = st.lists(st.integers(0, 9), max_size=12)
 samplings = st.builds(
-    Sampling,
+    SamplingParams,
     temperature=st.sampled_from([0.05, 0.7, 1.0, 4.0]),
     top_k=st.sampled_from([0, 1, 7, 1000]),
     top_p=st.sampled_from([0.01, 0.5, 0.93, 1.0]),
@@ -53,7 +53,7 @@ def test_the_distribution_is_that_of_transformers(sampling, prompt, answer, gues
 def test_match_picks_the_best_of_the_whole_distribution_plus_noise(sampling, seed):
     logits = (np.random.default_rng(seed).normal(size=SIZE) * 3).astype(np.float32)
     ids, scores = filtered(logits, sampling)
-    assert Match(sampling, seed).choose(logits, 5, [], None) == ids[np.argmax(scores + gumbel(seed, 5, ids))]
+    assert MatchRule(sampling, seed).choose(logits, 5, [], None) == ids[np.argmax(scores + gumbel(seed, 5, ids))]
 
 
 def sorted_nucleus(logits, sampling):
@@ -70,7 +70,7 @@ def sorted_nucleus(logits, sampling):
 @pytest.mark.parametrize("path", PATHS)
 def test_the_nucleus_of_a_large_vocabulary_with_ties_and_banned_tokens(monkeypatch, path, top_k, top_p, spread):
     monkeypatch.setenv("FORECHECK_ISA", path)
-    random, sampling = np.random.default_rng(0), Sampling(temperature=0.8, top_k=top_k, top_p=top_p)
+    random, sampling = np.random.default_rng(0), SamplingParams(temperature=0.8, top_k=top_k, top_p=top_p)
     logits = (random.normal(size=151_669) * spread).astype(np.float16).astype(np.float32)
     logits[random.integers(logits.size, size=1000)] = -np.inf
     logits[-1] = logits.max()
@@ -83,14 +83,14 @@ def test_no_token_that_noise_could_favour_is_passed_over(spread, margin):
     logits = (np.random.default_rng(1).normal(size=5003) * spread).astype(np.float32)
     for position in range(200):
         noisy = logits + gumbel(7, position, np.arange(logits.size))
-        kept = filtered(logits, Sampling(), key=stream_key(7, position), margin=margin)
+        kept = filtered(logits, SamplingParams(), key=stream_key(7, position), margin=margin)
         np.testing.assert_array_equal(kept.ids, np.flatnonzero(noisy >= noisy.max() - margin))
 
 
 @pytest.mark.parametrize("scores", [[], [np.inf, 0], [-np.inf] * 40, [np.nan] * 40])
 def test_scores_without_a_finite_best_are_refused(scores):
     with pytest.raises(ValueError, match="score"):
-        filtered(np.array(scores, np.float32), Sampling(top_p=0.5))
+        filtered(np.array(scores, np.float32), SamplingParams(top_p=0.5))
 
 
 @pytest.mark.parametrize("varied", ["id", "position", "seed"])
@@ -109,7 +109,7 @@ def test_noise_does_not_depend_on_the_other_ids():
 
 
 def test_match_draws_from_the_softmax():
-    scores, rule = np.array([0, 1, -2, 2.5, 1, -4], np.float32), Match(Sampling(temperature=1.5), seed=0)
+    scores, rule = np.array([0, 1, -2, 2.5, 1, -4], np.float32), MatchRule(SamplingParams(temperature=1.5), seed=0)
     counts = Counter(rule.choose(scores, position, [], None) for position in range(10000))
     expected = special.softmax(scores.astype(float) / 1.5) * 10000
     assert stats.chisquare([counts[i] for i in range(6)], expected).pvalue > 0.001

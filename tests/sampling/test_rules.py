@@ -10,7 +10,7 @@ import pytest
 
 from forecheck import Engine
 from forecheck.sampling.device.sampler import DeviceSampler
-from forecheck.sampling.settings import Sampling
+from forecheck.sampling.settings import SamplingParams
 from support.models import MEDIUM, OTHER_MERGES, SMALL, byte_tokenizer
 from support.scripts import Replay, ToyModel, fix_costs, ids_of, outcome, toy_engine
 from support.statistics import fit, joint_distribution
@@ -35,7 +35,7 @@ def p_value(engine, prompt, sampling, samples, length, **options):
     assert accepted > samples / 4
     assert accepted < drafted or results[0].stats.lossy
 
-    text = engine._models.target.empty_text()
+    text = engine._models.target.kv_cache.new_sequence()
 
     def logits_after(tokens):
         return text.backend.run(text.rows(tokens, wants_logits=True))[0]
@@ -46,18 +46,22 @@ def p_value(engine, prompt, sampling, samples, length, **options):
 
 LLAMA_CPP_SWITCHES = {"temperature_last": True, "penalties_share_window": True}
 SCENES = {
-    "planner": (Sampling(), True, {"prediction": "abcabc"}),
-    "planner, top-k": (Sampling(temperature=0.7, top_k=2), True, {}),
-    "planner, top-p and min-p": (Sampling(temperature=1.3, top_p=0.8, min_p=0.3), True, {}),
-    "planner, penalties": (Sampling(repetition_penalty=1.3, frequency_penalty=0.5, logit_bias={B: 0.5}), True, {}),
-    "planner, as llama.cpp": (
-        Sampling(2, top_p=0.8, repetition_window=3, frequency_penalty=0.5, **LLAMA_CPP_SWITCHES),
+    "planner": (SamplingParams(), True, {"prediction": "abcabc"}),
+    "planner, top-k": (SamplingParams(temperature=0.7, top_k=2), True, {}),
+    "planner, top-p and min-p": (SamplingParams(temperature=1.3, top_p=0.8, min_p=0.3), True, {}),
+    "planner, penalties": (
+        SamplingParams(repetition_penalty=1.3, frequency_penalty=0.5, logit_bias={B: 0.5}),
         True,
         {},
     ),
-    "chain": (Sampling(presence_penalty=0.7), True, {"speculation": 3}),
-    "lookup": (Sampling(top_p=0.9), False, {}),
-    "own drafter": (Sampling(), False, {"drafter": Replay([A, B] * 20)}),
+    "planner, as llama.cpp": (
+        SamplingParams(2, top_p=0.8, repetition_window=3, frequency_penalty=0.5, **LLAMA_CPP_SWITCHES),
+        True,
+        {},
+    ),
+    "chain": (SamplingParams(presence_penalty=0.7), True, {"speculation": 3}),
+    "lookup": (SamplingParams(top_p=0.9), False, {}),
+    "own drafter": (SamplingParams(), False, {"drafter": Replay([A, B] * 20)}),
 }
 
 
@@ -94,7 +98,7 @@ def test_rejection_with_the_sampler_of_a_gpu(toy):
     """Under the other rules it gives the tokens of NumPy's, which the PyTorch tests check."""
     engine = fix_costs(toy(markov(1), markov(2)))
     engine._loaded = dataclasses.replace(engine._models, sampler=DeviceSampler), engine._texts
-    sampling = Sampling(top_p=0.9, frequency_penalty=0.5)
+    sampling = SamplingParams(top_p=0.9, frequency_penalty=0.5)
     assert p_value(engine, PROMPT, sampling, 1500, 4, prediction="abcabc", accept="rejection") > FITS
 
 
@@ -105,7 +109,7 @@ def real_pair():
 
 @pytest.mark.parametrize("rule", [{"accept": "match"}, {"accept": "rejection"}, LOSSY], ids=lambda rule: rule["accept"])
 def test_a_real_pair(real_pair, rule):
-    p = p_value(real_pair, real_pair.encode("She opened the door and"), Sampling(top_k=3), 300, 3, **rule)
+    p = p_value(real_pair, real_pair.encode("She opened the door and"), SamplingParams(top_k=3), 300, 3, **rule)
     assert p < MISFITS if rule is LOSSY else p > FITS
 
 

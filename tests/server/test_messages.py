@@ -22,7 +22,7 @@ def prompt_of(roomy):
             body = {route[1]: [ASKED, *messages, ASKED], "max_tokens": 1, "stream": False}
             reply = server.http.post(route[0], json=body)
             assert reply.status_code == 200, reply.text
-            (text,) = engine._models.target.idle
+            (text,) = engine._models.target.kv_cache.idle
             return b"".join(map(engine.token_bytes, text.tokens)).decode(errors="replace")
 
         yield ask

@@ -90,7 +90,7 @@ def essence(chunk):
 
 def _output_with_checksum(sampler, logits, row_input, real=HostSampler._output):
     """A wrong mask or penalty seldom changes the pick, so a checksum of all the scores travels with the logprob."""
-    output, scores = real(sampler, logits, row_input), sampler._penalties.apply(logits, row_input.path)
+    output, scores = real(sampler, logits, row_input), sampler._scores(logits, row_input.path)
     return output and output._replace(logprob=(output.logprob, zlib.crc32(scores.tobytes())))
 
 
@@ -248,7 +248,7 @@ class Hunt:
             "cached prefixes under a salt": stats and stats.cached_tokens and way["cache_salt"],
             "cached prefixes of freed layers": stats
             and stats.cached_tokens > 200
-            and models.target.spec.slack is not None,
+            and not models.target.kv_cache.spec.keeps_all_tokens,
             "cancellations": len(found) < len(case.plain),
             "translated guesses": is_drafted and models.draft and models.draft.translator,
             "guesses of a head": is_drafted and models.head,

@@ -76,9 +76,11 @@ def toy_engine(folders, target, draft=None, **arguments):
 
 def fix_costs(engine, row=0.03, draft=0.05):
     """Gives the planner these costs, relative to a plain pass, in place of the clock's. It forgets what it learnt."""
-    for model, first in zip(filter(None, [*engine._models.kv_caches, engine._models.head]), (1.0, draft), strict=False):
-        model.costs.table = LinearCosts(first, row).table
-    engine._models.experiences.clear()
+    models = engine._models
+    models.target.costs.table = LinearCosts(1.0, row).table
+    if drafter := models.draft.runner if models.draft else models.head:
+        drafter.costs.table = LinearCosts(draft, row).table
+    engine._models.client_stats.clear()
     return engine
 
 

@@ -88,7 +88,7 @@ sys.exit("torch" in sys.modules or "transformers" in sys.modules)
 
 
 def test_without_the_extra_the_error_gives_the_reason_and_the_command(zoo, tiny, monkeypatch):
-    monkeypatch.setitem(sys.modules, "forecheck.engine.loading.on_torch", None)
+    monkeypatch.setitem(sys.modules, "forecheck.engine.loading.torch_platform", None)
     with pytest.raises(ModelError, match=f"'bloom'.*{INSTALL}"):
         Engine(zoo("alibi"))
     for argument in ({"device": "mps"}, {"backend": "torch"}):

@@ -90,7 +90,7 @@ def test_a_gpu_that_another_process_has_taken(tiny, loads, monkeypatch):
 
 
 def test_a_transformers_that_cannot_be_imported(tiny, loads, monkeypatch):
-    monkeypatch.setitem(sys.modules, "forecheck.engine.loading.on_torch", None)
+    monkeypatch.setitem(sys.modules, "forecheck.engine.loading.torch_platform", None)
     assert_runs_natively((tiny, None), "ModuleNotFoundError")
 
 

@@ -56,7 +56,7 @@ def test_the_pretence_notices(gpu):
 def test_a_pass_waits_once_for_a_few_numbers_a_row(zoo, gpu, passes, model, way):
     folders, options = (zoo(model), zoo(model, disturbance=0.1)), OPTIONS | WAYS[way]
     engine = fix_costs(Engine(*folders, device="cuda", threads=1))
-    engine._models.target.spec.prefill_rows = 128  # two passes of prefill
+    engine._models.target.kv_cache.spec.prefill_rows = 128  # two passes of prefill
     gpu.waits.clear(), passes.clear()
     result = engine.generate(PROMPT, **options)
     assert [name for name, _ in gpu.waits] == ["cpu" if rows else "synchronize" for rows in passes]
@@ -130,7 +130,7 @@ def test_attention_never_goes_through_cudnn(tiny, gpu, monkeypatch):
 
 
 def test_loading_reads_no_position_that_a_model_lacks(zoo, gpu):
-    assert not Engine(zoo("table by slot"), None, device="cuda", threads=1)._models.target.takes_trees
+    assert not Engine(zoo("table by slot"), None, device="cuda", threads=1)._models.target.supports_trees
 
 
 def test_the_self_check_allows_for_tf32(zoo, gpu, monkeypatch):
@@ -144,7 +144,7 @@ def test_the_self_check_allows_for_tf32(zoo, gpu, monkeypatch):
     folder = zoo("llama", num_hidden_layers=12)
     monkeypatch.setattr(torch.nn.Linear, "forward", linear)
     monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
-    assert Engine(folder, None, device="cuda", threads=1)._models.target.takes_trees
+    assert Engine(folder, None, device="cuda", threads=1)._models.target.supports_trees
 
 
 def test_a_gpu_that_is_full_or_taken(monkeypatch):

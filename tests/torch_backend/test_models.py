@@ -35,7 +35,7 @@ def assert_follows(logits_of, prompt, result):
 
 def test_random_trees_in_two_sequences(zoo, kind):
     backend, logits_of, chance = on_torch(zoo(kind))._models.target.backend, reference(zoo(kind)), random.Random(0)
-    assert backend.takes_trees == (kind not in CHAINS_ONLY)
+    assert backend.supports_trees == (kind not in CHAINS_ONLY)
     lineages = {7: [], 8: []}  # for each slot, the (slot, token) of its ancestors and itself
     for _ in range(5):
         rows, texts, lengths = [], [], {sequence: len(slots) for sequence, slots in lineages.items()}
@@ -115,7 +115,7 @@ def test_a_model_that_takes_no_trees_is_given_chains(zoo):
 def test_the_self_check_sees_through_16_bit_rounding(zoo, weights):
     for kind in ["llama", "mixed windows", "experts", "alibi by slot", "window by slot"]:
         target = on_torch(zoo(kind), weights=weights)._models.target
-        assert target.takes_trees == (kind not in CHAINS_ONLY)
+        assert target.supports_trees == (kind not in CHAINS_ONLY)
         assert target.backend._model.dtype == {"bf16": torch.bfloat16, "f16": torch.float16}[weights]
 
 

@@ -13,9 +13,9 @@ from forecheck.sampling.device.filters import filtered, penalised
 from forecheck.sampling.device.sampler import DeviceSampler
 from forecheck.sampling.host import HostSampler
 from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.rules import Match, Rejection, Threshold
+from forecheck.sampling.rules import MatchRule, RejectionRule, ThresholdRule
 from forecheck.sampling.sampler import CHOICES, SamplingInput
-from forecheck.sampling.settings import Sampling
+from forecheck.sampling.settings import SamplingParams
 from support.statistics import fit, reference_distribution
 
 SIZE, PROMPT = 300, [1, 2, 2, 7]
@@ -30,7 +30,7 @@ examples = settings(max_examples=150, derandomize=True, deadline=None, database=
 
 def samplings(*temperatures):
     return st.builds(
-        Sampling,
+        SamplingParams,
         temperature=st.sampled_from(temperatures),
         top_k=st.sampled_from([0, 0, 1, 7, 1000]),
         top_p=st.sampled_from([1e-60, 0.5, 0.93, 1.0, 1.0]),
@@ -89,7 +89,7 @@ def test_the_distribution_is_that_of_transformers(sampling, seed):
     st.integers(0, 1000),
 )
 def test_verdicts_are_the_hosts(sampling, threshold, logprobs, seed):
-    rule = Threshold(sampling, seed, threshold) if threshold else Match(sampling, seed)
+    rule = ThresholdRule(sampling, seed, threshold) if threshold else MatchRule(sampling, seed)
     host, device = (
         sampler(penalties_after(sampling), rule, logprobs).verify(random_logits(seed), QUESTIONS)
         for sampler in (HostSampler, DeviceSampler)
@@ -107,7 +107,7 @@ def test_verdicts_are_the_hosts(sampling, threshold, logprobs, seed):
 @given(samplings(0, 5e-324, 0.7, 4.0), st.sampled_from([SIZE - 50, SIZE, SIZE + 50]), st.integers(0, 1000))
 def test_proposals_are_the_hosts_where_the_planner_looks(sampling, draft_size, seed):
     host, device = (
-        sampler(penalties_after(sampling), Match(sampling, seed), None).propose(
+        sampler(penalties_after(sampling), MatchRule(sampling, seed), None).propose(
             random_logits(seed, draft_size), QUESTIONS
         )
         for sampler in (HostSampler, DeviceSampler)
@@ -122,18 +122,18 @@ def test_proposals_are_the_hosts_where_the_planner_looks(sampling, draft_size, s
 @pytest.mark.parametrize(
     "sampling",
     [
-        Sampling(),
-        Sampling(0.7, top_k=3),
-        Sampling(1.3, top_p=0.8, min_p=0.1),
-        Sampling(2, top_p=0.8, min_p=0.1, temperature_last=True),
-        Sampling(presence_penalty=1, logit_bias={0: 1}),
+        SamplingParams(),
+        SamplingParams(0.7, top_k=3),
+        SamplingParams(1.3, top_p=0.8, min_p=0.1),
+        SamplingParams(2, top_p=0.8, min_p=0.1, temperature_last=True),
+        SamplingParams(presence_penalty=1, logit_bias={0: 1}),
     ],
     ids=["plain", "top-k", "top-p and min-p", "temperature last", "penalties"],
 )
 def test_rejection_gives_the_target_and_keeps_the_overlap(sampling, has_draws):
     count, logits = 6000, np.random.default_rng(3).normal(size=(2, 8)).astype(np.float32)
     target, draft = (reference_distribution(row, PROMPT, [4], sampling) for row in logits)
-    sampler = DeviceSampler(Penalties(sampling, PROMPT, 8), Rejection(sampling, seed=0), None)
+    sampler = DeviceSampler(Penalties(sampling, PROMPT, 8), RejectionRule(sampling, seed=0), None)
     row_inputs = [SamplingInput(5, [4], [])] * count
     if has_draws:
         proposals = sampler.propose(np.tile(logits[1], (count, 1)), row_inputs)
@@ -147,9 +147,9 @@ def test_rejection_gives_the_target_and_keeps_the_overlap(sampling, has_draws):
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-@pytest.mark.parametrize("rule", [Match, Rejection])
+@pytest.mark.parametrize("rule", [MatchRule, RejectionRule])
 def test_a_row_that_is_not_finite_spoils_no_other(poison, rule):
-    logits, sampling = random_logits(0), Sampling(top_p=0.9)
+    logits, sampling = random_logits(0), SamplingParams(top_p=0.9)
     logits[1, 17] = poison
     sampler = DeviceSampler(penalties_after(sampling), rule(sampling, 0), 2)
     for answers in (map(sampler.verify(logits, QUESTIONS), range(4)), sampler.propose(logits, QUESTIONS)):

@@ -12,7 +12,7 @@ PAGE_TOKENS = 64
 # Tokens that a text may take beyond its length: a draft, a page that is partly filled, and a copy of a shared one.
 HEADROOM = 192
 # Sliding layers keep this many tokens beyond their window, since the next prompt may differ shortly before the end.
-_SLIDING_SLACK = 128
+_SLIDING_ROLLBACK = 128
 
 
 @dataclass
@@ -21,11 +21,18 @@ class CacheSpec:
     prefill_rows: int = PREFILL_ROWS
 
     @property
-    def slack(self) -> int | None:
-        """How far before its end a text can still be cut, if not anywhere. A state must not lag: that costs steps."""
-        if any(group.state_bytes for group in self.groups):
-            return 0
-        return _SLIDING_SLACK if any(group.window for group in self.groups) else None
+    def keeps_all_tokens(self) -> bool:
+        """Whether a sequence can be cut back to any length: true without sliding-window or recurrent layers."""
+        return not any(group.window or group.state_bytes for group in self.groups)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(group.state_bytes for group in self.groups)
+
+    @property
+    def rollback_tokens(self) -> int:
+        """How far back a sequence that frees old tokens can be cut. A state that lagged would cost extra steps."""
+        return 0 if self.is_recurrent else _SLIDING_ROLLBACK
 
     @property
     def bytes_per_token(self) -> int:
@@ -55,4 +62,4 @@ class CacheSpec:
         """How many of a text's last tokens. Pages are freed whole, and only before a pass."""
         if not group.window:
             return length
-        return min(length, group.window + (self.slack or 0) + self.prefill_rows + PAGE_TOKENS)
+        return min(length, group.window + self.rollback_tokens + self.prefill_rows + PAGE_TOKENS)

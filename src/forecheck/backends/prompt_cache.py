@@ -1,7 +1,7 @@
 """One model's KV cache on disk, so that a long prompt is not read again after a restart.
 
 A page's file is named by a hash of the tokens up to its end, so texts share the files of a common prefix. Sliding and
-recurrent layers can resume only at a checkpoint, whose windows and states are in one more file: its tail.
+recurrent layers can resume only at a snapshot, whose windows and states are in one more file: its tail.
 """
 
 import functools
@@ -20,9 +20,9 @@ from numpy.typing import NDArray
 
 from forecheck import _core
 from forecheck.backends.cache_spec import PAGE_TOKENS, CacheSpec
-from forecheck.backends.cached_text import CachedText
 from forecheck.backends.disk_store import DiskStore
 from forecheck.backends.native import NativeBackend
+from forecheck.backends.sequence_cache import SequenceCache
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.errors import CacheMemoryError
 
@@ -53,27 +53,27 @@ def _code() -> list[object]:
 
 class _Tail(NamedTuple):
     length: int
-    floor: int
+    min_restorable_length: int
     name: str
 
 
 class PromptCache:
     def __init__(self, store: DiskStore, key: str, backend: NativeBackend, spec: CacheSpec) -> None:
         self._store, self._key, self._backend = store, key, backend
-        self._needs_tail = spec.slack is not None
+        self._needs_tail = not spec.keeps_all_tokens
         self._has_pages = any(group.bytes_per_token and not group.window for group in spec.groups)
 
-    def save(self, text: CachedText) -> None:
+    def save(self, text: SequenceCache) -> None:
         if len(text.tokens) >= PAGE_TOKENS:
             self._backend.keep(text.sequence, len(text.tokens))
-            self._store.write(self._files(text, text.tokens, text.floor))
+            self._store.write(self._files(text, text.tokens, text.min_restorable_length))
 
     def matched(self, tokens: list[int], salt: str | None) -> int:
         """How many of the tokens have their pages on disk."""
         names = self._page_names(tokens, salt)
         return PAGE_TOKENS * sum(1 for _ in itertools.takewhile(self._store.__contains__, names))
 
-    def restore(self, text: CachedText, tokens: list[int], rival: int) -> bool:
+    def restore(self, text: SequenceCache, tokens: list[int], rival: int) -> bool:
         """Fills an empty text with a prefix of `tokens`, if there is one that is worth more than `rival` of them."""
         salt = text.salt
         limit, tails = len(tokens), self._tails(tokens, salt)
@@ -93,13 +93,13 @@ class PromptCache:
             # All are read even if one fails, so that every damaged one is found and written again.
             read = list(itertools.starmap(self._store.read, self._files(text, tokens[:length], floor).items()))
             if all(read):
-                text.tokens, text.floor = tokens[:length], floor
+                text.tokens, text.min_restorable_length = tokens[:length], floor
                 return True
             text.clear()
             limit = min(length - 1, self._reach(tokens, salt))
             self._store.delete(tail.name for tail in tails if limit < tail.length < length)  # They cannot be checked.
 
-    def demote(self, text: CachedText, shared: int) -> None:
+    def demote(self, text: SequenceCache, shared: int) -> None:
         """Makes the files of a dead branch, which begins after `shared` tokens of the text, the first to go."""
         pages = list(self._page_names(text.tokens, text.salt))[shared // PAGE_TOKENS :]
         tails = [tail.name for tail in self._tails(text.tokens, text.salt) if tail.length > shared]
@@ -119,8 +119,8 @@ class PromptCache:
         return [
             tail
             for tail in tails
-            if tail.floor <= tail.length <= len(ids)
-            and tail.name == self._tail_name(ids[: tail.length], salt, tail.floor)
+            if tail.min_restorable_length <= tail.length <= len(ids)
+            and tail.name == self._tail_name(ids[: tail.length], salt, tail.min_restorable_length)
         ]
 
     def _reach(self, tokens: list[int], salt: str | None) -> int:
@@ -132,9 +132,11 @@ class PromptCache:
         if not self._needs_tail:
             return self.matched(tokens, salt), 0
         reach = self._reach(tokens, salt)
-        return max(((tail.length, tail.floor) for tail in tails if tail.length <= reach), default=(0, 0))
+        return max(
+            ((tail.length, tail.min_restorable_length) for tail in tails if tail.length <= reach), default=(0, 0)
+        )
 
-    def _files(self, text: CachedText, tokens: list[int], floor: int) -> dict[str, list[NDArray[np.uint8]]]:
+    def _files(self, text: SequenceCache, tokens: list[int], floor: int) -> dict[str, list[NDArray[np.uint8]]]:
         """A text's memory, by the file that holds it."""
         names = list(self._page_names(tokens, text.salt))
         files: dict[str, list[NDArray[np.uint8]]] = defaultdict(list)

@@ -11,10 +11,10 @@ if TYPE_CHECKING:
 
 Logits = NDArray[np.float32]
 # A pass's logits, left where they were computed.
-Output: TypeAlias = "Logits | Tensor"
+PassLogits: TypeAlias = "Logits | Tensor"
 
 
-class Outline(Protocol):
+class ModelShape(Protocol):
     """What is known of a model before its weights are fetched."""
 
     @property
@@ -50,7 +50,7 @@ class Backend(Protocol):
     @property
     def vocab_size(self) -> int: ...
 
-    def run(self, rows: Sequence[Row]) -> Output:
+    def run(self, rows: Sequence[Row]) -> PassLogits:
         """Caches the rows, and returns float32 logits [wanted rows, vocabulary].
 
         A GPU may still be computing them, until someone reads them. If no row is wanted, the pass is over.

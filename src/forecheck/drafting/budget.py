@@ -10,7 +10,7 @@ from itertools import accumulate
 from operator import attrgetter, sub
 
 from forecheck.backends.costs import CostTable
-from forecheck.drafting.guess import Guess
+from forecheck.drafting.draft_token import DraftToken
 from forecheck.drafting.ledger import Ledger
 from forecheck.drafting.tree import LOWEST_PRICE, MOST_GUESSES, DraftTree
 
@@ -55,7 +55,7 @@ class RowBudget:
         self._spent = dict.fromkeys(ledgers, 0.0)
         floor = max(LOWEST_PRICE, self._mean_price(0) / 2)
         for tree in ledgers:
-            tree.floor = floor
+            tree.min_path_probability = floor
 
     def funds(self, tree: DraftTree) -> float:
         """The seconds that a request may still risk in this step."""
@@ -74,9 +74,9 @@ class RowBudget:
     def spend(self, tree: DraftTree, seconds: float) -> None:
         self._spent[tree] += seconds
 
-    def selected(self) -> tuple[list[Guess], float]:
+    def selected(self) -> tuple[list[DraftToken], float]:
         """The guesses that are worth a row, best first, and the tokens that they give beyond their price."""
-        ranked: list[Guess] = []
+        ranked: list[DraftToken] = []
         for tree in self._funds:
             own = sorted([each for each in tree.guesses[1:] if _worth(each) > LOWEST_PRICE], key=_worth, reverse=True)
             while own and not self.can_afford(tree, len(own)):

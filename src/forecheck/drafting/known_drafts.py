@@ -1,6 +1,6 @@
 """Picks the small models and the heads that may draft for a target."""
 
-from forecheck.backends.protocol import Outline
+from forecheck.backends.protocol import ModelShape
 from forecheck.errors import ModelError
 from forecheck.models.architecture import KnownDraft
 from forecheck.models.architectures import find_architecture
@@ -36,12 +36,12 @@ def known_head(target: Checkpoint) -> str | None:
     return found if target.chat_template else None
 
 
-def known_drafts(target: Checkpoint, outline: Outline) -> list[str]:
+def known_drafts(target: Checkpoint, shape: ModelShape) -> list[str]:
     """Their Hub ids: any sibling, and then the general one. The error says why there is none."""
-    architecture = find_architecture({"model_type": outline.model_type})
+    architecture = find_architecture({"model_type": shape.model_type})
     family = architecture.siblings.items() if architecture else ()
     siblings = [draft for (spelling, token), draft in family if target.tokenizer.token_to_id(spelling) == token]
-    largest = _LARGEST_SHARE * outline.active_parameters
+    largest = _LARGEST_SHARE * shape.active_parameters
     if not (small := [each for each in [*siblings, GENERAL] if each.parameters <= largest]):
         raise ModelError("This model is so small that no known draft would pay.")
     return list(dict.fromkeys(draft.chat if target.chat_template else draft.base for draft in small))

@@ -13,7 +13,7 @@ _LENT_SHARE = 0.05
 _MOST_SAVED = 64.0  # An old gain must not excuse a long loss.
 _FADING = 0.97
 _START = 4.0  # steps that the last request counts for
-# Chances and costs are estimates, so a guess that would barely pay is not worth the risk.
+# AcceptanceEstimator and costs are estimates, so a guess that would barely pay is not worth the risk.
 _LEAST_SPEEDUP = 1.2
 
 

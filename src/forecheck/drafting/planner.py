@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from forecheck.drafting.acceptance import AcceptanceCounts, AcceptanceEstimator
 from forecheck.drafting.budget import RowBudget
-from forecheck.drafting.chances import Chances, Counts
-from forecheck.drafting.guess import Guess
+from forecheck.drafting.draft_token import DraftToken
 from forecheck.drafting.ledger import Account, Ledger
-from forecheck.drafting.proposers.base import Proposer, Reading
+from forecheck.drafting.proposers.base import Proposer, TargetOutput
 from forecheck.drafting.tree import MOST_GUESSES, DraftTree, FixedChain
 from forecheck.drafting.tree_constraint import TreeConstraint
 
@@ -18,18 +18,18 @@ _MOST_SALTS = 256
 _Part = TypeVar("_Part")
 
 
-class Experience:
+class ClientStats:
     """What a client's requests have taught the planner. It tells of their text, so no other client may gain by it."""
 
     def __init__(self) -> None:
-        self.counts, self.account = Counts(), Account()
+        self.counts, self.account = AcceptanceCounts(), Account()
 
 
-class Experiences:
+class ClientStatsBySalt:
     """One for each `cache_salt`. Past the limit, that of the least recently used salt is dropped."""
 
     def __init__(self) -> None:
-        self.for_salt = functools.lru_cache(_MOST_SALTS)(lambda salt: Experience())
+        self.for_salt = functools.lru_cache(_MOST_SALTS)(lambda salt: ClientStats())
 
     def clear(self) -> None:
         self.for_salt.cache_clear()
@@ -44,34 +44,42 @@ class Planner:
         constraint: TreeConstraint,
         chain_length: int | None,
         branches: bool,
-        experience: Experience,
+        experience: ClientStats,
     ) -> None:
         self.proposers = proposers
         self.chain_length = chain_length  # None to tune itself
-        self.reads_target = any(proposer.reads_target for proposer in proposers)
+        self.uses_target_state = any(proposer.uses_target_state for proposer in proposers)
         self.ledger = Ledger(experience.account)
         self._constraint = constraint
         self._branches = branches
-        self._chances = Chances(experience.counts)
+        self._acceptance = AcceptanceEstimator(experience.counts)
 
-    def new_tree(self, root: Guess, depth: int) -> DraftTree:
+    def new_tree(self, tokens: Sequence[int], root: DraftToken, depth: int) -> DraftTree:
         if self.chain_length is None:
-            return DraftTree(root, min(depth, MOST_GUESSES), self._constraint, self._chances, self._branches)
-        least_match = max((proposer.rival_match for proposer in self.proposers), default=0)
-        return FixedChain(root, min(depth, self.chain_length), self._constraint, least_match)
+            return DraftTree(tokens, root, min(depth, MOST_GUESSES), self._constraint, self._acceptance, self._branches)
+        least_match = max((proposer.min_ngram_match for proposer in self.proposers), default=0)
+        return FixedChain(tokens, root, min(depth, self.chain_length), self._constraint, least_match)
 
-    def commit(self, tree: DraftTree, accepted: Sequence[Guess], last_token: int) -> None:
+    def extend(self, new_tokens: Sequence[int]) -> None:
+        for proposer in self.proposers:
+            proposer.extend(new_tokens)
+
+    def commit(self, tree: DraftTree, accepted: Sequence[DraftToken], last_token: int) -> None:
         tree.learn(accepted, last_token)
         for proposer in self.proposers:
             proposer.commit(tree.root, accepted, last_token)
 
+    def finish(self, output_tokens: Sequence[int]) -> None:
+        for proposer in self.proposers:
+            proposer.finish(output_tokens)
 
-def read(readings: Mapping[Planner, Reading]) -> None:
+
+def read(readings: Mapping[Planner, TargetOutput]) -> None:
     for kind, own in _by_kind(readings.items()):
         kind.read(own)
 
 
-def propose(trees: Mapping[Planner, DraftTree], budget: RowBudget) -> list[list[Guess]]:
+def propose(trees: Mapping[Planner, DraftTree], budget: RowBudget) -> list[list[DraftToken]]:
     """The guesses to check in each tree."""
     for kind, own in _by_kind((planner, tree) for planner, tree in trees.items() if tree.depth):
         kind.propose(own, budget)

@@ -27,8 +27,7 @@ def listed_tokens(vocab_size: int) -> int:
 
 
 class Shortlist:
-    def __init__(self, vocab_size: int, tokens: Sequence[int]) -> None:
-        self._tokens = tokens  # the request's, which grow in place
+    def __init__(self, vocab_size: int) -> None:
         self._starts = np.arange(0, vocab_size, LISTED_BLOCK)  # [blocks], as are the scores
         self._size = math.ceil(listed_tokens(vocab_size) / LISTED_BLOCK)
         self._lasting = (_FREQUENT_BLOCKS / np.arange(1, self._starts.size + 1, dtype=np.float32)) ** 2
@@ -43,11 +42,11 @@ class Shortlist:
             self._recent = _MEMORY * self._recent + np.exp(_FLATTENING * (best - best.max()))
         self._flags = None
 
-    def flags(self) -> NDArray[np.uint8]:
-        """[blocks]"""
+    def flags(self, tokens: Sequence[int]) -> NDArray[np.uint8]:
+        """Which blocks of the vocabulary to score after the request's `tokens`."""
         if self._flags is None:
-            seen = np.array(self._tokens[self._counted :], np.intp) // LISTED_BLOCK
+            seen = np.array(tokens[self._counted :], np.intp) // LISTED_BLOCK
             self._lasting[seen] = np.maximum(self._lasting[seen], 1)
-            self._counted, self._flags = len(self._tokens), np.zeros(self._starts.size, np.uint8)
+            self._counted, self._flags = len(tokens), np.zeros(self._starts.size, np.uint8)
             self._flags[np.argpartition(self._lasting + self._recent, -self._size)[-self._size :]] = 1
         return self._flags

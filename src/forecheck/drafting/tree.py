@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from forecheck import _core
 from forecheck.backends.costs import MAX_ROWS
-from forecheck.drafting.chances import Chances, Counts
-from forecheck.drafting.guess import Guess, Origin, Source, outcomes
+from forecheck.drafting.acceptance import AcceptanceCounts, AcceptanceEstimator
+from forecheck.drafting.draft_token import DraftToken, Origin, Source, outcomes
 from forecheck.drafting.tree_constraint import TreeConstraint
 from forecheck.sampling.rules import Proposal
 from forecheck.sampling.sampler import CHOICES
@@ -20,14 +20,23 @@ class DraftTree:
 
     is_fixed = False
 
-    def __init__(self, root: Guess, depth: int, constraint: TreeConstraint, chances: Chances, branches: bool) -> None:
+    def __init__(
+        self,
+        tokens: Sequence[int],
+        root: DraftToken,
+        depth: int,
+        constraint: TreeConstraint,
+        acceptance: AcceptanceEstimator,
+        branches: bool,
+    ) -> None:
+        self.tokens = tokens  # the prompt and the answer so far, lent to the proposers for this step
         self.root = root
         self.guesses = [root]  # parents come before children
         self.depth = depth  # how far it may grow
         self.branches = branches  # whether the target checks more than one branch in a pass
         self.constraint = constraint
-        self.chances = chances
-        self.floor = LOWEST_PRICE  # the path probability below which a guess has no hope of a row
+        self.acceptance = acceptance
+        self.min_path_probability = LOWEST_PRICE  # the path probability below which a guess has no hope of a row
         self._credits: list[tuple[Iterable[int], Origin]] = []
         self._add_forced(root)
         self.forced = len(self.guesses) - 1  # the tokens that a grammar puts right after the root
@@ -38,12 +47,12 @@ class DraftTree:
             guess.match = max(length, guess.match or 0)
             guess.is_private |= source.is_private
             self._rate(guess)
-            if guess.path_probability < self.floor:
+            if guess.path_probability < self.min_path_probability:
                 break
             self._add_forced(guess)
         self._update_path_probabilities()
 
-    def add_choices(self, place: Guess, proposal: Proposal, source: Source) -> None:
+    def add_choices(self, place: DraftToken, proposal: Proposal, source: Source) -> None:
         """Adds the best of what a model expects after `place`, and rates the guesses already there by it."""
         ids, confidences, draw = proposal
         choices = [draw.token] if draw else _core.best_ids(ids, confidences, CHOICES)
@@ -52,20 +61,19 @@ class DraftTree:
         for token, confidence in zip(tokens, _core.values_at(ids, confidences, tokens), strict=True):
             if token in place.children:
                 place.children[token].confidence = confidence
-            elif token == place.favourite or confidence * place.path_probability >= self.floor / 2:
-                self.guesses.append(child := place.child(token, source))
-                child.confidence = confidence
-        self.chances.rate_children(place)
+            elif token == place.favourite or confidence * place.path_probability >= self.min_path_probability / 2:
+                self._child(place, token, source).confidence = confidence
+        self._rate_children(place)
         self._update_path_probabilities()
         for child in place.children.values():
-            if child.path_probability >= self.floor:
+            if child.path_probability >= self.min_path_probability:
                 self._add_forced(child)
 
     def credit(self, tokens: Iterable[int], origin: Origin) -> None:
         """Gives `origin` the credit for those of its `tokens` that get checked, whoever adds them."""
         self._credits.append((tokens, origin))
 
-    def finish(self, selected: Iterable[Guess]) -> list[Guess]:
+    def finish(self, selected: Iterable[DraftToken]) -> list[DraftToken]:
         """The guesses to check, parents first. `selected` are those of any request that are worth a row."""
         for tokens, origin in self._credits:
             guess = self.root
@@ -74,43 +82,61 @@ class DraftTree:
                     break
                 guess = guess.children[token]
                 guess.origin = origin
-        return self._checked(selected)
+        checked = self._checked(selected)
+        for row, node in enumerate(checked, 1):
+            node.row = row
+        return checked
 
-    def learn(self, accepted: Sequence[Guess], last_token: int) -> None:
+    def learn(self, accepted: Sequence[DraftToken], last_token: int) -> None:
         for parent, token in outcomes(self.root, accepted, last_token):
-            self.chances.learn(parent, token)
+            self.acceptance.learn(parent, token)
 
-    def _checked(self, selected: Iterable[Guess]) -> list[Guess]:
+    def _checked(self, selected: Iterable[DraftToken]) -> list[DraftToken]:
         wanted = [guess for guess in selected if guess.path[0] is self.root][:MOST_GUESSES]
         # The rejection rule is exact only if no draw can escape its judgement.
         wanted += [guess for guess in self.guesses if guess.draw]
         return list(_likeliest_first(self.root, {step for guess in wanted for step in guess.branch()}))
 
-    def _descend(self, tokens: Iterable[int], source: Source) -> Iterator[Guess]:
+    def _descend(self, tokens: Iterable[int], source: Source) -> Iterator[DraftToken]:
         """The guesses along `tokens`, added if need be, for as long as the grammar agrees."""
         tip = self.root
         for token in tokens:
-            if token not in tip.children:
-                if not self.constraint.admits(tip, token):
-                    return
-                self.guesses.append(tip.child(token, source))
-            yield (tip := tip.children[token])
+            if token not in tip.children and not self.constraint.admits(tip, token):
+                return
+            yield (tip := self._child(tip, token, source))
 
-    def _add_forced(self, guess: Guess) -> None:
-        for forced in self.constraint.add_forced(guess, self.depth):
-            self.guesses.append(forced)
-            self._rate(forced)
+    def _child(self, parent: DraftToken, token: int, source: Source | None) -> DraftToken:
+        """The child with this token. A new one comes from `source`, or else from the grammar."""
+        if token not in parent.children:
+            origin = source.origin if source else "grammar"
+            parent.children[token] = DraftToken(token, origin, (*parent.path, parent), source)
+            self.guesses.append(parent.children[token])
+        return parent.children[token]
 
-    def _rate(self, guess: Guess) -> None:
-        self.chances.rate_children(guess.parent)
-        guess.path_probability = guess.parent.path_probability * guess.chance
+    def _add_forced(self, node: DraftToken) -> None:
+        """Adds the tokens that the grammar forces after a new node."""
+        while self.constraint.has_grammar and node.grammar_state == "unasked" and node.depth < self.depth:
+            forced = self.constraint.forced_after(node)
+            node.grammar_state = "none" if forced is None else "free"
+            for token in (forced or [])[: self.depth - node.depth]:
+                node.grammar_state = "forced"
+                node = self._child(node, token, None)
+                self._rate(node)
+
+    def _rate_children(self, parent: DraftToken) -> None:
+        for child, prob in zip(parent.children.values(), self.acceptance.accept_probs(parent), strict=True):
+            child.accept_prob = prob
+
+    def _rate(self, guess: DraftToken) -> None:
+        self._rate_children(guess.parent)
+        guess.path_probability = guess.parent.path_probability * guess.accept_prob
 
     def _update_path_probabilities(self) -> None:
         """If the target takes only chains, a guess that has a likelier sibling is never checked."""
         for guess in self.guesses[1:]:
             parent = guess.path[-1]
-            counts = self.branches or guess is max(parent.children.values(), key=lambda child: child.chance)
-            guess.path_probability = parent.path_probability * guess.chance if counts else 0.0
+            counts = self.branches or guess is max(parent.children.values(), key=lambda child: child.accept_prob)
+            guess.path_probability = parent.path_probability * guess.accept_prob if counts else 0.0
 
 
 class FixedChain(DraftTree):
@@ -121,8 +147,10 @@ class FixedChain(DraftTree):
 
     is_fixed = True
 
-    def __init__(self, root: Guess, depth: int, constraint: TreeConstraint, least_match: int) -> None:
-        super().__init__(root, depth, constraint, Chances(Counts()), branches=False)
+    def __init__(
+        self, tokens: Sequence[int], root: DraftToken, depth: int, constraint: TreeConstraint, least_match: int
+    ) -> None:
+        super().__init__(tokens, root, depth, constraint, AcceptanceEstimator(AcceptanceCounts()), branches=False)
         self._least_match = least_match
 
     def add_chain(self, tokens: Iterable[int], match: int, source: Source) -> None:
@@ -133,26 +161,27 @@ class FixedChain(DraftTree):
             self._least_match = match + 1
         self._end_at(tip if tip.depth > self.forced else chain[-1])
 
-    def add_choices(self, place: Guess, proposal: Proposal, source: Source) -> None:
+    def add_choices(self, place: DraftToken, proposal: Proposal, source: Source) -> None:
         ids, confidences, place.draw = proposal
         if place.grammar_state != "forced" and place in self.guesses:
-            self._end_at(place.child(place.draw.token if place.draw else int(ids[confidences.argmax()]), source))
+            token = place.draw.token if place.draw else int(ids[confidences.argmax()])
+            self._end_at(self._child(place, token, source))
 
-    def learn(self, accepted: Sequence[Guess], last_token: int) -> None:
+    def learn(self, accepted: Sequence[DraftToken], last_token: int) -> None:
         """It has no chances to correct."""
 
-    def _checked(self, selected: Iterable[Guess]) -> list[Guess]:
+    def _checked(self, selected: Iterable[DraftToken]) -> list[DraftToken]:
         return self.guesses[1:]
 
-    def _end_at(self, tip: Guess) -> None:
+    def _end_at(self, tip: DraftToken) -> None:
         self._add_forced(tip)
         while tip.grammar_state == "forced":
             (tip,) = tip.children.values()
         self.guesses[1:] = tip.branch()
 
 
-def _likeliest_first(parent: Guess, chosen: set[Guess]) -> Iterator[Guess]:
+def _likeliest_first(parent: DraftToken, chosen: set[DraftToken]) -> Iterator[DraftToken]:
     """Depth first, so that the likeliest branch is cached where it will stay."""
-    for child in sorted(filter(chosen.__contains__, parent.children.values()), key=lambda child: -child.chance):
+    for child in sorted(filter(chosen.__contains__, parent.children.values()), key=lambda child: -child.accept_prob):
         yield child
         yield from _likeliest_first(child, chosen)

@@ -5,9 +5,9 @@ from functools import cached_property, partial
 from typing import Self, Unpack
 
 from forecheck import checks, machine
-from forecheck.engine.decoding.opening import Opener
 from forecheck.engine.decoding.request import Request
-from forecheck.engine.decoding.texts import Texts
+from forecheck.engine.decoding.request_builder import RequestBuilder
+from forecheck.engine.decoding.text_processor import TextProcessor
 from forecheck.engine.description import ModelInfo, describe
 from forecheck.engine.forking import fork_guard
 from forecheck.engine.loading.models import ModelName, Models, cache_options, load_models
@@ -65,8 +65,8 @@ class Engine:
             model, draft, weights, backend, device, threads, context, cache_gb, shared_lookup, chat_template, cache
         )
         self._info, self._scheduler = models.info, Scheduler(models)
-        texts = Texts(models.checkpoint, models.info.vocab_size, models.draft)
-        self._loaded: tuple[Models, Texts] | None = models, texts
+        texts = TextProcessor(models.checkpoint, models.info.vocab_size, models.draft)
+        self._loaded: tuple[Models, TextProcessor] | None = models, texts
 
     def __enter__(self) -> Self:
         self._parts()
@@ -147,11 +147,11 @@ class Engine:
         return self._texts.bytes.of(checks.integer("A token id", token_id, 0, self.info.vocab_size - 1))
 
     def clear_cache(self) -> None:
-        """Forgets earlier requests, their answers and their timings, on disk too, so that the next one starts cold."""
+        """Forgets earlier requests and their answers, on disk too, so that the next one starts cold."""
         self._parts()
         self._scheduler.clear_cache()
 
-    def _parts(self) -> tuple[Models, Texts]:
+    def _parts(self) -> tuple[Models, TextProcessor]:
         if not (loaded := self._loaded):
             raise closed_error()
         return loaded
@@ -161,7 +161,7 @@ class Engine:
         return self._parts()[0]
 
     @property
-    def _texts(self) -> Texts:
+    def _texts(self) -> TextProcessor:
         return self._parts()[1]
 
     @property
@@ -174,6 +174,6 @@ class Engine:
     def _prepare(self, prompts: Iterable[Prompt], options: Options, n: int = 1) -> list[Callable[[], Request]]:
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
             raise PromptError(f"A batch is a list of prompts, not {type(prompts).__name__}.")
-        opener = Opener(self._models, self._texts, self._check(options))
+        builder = RequestBuilder(self._models, self._texts, self._check(options))
         self._scheduler.check_process()
-        return [partial(opener.open, prepared, i) for prepared in opener.prepare(prompts) for i in range(n)]
+        return [partial(builder.open, prepared, i) for prepared in builder.prepare(prompts) for i in range(n)]

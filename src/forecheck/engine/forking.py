@@ -20,7 +20,7 @@ class ForkGuard:
         self._changed = threading.Condition()
         self._busy: dict[object, int] = {}  # the thread of each block that has been entered
         self._forks = 0  # that are waiting or under way
-        self.tears = 0  # how many of the forks that led to this process ran out of patience
+        self.unsafe_forks = 0  # how many of the forks that led to this process ran out of patience
         os.register_at_fork(before=self._drain, after_in_parent=self._resume, after_in_child=self._restart)
 
     @contextmanager
@@ -51,7 +51,7 @@ class ForkGuard:
             self._changed.notify_all()
 
     def _restart(self) -> None:
-        self.tears += not self._is_alone()
+        self.unsafe_forks += not self._is_alone()
         self._changed, self._busy, self._forks = threading.Condition(), {}, 0
 
 

@@ -9,7 +9,7 @@ from forecheck import checks
 from forecheck.checks import Option
 from forecheck.drafting.proposers.user import Drafter
 from forecheck.errors import OptionError
-from forecheck.sampling.settings import Sampling, SamplingOptions, check_sampling
+from forecheck.sampling.settings import SamplingOptions, SamplingParams, check_sampling
 from forecheck.text.encoding import require_unicode
 from forecheck.text.structured.settings import Structure, check_structure
 
@@ -104,7 +104,7 @@ class Settings:
     stops: tuple[str, ...]
     ignore_eos: bool
     thinking_budget: int | None
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int | None
     logprobs: int | None
     prompt_logprobs: int | None

@@ -9,15 +9,20 @@ from forecheck.checkpoints.hub import cached_files, download
 from forecheck.checkpoints.names import HubName
 from forecheck.checkpoints.resolve import Resolved, resolve
 from forecheck.checkpoints.source import download_gguf, download_settings, neighbours
-from forecheck.engine.decoding.texts import prompt_encoder
+from forecheck.engine.decoding.text_processor import prompt_encoder
 from forecheck.engine.description import ModelInfo, describe
 from forecheck.engine.loading.choice import choose_platform
-from forecheck.engine.loading.finding import candidates
-from forecheck.engine.loading.fit import Member, needed_memory
+from forecheck.engine.loading.fit import ModelFootprint, needed_memory
 from forecheck.engine.loading.loader import Loader
-from forecheck.engine.loading.models import ModelName, check_defaults, check_name
-from forecheck.engine.loading.on_native import CacheOptions, OnNative
-from forecheck.errors import ModelError
+from forecheck.engine.loading.models import (
+    ModelName,
+    check_name,
+    check_target,
+    first_usable_draft,
+    is_auto_draft,
+    models_and_head,
+)
+from forecheck.engine.loading.native_platform import CacheOptions
 from forecheck.models.checkpoint import Checkpoint, open_checkpoint, open_draft
 from forecheck.models.heads.files import HeadFiles
 
@@ -51,38 +56,29 @@ def pull(
 
     Without `update`, what is cached is taken as it is and needs no network.
     """
-    is_auto, update = isinstance(draft, str) and draft == "auto", checks.boolean("update", update)
+    is_auto, update = is_auto_draft(draft), checks.boolean("update", update)
     name, is_new = _fetch(check_name("model", model), update)
     target = open_checkpoint(name)
     if isinstance(name, HubName) and name.names_file and is_new:
         target = replace(target, new_neighbours=partial(neighbours, name))
     named = None if draft is None or is_auto else open_draft(_fetch(check_name("draft", draft), update)[0])
-    models, head = ([target, named], None) if isinstance(named, Checkpoint) else ([target], named)
-    platform = choose_platform(models, head, backend, None, weights, 1, context, CacheOptions()).platform
-    loader, outline, reasons = Loader(platform, target, None, None, False), platform.outline(target), []
-    if context is not None:
-        checks.integer(f"For {target.name}, context", context, 2, outline.context)
-
-    members = [_complete(loader, each) for each in (target, named) if each]
-    try:
-        for opening in candidates(target, outline, isinstance(platform, OnNative)) if is_auto else ():
-            try:
-                members.append(_complete(loader, opening()))
-                break
-            except ModelError as cause:
-                reasons.append(str(cause))
-    except ModelError as cause:
-        reasons.append(str(cause))
-    check_defaults(target, outline.vocab_size)
-    encoder = prompt_encoder(target, outline.vocab_size)
+    platform = choose_platform(
+        *models_and_head(target, named), backend, None, weights, 1, context, CacheOptions()
+    ).platform
+    loader, shape = Loader(platform, target, None, None, False), platform.shape_of(target)
+    check_target(target, shape, context)
+    footprints = [_complete(loader, each) for each in (target, named) if each]
+    found, reasons = first_usable_draft(loader, partial(_complete, loader)) if is_auto else (None, [])
+    footprints += [found] if found else []
+    encoder = prompt_encoder(target, shape.vocab_size)
     return PulledModel(
         model=target.name,
-        weights=members[0].format,
-        context=context or outline.context,
-        draft=members[1].name if members[1:] else None,
-        draft_note=None if members[1:] else " ".join(reasons) or None,
-        memory_bytes=needed_memory(members, context or _USUAL_CONTEXT),
-        model_info=describe(target, encoder, outline.parameters, members[0].weight_bytes),
+        weights=footprints[0].format,
+        context=context or shape.context,
+        draft=footprints[1].name if footprints[1:] else None,
+        draft_note=None if footprints[1:] else " ".join(reasons) or None,
+        memory_bytes=needed_memory(footprints, context or _USUAL_CONTEXT),
+        model_info=describe(target, encoder, shape.parameters, footprints[0].weight_bytes),
     )
 
 
@@ -107,7 +103,7 @@ def _repair_weights(name: HubName) -> None:
         download(name, file)
 
 
-def _complete(loader: Loader, model: Checkpoint | HeadFiles) -> Member:
-    member = loader.member(model)  # It refuses a model that cannot run, before its weights are fetched.
+def _complete(loader: Loader, model: Checkpoint | HeadFiles) -> ModelFootprint:
+    footprint = loader.footprint(model)  # It refuses a model that cannot run, before its weights are fetched.
     model.tensors()
-    return member
+    return footprint

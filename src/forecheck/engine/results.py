@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, Self
 
-from forecheck.drafting.guess import Origin
+from forecheck.drafting.draft_token import Origin
 from forecheck.errors import ForecheckError
 from forecheck.sampling.logprobs import TokenLogprob
 from forecheck.text.structured.parser import ToolCallPart

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forecheck import _core
-from forecheck.sampling.settings import Sampling
+from forecheck.sampling.settings import SamplingParams
 
 # A token this far below the best cannot win whatever its noise, which spans less than 41.
 _HOPELESS = 42.0
@@ -38,7 +38,7 @@ def within(scores: NDArray[np.float32], temperature: float, max_gap: float) -> C
 
 def filtered(
     scores: NDArray[np.float32],
-    sampling: Sampling,
+    sampling: SamplingParams,
     max_gap: float = _HOPELESS,
     key: int | None = None,
     margin: float = 0,

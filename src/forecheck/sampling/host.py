@@ -5,38 +5,47 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from forecheck.backends.protocol import Logits, Output
+from forecheck.backends.protocol import Logits, PassLogits
 from forecheck.sampling.logprobs import token_logprob
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Proposal, Rule
 from forecheck.sampling.sampler import SamplerOutput, SamplingInput
+from forecheck.text.structured.constraint import Constraint
 
 
 class HostSampler:
-    def __init__(self, penalties: Penalties, rule: Rule, logprobs: int | None) -> None:
+    def __init__(
+        self, penalties: Penalties, rule: Rule, logprobs: int | None, grammar: Constraint | None = None
+    ) -> None:
+        self._grammar = grammar
         self._penalties = penalties
         self._rule = rule
         self._logprobs = logprobs
 
-    def verify(self, logits: Output, row_inputs: Sequence[SamplingInput]) -> Callable[[int], SamplerOutput | None]:
+    def verify(self, logits: PassLogits, row_inputs: Sequence[SamplingInput]) -> Callable[[int], SamplerOutput | None]:
         rows = np.asarray(logits)
         return lambda row: self._output(rows[row], row_inputs[row])
 
-    def propose(self, logits: Output, row_inputs: Sequence[SamplingInput]) -> Iterable[Proposal | None]:
+    def propose(self, logits: PassLogits, row_inputs: Sequence[SamplingInput]) -> Iterable[Proposal | None]:
         return map(self._proposal, np.asarray(logits), row_inputs)
 
-    def fetch(self, logits: Output) -> Logits:
+    def fetch(self, logits: PassLogits) -> Logits:
         return np.asarray(logits)
 
+    def _scores(self, logits: Logits, path: Sequence[int]) -> Logits:
+        if self._grammar:
+            logits = np.where(self._grammar.allowed(path), logits, np.float32(-np.inf))
+        return self._penalties.apply(logits, path)
+
     def _output(self, logits: Logits, row_input: SamplingInput) -> SamplerOutput | None:
-        scores = self._penalties.apply(logits, row_input.path)
+        scores = self._scores(logits, row_input.path)
         if not is_sound(scores):
             return None
         token = self._rule.choose(scores, row_input.position, row_input.guesses, row_input.draw)
         return SamplerOutput(token, None if self._logprobs is None else token_logprob(logits, token, self._logprobs))
 
     def _proposal(self, logits: Logits, row_input: SamplingInput) -> Proposal | None:
-        scores = self._penalties.apply(_resized(logits, self._penalties.vocab_size), row_input.path)
+        scores = self._scores(_resized(logits, self._penalties.vocab_size), row_input.path)
         return self._rule.propose(scores, row_input.position) if is_sound(scores) else None
 
 

@@ -1,4 +1,4 @@
-"""Biases, penalties and a grammar's mask, which depend on the tokens so far."""
+"""Logit biases, and the penalties that depend on the tokens so far."""
 
 import sys
 from collections import deque
@@ -7,18 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from forecheck.sampling.settings import Sampling
-from forecheck.text.structured.constraint import Constraint
+from forecheck.sampling.settings import SamplingParams
 
 
 class Penalties:
     """The repetition penalty counts the prompt too, as in transformers. The other two count only
     the answer, as in OpenAI's API, unless the model's settings give them the repetition penalty's window."""
 
-    def __init__(
-        self, sampling: Sampling, prompt: Sequence[int], vocab_size: int, constraint: Constraint | None = None
-    ) -> None:
-        self.constraint = constraint
+    def __init__(self, sampling: SamplingParams, prompt: Sequence[int], vocab_size: int) -> None:
         self.vocab_size = vocab_size
         self.sampling = sampling
         self.biased = np.array(list(sampling.logit_bias), np.intp)
@@ -42,8 +38,6 @@ class Penalties:
             self._seen[token] = True
             self._counts[token] += 1
             self._recent.append(token)
-        if self.constraint:
-            self.constraint.record(token)
 
     def uses(self, guessed: Sequence[int]) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.float32]]:
         """The ids in the text once `guessed` follows it, how many uses of each count, and each one's penalty."""
@@ -60,8 +54,6 @@ class Penalties:
 
     def apply(self, logits: NDArray[np.float32], guessed: Sequence[int] = ()) -> NDArray[np.float32]:
         """Scores [vocabulary] for the token after the recorded ones and then `guessed`."""
-        if self.constraint:
-            logits = np.where(self.constraint.allowed(guessed), logits, np.float32(-np.inf))
         if not self.penalises and not self.biased.size:
             return logits
         scores = logits.copy()

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from forecheck import _core
 from forecheck.sampling.filters import Candidates, filtered, within
 from forecheck.sampling.noise import gumbel, stream_key
-from forecheck.sampling.settings import Sampling
+from forecheck.sampling.settings import SamplingParams
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,10 +40,10 @@ class Proposal(NamedTuple):
     draw: Draw | None = None
 
 
-class Match:
+class MatchRule:
     """The target's pick is the best of its filtered scores plus keyed noise, whatever was guessed."""
 
-    def __init__(self, sampling: Sampling, seed: int) -> None:
+    def __init__(self, sampling: SamplingParams, seed: int) -> None:
         self.sampling = sampling
         self.seed = seed
 
@@ -68,7 +68,7 @@ class Match:
         return Proposal(candidates.ids, _core.softmax(candidates.scores))
 
 
-class Rejection:
+class RejectionRule:
     """Speculative sampling (Leviathan et al., arXiv 2211.17192, section 2.3).
 
     It is exact so long as every draw is judged whenever its parent is accepted, so a planner must
@@ -76,7 +76,7 @@ class Rejection:
     stands exactly when a sample of what remains lands on it.
     """
 
-    def __init__(self, sampling: Sampling, seed: int) -> None:
+    def __init__(self, sampling: SamplingParams, seed: int) -> None:
         self.sampling = sampling
         # Not keyed by position: a discarded draw steers later plans, and so must not come up again.
         self.random = np.random.default_rng([abs(seed), seed < 0])
@@ -104,10 +104,10 @@ class Rejection:
         return int(ids[(totals / totals[-1]).searchsorted(self.random.random(), side="right")])
 
 
-class Threshold(Match):
+class ThresholdRule(MatchRule):
     """Lossy: a guess also stands if the target finds it at least `threshold` times as likely as its best."""
 
-    def __init__(self, sampling: Sampling, seed: int, threshold: float) -> None:
+    def __init__(self, sampling: SamplingParams, seed: int, threshold: float) -> None:
         super().__init__(sampling, seed)
         self.threshold = threshold
 
@@ -122,4 +122,4 @@ class Threshold(Match):
         return next((guess for guess in guesses if guess in close), pick)
 
 
-Rule = Match | Rejection
+Rule = MatchRule | RejectionRule

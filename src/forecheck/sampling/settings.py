@@ -35,7 +35,7 @@ _NUMBERS = [(name, float, default) for name, default in checks.declared(Sampling
 
 
 @dataclass(frozen=True)
-class Sampling(make_dataclass("Numbers", _NUMBERS, frozen=True)):  # type: ignore[misc]
+class SamplingParams(make_dataclass("Numbers", _NUMBERS, frozen=True)):  # type: ignore[misc]
     """The `SamplingOptions` as attributes, none of them None."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Sampling(make_dataclass("Numbers", _NUMBERS, frozen=True)):  # type: ignor
         return bool(self.temperature_last and self.temperature != 1 and (self.top_p < 1 or self.min_p > 0))
 
 
-def check_sampling(options: Mapping[str, Any], vocab_size: int) -> Sampling:
+def check_sampling(options: Mapping[str, Any], vocab_size: int) -> SamplingParams:
     settings = checks.declared(SamplingOptions, options)
     settings |= {name: checks.boolean(name, options.get(name, False)) for name in _SWITCHES}
     if "samplers" in options:
@@ -60,7 +60,7 @@ def check_sampling(options: Mapping[str, Any], vocab_size: int) -> Sampling:
     bans = {
         checks.integer("A token id in suppress_tokens", token, 0, vocab_size - 1): -math.inf for token in suppressed
     }
-    return Sampling(**settings, logit_bias=_check_bias(options.get("logit_bias", {}), vocab_size) | bans)
+    return SamplingParams(**settings, logit_bias=_check_bias(options.get("logit_bias", {}), vocab_size) | bans)
 
 
 @checks.argument("samplers")

@@ -33,12 +33,12 @@ def taking_turn(threads: int) -> Iterator[None]:
 
 
 class TorchBackend:
-    """Each sequence of a pass takes a call of the model. Unless `takes_trees`, so does each branch of a tree."""
+    """Each sequence of a pass takes a call of the model. Unless `supports_trees`, so does each branch of a tree."""
 
-    def __init__(self, model: PreTrainedModel, spans: Sequence[Span], takes_trees: bool, threads: int) -> None:
+    def __init__(self, model: PreTrainedModel, spans: Sequence[Span], supports_trees: bool, threads: int) -> None:
         config = model.config.get_text_config(decoder=True)
         self.vocab_size: int = config.vocab_size
-        self.takes_trees = takes_trees
+        self.supports_trees = supports_trees
         self._model, self._device, self._dtype = model, model.device, model.dtype
         self._spans = spans
         self._threads = threads
@@ -56,7 +56,7 @@ class TorchBackend:
                 if sequence not in self._sequences:
                     self._sequences[sequence] = Slots(), SlotCache(self._spans)
                 (slots, cache), own = self._sequences[sequence], list(group)
-                parts = [own] if self.takes_trees else _chains(own, len(slots))
+                parts = [own] if self.supports_trees else _chains(own, len(slots))
                 calls += [self._call(part, slots, cache) for part in parts]
         if not any(row.wants_logits for row in rows):
             wait_for(self._device)
@@ -103,7 +103,7 @@ class TorchBackend:
         arguments: dict[str, Any] = {self._cache_argument: cache, "use_cache": True}
         if slots.trunk == len(slots):
             cache.show(View(start, start, start))
-        elif self.takes_trees:
+        elif self.supports_trees:
             cache.show(View(start, min(positions), self._misleading_length))
             masks = tree_masks(slots, placed, set(self._spans), self._dtype)
             arguments |= {"position_ids": placed[None], "attention_mask": masks}

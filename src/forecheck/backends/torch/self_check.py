@@ -41,8 +41,8 @@ def checked_backend(blueprint: Blueprint, model: PreTrainedModel, threads: int) 
         tolerance = 3 * noise + rounding
         # A config may name a window that its model ignores.
         has_windows = windowed != full and error(windowed, as_tree=False) <= tolerance
-        takes_trees = error(windowed if has_windows else full, as_tree=True) <= tolerance
-    return TorchBackend(model, read_spans(model.config) if has_windows else full, takes_trees, threads)
+        supports_trees = error(windowed if has_windows else full, as_tree=True) <= tolerance
+    return TorchBackend(model, read_spans(model.config) if has_windows else full, supports_trees, threads)
 
 
 @contextmanager
@@ -90,12 +90,12 @@ def _error(backend: TorchBackend, tokens: list[int], expected: Tensor) -> float:
         return [Row(token, 0, parent, wanted) for token, parent in zip(part, parents, strict=True)]
 
     prefix, branch, decoys = tokens[:_PREFIX], tokens[_PREFIX:-_DECOYS], tokens[-_DECOYS:]
-    start = _PREFIX + _GAP * backend.takes_trees
+    start = _PREFIX + _GAP * backend.supports_trees
     try:
         backend.run(chain(prefix + decoys, None, 0, wanted=False))
         backend.keep(0, _PREFIX)
         backend.waste(0, start - _PREFIX)
-        beside = chain(decoys, _PREFIX - 1, start, wanted=False) if backend.takes_trees else []
+        beside = chain(decoys, _PREFIX - 1, start, wanted=False) if backend.supports_trees else []
         logits = backend.run(beside + chain(branch, _PREFIX - 1, start + len(beside), wanted=True))
         errors = (logits - expected).std(1) / expected.std(1).clamp(min=1e-30)
     except ModelError:

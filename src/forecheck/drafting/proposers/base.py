@@ -5,19 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 from forecheck.backends.kv_cache import Allocation
-from forecheck.backends.protocol import Output
+from forecheck.backends.protocol import PassLogits
 from forecheck.drafting.budget import RowBudget
-from forecheck.drafting.guess import Guess, Origin
+from forecheck.drafting.draft_token import DraftToken, Origin
 from forecheck.drafting.tree import DraftTree
 
 _SUREST_COPY = 0.95
 
 
-class Reading(NamedTuple):
+class TargetOutput(NamedTuple):
     """A request's part in a pass of the target that has just run."""
 
-    logits: Output  # [rows, vocabulary] of the tree, by `row`; in the middle of a prompt, none
-    allowance: int  # how many of its `unread` tokens a model may read now
+    logits: PassLogits  # [rows, vocabulary] of the tree, by `row`; in the middle of a prompt, none
+    draft_prefill_budget: int  # how many of its uncomputed tokens a model may read now
 
 
 class Proposer(ABC):
@@ -26,11 +26,11 @@ class Proposer(ABC):
     origin: Origin
     is_private = False
     rank: ClassVar[int] = 1  # The lowest proposes first, and the first to guess a token gets the credit.
-    rival_match: ClassVar[int] = 0  # the shortest match for which a fixed chain takes a copied run instead of this
-    reads_target = False  # whether it guesses from what the target's cache has of the root's parent
+    min_ngram_match: ClassVar[int] = 0  # the shortest match for which a fixed chain takes a copied run instead of this
+    uses_target_state = False  # whether it guesses from what the target's cache has of the root's parent
 
     @classmethod  # noqa: B027
-    def read(cls, readings: Mapping[Self, Reading]) -> None:
+    def read(cls, readings: Mapping[Self, TargetOutput]) -> None:
         """Follows each pass of the target, before anything is accepted."""
 
     @classmethod
@@ -38,13 +38,16 @@ class Proposer(ABC):
     def propose(cls, trees: Mapping[Self, DraftTree], budget: RowBudget) -> None:
         """Adds guesses to the trees. Time that this takes is bought from the budget, unless a tree `is_fixed`."""
 
-    def commit(self, root: Guess, accepted: Sequence[Guess], last_token: int) -> None:  # noqa: B027
+    def extend(self, new_tokens: Sequence[int]) -> None:  # noqa: B027
+        """Receives each step's new tokens, before `commit`, for a proposer that keeps a text of its own."""
+
+    def commit(self, root: DraftToken, accepted: Sequence[DraftToken], last_token: int) -> None:  # noqa: B027
         """The target wrote the `accepted` guesses, and then `last_token`. No model runs, so this is not batched."""
 
-    def finish(self) -> None:  # noqa: B027
+    def finish(self, output_tokens: Sequence[int]) -> None:  # noqa: B027
         """The request is over."""
 
-    def unread(self) -> int:
+    def num_uncomputed_tokens(self) -> int:
         """The tokens that its own cache lacks."""
         return 0
 
@@ -52,7 +55,7 @@ class Proposer(ABC):
         """Its own cache, for admission to count and fill."""
         return None
 
-    def claim(self, guess: Guess) -> float:
+    def claim(self, guess: DraftToken) -> float:
         """It need only be a fair start. A model has read all that lookup has, so its view wins."""
         if guess.confidence is None:
             return copy_chance(guess.match or 0)

@@ -6,7 +6,7 @@ from typing import Self
 
 from forecheck.backends.protocol import Logits, Row
 from forecheck.drafting.budget import RowBudget
-from forecheck.drafting.guess import Guess
+from forecheck.drafting.draft_token import DraftToken
 from forecheck.drafting.proposers.head import HeadProposer
 from forecheck.drafting.proposers.stepping import Step, expected_gain
 from forecheck.drafting.tree import LOWEST_PRICE, DraftTree
@@ -19,7 +19,7 @@ class BlockProposer(HeadProposer):
     _budget: RowBudget  # of the pass in hand
 
     @classmethod
-    def expand(cls, places: Mapping[Self, Sequence[Guess]]) -> None:
+    def expand(cls, places: Mapping[Self, Sequence[DraftToken]]) -> None:
         blocks = [proposer._block() for proposer in places]
         logits = cls._run(
             DRAFT_STAGE, [row for block in blocks for row in block], {each: each._depth for each in places}
@@ -34,7 +34,7 @@ class BlockProposer(HeadProposer):
         super()._begin(tree, budget)
         self._budget = budget
 
-    def _is_ready(self, guess: Guess) -> bool:
+    def _is_ready(self, guess: DraftToken) -> bool:
         return not self.has_read(guess)
 
     def _next_step(self, price: float) -> Step | None:
@@ -46,7 +46,7 @@ class BlockProposer(HeadProposer):
         missing = [1.0] * (self._tree.depth + 1)
         for guess in self._tree.guesses:
             missing[guess.depth] -= guess.path_probability
-        hit = self._tree.chances.first_choice()
+        hit = self._tree.acceptance.first_choice()
         reached = [hit ** (depth - 1) * missing[depth] for depth in range(1, self._depth + 1)]
         return Step([self._tree.root], sum(expected_gain(each, self._outlook, price) for each in reached))
 
@@ -67,6 +67,6 @@ class BlockProposer(HeadProposer):
                 logits += self._run(BIAS_STAGE, rows, {self: len(rows)})[self]
             for guess, proposal in zip(places, self._proposals(logits, places), strict=True):
                 self._slots[guess] = 0
-                self.graft(guess, proposal)
+                self.add_children(guess, proposal)
             step = super()._next_step(self._budget.next_price())
             places = step.places if step and step.gain > LOWEST_PRICE else []

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from forecheck.drafting.budget import RowBudget
-from forecheck.drafting.guess import Guess, Origin
+from forecheck.drafting.draft_token import DraftToken, Origin
 from forecheck.drafting.proposers.base import Proposer, copy_chance
 from forecheck.drafting.tree import DraftTree
 
@@ -20,7 +20,7 @@ _LONGEST_MATCH = 32
 _SURE_MATCH = 4
 
 
-class Prediction(Proposer):
+class PredictionProposer(Proposer):
     """Follows the answer through the expected tokens, and finds its place again after an edit.
 
     Code repeats itself, so the longest match alone would often jump to a lookalike. Nearness to
@@ -30,30 +30,29 @@ class Prediction(Proposer):
     origin: Origin = "prediction"
     rank = 0
 
-    def __init__(self, tokens: Sequence[int], expected: "array[int]") -> None:
+    def __init__(self, prompt_length: int, expected: "array[int]") -> None:
         """`expected` is only read, so answers may share it."""
-        self._tokens = tokens  # the request's, which grow in place
         self._expected = expected
-        self._prompt_length = len(tokens)
+        self._prompt_length = prompt_length
         self._sure = 0  # a place in the expected tokens
-        self._followed = len(tokens)  # how many tokens of the request have been seen
+        self._followed = prompt_length  # how many tokens of the request have been seen
 
     @classmethod
     def propose(cls, trees: Mapping[Self, DraftTree], budget: RowBudget) -> None:
         for prediction, tree in trees.items():
-            place, match = prediction._find_place()
+            place, match = prediction._find_place(tree.tokens)
             run = prediction._expected[place : place + tree.depth]
             tree.add_chain(run, match, prediction)
             tree.credit(run, cls.origin)
 
-    def claim(self, guess: Guess) -> float:
+    def claim(self, guess: DraftToken) -> float:
         # Someone vouched for it, which is worth a token of match. No model has read that text.
         copying = copy_chance((guess.match or 0) + 1)
         return copying if guess.confidence is None else max(copying, guess.confidence)
 
-    def _find_place(self) -> tuple[int, int]:
+    def _find_place(self, tokens: Sequence[int]) -> tuple[int, int]:
         """Where the answer is in the expected tokens, and the length of the match."""
-        tokens, expected = self._tokens, self._expected
+        expected = self._expected
         for token in tokens[self._followed :]:
             if self._sure == len(expected) or token != expected[self._sure]:
                 break

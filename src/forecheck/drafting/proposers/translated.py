@@ -17,19 +17,20 @@ from typing import Self
 import numpy as np
 
 from forecheck.backends.boundaries import ReuseBoundaries
-from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.protocol import Logits, Row
-from forecheck.drafting.guess import Guess
-from forecheck.drafting.proposers.model import ModelProposer
+from forecheck.backends.runner import ModelRunner
+from forecheck.drafting.draft_token import DraftToken
+from forecheck.drafting.proposers.draft_model import DraftModelProposer
 from forecheck.sampling.filters import filtered
 from forecheck.sampling.host import HostSampler, is_sound
 from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.rules import GREEDY_MAX_GAP, Match, Rule
+from forecheck.sampling.rules import GREEDY_MAX_GAP, MatchRule, Rule
 from forecheck.sampling.sampler import Sampler
-from forecheck.sampling.settings import Sampling
+from forecheck.sampling.settings import SamplingParams
+from forecheck.text.structured.constraint import Constraint
 from forecheck.text.translation import OPEN_TARGET_TOKENS, Tokens, Translator
 
-_CANDIDATES = Sampling(temperature=1, top_k=48)
+_CANDIDATES = SamplingParams(temperature=1, top_k=48)
 # Only a candidate this likely is worth tokenising in its context.
 _LIKELY = 0.03
 _LONGER_TOKENS = 6
@@ -37,39 +38,40 @@ _LONGER_TOKENS = 6
 _Beliefs = defaultdict[int, float]  # the probabilities of the target's tokens at one place
 
 
-class TranslatedProposer(ModelProposer):
+class TranslatedProposer(DraftModelProposer):
     lookahead = 1
 
     def __init__(
         self,
-        tokens: list[int],
+        prompt: list[int],
         end: int,
-        model: KVCacheManager,
+        model: ModelRunner,
         context: int,
         sampler: Sampler,
         boundaries: ReuseBoundaries | None,
         translator: Translator,
-        prompt: list[int],
         penalties: Penalties,
         rule: Rule,
+        grammar: Constraint | None,
     ) -> None:
         """`prompt` and `boundaries` are in the draft's tokens. The list `prompt` becomes this proposer's text."""
-        super().__init__(tokens, end, model, context, sampler, boundaries)
+        super().__init__(prompt, end, model, context, sampler, boundaries)
         self._translator = translator
         # Only tokens that can no longer change count as its text, and so stay in the cache.
         closed, self._open = translator.split(tuple(prompt))
-        self._text = prompt
         del self._text[len(closed) :]
-        self._followed = len(tokens)
         # Beliefs get the target's noise. A guess is not drawn from them, so for `rejection` it is a fixed one.
         self._guesser = HostSampler(
-            penalties, rule if isinstance(rule, Match) else Match(Sampling(temperature=0), 0), None
+            penalties,
+            rule if isinstance(rule, MatchRule) else MatchRule(SamplingParams(temperature=0), 0),
+            None,
+            grammar,
         )
         self._vocab_size = penalties.vocab_size
         self._forget_tree()
 
     @classmethod
-    def expand(cls, places: Mapping[Self, Sequence[Guess]]) -> None:
+    def expand(cls, places: Mapping[Self, Sequence[DraftToken]]) -> None:
         parts = [proposer._new_rows(guesses) for proposer, guesses in places.items()]
         first, logits = next(iter(places)), iter(())
         if rows := [row for _, own, _ in parts for row in own]:
@@ -80,15 +82,19 @@ class TranslatedProposer(ModelProposer):
             for guess in guesses:
                 proposer._translate(guess)
 
-    def has_read(self, guess: Guess) -> bool:
+    def extend(self, new_tokens: Sequence[int]) -> None:
+        for token in new_tokens:
+            closed, self._open = self._translator.split(self._translator.extend(self._open, token))
+            self._text += closed
+
+    def has_read(self, guess: DraftToken) -> bool:
         return guess in self._endings
 
     def deepest(self) -> int:
         """That depends on the guesses, so `_new_rows` sees to it."""
         return sys.maxsize
 
-    def _keep(self, accepted: Sequence[Guess]) -> None:
-        self._follow()
+    def _keep(self, accepted: Sequence[DraftToken]) -> None:
         unread = tuple(self._text[self._cache.offset + len(self._cache.tokens) :][: len(self._ending_slots)])
         read = [unread[:length] for length in range(1, len(unread) + 1) if unread[:length] in self._logits]
         if read:
@@ -97,22 +103,12 @@ class TranslatedProposer(ModelProposer):
 
     def _forget_tree(self) -> None:
         # An ending is a run of the draft's tokens after its text.
-        self._endings: dict[Guess, Tokens] = {}
+        self._endings: dict[DraftToken, Tokens] = {}
         self._ending_slots: dict[Tokens, int] = {}
         self._logits: dict[Tokens, Logits] = {}
-        self._beliefs: dict[Guess, _Beliefs] = {}
+        self._beliefs: dict[DraftToken, _Beliefs] = {}
 
-    def _length(self) -> int:
-        self._follow()
-        return super()._length()
-
-    def _follow(self) -> None:
-        for token in self.tokens[self._followed :]:
-            closed, self._open = self._translator.split(self._translator.extend(self._open, token))
-            self._text += closed
-            self._followed += 1
-
-    def _new_rows(self, guesses: Sequence[Guess]) -> tuple[list[int], list[Row], list[Tokens]]:
+    def _new_rows(self, guesses: Sequence[DraftToken]) -> tuple[list[int], list[Row], list[Tokens]]:
         """The tokens of the text that must be read too, the rows for those and the guesses, and the new endings."""
         cache, pending, rows, endings = self._cache, [], [], []
         if not guesses[0].depth:
@@ -132,15 +128,15 @@ class TranslatedProposer(ModelProposer):
                     endings.append(start)
         return pending, rows, endings
 
-    def _translate(self, place: Guess) -> None:
+    def _translate(self, place: DraftToken) -> None:
         """Works out the beliefs at a place, and corrects those above it."""
         beliefs = self._beliefs[place] = defaultdict(float)
         if (logits := self._logits.get(self._endings[place])) is None:
             return
         if not is_sound(logits):
-            self.graft(place, None)
+            self.add_children(place, None)
             return
-        translator, text = self._translator, [self.tokens[-1], *place.tokens()][-OPEN_TARGET_TOKENS:]
+        translator, text = self._translator, [self._tree.root.token, *place.tokens()][-OPEN_TARGET_TOKENS:]
         for token, weight in self._inside_longer_tokens(self._endings[place], text):
             beliefs[token] += weight
         candidates, left, highest = filtered(logits, _CANDIDATES, GREEDY_MAX_GAP), 1 + sum(beliefs.values()), 0
@@ -171,7 +167,7 @@ class TranslatedProposer(ModelProposer):
             if new is not None and not changed:
                 yield new, math.exp(min(logits[token] - logits[last], 20))
 
-    def _move(self, guess: Guess, changed: int, token: int, share: float) -> None:
+    def _move(self, guess: DraftToken, changed: int, token: int, share: float) -> None:
         """For this `share` of a guess's probability, `token` stands in place of the last `changed` on its branch."""
         for _ in range(changed):
             beliefs = self._beliefs[guess.parent]
@@ -181,11 +177,11 @@ class TranslatedProposer(ModelProposer):
             guess = guess.parent
         beliefs[token] += moved
 
-    def _propose(self, place: Guess, best_logit: float) -> None:
+    def _propose(self, place: DraftToken, best_logit: float) -> None:
         """The beliefs become logits of the usual size, on which the repetition penalty depends."""
         beliefs = {token: belief for token, belief in self._beliefs[place].items() if belief > 0}
         logits = np.full((1, self._vocab_size), -np.inf, np.float32)
         logits[0, list(beliefs)] = np.log(list(beliefs.values())) + best_logit
-        (proposal,) = self._guesser.propose(logits, [place.sampling_input(len(self.tokens), ())])
+        (proposal,) = self._guesser.propose(logits, [place.sampling_input(len(self._tree.tokens), ())])
         if proposal:
-            self.graft(place, proposal)
+            self.add_children(place, proposal)

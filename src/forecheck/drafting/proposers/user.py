@@ -8,7 +8,7 @@ from typing import Protocol, Self, runtime_checkable
 
 from forecheck import checks
 from forecheck.drafting.budget import RowBudget
-from forecheck.drafting.guess import Guess, Origin
+from forecheck.drafting.draft_token import DraftToken, Origin
 from forecheck.drafting.proposers.base import Proposer
 from forecheck.drafting.tree import DraftTree
 
@@ -26,8 +26,7 @@ class UserProposer(Proposer):
 
     origin: Origin = "drafter"
 
-    def __init__(self, tokens: Sequence[int], drafter: Drafter, vocab_size: int) -> None:
-        self._tokens = tokens  # the request's, which grow in place
+    def __init__(self, drafter: Drafter, vocab_size: int) -> None:
         self._drafter: Drafter | None = drafter
         self._vocab_size = vocab_size
         self._last_accepted = 0
@@ -39,14 +38,14 @@ class UserProposer(Proposer):
     def propose(cls, trees: Mapping[Self, DraftTree], budget: RowBudget) -> None:
         for user, tree in trees.items():
             if tree.is_fixed:
-                tree.add_chain(user._ask(tree.depth), 0, user)
+                tree.add_chain(user._ask(tree.tokens, tree.depth), 0, user)
             else:
                 user._propose_if_it_pays(tree, budget)
 
-    def commit(self, root: Guess, accepted: Sequence[Guess], last_token: int) -> None:
+    def commit(self, root: DraftToken, accepted: Sequence[DraftToken], last_token: int) -> None:
         self._last_accepted = len(accepted)
 
-    def claim(self, guess: Guess) -> float:
+    def claim(self, guess: DraftToken) -> float:
         return 0.7
 
     def _propose_if_it_pays(self, tree: DraftTree, budget: RowBudget) -> None:
@@ -55,16 +54,16 @@ class UserProposer(Proposer):
         if not (pays or budget.may_probe(tree, self._seconds, self._idle_seconds)):
             return
         (_, before), started = budget.selected(), time.perf_counter()
-        tree.add_chain(self._ask(min(tree.depth, tree.forced + 4 + 2 * self._last_accepted)), 0, self)
+        tree.add_chain(self._ask(tree.tokens, min(tree.depth, tree.forced + 4 + 2 * self._last_accepted)), 0, self)
         # As in a table of costs, a slow call is believed only the second time. The first may have loaded something.
         seconds = time.perf_counter() - started
         self._seconds, self._last_seconds, self._idle_seconds = min(seconds, self._last_seconds), seconds, 0.0
         self._worth += 0.25 * (budget.selected()[1] - before - self._worth)
         budget.spend(tree, self._seconds)
 
-    def _ask(self, limit: int) -> list[int]:
+    def _ask(self, tokens: Sequence[int], limit: int) -> list[int]:
         try:
-            proposed = islice(self._drafter.propose(tuple(self._tokens), limit), limit) if self._drafter else ()
+            proposed = islice(self._drafter.propose(tuple(tokens), limit), limit) if self._drafter else ()
             return [int(token) for token in takewhile(self._is_token, proposed)]
         except Exception as error:
             self._drafter = None

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from forecheck.backends.costs import CostTable
-from forecheck.backends.kv_cache import KVCacheManager
-from forecheck.backends.protocol import Output, Row
+from forecheck.backends.protocol import PassLogits, Row
+from forecheck.backends.runner import ModelRunner
 from forecheck.drafting import planner
 from forecheck.drafting.budget import RowBudget, is_crowded
-from forecheck.drafting.guess import Guess
-from forecheck.drafting.proposers.base import Reading
+from forecheck.drafting.draft_token import DraftToken
+from forecheck.drafting.proposers.base import TargetOutput
 from forecheck.drafting.tree import DraftTree
 from forecheck.engine.decoding.request import Request
 from forecheck.errors import ModelError
@@ -39,13 +39,13 @@ class _Plan:
     request: Request
     pending: list[int]  # certain tokens that the target has yet to read
     scored: list[int]  # tokens of the prompt whose logprobs are wanted
-    allowance: int  # tokens of the prompt that a draft model may read meanwhile
-    tree: list[Guess]  # the root and the checked guesses
+    draft_prefill_budget: int  # tokens of the prompt that a draft model may read meanwhile
+    tree: list[DraftToken]  # the root and the checked guesses
     draft: DraftTree | None = None  # all that was proposed, if the request is past its first token
     written: int = 0  # tokens
 
 
-def step(target: KVCacheManager, requests: Sequence[Request], prefill_rows: int) -> None:
+def step(target: ModelRunner, requests: Sequence[Request], prefill_rows: int) -> None:
     """Advances the requests by one pass of the target. Prompts get the `prefill_rows` in the order given.
 
     If this raises, no request has changed, except in its caches. A later fault becomes one request's `error`.
@@ -58,7 +58,7 @@ def step(target: KVCacheManager, requests: Sequence[Request], prefill_rows: int)
     results, reading_started = _run(target, plans, parts), time.perf_counter()
     planner.read(
         {
-            plan.request.planner: Reading(share[len(plan.scored) :][: len(plan.tree)], plan.allowance)
+            plan.request.planner: TargetOutput(share[len(plan.scored) :][: len(plan.tree)], plan.draft_prefill_budget)
             for plan, share, _ in results
         }
     )
@@ -78,8 +78,8 @@ def step(target: KVCacheManager, requests: Sequence[Request], prefill_rows: int)
 
 
 def _run(
-    target: KVCacheManager, plans: Sequence[_Plan], parts: Sequence[list[Row]]
-) -> list[tuple[_Plan, Output, _OutputAt | None]]:
+    target: ModelRunner, plans: Sequence[_Plan], parts: Sequence[list[Row]]
+) -> list[tuple[_Plan, PassLogits, _OutputAt | None]]:
     """Each plan's logits, and the tokens that follow its rows."""
     if not (rows := [row for part in parts for row in part]):
         return [(plan, np.empty((0, 0), np.float32), None) for plan in plans]
@@ -91,54 +91,56 @@ def _run(
     return results
 
 
-def _plan_reading(target: KVCacheManager, requests: Sequence[Request], room: int) -> list[_Plan]:
+def _plan_reading(target: ModelRunner, requests: Sequence[Request], room: int) -> list[_Plan]:
     plans, crowded = [], False
     if any(request.is_prefilling for request in requests):
         crowded = is_crowded(target.costs.table(len(request.tokens) for request in requests), len(requests))
     scored_room = max(1, _SCORED_LOGITS // target.backend.vocab_size)
     for request in requests:
-        count, allowance = request.unread, 0
+        count, draft_prefill_budget = request.num_uncomputed_tokens, 0
         if request.is_prefilling:
-            count, allowance = _share_prefill(request, room, crowded, scored_room)
-            scored_room -= count if request.is_scoring else 0
-            room -= max(count, math.ceil(allowance / _DRAFT_LEAD))
+            count, draft_prefill_budget = _share_prefill(request, room, crowded, scored_room)
+            scored_room -= count if request.needs_prompt_logprobs else 0
+            room -= max(count, math.ceil(draft_prefill_budget / _DRAFT_LEAD))
         start, tokens = len(request.cache.tokens), request.tokens
-        scored = tokens[start + 1 : start + 1 + count] if request.is_scoring else []
-        tree = [Guess(tokens[-1], row=0)] if count == request.unread else []
-        if count or allowance:
-            plans.append(_Plan(request, tokens[start : start + count], scored, allowance, tree))
+        scored = tokens[start + 1 : start + 1 + count] if request.needs_prompt_logprobs else []
+        tree = [DraftToken(tokens[-1], row=0)] if count == request.num_uncomputed_tokens else []
+        if count or draft_prefill_budget:
+            plans.append(_Plan(request, tokens[start : start + count], scored, draft_prefill_budget, tree))
     return plans
 
 
 def _share_prefill(request: Request, room: int, crowded: bool, scored_room: int) -> tuple[int, int]:
     """How many tokens the target is to read, and how many a draft model. The target does not finish first."""
-    count = min(request.unread, min(room, scored_room) if request.is_scoring else room)
-    if request.answer.length and request.planner.reads_target:  # It resumes, and the root's pass must come later.
-        return min(count, request.unread - 1), 0
+    count = min(request.num_uncomputed_tokens, min(room, scored_room) if request.needs_prompt_logprobs else room)
+    if request.answer.length and request.planner.uses_target_state:  # It resumes, and the root's pass must come later.
+        return min(count, request.num_uncomputed_tokens - 1), 0
     if request.answer.length or (crowded and request.planner.chain_length is None):
         return count, 0
-    unread = max((proposer.unread() for proposer in request.planner.proposers), default=0)
-    allowance = min(unread, _DRAFT_LEAD * room)
-    return count if allowance == unread else min(count, request.unread - 1), allowance
+    unread = max((proposer.num_uncomputed_tokens() for proposer in request.planner.proposers), default=0)
+    draft_prefill_budget = min(unread, _DRAFT_LEAD * room)
+    return count if draft_prefill_budget == unread else min(
+        count, request.num_uncomputed_tokens - 1
+    ), draft_prefill_budget
 
 
 def _plan_guesses(table: CostTable, plans: Sequence[_Plan]) -> tuple[RowBudget | None, float]:
     """Also returns the seconds that it took."""
-    writers = [plan for plan in plans if plan.tree and plan.request.answer.length]
-    if not any(plan.request.planner.proposers for plan in writers):
+    decoding = [plan for plan in plans if plan.tree and plan.request.answer.length]
+    if not any(plan.request.planner.proposers for plan in decoding):
         return None, 0.0
     started, trees = time.perf_counter(), {}
-    for plan in writers:
+    for plan in decoding:
         request = plan.request
         # The target adds a token of its own, so a guess at the last one would gain nothing.
         depth = request.answer.limit - request.answer.length - 1
-        plan.draft = trees[request.planner] = request.planner.new_tree(plan.tree[0], depth)
+        plan.draft = trees[request.planner] = request.planner.new_tree(request.tokens, plan.tree[0], depth)
     budget = RowBudget(table, sum(len(plan.pending) for plan in plans), {trees[own]: own.ledger for own in trees})
     checked = planner.propose(trees, budget)
     seconds = time.perf_counter() - started
-    for plan, guesses in zip(writers, checked, strict=True):
+    for plan, guesses in zip(decoding, checked, strict=True):
         plan.tree += guesses
-        plan.request.tally.draft_seconds += seconds
+        plan.request.metrics.draft_seconds += seconds
     return budget, seconds
 
 
@@ -146,17 +148,18 @@ def _rows(plan: _Plan) -> list[Row]:
     request = plan.request
     cache, length = request.cache, len(request.tokens)
     # The last layers may skip a row that is not wanted, and a head reads their state at the root's parent.
-    is_parent = request.planner.reads_target and request.answer.length > 0 and len(plan.pending) == request.unread - 1
+    is_parent = (
+        request.planner.uses_target_state
+        and request.answer.length > 0
+        and len(plan.pending) == request.num_uncomputed_tokens - 1
+    )
     rows = cache.rows(plan.pending, wants_logits=bool(plan.tree) or is_parent)
     if plan.scored:
         rows = [row._replace(wants_logits=True) for row in rows]
-    for number, guess in enumerate(plan.tree[1:], 1):
-        guess.row = number
-        rows.append(Row(guess.token, cache.sequence, _slot(guess.parent, length), True))
-    return rows
+    return rows + [Row(node.token, cache.sequence, _slot(node.parent, length), True) for node in plan.tree[1:]]
 
 
-def _verify(plan: _Plan, logits: Output) -> _OutputAt | None:
+def _verify(plan: _Plan, logits: PassLogits) -> _OutputAt | None:
     if not plan.tree:
         return None
     request, logits = plan.request, logits[len(plan.scored) :]
@@ -166,30 +169,30 @@ def _verify(plan: _Plan, logits: Output) -> _OutputAt | None:
     def output_at(row: int) -> SamplerOutput | None:
         if (token := request.dictated_token()) is None:
             return sampled_at(row)
-        if request.answer_top is None:
+        if request.num_logprobs is None:
             return SamplerOutput(token, None)
         (fetched,) = request.sampler.fetch(logits[row : row + 1])
-        return SamplerOutput(token, token_logprob(fetched, token, request.answer_top))
+        return SamplerOutput(token, token_logprob(fetched, token, request.num_logprobs))
 
     return output_at
 
 
-def _score_prompt(plan: _Plan, logits: Output) -> None:
+def _score_prompt(plan: _Plan, logits: PassLogits) -> None:
     request = plan.request
-    if plan.scored and request.prompt_top is not None:
+    if plan.scored and request.num_prompt_logprobs is not None:
         # A request that was preempted, and then lost its cached text, reads again what it had scored.
         del request.prompt_logprobs[len(request.cache.tokens) :]
         for row, token in zip(request.sampler.fetch(logits[: len(plan.scored)]), plan.scored, strict=True):
             if not math.isfinite(row.max()):
                 raise ModelError(_NOT_FINITE)
-            request.prompt_logprobs.append(token_logprob(row, token, request.prompt_top))
+            request.prompt_logprobs.append(token_logprob(row, token, request.num_prompt_logprobs))
 
 
-def _accept(plan: _Plan, output_at: _OutputAt) -> list[Guess]:
+def _accept(plan: _Plan, output_at: _OutputAt) -> list[DraftToken]:
     """Writes the target's tokens for as long as a checked guess foresaw them. Returns those guesses."""
     request, node = plan.request, plan.tree[0]
     if request.answer.length:
-        request.tally.count_pass(plan.tree[1:])
+        request.metrics.count_pass(plan.tree[1:])
     while True:
         assert node.row is not None
         if (output := output_at(node.row)) is None:
@@ -201,19 +204,18 @@ def _accept(plan: _Plan, output_at: _OutputAt) -> list[Guess]:
         node = guess
 
 
-def _commit(plan: _Plan, accepted: list[Guess]) -> None:
+def _commit(plan: _Plan, accepted: list[DraftToken]) -> None:
     """Brings the penalties, the target's cache and the proposers to what was accepted."""
     request = plan.request
     length = len(request.cache.tokens)
-    for token in request.tokens[length:]:
-        request.penalties.record(token)
+    request.record_new_tokens()
     request.cache.keep_branch([guess.token for guess in accepted], [_slot(guess, length) for guess in accepted])
     plan.written = len(accepted) + 1
     if plan.draft:
         request.planner.commit(plan.draft, accepted, request.tokens[-1])
 
 
-def _slot(guess: Guess, length: int) -> int:
+def _slot(guess: DraftToken, length: int) -> int:
     """Where the target caches a checked guess that follows `length` certain tokens."""
     assert guess.row is not None
     return length - 1 + guess.row

@@ -2,68 +2,72 @@
 
 from dataclasses import dataclass, field
 
-from forecheck.backends.cached_text import CachedText
-from forecheck.drafting.guess import Guess
+from forecheck.backends.sequence_cache import SequenceCache
+from forecheck.drafting.draft_token import DraftToken
 from forecheck.drafting.planner import Planner
 from forecheck.engine.decoding.answer import Answer
-from forecheck.engine.decoding.tally import Tally
+from forecheck.engine.decoding.metrics import RequestMetrics
 from forecheck.engine.results import Chunk
 from forecheck.errors import OptionError
 from forecheck.sampling.logprobs import TokenLogprob
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.sampler import Sampler, SamplerOutput
+from forecheck.text.structured.constraint import Constraint
 
 
 @dataclass(eq=False)
 class Request:
     tokens: list[int]  # the prompt, and then the answer so far
-    cache: CachedText  # the target's, which is empty while the request waits
+    cache: SequenceCache  # the target's, which is empty while the request waits
     planner: Planner
     penalties: Penalties
+    grammar: Constraint | None
     sampler: Sampler
     answer: Answer
-    tally: Tally
-    prompt_top: int | None  # how many best tokens to list with the prompt's logprobs, if those are wanted
-    answer_top: int | None  # the same for the answer's logprobs
+    metrics: RequestMetrics
+    num_prompt_logprobs: int | None  # how many best tokens to list with the prompt's logprobs, if those are wanted
+    num_logprobs: int | None  # the same for the answer's logprobs
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)  # written, and not yet handed over
     error: BaseException | None = None
 
     @property
-    def unread(self) -> int:
+    def num_uncomputed_tokens(self) -> int:
         return len(self.tokens) - len(self.cache.tokens)
 
     @property
     def is_prefilling(self) -> bool:
-        return not self.answer.length or self.unread > 1
+        return not self.answer.length or self.num_uncomputed_tokens > 1
 
     @property
-    def is_scoring(self) -> bool:
-        return self.prompt_top is not None and not self.answer.length
+    def needs_prompt_logprobs(self) -> bool:
+        return self.num_prompt_logprobs is not None and not self.answer.length
+
+    def output_tokens(self) -> list[int]:
+        return self.tokens[self.metrics.prompt_tokens :]
 
     def reusable(self) -> list[int]:
         """The leading tokens whose logits are not needed, so that a cache may stand in for reading them."""
-        if self.is_scoring:
+        if self.needs_prompt_logprobs:
             return self.tokens[: len(self.prompt_logprobs)]
         # Another text may have skipped the last layers at the root's parent, which Gemma's assistant reads.
-        rereads_parent = self.answer.length and self.planner.reads_target and self.cache.spec.slack != 0
+        rereads_parent = self.answer.length and self.planner.uses_target_state and not self.cache.spec.is_recurrent
         return self.tokens[: -2 if rereads_parent else -1]
 
     def dictated_token(self) -> int | None:
         """The token that must come next whatever the model prefers. It waits for a place where a grammar admits it."""
-        token, constraint = self.answer.dictated_token(), self.penalties.constraint
-        return token if token is None or not constraint or constraint.admits(self._unrecorded(), token) else None
+        token = self.answer.dictated_token()
+        return token if token is None or not self.grammar or self.grammar.admits(self._unrecorded(), token) else None
 
-    def write(self, output: SamplerOutput, place: Guess) -> Guess | None:
+    def write(self, output: SamplerOutput, place: DraftToken) -> DraftToken | None:
         """Adds the target's token after a place of the tree. Returns the checked guess that foresaw it, if any."""
         token = output.token
         guess = next((child for child in place.checked_children() if child.token == token), None)
         discarded = [] if guess else place.shown_chain()
-        prompt_logprobs = self.prompt_logprobs if self.is_scoring else None
-        self.tally.count_token(guess)
+        prompt_logprobs = self.prompt_logprobs if self.needs_prompt_logprobs else None
+        self.metrics.count_token(guess)
         self.tokens.append(token)
-        constraint = self.penalties.constraint
-        piece = self.answer.push(token, constraint is not None and constraint.is_complete(self._unrecorded()))
+        piece = self.answer.push(token, self.grammar is not None and self.grammar.is_complete(self._unrecorded()))
         if self.answer.finish_reason and (boundaries := self.cache.boundaries):
             # The next turn's template may spell the end of this answer with another token than the model did.
             boundaries.ends.add(len(self.tokens) - (token in boundaries.closing_tokens))
@@ -77,18 +81,27 @@ class Request:
                 discarded=tuple(wrong.token for wrong in discarded),
                 logprob=output.logprob,
                 prompt_logprobs=prompt_logprobs,
-                prompt_tokens=self.tally.prompt_tokens,
-                cached_tokens=self.tally.cached_tokens,
+                prompt_tokens=self.metrics.prompt_tokens,
+                cached_tokens=self.metrics.cached_tokens,
                 finish_reason=self.answer.finish_reason,
                 stop_reason=self.answer.stop_reason,
-                stats=self.tally.stats(self.answer.length) if self.answer.finish_reason else None,
+                stats=self.metrics.stats(self.answer.length) if self.answer.finish_reason else None,
             )
         )
         return guess
 
+    def record_new_tokens(self) -> None:
+        """Tells the penalties, the grammar and the proposers of the tokens that this step has written."""
+        new_tokens = self._unrecorded()
+        for token in new_tokens:
+            self.penalties.record(token)
+            if self.grammar:
+                self.grammar.record(token)
+        self.planner.extend(new_tokens)
+
     def check_grammar(self) -> None:
         """Raises if it is the grammar that leaves no token to write next."""
-        if not (constraint := self.penalties.constraint):
+        if not (constraint := self.grammar):
             return
         allowed, place = constraint.allowed(self._unrecorded()), f"after {self.answer.length} tokens of the answer"
         source = "the option grammar" if constraint.option == "grammar" else "json_schema or tools"

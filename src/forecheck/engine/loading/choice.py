@@ -14,7 +14,7 @@ from typing import NamedTuple
 from forecheck import checks
 from forecheck.engine.loading.loader import Loader
 from forecheck.engine.loading.memory_limit import require_mappable
-from forecheck.engine.loading.on_native import CacheOptions, OnNative
+from forecheck.engine.loading.native_platform import CacheOptions, NativePlatform
 from forecheck.engine.loading.platform import Platform
 from forecheck.errors import ForecheckError, ModelError, OptionError, UnsupportedModelError
 from forecheck.models.checkpoint import Checkpoint
@@ -64,7 +64,7 @@ def choose_platform(
         raise OptionError(f"The native backend runs on the CPU only. For the device {device}, leave out backend.")
 
     def native(note: str | None = None) -> Choice:
-        return Choice(OnNative(models[0], weights, threads, cache), note)
+        return Choice(NativePlatform(models[0], weights, threads, cache), note)
 
     on_torch = partial(_on_torch, models[0], weights, device, threads, context, cache)
     if backend == "native" or gguf or head:
@@ -77,7 +77,7 @@ def choose_platform(
         may_use_gpu = device is None and weights not in ("q8_0", "q5_0", "q4_0") and not any(cache)
         if reason := _found_gpu(may_use_gpu):
             loader = Loader(on_torch(reason, ModelError), models[0], context, budget, announces=False)
-            loader.fit(*map(loader.member, models[1:]))
+            loader.fit(*map(loader.footprint, models[1:]))
             return Choice(loader.platform, reason, native)
     except Exception as cause:  # PyTorch, transformers and a GPU's driver raise all kinds.
         return native(gpu_failure_note(cause))
@@ -106,7 +106,7 @@ def _on_torch(
         option = "kv_cache_dtype" if cache.kv_cache_dtype else "prompt_cache"
         raise OptionError(f"{reason} Leave out {option}, which only the native one has.")
     try:
-        from forecheck.engine.loading.on_torch import OnTorch
+        from forecheck.engine.loading.torch_platform import TorchPlatform
     except (ImportError, OSError) as cause:
         if not isinstance(cause, ModuleNotFoundError):
             require_mappable(_TORCH_LIBRARY_BYTES)
@@ -114,7 +114,7 @@ def _on_torch(
             f"{reason} That takes PyTorch and transformers ({cause}). "
             f'Install them with: {shlex.quote(sys.executable)} -m pip install "torch>=2.13" "transformers>=5.27,<6"'
         ) from None
-    return OnTorch(target, weights, device, threads, context)
+    return TorchPlatform(target, weights, device, threads, context)
 
 
 def _native_gap(models: Sequence[Checkpoint]) -> str | None:
@@ -134,7 +134,7 @@ def _found_gpu(may_use_one: bool) -> str | None:
     if present_devices() == ["cpu"]:
         return None
     # Some other program may have installed a transformers that is too old for the backend. This import then says so.
-    import_module("forecheck.engine.loading.on_torch")
+    import_module("forecheck.engine.loading.torch_platform")
     return "There is a GPU."
 
 

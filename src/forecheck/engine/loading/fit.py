@@ -17,7 +17,7 @@ _SMALLEST_CONTEXT = 512
 _CACHE_SHARE = 0.25
 
 
-class Member(NamedTuple):
+class ModelFootprint(NamedTuple):
     """A target or its draft."""
 
     name: str
@@ -32,20 +32,20 @@ class Fit(NamedTuple):
     cache_budget: int
 
 
-def needed_memory(members: list[Member], context: int) -> int:
+def needed_memory(footprints: list[ModelFootprint], context: int) -> int:
     """For the weights, a pass, and the cache of one text."""
-    return _WORKING_BYTES + sum(each.weight_bytes + each.spec.size(min(context, each.context)) for each in members)
+    return _WORKING_BYTES + sum(each.weight_bytes + each.spec.size(min(context, each.context)) for each in footprints)
 
 
-def fit_memory(platform: Platform, members: list[Member], context: int | None, budget: int | None) -> Fit:
+def fit_memory(platform: Platform, footprints: list[ModelFootprint], context: int | None, budget: int | None) -> Fit:
     """The context asked for, or else the target's own as far as memory and the cache's budget allow."""
-    own, packed = members[0].context, sum(member.weight_bytes for member in members)
+    own, packed = footprints[0].context, sum(footprint.weight_bytes for footprint in footprints)
     require_mappable(packed)
     fixed = _WORKING_BYTES + packed
-    available, headroom = platform.available_memory(), sum(member.spec.headroom for member in members)
+    available, headroom = platform.available_memory(), sum(footprint.spec.headroom for footprint in footprints)
 
     def size(length: int) -> int:
-        return needed_memory(members, length) - fixed
+        return needed_memory(footprints, length) - fixed
 
     def longest(memory: int) -> int:
         return bisect.bisect(range(1, own + 1), memory, key=size)
@@ -62,9 +62,9 @@ def fit_memory(platform: Platform, members: list[Member], context: int | None, b
             needed = (size(wanted) + headroom) / 1e9
             raise OptionError(f"cache_gb is too small: a context of {wanted} takes {needed:.3g} GB. Change either.")
         return Fit(context or room, budget)
-    remedies = [f"a context of at most {room}"] * (room > 1) + ["no draft"] * (len(members) > 1)
+    remedies = [f"a context of at most {room}"] * (room > 1) + ["no draft"] * (len(footprints) > 1)
     raise ModelError(
-        f"{' with '.join(member.name for member in members)} needs "
-        f"{(fixed + size(wanted)) / 1e9:.1f} GB of memory as {members[0].format} at a context of {wanted}, but "
+        f"{' with '.join(footprint.name for footprint in footprints)} needs "
+        f"{(fixed + size(wanted)) / 1e9:.1f} GB of memory as {footprints[0].format} at a context of {wanted}, but "
         f"{available / 1e9:.1f} GB is available. Use {', or '.join([*remedies, *platform.savings, 'a smaller model'])}."
     )

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.native import HeadError
+from forecheck.backends.runner import ModelRunner
 from forecheck.drafting.proposers.head import LoadedHead
-from forecheck.engine.loading.fit import Fit, Member, fit_memory
-from forecheck.engine.loading.on_native import OnNative
+from forecheck.engine.loading.fit import Fit, ModelFootprint, fit_memory
+from forecheck.engine.loading.native_platform import NativePlatform
 from forecheck.engine.loading.platform import Platform
 from forecheck.errors import ModelError
 from forecheck.models.checkpoint import Checkpoint
@@ -26,15 +27,15 @@ _log = logging.getLogger("forecheck")
 @dataclass(frozen=True)
 class Draft:
     checkpoint: Checkpoint
-    kv_cache: KVCacheManager
+    runner: ModelRunner
     context: int
     translator: Translator | None  # if its tokenizer differs from the target's
 
 
 class Loaded(NamedTuple):
-    target: KVCacheManager
+    target: ModelRunner
     fit: Fit
-    drafter: Member | None = None
+    drafter: ModelFootprint | None = None
     draft: Draft | None = None
     head: LoadedHead | None = None
 
@@ -50,25 +51,27 @@ class Loader:
     announces: bool  # whether a draft's download is to be announced
     is_hopeless: bool = False  # whether the target itself has failed, so that no other draft would help
 
-    def fit(self, *drafts: Member) -> Fit:
-        return fit_memory(self.platform, [self.member(self.target), *drafts], self.context, self.budget)
+    def fit(self, *drafts: ModelFootprint) -> Fit:
+        return fit_memory(self.platform, [self.footprint(self.target), *drafts], self.context, self.budget)
 
-    def member(self, model: Checkpoint | HeadFiles) -> Member:
+    def footprint(self, model: Checkpoint | HeadFiles) -> ModelFootprint:
         """The target, or a draft that suits it. It fetches no weights."""
         platform, target = self.platform, self.target
         if isinstance(model, HeadFiles):
-            assert isinstance(platform, OnNative)
+            assert isinstance(platform, NativePlatform)
             choice = platform.choose_head(model, target)
             size, spec = platform.head_bytes(choice), platform.head_spec(choice)
-            return Member(model.name, format_name(model, choice.weights), size, spec, target.architecture.context)
-        is_target, context = model.path.samefile(target.path), platform.outline(model).context
+            return ModelFootprint(
+                model.name, format_name(model, choice.weights), size, spec, target.architecture.context
+            )
+        is_target, context = model.path.samefile(target.path), platform.shape_of(model).context
         weights = platform.weights if is_target else platform.draft_weights(model)
         size = 0 if is_target and model is not target else platform.weight_bytes(model, weights)
-        return Member(model.name, format_name(model, weights), size, platform.cache_spec(model), context)
+        return ModelFootprint(model.name, format_name(model, weights), size, platform.cache_spec(model), context)
 
     def load(self, draft: Checkpoint | HeadFiles | None) -> Loaded:
         is_itself = isinstance(draft, Checkpoint) and draft.path.samefile(self.target.path)
-        if is_itself and isinstance(self.platform, OnNative) and (open_head := self.target.own_head()):
+        if is_itself and isinstance(self.platform, NativePlatform) and (open_head := self.target.own_head()):
             draft = open_head()
         if isinstance(draft, HeadFiles):
             return self._with_head(draft)
@@ -84,34 +87,34 @@ class Loader:
             self.is_hopeless = True
             raise
 
-    def _alone(self) -> KVCacheManager:
+    def _alone(self) -> ModelRunner:
         with self._loading_target():
             return self.platform.load(self.target, self.platform.weights)
 
     def _with_model(self, found: Checkpoint) -> Loaded:
         platform, target = self.platform, self.target
         is_target = found.path.samefile(target.path)
-        fit = self.fit(member := self.member(found))
-        self._announce(found, platform.outline(found).parameters)
-        own, kv_cache = None if is_target else platform.load(found, platform.draft_weights(found)), self._alone()
-        own = own or KVCacheManager(
-            kv_cache.backend, kv_cache.takes_trees, copy.deepcopy(kv_cache.costs), target.end_tokens
-        )
+        fit = self.fit(footprint := self.footprint(found))
+        self._announce(found, platform.shape_of(found).parameters)
+        own, runner = None if is_target else platform.load(found, platform.draft_weights(found)), self._alone()
+        if not own:  # A model that drafts for itself shares its weights, but not its cache or its timings.
+            kv_cache = KVCacheManager(runner.backend, runner.kv_cache.spec, target.end_tokens)
+            own = runner._replace(kv_cache=kv_cache, costs=copy.deepcopy(runner.costs))
         translator = None
         if not have_same_ids(target.tokenizer, found.tokenizer):
             translator = Translator(
-                target.tokenizer, kv_cache.backend.vocab_size, found.tokenizer, own.backend.vocab_size
+                target.tokenizer, runner.backend.vocab_size, found.tokenizer, own.backend.vocab_size
             )
-        return Loaded(kv_cache, fit, member, Draft(found, own, member.context, translator))
+        return Loaded(runner, fit, footprint, Draft(found, own, footprint.context, translator))
 
     def _with_head(self, files: HeadFiles) -> Loaded:
-        assert isinstance(self.platform, OnNative)
+        assert isinstance(self.platform, NativePlatform)
         choice = self.platform.choose_head(files, self.target)
-        fit = self.fit(member := self.member(files))
+        fit = self.fit(footprint := self.footprint(files))
         self._announce(files, choice.head.parameters)
         with self._loading_target():
-            kv_cache, head = self.platform.load_with_head(self.target, choice)
-        return Loaded(kv_cache, fit, member, head=head)
+            runner, head = self.platform.load_with_head(self.target, choice)
+        return Loaded(runner, fit, footprint, head=head)
 
     def _announce(self, draft: Checkpoint | HeadFiles, parameters: int) -> None:
         if self.announces and draft.lacks_weights():

@@ -6,20 +6,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 from forecheck import checks, machine
 from forecheck.backends.disk_store import DiskStore
 from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.native import KV_CACHE_DTYPES, MAX_THREADS
+from forecheck.backends.protocol import ModelShape
+from forecheck.backends.runner import ModelRunner
 from forecheck.checkpoints.stored_sampling import refuse_unsupported
 from forecheck.drafting.answer_index import AnswerIndexes
-from forecheck.drafting.planner import Experiences
+from forecheck.drafting.planner import ClientStatsBySalt
 from forecheck.drafting.proposers.head import LoadedHead
 from forecheck.engine.loading.choice import Choice, choose_platform, gpu_failure_note
-from forecheck.engine.loading.finding import candidates
+from forecheck.engine.loading.draft_search import candidates
 from forecheck.engine.loading.loader import Draft, Loaded, Loader, format_name
 from forecheck.engine.loading.memory_limit import within_memory_limit
-from forecheck.engine.loading.on_native import CacheOptions, OnNative
+from forecheck.engine.loading.native_platform import CacheOptions, NativePlatform
 from forecheck.engine.loading.platform import Platform
 from forecheck.engine.options import check_options
 from forecheck.engine.results import EngineInfo
@@ -31,28 +34,29 @@ from forecheck.text.chat.named import template_source
 
 ModelName = str | os.PathLike[str]
 
+_Used = TypeVar("_Used")
 _log = logging.getLogger("forecheck")
 
 
 @dataclass(frozen=True)
 class Models:
     checkpoint: Checkpoint
-    target: KVCacheManager
+    target: ModelRunner
     draft: Draft | None
     head: LoadedHead | None
     answers: AnswerIndexes | None
     sampler: type[Sampler]
-    shares_passes: bool
-    shares_pages: bool
+    supports_batching: bool
+    supports_page_sharing: bool
     cache_budget: int  # bytes
     parameters: int
     weight_bytes: int
     info: EngineInfo
-    experiences: Experiences = field(default_factory=Experiences)
+    client_stats: ClientStatsBySalt = field(default_factory=ClientStatsBySalt)
 
     @property
     def kv_caches(self) -> list[KVCacheManager]:
-        return [self.target, self.draft.kv_cache] if self.draft else [self.target]
+        return [self.target.kv_cache, self.draft.runner.kv_cache] if self.draft else [self.target.kv_cache]
 
 
 def cache_options(kv_cache_dtype: str | None, prompt_cache: ModelName | None, prompt_cache_gb: float) -> CacheOptions:
@@ -82,26 +86,26 @@ def load_models(
     threads = machine.default_threads() if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
     context = None if context is None else checks.integer("context", context, 2)
     budget = None if cache_gb is None else int(checks.number("cache_gb", cache_gb, 0, 1e6, above_low=True) * 1e9)
-    is_auto = isinstance(draft, str) and draft == "auto"
+    is_auto = is_auto_draft(draft)
     if chat_template is not None and not (isinstance(chat_template, str) and chat_template.strip()):
         raise checks.refusal("chat_template", "the text of a Jinja template", chat_template)
     supplied = chat_template and template_source(chat_template)
     target = open_checkpoint(check_name("model", model))
     target = replace(target, chat_template=supplied, tool_template=None) if supplied else target
     named = None if draft is None or is_auto else open_draft(check_name("draft", draft))
-    models, head = ([target, named], None) if isinstance(named, Checkpoint) else ([target], named)
+    models, head = models_and_head(target, named)
     choice = choose_platform(models, head, backend, device, weights, threads, context, cache, budget)
-    outline = choice.platform.outline(target)
-    check_defaults(target, outline.vocab_size)
-    if context is not None:
-        checks.integer("For this model, context", context, 2, outline.context)
+    check_target(target, choice.platform.shape_of(target), context)
 
     def load(platform: Platform) -> tuple[Loaded, list[str]]:
-        return _load_with_draft(Loader(platform, target, context, budget, is_auto), named, is_auto)
+        loader = Loader(platform, target, context, budget, is_auto)
+        loader.fit()
+        loaded, reasons = first_usable_draft(loader, loader.load) if is_auto else (None, [])
+        return loaded or loader.load(named), reasons
 
     choice, (loaded, reasons) = _load_or_fall_back(choice, models, load)
-    kv_cache, fit, drafting, drafter, loaded_head = loaded
-    platform, outline = choice.platform, choice.platform.outline(target)
+    runner, fit, drafting, drafter, loaded_head = loaded
+    platform, shape = choice.platform, choice.platform.shape_of(target)
     info = EngineInfo(
         model=target.name,
         weights=format_name(target, platform.weights),
@@ -111,7 +115,7 @@ def load_models(
         kernel_path=platform.kernel_path,
         threads=threads,
         context=fit.context,
-        vocab_size=outline.vocab_size,
+        vocab_size=shape.vocab_size,
         has_chat_template=target.chat_template is not None,
         draft=drafting.name if drafting else None,
         draft_weights=drafting.format if drafting else None,
@@ -121,9 +125,9 @@ def load_models(
     if any("no known draft would pay" not in reason for reason in reasons):  # A draft was wanted, and failed.
         _log.warning("Drafting %s. %s", f"with {info.draft}" if drafting else "by lookup alone", " ".join(reasons))
     _log.info("Loaded %s", info)
-    sharing = platform.shares_passes, platform.shares_pages
-    sizes = fit.cache_budget, outline.parameters, platform.weight_bytes(target, platform.weights)
-    return Models(target, kv_cache, drafter, loaded_head, answers, platform.sampler, *sharing, *sizes, info)
+    sharing = platform.supports_batching, platform.supports_page_sharing
+    sizes = fit.cache_budget, shape.parameters, platform.weight_bytes(target, platform.weights)
+    return Models(target, runner, drafter, loaded_head, answers, platform.sampler, *sharing, *sizes, info)
 
 
 def _load_or_fall_back(
@@ -145,16 +149,17 @@ def _load_or_fall_back(
     return choice, load(choice.platform)
 
 
-def _load_with_draft(loader: Loader, named: Checkpoint | HeadFiles | None, is_auto: bool) -> tuple[Loaded, list[str]]:
-    """Also returns why each draft that "auto" passed over could not be used."""
+def first_usable_draft(
+    loader: Loader, use: Callable[[Checkpoint | HeadFiles], _Used]
+) -> tuple[_Used | None, list[str]]:
+    """Calls `use` on each draft that "auto" finds until one works. Also returns why the earlier ones did not."""
     platform, target, reasons = loader.platform, loader.target, list[str]()
-    loader.fit()
-    openings = candidates(target, platform.outline(target), isinstance(platform, OnNative)) if is_auto else ()
+    openings = candidates(target, platform.shape_of(target), isinstance(platform, NativePlatform))
     with _noting(reasons, loader):
         for opening in openings:
             with _noting(reasons, loader):
-                return loader.load(opening()), reasons
-    return loader.load(named), reasons
+                return use(opening()), reasons
+    return None, reasons
 
 
 @contextmanager
@@ -174,10 +179,23 @@ def check_name(argument: str, value: object, wanted: str = "a Hub id, a folder o
     return name
 
 
-def check_defaults(checkpoint: Checkpoint, vocab_size: int) -> None:
+def is_auto_draft(draft: object) -> bool:
+    return isinstance(draft, str) and draft == "auto"
+
+
+def models_and_head(
+    target: Checkpoint, draft: Checkpoint | HeadFiles | None
+) -> tuple[list[Checkpoint], HeadFiles | None]:
+    return ([target, draft], None) if isinstance(draft, Checkpoint) else ([target], draft)
+
+
+def check_target(checkpoint: Checkpoint, shape: ModelShape, context: int | None) -> None:
+    """Refuses a `context` beyond the model's own, and stored sampling settings that cannot be followed."""
+    if context is not None:
+        checks.integer(f"For {checkpoint.name}, context", context, 2, shape.context)
     refuse_unsupported(checkpoint.name, checkpoint.unsupported_sampling)
     try:
-        check_options({}, checkpoint.sampling_defaults, vocab_size)
+        check_options({}, checkpoint.sampling_defaults, shape.vocab_size)
     except OptionError as cause:
         place = "sampling metadata or parameters" if checkpoint.gguf_format else "generation_config.json"
         raise ModelError(f"Correct the {place} of {checkpoint.name}: {cause}") from None

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from forecheck.backends.cache_spec import CacheSpec
-from forecheck.backends.kv_cache import KVCacheManager
-from forecheck.backends.protocol import Outline
+from forecheck.backends.protocol import ModelShape
+from forecheck.backends.runner import ModelRunner
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.sampling.sampler import Sampler
 
@@ -18,11 +18,11 @@ class Platform(Protocol):
     kernel_path: str | None
     weights: str
     sampler: type[Sampler]
-    shares_passes: bool  # whether one reading of the weights serves several sequences
-    shares_pages: bool  # whether sequences store a common prefix once
+    supports_batching: bool  # whether one reading of the weights serves several sequences
+    supports_page_sharing: bool  # whether sequences store a common prefix once
     savings: Sequence[str]  # other choices that would fit where these do not
 
-    def outline(self, checkpoint: Checkpoint) -> Outline:
+    def shape_of(self, checkpoint: Checkpoint) -> ModelShape:
         """Raises ModelError for a model that cannot run here."""
 
     def draft_weights(self, draft: Checkpoint) -> str: ...
@@ -33,4 +33,4 @@ class Platform(Protocol):
 
     def cache_spec(self, checkpoint: Checkpoint) -> CacheSpec: ...
 
-    def load(self, checkpoint: Checkpoint, weights: str) -> KVCacheManager: ...
+    def load(self, checkpoint: Checkpoint, weights: str) -> ModelRunner: ...

@@ -48,7 +48,7 @@ class Admission:
         room, counted, is_full = self._models.cache_budget, _Pages(set), False
         earlier_waits, self._waits = self._waits, {}
         for request in candidates:
-            is_long = request.tally.prompt_tokens > _SHORT_PROMPT
+            is_long = request.metrics.prompt_tokens > _SHORT_PROMPT
             if len(chosen) == MOST_RUNNING:
                 break
             if is_long and is_full:
@@ -79,7 +79,7 @@ class Admission:
         restored = [
             kv_cache.check_out(cache, reusable()) for kv_cache, cache, _, reusable in self._allocations(request)
         ]
-        request.tally.start(restored[0], now)
+        request.metrics.start(restored[0], now)
 
     def release(self, request: Request, will_resume: bool = False) -> None:
         if request in self.running:
@@ -114,7 +114,7 @@ class Admission:
                 found, cached, _ = kv_cache.longest_prefix(cache, reusable())
                 source = found or cache
             need += spec.size(length) + spec.headroom
-            for group in spec.groups if self._models.shares_pages else ():
+            for group in spec.groups if self._models.supports_page_sharing else ():
                 first, end = math.ceil((length - spec.held(group, length)) / PAGE_TOKENS), cached // PAGE_TOKENS
                 pages = source.pages()[first:end]
                 shared = max(0, end - first) if wait else len(counted[group.window].intersection(pages))
@@ -124,7 +124,7 @@ class Admission:
 
     def _allocations(self, request: Request) -> list[Allocation]:
         drafts = filter(None, (proposer.allocation() for proposer in request.planner.proposers))
-        return [Allocation(self._models.target, request.cache, len(request.tokens), request.reusable), *drafts]
+        return [Allocation(self._models.target.kv_cache, request.cache, len(request.tokens), request.reusable), *drafts]
 
     def _wait(self, request: Request, chosen: Sequence[Request], earlier: _Wait | None) -> _Wait | None:
         """Comparing long prompts is slow, so the `earlier` answer stands for as long as its leader is on the way."""
@@ -141,5 +141,5 @@ class Admission:
         )
         if not (wait := max(filter(_Wait.is_ahead, waits), key=lambda wait: wait.length, default=None)):
             return None
-        cached = self._models.target.longest_prefix(request.cache, tokens).length
+        cached = self._models.target.kv_cache.longest_prefix(request.cache, tokens).length
         return wait if wait.length >= cached + _WORTH_WAITING else None

@@ -38,7 +38,7 @@ class Scheduler:
         self._handles: list[RequestHandle] = []  # in order of arrival
         self._passes = 0
         self._is_closed = False
-        self._tears = fork_guard.tears
+        self._unsafe_forks = fork_guard.unsafe_forks
         self._publish()
         _schedulers.add(self)
 
@@ -46,18 +46,18 @@ class Scheduler:
     def serving(self, handles: Sequence[RequestHandle]) -> Iterator[None]:
         """Leaving the block cancels whatever is unfinished. That does not wait for the pass in hand."""
         for handle in handles:
-            handle.request.tally.queued_at = time.perf_counter()
+            handle.request.metrics.queued_at = time.perf_counter()
         try:
             self._send(partial(self._handles.extend, handles))
             yield
         finally:
             for handle in handles:
                 handle.is_cancelled = True
-            if not all(handle.is_over for handle in handles) and self._tears == fork_guard.tears:
+            if not all(handle.is_over for handle in handles) and self._unsafe_forks == fork_guard.unsafe_forks:
                 self.wake()
 
     def check_process(self) -> None:
-        if self._tears != fork_guard.tears:
+        if self._unsafe_forks != fork_guard.unsafe_forks:
             raise ForecheckError(
                 "This process was forked in the middle of an engine's work, which took too long to wait for. "
                 "Make a new Engine here, or start the process with 'spawn'."
@@ -123,15 +123,14 @@ class Scheduler:
         self._handles.remove(handle)
         try:
             self._admission.release(handle.request)
-            for proposer in handle.request.planner.proposers:
-                proposer.finish()
+            handle.request.planner.finish(handle.request.output_tokens())
             self._publish()
         except BaseException as error:
             handle.request.error = error
         handle.hand_over(is_over=True)
 
     def _turn(self) -> None:
-        admission, target = self._admission, self._models.target
+        admission, spec = self._admission, self._models.target.kv_cache.spec
         candidates = [handle.request for handle in self._handles if handle.may_run()]
         is_settled = len(candidates) == 1 and candidates == admission.running  # The oldest always runs.
         for request in () if is_settled else admission.choose(candidates):
@@ -139,17 +138,17 @@ class Scheduler:
         admission.make_room()
         if not is_settled:
             self._publish()
-        requests, rows = [request for request in admission.running if not request.error], target.spec.prefill_rows
+        requests, rows = [request for request in admission.running if not request.error], spec.prefill_rows
         if not all(request.is_prefilling for request in requests):
             rows = max(1, rows // _BUDGET_DIVISOR)
         # Short prompts need not wait for a long one, nor can they starve it.
         if self._passes % 2:
-            requests.sort(key=lambda request: request.unread)
+            requests.sort(key=lambda request: request.num_uncomputed_tokens)
         self._passes += 1
-        for group in [requests] if self._models.shares_passes else [[request] for request in requests]:
+        for group in [requests] if self._models.supports_batching else [[request] for request in requests]:
             self._step(group, rows)
         for kv_cache in self._models.kv_caches:
-            kv_cache.collect_checkpoints()
+            kv_cache.collect_snapshots()
         self._publish()
 
     def _step(self, requests: list[Request], prefill_rows: int, is_retry: bool = False) -> None:
@@ -188,7 +187,7 @@ class Scheduler:
             kv_cache.clear()
             if kv_cache.disk:
                 kv_cache.disk.clear()
-        self._models.experiences.clear()
+        self._models.client_stats.clear()
         self._publish()
 
     def _close(self) -> None:
@@ -223,7 +222,7 @@ class Scheduler:
             preemptions=admission.preemptions,
             cache_bytes=admission.cache_bytes(),
             cache_budget_bytes=self._models.cache_budget,
-            cached_texts=len(self._models.target.idle),
+            cached_texts=len(self._models.target.kv_cache.idle),
         )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forecheck.backends.torch.devices import upload
 from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.settings import Sampling
+from forecheck.sampling.settings import SamplingParams
 
 # It keeps float32 from dividing by zero, and is too small to alter a pick.
 LOWEST_TEMPERATURE = 1e-30
@@ -17,9 +17,6 @@ LOWEST_TEMPERATURE = 1e-30
 
 def penalised(logits: Tensor, penalties: Penalties, paths: Sequence[Sequence[int]]) -> Tensor:
     """Each row follows the recorded tokens and then its own path."""
-    if constraint := penalties.constraint:
-        allowed = upload(np.stack([constraint.allowed(path) for path in paths]), logits.device)
-        logits = torch.where(allowed, logits, -math.inf)
     if not penalties.penalises and not penalties.biased.size:
         return logits
     scores, device, sampling = logits.clone(memory_format=torch.contiguous_format), logits.device, penalties.sampling
@@ -42,7 +39,7 @@ def within(scores: Tensor, temperature: float, max_gap: float = math.inf) -> Ten
     return _at_least((scores - scores.amax(1, keepdim=True)) / max(temperature, LOWEST_TEMPERATURE), -max_gap)
 
 
-def filtered(scores: Tensor, sampling: Sampling, max_gap: float = math.inf) -> Tensor:
+def filtered(scores: Tensor, sampling: SamplingParams, max_gap: float = math.inf) -> Tensor:
     """The distributions that `sampling`, at a positive temperature, makes of the scores."""
     if not sampling.filters_untempered:
         return _truncated(within(scores, sampling.temperature, max_gap), sampling)
@@ -50,7 +47,7 @@ def filtered(scores: Tensor, sampling: Sampling, max_gap: float = math.inf) -> T
     return within(kept, sampling.temperature, max_gap)
 
 
-def _truncated(tempered: Tensor, sampling: Sampling) -> Tensor:
+def _truncated(tempered: Tensor, sampling: SamplingParams) -> Tensor:
     """Applies top-k, top-p and min-p to scores whose best in each row is 0."""
     if 0 < sampling.top_k < tempered.shape[1]:
         tempered = _at_least(tempered, tempered.topk(sampling.top_k).values[:, -1:])

@@ -11,20 +11,24 @@ from forecheck.backends.torch.devices import upload
 from forecheck.sampling.device.filters import LOWEST_TEMPERATURE, filtered, within
 from forecheck.sampling.device.noise import gumbel
 from forecheck.sampling.noise import stream_key
-from forecheck.sampling.rules import GREEDY_MAX_GAP, SAMPLED_MAX_GAP, Match, Rejection, Rule, Threshold
+from forecheck.sampling.rules import GREEDY_MAX_GAP, SAMPLED_MAX_GAP, MatchRule, RejectionRule, Rule, ThresholdRule
 from forecheck.sampling.sampler import SamplingInput
 
 
 def choose(rule: Rule, scores: Tensor, row_inputs: Sequence[SamplingInput]) -> Tensor:
     """The target's token at each place."""
-    if isinstance(rule, Rejection):
+    if isinstance(rule, RejectionRule):
         return _verify_draws(rule, filtered(scores, rule.sampling).softmax(1), row_inputs)
     if rule.sampling.temperature == 0:
         tempered, picks = scores, scores.argmax(1, keepdim=True)
     else:
         tempered = filtered(scores, rule.sampling)
         picks = _with_noise(rule, tempered, row_inputs).argmax(1, keepdim=True)
-    return _indulge(rule, within(tempered, 1), picks, row_inputs) if isinstance(rule, Threshold) else picks
+    return (
+        _accept_above_threshold(rule, within(tempered, 1), picks, row_inputs)
+        if isinstance(rule, ThresholdRule)
+        else picks
+    )
 
 
 def propose(rule: Rule, scores: Tensor, row_inputs: Sequence[SamplingInput]) -> tuple[Tensor, Tensor | None]:
@@ -33,7 +37,7 @@ def propose(rule: Rule, scores: Tensor, row_inputs: Sequence[SamplingInput]) -> 
     if temperature == 0:
         return within(scores, 1, GREEDY_MAX_GAP).softmax(1), None
     tempered = filtered(scores, rule.sampling, SAMPLED_MAX_GAP)
-    if isinstance(rule, Rejection):
+    if isinstance(rule, RejectionRule):
         return tempered.softmax(1), _sample(rule, tempered)
     noisy = _with_noise(rule, tempered, row_inputs) * max(temperature, LOWEST_TEMPERATURE)
     return within(noisy, 1, GREEDY_MAX_GAP).softmax(1), None
@@ -47,11 +51,13 @@ def guessed_ids(row_inputs: Sequence[SamplingInput], device: torch.device) -> Te
     return upload(ids, device)
 
 
-def _with_noise(rule: Match, tempered: Tensor, row_inputs: Sequence[SamplingInput]) -> Tensor:
+def _with_noise(rule: MatchRule, tempered: Tensor, row_inputs: Sequence[SamplingInput]) -> Tensor:
     return tempered + gumbel([stream_key(rule.seed, row_input.position) for row_input in row_inputs], tempered)
 
 
-def _indulge(rule: Threshold, tempered: Tensor, picks: Tensor, row_inputs: Sequence[SamplingInput]) -> Tensor:
+def _accept_above_threshold(
+    rule: ThresholdRule, tempered: Tensor, picks: Tensor, row_inputs: Sequence[SamplingInput]
+) -> Tensor:
     """The first guess that is close enough to the best, where none is the pick."""
     guesses = guessed_ids(row_inputs, picks.device)
     is_close = (tempered.gather(1, guesses.clamp(min=0)) >= math.log(rule.threshold)) & (guesses >= 0)
@@ -60,7 +66,7 @@ def _indulge(rule: Threshold, tempered: Tensor, picks: Tensor, row_inputs: Seque
     return torch.cat([guesses, picks], 1).gather(1, first)
 
 
-def _verify_draws(rule: Rejection, target: Tensor, row_inputs: Sequence[SamplingInput]) -> Tensor:
+def _verify_draws(rule: RejectionRule, target: Tensor, row_inputs: Sequence[SamplingInput]) -> Tensor:
     """A place without a draw has a draft of zeros, which leaves all of the target as the residual."""
     draws, nothing = [row_input.draw for row_input in row_inputs], torch.zeros_like(target[0])
     draft = torch.stack([torch.as_tensor(draw.distribution) if draw else nothing for draw in draws])
@@ -73,7 +79,7 @@ def _verify_draws(rule: Rejection, target: Tensor, row_inputs: Sequence[Sampling
     return torch.where(stands, drawn, _sample(rule, residual.log()))
 
 
-def _sample(rule: Rejection, log_weights: Tensor) -> Tensor:
+def _sample(rule: RejectionRule, log_weights: Tensor) -> Tensor:
     """With fresh noise. A running sum in float32 would lose the rare tokens."""
     keys = rule.random.integers(1 << 64, size=len(log_weights), dtype=np.uint64).tolist()
     return (log_weights + gumbel(keys, log_weights)).argmax(1, keepdim=True)

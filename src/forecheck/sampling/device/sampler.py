@@ -8,24 +8,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forecheck.backends.protocol import Logits, Output
-from forecheck.backends.torch.devices import computing
+from forecheck.backends.protocol import Logits, PassLogits
+from forecheck.backends.torch.devices import computing, upload
 from forecheck.sampling.device import rules
 from forecheck.sampling.device.filters import penalised
 from forecheck.sampling.logprobs import TokenLogprob
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Draw, Proposal, Rule
 from forecheck.sampling.sampler import CHOICES, SamplerOutput, SamplingInput
+from forecheck.text.structured.constraint import Constraint
 
 
 class DeviceSampler:
-    def __init__(self, penalties: Penalties, rule: Rule, logprobs: int | None) -> None:
+    def __init__(
+        self, penalties: Penalties, rule: Rule, logprobs: int | None, grammar: Constraint | None = None
+    ) -> None:
+        self._grammar = grammar
         self._penalties = penalties
         self._rule = rule
         self._logprobs = logprobs
 
     @computing()
-    def verify(self, logits: Output, row_inputs: Sequence[SamplingInput]) -> Callable[[int], SamplerOutput | None]:
+    def verify(self, logits: PassLogits, row_inputs: Sequence[SamplingInput]) -> Callable[[int], SamplerOutput | None]:
         logits = torch.as_tensor(logits)
         scores, is_finite = self._scores(logits, row_inputs)
         ids = rules.choose(self._rule, scores, row_inputs)  # [rows, the token and then the likeliest]
@@ -36,7 +40,7 @@ class DeviceSampler:
         return lambda row: self._output(*found) if (found := rows[row]) else None
 
     @computing()
-    def propose(self, logits: Output, row_inputs: Sequence[SamplingInput]) -> Iterable[Proposal | None]:
+    def propose(self, logits: PassLogits, row_inputs: Sequence[SamplingInput]) -> Iterable[Proposal | None]:
         logits, size = torch.as_tensor(logits), self._penalties.vocab_size
         if logits.shape[1] != size:
             logits = torch.nn.functional.pad(logits, (0, size - logits.shape[1]), value=-math.inf)
@@ -51,12 +55,16 @@ class DeviceSampler:
         ]
 
     @computing()
-    def fetch(self, logits: Output) -> Logits:
+    def fetch(self, logits: PassLogits) -> Logits:
         return torch.as_tensor(logits).cpu().numpy()
 
     def _scores(self, logits: Tensor, row_inputs: Sequence[SamplingInput]) -> tuple[Tensor, Tensor]:
         """Also whether each row is finite [rows, 1]. One that is not becomes zeros, which are safe to go on with."""
-        scores = penalised(logits, self._penalties, [row_input.path for row_input in row_inputs])
+        paths = [row_input.path for row_input in row_inputs]
+        if self._grammar:
+            allowed = upload(np.stack([self._grammar.allowed(path) for path in paths]), logits.device)
+            logits = torch.where(allowed, logits, -math.inf)
+        scores = penalised(logits, self._penalties, paths)
         is_finite = scores.amax(1, keepdim=True).isfinite()
         return scores.masked_fill(~is_finite, 0), is_finite
 

@@ -6,35 +6,36 @@ from itertools import accumulate, pairwise
 from typing import Self
 
 from forecheck.backends.boundaries import ReuseBoundaries
-from forecheck.backends.kv_cache import Allocation, KVCacheManager
+from forecheck.backends.kv_cache import Allocation
 from forecheck.backends.protocol import Row
-from forecheck.drafting.guess import Guess
+from forecheck.backends.runner import ModelRunner
+from forecheck.drafting.draft_token import DraftToken
 from forecheck.drafting.proposers.stepping import SteppingProposer
 from forecheck.sampling.sampler import Sampler
 
 
-class ModelProposer(SteppingProposer):
+class DraftModelProposer(SteppingProposer):
     """Keeps a draft model's cache in step with one request."""
 
     def __init__(
         self,
-        tokens: list[int],
+        prompt: list[int],
         end: int,
-        model: KVCacheManager,
+        model: ModelRunner,
         context: int,
         sampler: Sampler,
         boundaries: ReuseBoundaries | None,
     ) -> None:
-        super().__init__(tokens, end, model.costs, model.takes_trees)
-        self._text = tokens  # what the model is to read
-        self._model = model
-        self._cache = model.empty_text(boundaries)
+        super().__init__(end, model.costs, model.supports_trees)
+        self._text = prompt  # what the draft model is to read: a list of its own, which `extend` lengthens
+        self._kv_cache = model.kv_cache
+        self._cache = model.kv_cache.new_sequence(boundaries)
         self._context = context
         self._sampler = sampler
-        self._slots: dict[Guess, int] = {}
+        self._slots: dict[DraftToken, int] = {}
 
     @classmethod
-    def expand(cls, places: Mapping[Self, Sequence[Guess]]) -> None:
+    def expand(cls, places: Mapping[Self, Sequence[DraftToken]]) -> None:
         parts = [proposer._rows(guesses) for proposer, guesses in places.items()]
         rows, first, proposals = [row for _, own in parts for row in own], next(iter(places)), []
         bounds = pairwise(accumulate(map(len, places.values()), initial=0))
@@ -44,15 +45,21 @@ class ModelProposer(SteppingProposer):
         for (proposer, guesses), (pending, _), own in zip(places.items(), parts, proposals, strict=True):
             proposer._cache.extend(pending)
             for guess, proposal in zip(guesses, list(own), strict=True):
-                proposer.graft(guess, proposal)
+                proposer.add_children(guess, proposal)
 
-    def commit(self, root: Guess, accepted: Sequence[Guess], last_token: int) -> None:
+    def extend(self, new_tokens: Sequence[int]) -> None:
+        self._text += new_tokens
+
+    def commit(self, root: DraftToken, accepted: Sequence[DraftToken], last_token: int) -> None:
         self._keep(accepted)
 
     def allocation(self) -> Allocation:
-        return Allocation(self._model, self._cache, self._length(), self._reusable)
+        return Allocation(self._kv_cache, self._cache, self._length(), self._reusable)
 
-    def unread(self) -> int:
+    def num_computed_tokens(self) -> int:
+        return len(self._cache.tokens)
+
+    def num_uncomputed_tokens(self) -> int:
         return self._length() - len(self._cache.tokens)
 
     def catch_up(self, count: int) -> None:
@@ -66,17 +73,17 @@ class ModelProposer(SteppingProposer):
         """Past its context it may have no positions."""
         return self._context - self._length() + 1
 
-    def has_read(self, guess: Guess) -> bool:
+    def has_read(self, guess: DraftToken) -> bool:
         return guess in self._slots
 
-    def _keep(self, accepted: Sequence[Guess]) -> None:
+    def _keep(self, accepted: Sequence[DraftToken]) -> None:
         """Keeps what the model has read of the accepted guesses, and forgets the rest of the tree."""
         if read := [guess for guess in accepted if guess in self._slots]:
             tokens = self._readable([guess.token for guess in read])
             self._cache.keep_branch(tokens, [self._slots[guess] for guess in read])
         self._slots = {}
 
-    def _rows(self, guesses: Sequence[Guess]) -> tuple[list[int], list[Row]]:
+    def _rows(self, guesses: Sequence[DraftToken]) -> tuple[list[int], list[Row]]:
         """The certain tokens that must be read too, and the rows for those and the guesses."""
         cache, pending, rows = self._cache, [], []
         if not guesses[0].depth:
@@ -91,8 +98,8 @@ class ModelProposer(SteppingProposer):
 
     def _pending(self) -> list[int]:
         """The unread tokens that go in one pass with a tree's root. Many would be read by themselves first."""
-        if self.unread() > max(1, self._cache.spec.prefill_rows // 4):
-            self.catch_up(self.unread() - 1)
+        if self.num_uncomputed_tokens() > max(1, self._cache.spec.prefill_rows // 4):
+            self.catch_up(self.num_uncomputed_tokens() - 1)
         return self._unread_tokens()
 
     def _length(self) -> int:
@@ -111,7 +118,7 @@ class ModelProposer(SteppingProposer):
         return self._readable(self._text[-self._length() : -1])
 
     def _unread_tokens(self) -> list[int]:
-        return self._readable(self._text[len(self._text) - self.unread() :])
+        return self._readable(self._text[len(self._text) - self.num_uncomputed_tokens() :])
 
     def _readable(self, tokens: Sequence[int]) -> list[int]:
         """Any id will do for one that only the target's padded vocabulary has."""

@@ -11,7 +11,7 @@ from forecheck.backends.turns import Turn
 _sequence_numbers, _page_numbers = itertools.count(), itertools.count()
 
 
-class CachedText:
+class SequenceCache:
     """`tokens` never lists a token that the backend lacks, wherever an exception strikes.
 
     The backend may hold more, such as a rejected draft. `rows` drops that before the next pass.
@@ -26,23 +26,23 @@ class CachedText:
         self.is_dead = False  # whether its conversation has gone on without its end
         self.sequence = next(_sequence_numbers)
         self.tokens: list[int] = []
-        self.floor = 0  # the shortest of its prefixes that the backend can still restore
-        self.checkpoint_lengths: set[int] = set()  # prefixes to copy before they are lost
+        self.min_restorable_length = 0  # the shortest of its prefixes that the backend can still restore
+        self.snapshot_lengths: set[int] = set()  # prefixes to copy before they are lost
         self.saved_lengths: set[int] = set()  # the prefixes that go to disk
-        self.checkpoints: list[CachedText] = []  # those copies
+        self.snapshots: list[SequenceCache] = []  # those copies
         self._pages: list[int] = []
 
     @property
     def salt(self) -> str | None:
         return self.boundaries.salt if self.boundaries else None
 
-    def blank(self) -> "CachedText":
+    def blank(self) -> "SequenceCache":
         """An empty text that belongs to the same request."""
-        text = CachedText(self.backend, self.spec, self.boundaries)
+        text = SequenceCache(self.backend, self.spec, self.boundaries)
         text.offset, text.turn = self.offset, self.turn
         return text
 
-    def permitted(self, reader: "CachedText", tokens: list[int]) -> list[int]:
+    def permitted(self, reader: "SequenceCache", tokens: list[int]) -> list[int]:
         """The reader's `tokens`, cut to those that it may look for in this text. A request's own text has no limit."""
         if self.boundaries is reader.boundaries:
             return tokens
@@ -50,7 +50,7 @@ class CachedText:
             return []
         return tokens[: max(0, self.boundaries.last_shared(reader.boundaries) - reader.offset)]
 
-    def reusable_length(self, reader: "CachedText", tokens: list[int]) -> int:
+    def reusable_length(self, reader: "SequenceCache", tokens: list[int]) -> int:
         """How many of the reader's `tokens` this text may stand in for."""
         return shared_length(self.tokens, self.permitted(reader, tokens))
 
@@ -58,7 +58,7 @@ class CachedText:
         """The longest prefix, of at most `length` tokens, that another request could reuse."""
         return self.boundaries.last_within(self.offset + length) - self.offset if self.boundaries else length
 
-    def inherit_ends(self, earlier: "CachedText") -> None:
+    def inherit_ends(self, earlier: "SequenceCache") -> None:
         if self.boundaries and earlier.boundaries:
             self.boundaries.inherit_ends(earlier.boundaries)
 
@@ -67,23 +67,28 @@ class CachedText:
         self._pages += itertools.islice(_page_numbers, len(self.tokens) // PAGE_TOKENS - len(self._pages))
         return self._pages
 
-    def swap(self, other: "CachedText") -> None:
-        mine = self.sequence, self.tokens, self.floor, self._pages
-        self.sequence, self.tokens, self.floor, self._pages = other.sequence, other.tokens, other.floor, other._pages
-        other.sequence, other.tokens, other.floor, other._pages = mine
+    def swap(self, other: "SequenceCache") -> None:
+        mine = self.sequence, self.tokens, self.min_restorable_length, self._pages
+        self.sequence, self.tokens, self.min_restorable_length, self._pages = (
+            other.sequence,
+            other.tokens,
+            other.min_restorable_length,
+            other._pages,
+        )
+        other.sequence, other.tokens, other.min_restorable_length, other._pages = mine
 
-    def copy_prefix(self, other: "CachedText", length: int) -> None:
-        self.tokens, self.floor, self._pages = [], 0, []
+    def copy_prefix(self, other: "SequenceCache", length: int) -> None:
+        self.tokens, self.min_restorable_length, self._pages = [], 0, []
         self.backend.fork(other.sequence, self.sequence, length)
-        self.tokens, self.floor = other.tokens[:length], other.floor
+        self.tokens, self.min_restorable_length = other.tokens[:length], other.min_restorable_length
         self._pages = other.pages()[: length // PAGE_TOKENS]
 
     def rows(self, tokens: Sequence[int], wants_logits: bool) -> list[Row]:
         """Rows that continue the text with `tokens`. Only the last may want logits."""
         start = len(self.tokens)
         self.backend.keep(self.sequence, start)
-        if (slack := self.spec.slack) is not None and start > slack:
-            self._release(start - slack)
+        if not self.spec.keeps_all_tokens and start > self.spec.rollback_tokens:
+            self._release(start - self.spec.rollback_tokens)
         last = start + len(tokens) - 1
         return [
             Row(token, self.sequence, slot - 1 if slot else None, wants_logits and slot == last)
@@ -108,19 +113,21 @@ class CachedText:
         copy.clear()
 
     def clear(self) -> None:
-        self.tokens, self.floor, self._pages = [], 0, []
-        self.checkpoint_lengths.clear()
+        self.tokens, self.min_restorable_length, self._pages = [], 0, []
+        self.snapshot_lengths.clear()
         self.backend.keep(self.sequence, 0)
 
     def _release(self, length: int) -> None:
-        for wanted in sorted(wanted for wanted in self.checkpoint_lengths if wanted <= len(self.tokens)):
-            self.checkpoint_lengths.remove(wanted)
-            if self.spec.slack == 0:  # The copy then needs only the state.
+        for wanted in sorted(wanted for wanted in self.snapshot_lengths if wanted <= len(self.tokens)):
+            self.snapshot_lengths.remove(wanted)
+            if self.spec.is_recurrent:  # The copy then needs only the state.
                 self._free(wanted)
-            self.checkpoints.append(self.blank())
-            self.checkpoints[-1].copy_prefix(self, wanted)
+            self.snapshots.append(self.blank())
+            self.snapshots[-1].copy_prefix(self, wanted)
         self._free(length)
 
     def _free(self, length: int) -> None:
-        self.floor = max(self.floor, length)  # It errs upwards if the call is interrupted.
-        self.floor = self.backend.release(self.sequence, length)
+        self.min_restorable_length = max(
+            self.min_restorable_length, length
+        )  # It errs upwards if the call is interrupted.
+        self.min_restorable_length = self.backend.release(self.sequence, length)

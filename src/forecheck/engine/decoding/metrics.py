@@ -4,14 +4,14 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from forecheck.drafting.guess import Guess, Origin
+from forecheck.drafting.draft_token import DraftToken, Origin
 from forecheck.engine.results import Stats
 
 _Counts = dict[Origin, list[int]]  # by position in the draft
 
 
 @dataclass
-class Tally:
+class RequestMetrics:
     prompt_tokens: int
     lossy: bool
     cached_tokens: int = 0
@@ -28,12 +28,12 @@ class Tally:
         if self.started_at is None:
             self.started_at, self.cached_tokens = now, cached_tokens
 
-    def count_pass(self, checked: Iterable[Guess]) -> None:
+    def count_pass(self, checked: Iterable[DraftToken]) -> None:
         self.target_passes += 1
         for guess in checked:
             _count(self.drafted, guess)
 
-    def count_token(self, guess: Guess | None) -> None:
+    def count_token(self, guess: DraftToken | None) -> None:
         if self.first_token_at is None:
             self.first_token_at = time.perf_counter()
         if guess:
@@ -58,7 +58,7 @@ class Tally:
         )
 
 
-def _count(counts: _Counts, guess: Guess) -> None:
+def _count(counts: _Counts, guess: DraftToken) -> None:
     by_position = counts.setdefault(guess.origin, [])
     by_position += [0] * (guess.depth - len(by_position))
     by_position[guess.depth - 1] += 1

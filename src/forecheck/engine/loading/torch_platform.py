@@ -7,12 +7,13 @@ from forecheck import checks
 from forecheck.backends.cache_spec import CacheSpec
 from forecheck.backends.costs import CostModel, Pace
 from forecheck.backends.kv_cache import KVCacheManager
+from forecheck.backends.runner import ModelRunner
 from forecheck.backends.torch import devices
 from forecheck.backends.torch.blueprint import Blueprint
 from forecheck.backends.torch.self_check import checked_backend
 from forecheck.backends.torch.weights import load_model
 from forecheck.engine.loading.platform import Platform
-from forecheck.engine.loading.warming import warm_up
+from forecheck.engine.loading.warm_up import warm_up
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.models.layers import LayerGroup
 from forecheck.sampling.device.sampler import DeviceSampler
@@ -21,7 +22,7 @@ from forecheck.sampling.host import HostSampler
 _log = logging.getLogger("forecheck")
 
 
-class OnTorch(Platform):
+class TorchPlatform(Platform):
     def __init__(
         self, target: Checkpoint, weights: str | None, device: str | None, threads: int, context: int | None
     ) -> None:
@@ -29,16 +30,16 @@ class OnTorch(Platform):
         self._blueprints: dict[Path, Blueprint] = {}
         self.backend, self.device, self.kernel_path = "torch", str(self._device), None
         if weights is None:
-            weights = devices.default_weights(self._device, self.outline(target).config.dtype)
+            weights = devices.default_weights(self._device, self.shape_of(target).config.dtype)
         self.weights = checks.choice("On the PyTorch backend, weights", weights, devices.DTYPES)
         is_gpu = self._device.type != "cpu"
         # On the CPU there is nothing to wait for, and NumPy can skip the rows that are never reached.
         self.sampler = DeviceSampler if is_gpu else HostSampler
-        self.shares_passes = self.shares_pages = False
+        self.supports_batching = self.supports_page_sharing = False
         self.savings = ["bf16 weights"] * (weights == "f32") + ["the device cpu"] * is_gpu
         self._pace = Pace()
 
-    def outline(self, checkpoint: Checkpoint) -> Blueprint:
+    def shape_of(self, checkpoint: Checkpoint) -> Blueprint:
         if checkpoint.path not in self._blueprints:
             self._blueprints[checkpoint.path] = Blueprint(checkpoint, self._context)
         return self._blueprints[checkpoint.path]
@@ -50,24 +51,24 @@ class OnTorch(Platform):
         return devices.available_memory(self._device)
 
     def weight_bytes(self, checkpoint: Checkpoint, weights: str) -> int:
-        return self.outline(checkpoint).parameters * devices.DTYPES[weights].itemsize
+        return self.shape_of(checkpoint).parameters * devices.DTYPES[weights].itemsize
 
     def cache_spec(self, checkpoint: Checkpoint) -> CacheSpec:
-        return CacheSpec([LayerGroup(self.outline(checkpoint).cached_values * devices.DTYPES[self.weights].itemsize)])
+        return CacheSpec([LayerGroup(self.shape_of(checkpoint).cached_values * devices.DTYPES[self.weights].itemsize)])
 
-    def load(self, checkpoint: Checkpoint, weights: str) -> KVCacheManager:
-        blueprint = self.outline(checkpoint)
+    def load(self, checkpoint: Checkpoint, weights: str) -> ModelRunner:
+        blueprint = self.shape_of(checkpoint)
         model = load_model(checkpoint, blueprint, devices.DTYPES[weights], self._device)
         backend = checked_backend(blueprint, model, self._threads)
-        if not backend.takes_trees:
+        if not backend.supports_trees:
             _log.info("%s cannot read a tree in one pass, so it gets chains.", checkpoint.name)
         rows = devices.prefill_rows(self._device, model.dtype, model.config._attn_implementation == "sdpa")
         spec, row_bytes = (
             CacheSpec(self.cache_spec(checkpoint).groups, rows),
             blueprint.active_parameters * model.dtype.itemsize,
         )
-        costs = CostModel(spec, row_bytes, self._pace)
-        kv_cache = KVCacheManager(backend, backend.takes_trees, costs, checkpoint.end_tokens)
+        kv_cache = KVCacheManager(backend, spec, checkpoint.end_tokens)
+        runner = ModelRunner(backend, kv_cache, CostModel(spec, row_bytes, self._pace), backend.supports_trees)
         if self._device.type != "cpu":
-            warm_up(kv_cache, self.sampler, min(blueprint.context, self._context or blueprint.context))
-        return kv_cache
+            warm_up(runner, self.sampler, min(blueprint.context, self._context or blueprint.context))
+        return runner

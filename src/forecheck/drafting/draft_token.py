@@ -16,19 +16,19 @@ class Source(Protocol):
     origin: Origin
     is_private: bool  # whether its guesses may be another client's text, which a reply must not show
 
-    def claim(self, guess: "Guess") -> float:
+    def claim(self, guess: "DraftToken") -> float:
         """The chance that it is right, before any outcome has been counted."""
 
 
 @dataclass(eq=False, slots=True)
-class Guess:
-    """A guessed token, or at the root the last certain one."""
+class DraftToken:
+    """A node of a draft tree. The root is the last token of the text. Only `DraftTree` writes to these fields."""
 
     token: int
     origin: Origin = "target"
-    path: tuple["Guess", ...] = ()  # its ancestors, the root first
+    path: tuple["DraftToken", ...] = ()  # its ancestors, the root first
     source: Source | None = None  # none for the root, and for what a grammar forces
-    children: dict[int, "Guess"] = field(default_factory=dict)
+    children: dict[int, "DraftToken"] = field(default_factory=dict)
     draw: Draw | None = None  # the child that was sampled, if one was
     row: int | None = None  # among the logits of the target's pass, if it is checked
     is_private: bool = False  # whether a private source guessed it, first or not
@@ -38,7 +38,7 @@ class Guess:
     match: int | None = None  # for a copied token: how long a match led to it
     confidence: float | None = None  # the draft model's, if that has read the parent
     favourite: int | None = None  # the draft model's first choice of child
-    chance: float = 1.0  # of being right, if its parent is
+    accept_prob: float = 1.0  # of being right, if its parent is
     path_probability: float = 1.0  # the chance that it and all its ancestors are right
 
     @property
@@ -46,16 +46,10 @@ class Guess:
         return len(self.path)
 
     @property
-    def parent(self) -> "Guess":
+    def parent(self) -> "DraftToken":
         return self.path[-1]
 
-    def child(self, token: int, source: Source | None) -> "Guess":
-        """The child with this token. If it is new, it comes from `source`, or else from a grammar."""
-        if token not in self.children:
-            self.children[token] = Guess(token, source.origin if source else "grammar", (*self.path, self), source)
-        return self.children[token]
-
-    def branch(self) -> list["Guess"]:
+    def branch(self) -> list["DraftToken"]:
         """The guesses from below the root down to this one."""
         return [*self.path, self][1:]
 
@@ -63,21 +57,21 @@ class Guess:
         """Those of its branch."""
         return [step.token for step in self.branch()]
 
-    def sampling_input(self, length: int, guesses: Iterable["Guess"]) -> SamplingInput:
+    def sampling_input(self, length: int, guesses: Iterable["DraftToken"]) -> SamplingInput:
         """What follows this guess, in a tree that follows `length` certain tokens? `guesses` are among its children."""
         return SamplingInput(length + self.depth, self.tokens(), [guess.token for guess in guesses], self.draw)
 
-    def checked_children(self) -> list["Guess"]:
+    def checked_children(self) -> list["DraftToken"]:
         """The likeliest first."""
-        return sorted((child for child in self.children.values() if child.row), key=lambda child: -child.chance)
+        return sorted((child for child in self.children.values() if child.row), key=lambda child: -child.accept_prob)
 
-    def shown_chain(self) -> list["Guess"]:
+    def shown_chain(self) -> list["DraftToken"]:
         """Its likeliest checked descendants. None beside a private guess, which may have shaped its siblings too."""
         if any(child.is_private for child in self.children.values()):
             return []
         return [best[0], *best[0].shown_chain()] if (best := self.checked_children()) else []
 
 
-def outcomes(root: Guess, accepted: Sequence[Guess], last_token: int) -> Iterable[tuple[Guess, int]]:
+def outcomes(root: DraftToken, accepted: Sequence[DraftToken], last_token: int) -> Iterable[tuple[DraftToken, int]]:
     """Each place on the accepted branch, with the token that the target wrote after it."""
     return zip([root, *accepted], [*(guess.token for guess in accepted), last_token], strict=True)

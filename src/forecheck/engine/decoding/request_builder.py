@@ -9,25 +9,25 @@ from forecheck.backends.boundaries import ReuseBoundaries
 from forecheck.drafting.planner import Planner
 from forecheck.drafting.proposers.base import Proposer
 from forecheck.drafting.proposers.block import BlockProposer
+from forecheck.drafting.proposers.draft_model import DraftModelProposer
 from forecheck.drafting.proposers.head import HeadProposer
-from forecheck.drafting.proposers.lookup import Lookup
-from forecheck.drafting.proposers.model import ModelProposer
-from forecheck.drafting.proposers.prediction import Prediction
-from forecheck.drafting.proposers.shared_lookup import SharedLookup
+from forecheck.drafting.proposers.lookup import LookupProposer
+from forecheck.drafting.proposers.prediction import PredictionProposer
+from forecheck.drafting.proposers.shared_lookup import SharedLookupProposer
 from forecheck.drafting.proposers.translated import TranslatedProposer
 from forecheck.drafting.proposers.user import UserProposer
 from forecheck.drafting.tree_constraint import TreeConstraint
 from forecheck.engine.decoding.answer import Answer
+from forecheck.engine.decoding.metrics import RequestMetrics
 from forecheck.engine.decoding.request import Request
-from forecheck.engine.decoding.tally import Tally
-from forecheck.engine.decoding.texts import Texts
+from forecheck.engine.decoding.text_processor import TextProcessor
 from forecheck.engine.decoding.thinking_budget import ThinkingBudget
 from forecheck.engine.forking import fork_guard
 from forecheck.engine.loading.models import Models
 from forecheck.engine.options import Settings
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.rules import Match, Rejection, Rule, Threshold
+from forecheck.sampling.rules import MatchRule, RejectionRule, Rule, ThresholdRule
 from forecheck.text.detokenizer import Detokenizer
 from forecheck.text.encoding import encode_in_pieces
 from forecheck.text.prompts import Prompt
@@ -46,10 +46,10 @@ class Prepared(NamedTuple):
     draft_tokens: list[int]  # for a draft with another tokenizer
 
 
-class Opener:
+class RequestBuilder:
     """Serves one call, and does once what its answers share. It touches no backend, so any thread may use it."""
 
-    def __init__(self, models: Models, texts: Texts, settings: Settings) -> None:
+    def __init__(self, models: Models, texts: TextProcessor, settings: Settings) -> None:
         self._models, self._texts, self._settings = models, texts, settings
         self._end_tokens = _end_tokens(models.checkpoint, settings)
         self._uses_draft = settings.chain_length != 0 and settings.drafter is None
@@ -74,33 +74,45 @@ class Opener:
         """The choices' seeds lie so far apart that no two calls share one."""
         models, settings = self._models, self._settings
         tokens, constraint = prepared.tokens.copy(), prepared.constraint and prepared.constraint.copy()
-        penalties = Penalties(settings.sampling, tokens, models.info.vocab_size, constraint)
+        penalties = Penalties(settings.sampling, tokens, models.info.vocab_size)
         rule = _rule(settings, secrets.randbits(64) if settings.seed is None else settings.seed + (choice << 64))
-        sampler, room = models.sampler(penalties, rule, settings.logprobs), models.info.context - len(tokens)
+        sampler = models.sampler(penalties, rule, settings.logprobs, constraint)
+        room = models.info.context - len(tokens)
         answer = self._answer(tokens, prepared.dialect, limit=min(room, settings.max_tokens or room))
         model: Proposer | None = None
         boundaries = self._boundaries(tokens, self._closing_tokens)
-        draft, head, cache = models.draft, models.head, models.target.empty_text(boundaries)
+        draft, head, cache = models.draft, models.head, models.target.kv_cache.new_sequence(boundaries)
         # Neither the first token nor the last is ever guessed.
         is_drafted = self._uses_draft and answer.limit > 2
         if head and is_drafted:
             kind = BlockProposer if head.head.block else HeadProposer
-            model = kind(tokens, len(tokens) + answer.limit, head, cache, sampler)
+            model = kind(len(tokens) + answer.limit, head, cache, sampler)
         elif draft and is_drafted:
-            common = tokens, len(tokens) + answer.limit, draft.kv_cache, draft.context, sampler
+            common = len(tokens) + answer.limit, draft.runner, draft.context, sampler
             if draft.translator:
                 prompt = prepared.draft_tokens.copy()
                 own_boundaries = self._boundaries(prompt, self._draft_closing_tokens)
-                model = TranslatedProposer(*common, own_boundaries, draft.translator, prompt, penalties, rule)
+                model = TranslatedProposer(
+                    prompt, *common, own_boundaries, draft.translator, penalties, rule, constraint
+                )
             else:
-                model = ModelProposer(*common, boundaries)
-        proposers = self._proposers(tokens, model)
+                model = DraftModelProposer(tokens.copy(), *common, boundaries)
+        proposers = self._proposers(len(tokens), model)
         tree_constraint = TreeConstraint(constraint, self._end_tokens)
-        experience = models.experiences.for_salt(settings.cache_salt)
-        planner = Planner(proposers, tree_constraint, settings.chain_length, models.target.takes_trees, experience)
-        tally = Tally(len(tokens), lossy=isinstance(rule, Threshold))
+        experience = models.client_stats.for_salt(settings.cache_salt)
+        planner = Planner(proposers, tree_constraint, settings.chain_length, models.target.supports_trees, experience)
+        metrics = RequestMetrics(len(tokens), lossy=isinstance(rule, ThresholdRule))
         return Request(
-            tokens, cache, planner, penalties, sampler, answer, tally, settings.prompt_logprobs, settings.logprobs
+            tokens,
+            cache,
+            planner,
+            penalties,
+            constraint,
+            sampler,
+            answer,
+            metrics,
+            settings.prompt_logprobs,
+            settings.logprobs,
         )
 
     def _answer(self, prompt: list[int], dialect: Dialect, limit: int) -> Answer:
@@ -138,19 +150,19 @@ class Opener:
         salt = self._settings.cache_salt
         return ReuseBoundaries(salt, prompt, closing_tokens, ends={len(prompt)}) if salt else None
 
-    def _proposers(self, tokens: list[int], model: Proposer | None) -> list[Proposer]:
+    def _proposers(self, prompt_length: int, model: Proposer | None) -> list[Proposer]:
         models, length, drafter = self._models, self._settings.chain_length, self._settings.drafter
         if length == 0:
             return []
-        proposers: list[Proposer] = [Prediction(tokens, self._expected)] if self._expected else []
+        proposers: list[Proposer] = [PredictionProposer(prompt_length, self._expected)] if self._expected else []
         if drafter is not None:
-            return [*proposers, UserProposer(tokens, drafter, models.info.vocab_size)]
+            return [*proposers, UserProposer(drafter, models.info.vocab_size)]
         if length is not None:
-            return [*proposers, model or Lookup(tokens)]
+            return [*proposers, model or LookupProposer()]
         # The lossy rule would let another client's text into this answer.
         if models.answers and self._settings.threshold is None:
-            proposers.append(SharedLookup(tokens, models.answers, self._settings.cache_salt))
-        return [*proposers, Lookup(tokens), *filter(None, [model])]
+            proposers.append(SharedLookupProposer(models.answers, self._settings.cache_salt))
+        return [*proposers, LookupProposer(), *filter(None, [model])]
 
 
 def _end_tokens(checkpoint: Checkpoint, settings: Settings) -> set[int]:
@@ -162,8 +174,8 @@ def _end_tokens(checkpoint: Checkpoint, settings: Settings) -> set[int]:
 
 def _rule(settings: Settings, seed: int) -> Rule:
     if settings.threshold is not None:
-        return Threshold(settings.sampling, seed, settings.threshold)
+        return ThresholdRule(settings.sampling, seed, settings.threshold)
     # At temperature 0 the two exact rules are one.
     if settings.accept == "rejection" and settings.sampling.temperature > 0:
-        return Rejection(settings.sampling, seed)
-    return Match(settings.sampling, seed)
+        return RejectionRule(settings.sampling, seed)
+    return MatchRule(settings.sampling, seed)

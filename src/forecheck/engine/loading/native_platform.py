@@ -11,7 +11,8 @@ from forecheck.backends.disk_store import DiskStore
 from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.native import HeadChoice, NativeBackend, NativeRuntime, blaming_the_head
 from forecheck.backends.prompt_cache import PromptCache, model_key
-from forecheck.backends.protocol import Outline
+from forecheck.backends.protocol import ModelShape
+from forecheck.backends.runner import ModelRunner
 from forecheck.drafting.proposers.head import LoadedHead
 from forecheck.drafting.shortlist import listed_tokens
 from forecheck.engine.loading.platform import Platform
@@ -34,18 +35,18 @@ class CacheOptions(NamedTuple):
     disk: DiskStore | None = None
 
 
-class OnNative(Platform):
+class NativePlatform(Platform):
     def __init__(self, target: Checkpoint, weights: str | None, threads: int, cache: CacheOptions) -> None:
         self._runtime, self._disk = NativeRuntime(threads, cache.kv_cache_dtype or "f16"), cache.disk
         self.backend, self.device, self.kernel_path = "native", "cpu", self._runtime.kernel_path
         self.weights = _target_weights(target, weights)
         self._asked = weights
-        self.sampler, self.shares_passes, self.shares_pages = HostSampler, True, True
+        self.sampler, self.supports_batching, self.supports_page_sharing = HostSampler, True, True
         savings = {STORED: ["a file with fewer bits per weight"], "q4_0": []}
         self.savings = savings.get(self.weights, ["q4_0 weights"])
         self._pace = Pace()
 
-    def outline(self, checkpoint: Checkpoint) -> Outline:
+    def shape_of(self, checkpoint: Checkpoint) -> ModelShape:
         return checkpoint.architecture
 
     def draft_weights(self, draft: Checkpoint | HeadFiles) -> str:
@@ -66,7 +67,7 @@ class OnNative(Platform):
     def head_spec(self, choice: HeadChoice) -> CacheSpec:
         return CacheSpec(self._stored(choice.head.layer_groups))
 
-    def load(self, checkpoint: Checkpoint, weights: str) -> KVCacheManager:
+    def load(self, checkpoint: Checkpoint, weights: str) -> ModelRunner:
         return self._load(checkpoint, weights, self.cache_spec(checkpoint))[0]
 
     def choose_head(self, files: HeadFiles, target: Checkpoint) -> HeadChoice:
@@ -81,21 +82,21 @@ class OnNative(Platform):
             head.own_tables + copies, vocabulary_format(packed_as)
         )
 
-    def load_with_head(self, target: Checkpoint, choice: HeadChoice) -> tuple[KVCacheManager, LoadedHead]:
+    def load_with_head(self, target: Checkpoint, choice: HeadChoice) -> tuple[ModelRunner, LoadedHead]:
         head = choice.head
         listed = listed_tokens(head.outputs) if head.takes_shortlist and not choice.is_exact else head.outputs
         row_bytes = self._runtime.packed_bytes(head.active_parameters + listed * head.width, choice.priced_as)
         costs = CostModel(self.head_spec(choice), row_bytes, self._pace)
         spec = self.cache_spec(target).with_groups(costs.spec.groups)
-        manager, backend = self._load(target, self.weights, spec, choice)
-        return manager, LoadedHead(head, backend, costs, listed < head.outputs)
+        runner, backend = self._load(target, self.weights, spec, choice)
+        return runner, LoadedHead(head, backend, costs, listed < head.outputs)
 
     def _stored(self, groups: Iterable[LayerGroup]) -> list[LayerGroup]:
         return [group.stored_as(self._runtime.kv_cache_dtype) for group in groups]
 
     def _load(
         self, model: Checkpoint, weights: str, spec: CacheSpec, head: HeadChoice | None = None
-    ) -> tuple[KVCacheManager, NativeBackend]:
+    ) -> tuple[ModelRunner, NativeBackend]:
         key, disk = self._disk and self._key(model, weights, head), None
         backend = self._runtime.load(model, weights, head)
         if self._disk and key and key == self._key(model, weights, head):
@@ -104,8 +105,8 @@ class OnNative(Platform):
             _log.warning("%s changed while it was loading, so it does not use the prompt cache.", model.name)
         architecture = model.architecture
         row_bytes = self.weight_bytes(model, weights) * architecture.active_parameters / architecture.parameters
-        costs = CostModel(spec, row_bytes, self._pace)
-        return KVCacheManager(backend, True, costs, model.end_tokens, disk), backend
+        kv_cache = KVCacheManager(backend, spec, model.end_tokens, disk)
+        return ModelRunner(backend, kv_cache, CostModel(spec, row_bytes, self._pace), supports_trees=True), backend
 
     def _key(self, model: Checkpoint, weights: str, head: HeadChoice | None) -> str | None:
         with blaming_the_head():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from forecheck.backends.protocol import Outline
+from forecheck.backends.protocol import ModelShape
 from forecheck.checkpoints.gguf_choice import HEAD_PREFIXES
 from forecheck.drafting.known_drafts import known_drafts, known_head
 from forecheck.errors import ModelError
@@ -21,16 +21,16 @@ _HEAD_WORD = re.compile(r"(^|[-_.])(mtp|assistant|dspark|dflash|eagle3)([-_.]|$)
 _MOST_OPENED = 8
 
 
-def candidates(target: Checkpoint, outline: Outline, takes_heads: bool) -> Iterator[Opening]:
+def candidates(target: Checkpoint, shape: ModelShape, takes_heads: bool) -> Iterator[Opening]:
     """Each may raise a ModelError that says why it cannot be had, and so may the search itself at its end.
 
     A fault in the target's own files is raised at once.
     """
-    return itertools.chain(_heads(target, target.own_head()) if takes_heads else (), _models(target, outline))
+    return itertools.chain(_heads(target, target.own_head()) if takes_heads else (), _models(target, shape))
 
 
-def _models(target: Checkpoint, outline: Outline) -> Iterator[Opening]:
-    yield from (partial(open_draft, name) for name in known_drafts(target, outline))
+def _models(target: Checkpoint, shape: ModelShape) -> Iterator[Opening]:
+    yield from (partial(open_draft, name) for name in known_drafts(target, shape))
 
 
 def _heads(target: Checkpoint, own: Opening | None) -> Iterator[Opening]:

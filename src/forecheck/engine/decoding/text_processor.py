@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from forecheck.text.structured.compiler import Compiler
 
 
-class Texts:
+class TextProcessor:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int, draft: Draft | None) -> None:
         tokenizer = checkpoint.tokenizer
         self.encoder = prompt_encoder(checkpoint, vocab_size)
         self.draft_prompts = None
         self._translated: tuple[Checkpoint, PromptEncoder] | None = None
         if draft and draft.translator:
-            encoder = prompt_encoder(draft.checkpoint, draft.kv_cache.backend.vocab_size)
+            encoder = prompt_encoder(draft.checkpoint, draft.runner.backend.vocab_size)
             self.draft_prompts = DraftPrompts(encoder, draft.translator)
             self._translated = draft.checkpoint, encoder
         self.bytes = TokenBytes(tokenizer)

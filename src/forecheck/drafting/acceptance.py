@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from forecheck.drafting.guess import Guess
+from forecheck.drafting.draft_token import DraftToken
 
 # Of claimed chance. They narrow towards 1, where a small error makes a long chain look safe.
 _BAND_EDGES = (0.2, 0.4, 0.6, 0.8, 0.88, 0.92, 0.96)
@@ -32,7 +32,7 @@ class _Count:
         self.tries, self.surplus = fading * self.tries + 1, fading * self.surplus + surplus
 
 
-class Counts(defaultdict[Hashable, _Count]):
+class AcceptanceCounts(defaultdict[Hashable, _Count]):
     """By kind of guess. There are few kinds, and none names a token."""
 
     def __init__(self) -> None:
@@ -40,11 +40,11 @@ class Counts(defaultdict[Hashable, _Count]):
         self.first_chances = deque([0.3, 0.6, 0.9], _SPREAD)  # those of the draft model's latest first choices
 
 
-class Chances:
+class AcceptanceEstimator:
     """One request's. It goes by its client's counts, except where its own recent ones differ by more than luck."""
 
-    def __init__(self, client: Counts) -> None:
-        self._client, self._own = client, Counts()
+    def __init__(self, client: AcceptanceCounts) -> None:
+        self._client, self._own = client, AcceptanceCounts()
         self._position = 0
         self.was_right = True  # the draft model's last first choice in this request, if it has made one
 
@@ -71,16 +71,13 @@ class Chances:
         """Whether the draft model is seldom right."""
         return self.first_choice() < _POOR
 
-    def rate_children(self, parent: Guess) -> None:
-        """Sets the children's chances. At most one of them is right, so together they stay below 1."""
-        children, total = parent.children.values(), 0.0
-        for child in children:
-            child.chance = 1.0 if parent.grammar_state == "forced" else self._corrected(*_claim(child))
-            total += child.chance
-        for child in children if total > _CEILING else ():
-            child.chance *= _CEILING / total
+    def accept_probs(self, parent: DraftToken) -> list[float]:
+        """One for each child of `parent`. At most one child is right, so their sum stays below 1."""
+        is_forced = parent.grammar_state == "forced"
+        probs = [1.0 if is_forced else self._corrected(*_claim(child)) for child in parent.children.values()]
+        return [prob * (_CEILING / total) for prob in probs] if (total := sum(probs)) > _CEILING else probs
 
-    def learn(self, parent: Guess, token: int) -> None:
+    def learn(self, parent: DraftToken, token: int) -> None:
         """`token` followed `parent`. That settles every child, the unchecked ones too."""
         self._position += 1
         if parent.grammar_state == "forced":  # Being right there says nothing of a drafter.
@@ -89,7 +86,7 @@ class Chances:
             self._count(*_claim(child), child.token == token)
         if parent.favourite is not None:
             self.count_first_choice(parent.favourite == token)
-            self._client.first_chances.append(parent.children[parent.favourite].chance)
+            self._client.first_chances.append(parent.children[parent.favourite].accept_prob)
             other = None if parent.favourite == token else parent.children.get(token)
             self._count(_OTHER_CHOICES, _OTHER_CLAIM, other is not None and other.origin == "model")
 
@@ -114,7 +111,7 @@ class Chances:
         return min(max(chance, 1 - _CEILING), _CEILING)
 
 
-def _claim(guess: Guess) -> tuple[Hashable, float]:
+def _claim(guess: DraftToken) -> tuple[Hashable, float]:
     """A guess's kind, and the chance that its source claims for it."""
     assert guess.source
     claim = guess.source.claim(guess)

@@ -1,0 +1,14 @@
+"""A loaded model, as the decode loop and a proposer use it."""
+
+from typing import NamedTuple
+
+from forecheck.backends.costs import CostModel
+from forecheck.backends.kv_cache import KVCacheManager
+from forecheck.backends.protocol import Backend
+
+
+class ModelRunner(NamedTuple):
+    backend: Backend
+    kv_cache: KVCacheManager
+    costs: CostModel
+    supports_trees: bool  # whether one pass can verify several branches of a draft
