@@ -12,7 +12,7 @@ PADDED_SIZE = 300
 
 @pytest.fixture(scope="session")
 def folder_with(tmp_path_factory):
-    """A random model with a padded vocabulary, and this template and kind of tags."""
+    """Makes the folder of a random model with a padded vocabulary, given a template and a kind of tag tokens."""
     padded = write_tiny(tmp_path_factory.mktemp("padded"), vocab_size=PADDED_SIZE, max_position_embeddings=4096)
 
     @functools.cache
@@ -24,10 +24,10 @@ def folder_with(tmp_path_factory):
     return folder
 
 
-class Speaker(ToyModel):
-    """It means to say `text` and end, in the longest tokens that it is allowed. Once off the text it has no opinion.
+class ScriptedModel(ToyModel):
+    """A model that tries to write `text` and end, in the longest tokens allowed. Off the text it has no preference.
 
-    No token of its choice spans a NUL in the text, so that it can spell a tag in ordinary tokens.
+    No token that it chooses spans a NUL in the text, so a test can make it spell a tag in ordinary tokens.
     """
 
     vocab_size = PADDED_SIZE
@@ -48,26 +48,26 @@ class Speaker(ToyModel):
 
 
 @pytest.fixture(scope="session")
-def speaking(folder_with):
-    """Streams the answer of a model that means to say a text."""
+def scripted_stream(folder_with):
+    """Streams the answer of a model that tries to write a given text."""
 
     @functools.cache
     def load(*model):
-        speaker = Speaker()
-        engine = toy_engine([folder_with(*model)], speaker)
-        speaker.pieces = [engine.token_bytes(token) for token in range(PADDED_SIZE)]
-        return engine, speaker
+        scripted = ScriptedModel()
+        engine = toy_engine([folder_with(*model)], scripted)
+        scripted.pieces = [engine.token_bytes(token) for token in range(PADDED_SIZE)]
+        return engine, scripted
 
     def stream(text, prompt, *model, **options):
-        engine, speaker = load(*model)
+        engine, scripted = load(*model)
         engine.clear_cache()
-        speaker.start, speaker.text = len(engine.encode(prompt, **options)), text.encode()
+        scripted.start, scripted.text = len(engine.encode(prompt, **options)), text.encode()
         return list(engine.stream(prompt, **{"temperature": 0, "max_tokens": 300} | options))
 
     return stream
 
 
 @pytest.fixture(scope="session")
-def roomy_engine(folder_with, sibling):
-    """Its draft's vocabulary is smaller than its own."""
+def padded_engine(folder_with, sibling):
+    """An engine whose target has a padded vocabulary, which is larger than its draft's."""
     return Engine(folder_with(), sibling)

@@ -67,9 +67,9 @@ CYCLE["anyOf"] = [CYCLE, CYCLE]
         ({"template_options": ["a"]}, "a mapping"),
     ],
 )
-def test_a_refusal_names_its_cause(roomy_engine, options, cause):
+def test_a_refusal_names_its_cause(padded_engine, options, cause):
     with pytest.raises(OptionError, match=cause):
-        roomy_engine.stream(QUESTION, **{"template_options": {"enable_thinking": False}} | options)
+        padded_engine.stream(QUESTION, **{"template_options": {"enable_thinking": False}} | options)
 
 
 @pytest.mark.parametrize("options", [{"tools": TOOLS}, {"template_options": {"a": 1}}])

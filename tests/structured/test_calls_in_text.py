@@ -10,9 +10,9 @@ from markdown_it import MarkdownIt
 from forecheck import Result
 from forecheck.text.chat.encoder import ChatEncoder
 from forecheck.text.structured.compiler import Compiler
-from forecheck.text.structured.markdown_code import unsettled
+from forecheck.text.structured.markdown_code import open_tail
 from forecheck.text.structured.markup import Dialect
-from forecheck.text.structured.openings import Opening
+from forecheck.text.structured.openings import CallTrigger
 from forecheck.text.structured.parser import AnswerParser
 from forecheck.text.structured.settings import check_structure
 from support import templates
@@ -27,7 +27,7 @@ PROPERTIES = {
 }
 TOOLS = [tool("run", {"properties": PROPERTIES, "required": ["command"]}), tool("run_all")]
 STRUCTURE = check_structure({"tools": TOOLS})
-# MiniMax's manner: a string's closing tag has no line of its own.
+# MiniMax's format: a string's closing tag has no line of its own.
 IN_LINE = templates.XML.replace("}}>\n{{ value", "}}>{{ value").replace("}}\n</parameter>", "}}</parameter>")
 TEMPLATES = templates.ALL | {"hermes": QWEN_STYLE, "llama": LLAMA_STYLE, "in line": IN_LINE}
 # A `~` marks each place where blanks are free.
@@ -96,10 +96,10 @@ def calls(family):
 
 @pytest.mark.parametrize("family", TWO_CALLS)
 def test_blanks_are_free_between_the_parts_of_a_call(family):
-    chance = random.Random(family)
+    rng = random.Random(family)
     for _ in range(12):
-        blanks = chance.sample(["", "", " ", "\n", "\n\n", "\r\n", "\n    ", "\t"], 3)
-        text = "".join(part + chance.choice(blanks) for part in TWO_CALLS[family].split("~")[:-1])
+        blanks = rng.sample(["", "", " ", "\n", "\n\n", "\r\n", "\n    ", "\t"], 3)
+        text = "".join(part + rng.choice(blanks) for part in TWO_CALLS[family].split("~")[:-1])
         assert read(family, text + TWO_CALLS[family].rpartition("~")[2]) == ("", "", EXPECTED)
 
 
@@ -167,15 +167,15 @@ def test_no_blanks_after_a_call_make_the_model_write_another(family):
         ("```\nx\n```", "\nCALLS", True),
     ],
 )
-def test_a_continued_message_may_begin_inside_code(speaking, begun, text, is_call):
+def test_a_continued_message_may_begin_inside_code(scripted_stream, begun, text, is_call):
     messages, text = [*QUESTION, {"role": "assistant", "content": begun}], text.replace("CALLS", calls("hermes"))
-    result = Result.from_chunks(speaking(text, messages, tools=TOOLS, continue_final_message=True))
+    result = Result.from_chunks(scripted_stream(text, messages, tools=TOOLS, continue_final_message=True))
     assert (len(result.tool_calls), result.text == text) == (2 * is_call, not is_call)
 
 
 def test_many_fences_and_quoted_tags_leave_little_to_read_again():
     assert parsed("hermes", text := "~~~a\n" * 99 + "~~~\n" + "`<tool_call>`\n" * 99) == ("", text, [])
-    assert unsettled("a\n```\nb\n```\n````py\nc\nd") == "````py\nd"
+    assert open_tail("a\n```\nb\n```\n````py\nc\nd") == "````py\nd"
 
 
 BARE = "<function=run>\n<parameter=command>\nls\n</parameter>\n<parameter=count>\n2\n</parameter>\n</function>"
@@ -264,12 +264,12 @@ PIECES = ["`", "``", "```", "````", "~~~", "~", "\n", "\n", " ", "a", "xml", "."
 
 @pytest.mark.parametrize("thinking", ["never", "open"])
 def test_the_grammar_and_the_parser_agree_on_where_a_call_begins(thinking):
-    chance, outcomes = random.Random(thinking), set()
+    rng, outcomes = random.Random(thinking), set()
     for _ in range(250):
-        start = "".join(chance.choices([*PIECES, "<function=", "run>"], k=chance.randint(0, 8)))
-        text = start + chance.choice([BARE, f"<tool_call>\n{BARE}"])
+        start = "".join(rng.choices([*PIECES, "<function=", "run>"], k=rng.randint(0, 8)))
+        text = start + rng.choice([BARE, f"<tool_call>\n{BARE}"])
         if not is_admitted("xml", text, thinking):
-            # It has begun a call and broken it, so the parser must not go on with the text.
+            # The text begins a call and breaks it, so the parser must not go on with the text.
             parser = AnswerParser(STRUCTURE, compiled("xml", thinking)[0])
             piece = parser.push(text, is_last=True)
             assert not (piece.reasoning + piece.text).endswith("</function>"), text
@@ -283,30 +283,30 @@ def test_the_grammar_and_the_parser_agree_on_where_a_call_begins(thinking):
 
 
 def test_code_is_where_a_markdown_parser_finds_it():
-    chance, markdown = random.Random(0), MarkdownIt()
+    rng, markdown = random.Random(0), MarkdownIt()
     blocks = ["a ``` b", "~~~ a\n~~~b\n@\n~~~", "```\na ``` @\n```", "```@``` @"]
     blocks += ["a @ b", "a `@` b", "``a ` @``", "`a` @", "```py\n@\n```", "~~~\n```\n@\n~~~", "````\n```\n@\n````"]
     for _ in range(100):
-        text = "\n\n".join(chance.choices(blocks, k=4))
+        text = "\n\n".join(rng.choices(blocks, k=4))
         for place in (i for i, character in enumerate(text) if character == "@"):
             before, _, _ = markdown.render(f"{text[:place]}%{text[place + 1 :]}").partition("%")
             is_outside = before.count("<code") == before.count("</code>")
-            assert Opening("@", "").may_follow(text[:place], begins_line=True) == is_outside, text
+            assert CallTrigger("@", "").may_follow(text[:place], begins_line=True) == is_outside, text
 
 
 @pytest.mark.parametrize("options", [{}, {"tools": TOOLS}, {"tools": TOOLS, "json_schema": {"type": "string"}}])
 @pytest.mark.parametrize("kind", ["special", "added"])
-def test_only_its_own_token_closes_a_thought(speaking, kind, options):
+def test_only_its_own_token_closes_a_thought(scripted_stream, kind, options):
     spoken = '<think>Is <\0/think> a tag?</think>"a </think> b"'
-    result = Result.from_chunks(speaking(spoken, QUESTION, QWEN_STYLE, kind, **options))
+    result = Result.from_chunks(scripted_stream(spoken, QUESTION, QWEN_STYLE, kind, **options))
     assert (result.reasoning, result.text) == ("Is </think> a tag?", '"a </think> b"')
 
 
-def test_the_usual_spelling_is_guessed_and_another_still_comes_through(speaking):
+def test_the_usual_spelling_is_guessed_and_another_still_comes_through(scripted_stream):
     usual = '<tool_call>\n{"name": "run", "arguments": {"command": "ls", "count": 2}}\n</tool_call>'
     guessed = []
     for text in (usual, usual.replace(" ", "").replace("\n", "")):
-        chunks = speaking(text, QUESTION, QWEN_STYLE, "added", tools=TOOLS)
+        chunks = scripted_stream(text, QUESTION, QWEN_STYLE, "added", tools=TOOLS)
         (call,) = Result.from_chunks(chunks).tool_calls
         assert (call.name, json.loads(call.arguments)) == EXPECTED[0]
         guessed.append(sum(chunk.origin == "grammar" for chunk in chunks))

@@ -1,4 +1,4 @@
-"""What a grammar allows depends on the text alone, and not on the guesses that it was asked about before."""
+"""What a grammar allows depends on the text alone, and not on the draft tokens that it was asked about before."""
 
 import functools
 import random
@@ -18,8 +18,8 @@ from support.structures import BRANCHING_SCHEMAS, BRANCHING_TOOLS, json_tokenize
 
 TOKENIZER = with_tags("added", json_tokenizer)
 SIZE = TOKENIZER.get_vocab_size()
-# Tokens that get somewhere, among the hundreds that only lengthen a string.
-TELLING = [i for i in range(SIZE) if i >= 260 or TOKENIZER.decode([i]) in '"{}[],:1anp']
+# The tokens that advance a JSON text's structure, unlike the hundreds that only lengthen a string.
+STRUCTURAL_TOKENS = [i for i in range(SIZE) if i >= 260 or TOKENIZER.decode([i]) in '"{}[],:1anp']
 GRAMMARS = [({"json_schema": schema}, Dialect()) for schema in BRANCHING_SCHEMAS]
 GRAMMARS += [
     ({"tools": BRANCHING_TOOLS, "tool_choice": "required"}, Dialect("open")),
@@ -33,8 +33,8 @@ def compiler():
     return Compiler(TOKENIZER, SIZE, range(4))
 
 
-class Fresh:
-    """The answers of a matcher that has seen one text and nothing else."""
+class FreshMatcher:
+    """The reference: what a new matcher allows after one text."""
 
     def __init__(self, compiler, grammar, text, ends):
         self._matcher, self._ends = LLMatcher(compiler._tokenizer, grammar, log_level=0), ends
@@ -52,14 +52,14 @@ class Fresh:
 @pytest.mark.parametrize("ends", [[END], []], ids=["ends", "ends ignored"])
 @pytest.mark.parametrize("number", range(len(GRAMMARS)))
 def test_after_any_walk_over_a_tree_every_answer_is_a_fresh_matchers(compiler, number, ends):
-    (options, dialect), chance = GRAMMARS[number], random.Random(number)
+    (options, dialect), rng = GRAMMARS[number], random.Random(number)
     structure = check_structure(options)
     grammar, shared = answer_grammar(structure, dialect), compiler.compile(structure, dialect, ends)
-    fresh = functools.cache(lambda *text: Fresh(compiler, grammar, list(text), ends))
+    fresh = functools.cache(lambda *text: FreshMatcher(compiler, grammar, list(text), ends))
 
     @functools.cache
     def forced(*text):
-        """What the usual spelling dictates, for as long as the text keeps to that."""
+        """The tokens that the usual spelling forces, for as long as the text keeps to that spelling."""
         usual = LLMatcher(compiler._tokenizer, answer_grammar(structure, dialect, is_loose=False), log_level=0)
         is_usual = usual.consume_tokens(list(text)) and not usual.is_stopped()
         return usual.compute_ff_tokens() if is_usual else fresh(*text).forced
@@ -69,13 +69,13 @@ def test_after_any_walk_over_a_tree_every_answer_is_a_fresh_matchers(compiler, n
         for _ in range(2):
             tree = [[]]
             for _ in range(25):
-                path = chance.choice([tree[-1], chance.choice(tree), []])
+                path = rng.choice([tree[-1], rng.choice(tree), []])
                 allowed = set(np.flatnonzero(fresh(*answer, *path).allowed).tolist()) - {END}
-                if choices := sorted(allowed & set(TELLING) or allowed):
-                    tree.append([*path, chance.choice(choices)])
-            for path in chance.choices(tree, k=300):
-                expected, token = fresh(*answer, *path), chance.choice([*TELLING, *ends])
-                match chance.randrange(6):
+                if choices := sorted(allowed & set(STRUCTURAL_TOKENS) or allowed):
+                    tree.append([*path, rng.choice(choices)])
+            for path in rng.choices(tree, k=300):
+                expected, token = fresh(*answer, *path), rng.choice([*STRUCTURAL_TOKENS, *ends])
+                match rng.randrange(6):
                     case 0:
                         assert constraint.admits(path, token) == expected.admits(token), (answer, path)
                     case 1:
@@ -85,7 +85,7 @@ def test_after_any_walk_over_a_tree_every_answer_is_a_fresh_matchers(compiler, n
                     case _:
                         constraint._masks.clear()
                         assert np.array_equal(constraint.allowed(path), expected.allowed), (answer, path)
-            for token in chance.choice(tree):
+            for token in rng.choice(tree):
                 answer.append(token)
                 constraint.record(token)
         assert constraint.failure is None
@@ -100,7 +100,7 @@ def test_a_key_does_not_get_the_mask_of_a_list_item(real_engine):
 
 
 def test_guesses_that_use_up_the_lexers_limit_do_not_fail_the_answer(compiler, monkeypatch):
-    """Each count of letters is a state, and all the paths together need more than the limit."""
+    """Each count of letters is a lexer state, and all the paths together need more than the limit."""
     monkeypatch.setattr(compiling, "_LIMITS", LLParserLimits(max_lexer_states=90))
     structure = check_structure(
         {"json_schema": {"type": "string", "pattern": "^(a[a-z]{40}|b[a-z0-9]{40}|c[a-y]{40})$"}}

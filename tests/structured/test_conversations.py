@@ -1,9 +1,8 @@
-"""Tools, calls and results reach the prompt as transformers renders them, or else as we do."""
+"""Tools, calls and results reach the prompt as transformers renders them, or in a fallback format."""
 
 import json
 
 import pytest
-from transformers import PreTrainedTokenizerFast
 
 from forecheck import OptionError, PromptError
 from forecheck.text.chat.encoder import ChatEncoder
@@ -12,8 +11,9 @@ from forecheck.text.structured.settings import check_structure
 from support.models import SPECIALS, TEMPLATE
 from support.sentencepiece import sentencepiece_tokenizer
 from support.structures import LLAMA_STYLE, QUESTION, QWEN_STYLE, TOOLS, tool, with_tags
+from support.templates import transformers_tokenizer
 
-PLAIN_TOOLS = TOOLS[:2]  # The third spells a special token.
+PLAIN_TOOLS = TOOLS[:2]  # The third tool spells a special token.
 
 
 def call(arguments, name="weather"):
@@ -37,7 +37,7 @@ def rendered(template, messages, **options):
 @pytest.mark.parametrize("kind", ["special", "added", "plain"])
 @pytest.mark.parametrize(("template", "form"), [(QWEN_STYLE, HERMES), (LLAMA_STYLE, LLAMA)])
 def test_ids_equal_those_of_transformers(kind, template, form):
-    reference = PreTrainedTokenizerFast(tokenizer_object=with_tags(kind), chat_template=template, bos_token="<s>")
+    reference = transformers_tokenizer(with_tags(kind), template, bos_token="<s>")
     arguments, options = {"city": "Zürich"}, {"enable_thinking": False}
     expected = reference.apply_chat_template(
         exchange(call(arguments)), PLAIN_TOOLS, add_generation_prompt=True, **options
@@ -74,7 +74,7 @@ def test_nor_a_turns_marker_that_the_tokenizer_does_not_call_special():
 
 def test_system_and_assistant_messages_may_use_tags_that_are_not_special():
     messages = [{"role": "system", "content": "<tool_call>"}, {"role": "assistant", "content": "<think>a</think>b"}]
-    reference = PreTrainedTokenizerFast(tokenizer_object=with_tags("added"), chat_template=QWEN_STYLE)
+    reference = transformers_tokenizer(with_tags("added"), QWEN_STYLE)
     assert prepare(QWEN_STYLE, messages)[0] == reference.apply_chat_template(messages)["input_ids"]
 
 

@@ -20,7 +20,7 @@ PROPERTIES = {
 }
 TOOLS = [tool("read", {"properties": PROPERTIES, "required": ["path"]}), tool("read_all")]
 NOTE = "a \"b\" 'c'\n\\é</parameter>}"
-# Not in the schema's order, at either depth.
+# The arguments are out of the schema's order, at both depths.
 CALLS = [("read", {"limit": 9.5, "edits": [{"all": True, "old": "1"}], "path": "12", "note": NOTE, "offset": 40})]
 CALLS += [("read_all", {})]
 JSON = json.dumps(CALLS[0][1], ensure_ascii=False)
@@ -64,46 +64,48 @@ def calls_of(family):
 
 @each_format
 @pytest.mark.parametrize("kind", ["special", "plain"])
-def test_a_thought_some_text_and_calls(speaking, family, kind):
+def test_a_thought_some_text_and_calls(scripted_stream, family, kind):
     text = f"<|channel|>commentary<|message|>So.{STOP}" if family == "harmony" else "So.\n"
     whole = THOUGHTS.get(family, "<think>Hm.</think>") + text + WRITTEN[family]
-    chunks = speaking(whole, QUESTION, TEMPLATES[family], kind, tools=TOOLS, max_tokens=600)
+    chunks = scripted_stream(whole, QUESTION, TEMPLATES[family], kind, tools=TOOLS, max_tokens=600)
     assert parts(chunks) == ("Hm.", "So.", calls_of(family))
     assert sum(bool(chunk.tool_calls) for chunk in chunks) > 25
 
 
 @each_format
-def test_a_required_call_has_its_frame_drafted(speaking, family):
+def test_a_required_call_has_its_frame_drafted(scripted_stream, family):
     options = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 600}
-    chunks = speaking(WRITTEN[family], QUESTION, TEMPLATES[family], "special", **options)
+    chunks = scripted_stream(WRITTEN[family], QUESTION, TEMPLATES[family], "special", **options)
     assert parts(chunks) == ("", "", calls_of(family))
     assert sum(chunk.origin == "grammar" for chunk in chunks) > 20
 
 
 @pytest.mark.parametrize("family", THOUGHTS)
 @pytest.mark.parametrize("options", [{}, {"tools": TOOLS}, {"json_schema": {"type": "integer"}}])
-def test_a_thought_and_an_answer(speaking, family, options):
+def test_a_thought_and_an_answer(scripted_stream, family, options):
     text = THOUGHTS[family] + "<|channel|>final<|message|>" * (family == "harmony") + "4"
-    assert parts(speaking(text, QUESTION, TEMPLATES[family], "special", **options)) == ("Hm.", "4", [])
+    assert parts(scripted_stream(text, QUESTION, TEMPLATES[family], "special", **options)) == ("Hm.", "4", [])
 
 
-def test_harmony_as_its_template_writes_it(speaking):
+def test_harmony_as_its_template_writes_it(scripted_stream):
     text = f"{THOUGHTS['harmony'] * 2} to=functions.read<|channel|>commentary json<|message|>{JSON}"
-    chunks = speaking(text, QUESTION, templates.HARMONY, "special", tools=TOOLS)
+    chunks = scripted_stream(text, QUESTION, templates.HARMONY, "special", tools=TOOLS)
     assert parts(chunks) == ("Hm.Hm.", "", CALLS[:1])
 
 
 @pytest.mark.parametrize("family", ["hermes", "xml"])
 @pytest.mark.parametrize("choice", ["auto", "required"])
-def test_a_call_ends_a_thought_that_was_not_closed(speaking, family, choice):
+def test_a_call_ends_a_thought_that_was_not_closed(scripted_stream, family, choice):
     options = {"tools": TOOLS, "tool_choice": choice, "template_options": {"opening": "<think>\n"}, "max_tokens": 600}
-    chunks = speaking(f"Use <tool_call> now.\n{WRITTEN[family]}", QUESTION, TEMPLATES[family], "plain", **options)
+    chunks = scripted_stream(
+        f"Use <tool_call> now.\n{WRITTEN[family]}", QUESTION, TEMPLATES[family], "plain", **options
+    )
     assert parts(chunks) == ("Use <tool_call> now.", "", CALLS)
 
 
-def test_an_answer_may_end_inside_its_thought(speaking):
+def test_an_answer_may_end_inside_its_thought(scripted_stream):
     options = {"tools": TOOLS, "template_options": {"opening": "<think>\n"}}
-    assert parts(speaking("Hm.", QUESTION, QWEN_STYLE, "plain", **options)) == ("Hm.", "", [])
+    assert parts(scripted_stream("Hm.", QUESTION, QWEN_STYLE, "plain", **options)) == ("Hm.", "", [])
 
 
 @pytest.mark.parametrize(
@@ -122,30 +124,30 @@ def test_an_answer_may_end_inside_its_thought(speaking):
         ({"$ref": "#/$defs/count"}, "7", 7),
     ],
 )
-def test_an_unquoted_value_gets_its_schemas_type(speaking, schema, text, expected):
+def test_an_unquoted_value_gets_its_schemas_type(scripted_stream, schema, text, expected):
     tools = [tool("f", {"properties": {"a": schema}, "$defs": {"count": {"type": "integer"}}})]
     call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
-    assert parts(speaking(call, QUESTION, templates.XML, tools=tools))[2] == [("f", {"a": expected})]
+    assert parts(scripted_stream(call, QUESTION, templates.XML, tools=tools))[2] == [("f", {"a": expected})]
 
 
 @pytest.mark.parametrize("count", [3, 64, 70])
-def test_each_argument_comes_once_and_the_required_ones_must(speaking, count):
+def test_each_argument_comes_once_and_the_required_ones_must(scripted_stream, count):
     schema = {"properties": {f"p{i}": {"const": i} for i in range(count)}, "required": ["p1"]}
 
     def answer(*numbers):
         members = ", ".join(f'"p{i}": {i}' for i in numbers)
         text = f'<tool_call>\n{{"name": "f", "arguments": {{{members}}}}}\n</tool_call>'
         options = {"tools": [tool("f", schema)], "max_tokens": 900, "logit_bias": terse(" \t\r\n.eE")}
-        (call,) = Result.from_chunks(speaking(text, QUESTION, **options)).tool_calls
+        (call,) = Result.from_chunks(scripted_stream(text, QUESTION, **options)).tool_calls
         return [int(key[1:]) for key, _ in json.loads(call.arguments, object_pairs_hook=list)]
 
     assert answer(2, 0, 1) == [2, 0, 1] and answer(1, count - 1) == [1, count - 1]
     assert 1 in answer(2) and answer(1, 2, 2).count(2) == 1
 
 
-def arguments_of(speaking, text, schema, template=QWEN_STYLE, **function):
+def arguments_of(scripted_stream, text, schema, template=QWEN_STYLE, **function):
     options = {"tools": [tool("f", schema, **function)], "parallel_tool_calls": False}
-    return parts(speaking(text, QUESTION, template, "special", **options))[2][0][1]
+    return parts(scripted_stream(text, QUESTION, template, "special", **options))[2][0][1]
 
 
 A, B = ({"properties": {name: {"type": "integer"}}} for name in "ab")
@@ -161,15 +163,15 @@ BOTH = {"properties": A["properties"] | B["properties"], "additionalProperties":
         (BOTH | {"patternProperties": {"^x": {}}}, False),
     ],
 )
-def test_no_argument_of_a_compound_schema_is_lost_by_its_order(speaking, schema, strict):
+def test_no_argument_of_a_compound_schema_is_lost_by_its_order(scripted_stream, schema, strict):
     text = '<tool_call>\n{"name": "f", "arguments": {"b": 1, "a": 2}}\n</tool_call>'
-    assert arguments_of(speaking, text, schema, strict=strict) == {"a": 2, "b": 1}
+    assert arguments_of(scripted_stream, text, schema, strict=strict) == {"a": 2, "b": 1}
 
 
-def test_a_closed_part_of_a_strict_schema_stays_closed(speaking):
+def test_a_closed_part_of_a_strict_schema_stays_closed(scripted_stream):
     text = '<tool_call>\n{"name": "f", "arguments": {"b": 1}}\n</tool_call>'
     tools = [tool("f", {"allOf": [A | {"additionalProperties": False}, B]}, strict=True)]
-    arguments = Result.from_chunks(speaking(text, QUESTION, QWEN_STYLE, tools=tools)).tool_calls[0].arguments
+    arguments = Result.from_chunks(scripted_stream(text, QUESTION, QWEN_STYLE, tools=tools)).tool_calls[0].arguments
     assert list(json.loads(arguments)) == ["a"]
 
 
@@ -181,22 +183,22 @@ def test_a_closed_part_of_a_strict_schema_stays_closed(speaking):
         ("pythonic", r'<|tool_call_start|>[f(m={"k": "\ud83d\ude42"})]<|tool_call_end|>', {"k": "🙂"}),
     ],
 )
-def test_an_open_object_takes_any_key(speaking, family, text, expected):
+def test_an_open_object_takes_any_key(scripted_stream, family, text, expected):
     schema = {"properties": {"m": {"type": "object"}}}
-    assert arguments_of(speaking, text.replace("\\n", "\n"), schema, TEMPLATES[family]) == {"m": expected}
+    assert arguments_of(scripted_stream, text.replace("\\n", "\n"), schema, TEMPLATES[family]) == {"m": expected}
 
 
-def test_no_argument_holds_a_lone_surrogate(speaking):
+def test_no_argument_holds_a_lone_surrogate(scripted_stream):
     text, schema = r'<|tool_call_start|>[f(a="x\ud83d y")]<|tool_call_end|>', {"properties": {"a": {"type": "string"}}}
-    chunks = speaking(text, QUESTION, templates.PYTHONIC, "special", tools=[tool("f", schema)], max_tokens=40)
+    chunks = scripted_stream(text, QUESTION, templates.PYTHONIC, "special", tools=[tool("f", schema)], max_tokens=40)
     assert r"\ud83d y" not in Result.from_chunks(chunks).tool_calls[0].arguments
 
 
-def test_an_empty_unquoted_value_needs_no_line_of_its_own(speaking):
+def test_an_empty_unquoted_value_needs_no_line_of_its_own(scripted_stream):
     text = "<tool_call>\n<function=f>\n<parameter=a>\n</parameter>\n"
     text += "<parameter=b>\nv\n</parameter>\n</function>\n</tool_call>"
     schema = {"properties": {name: {"type": "string"} for name in "ab"}}
-    assert arguments_of(speaking, text, schema, templates.XML) == {"a": "", "b": "v"}
+    assert arguments_of(scripted_stream, text, schema, templates.XML) == {"a": "", "b": "v"}
 
 
 BOUNDED = {
@@ -220,7 +222,7 @@ BOUNDED = {
 @each_format
 def test_whatever_a_random_model_writes_fits_the_schema(folder_with, family):
     engine, tools = Engine(folder_with(TEMPLATES[family], "special"), None), [tool("f", BOUNDED, strict=True)]
-    # It must not begin a thought, which it would never end.
+    # The model must not begin a thought, which it would never end.
     banned = {
         engine.encode(tag)[0]: -100
         for tag in ("<think>", "<|channel>", "[THINK]", "<|channel|>")

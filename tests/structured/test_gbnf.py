@@ -47,8 +47,8 @@ def test_every_short_text(grammar, letters, reference):
     assert list(filter(allows, texts)) == list(filter(reference, texts)) != []
 
 
-def test_it_applies_after_the_thought_and_its_forced_text_is_drafted(speaking):
-    chunks = speaking("<think>Hm.</think>no", QUESTION, grammar='root ::= "yes" | "no, not at all"')
+def test_it_applies_after_the_thought_and_its_forced_text_is_drafted(scripted_stream):
+    chunks = scripted_stream("<think>Hm.</think>no", QUESTION, grammar='root ::= "yes" | "no, not at all"')
     result = Result.from_chunks(chunks)
     assert (result.reasoning, result.text, result.finish_reason) == ("Hm.", "no, not at all", "stop")
     assert result.stats.accepted_by["grammar"]

@@ -1,4 +1,4 @@
-"""What cannot be enforced in a schema that is not strict is passed over, and the rest still holds."""
+"""What cannot be enforced in a schema that is not strict is ignored, and the rest still holds."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ from support import templates
 from support.structures import QUESTION, QWEN_STYLE, tool
 
 INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
-ODD = [
+UNENFORCEABLE = [
     (INT64, -5),
     ({"type": "number", "minimum": -sys.float_info.max, "maximum": sys.float_info.max}, 1.5),
     ({"type": "string", "maxLength": 2**53 - 1}, "a"),
@@ -30,7 +30,7 @@ ODD = [
     (None, 1),
     ({"$id": "http://[", "$ref": "#nowhere", "properties": 1}, 1),
 ]
-BROKEN = [
+VIOLATED = [
     ({"type": "string", "pattern": r"(a)\1"}, "a", "pattern"),
     ({"type": "integer", "minimum": 2, "maximum": 1}, 3, "maximum"),
     ({"type": "string", "enum": []}, "a", "enum"),
@@ -38,64 +38,67 @@ BROKEN = [
 ]
 
 
-def beside(odd):
+def object_with(odd):
     return {"type": "object", "properties": {"odd": odd, "kept": {"const": 1}}, "required": ["odd", "kept"]}
 
 
-@pytest.mark.parametrize(("odd", "value"), ODD + [each[:2] for each in BROKEN], ids=str)
-def test_a_tool_never_fails_a_request(speaking, odd, value):
-    tools = [tool("f", beside(odd)), tool("g", {"type": "any", "properties": {"a": {"type": "array", "items": odd}}})]
+@pytest.mark.parametrize(("odd", "value"), UNENFORCEABLE + [each[:2] for each in VIOLATED], ids=str)
+def test_a_tool_never_fails_a_request(scripted_stream, odd, value):
+    tools = [
+        tool("f", object_with(odd)),
+        tool("g", {"type": "any", "properties": {"a": {"type": "array", "items": odd}}}),
+    ]
     text = f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': {'odd': value, 'kept': 2}})}\n</tool_call>"
-    result = Result.from_chunks(speaking(text, QUESTION, QWEN_STYLE, tools=tools, parallel_tool_calls=False))
+    result = Result.from_chunks(scripted_stream(text, QUESTION, QWEN_STYLE, tools=tools, parallel_tool_calls=False))
     assert json.loads(result.tool_calls[0].arguments) == {"odd": value, "kept": 1}
     for template in (templates.XML, templates.GEMMA, templates.PYTHONIC):
-        assert Result.from_chunks(speaking("hi", QUESTION, template, tools=tools)).text == "hi"
+        assert Result.from_chunks(scripted_stream("hi", QUESTION, template, tools=tools)).text == "hi"
 
 
-@pytest.mark.parametrize(("odd", "value", "keyword"), BROKEN, ids=str)
-def test_an_answer_that_breaks_what_was_passed_over_fails(speaking, odd, value, keyword):
-    schema = beside(odd) | {"additionalProperties": False}
+@pytest.mark.parametrize(("odd", "value", "keyword"), VIOLATED, ids=str)
+def test_an_answer_that_breaks_what_was_passed_over_fails(scripted_stream, odd, value, keyword):
+    schema = object_with(odd) | {"additionalProperties": False}
     with pytest.raises(OptionError, match=rf"breaks '{keyword}' of json_schema at \$.odd"):
-        speaking(json.dumps({"odd": value, "kept": 1}), QUESTION, json_schema=schema, strict_schema=False)
+        scripted_stream(json.dumps({"odd": value, "kept": 1}), QUESTION, json_schema=schema, strict_schema=False)
 
 
-@pytest.mark.parametrize(("odd", "value"), ODD, ids=str)
-def test_a_schema_that_is_not_strict_fails_no_other_answer(speaking, odd, value):
-    schema = beside(odd) | {"additionalProperties": False}
-    chunks = speaking(json.dumps({"odd": value, "kept": 2}), QUESTION, json_schema=schema, strict_schema=False)
+@pytest.mark.parametrize(("odd", "value"), UNENFORCEABLE, ids=str)
+def test_a_schema_that_is_not_strict_fails_no_other_answer(scripted_stream, odd, value):
+    schema = object_with(odd) | {"additionalProperties": False}
+    chunks = scripted_stream(json.dumps({"odd": value, "kept": 2}), QUESTION, json_schema=schema, strict_schema=False)
     assert json.loads(Result.from_chunks(chunks).text) == {"odd": value, "kept": 1}
 
 
-@pytest.mark.parametrize("parameters", [beside({"type": "string", "minLength": 5000}), [], True], ids=str)
+@pytest.mark.parametrize("parameters", [object_with({"type": "string", "minLength": 5000}), [], True], ids=str)
 @pytest.mark.parametrize("template", [QWEN_STYLE, templates.XML, templates.GEMMA], ids=["hermes", "xml", "gemma"])
-def test_a_tool_that_is_long_or_empty_fails_no_request(speaking, parameters, template):
+def test_a_tool_that_is_long_or_empty_fails_no_request(scripted_stream, parameters, template):
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
-    assert Result.from_chunks(speaking("hi", QUESTION, template, tools=tools)).text == "hi"
+    assert Result.from_chunks(scripted_stream("hi", QUESTION, template, tools=tools)).text == "hi"
 
 
-def test_a_tools_samples_count_towards_no_limit(speaking):
+def test_a_tools_samples_count_towards_no_limit(scripted_stream):
     tools = [tool("f", {"properties": {"a": {"const": 1, "default": "a" * 30_000, "examples": list(range(2000))}}})]
     text = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
-    chunks = speaking(text, "hello", tools=tools, tool_choice="required", parallel_tool_calls=False)
+    chunks = scripted_stream(text, "hello", tools=tools, tool_choice="required", parallel_tool_calls=False)
     assert Result.from_chunks(chunks).tool_calls[0].arguments == '{"a": 1}'
 
 
-def test_only_the_keyword_at_fault_is_dropped(speaking):
+def test_only_the_keyword_at_fault_is_dropped(scripted_stream):
     schema = {"type": "string", "pattern": r"\ba", "maxLength": 2}
-    chunks = speaking('"abc"', QUESTION, json_schema=schema, strict_schema=False)
+    chunks = scripted_stream('"abc"', QUESTION, json_schema=schema, strict_schema=False)
     assert Result.from_chunks(chunks).text == '"ab"'
 
 
-def test_pydantics_own_types(speaking):
+def test_pydantics_own_types(scripted_stream):
     class Files(pydantic.BaseModel):
         tags: set[int]
         path: Path
         data: bytes
 
     text, schema = '{"tags": [1], "path": "a", "data": "b"}', Files.model_json_schema()
-    assert Result.from_chunks(speaking(text, QUESTION, json_schema=schema, strict_schema=False)).text == text
+    assert Result.from_chunks(scripted_stream(text, QUESTION, json_schema=schema, strict_schema=False)).text == text
     with pytest.raises(OptionError, match="uniqueItems"):
-        speaking(text, QUESTION, json_schema=schema)
+        scripted_stream(text, QUESTION, json_schema=schema)
 
 
 @pytest.mark.parametrize(
@@ -106,5 +109,5 @@ def test_pydantics_own_types(speaking):
         ({"type": "integer", "maximum": 10**18 - 1}, 10**18, False),
     ],
 )
-def test_a_strict_schema_is_held_to_large_bounds(speaking, bounds, number, fits):
-    assert (Result.from_chunks(speaking(str(number), QUESTION, json_schema=bounds)).text == str(number)) == fits
+def test_a_strict_schema_is_held_to_large_bounds(scripted_stream, bounds, number, fits):
+    assert (Result.from_chunks(scripted_stream(str(number), QUESTION, json_schema=bounds)).text == str(number)) == fits

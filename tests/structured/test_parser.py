@@ -58,7 +58,7 @@ def parse(options, dialect, pieces):
     ],
 )
 def test_every_split_gives_the_same_parse(options, thinking, form, text, expected):
-    """Where nothing is expected, all of it is content."""
+    """If `expected` is None, the whole text must come out as content."""
     places = range(len(text) + 1)
     for cuts in [(), *combinations(places, 1), *((cut, cut + 7) for cut in places), places]:
         pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text) + 7])]

@@ -83,10 +83,10 @@ def test_geminis_order_of_properties():
     assert list(map(answer_grammar_of(schema).admits, ['{"b": 1, "a": 1}', '{"a": 1, "b": 1}'])) == [True, False]
 
 
-def test_a_nullable_string_arrives_as_null_where_strings_have_no_quotes(speaking):
+def test_a_nullable_string_arrives_as_null_where_strings_have_no_quotes(scripted_stream):
     tools = [tool("f", {"type": "OBJECT", "properties": {"a": {"type": "STRING", "nullable": True}}})]
     text = "<tool_call>\n<function=f>\n<parameter=a>\nnull\n</parameter>\n</function>\n</tool_call>"
-    result = Result.from_chunks(speaking(text, QUESTION, templates.XML, "special", tools=tools))
+    result = Result.from_chunks(scripted_stream(text, QUESTION, templates.XML, "special", tools=tools))
     assert json.loads(result.tool_calls[0].arguments) == {"a": None}
 
 

@@ -91,7 +91,7 @@ def test_forced_tokens_are_free_and_illegal_guesses_get_no_row(toy):
 @pytest.mark.parametrize("speculation", ["auto", 6])
 def test_the_draft_model_is_held_to_the_grammar_and_reads_forced_tokens(tiny, speculation):
     engine = fix_costs(Engine(tiny, tiny))
-    # This has one spelling, so no guess at the usual one can be wrong.
+    # This schema has only one spelling, so no token drafted from the usual one can be wrong.
     options = SAMPLED | {"json_schema": {"type": "string", "pattern": "^([a-z]{4} hello world: ){8}$"}}
     stats = engine.generate(PROMPT, speculation=speculation, seed=3, **options).stats
     assert stats.accepted_by.keys() >= {"grammar", "model"}
@@ -113,9 +113,9 @@ def test_each_kind_of_tokenizer_with_a_padded_vocabulary(folder_with, tmp_path, 
     assert (engine.token_bytes(END), engine.token_bytes(299)) == (b"<|end|>", b"")
 
 
-def test_a_draft_with_a_smaller_vocabulary(roomy_engine):
+def test_a_draft_with_a_smaller_vocabulary(padded_engine):
     options = {"tools": TOOLS[1:], "tool_choice": "required", "parallel_tool_calls": False, "seed": 1}
-    plain, drafted = (roomy_engine.generate("hello", speculation=way, **options) for way in ("off", 4))
+    plain, drafted = (padded_engine.generate("hello", speculation=way, **options) for way in ("off", 4))
     assert plain.tool_calls and (outcome(plain), plain.tool_calls) == (outcome(drafted), drafted.tool_calls)
 
 

@@ -49,7 +49,7 @@ def random_schema(rng, depth=0):
 
 
 def random_value(rng, schema, depth=0):
-    """Often valid. Listed keys come first, in any order."""
+    """A value that often fits the schema. Listed keys come first, in any order."""
     if parts := schema.get("anyOf") or schema.get("allOf"):
         return random_value(rng, rng.choice(parts), depth)
     if "enum" in schema and rng.random() < 0.8:
@@ -156,7 +156,7 @@ def test_a_spelling_is_admitted(schema, text):
         ({"enum": ["north", "south"]}, '"n', "\\"),
         ({"type": "object", "required": ["name"]}, '{"', "\\"),
         ({"type": "string", "format": "date"}, '"2024', "\\"),
-        # It could be finished only as a value ten times as great.
+        # "4.5" could be finished only as a value ten times as great.
         ({"type": "integer"}, "4.", "5"),
         ({"type": "string"}, r'"\ud83d', '"'),
         ({"properties": {"a": {"type": "null"}}}, r'{"\u0061', '"'),

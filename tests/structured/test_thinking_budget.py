@@ -10,7 +10,7 @@ from support.scripts import Replay, ToyModel, outcome, toy_engine, wrong_at
 from support.structures import QUESTION, QWEN_STYLE, SCHEMA
 
 
-def ponderer(folder, opening, closing, answer, thought="hm"):
+def endless_thinker(folder, opening, closing, answer, thought="hm"):
     """A model that thinks without end, and gives its answer once it finds its thought closed."""
     model = ToyModel(None)
     model.vocab_size = 300
@@ -48,20 +48,20 @@ def ponderer(folder, opening, closing, answer, thought="hm"):
 def test_the_answer_follows_a_thought_of_that_many_tokens(
     folder_with, template, kind, opening, closing, header, options, budget
 ):
-    engine = ponderer(folder_with(template, kind), opening, closing, header + "42")
+    engine = endless_thinker(folder_with(template, kind), opening, closing, header + "42")
     result = engine.generate(QUESTION, thinking_budget=budget, max_tokens=80, temperature=0, **options)
     assert (result.reasoning, result.text, result.finish_reason) == ("hmhmhm"[:budget], "42", "stop")
 
 
 def test_a_character_is_finished_first(folder_with):
-    engine = ponderer(folder_with(), "<think>", "</think>", "42", thought="語")
+    engine = endless_thinker(folder_with(), "<think>", "</think>", "42", thought="語")
     result = engine.generate(QUESTION, thinking_budget=4, max_tokens=40, temperature=0)
     assert (result.reasoning, result.text) == ("語語", "42")
 
 
-def test_a_shorter_thought_and_an_answer_without_one_are_left_alone(speaking):
+def test_a_shorter_thought_and_an_answer_without_one_are_left_alone(scripted_stream):
     for text in ("<think>Hm.</think>A longer answer.", "A longer answer."):
-        chunks = speaking(text, QUESTION, thinking_budget=5)
+        chunks = scripted_stream(text, QUESTION, thinking_budget=5)
         assert "".join(chunk.text for chunk in chunks) == "A longer answer."
 
 
@@ -81,6 +81,6 @@ def test_speculation_changes_nothing_and_logprobs_stay_the_models(folder_with, s
         assert outcome(engine.generate(QUESTION, **way, **options)) == outcome(plain)
 
 
-def test_a_budget_is_a_whole_number_from_zero(roomy_engine):
+def test_a_budget_is_a_whole_number_from_zero(padded_engine):
     with pytest.raises(OptionError, match="thinking_budget"):
-        roomy_engine.generate(QUESTION, thinking_budget=-1)
+        padded_engine.generate(QUESTION, thinking_budget=-1)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from forecheck import OptionError
-from forecheck.text.structured import validation, validator
+from forecheck.text.structured import schema_validator, validation
 from forecheck.text.structured.settings import check_structure
 from support.grammars import answer_grammar_of
 from support.structures import SCHEMA
@@ -52,7 +52,7 @@ def test_what_says_nothing_fails_nothing_and_hides_nothing(odd):
 
 
 def test_a_pattern_that_backtracks_without_end_is_given_up(monkeypatch):
-    monkeypatch.setattr(validator, "MATCH_SECONDS", 0.05)
+    monkeypatch.setattr(schema_validator, "MATCH_SECONDS", 0.05)
     with pytest.raises(OptionError, match="cannot be checked"):
         check({"pattern": "^(?=(a|aa)+$)"}, "a" * 80 + "!")
 

@@ -1,4 +1,4 @@
-"""The grammars of values, asked about texts byte by byte and with no model."""
+"""Checks texts against the grammar of a schema, byte by byte and with no model."""
 
 import functools
 
@@ -6,7 +6,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from forecheck import OptionError
 from forecheck.text.structured.markup import Notation
-from forecheck.text.structured.rules import Rules
+from forecheck.text.structured.rules import RuleSet
 from forecheck.text.structured.settings import check_structure
 from forecheck.text.structured.validation import check_answer
 from forecheck.text.structured.values import ValueRules, answer_value
@@ -53,14 +53,14 @@ class Grammar:
 
 
 def answer_grammar_of(schema, is_strict=True, is_loose=True):
-    rules, structure = Rules(), check_structure({"json_schema": schema, "strict_schema": is_strict})
+    rules, structure = RuleSet(), check_structure({"json_schema": schema, "strict_schema": is_strict})
     return Grammar(rules, answer_value(rules, structure.json_schema, is_strict, None, is_loose), structure)
 
 
 def tool_grammar_of(schema, notation=LOOSE):
-    """For an argument of a tool that is not strict."""
-    rules, structure = Rules(), check_structure({"json_schema": schema})
+    """The grammar for one argument of a tool that is not strict."""
+    rules, structure = RuleSet(), check_structure({"json_schema": schema})
     values = ValueRules(rules, notation, structure.json_schema, is_strict=False)
     start = values.value(structure.json_schema)
     values.finish()
-    return Grammar(rules, start, structure, is_exact=not values.gaps)
+    return Grammar(rules, start, structure, is_exact=not values.unenforced)

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer
 from forecheck.text.structured.markup import TAGS
 from support.models import byte_tokenizer
 
-# Bounded throughout, so that a random model comes to its end.
+# Every part of this schema is bounded, so that even a random model finishes its answer.
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -35,7 +35,7 @@ def named(name):
 
 
 def terse(characters=" \t\r\n"):
-    """A `logit_bias` for a random model, which would otherwise write every blank that a grammar allows."""
+    """A `logit_bias` for a random model, which would otherwise write all the whitespace that a grammar allows."""
     return {byte_tokenizer().encode(character, add_special_tokens=False).ids[0]: -12 for character in characters}
 
 
@@ -64,8 +64,8 @@ LLAMA_STYLE = (
 )
 
 
-# Like those of a real vocabulary, these span the parts of a JSON text. So two strings that differ only in what may
-# follow them have different masks.
+# Tokens that span the parts of a JSON text, as a real vocabulary's do. With them, two strings that differ only in
+# what may follow them have different masks.
 _SPANNING = [
     *(start + end for start in ('"', 'a"', '."') for end in (",", ":", "]", "}", '","', '":"', '": "', "],", "},")),
     *(
@@ -98,7 +98,7 @@ _RECORD = {
     "additionalProperties": False,
 }
 _LIST_OR_MAP = {"anyOf": [_STRINGS, {"type": "object", "additionalProperties": {"type": "integer"}}]}
-# In most, branches that look alike to a lexer go on differently. A list offers that choice again and again.
+# In most of these schemas, branches that look alike to a lexer go on differently. A list repeats that choice.
 BRANCHING_SCHEMAS = [
     _RECORD,
     _LIST_OR_MAP,

@@ -1,4 +1,4 @@
-"""Small chat templates of our own. Each writes calls as one family does, and has that family's demands."""
+"""Small chat templates. Each writes calls as one model family does, and refuses what that family refuses."""
 
 _LISTING = "{% if tools %}<|turn|>system\n{{ tools | tojson }}<|end|>{% endif %}"
 _OPENING = "{% if add_generation_prompt %}<|turn|>assistant\n{{ opening }}{% endif %}"
@@ -63,9 +63,16 @@ NEMO = (
     "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
 )
 _TURNS = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}" + _OPENING
-# These two list the tools, and write no calls.
+# Granite 3 and LFM2: both list the tools, and write no calls.
 GRANITE = "{% if tools %}Answer with <|tool_call|> and a list. {{ tools | tojson }}{% endif %}" + _TURNS
 PYTHONIC = "{{ 'List of tools: ' + tools | tojson if tools }}{# <|tool_call_start|><|tool_call_end|> #}" + _TURNS
 
 ALL = {"xml": XML, "gemma": GEMMA, "harmony": HARMONY, "mistral": MISTRAL, "nemo": NEMO}
 ALL |= {"granite": GRANITE, "pythonic": PYTHONIC}
+
+
+def transformers_tokenizer(tokenizer, template, **named_tokens):
+    """The reference for rendering a template. transformers is slow to import, so only its callers pay for that."""
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **named_tokens)

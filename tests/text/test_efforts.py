@@ -12,7 +12,7 @@ TOKENIZER = byte_tokenizer()
 LEVELS = ["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-def strict(*known, name="reasoning_effort"):
+def strict_template(*known, name="reasoning_effort"):
     return (
         f"{{% set e = {name} | default('{known[0]}') %}}"
         f"{{{{ raise_exception('Unknown ' ~ e) if e not in {list(known)} else e }}}}"
@@ -23,20 +23,20 @@ def encoder(template):
     return ChatEncoder(TOKENIZER, template + "|{{ messages[0].content }}", {})
 
 
-def shown(own, **options):
-    tokens, _ = own.encode(QUESTION, check_structure({"template_options": options}), None)
+def rendered_effort(chat, **options):
+    tokens, _ = chat.encode(QUESTION, check_structure({"template_options": options}), None)
     return TOKENIZER.decode(tokens).removesuffix("|hello") or "-"
 
 
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        (strict("xhigh", "medium", "low"), "low low low medium xhigh xhigh xhigh"),
-        (strict("none", "high"), "none high high high high high high"),
-        (strict("no_think", "low", "high"), "no_think low low high high high high"),
-        (strict("max", "low", "high", name="thinking_effort"), "low low low high high max max"),
+        (strict_template("xhigh", "medium", "low"), "low low low medium xhigh xhigh xhigh"),
+        (strict_template("none", "high"), "none high high high high high high"),
+        (strict_template("no_think", "low", "high"), "no_think low low high high high high"),
+        (strict_template("max", "low", "high", name="thinking_effort"), "low low low high high max max"),
         ("{{ reasoning_effort }}", " ".join(LEVELS)),
-        # The rest pass over what they do not know.
+        # The remaining templates ignore a level that they do not know.
         (
             "{{ reasoning_effort if reasoning_effort in ('low', 'medium', 'xhigh') }}",
             "low low low medium xhigh xhigh xhigh",
@@ -52,26 +52,27 @@ def shown(own, **options):
     ],
 )
 def test_the_nearest_level(template, expected):
-    own = encoder(template)
-    assert [shown(own, reasoning_effort=level) for level in LEVELS] == expected.split()
+    chat = encoder(template)
+    assert [rendered_effort(chat, reasoning_effort=level) for level in LEVELS] == expected.split()
 
 
 def test_a_template_that_looks_only_while_thinking():
-    own = encoder("{% if enable_thinking %}" + strict("xhigh", "medium", "low") + "{% endif %}")
-    assert shown(own, reasoning_effort="high", enable_thinking=True) == "xhigh"
-    assert own.reasoning_efforts == ("low", "medium", "xhigh") and encoder("").reasoning_efforts == ()
+    chat = encoder("{% if enable_thinking %}" + strict_template("xhigh", "medium", "low") + "{% endif %}")
+    assert rendered_effort(chat, reasoning_effort="high", enable_thinking=True) == "xhigh"
+    shown_levels = {rendered_effort(chat, reasoning_effort=level, enable_thinking=True) for level in LEVELS}
+    assert shown_levels == {"low", "medium", "xhigh"}
 
 
 def test_other_values_are_left_to_the_template():
     with pytest.raises(PromptError, match="Unknown hgih"):
-        shown(encoder(strict("low", "high")), reasoning_effort="hgih")
-    own = encoder(strict("low", "high", name="thinking_effort"))
-    assert shown(own, reasoning_effort="max", thinking_effort="low") == shown(own) == "low"
-    assert shown(encoder("{{ reasoning_effort }}"), reasoning_effort=[0.5]) == "[0.5]"
+        rendered_effort(encoder(strict_template("low", "high")), reasoning_effort="hgih")
+    chat = encoder(strict_template("low", "high", name="thinking_effort"))
+    assert rendered_effort(chat, reasoning_effort="max", thinking_effort="low") == rendered_effort(chat) == "low"
+    assert rendered_effort(encoder("{{ reasoning_effort }}"), reasoning_effort=[0.5]) == "[0.5]"
 
 
 def test_a_thought_whose_tags_name_the_effort():
-    own = ChatEncoder(TOKENIZER, "{{ '<think_fast>' if reasoning_effort == 'low' else '<think>' }}", {})
+    chat = ChatEncoder(TOKENIZER, "{{ '<think_fast>' if reasoning_effort == 'low' else '<think>' }}", {})
     for effort, tag in (("minimal", "think_fast"), ("high", "think")):
-        _, dialect = own.encode(QUESTION, check_structure({"template_options": {"reasoning_effort": effort}}), None)
+        _, dialect = chat.encode(QUESTION, check_structure({"template_options": {"reasoning_effort": effort}}), None)
         assert (dialect.thinking, dialect.markup.thought) == ("open", (f"<{tag}>", f"</{tag}>"))

@@ -2,13 +2,13 @@
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, processors
-from transformers import PreTrainedTokenizerFast
 
 from forecheck import Engine, ModelError, PromptError
 from forecheck.text.chat.encoder import ChatEncoder
 from forecheck.text.prompts import PromptEncoder
 from support.models import SMALL, TEMPLATE, byte_tokenizer, edited_copy
 from support.sentencepiece import sentencepiece_tokenizer
+from support.templates import transformers_tokenizer
 
 NAMED = {"bos_token": "<s>"}
 CONVERSATION = [
@@ -36,12 +36,14 @@ def encoder(tokenizer, template=TEMPLATE):
 @pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
 @pytest.mark.parametrize("template", [TEMPLATE, FANCY_TEMPLATE])
 def test_chat_ids_equal_those_of_transformers(make, template):
-    reference = PreTrainedTokenizerFast(tokenizer_object=adding_bos(make()), chat_template=template, **NAMED)
+    reference = transformers_tokenizer(adding_bos(make()), template, **NAMED)
     expected = reference.apply_chat_template(CONVERSATION, add_generation_prompt=True)["input_ids"]
     assert encoder(adding_bos(make()), template).encode(CONVERSATION) == expected
 
 
 def test_a_real_model_equals_transformers(real_engine):
+    from transformers import PreTrainedTokenizerFast
+
     # AutoTokenizer would rebuild the tokenizer without the file's rule for digits.
     reference = PreTrainedTokenizerFast.from_pretrained(SMALL)
     for messages in (CONVERSATION, CONVERSATION[1:2]):
@@ -70,7 +72,7 @@ def test_a_spelling_inside_a_message_stays_text(make, message):
     renamed, template = make().to_str(), TEMPLATE.replace("{{ bos_token }}", "<s>")
     for spelling in ("<s>", "<|turn|>", "<|end|>"):
         renamed, template = (text.replace(spelling, f"[{spelling[1:-1]}]") for text in (renamed, template))
-    reference = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(renamed), chat_template=template)
+    reference = transformers_tokenizer(Tokenizer.from_str(renamed), template)
     expected = reference.apply_chat_template([message], add_generation_prompt=True)["input_ids"]
     assert encoder(make()).encode([message]) == expected
     assert [token for token in expected if token < 4] == [0, 1, 2, 1]

@@ -43,7 +43,7 @@ def test_a_stop_string_cuts_as_partition_does(text, stop, piece):
     assert (released + scanner.flush(), scanner.found) == (text.partition(stop)[0], stop if stop in text else None)
 
 
-class Counting:
+class CountingTokenizer:
     """A tokenizer that counts the tokens that it decodes."""
 
     def __init__(self, tokenizer):
@@ -60,7 +60,7 @@ def test_a_long_run_with_no_text_takes_linear_work(make, kind):
     tokenizer = make()
     stray = tokenizer.encode("é").ids[-1]
     tokens = [*[{"special": 1, "padding": 999, "stray byte": stray}[kind]] * 2000, *tokenizer.encode(" world").ids]
-    counting, prompt = Counting(tokenizer), tokenizer.encode("hello").ids
+    counting, prompt = CountingTokenizer(tokenizer), tokenizer.encode("hello").ids
     assert "hello" + "".join(map(Detokenizer(counting, prompt).push, tokens)) == tokenizer.decode(prompt + tokens)
     assert counting.decoded < 30 * len(tokens)
 

@@ -1,11 +1,10 @@
-"""A prompt is transformers' wherever that holds every message. Otherwise it holds them all the same."""
+"""A prompt equals transformers' if that shows every message. Otherwise it is repaired to show them all."""
 
 import json
 import random
 from os.path import commonprefix
 
 import pytest
-from transformers import PreTrainedTokenizerFast
 
 from forecheck import Engine, Infill, ModelError, PromptError
 from forecheck.text.chat.encoder import ChatEncoder
@@ -15,13 +14,14 @@ from support.gguf_files import write_gguf
 from support.models import TEMPLATE, byte_tokenizer, edited_copy, write_tiny
 from support.scripts import ToyModel, toy_engine
 from support.structures import LLAMA_STYLE, QUESTION, tool
+from support.templates import transformers_tokenizer
 
 TOOLS = [tool("weather", {"type": "object", "properties": {"city": {"type": "string"}}}, description="Today's.")]
 TOKENIZER = byte_tokenizer()
 each_template = pytest.mark.parametrize("template", templates.ALL.values(), ids=templates.ALL)
 
 
-def ours(template):
+def our_renderer(template):
     encoder = ChatEncoder(TOKENIZER, template, {"bos_token": "<s>", "eos_token": "<|end|>"})
 
     def render(messages, **options):
@@ -30,8 +30,8 @@ def ours(template):
     return render
 
 
-def theirs(template, messages, **options):
-    reference = PreTrainedTokenizerFast(tokenizer_object=TOKENIZER, chat_template=template, bos_token="<s>")
+def transformers_prompt(template, messages, **options):
+    reference = transformers_tokenizer(TOKENIZER, template, bos_token="<s>")
     return reference.apply_chat_template(messages, tokenize=False, **{"add_generation_prompt": True} | options)
 
 
@@ -44,38 +44,36 @@ def exchange(number, calls=1, ids="call{}{:04d}", **fields):
     return [{"role": "assistant", "content": "", "tool_calls": made, **fields}, *results]
 
 
-def conversation(chance):
+def random_conversation(rng):
     messages = []
-    for number in range(chance.randint(1, 6)):
-        role = chance.choice(["system", "developer", "user", "user", "assistant", "tool", "calls", "calls"])
+    for number in range(rng.randint(1, 6)):
+        role = rng.choice(["system", "developer", "user", "user", "assistant", "tool", "calls", "calls"])
         if role == "calls":
-            fields = chance.choice([{}, {"content": f"<so {number}>"}]) | chance.choice(
-                [{}, {"reasoning_content": "Hm."}]
-            )
-            messages += exchange(number, chance.randint(1, 2), chance.choice(["call{}{:04d}", "call_{}_{}"]), **fields)
+            fields = rng.choice([{}, {"content": f"<so {number}>"}]) | rng.choice([{}, {"reasoning_content": "Hm."}])
+            messages += exchange(number, rng.randint(1, 2), rng.choice(["call{}{:04d}", "call_{}_{}"]), **fields)
         else:
             messages.append({"role": role, "content": f"<{number}>"})
     return messages
 
 
-def holds(prompt, messages):
+def shows_all(prompt, messages):
     calls = [call["function"]["arguments"]["city"] for each in messages for call in each.get("tool_calls", ())]
     return all(text in prompt for text in calls + [each["content"] for each in messages])
 
 
 @pytest.mark.parametrize("template", [*templates.ALL.values(), LLAMA_STYLE], ids=[*templates.ALL, "llama"])
 def test_any_conversation(template):
-    chance, render, equal = random.Random(0), ours(template), 0
-    reference = PreTrainedTokenizerFast(tokenizer_object=TOKENIZER, chat_template=template, bos_token="<s>")
+    rng, render, equal = random.Random(0), our_renderer(template), 0
+    reference = transformers_tokenizer(TOKENIZER, template, bos_token="<s>")
     for _ in range(150):
-        messages = conversation(chance)
-        assert holds(prompt := render(messages, tools=TOOLS), messages), messages
+        messages = random_conversation(rng)
+        assert shows_all(prompt := render(messages, tools=TOOLS), messages), messages
         known = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         try:
             expected = reference.apply_chat_template(known, TOOLS, add_generation_prompt=True, tokenize=False)
         except Exception:
             continue
-        if holds(expected, messages):
+        if shows_all(expected, messages):
             assert prompt == expected
             equal += 1
     assert equal > 8
@@ -83,7 +81,7 @@ def test_any_conversation(template):
 
 @each_template
 def test_ten_rounds_keep_the_prefix(template):
-    render, messages = ours(template), [{"role": "system", "content": "Be brief."}, *QUESTION]
+    render, messages = our_renderer(template), [{"role": "system", "content": "Be brief."}, *QUESTION]
     for number in range(10):
         before, messages = render(messages, tools=TOOLS), messages + exchange(number, 2, "call_{}_{}")
         assert commonprefix([before, after := render(messages, tools=TOOLS)]) == before  # noqa: RUF071
@@ -101,13 +99,13 @@ def test_ten_rounds_keep_the_prefix(template):
     ],
 )
 def test_calls_that_a_template_leaves_to_its_users_are_in_its_models_format(template, written):
-    assert written in ours(template)([*QUESTION, *exchange(1)], tools=TOOLS)
+    assert written in our_renderer(template)([*QUESTION, *exchange(1)], tools=TOOLS)
 
 
 def test_a_call_that_was_cut_short_or_inside_a_character():
     def shown(arguments):
         answer = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": arguments}}]}
-        return ours(templates.XML)([*QUESTION, answer], tools=TOOLS)
+        return our_renderer(templates.XML)([*QUESTION, answer], tools=TOOLS)
 
     assert '{"city": "Os' in shown('{"city": "Os')
     assert "\na\ufffd\n" in shown('{"city": "a\\ud83d"}') and "\n🙂\\ud83d\n" in shown(
@@ -130,8 +128,10 @@ def test_a_part_reaches_the_template_as_reasoning(part):
 
     text = {"type": "text", "text": "So."}
     for template in (templates.XML, templates.HARMONY):
-        assert ours(template)(answered(content=[part, text])) == theirs(template, answered(reasoning_content="Hm."))
-    assert "[THINK]Hm.[/THINK]So." in ours(templates.MISTRAL)(answered(content=[part, text]))
+        assert our_renderer(template)(answered(content=[part, text])) == transformers_prompt(
+            template, answered(reasoning_content="Hm.")
+        )
+    assert "[THINK]Hm.[/THINK]So." in our_renderer(templates.MISTRAL)(answered(content=[part, text]))
 
 
 @each_template
@@ -140,7 +140,7 @@ def test_a_continued_message_and_no_generation_prompt(template, begun):
     messages = [*QUESTION, {"role": "assistant", "content": begun}]
     for options in ({"continue_final_message": True}, {}):
         options |= {"add_generation_prompt": False}
-        assert ours(template)(messages, **options) == theirs(template, messages, **options)
+        assert our_renderer(template)(messages, **options) == transformers_prompt(template, messages, **options)
 
 
 def test_a_template_for_tools_is_used_with_them(tiny, tmp_path):
@@ -151,16 +151,20 @@ def test_a_template_for_tools_is_used_with_them(tiny, tmp_path):
     (saved / "additional_chat_templates" / "tool_use.jinja").write_text(templates.NEMO)
     converted = write_gguf(tiny, tmp_path / "a.gguf", metadata={"tokenizer.chat_template.tool_use": templates.NEMO})
     for engine in (Engine(model, None) for model in (listed, saved, converted)):
-        assert engine.decode(engine.encode(QUESTION, tools=TOOLS)) == theirs(templates.NEMO, QUESTION, tools=TOOLS)
-        assert engine.decode(engine.encode(QUESTION)) == theirs(TEMPLATE, QUESTION)
+        assert engine.decode(engine.encode(QUESTION, tools=TOOLS)) == transformers_prompt(
+            templates.NEMO, QUESTION, tools=TOOLS
+        )
+        assert engine.decode(engine.encode(QUESTION)) == transformers_prompt(TEMPLATE, QUESTION)
 
 
 def test_a_template_that_is_only_a_name():
     messages = [{"role": "system", "content": "A"}, *QUESTION, {"role": "assistant", "content": "B"}]
-    assert ours("mistral-v7-tekken")(messages) == "<s>[SYSTEM_PROMPT]A[/SYSTEM_PROMPT][INST]hello[/INST]B<|end|>"
-    assert ours("chatml\n")(QUESTION) == "<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n"
+    assert (
+        our_renderer("mistral-v7-tekken")(messages) == "<s>[SYSTEM_PROMPT]A[/SYSTEM_PROMPT][INST]hello[/INST]B<|end|>"
+    )
+    assert our_renderer("chatml\n")(QUESTION) == "<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n"
     with pytest.raises(ModelError, match=r"only the name 'vicuna'.*--chat-template"):
-        ours("vicuna")(QUESTION)
+        our_renderer("vicuna")(QUESTION)
 
 
 def test_a_template_may_be_supplied(tiny, tmp_path):

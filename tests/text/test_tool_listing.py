@@ -4,7 +4,6 @@ import json
 import random
 
 import pytest
-from transformers import PreTrainedTokenizerFast
 
 from forecheck import OptionError
 from forecheck.text.chat.encoder import ChatEncoder
@@ -12,26 +11,27 @@ from forecheck.text.structured.settings import check_structure
 from support import templates
 from support.models import byte_tokenizer
 from support.structures import QUESTION, tool
+from support.templates import transformers_tokenizer
 
 TOKENIZER = byte_tokenizer()
 
 
-def listing(macro):
-    """With `show(schema)` for the parameters."""
+def listing_template(macro):
+    """A template that lists each tool's parameters with the `show(schema)` that `macro` defines."""
     each = "{% for f in tools | map(attribute='function') %}{{ f.name }} ({{ f.description }}) "
     return macro + each + "{{ show(f.parameters) }}{% endfor %}|" + templates.XML.replace("if tools", "if false")
 
 
-# As Gemma 4's: only strings have an enum, and names that are keywords are skipped.
-CAPITALS = listing(
+# Like Gemma 4's template: only strings have an enum, and names that are keywords are skipped.
+CAPITALS = listing_template(
     "{% macro show(s) %}{{ s.type | upper }}{{ '?' if s.nullable }}{{ s.enum if s.type == 'string' and s.enum }}"
     "{% if 'items' in s %} of {{ s['items'] | tojson }}{% endif %}{% if s.type == 'object' %}<"
     "{% for k, p in s.get('properties', s) | items if k not in ('description', 'type', 'required', 'nullable') %}"
     "{{ k }}{{ '!' if k in s.get('required', []) }}: {{ show(p) if p is mapping }}"
     "{{ ' // ' + p.description if p.description }};{% endfor %}>{% endif %}{% endmacro %}"
 )
-# As gpt-oss's: it knows `oneOf` and lists of types, and joins an enum's default as a string.
-TYPESCRIPT = listing(
+# Like gpt-oss's template: it knows `oneOf` and lists of types, and joins an enum's default as a string.
+TYPESCRIPT = listing_template(
     "{% macro show(s) %}{% if s.oneOf %}{% for b in s.oneOf %}{{ show(b) }}{{ '|' if not loop.last }}{% endfor %}"
     "{% elif s.type is not defined %}any{% elif s.type is not string %}{{ s.type | join('|') }}"
     "{% elif s.type == 'string' and s.enum %}{{ s.enum | join('|') }}{{ ' = ' + s.default if s.default is defined }}"
@@ -40,12 +40,12 @@ TYPESCRIPT = listing(
     "{{ ' // ' + p.description if p.description }};{% endfor %}>{% elif s.type == 'null' %}any{% else %}{{ s.type }}"
     "{% endif %}{% endmacro %}"
 )
-# As Hermes 3's: it prints all the JSON, but fails on a parameter that has no type.
-EXACTING = listing(
+# Like Hermes 3's template: it prints all the JSON, but fails on a parameter that has no type.
+NEEDS_TYPES = listing_template(
     "{% macro show(s) %}{% for p in s.properties.values() %}{{ p.type.upper() }}{% endfor %}"
     "{{ s | tojson if s.properties }}{% endmacro %}"
 )
-ENCODERS = {each: ChatEncoder(TOKENIZER, each, {}) for each in (CAPITALS, TYPESCRIPT, EXACTING, templates.XML)}
+ENCODERS = {each: ChatEncoder(TOKENIZER, each, {}) for each in (CAPITALS, TYPESCRIPT, NEEDS_TYPES, templates.XML)}
 STRING, NULL, COLOUR = {"type": "string"}, {"type": "null"}, {"$ref": "#/$defs/colour"}
 DEFINITIONS = {
     "colour": {"enum": ["red", "blue"]},
@@ -93,8 +93,8 @@ def test_a_parameter_named_as_a_keyword(name):
 
 
 def test_a_template_that_fails_on_a_reference_is_shown_its_target():
-    assert '{"x": {"type": "string", "enum": ["red", "blue"]}}' in prompt(EXACTING, with_parameter(COLOUR))
-    assert '"enum": ["red", "blue"]' in prompt(EXACTING, {"$ref": "#/$defs/pen", "$defs": DEFINITIONS})
+    assert '{"x": {"type": "string", "enum": ["red", "blue"]}}' in prompt(NEEDS_TYPES, with_parameter(COLOUR))
+    assert '"enum": ["red", "blue"]' in prompt(NEEDS_TYPES, {"$ref": "#/$defs/pen", "$defs": DEFINITIONS})
 
 
 @pytest.mark.parametrize(
@@ -124,28 +124,28 @@ def test_a_tool_that_is_shown_in_full_stays_as_in_transformers(template):
     properties = {"a": STRING | {"enum": ["b"], "title": "A"}, "c": {"type": "array", "items": STRING}, "d": inner}
     parameters = {"type": "object", "properties": properties, "additionalProperties": False}
     parameters = with_parameter({"anyOf": [COLOUR, NULL]}) if template == templates.XML else parameters
-    reference = PreTrainedTokenizerFast(tokenizer_object=TOKENIZER, chat_template=template)
+    reference = transformers_tokenizer(TOKENIZER, template)
     tools = [tool("f", parameters, description="Does.")]
     expected = reference.apply_chat_template(QUESTION, tools, add_generation_prompt=True, tokenize=False)
     assert prompt(template, parameters) == expected
 
 
 def test_no_schema_fails_the_prompt():
-    chance, served = random.Random(0), 0
+    rng, served = random.Random(0), 0
     keys = "type enum const $ref anyOf oneOf allOf items properties required nullable description default".split()  # noqa: SIM905
     leaves = [None, True, False, 1, "string", "object", "array", "#", "#/properties/x", [], ["null", "string"], {}]
 
     def value(depth):
-        if not depth or chance.random() < 0.4:
-            return chance.choice(leaves)
-        return [value(depth - 1), schema(depth - 1)] if chance.random() < 0.3 else schema(depth - 1)
+        if not depth or rng.random() < 0.4:
+            return rng.choice(leaves)
+        return [value(depth - 1), schema(depth - 1)] if rng.random() < 0.3 else schema(depth - 1)
 
     def schema(depth):
-        return {key: value(depth) for key in chance.sample(keys, chance.randint(1, 3))}
+        return {key: value(depth) for key in rng.sample(keys, rng.randint(1, 3))}
 
     for _ in range(150):
         parameters = schema(2) | {"properties": {"x": schema(3)}}
-        for template in (CAPITALS, TYPESCRIPT, EXACTING):
+        for template in (CAPITALS, TYPESCRIPT, NEEDS_TYPES):
             try:
                 served += prompt(template, parameters).startswith("f (Does.")
             except OptionError:

@@ -19,7 +19,7 @@ TOOLS = [tool(name, {"properties": {"x": {"type": "string"}}}, description="Does
 ALL = templates.ALL | {"llama": LLAMA_STYLE, "hermes": QWEN_STYLE, "plain": TEMPLATE}
 
 
-def turns(calls, before="", result="{{ m.content }}"):
+def template_with(calls, before="", result="{{ m.content }}"):
     """A template that prints `calls` in place of the text of a message that has some."""
     return (
         f"{before}{{{{ tools | tojson if tools }}}}{{% for m in messages %}}<|turn|>{{{{ m.role }}}}\n"
@@ -28,7 +28,7 @@ def turns(calls, before="", result="{{ m.content }}"):
     )
 
 
-def kimi(header):
+def kimi_calls(header):
     return (
         f"<|tool_calls_section_begin|>{{% for c in m.tool_calls %}}<|tool_call_begin|>{header}"
         "<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>{% endfor %}"
@@ -41,14 +41,14 @@ def encoder(template):
 
 
 def renderer(template, tools=TOOLS):
-    own = encoder(template)
+    chat = encoder(template)
     return lambda messages: TOKENIZER.decode(
-        own.encode([*QUESTION, *messages], check_structure({"tools": tools}), None)[0], False
+        chat.encode([*QUESTION, *messages], check_structure({"tools": tools}), None)[0], False
     )
 
 
 def calling(*calls, content=""):
-    """Each is a name, and perhaps an id after a colon."""
+    """An assistant message with these calls, each given as "name" or "name:id"."""
     made = [
         {"type": "function", "function": {"name": name, "arguments": {"x": f"#{name}{key}"}}}
         | ({"id": key} if key else {})
@@ -61,7 +61,7 @@ def result(text, key=None, **fields):
     return {"role": "tool", "content": f"@{text}", **({"tool_call_id": key} if key else {}), **fields}
 
 
-def said(role):
+def message(role):
     return {"role": role, "content": f"@{role}"}
 
 
@@ -89,7 +89,7 @@ def test_every_order_of_results_gives_one_prompt(template):
         ([calling("f:0", "g:0"), result("g", "0", name="g"), result("f", "0", name="f")], "#f0 #g0 @f @g"),
         ([calling("f:1", "g:2"), result("g"), result("f", "1")], "#f1 #g2 @f @g"),
         ([calling("f:1", "g:2"), result("a", "8"), result("b", "9")], "#f1 #g2 @a @b"),
-        ([calling("f:1", "g:2"), result("g", "2"), said("user"), result("f", "1")], "#f1 #g2 @f @user @g"),
+        ([calling("f:1", "g:2"), result("g", "2"), message("user"), result("f", "1")], "#f1 #g2 @f @user @g"),
         ([calling("f:1"), calling("g:2"), result("g", "2"), result("f", "1")], "#f1 #g2 @f @g"),
         ([calling("f:1", "g:2"), result("g", "2")], "#g2 #f1 @g"),
         ([calling("f:1", "g:2"), result("g", "2"), result("a", "1"), result("b", "1")], "#f1 #g2 @a @b @g"),
@@ -109,7 +109,7 @@ def test_a_template_that_looks_up_a_results_function_by_its_id(calls):
         "{% for each in messages if each.tool_calls %}{% for c in each.tool_calls "
         "if c.get('id') == m.get('tool_call_id') %}{{ c.function.name }}={% endfor %}{% endfor %}{{ m.content }}"
     )
-    template = turns(kimi("{{ c.function.name }}"), result=lookup)
+    template = template_with(kimi_calls("{{ c.function.name }}"), result=lookup)
     prompt = renderer(template)([calling(*calls), result("a"), result("b")] * 2)
     assert re.findall(r"\n(\S*@\w)", prompt) == ["f=@a", "g=@b"] * 2
 
@@ -118,7 +118,10 @@ def test_a_template_that_looks_up_a_results_function_by_its_id(calls):
     ("template", "written"),
     [
         (templates.NEMO, "[/INST]So.[TOOL_CALLS]["),
-        (turns(kimi("{{ c.function.name }}")), "assistant\nSo.\n<|tool_calls_section_begin|><|tool_call_begin|>f<|"),
+        (
+            template_with(kimi_calls("{{ c.function.name }}")),
+            "assistant\nSo.\n<|tool_calls_section_begin|><|tool_call_begin|>f<|",
+        ),
         (LLAMA_STYLE, 'So.<|end|><|turn|>assistant\n{"name": "f"'),
         (
             templates.HARMONY.replace("m.thinking or (m.tool_calls and m.content)", "m.thinking"),
@@ -137,15 +140,16 @@ def test_text_beside_calls_is_written_as_the_model_would_and_keeps_the_prefix(te
 
 
 KIMI_CALL = "<|tool_call_begin|>functions.g:1<|tool_call_argument_begin|>"
-UNDERSTOOD = {
-    "keeps a list": turns(
-        kimi("functions.{{ c.function.name }}:{{ seen | length }}{{ seen.append(c) or '' }}"), "{% set seen = [] %}"
+KIMI_TEMPLATES = {
+    "keeps a list": template_with(
+        kimi_calls("functions.{{ c.function.name }}:{{ seen | length }}{{ seen.append(c) or '' }}"),
+        "{% set seen = [] %}",
     ),
-    "shows only ids": turns(kimi("{{ c.id }}"), result="{{ m.tool_call_id }} {{ m.content }}"),
+    "shows only ids": template_with(kimi_calls("{{ c.id }}"), result="{{ m.tool_call_id }} {{ m.content }}"),
 }
 
 
-@pytest.mark.parametrize("template", UNDERSTOOD.values(), ids=UNDERSTOOD)
+@pytest.mark.parametrize("template", KIMI_TEMPLATES.values(), ids=KIMI_TEMPLATES)
 def test_kimis_calls(template):
     assert KIMI_CALL + '{"x": "#g2"}' in renderer(template)([calling("f:1", "g:2"), result("f", "1"), result("g", "2")])
     text = f'<|tool_calls_section_begin|>{KIMI_CALL}{{"x": "y"}}<|tool_call_end|><|tool_calls_section_end|>'
@@ -155,7 +159,7 @@ def test_kimis_calls(template):
 def test_indented_calls():
     calls = "Do:\n{{ m.tool_calls | map(attribute='function') | tojson(indent=4) }}"
     sent = [{"name": name, "arguments": {"x": "y"}} for name in "fg"]
-    assert parsed(turns(calls), "Do:\n" + json.dumps(sent, indent=4)) == [("f", {"x": "y"}), ("g", {"x": "y"})]
+    assert parsed(template_with(calls), "Do:\n" + json.dumps(sent, indent=4)) == [("f", {"x": "y"}), ("g", {"x": "y"})]
 
 
 def parsed(template, text):
@@ -166,7 +170,7 @@ def parsed(template, text):
 
 def test_a_template_cannot_change_the_messages_for_the_next_rendering():
     template = "{% set last = messages.pop() %}{% for m in messages %}{{ m.content }}{% endfor %}!{{ last.content }}"
-    assert renderer(template, [])([said("assistant")]) == "hello!@assistant"
+    assert renderer(template, [])([message("assistant")]) == "hello!@assistant"
 
 
 NESTED = (
@@ -178,8 +182,8 @@ NESTED = (
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        (turns(NESTED), "it writes '<NAME><PARAMETER>VALUE</PARAMETER></NAME>'"),
-        (turns("{{ m.tool_calls | tojson | reverse }}"), "a trial call does not come out"),
+        (template_with(NESTED), "it writes '<NAME><PARAMETER>VALUE</PARAMETER></NAME>'"),
+        (template_with("{{ m.tool_calls | tojson | reverse }}"), "a trial call does not come out"),
         ("{{ 'Reply with RUN name. ' + tools | tojson if tools }}" + TEMPLATE, "only describes that format in words"),
     ],
 )
@@ -199,12 +203,13 @@ def test_hermes_format_is_taught_once():
 
 def test_what_a_template_can_call():
     assert all(encoder(template).can_call_tools for template in ALL.values())
-    assert [name for name, template in ALL.items() if not encoder(template).can_call_in_parallel] == ["harmony"]
+    joiners = {name: markup.calls.joiner for name, template in ALL.items() for markup in encoder(template).markups}
+    assert [name for name, joiner in joiners.items() if joiner is None] == ["harmony"]
 
 
 def test_text_is_not_put_before_an_earlier_turns_calls():
-    first_only = kimi("{{ c.function.name }}").replace(
+    first_only = kimi_calls("{{ c.function.name }}").replace(
         "<|tool_calls_section_begin|>", "{{ '<|do|>' if loop.index < 3 }}"
     )
     messages = [calling("f:1"), result("f", "1"), calling("g:2", content="@said"), result("g", "2")]
-    assert re.findall(r"[#@]\w+", renderer(turns(first_only))(messages)) == ["#f1", "@f", "@said", "#g2", "@g"]
+    assert re.findall(r"[#@]\w+", renderer(template_with(first_only))(messages)) == ["#f1", "@f", "@said", "#g2", "@g"]

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 from forecheck import ContextLengthError, PromptError, machine
 from forecheck.checkpoints.gguf import byte_level
-from forecheck.text import encoding, windows
+from forecheck.text import encoding, windowed_encoding
 from support.models import SMALL
 
 PROSE, CODE = Path(random.__file__).with_name("this.py").read_text() * 9, Path(random.__file__).read_text()
@@ -21,7 +21,7 @@ SPECIALS = [AddedToken("<|user|>", rstrip=True), AddedToken("<mask>", lstrip=Tru
 
 
 def trained(model, trainer, normalizer=None, pre_tokenizer=None):
-    """Its tokens hold runs of each unit, and the ends of two different runs."""
+    """A tokenizer whose tokens include runs of each of `UNITS`, and the boundaries between two runs."""
     tokenizer = Tokenizer(model)
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
     runs = [unit * count for unit in UNITS[:-3] for count in (2, 3, 5, 16)]
@@ -75,18 +75,18 @@ def tokenizer_of(name):
     return (BPE | OTHERS)[name]()
 
 
-def whole(tokenizer, text):
+def encode_whole(tokenizer, text):
     return tokenizer.encode(text, add_special_tokens=False).ids
 
 
 def mixed_text(seed):
     """Stretches of text and runs, from one character to longer than a window."""
-    draw, parts = random.Random(seed), []
-    units = draw.choice([UNITS, [" ", "\n", "-", "\t", "<|user|>", "<mask>"]])
+    rng, parts = random.Random(seed), []
+    units = rng.choice([UNITS, [" ", "\n", "-", "\t", "<|user|>", "<mask>"]])
     while sum(map(len, parts)) < 12_000:
-        size, source = draw.choice([1, 1, draw.randrange(40), draw.randrange(6000)]), draw.choice(units)
-        if draw.random() < 0.2:
-            source = draw.choice([PROSE, CODE, CJK, LETTERS])[draw.randrange(3000) :]
+        size, source = rng.choice([1, 1, rng.randrange(40), rng.randrange(6000)]), rng.choice(units)
+        if rng.random() < 0.2:
+            source = rng.choice([PROSE, CODE, CJK, LETTERS])[rng.randrange(3000) :]
         parts.append(source[:size] if len(source) > 9 else source * max(1, size // len(source)))
     return "".join(parts)
 
@@ -94,11 +94,13 @@ def mixed_text(seed):
 @pytest.fixture
 def sizes(monkeypatch):
     """Makes windows small, and lists the length of each text that is tokenised."""
-    lengths, real = [], windows._encode
+    lengths, real = [], windowed_encoding._encode
     monkeypatch.setattr(encoding, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(windows, "WINDOW_CHARACTERS", 3000)
-    monkeypatch.setattr(windows, "_OVERLAP_CHARACTERS", 1024)
-    monkeypatch.setattr(windows, "_encode", lambda tokenizer, text: lengths.append(len(text)) or real(tokenizer, text))
+    monkeypatch.setattr(windowed_encoding, "WINDOW_CHARACTERS", 3000)
+    monkeypatch.setattr(windowed_encoding, "_OVERLAP_CHARACTERS", 1024)
+    monkeypatch.setattr(
+        windowed_encoding, "_encode", lambda tokenizer, text: lengths.append(len(text)) or real(tokenizer, text)
+    )
     return lengths
 
 
@@ -106,7 +108,7 @@ def sizes(monkeypatch):
 def test_any_text_gets_the_ids_of_the_whole_and_is_not_refused_if_it_fits(name, sizes):
     tokenizer = tokenizer_of(name)
     for seed in range(12):
-        expected = whole(tokenizer, text := mixed_text(seed))
+        expected = encode_whole(tokenizer, text := mixed_text(seed))
         assert encoding.encode(tokenizer, text, context=len(expected) + 1) == expected, seed
 
 
@@ -114,11 +116,11 @@ def test_any_text_gets_the_ids_of_the_whole_and_is_not_refused_if_it_fits(name, 
 def test_no_kind_of_text_is_tokenised_whole(name, sizes):
     tokenizer, long = tokenizer_of(name), 7001
     texts = [PROSE, CODE[:long], CJK, LETTERS, *("<s>" + unit * long for unit in " \n-a7🙂")]
-    # In these, what lies at one end of a run decides how the other end is split.
+    # In these texts, what lies at one end of a run decides how the other end is split.
     texts += ["a\n" + " " * long + "\n", "-" + "\n" * long + "  \n", "<|user|>" + " " * long, " " * long + "<mask>"]
     texts += ["\x04" + "-" * long, "\u0663" * long + "123" * 9]
     for text in texts:
-        assert encoding.encode(tokenizer, text) == whole(tokenizer, text), text[:20]
+        assert encoding.encode(tokenizer, text) == encode_whole(tokenizer, text), text[:20]
         assert max(sizes) < 4000, text[:20]
 
 

@@ -1,1 +1,1 @@
-"""Between text and tokens."""
+"""Converts between text and tokens: prompts, chat templates, streamed output and structured output."""

@@ -13,7 +13,7 @@ _ROLES = ("system", "user", "assistant", "user")
 def closing_tokens(tokenizer: Tokenizer, encoder: PromptEncoder) -> set[int]:
     """The first special token after the text of each kind of message.
 
-    Most templates use an end token. Mistral's `[/INST]` and gpt-oss's `<|end|>` are none, so they must be found so.
+    Most templates use an EOS token. Mistral's `[/INST]` and gpt-oss's `<|end|>` are not, so they are found by trial.
     """
     specials = {token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
 
@@ -25,6 +25,6 @@ def closing_tokens(tokenizer: Tokenizer, encoder: PromptEncoder) -> set[int]:
         unchanged = encode(None)
         for index in range(len(_ROLES)):
             pairs = enumerate(zip(unchanged, encode(index), strict=False))
-            text_start = next((place for place, (first, second) in pairs if first != second), len(unchanged))
+            text_start = next((position for position, (first, second) in pairs if first != second), len(unchanged))
             found.update([token for token in unchanged[text_start:] if token in specials][:1])
     return found

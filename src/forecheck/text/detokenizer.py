@@ -7,15 +7,15 @@ from tokenizers import Tokenizer
 _INCOMPLETE = "\ufffd"
 # Enough tokens to hold a whole character, however it is split.
 _CONTEXT_TOKENS = 4
-# A run of bytes that are no text, or of tokens that all end inside a character, is cut back at this length.
-_LONGEST_WINDOW = 32
+# A run of invalid bytes, or of tokens that all end inside a character, is trimmed at this many tokens.
+_MAX_WINDOW = 32
 
 
 class Detokenizer:
-    """A token's text can depend on its neighbours: on a leading space, or on a character split in bytes.
+    """Decodes each new token together with the tokens just before it, which are called the window.
 
-    So new tokens are decoded behind the ones before them, and an unfinished character waits for its
-    last byte. If the answer ends first, that fragment is dropped.
+    A token's text can depend on its neighbours: on a leading space, or on a character split into bytes. An
+    unfinished character waits for its last byte, and is dropped if the answer ends first.
 
     The tokenizer's own `DecodeStream` repeats a prompt that ends inside a character, and takes quadratic time
     over a run of stray bytes.
@@ -24,8 +24,8 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], tags: Mapping[int, str] | None = None) -> None:
         self._tokenizer = tokenizer
         self._tags = tags or {}
-        self._sent = 0  # characters of the window
-        self._withheld = 0  # replacement characters from before the window, which wait for text to follow them
+        self._num_sent = 0  # how many characters of the window have been returned
+        self._num_withheld = 0  # replacement characters from before the window, which wait for text to follow them
         self._restart(prompt)
 
     @property
@@ -39,23 +39,23 @@ class Detokenizer:
         self._window.append(token)
         decoded = self._decode(self._window)
         complete = decoded.rstrip(_INCOMPLETE)
-        fresh = complete[self._sent :]
-        self._sent += len(fresh)
-        if fresh:
-            fresh, self._withheld = _INCOMPLETE * self._withheld + fresh, 0
-        if fresh and complete == decoded:
+        new_text = complete[self._num_sent :]
+        self._num_sent += len(new_text)
+        if new_text:
+            new_text, self._num_withheld = _INCOMPLETE * self._num_withheld + new_text, 0
+        if new_text and complete == decoded:
             self._restart(self._window)
         elif not self._decode([token, token]):  # Twice, since a first space may be stripped.
             self._window.pop()
-        elif len(self._window) > _LONGEST_WINDOW:
+        elif len(self._window) > _MAX_WINDOW:
             self._shorten(len(decoded))
-        return fresh
+        return new_text
 
     def _shorten(self, characters: int) -> None:
-        """Drops the start of the window, which has `characters` in all. Only its last one can still change."""
+        """Drops the start of the window, whose text has `characters` in all. Only the last of them can change."""
         del self._window[:-_CONTEXT_TOKENS]
-        sent = self._sent - (characters - len(self._decode(self._window)))
-        self._sent, self._withheld = max(sent, 0), self._withheld + max(-sent, 0)
+        sent = self._num_sent - (characters - len(self._decode(self._window)))
+        self._num_sent, self._num_withheld = max(sent, 0), self._num_withheld + max(-sent, 0)
 
     def _restart(self, tokens: Sequence[int]) -> None:
         """Keeps as context the fewest last tokens that do not begin inside a character."""
@@ -64,7 +64,7 @@ class Detokenizer:
             decoded = self._decode(self._window)
             if not decoded.startswith(_INCOMPLETE):
                 break
-        self._sent = len(decoded.rstrip(_INCOMPLETE))
+        self._num_sent = len(decoded.rstrip(_INCOMPLETE))
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))

@@ -1,4 +1,4 @@
-"""A prompt as a draft with another tokenizer reads it."""
+"""Encodes a prompt for a draft model whose tokenizer differs from the target's."""
 
 import contextlib
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ class DraftPrompts:
         self._encoder, self._translator = encoder, translator
 
     def encode(self, prompt: Prompt, structure: Structure, target_tokens: list[int]) -> list[int]:
-        """A conversation goes through the draft's own template. What that refuses is read as the target's text."""
+        """Uses the draft's own chat template. If that refuses the prompt, re-encodes the text of `target_tokens`."""
         with contextlib.suppress(ForecheckError):
             if isinstance(prompt, str | Infill) or isinstance(prompt[0], Mapping):
                 return self._encoder.prepare(prompt, structure)[0]

@@ -5,33 +5,33 @@ from collections.abc import Iterator
 from tokenizers import Tokenizer
 
 from forecheck.errors import ContextLengthError, PromptError
-from forecheck.text.windows import encode_in_windows
+from forecheck.text.windowed_encoding import encode_in_windows
 
 # A text up to this size is tokenised to its end even if it is too long, so that the error gives its exact length.
 _SMALL_BYTES = 1 << 18
 
 
 def encode(tokenizer: Tokenizer, text: str, context: int | None = None) -> list[int]:
-    """Without a start token. A long text that fills `context` is refused as soon as that is known."""
+    """Token ids, without BOS. A long text raises ContextLengthError as soon as it is known to fill `context`."""
     tokens: list[int] = []
     # Equal ids share one object, which would otherwise take four times the memory of the list.
     shared: dict[int, int] = {}
-    known, is_large = 0, len(text[: _SMALL_BYTES + 1].encode()) > _SMALL_BYTES
+    min_length, is_large = 0, len(text[: _SMALL_BYTES + 1].encode()) > _SMALL_BYTES
     for ids, at_least_more in encode_in_windows(tokenizer, text):
-        if context is not None and is_large and known >= context:
-            raise too_long(known, context, is_lower_bound=True)
+        if context is not None and is_large and min_length >= context:
+            raise too_long(min_length, context, is_lower_bound=True)
         tokens += map(shared.setdefault, ids, ids)
-        known = len(tokens) + at_least_more
+        min_length = len(tokens) + at_least_more
     return tokens
 
 
 def encode_in_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
     """The ids that `encode` gives, a few thousand at a time."""
-    return (progress.ids for progress in encode_in_windows(tokenizer, text))
+    return (chunk.ids for chunk in encode_in_windows(tokenizer, text))
 
 
 def start_tokens(tokenizer: Tokenizer) -> list[int]:
-    """What the tokenizer puts before any text."""
+    """The ids that the tokenizer puts before any text, which is usually one BOS token or nothing."""
     encoding = tokenizer.encode("a")
     return list(encoding.ids[: next((i for i, own in enumerate(encoding.sequence_ids) if own is not None), 0)])
 

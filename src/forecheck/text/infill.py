@@ -10,16 +10,16 @@ from tokenizers import Tokenizer
 from forecheck.checkpoints.infill_tokens import infill_tokens
 from forecheck.errors import PromptError
 from forecheck.text.encoding import require_unicode, start_tokens
-from forecheck.text.literal import LiteralSpecials
+from forecheck.text.special_escaping import SpecialTokenEscaper
 
 
 @dataclass(frozen=True)
 class Infill:
-    """A prompt that asks for the text between two others."""
+    """A fill-in-the-middle prompt, which asks for the text between `prefix` and `suffix`."""
 
     prefix: str
     suffix: str
-    files: Sequence[tuple[str, str]] = ()  # the names and texts of others, as context
+    files: Sequence[tuple[str, str]] = ()  # the names and texts of other files, as context
 
     def __post_init__(self) -> None:
         are_pairs = isinstance(self.files, list | tuple) and all(
@@ -38,14 +38,14 @@ class InfillEncoder:
             raise PromptError(
                 "This model has no tokens for filling in the middle, so it takes no suffix.", param="suffix"
             )
-        hide = self._literals.hide
+        escape = self._escaper.escape_all
         text = f"{tokens.repository}myproject\n" if tokens.repository and tokens.file else ""
-        for name, body in hide(infill.files):
+        for name, body in escape(infill.files):
             text += f"{tokens.file}{name}\n{body}" if tokens.file else f"\n\n--- snippet ---\n\n{body}"
         text += f"{tokens.file}filename\n" if tokens.file else ""
-        text += tokens.prefix + hide(infill.prefix) + tokens.suffix + hide(infill.suffix) + tokens.middle
-        return start_tokens(self._tokenizer) + self._literals.encode(require_unicode(text, "The prompt"), context)
+        text += tokens.prefix + escape(infill.prefix) + tokens.suffix + escape(infill.suffix) + tokens.middle
+        return start_tokens(self._tokenizer) + self._escaper.encode(require_unicode(text, "The prompt"), context)
 
     @cached_property
-    def _literals(self) -> LiteralSpecials:
-        return LiteralSpecials(self._tokenizer, self.tokens or ())
+    def _escaper(self) -> SpecialTokenEscaper:
+        return SpecialTokenEscaper(self._tokenizer, self.tokens or ())

@@ -21,7 +21,7 @@ class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, chat: ChatEncoder | None, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self.chat, self.infill = chat, InfillEncoder(tokenizer)
-        self._start = start_tokens(tokenizer)
+        self._start_tokens = start_tokens(tokenizer)
 
     def encode(self, prompt: Prompt) -> list[int]:
         return self.prepare(prompt, Structure())[0]
@@ -29,7 +29,7 @@ class PromptEncoder:
     def prepare(
         self, prompt: Prompt, structure: Structure, context: int | None = None, adds_start: bool = True
     ) -> tuple[list[int], Dialect]:
-        """The prompt's ids, and the markup that its answer may have. It must leave room in `context`, if given."""
+        """The prompt's ids, and the markup that its answer may have. Refuses a prompt that fills `context`."""
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if not isinstance(given, str | list | tuple | Infill):
             kind = type(prompt).__name__
@@ -50,10 +50,10 @@ class PromptEncoder:
             raise PromptError("The prompt is empty. Give the model some text to continue.")
         if context is not None and len(tokens) >= context:
             raise too_long(len(tokens), context)
-        return self._checked(tokens), dialect
+        return self._check_ids(tokens), dialect
 
-    def _checked(self, tokens: Sequence[Any]) -> list[int]:
-        # A loop in Python would keep the GIL from the passes for most of its time.
+    def _check_ids(self, tokens: Sequence[Any]) -> list[int]:
+        # The usual case avoids a Python loop, which would hold the GIL while other requests are decoding.
         if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < self._vocab_size:
             return list(tokens)
         for index, token in enumerate(tokens):
@@ -65,16 +65,16 @@ class PromptEncoder:
         return [int(token) for token in tokens]
 
     def _encode_string(self, text: str, context: int | None, adds_start: bool) -> list[int]:
-        """With the start token that the tokenizer adds, unless the text spells it already."""
+        """Tokenises a raw string, and prepends the tokenizer's BOS token unless the text already begins with it."""
         tokens = encode(self._tokenizer, require_unicode(text, "The prompt"), context)
         # No end token is added, which would close what the model is asked to continue.
-        if adds_start and tokens and tokens[: len(self._start)] != self._start:
-            tokens[:0] = self._start
+        if adds_start and tokens and tokens[: len(self._start_tokens)] != self._start_tokens:
+            tokens[:0] = self._start_tokens
         return tokens
 
 
 def _plain_dialect(structure: Structure) -> Dialect:
-    """For a prompt that is no conversation."""
+    """The dialect for a prompt that is not a conversation. Refuses the options that need a chat template."""
     if structure.template_options:
         message = "template_options are for the chat template. Pass the prompt as a list of messages."
         raise OptionError(message, param="template_options")

@@ -3,18 +3,18 @@
 import re
 from collections.abc import Mapping, Sequence
 
-# No decoder gives a lone surrogate, so those can stand for special tokens, which have no text.
+# Special tokens have no text, so lone surrogates stand in for them. No decoder ever produces one.
 _STAND_INS = range(0xD800, 0xE000)
 _STAND_IN = re.compile("[\ud800-\udfff]")
 
 
 class StopScanner:
     def __init__(self, stops: Sequence[str], specials: Mapping[int, str] | None = None) -> None:
-        """`specials` has the spellings of special tokens. A stop that spells one also matches that token."""
+        """`specials` maps special tokens to their spellings. A stop string that spells one also matches that token."""
         spelled = {i: text for i, text in (specials or {}).items() if any(text in stop for stop in stops)}
         longest_first = sorted(spelled, key=lambda token: -len(spelled[token]))
         self.stand_ins = dict(zip(longest_first, map(chr, _STAND_INS), strict=False))
-        self._stops = {stop: stop for stop in stops}  # by the text that matches them
+        self._stops = {stop: stop for stop in stops}  # each stop string, keyed by the text that matches it
         for stop in stops:
             text = stop
             for token, stand_in in self.stand_ins.items():
@@ -24,17 +24,17 @@ class StopScanner:
         self.found: str | None = None
 
     def push(self, text: str) -> str:
-        """The text that can no longer turn out to be part of a stop string. A special token comes as its stand-in."""
+        """Returns the text that can no longer be part of a stop string. Pass a special token as its stand-in."""
         text = self._held + text
         if starts := [(start, stop) for match, stop in self._stops.items() if (start := text.find(match)) >= 0]:
             (start, self.found), self._held = min(starts), ""
             return self.visible(text[:start])
-        safe = min((unfinished_start(text, stop) for stop in self._stops), default=len(text))
+        safe = min((partial_match_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return self.visible(text[:safe])
 
     def flush(self) -> str:
-        """What was held back, once the text has ended for another reason."""
+        """Returns the text that was held back. Call it when the answer has ended without a stop string."""
         held, self._held = self._held, ""
         return self.visible(held)
 
@@ -42,7 +42,7 @@ class StopScanner:
         return _STAND_IN.sub("", text) if self.stand_ins else text
 
 
-def unfinished_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` that could grow into `stop` begins."""
+def partial_match_start(text: str, stop: str) -> int:
+    """The index at which the longest suffix of `text` that could grow into `stop` begins."""
     starts = range(max(0, len(text) - len(stop) + 1), len(text))
     return next((start for start in starts if stop.startswith(text[start:])), len(text))

@@ -17,15 +17,15 @@ class TokenBytes:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.specials = {i: token.content for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-        # Decoders can be composed in many ways, so they are known by what they do.
+        # Decoders can be composed in many ways, so the kind of decoder is detected from its output.
         decode = tokenizer.decoder.decode if tokenizer.decoder else " ".join
         self._is_byte_level = decode(["a", "Ġb"]) == "a b"
         self._has_fallback = decode(["a", "<0x62>"]) == "ab"
         # Whether a text is its tokens' bytes joined. WordPiece, for one, puts spaces between them.
-        self.are_exact = self._is_byte_level or decode(["a", _SPACE_MARK + "b", "c"]) == "a bc"
+        self.is_concatenative = self._is_byte_level or decode(["a", _SPACE_MARK + "b", "c"]) == "a bc"
 
     def of(self, token: int) -> bytes:
-        """A special token gives its spelling, and an id that only pads the vocabulary nothing."""
+        """The bytes of one token: a special token's spelling, or nothing for an id that only pads the vocabulary."""
         spelling: str = self._tokenizer.id_to_token(token) or ""
         if token in self.specials:
             return spelling.encode()
@@ -39,7 +39,7 @@ class TokenBytes:
         return spelling.replace(_SPACE_MARK, " ").encode()
 
     def find(self, data: bytes) -> int | None:
-        """The token that stands for just these bytes."""
+        """The token that stands for exactly these bytes, if there is one."""
         if self._is_byte_level:
             spelling = data.decode("latin-1").translate(_SPELLINGS)
         else:

@@ -14,7 +14,7 @@ from forecheck.text.fragments import FragmentTokenizer
 
 Tokens = tuple[int, ...]
 
-# How many of a text's last tokens may still change when more text follows.
+# How many of a text's last tokens may still merge differently when more text follows.
 _OPEN_DRAFT_TOKENS = 2
 OPEN_TARGET_TOKENS = 3
 
@@ -23,39 +23,40 @@ class Translator:
     def __init__(self, target: Tokenizer, target_size: int, draft: Tokenizer, draft_size: int) -> None:
         self.target, self.draft = FragmentTokenizer(target, target_size), FragmentTokenizer(draft, draft_size)
         self._draft_tokenizer = draft
-        listed = {spelling: token for spelling, token in draft.get_vocab().items() if token < draft_size}
-        self._spellings = sorted(listed)
-        self._sorted_tokens = np.array([listed[spelling] for spelling in self._spellings], np.intp)
+        vocabulary = {spelling: token for spelling, token in draft.get_vocab().items() if token < draft_size}
+        self._spellings = sorted(vocabulary)
+        self._sorted_tokens = np.array([vocabulary[spelling] for spelling in self._spellings], np.intp)
         self.to_target = lru_cache(None)(self._to_target)
 
     def for_draft(self, token: int) -> bytes:
-        """What the draft reads for one of the target's tokens. A special one that it lacks is a line break."""
+        """The bytes that the draft reads for a target token. A special token that it lacks becomes a line break."""
         spelling = self.target.specials.get(token)
         is_foreign = spelling and self._draft_tokenizer.token_to_id(spelling) is None
         return b"\n" if is_foreign else self.target.bytes_of(token)
 
     def extend(self, text: Tokens, token: int) -> Tokens:
-        """The draft's tokens of a text, after one more of the target's."""
+        """Re-encodes the end of `text`, which is in draft tokens, with the target's `token` appended."""
         closed, open_ = self.split(text)
         return closed + self.draft.encode(self.draft.decode(open_) + self.for_draft(token))
 
     def split(self, text: Tokens) -> tuple[Tokens, Tokens]:
-        """The draft's tokens that stay whatever follows, and the rest. Those of an unfinished character are extra."""
-        extra = next((count for count in range(3) if _ends_whole(self.draft.decode(text[: len(text) - count][-4:]))), 3)
+        """Splits draft tokens into a stable start and a tail that may change, with any unfinished character."""
+        endings = (self.draft.decode(text[: len(text) - count][-4:]) for count in range(3))
+        extra = next((count for count, data in enumerate(endings) if not _is_cut(data)), 3)
         return text[: -_OPEN_DRAFT_TOKENS - extra], text[-_OPEN_DRAFT_TOKENS - extra :]
 
     def longer_tokens(self, token: int) -> NDArray[np.intp]:
-        """The draft's tokens that begin with this one of its own."""
+        """The draft tokens whose spelling extends that of the draft's `token`."""
         if not (spelling := self._draft_tokenizer.id_to_token(token)):
             return self._sorted_tokens[:0]
         return self._sorted_tokens[bisect(self._spellings, spelling) : bisect(self._spellings, spelling + "\U0010ffff")]
 
     def attach(self, text: Sequence[int], piece: bytes) -> tuple[int, int | None]:
-        """If `piece` follows the target's `text`: how many of its last tokens change, and the first new one."""
+        """Appends `piece` to the target's `text`. Returns how many last tokens change, and the first new token."""
         recent = tuple(text[-OPEN_TARGET_TOKENS:])
         if piece[:1] == b" " and piece[1:2].strip():  # A word begins.
             recent = ()
-        # Tokens that the tokenizer would not have chosen say nothing of what it does next.
+        # Drop context that the tokenizer would have split otherwise, since it predicts nothing about the next merge.
         while recent and self.target.encode(self.target.decode(recent)) != recent:
             recent = recent[1:]
         tokens = self.target.encode(self.target.decode(recent) + piece)
@@ -63,10 +64,10 @@ class Translator:
         return len(recent) - kept, tokens[kept] if kept < len(tokens) else None
 
     def _to_target(self, token: int) -> int | None:
-        """The target's token for one of the draft's, or else for its beginning. None for an unshared special token."""
+        """The first target token of a draft token's bytes. None for a special token that the target lacks."""
         tokens = self.target.encode(self.draft.bytes_of(token))
         return None if not tokens or (token in self.draft.specials and len(tokens) > 1) else tokens[0]
 
 
-def _ends_whole(data: bytes) -> bool:
-    return not data.decode(errors="replace").endswith("\ufffd")
+def _is_cut(data: bytes) -> bool:
+    return data.decode(errors="replace").endswith("\ufffd")

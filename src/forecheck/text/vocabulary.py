@@ -1,4 +1,4 @@
-"""Whether two models mean the same text by the same ids."""
+"""Checks whether two tokenizers give the same text the same ids."""
 
 import re
 

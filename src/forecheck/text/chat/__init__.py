@@ -1,1 +1,1 @@
-"""From chat messages to the text that a model reads."""
+"""Renders chat messages into a prompt with the model's chat template."""

@@ -9,24 +9,23 @@ from tokenizers import Tokenizer
 
 from forecheck.errors import OptionError, PromptError
 from forecheck.message_keys import CALL_KEYS
-from forecheck.text.chat.conversation import Conversations
-from forecheck.text.chat.detection import Detection
-from forecheck.text.chat.efforts import LEVELS
+from forecheck.text.chat.conversation import ConversationRenderer
+from forecheck.text.chat.detection import FormatDetection
 from forecheck.text.chat.messages import Message, check_message
 from forecheck.text.chat.template import ChatTemplate
 from forecheck.text.encoding import require_unicode, too_long
-from forecheck.text.literal import LiteralSpecials
+from forecheck.text.special_escaping import SpecialTokenEscaper
 from forecheck.text.structured.markdown_code import open_fence
 from forecheck.text.structured.markup import TAG, TAGS, Dialect, Markup, Thinking
 from forecheck.text.structured.settings import Structure
 
-# Rendering takes about 20 microseconds for each message, so a conversation of more is first tried in part.
+# Rendering takes about 20 microseconds a message, so with more than this the beginning is checked for length first.
 _MANY_MESSAGES = 4096
 _FIRST_SAMPLE = 256
 
 
 class ChatEncoder:
-    """Templates are compiled and tried on first use, so that loading does not wait for them."""
+    """Encodes conversations. Templates are compiled and probed on first use, so that loading does not wait."""
 
     def __init__(
         self,
@@ -37,7 +36,7 @@ class ChatEncoder:
         tool_template: str | None = None,
         opening: Sequence[Mapping[str, str]] = (),
     ) -> None:
-        self._tokenizer, self._end_tokens, self._opening = tokenizer, end_tokens, opening
+        self._tokenizer, self._end_tokens, self._builtin_messages = tokenizer, end_tokens, opening
         self._template = ChatTemplate(template, named_tokens)
         self._tool_template = ChatTemplate(tool_template, named_tokens) if tool_template else None
 
@@ -47,17 +46,8 @@ class ChatEncoder:
 
     @property
     def can_call_tools(self) -> bool:
-        """Not if the template has a format for calls that is not understood."""
+        """False if the template has a format for calls that cannot be parsed."""
         return self._with_tools.detection.foreign_calls is None
-
-    @property
-    def can_call_in_parallel(self) -> bool:
-        return self.can_call_tools and self._with_tools.detection.markup.calls.next is not None
-
-    @property
-    def reasoning_efforts(self) -> tuple[str, ...]:
-        """The levels that the template takes, from the lowest. It is empty if an effort changes nothing."""
-        return tuple(level for level in LEVELS if level in self._without_tools.efforts.spellings)
 
     @property
     def markups(self) -> set[Markup]:
@@ -69,91 +59,91 @@ class ChatEncoder:
         if context is not None and len(messages) >= context:  # Rendering so many would take seconds.
             raise too_long(len(messages), context, is_lower_bound=True)
         if context is not None and len(messages) > _MANY_MESSAGES:
-            self._check_beginning(messages, structure, context)
-        conversations = self._with_tools if structure.tools else self._without_tools
-        rendered, hidden = self._render(messages, structure)
+            self._check_prefix_length(messages, structure, context)
+        renderer = self._with_tools if structure.tools else self._without_tools
+        rendered, escaped = self._render(messages, structure)
         if structure.continues:
-            dialect = _continuing(conversations.detection.markup, hidden[-1]["content"], structure)
+            dialect = _continuation_dialect(renderer.detection.markup, escaped[-1]["content"], structure)
         else:
-            dialect = _dialect(conversations.detection, rendered.rstrip())
-        return self._literals.encode(rendered, context), dialect
+            dialect = _dialect(renderer.detection, rendered.rstrip())
+        return self._escaper.encode(rendered, context), dialect
 
     def _render(self, messages: Sequence[object], structure: Structure) -> tuple[str, list[Message]]:
-        """The template's output, and the messages as it got them."""
+        """The template's output, and the escaped messages that it was given."""
         checked = [check_message(message, index, self._template_keys) for index, message in enumerate(messages)]
-        hidden = list(map(self._hide, self._opened(checked)))
-        tools, options = self._literals.hide([structure.tools, structure.template_options])
-        conversations = self._with_tools if tools else self._without_tools
-        return require_unicode(conversations.render(hidden, tools, options, structure), "A message"), hidden
+        escaped = list(map(self._escape, self._with_builtin_messages(checked)))
+        tools, options = self._escaper.escape_all([structure.tools, structure.template_options])
+        renderer = self._with_tools if tools else self._without_tools
+        return require_unicode(renderer.render(escaped, tools, options, structure), "A message"), escaped
 
-    def _check_beginning(self, messages: Sequence[object], structure: Structure, context: int) -> None:
+    def _check_prefix_length(self, messages: Sequence[object], structure: Structure, context: int) -> None:
         """Refuses a conversation whose first messages alone fill the context."""
         size = _FIRST_SAMPLE
         while size < 0.9 * len(messages):
-            # Templates leave out the thoughts before a user's message, so the next of those must come along.
+            # Templates drop the reasoning before a user's message, so the sample must end with the next such message.
             users = (each for each in messages[size:] if isinstance(each, Mapping) and each.get("role") == "user")
             try:
                 rendered, _ = self._render([*messages[:size], *islice(users, 1)], structure)
             except PromptError:
                 return  # The whole conversation decides whether the template takes it.
-            if (count := len(self._literals.encode(rendered, context))) >= context:
+            if (count := len(self._escaper.encode(rendered, context))) >= context:
                 raise too_long(count, context, is_lower_bound=True)
             size = int(size * max(1.25, 1.05 * context / max(1, count)))
 
     @cached_property
     def _template_keys(self) -> set[str]:
-        """Some templates show calls or their results under keys of their own."""
+        """The message keys for calls and results that this template reads, besides the standard `tool_calls`."""
         return {key for key in CALL_KEYS if re.search(rf"""[.'"]{key}\b""", self._template.source)}
 
-    def _opened(self, messages: list[Message]) -> list[Message]:
-        """After the model's own messages. A conversation's system message replaces the model's."""
-        own = [check_message(message, index) for index, message in enumerate(self._opening)]
+    def _with_builtin_messages(self, messages: list[Message]) -> list[Message]:
+        """Puts the model's built-in messages first. A conversation's own system message replaces the model's."""
+        own = [check_message(message, index) for index, message in enumerate(self._builtin_messages)]
         if messages[0]["role"] in ("system", "developer"):
             return [messages[0], *(each for each in own if each["role"] != "system"), *messages[1:]]
         return own + messages
 
     @cached_property
-    def _without_tools(self) -> Conversations:
-        return self._conversations(self._template)
+    def _without_tools(self) -> ConversationRenderer:
+        return self._renderer(self._template)
 
     @cached_property
-    def _with_tools(self) -> Conversations:
-        return self._conversations(self._tool_template) if self._tool_template else self._without_tools
+    def _with_tools(self) -> ConversationRenderer:
+        return self._renderer(self._tool_template) if self._tool_template else self._without_tools
 
-    def _conversations(self, template: ChatTemplate) -> Conversations:
-        tokenizer = self._tokenizer
-        added = tokenizer.get_added_tokens_decoder()
+    def _renderer(self, template: ChatTemplate) -> ConversationRenderer:
+        added = self._tokenizer.get_added_tokens_decoder()
         ends = [added[token].content for token in self._end_tokens if token in added]
-        return Conversations(template, Detection(template, ends, lambda tag: tokenizer.token_to_id(tag) is not None))
+        detection = FormatDetection(template, ends, lambda tag: self._tokenizer.token_to_id(tag) is not None)
+        return ConversationRenderer(template, detection)
 
     @cached_property
-    def _literals(self) -> LiteralSpecials:
+    def _escaper(self) -> SpecialTokenEscaper:
         own = (tag for markup in self.markups for mark in markup.marks() for tag in TAG.findall(mark))
         sources = (template.source for template in (self._template, self._tool_template) if template)
-        return LiteralSpecials(self._tokenizer, {*TAGS, *own, *TAG.findall("".join(sources))})
+        return SpecialTokenEscaper(self._tokenizer, {*TAGS, *own, *TAG.findall("".join(sources))})
 
-    def _hide(self, message: Message) -> Message:
-        """A system message may teach the tags, and a template looks for them in the assistant's earlier text."""
+    def _escape(self, message: Message) -> Message:
+        """Escapes special tokens. System and assistant text keeps plain tags, which it may teach or quote."""
         keeps_tags = message["role"] in ("system", "developer", "assistant")
-        if len(message) == 2 and (keeps_tags or message["role"] == "user"):  # It has only a role and its text.
-            hide = self._literals.hide_declared if keeps_tags else self._literals.hide
-            return message | {"content": hide(message["content"])}
-        hidden: Message = self._literals.hide(message | {"content": ""} if keeps_tags else message)
+        if len(message) == 2 and (keeps_tags or message["role"] == "user"):  # A fast path for only a role and its text.
+            escape = self._escaper.escape_special_only if keeps_tags else self._escaper.escape_all
+            return message | {"content": escape(message["content"])}
+        escaped: Message = self._escaper.escape_all(message | {"content": ""} if keeps_tags else message)
         if keeps_tags:
-            hidden["content"] = self._literals.hide_declared(message["content"])
-        return hidden
+            escaped["content"] = self._escaper.escape_special_only(message["content"])
+        return escaped
 
 
-def _dialect(detection: Detection, rendered: str) -> Dialect:
+def _dialect(detection: FormatDetection, rendered: str) -> Dialect:
     markup = detection.markup
     opening, closing = markup.thought
     # K2 Horizon has a pair of tags for each effort, such as `<ifm|think_fast>` beside `<ifm|think>`.
     if closing == f"</{opening[1:]}" and (own := re.search(rf"{re.escape(opening[:-1])}_\w+>\Z", rendered[-100:])):
         return Dialect("open", markup._replace(thought=(own[0], f"</{own[0][1:]}")))
-    return Dialect(_thinking(detection, rendered), markup)
+    return Dialect(_thinking_state(detection, rendered), markup)
 
 
-def _thinking(detection: Detection, rendered: str) -> Thinking:
+def _thinking_state(detection: FormatDetection, rendered: str) -> Thinking:
     opening, closing = detection.markup.thought
     if not detection.can_think:
         return "unexpected"
@@ -163,7 +153,7 @@ def _thinking(detection: Detection, rendered: str) -> Thinking:
     return "never" if rendered.endswith(closing) and not detection.markup.text_openings else "optional"
 
 
-def _continuing(markup: Markup, begun: str, structure: Structure) -> Dialect:
+def _continuation_dialect(markup: Markup, begun: str, structure: Structure) -> Dialect:
     opening, closing = markup.thought
     if begun.rfind(opening) > begun.rfind(closing):
         return Dialect("open", markup)
@@ -172,4 +162,4 @@ def _continuing(markup: Markup, begun: str, structure: Structure) -> Dialect:
             f"{structure.grammar_option} holds the answer from its start, so a message cannot be continued under it."
         )
         raise OptionError(message, param="continue_final_message")
-    return Dialect("never", markup, is_in_text=True, open_fence=open_fence(begun.rpartition(closing)[2]))
+    return Dialect("never", markup, continues_text=True, open_fence=open_fence(begun.rpartition(closing)[2]))

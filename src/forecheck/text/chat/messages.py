@@ -11,14 +11,14 @@ from forecheck.text.structured.settings import MAX_DEPTH, is_too_deep
 
 Message = dict[str, Any]
 
-# Says that a message's reasoning came as a part of its content, which is the only form that some templates read.
-THOUGHT_WAS_PART = "thought_was_part"
+# A message key, set if the reasoning came as a part of the content. Some templates read only that form.
+REASONING_WAS_PART = "thought_was_part"
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 
 
 def check_message(message: object, index: int, template_keys: Collection[str] = ()) -> Message:
-    """The message with its content as one string, so that no spelling can straddle two parts.
+    """Returns the message with its content as one string, so that no special token can straddle two parts.
 
     Content that the model would not see is refused. The template shows what lies under `template_keys`.
     """
@@ -42,8 +42,8 @@ def check_message(message: object, index: int, template_keys: Collection[str] = 
         content = ""
     thoughts: list[object] = []
     if isinstance(content, list | tuple):
-        thoughts = [_thought_of(part) for part in content if _is_thought(part)]
-        content = _joined(part for part in content if not _is_thought(part))
+        thoughts = [_reasoning_text(part) for part in content if _is_reasoning_part(part)]
+        content = _join_text_parts(part for part in content if not _is_reasoning_part(part))
     if not isinstance(content, str) or not all(isinstance(thought, str) for thought in thoughts):
         raise PromptError(f'The "content" of message {index} must be a string or a list of text and thinking parts.')
     if isinstance(refusal := message.get("refusal"), str):  # OpenAI's replies have this in place of their content.
@@ -57,22 +57,22 @@ def check_message(message: object, index: int, template_keys: Collection[str] = 
         del checked["tool_calls"]
     reasoning = next((message[key] for key in _REASONING_FIELDS if isinstance(message.get(key), str)), None)
     if any(thoughts):
-        reasoning, checked[THOUGHT_WAS_PART] = "".join(map(str, thoughts)), True
-    # As transformers does, since templates differ in the name that they read.
+        reasoning, checked[REASONING_WAS_PART] = "".join(map(str, thoughts)), True
+    # Set both keys, as transformers does, since templates differ in the one that they read.
     return checked if reasoning is None else {"thinking": reasoning, **checked, "reasoning_content": reasoning}
 
 
-def _is_thought(part: object) -> bool:
+def _is_reasoning_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") in _REASONING_PARTS
 
 
-def _thought_of(part: Mapping[str, Any]) -> object:
-    """Mistral's clients put a list of text parts there, as do those that pass on an item of Responses."""
+def _reasoning_text(part: Mapping[str, Any]) -> object:
+    """The text of a reasoning part. Mistral's clients and the Responses API nest a list of text parts in it."""
     thought = next(filter(None, map(part.get, ("thinking", "reasoning", "text", "content", "summary"))), "")
-    return _joined(thought) if isinstance(thought, list | tuple) else thought
+    return _join_text_parts(thought) if isinstance(thought, list | tuple) else thought
 
 
-def _joined(parts: Iterable[object]) -> str | None:
+def _join_text_parts(parts: Iterable[object]) -> str | None:
     texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
     return "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else None
 
@@ -82,14 +82,14 @@ def _check_call(call: object, index: int) -> dict[str, Any]:
     if isinstance(call, Mapping) and isinstance(function, Mapping) and isinstance(function.get("name"), str):
         arguments = function.get("arguments")
         if isinstance(arguments, str | Mapping | None):
-            return {**call, "function": {**function, "arguments": _parsed(arguments or {})}}
+            return {**call, "function": {**function, "arguments": _parse_arguments(arguments or {})}}
     raise PromptError(
         f'A tool call in message {index} needs the form {{"function": {{"name": "...", "arguments": "..."}}}}.'
     )
 
 
-def _parsed(arguments: str | Mapping[str, Any]) -> object:
-    """Templates expect an object. Other text stays as it is, since a limit may have cut the model's own call short."""
+def _parse_arguments(arguments: str | Mapping[str, Any]) -> object:
+    """Parses arguments into the object that templates expect. Invalid JSON, as from a call cut short, stays text."""
     try:
         value = json.loads(without_lone_surrogates(arguments)) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):

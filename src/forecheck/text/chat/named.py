@@ -7,38 +7,38 @@ from typing import Any
 from forecheck.errors import ModelError
 from forecheck.files import json_fault
 
-_GENERATION = "{%% if add_generation_prompt %%}{{ %r }}{%% endif %%}"
+_GENERATION_PROMPT = "{%% if add_generation_prompt %%}{{ %r }}{%% endif %%}"
 
 
-def _turns(opening: str, closing: str, start: str = "") -> str:
-    """`opening` has `{}` for the role."""
+def _turn_template(opening: str, closing: str, start: str = "") -> str:
+    """Builds a template that wraps each message in `opening` and `closing`. `opening` has `{}` for the role."""
     turn = f"{{{{ {opening!r}.replace('{{}}', m.role) + m.content + {closing!r} }}}}"
-    return f"{start}{{% for m in messages %}}{turn}{{% endfor %}}" + _GENERATION % opening.format("assistant")
+    return f"{start}{{% for m in messages %}}{turn}{{% endfor %}}" + _GENERATION_PROMPT % opening.format("assistant")
 
 
-def _mistral(blank: str) -> str:
-    """A tool's result has no role here, so it is passed over, and comes again as the user's text."""
+def _mistral_template(space: str) -> str:
+    """Builds Mistral's v7 template. It skips tool results, which a repair then turns into user messages."""
     return (
         "{{ bos_token }}{% for m in messages %}"
-        f"{{% if m.role == 'system' %}}[SYSTEM_PROMPT]{blank}{{{{ m.content }}}}[/SYSTEM_PROMPT]"
-        f"{{% elif m.role == 'user' %}}[INST]{blank}{{{{ m.content }}}}[/INST]"
-        f"{{% elif m.role == 'assistant' %}}{{{{ {blank!r} + m.content + eos_token }}}}{{% endif %}}{{% endfor %}}"
+        f"{{% if m.role == 'system' %}}[SYSTEM_PROMPT]{space}{{{{ m.content }}}}[/SYSTEM_PROMPT]"
+        f"{{% elif m.role == 'user' %}}[INST]{space}{{{{ m.content }}}}[/INST]"
+        f"{{% elif m.role == 'assistant' %}}{{{{ {space!r} + m.content + eos_token }}}}{{% endif %}}{{% endfor %}}"
     )
 
 
 _TEMPLATES = {
-    "chatml": _turns("<|im_start|>{}\n", "<|im_end|>\n"),
-    "llama3": _turns("<|start_header_id|>{}<|end_header_id|>\n\n", "<|eot_id|>", "{{ bos_token }}"),
-    "mistral-v7": _mistral(" "),
-    "mistral-v7-tekken": _mistral(""),
-    "phi3": _turns("<|{}|>\n", "<|end|>\n"),
-    "phi4": _turns("<|im_start|>{}<|im_sep|>", "<|im_end|>"),
+    "chatml": _turn_template("<|im_start|>{}\n", "<|im_end|>\n"),
+    "llama3": _turn_template("<|start_header_id|>{}<|end_header_id|>\n\n", "<|eot_id|>", "{{ bos_token }}"),
+    "mistral-v7": _mistral_template(" "),
+    "mistral-v7-tekken": _mistral_template(""),
+    "phi3": _turn_template("<|{}|>\n", "<|end|>\n"),
+    "phi4": _turn_template("<|im_start|>{}<|im_sep|>", "<|im_end|>"),
 }
 
 
 def template_source(given: str) -> str:
-    """`given` is a template, a name, or the text of a tokenizer_config.json or a chat_template.json."""
-    given = _out_of_json(given)
+    """The Jinja source for a template, a template's name, or a tokenizer_config.json or chat_template.json."""
+    given = _extract_from_json(given)
     if re.search("{[{%]", given):
         return given
     # Text with no Jinja in it could hold no message, so it can only be a name.
@@ -50,7 +50,7 @@ def template_source(given: str) -> str:
     return source
 
 
-def _out_of_json(given: str) -> str:
+def _extract_from_json(given: str) -> str:
     """The template inside JSON. Any other text is returned as it is."""
     try:
         stored = json.loads(given)
@@ -65,7 +65,7 @@ def _out_of_json(given: str) -> str:
     if isinstance(found, list):
         found = {str(each.get("name")): each.get("template") for each in found if isinstance(each, dict)}
     if found and isinstance(found, dict):
-        found = _out_of_named(found)
+        found = _join_named(found)
     if not (found and isinstance(found, str)):
         raise ModelError(
             'The chat template is JSON with no "chat_template" in it. '
@@ -74,8 +74,8 @@ def _out_of_json(given: str) -> str:
     return found
 
 
-def _out_of_named(templates: dict[str, Any]) -> object:
-    """As in transformers, "tool_use" serves a request that has tools, and "default" any other."""
+def _join_named(templates: dict[str, Any]) -> object:
+    """Joins named templates into one. As in transformers, "tool_use" serves requests with tools, else "default"."""
     default, tool_use = templates.get("default"), templates.get("tool_use")
     if default is None and len(templates) == 1:
         return next(iter(templates.values()))

@@ -1,4 +1,4 @@
-"""A made-up exchange, to see what a template does with each part."""
+"""Made-up messages and tools, which are rendered to find out what a template does with each part."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from forecheck.text.chat.messages import Message
 from forecheck.text.chat.template import ChatTemplate
 from forecheck.text.structured.schemas import Json
 
-# Single words, which no filter changes. The keys are in the order to which some templates sort them.
+# Each probe is a single word, which no Jinja filter changes. KEYS is sorted, since some templates sort keys.
 QUESTION, TEXT, THOUGHT, RESULT, SYSTEM = "probequestion", "probetext", "probethought", "proberesult", "probesystem"
 NAMES, IDS, KEYS, VALUE = ("probetoola", "probetoolb"), ("probecala", "probecalb"), ("probea", "probeb"), "probevalue"
 
@@ -17,27 +17,26 @@ _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
 TOOLS = [
     {"type": "function", "function": {"name": n, "description": "A tool.", "parameters": _PARAMETERS}} for n in NAMES
 ]
-ASKED = {"role": "user", "content": QUESTION}
+USER_TURN = {"role": "user", "content": QUESTION}
 
 
-def calling(*arguments: Mapping[str, Any] | str, **fields: Any) -> Message:
-    """The assistant's message, with a call for each of `arguments`."""
+def assistant_turn(*arguments: Mapping[str, Any] | str, **fields: Any) -> Message:
     calls = [
-        {"id": IDS[index], "type": "function", "function": {"name": NAMES[index], "arguments": own}}
-        for index, own in enumerate(arguments)
+        {"id": IDS[index], "type": "function", "function": {"name": NAMES[index], "arguments": given}}
+        for index, given in enumerate(arguments)
     ]
     return {"role": "assistant", "content": "", **({"tool_calls": calls} if calls else {}), **fields}
 
 
-def attempt(
+def try_render(
     template: ChatTemplate,
     messages: Sequence[Message],
     tools: Sequence[Json] = (),
     variables: Json | None = None,
-    opens_turn: bool = True,
+    add_generation_prompt: bool = True,
 ) -> str:
-    """Nothing, if the template refuses."""
+    """Renders the messages, or returns "" if the template refuses them."""
     try:
-        return template.render(messages, tools, variables or {}, opens_turn)
+        return template.render(messages, tools, variables or {}, add_generation_prompt)
     except PromptError:
         return ""

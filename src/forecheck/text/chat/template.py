@@ -22,36 +22,37 @@ class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self.source = source
         self._named_tokens = named_tokens
-        # transformers forbids this, and llama.cpp allows it. Kimi K2's templates keep their calls' ids in a list.
-        self._changes_lists = bool(re.search(r"\.(append|pop)\(", source))
+        # Kimi K2's templates keep call ids in a list. transformers forbids changing a list, but llama.cpp allows it.
+        self._mutates_lists = bool(re.search(r"\.(append|pop)\(", source))
 
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[object],
         options: Mapping[str, Any],
-        opens_turn: bool = True,
+        add_generation_prompt: bool = True,
     ) -> str:
-        """The conversation, and with `opens_turn` the start of the assistant's answer."""
+        """Renders the conversation. `add_generation_prompt` appends the header of the assistant's answer."""
         template = self._template
-        own = {"messages": messages, "tools": tools or None, "add_generation_prompt": opens_turn, **self._named_tokens}
-        for name in options.keys() & own.keys():
+        reserved = {"messages": messages, "tools": tools or None, "add_generation_prompt": add_generation_prompt}
+        reserved |= self._named_tokens
+        for name in options.keys() & reserved.keys():
             message = f"template_options cannot set {name!r}, which the engine sets itself."
             raise OptionError(message, param="template_options")
         try:
-            variables = {"documents": None, **options, **own}
-            return template.render(deepcopy(variables) if self._changes_lists else variables)
+            variables = {"documents": None, **options, **reserved}
+            return template.render(deepcopy(variables) if self._mutates_lists else variables)
         except Exception as cause:  # A template is a program, and may fail as any program does.
             raise PromptError(f"The model's chat template refuses these messages: {cause}") from None
 
     @cached_property
     def _template(self) -> jinja2.Template:
-        """Compiled on first use, so that a model with a broken template still completes text."""
-        environment = (SandboxedEnvironment if self._changes_lists else ImmutableSandboxedEnvironment)(
+        """The template, compiled on first use so that a model with a broken one still completes plain text."""
+        environment = (SandboxedEnvironment if self._mutates_lists else ImmutableSandboxedEnvironment)(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
+        environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
             return environment.from_string(template_source(self.source))
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as cause:
@@ -72,15 +73,15 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    if isinstance(value, Iterator):  # `map` gives one, which llama.cpp takes for a list.
+    """The `tojson` filter. Jinja's own escapes HTML and sorts keys, which models were not trained on."""
+    if isinstance(value, Iterator):  # Jinja's `map` gives an iterator, which llama.cpp treats as a list.
         value = list(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _format_now(pattern: str) -> str:
+def _strftime_now(pattern: str) -> str:
     return datetime.now().strftime(pattern)

@@ -1,33 +1,33 @@
-"""Restates tools for a template that prints types in a notation of its own, and so fails on a schema or drops a part.
+"""Rewrites tools for a template that prints types in its own notation, and so fails on a schema or drops a part.
 
-A keyword counts as shown if the prompt changes when it is taken out. What no form of a schema gets shown is added to a
-description, as JSON.
+A keyword counts as shown if the prompt changes when it is taken out. Whatever the template shows in no form of the
+schema is appended to a description, as JSON.
 """
 
 import json
 import re
 import secrets
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from forecheck.text.chat import probes
-from forecheck.text.chat.plain_schemas import PlainSchemas, with_nullable, with_one_type, with_type_lists
 from forecheck.text.chat.repairs import to_json
+from forecheck.text.chat.simple_schemas import SchemaSimplifier, with_nullable, with_one_type, with_type_lists
 from forecheck.text.chat.template import ChatTemplate
 from forecheck.text.structured.normalising import normalised
 from forecheck.text.structured.schemas import Json, branches, properties_of, type_of, with_children
 
 # The keywords that restrict a value, other than those that hold schemas.
-_RULES = frozenset(
+_RESTRICTIONS = frozenset(
     """type enum const nullable required format pattern minLength maxLength minimum maximum exclusiveMinimum
     exclusiveMaximum multipleOf minItems maxItems uniqueItems minProperties maxProperties not if""".split()  # noqa: SIM905
 )
-_HOLDERS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_NAMED_HOLDERS = ("properties", "patternProperties")
-_OTHER_KEYS = ("additionalProperties", "patternProperties")
+_SUBSCHEMA_KEYS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_NAMED_SUBSCHEMA_KEYS = ("properties", "patternProperties")
+_UNLISTED_KEYS = ("additionalProperties", "patternProperties")
 _KEYWORD_NAMES = ("description", "type", "properties", "items", "required", "nullable", "enum", "default", "title")
-# It ends a parameter's name that the template would take for a keyword, and is taken out of the prompt.
+# Appended to a parameter name that the template would take for a keyword, and removed from the prompt afterwards.
 _DISGUISE = f"{secrets.randbits(64):020d}"
 _GARBLED_TYPES = re.compile(r"\['[A-Z]+'")  # Python's list, in capitals
 # The work that one list of tools may cause, in characters of schema. A rendering counts as 200 more.
@@ -38,30 +38,30 @@ class ToolListing:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         # An agent sends the same tools with every turn.
-        self._restated = lru_cache(4)(self._restate)
+        self._rewritten = lru_cache(4)(self._rewrite_tools)
 
-    def shown_whole(self, tools: list[Json]) -> list[Json]:
-        """Tools that the template shows in full are returned as they are. The prompt must go through `undisguised`."""
+    def fully_shown(self, tools: list[Json]) -> list[Json]:
+        """The tools, rewritten if the template would drop a part. Pass the rendered prompt to `remove_disguises`."""
         is_compound = any(_is_compound(tool["function"].get("parameters")) for tool in tools)
         is_dropped = tools and (self._drops_parts or (is_compound and self._needs_properties))
-        return self._restated(json.dumps(tools)) if is_dropped else tools
+        return self._rewritten(json.dumps(tools)) if is_dropped else tools
 
-    def listable(self, tools: list[Json]) -> list[Json]:
-        """For a template that fails on the tools. Each is changed as little as will do."""
+    def renderable(self, tools: list[Json]) -> list[Json]:
+        """The tools, each changed as little as makes the template render it without an error."""
 
         def forms(index: int) -> Iterator[Json]:
-            yield from (tools[index], _completed(tools[index]))
-            yield from (_completed(restated[index]), _flattened(restated[index]))
+            yield from (tools[index], _with_default_fields(tools[index]))
+            yield from (_with_default_fields(rewritten[index]), _flattened(rewritten[index]))
 
-        restated = self._restated(json.dumps(tools))
+        rewritten = self._rewritten(json.dumps(tools))
         return [
-            next((form for form in forms(index) if probes.attempt(self._template, [probes.ASKED], [form])), tool)
+            next((form for form in forms(index) if probes.try_render(self._template, [probes.USER_TURN], [form])), tool)
             for index, tool in enumerate(tools)
         ]
 
-    def _restate(self, tools: str) -> list[Json]:
-        trials = _Trials(self._template)
-        return [_restated(tool, trials, self._dropped_names) for tool in json.loads(tools)]
+    def _rewrite_tools(self, tools: str) -> list[Json]:
+        prober = _SchemaProber(self._template)
+        return [_rewritten(tool, prober, self._dropped_names) for tool in json.loads(tools)]
 
     @cached_property
     def _drops_parts(self) -> bool:
@@ -69,67 +69,68 @@ class ToolListing:
         inner = {"type": "string", "pattern": marks[0], "anyOf": [{"const": marks[1]}, {"$ref": "#/$defs/a"}]}
         outer = {"type": "object", "description": "A key.", "properties": {"description": inner}}
         definitions = {"$defs": {"a": {"type": "string", "enum": [marks[2]]}}}
-        listing = _listing(self._template, {"properties": {probes.KEYS[0]: outer}} | definitions)
+        listing = _render_listing(self._template, {"properties": {probes.KEYS[0]: outer}} | definitions)
         return not all(mark in listing for mark in marks)
 
     @cached_property
     def _needs_properties(self) -> bool:
-        """Hermes 3's template prints a schema as JSON, but only if that has properties at its top."""
-        return probes.TEXT not in _listing(self._template, {"allOf": [{"required": [probes.TEXT]}]})
+        """Whether the template skips a schema with no top-level `properties`, as Hermes 3's does."""
+        return probes.TEXT not in _render_listing(self._template, {"allOf": [{"required": [probes.TEXT]}]})
 
     @cached_property
     def _dropped_names(self) -> set[str]:
-        def is_shown(name: str) -> bool:
-            properties = {name: {"type": "string", "description": probes.TEXT}}
-            return probes.TEXT in _listing(self._template, {"properties": properties})
-
-        return {name for name in _KEYWORD_NAMES if not is_shown(name) and is_shown(name + _DISGUISE)}
+        shows = partial(_shows_description, self._template)
+        return {name for name in _KEYWORD_NAMES if not shows(name) and shows(name + _DISGUISE)}
 
 
-def undisguised(prompt: str) -> str:
+def remove_disguises(prompt: str) -> str:
     return prompt.replace(_DISGUISE, "")
 
 
-class _Trials:
-    """Tries the schemas of parameters. Once the budget is spent, a keyword counts as not shown."""
+class _SchemaProber:
+    """Tests which keywords the template shows. Once the budget is spent, every keyword counts as hidden."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template, self._budget = template, _TRIAL_BUDGET
         self._listings: dict[str, str] = {}
 
-    def unshown(self, schema: Json) -> set[str]:
-        """The schema's own keywords that are not shown in full. That is all of them if the template fails on it."""
-        if not (whole := self._listing(schema)) or _GARBLED_TYPES.search(whole):
+    def hidden_keywords(self, schema: Json) -> set[str]:
+        """The schema's top-level keywords that are not shown in full, or all of them if the template fails."""
+        if not (whole := self._render_listing(schema)) or _GARBLED_TYPES.search(whole):
             return set(schema)
-        # Gemma 4's template takes the keywords of an object that lists no properties for its properties.
-        if len(self._listing(_with_properties(schema)) or whole) < len(whole):
+        # If an object lists no properties, Gemma 4's template prints its keywords as if they were properties.
+        if len(self._render_listing(_with_properties(schema)) or whole) < len(whole):
             return set(schema)
         # A reference may be printed, but not what it refers to.
         found = {keyword for keyword, value in schema.items() if '"$ref": "' in json.dumps({keyword: value})}
-        for keyword, less in _lessened(schema):
-            if keyword not in found and (self._budget < 0 or self._listing(less) == whole):
+        for keyword, looser in _relaxations(schema):
+            if keyword not in found and (self._budget < 0 or self._render_listing(looser) == whole):
                 found.add(keyword)
         return found
 
-    def takes(self, schema: Json) -> bool:
-        return self._budget >= 0 and bool(self._listing(schema))
+    def accepts(self, schema: Json) -> bool:
+        return self._budget >= 0 and bool(self._render_listing(schema))
 
     @cached_property
     def shows_descriptions(self) -> bool:
-        properties = {probes.KEYS[0]: {"type": "string", "description": probes.TEXT}}
-        return probes.TEXT in _listing(self._template, {"properties": properties})
+        return _shows_description(self._template, probes.KEYS[0])
 
-    def _listing(self, schema: Json) -> str:
+    def _render_listing(self, schema: Json) -> str:
         schema = schema | {"description": "A key."}  # Most parameters differ in nothing else.
         if (key := json.dumps(schema)) not in self._listings and self._budget >= 0:
             self._budget -= len(key) + _RENDERING_COST
-            self._listings[key] = _listing(self._template, {"properties": {probes.KEYS[0]: schema}})
+            self._listings[key] = _render_listing(self._template, {"properties": {probes.KEYS[0]: schema}})
         return self._listings.get(key, "")
 
 
-def _listing(template: ChatTemplate, parameters: Json) -> str:
+def _render_listing(template: ChatTemplate, parameters: Json) -> str:
     tool = {"type": "function", "function": {"name": probes.NAMES[0], "parameters": parameters}}
-    return probes.attempt(template, [probes.ASKED], [_completed(tool)])
+    return probes.try_render(template, [probes.USER_TURN], [_with_default_fields(tool)])
+
+
+def _shows_description(template: ChatTemplate, name: str) -> bool:
+    properties = {name: {"type": "string", "description": probes.TEXT}}
+    return probes.TEXT in _render_listing(template, {"properties": properties})
 
 
 def _with_properties(schema: Any) -> Any:
@@ -140,38 +141,39 @@ def _with_properties(schema: Any) -> Any:
     )
 
 
-def _lessened(schema: Any) -> Iterator[tuple[str, Json]]:
-    """Each copy that lacks one restriction, after the schema's own keyword under which that lay."""
+def _relaxations(schema: Any) -> Iterator[tuple[str, Json]]:
+    """Yields each copy of the schema that lacks one restriction, with the top-level keyword that held it."""
     for key, value in schema.items() if isinstance(schema, dict) else ():
-        if key in _RULES and value is not False and value != []:
+        if key in _RESTRICTIONS and value is not False and value != []:
             yield key, {other: schema[other] for other in schema if other != key}
-        elif key in _NAMED_HOLDERS and isinstance(value, dict):
+        elif key in _NAMED_SUBSCHEMA_KEYS and isinstance(value, dict):
             for name, child in value.items():
                 yield key, schema | {key: {other: value[other] for other in value if other != name}}
-                yield from ((key, schema | {key: value | {name: less}}) for _, less in _lessened(child))
-        elif key in _HOLDERS and isinstance(value, list):
+                yield from ((key, schema | {key: value | {name: looser}}) for _, looser in _relaxations(child))
+        elif key in _SUBSCHEMA_KEYS and isinstance(value, list):
             for index, child in enumerate(value):
-                for _, less in _lessened(child):
-                    yield key, schema | {key: [*value[:index], less, *value[index + 1 :]]}
-        elif key in _HOLDERS:
-            yield from ((key, schema | {key: less}) for _, less in _lessened(value))
+                for _, looser in _relaxations(child):
+                    yield key, schema | {key: [*value[:index], looser, *value[index + 1 :]]}
+        elif key in _SUBSCHEMA_KEYS:
+            yield from ((key, schema | {key: looser}) for _, looser in _relaxations(value))
 
 
-def _restated(tool: Json, trials: _Trials, dropped_names: set[str]) -> Json:
+def _rewritten(tool: Json, prober: _SchemaProber, dropped_names: set[str]) -> Json:
     function = tool["function"]
     if not isinstance(root := function.get("parameters"), dict):
         return tool
     parameters = root = normalised(root)
-    schemas = PlainSchemas(root)
+    simplifier = SchemaSimplifier(root)
     if _is_compound(root):
-        parameters = _as_one_object(schemas.plain(root), schemas)
+        parameters = _as_one_object(simplifier.simplify(root), simplifier)
     properties = {
-        name: _parameter(schema, schemas, trials, dropped_names) for name, schema in properties_of(parameters).items()
+        name: _shown_parameter(schema, simplifier, prober, dropped_names)
+        for name, schema in properties_of(parameters).items()
     }
     if properties:
         parameters = _with_names_disguised(parameters | {"properties": properties}, dropped_names)
-    has_other_keys = any(isinstance(root.get(key), dict) and root[key] for key in _OTHER_KEYS)
-    if not schemas.is_whole or has_other_keys or (parameters != root and not trials.shows_descriptions):
+    has_other_keys = any(isinstance(root.get(key), dict) and root[key] for key in _UNLISTED_KEYS)
+    if not simplifier.is_lossless or has_other_keys or (parameters != root and not prober.shows_descriptions):
         function = function | {"description": _with_note(function.get("description"), root)}
     return tool | {"function": function | {"parameters": parameters}}
 
@@ -180,34 +182,34 @@ def _is_compound(schema: object) -> bool:
     return isinstance(schema, dict) and bool(schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"})
 
 
-def _as_one_object(plain: Json, schemas: PlainSchemas) -> Json:
-    """Templates list the `properties` alone, so a choice among objects gets those of them all."""
+def _as_one_object(plain: Json, simplifier: SchemaSimplifier) -> Json:
+    """Merges a choice among objects into one object, since templates list only top-level `properties`."""
     shapes = [each for each in plain.get("oneOf", [plain]) if each.get("type") == "object"]
     if len(shapes) == 1:
         return dict(shapes[0])
-    schemas.is_whole = False
+    simplifier.is_lossless = False
     properties = {name: own for each in shapes for name, own in properties_of(each).items()}
     required = [name for name in properties if all(name in _required(each) for each in shapes)]
     return {"type": "object", "properties": properties, "required": required}
 
 
-def _parameter(given: Any, schemas: PlainSchemas, trials: _Trials, dropped_names: set[str]) -> Any:
-    """The first form that is shown in full, or else the best with a note."""
+def _shown_parameter(given: Any, simplifier: SchemaSimplifier, prober: _SchemaProber, dropped_names: set[str]) -> Any:
+    """The first form of a parameter's schema that is shown in full, or else the closest, with a JSON note."""
     own = _disguised(given, dropped_names)
-    if not isinstance(own, dict) or not trials.unshown(own):
+    if not isinstance(own, dict) or not prober.hidden_keywords(own):
         return own
-    plain = _disguised(schemas.plain(given), dropped_names)
+    plain = _disguised(simplifier.simplify(given), dropped_names)
     flagged = with_nullable(plain)
     for form in (flagged, with_type_lists(plain)):
-        if not trials.unshown(form):
+        if not prober.hidden_keywords(form):
             return form
     simple = with_one_type(flagged)
-    unshown = trials.unshown(simple)
+    hidden_keywords = prober.hidden_keywords(simple)
     note = {key: value for key, value in plain.items() if key != "description"}
-    if simple == flagged and "nullable" not in unshown:
-        note = {key: value for key, value in simple.items() if key in unshown and key != "description"}
-    if not trials.takes(simple):
-        simple = _flat(plain, plain)
+    if simple == flagged and "nullable" not in hidden_keywords:
+        note = {key: value for key, value in simple.items() if key in hidden_keywords and key != "description"}
+    if not prober.accepts(simple):
+        simple = _basic(plain, plain)
     return simple | {"description": _with_note(plain.get("description"), note)}
 
 
@@ -237,29 +239,26 @@ def _required(schema: Json) -> list[Any]:
     return listed if isinstance(listed := schema.get("required"), list) else []
 
 
-def _completed(tool: Json) -> Json:
-    """With all the fields that templates take for granted."""
+def _with_default_fields(tool: Json) -> Json:
     function = {key: value for key, value in tool["function"].items() if value is not None}
     parameters = function.get("parameters", {})
     listed = {"properties": properties_of(parameters), "required": _required(parameters)}
-    return tool | {
-        "function": {"description": ""} | function | {"parameters": parameters | {"type": "object"} | listed}
-    }
+    parameters = parameters | {"type": "object"} | listed
+    return tool | {"function": {"description": ""} | function | {"parameters": parameters}}
 
 
 def _flattened(tool: Json) -> Json:
-    """Each parameter has a simple type, and its schema as a description."""
-    function = _completed(tool)["function"]
+    """The tool, with a basic type for each parameter and the real schema as that parameter's description."""
+    function = _with_default_fields(tool)["function"]
     root = function["parameters"]
-    properties = {name: _flat(own, root) | {"description": to_json(own)} for name, own in root["properties"].items()}
+    properties = {name: _basic(own, root) | {"description": to_json(own)} for name, own in root["properties"].items()}
     required = [name for name in root["required"] if isinstance(name, str)]
-    return tool | {
-        "function": function | {"parameters": {"type": "object", "properties": properties, "required": required}}
-    }
+    parameters = {"type": "object", "properties": properties, "required": required}
+    return tool | {"function": function | {"parameters": parameters}}
 
 
-def _flat(schema: Any, root: Json) -> Json:
-    """A type that every template can print."""
+def _basic(schema: Any, root: Json) -> Json:
+    """The schema reduced to a type that every template can print."""
     first = next(iter(branches(schema, root).schemas), {"type": "string"})
     kind = type_of(first["enum"][0]) if "enum" in first else first["type"]
     if kind in ("string", "integer", "number", "boolean"):

@@ -1,1 +1,1 @@
-"""Answers with a structure: JSON under a schema, tool calls, and thinking."""
+"""Structured output: grammars and a parser for JSON under a schema, tool calls, and reasoning."""

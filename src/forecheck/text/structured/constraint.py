@@ -1,4 +1,4 @@
-"""What a grammar allows at each place in a tree of guesses."""
+"""Tells which tokens a grammar allows at each node of a tree of draft tokens."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-Found = TypeVar("Found")
+Reply = TypeVar("Reply")
 
-# llguidance works through all of a forced text for each of its tokens, inside the pass that others share.
+# llguidance rescans all of a forced text for each of its tokens, and so delays every request in the batch.
 MAX_FORCED_BYTES = 100_000
 
 
@@ -22,32 +22,32 @@ class _Cursor:
     def __init__(self, matcher: "LLMatcher") -> None:
         self.matcher = matcher
         self._consumed: list[int] = []
-        self._agreed = 0  # how many of those are known to be the answer's
+        self._num_confirmed = 0  # how many of the consumed tokens are known to be the answer's
 
     def go_to(self, answer: list[int], path: Sequence[int]) -> bool:
-        """Whether the grammar allows the text. It rolls back only as far as that differs from the last."""
-        wanted, held = [*answer[self._agreed :], *path], self._consumed[self._agreed :]
+        """Moves to `answer` plus `path`, rolling back as little as it can. False if the grammar refuses them."""
+        wanted, held = [*answer[self._num_confirmed :], *path], self._consumed[self._num_confirmed :]
         shared = next((i for i, (a, b) in enumerate(zip(wanted, held, strict=False)) if a != b), None)
         shared = min(len(wanted), len(held)) if shared is None else shared
         if shared < len(held):
             self.matcher.rollback(len(held) - shared)
         taken = self.matcher.try_consume_tokens(wanted[shared:]) if shared < len(wanted) else 0
-        self._consumed[self._agreed + shared :] = wanted[shared : shared + taken]
-        self._agreed = min(len(answer), len(self._consumed))
+        self._consumed[self._num_confirmed + shared :] = wanted[shared : shared + taken]
+        self._num_confirmed = min(len(answer), len(self._consumed))
         return shared + taken == len(wanted)
 
 
 class Constraint:
-    """Serves one request. A `path` is the guesses that follow the recorded tokens.
+    """The grammar state of one request. A `path` is the draft tokens that follow the recorded tokens.
 
     llguidance keeps its last mask across a rollback, and may give it again in another branch. So masks come from a
     matcher that follows the answer, and from copies of it that only go forward. A copy takes time in proportion to
-    the answer, so the other questions, which are many, go to a matcher that rolls back.
+    the answer, so the other queries, which are many, go to a second matcher that rolls back.
 
-    The grammar admits every valid spelling, so it dictates few tokens. The `usual` matcher admits only the spelling
-    that models mostly write, and while the answer keeps to that, the tokens that it dictates are the guesses.
+    The grammar admits every valid spelling, so it forces few tokens. The `usual` matcher admits only the spelling
+    that models mostly write, and while the answer keeps to that, the tokens that it forces are drafted.
 
-    Nothing may follow a place where the grammar fails, which matters only if the answer gets there.
+    No token is allowed after a path on which the grammar fails, which matters only if the answer gets there.
     """
 
     def __init__(
@@ -59,78 +59,78 @@ class Constraint:
         option: str,
         usual: "LLMatcher | None" = None,
     ) -> None:
-        self.option = option  # that the grammar comes from
+        self.option = option  # the name of the request option that the grammar comes from
         self._restart = restart
         self._vocab_size = vocab_size
         self._end_tokens = [token for token in end_tokens if 0 <= token < vocab_size]
         self._answer: list[int] = []
-        self._masks: dict[tuple[int, ...], NDArray[np.bool_]] = {}  # the draft model and the target ask alike
-        self._failed: list[list[int]] = []  # paths, since a failure may take long to repeat
+        self._masks: dict[tuple[int, ...], NDArray[np.bool_]] = {}  # by path; the draft and the target both ask
+        self._failed_paths: list[list[int]] = []  # the paths that failed, since a failure may take long to repeat
         self.failure: str | None = None  # why the grammar last failed
-        self._branch: tuple[list[int], LLMatcher] | None = None  # the latest copy of the trunk, with its path
+        self._branch: tuple[list[int], LLMatcher] | None = None  # the latest copy of `_forward`, with its path
         self._usual = usual and _Cursor(usual)
-        self._start(matcher)
+        self._reset(matcher)
 
     def copy(self) -> "Constraint":
-        """For another answer under the same grammar. This one must have recorded nothing."""
-        matcher, usual = self._trunk.matcher.deep_copy(), self._usual.matcher.deep_copy() if self._usual else None
+        """A constraint for another answer under the same grammar. Call it before any token is recorded."""
+        matcher, usual = self._forward.matcher.deep_copy(), self._usual.matcher.deep_copy() if self._usual else None
         return Constraint(matcher, self._restart, self._vocab_size, self._end_tokens, self.option, usual)
 
     def record(self, token: int) -> None:
         self._answer.append(token)
         self._branch = None
         self._masks.clear()
-        self._failed.clear()
+        self._failed_paths.clear()
 
     def allowed(self, path: Sequence[int]) -> NDArray[np.bool_]:
-        """Which tokens may come next [vocabulary]."""
+        """A mask over the vocabulary of the tokens that may follow `path`."""
         if (key := tuple(path)) not in self._masks:
-            mask = self._ask(path, self._mask, self._advance)
+            mask = self._query(path, self._mask, self._advance_to)
             self._masks[key] = np.zeros(self._vocab_size, np.bool_) if mask is None else mask
         return self._masks[key]
 
     def admits(self, path: Sequence[int], token: int) -> bool:
-        """Much cheaper than `allowed`. Where a token is forced, it admits other spellings of the same text too."""
+        """Whether `token` may follow `path`. Far cheaper than `allowed`, but admits any split of a forced text."""
         if token in self._end_tokens:
-            return bool(self._ask(path, lambda matcher: matcher.is_accepting(), self._walk))
-        return bool(self._ask(path, lambda matcher: matcher.validate_tokens([token]), self._walk))
+            return bool(self._query(path, lambda matcher: matcher.is_accepting(), self._rewind_to))
+        return bool(self._query(path, lambda matcher: matcher.validate_tokens([token]), self._rewind_to))
 
     def forced(self, path: Sequence[int]) -> list[int] | None:
-        """The run of tokens that must come next in the usual spelling, which may be empty. None if nothing can."""
+        """The tokens that must follow `path` in the usual spelling, perhaps none. None if nothing can follow."""
         if usual := self._usual:
             is_usual = usual.go_to(self._answer, path) and not usual.matcher.is_stopped()
             if is_usual and len(usual.matcher.compute_ff_bytes()) <= MAX_FORCED_BYTES:
                 return usual.matcher.compute_ff_tokens()
             if not path:  # The answer itself has left the usual spelling.
                 self._usual = None
-        return self._ask(
-            path, lambda matcher: None if matcher.is_stopped() else matcher.compute_ff_tokens(), self._walk
+        return self._query(
+            path, lambda matcher: None if matcher.is_stopped() else matcher.compute_ff_tokens(), self._rewind_to
         )
 
     def is_complete(self, path: Sequence[int]) -> bool:
-        """Whether the text is whole, and nothing could be added to it."""
-        if not self._ask(path, lambda matcher: matcher.is_accepting(), self._walk):
+        """Whether the text up to the end of `path` is complete, and the grammar allows nothing more."""
+        if not self._query(path, lambda matcher: matcher.is_accepting(), self._rewind_to):
             return False
         # The matcher may learn only from a mask that it is done. Usually an end token then follows.
-        return self._walker.matcher.is_stopped() or not (
+        return self._rewinding.matcher.is_stopped() or not (
             self._end_tokens or self.allowed(path).any() or self._has_failed(list(path))
         )
 
-    def _start(self, matcher: "LLMatcher") -> None:
-        self._trunk, self._walker = _Cursor(matcher), _Cursor(matcher.deep_copy())
+    def _reset(self, matcher: "LLMatcher") -> None:
+        self._forward, self._rewinding = _Cursor(matcher), _Cursor(matcher.deep_copy())
         self._branch = None
 
-    def _walk(self, path: list[int]) -> tuple["LLMatcher", bool]:
-        return self._walker.matcher, self._walker.go_to(self._answer, path)
+    def _rewind_to(self, path: list[int]) -> tuple["LLMatcher", bool]:
+        return self._rewinding.matcher, self._rewinding.go_to(self._answer, path)
 
-    def _advance(self, path: list[int]) -> tuple["LLMatcher", bool]:
-        """As `_walk`, with a matcher that has never rolled back."""
-        if not (is_reached := self._trunk.go_to(self._answer, ())) or not path:
-            return self._trunk.matcher, is_reached
+    def _advance_to(self, path: list[int]) -> tuple["LLMatcher", bool]:
+        """Returns a matcher at `path` that has never rolled back, and whether the grammar allows the path."""
+        if not (is_reached := self._forward.go_to(self._answer, ())) or not path:
+            return self._forward.matcher, is_reached
         if self._branch and path[: len(self._branch[0])] == self._branch[0]:
             held, matcher = self._branch
         else:
-            held, matcher = [], self._trunk.matcher.deep_copy()
+            held, matcher = [], self._forward.matcher.deep_copy()
         taken = len(held) + matcher.try_consume_tokens(path[len(held) :])
         self._branch = path[:taken], matcher
         return matcher, taken == len(path)
@@ -142,15 +142,15 @@ class Constraint:
         return mask
 
     def _has_failed(self, path: list[int]) -> bool:
-        return any(path[: len(bad)] == bad for bad in self._failed)
+        return any(path[: len(bad)] == bad for bad in self._failed_paths)
 
-    def _ask(
+    def _query(
         self,
         path: Sequence[int],
-        question: Callable[["LLMatcher"], Found],
+        query: Callable[["LLMatcher"], Reply],
         go_to: Callable[[list[int]], tuple["LLMatcher", bool]],
-    ) -> Found | None:
-        """Copies share a lexer, whose limits other paths may have used up. So only a new matcher's failure counts."""
+    ) -> Reply | None:
+        """Queries a matcher at `path`. Retries once on a new one, since other paths may use up the lexer's limits."""
         path = list(path)
         if any(token in self._end_tokens for token in path) or self._has_failed(path):
             return None
@@ -159,21 +159,21 @@ class Constraint:
             if is_reached and len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
                 self.failure = f"it dictates more than {MAX_FORCED_BYTES:,} bytes in a row."
                 break
-            found = question(matcher) if is_reached else None
+            found = query(matcher) if is_reached else None
             if not matcher.is_error() and (is_reached or is_new):
                 return found
             if is_new:
-                self.failure = reason(matcher.get_error())
-            self._start(self._restart())  # A matcher never recovers.
-        self._failed.append(path)
+                self.failure = readable_error(matcher.get_error())
+            self._reset(self._restart())  # A matcher never recovers.
+        self._failed_paths.append(path)
         return None
 
 
-def reason(error: str) -> str:
-    """One of llguidance's messages, without its place in a grammar that the user never saw."""
+def readable_error(error: str) -> str:
+    """Shortens one of llguidance's errors, dropping its position in a grammar that the user never saw."""
     lines = error.partition("<non-verbose/>")[0].splitlines()
-    told = " ".join(line.strip() for line in lines if not re.match(r"\s*(\d+ )?\||[\s^]*$", line))
-    told = re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: |\. Enable 'coerce_one_of.*", "", told).rstrip(".")
-    if told == "NoExtensionBias":
+    text = " ".join(line.strip() for line in lines if not re.match(r"\s*(\d+ )?\||[\s^]*$", line))
+    text = re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: |\. Enable 'coerce_one_of.*", "", text).rstrip(".")
+    if text == "NoExtensionBias":
         return "no token can continue the text."
-    return (told if len(told) <= 300 else f"{told[:150]}...{told[-150:]}") + "."
+    return (text if len(text) <= 300 else f"{text[:150]}...{text[-150:]}") + "."

@@ -5,14 +5,14 @@ import math
 from fractions import Fraction
 from typing import Any
 
-from forecheck.text.structured.keywords import LOWER_LIMITS, TYPES, UPPER_LIMITS, Json, identity
-from forecheck.text.structured.patterns import is_found
+from forecheck.text.structured.keywords import LOWER_LIMITS, TYPES, UPPER_LIMITS, Json, equality_key
+from forecheck.text.structured.patterns import search_pattern
 
-_OF_OBJECTS = {"properties", "patternProperties", "additionalProperties"}
+_OBJECT_KEYWORDS = {"properties", "patternProperties", "additionalProperties"}
 
 
-def merged(first: Json, second: Json) -> Json:
-    """A second `pattern` or `format` goes to an `allOf` of the result."""
+def intersect(first: Json, second: Json) -> Json:
+    """The intersection of two schemas. A second `pattern` or `format` goes into the result's `allOf`."""
     both = first | second
     for key in sorted(first.keys() & second.keys()):
         one, other = first[key], second[key]
@@ -21,8 +21,8 @@ def merged(first: Json, second: Json) -> Json:
         elif key == "type":
             both[key] = [kind for kind in types_of(first) if kind in types_of(second)]
         elif key == "enum":
-            kept = set(map(identity, other))
-            both[key] = [value for value in one if identity(value) in kept]
+            kept = set(map(equality_key, other))
+            both[key] = [value for value in one if equality_key(value) in kept]
         elif key == "required":
             both[key] = list(dict.fromkeys(one + other))
         elif key == "multipleOf":
@@ -31,7 +31,7 @@ def merged(first: Json, second: Json) -> Json:
             both[key] = all_of([one, other])
         elif key in ("pattern", "format") and one != other:
             both["allOf"] = [*both.get("allOf", ()), {key: one}]
-    if first.keys() & _OF_OBJECTS and second.keys() & _OF_OBJECTS:
+    if first.keys() & _OBJECT_KEYWORDS and second.keys() & _OBJECT_KEYWORDS:
         names = first.get("properties", {}) | second.get("properties", {})
         both["properties"] = {name: all_of([property_of(first, name), property_of(second, name)]) for name in names}
     if "patternProperties" in both:
@@ -44,15 +44,15 @@ def merged(first: Json, second: Json) -> Json:
     return both
 
 
-def merges_exactly(first: Json, second: Json) -> bool:
-    """Which names one side's `additionalProperties` covers cannot be said in terms of the other side's patterns."""
+def intersects_exactly(first: Json, second: Json) -> bool:
+    """False if both have different `patternProperties` and either limits other names: no one schema says that."""
     patterns = [each.get("patternProperties", {}).keys() for each in (first, second)]
     limits_others = any(each.get("additionalProperties", True) is not True for each in (first, second))
     return not (all(patterns) and patterns[0] != patterns[1] and limits_others)
 
 
 def types_of(schema: Json) -> list[str]:
-    """With "integer" wherever there is "number"."""
+    """The types that the schema allows, with "integer" wherever there is "number"."""
     named = [given] if isinstance(given := schema.get("type", TYPES), str) else given
     return [kind for kind in TYPES if kind in named or (kind == "integer" and "number" in named)]
 
@@ -70,7 +70,7 @@ def item_of(schema: Json, index: int) -> Any:
 
 
 def all_of(schemas: list[Any]) -> Any:
-    """Flat and without repeats, so that merging recursive schemas comes to an end."""
+    """An `allOf` of the schemas, flattened and without repeats so that merging recursive schemas terminates."""
     if len(schemas := [each for each in schemas if each is not True]) < 2:
         return schemas[0] if schemas else True
     flat = [part for each in schemas for part in (each["allOf"] if _is_bare_all_of(each) else [each])]
@@ -89,7 +89,7 @@ def _under_pattern(schema: Json, pattern: str) -> Any:
 
 def _matches(pattern: str, name: str) -> bool:
     try:
-        return is_found(pattern, name)
+        return search_pattern(pattern, name)
     except (ValueError, TimeoutError):
         return False
 

@@ -11,12 +11,12 @@ import json
 from collections.abc import Collection
 from functools import lru_cache
 
-from forecheck.text.structured.patterns import Ranges, character_class, numerals, within, without
+from forecheck.text.structured.patterns import Ranges, character_class, clip, numerals, subtract
 
-_NEVER_BARE: Ranges = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
-_SHORT = {ord(json.loads(f'"\\{letter}"')): ord(letter) for letter in '"/\\bfnrt'}
-# No JSON writer escapes these. Some escape the rest of printable ASCII, for the sake of HTML.
-_PLAIN = without(((0x20, 0x7E),), [(code, code) for code in b"\"\\/<>&'=+`"])
+_MUST_ESCAPE: Ranges = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
+_SHORT_ESCAPES = {ord(json.loads(f'"\\{letter}"')): ord(letter) for letter in '"/\\bfnrt'}
+# The characters that no JSON writer escapes. Some writers escape the rest of printable ASCII, for HTML's sake.
+_PLAIN = subtract(((0x20, 0x7E),), [(code, code) for code in b"\"\\/<>&'=+`"])
 _PLAIN_CHARACTERS = frozenset(chr(code) for low, high in _PLAIN for code in range(low, high + 1))
 
 
@@ -27,31 +27,31 @@ def any_spelling(characters: Ranges) -> str:
 
 @lru_cache(1 << 12)
 def loose_spelling(characters: Ranges) -> str:
-    """Once a backslash may begin, each of the characters may be its end."""
-    return any_spelling(characters) if without(characters, _PLAIN) else character_class(characters)
+    """A regex for one of the characters. If any of them may need an escape, all may be escaped."""
+    return any_spelling(characters) if subtract(characters, _PLAIN) else character_class(characters)
 
 
 @lru_cache(1 << 12)
 def usual_spelling(characters: Ranges) -> str:
-    """A character that is dictated has an escape only if JSON needs one, so that it can be forced."""
+    """Like `loose_spelling`, but a lone character is escaped only if JSON requires it, so that it can be forced."""
     if len(characters) != 1 or characters[0][0] != characters[0][1]:
         return loose_spelling(characters)
-    return _spellings(characters, without(characters, without(characters, _NEVER_BARE)))
+    return _spellings(characters, subtract(characters, subtract(characters, _MUST_ESCAPE)))
 
 
 def is_plain(text: str) -> bool:
     return _PLAIN_CHARACTERS.issuperset(text)
 
 
-def constants(texts: Collection[str]) -> dict[str, str]:
-    """A model chooses among the texts. For each that may then have an escape, its spellings without quotes."""
-    # The starts after which a backslash may come. Whichever text goes on from there may go on with an escape.
+def enum_spellings(texts: Collection[str]) -> dict[str, str]:
+    """Regexes, without quotes, for those of an enum's texts that may be written with an escape."""
+    # The prefixes after which a backslash may come. Any text that goes on from there may go on with an escape.
     starts = {text[:at] for text in texts if not is_plain(text) for at, each in enumerate(text) if not is_plain(each)}
     lengths = sorted(set(map(len, starts)))
-    places = {text: {at for at in lengths if at < len(text) and text[:at] in starts} for text in texts if starts}
+    positions = {text: {at for at in lengths if at < len(text) and text[:at] in starts} for text in texts if starts}
     return {
         text: "".join(_character(each, at in own) for at, each in enumerate(text))
-        for text, own in places.items()
+        for text, own in positions.items()
         if own
     }
 
@@ -66,18 +66,18 @@ def _character(character: str, has_escapes: bool) -> str:
 
 
 def _spellings(characters: Ranges, escaped: Ranges) -> str:
-    ways = [character_class(bare)] if (bare := without(characters, _NEVER_BARE)) or not escaped else []
-    if letters := [(letter, letter) for code, letter in _SHORT.items() if within(escaped, code, code)]:
+    ways = [character_class(bare)] if (bare := subtract(characters, _MUST_ESCAPE)) or not escaped else []
+    if letters := [(letter, letter) for code, letter in _SHORT_ESCAPES.items() if clip(escaped, code, code)]:
         ways.append(r"\\" + character_class(tuple(letters)))
-    if basic := within(escaped, 0, 0xFFFF):
+    if basic := clip(escaped, 0, 0xFFFF):
         ways.append(r"\\u" + numerals(basic, 4, 16))
-    for highs, lows in _surrogates(within(escaped, 0x10000, 0x10FFFF)):
+    for highs, lows in _surrogates(clip(escaped, 0x10000, 0x10FFFF)):
         ways.append(rf"\\u{numerals(highs, 4, 16)}\\u{numerals(lows, 4, 16)}")
     return f"(?:{'|'.join(ways)})"
 
 
 def _surrogates(characters: Ranges) -> list[tuple[Ranges, Ranges]]:
-    """Sets of high surrogates, each with the low ones that may follow."""
+    """Splits characters beyond U+FFFF into ranges of high surrogates, each with the low ones that may follow."""
     pairs = []
     for start, end in characters:
         (high, low), (last_high, last_low) = divmod(start - 0x10000, 0x400), divmod(end - 0x10000, 0x400)

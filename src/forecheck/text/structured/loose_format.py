@@ -6,69 +6,69 @@ from itertools import pairwise
 from os.path import commonprefix
 
 from forecheck.text.structured.markup import (
-    BLANKS,
     GAP,
     LLAMA,
     PADDING,
     TAG,
     TOKEN_MARK,
+    WHITESPACE,
     CallFormat,
-    Members,
-    fixed_start,
+    MemberFormat,
+    fixed_prefix,
     optional,
 )
 
 _PUNCTUATION = "{}[](),:;"
 # A tag may begin or end outside the text at hand, as `<invoke name="` and `">` do.
 _TAG_PART = rf"{TOKEN_MARK}?(?:{TAG.pattern}|<[^<>]*>?)|^[^<>]*>"
-_WORD = re.compile(rf"({_TAG_PART})|([{re.escape(_PUNCTUATION)}])|([{BLANKS}{GAP}]+)|(.)", re.DOTALL)
+_WORD = re.compile(rf"({_TAG_PART})|([{re.escape(_PUNCTUATION)}])|([{WHITESPACE}{GAP}]+)|(.)", re.DOTALL)
 
 
 @lru_cache(64)
 def loose_format(form: CallFormat) -> CallFormat:
-    """Blanks may stand between any two parts, and a wrapping tag may be left out between and after calls."""
+    """The format with free whitespace between its parts, and wrapping tags optional between and after calls."""
     members, notation = form.members, form.notation._replace(is_loose=True)
     # Python allows a comma after the last argument.
     before_end = PADDING + optional("," + PADDING) * bool(members and notation.has_python_strings and not members.text)
-    last, following = (before_end + padded(text) for text in (form.last, form.next or ""))
-    following += PADDING * (form.next or "").endswith(" ")
+    last, following = (before_end + padded(text) for text in (form.suffix, form.joiner or ""))
+    following += PADDING * (form.joiner or "").endswith(" ")
     if tags := wrapping_tags(form):
         for part in [tags[0] + PADDING, *(PADDING + closing for closing in tags[1:])]:
             last, following = (text.replace(part, optional(part)) for text in (last, following))
     # A model that ends its line after a call must not be made to write another call.
-    last = (last if form.last else "") + PADDING * bool(form.next)
+    last = (last if form.suffix else "") + PADDING * bool(form.joiner)
     return CallFormat(
-        firsts=tuple(map(_loose_first, form.firsts)),
-        middles=tuple(PADDING * each.startswith(" <") + padded(each) + PADDING for each in form.middles),
-        next=form.next and following,
-        last=last,
+        prefixes=tuple(map(_loose_prefix, form.prefixes)),
+        name_suffixes=tuple(PADDING * each.startswith(" <") + padded(each) + PADDING for each in form.name_suffixes),
+        joiner=form.joiner and following,
+        suffix=last,
         notation=notation,
         members=members and _loose_members(members),
     )
 
 
 def opening_tag(first: str) -> str:
-    """The start of a call's first frame that can tell it from text."""
+    """The start of a call's prefix that tells a call from text, which is usually its first tag."""
     found = re.match(f"{TOKEN_MARK}?(?:{TAG.pattern})", first)
-    return found[0] if found else fixed_start(first)
+    return found[0] if found else fixed_prefix(first)
 
 
 def wrapping_tags(form: CallFormat) -> tuple[str, ...]:
     """The tags that only wrap a call's own, as `<tool_call>` and `</tool_call>` wrap `<function=f>...</function>`."""
-    tag = opening_tag(form.firsts[0])
-    inner, closings = form.firsts[0].removeprefix(tag).lstrip(), TAG.findall(form.last)
-    is_wrapped = inner.startswith("<") and fixed_start(inner) == inner and fixed_start(form.middles[0]).strip()
+    tag = opening_tag(form.prefixes[0])
+    inner, closings = form.prefixes[0].removeprefix(tag).lstrip(), TAG.findall(form.suffix)
+    is_wrapped = inner.startswith("<") and fixed_prefix(inner) == inner and fixed_prefix(form.name_suffixes[0]).strip()
     return (tag, *closings[1:][-1:]) if is_wrapped and form != LLAMA else ()
 
 
 def with_lookahead(form: CallFormat) -> CallFormat:
-    """The same loose format, cut so that each argument ends with the first character of the markup after it.
+    """Recuts a loose format so that each argument ends with the first character of the markup after it.
 
     llguidance has no lookahead, and only that character tells a closing tag from the same tag inside a string.
     """
     if not (members := form.members) or not members.text:
         return form
-    frames = [members.separator + members.key_start, form.last, form.next or form.last]
+    frames = [members.separator + members.key_start, form.suffix, form.joiner or form.suffix]
     if not (lead := commonprefix([frame.lstrip(PADDING) for frame in frames])[:1]) or members.separator:  # noqa: RUF071
         return form
 
@@ -77,22 +77,22 @@ def with_lookahead(form: CallFormat) -> CallFormat:
 
     closing = members.closing + PADDING + lead
     return form._replace(
-        middles=tuple(middle + lead for middle in form.middles),
-        next=form.next and cut(form.next),
-        last=cut(form.last),
+        name_suffixes=tuple(middle + lead for middle in form.name_suffixes),
+        joiner=form.joiner and cut(form.joiner),
+        suffix=cut(form.suffix),
         members=members._replace(key_start=cut(members.key_start), closing=closing, lookahead=lead),
     )
 
 
-def _loose_first(first: str) -> str:
+def _loose_prefix(first: str) -> str:
     tag = opening_tag(first)
     rest = padded(first.removeprefix(tag))
     return tag + (rest and PADDING + rest)
 
 
-def _loose_members(members: Members) -> Members:
+def _loose_members(members: MemberFormat) -> MemberFormat:
     def opening(text: str) -> str:
-        """Blanks after the opening of an unquoted string are its text, but for the template's own line break."""
+        """Whitespace after an unquoted string's opening is its text, except for the template's own line break."""
         return padded(text) + (optional("\n") * text.endswith("\n") if members.text else PADDING)
 
     return members._replace(
@@ -105,15 +105,15 @@ def _loose_members(members: Members) -> Members:
 
 
 def padded(frame: str) -> str:
-    """With `PADDING` wherever a tag or punctuation meets a blank, a quote or another of its kind, but at the ends."""
+    """Inserts `PADDING` inside a frame wherever a tag or punctuation meets whitespace, a quote or more markup."""
     words = [(found[0], found.lastindex) for found in _WORD.finditer(frame)]
     markup = [kind in (1, 2) for _, kind in words]
     result = ""
-    for place, ((word, kind), (following, _)) in enumerate(pairwise([*words, ("", None)])):
+    for position, ((word, kind), (following, _)) in enumerate(pairwise([*words, ("", None)])):
         if kind == 3:
-            result += PADDING if any(markup[max(place - 1, 0) : place + 2]) else word
+            result += PADDING if any(markup[max(position - 1, 0) : position + 2]) else word
             continue
-        is_next_markup = following and markup[place + 1]
-        is_joint = (markup[place] and (is_next_markup or following == '"')) or (word == '"' and is_next_markup)
+        is_next_markup = following and markup[position + 1]
+        is_joint = (markup[position] and (is_next_markup or following == '"')) or (word == '"' and is_next_markup)
         result += word + PADDING * bool(is_joint)
     return result.strip(PADDING)

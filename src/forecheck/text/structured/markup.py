@@ -1,4 +1,6 @@
-"""How a model marks its thinking, its text and its tool calls.
+"""Describes how a model marks its reasoning ("thought"), its text and its tool calls.
+
+A frame is the fixed text around names and values, such as `<tool_call>{"name": "`. It may hold placeholders.
 
 A tag may be a special token, an added token or plain text. Grammars and the parser know it by its spelling, so a
 token that must be told from the same text in ordinary tokens is spelled with `TOKEN_MARK` in front.
@@ -13,62 +15,62 @@ THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 RESULT, END_RESULT = "<tool_response>", "</tool_response>"
 PYTHON_TAG = "<|python_tag|>"
-# Tokenizers that have these often do not call them special.
+# Tokenizers that have these tags often do not mark them special.
 _GEMMA_TAGS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
 TAGS = (THINK, END_THINK, CALL, END_CALL, PYTHON_TAG, RESULT, END_RESULT, *_GEMMA_TAGS)
 TAG = re.compile(r"<[^<>\s=]+>|\[/?[A-Z_]+\]")
 
-BLANKS = " \t\r\n"
-ANY_BLANKS = r"[ \t\r\n]*"
+WHITESPACE = " \t\r\n"
+ANY_WHITESPACE = r"[ \t\r\n]*"
 
-# What varies in the text around a call: its function, its id, its number, and blanks that may be left out.
+# Placeholders in a frame: the function's name, the call's id, the call's number, and optional whitespace.
 NAME, ID, NUMBER, GAP = "\0\1\2\3"
-_VARYING = {ID: "[A-Za-z0-9_-]{1,40}", NUMBER: "[0-9]{1,4}", GAP: r"[ \n]{0,2}"}
-# A loose format also has `optional` parts, and blanks: a few spaces, and then line breaks and an indentation. A small
+_PLACEHOLDER_PATTERNS = {ID: "[A-Za-z0-9_-]{1,40}", NUMBER: "[0-9]{1,4}", GAP: r"[ \n]{0,2}"}
+# A loose format also has `optional` parts, and PADDING: a few spaces, then line breaks and an indentation. A small
 # model that may not indent writes nonsense, and one that may do so without bound never stops.
 PADDING, _OPTIONAL, _END_OPTIONAL = "\4\5\6"
-_VARYING |= {PADDING: r"[ \t]{0,8}(?:(?:\r?\n){1,2}[ \t]{0,64})?", _OPTIONAL: "(?:", _END_OPTIONAL: ")?"}
+_PLACEHOLDER_PATTERNS |= {PADDING: r"[ \t]{0,8}(?:(?:\r?\n){1,2}[ \t]{0,64})?", _OPTIONAL: "(?:", _END_OPTIONAL: ")?"}
 # Unicode reserves this noncharacter for a program's own use.
 TOKEN_MARK = "\ufdd0"
 
 
 class Notation(NamedTuple):
-    """How a value is written. The default is what `json.dumps` writes, and then all between two values is forced."""
+    """How a value is spelled. The default is what `json.dumps` writes, which forces all between two values."""
 
     comma: str = ", "
     colon: str = ": "
-    has_python_constants: bool = False  # besides JSON's
+    has_python_constants: bool = False  # True, False and None, besides JSON's constants
     has_python_strings: bool = False
-    quote: str = ""  # around strings that have no escapes. Keys are then bare
-    is_loose: bool = False  # whether every other valid spelling is allowed too, such as with other blanks
+    quote: str = ""  # a delimiter for strings that have no escapes. If it is set, keys are unquoted
+    is_loose: bool = False  # whether every other valid spelling is allowed too, such as with other whitespace
 
 
-class Members(NamedTuple):
-    """How arguments are written that are no JSON object: `key_start`, a key, an opening, its value and `closing`."""
+class MemberFormat(NamedTuple):
+    """How arguments are written one by one, not as a JSON object: `key_start`, key, an opening, value, `closing`."""
 
     key_start: str
-    openings: tuple[str, ...]  # some templates name the value's type there
+    openings: tuple[str, ...]  # several if the template names the value's type there
     closing: str
     separator: str
-    text: tuple[str, str] | None = None  # the opening and closing of a string, if that has no quotes
-    has_cdata: bool = False  # whether such a string may be wrapped as in XML
+    text: tuple[str, str] | None = None  # the opening and closing of a string, if strings are unquoted
+    has_cdata: bool = False  # whether an unquoted string may be wrapped in XML's CDATA
     lookahead: str = ""  # the first character of the markup after an argument, if `closing` includes it
 
 
 class CallFormat(NamedTuple):
-    """One of `firsts`, a name, one of `middles`, and the arguments. Then comes `last`, or `next` and a name."""
+    """The frames of tool calls: a prefix, the name, a name suffix, the arguments, and `suffix` or `joiner`."""
 
-    firsts: tuple[str, ...]
-    middles: tuple[str, ...]
-    next: str | None  # None if an answer has one call at most
-    last: str
+    prefixes: tuple[str, ...]  # the alternatives for what comes before the first call's name
+    name_suffixes: tuple[str, ...]  # the alternatives for what comes between a name and its arguments
+    joiner: str | None  # from one call's arguments to the next name. None if an answer has one call at most
+    suffix: str  # after the last call's arguments
     notation: Notation = Notation()
-    members: Members | None = None
+    members: MemberFormat | None = None
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
-        """For a template that does not. Each call is a name and its arguments."""
-        written = [name + self.middles[0].replace(NAME, name) + self._arguments(arguments) for name, arguments in calls]
-        text = self.firsts[0] + (self.next or self.last + self.firsts[0]).join(written) + self.last
+        """Writes calls, each a name and its arguments, for a template that does not write them itself."""
+        written = [name + self.name_suffixes[0].replace(NAME, name) + self._arguments(given) for name, given in calls]
+        text = self.prefixes[0] + (self.joiner or self.suffix + self.prefixes[0]).join(written) + self.suffix
         return text.translate({ord(ID): "0", ord(NUMBER): "0", ord(GAP): "\n"})
 
     def _arguments(self, arguments: Any) -> str:
@@ -78,7 +80,7 @@ class CallFormat(NamedTuple):
             return json.dumps(arguments, ensure_ascii=False)
         return members.separator.join(self._members(members, arguments))
 
-    def _members(self, members: Members, arguments: Mapping[str, Any]) -> Iterator[str]:
+    def _members(self, members: MemberFormat, arguments: Mapping[str, Any]) -> Iterator[str]:
         for key, value in arguments.items():
             if members.text and isinstance(value, str):
                 yield members.key_start + key + value.join(members.text)
@@ -91,19 +93,21 @@ class CallFormat(NamedTuple):
 HERMES = CallFormat(
     (CALL + '\n{"name": "',), ('", "arguments": ',), f'}}\n{END_CALL}{GAP}{CALL}\n{{"name": "', "}\n" + END_CALL
 )
-# It has no tag, so a call can only be known at the start of an answer.
+# Llama 3's format has no tag, so a call can only be recognised at the start of an answer.
 LLAMA = CallFormat(('{"name": "',), ('", "parameters": ',), '}; {"name": "', "}")
 
 
 class Markup(NamedTuple):
+    """How a model marks its tool calls, its reasoning and its text."""
+
     calls: CallFormat = HERMES
-    thought: tuple[str, str] = (THINK, END_THINK)
+    thought: tuple[str, str] = (THINK, END_THINK)  # the opening and the closing of reasoning
     # With channels, as in Harmony, an answer is a series of parts, and text has an opening and a closing too.
     text_openings: tuple[str, ...] = ()
     text_closing: str = ""
 
     def closed_by_tokens(self, added_tokens: Container[str]) -> "Markup":
-        """Where the tag that closes a thought or a text has a token of its own, only that token closes it."""
+        """A copy in which a closing tag that has its own token is matched only by that token, not by its text."""
         markup = self
         for tag in {found[0] for closing in (self.thought[1], self.text_closing) if (found := TAG.match(closing))}:
             if tag in added_tokens:
@@ -114,26 +118,27 @@ class Markup(NamedTuple):
         return [*(self.thought if thinks else ()), *self.text_openings, self.text_closing]
 
     def marks(self) -> list[str]:
-        form, members = self.calls, self.calls.members or Members("", (), "", "")
-        frame = [*form.firsts, *form.middles, form.next or "", form.last, form.notation.quote, PYTHON_TAG]
+        form, members = self.calls, self.calls.members or MemberFormat("", (), "", "")
+        frame = [*form.prefixes, *form.name_suffixes, form.joiner or "", form.suffix, form.notation.quote, PYTHON_TAG]
         arguments = [members.key_start, *members.openings, members.closing, members.separator, *(members.text or ())]
         return self.text_marks(thinks=True) + frame + arguments
 
 
-# "unexpected" is for a model that shows no sign of being able to think, and "open" for a prompt that ends in the tag.
+# Whether an answer begins with reasoning. "unexpected": the model shows no sign of being able to think.
+# "open": the prompt already ends in the opening tag.
 Thinking = Literal["never", "unexpected", "optional", "open"]
 
 
 class Dialect(NamedTuple):
-    """The markup that may follow one prompt."""
+    """The markup that the answer to one prompt may have, and the state in which that answer begins."""
 
     thinking: Thinking = "never"
     markup: Markup = Markup()
-    is_in_text: bool = False  # whether the answer continues a message
-    open_fence: str = ""  # of the block of code that the continued message ends in
+    continues_text: bool = False  # whether the answer continues a message
+    open_fence: str = ""  # the fence of the Markdown code block that the continued message ends in
 
 
-def fixed_start(frame: str) -> str:
+def fixed_prefix(frame: str) -> str:
     return re.split(f"[{NAME}-{_END_OPTIONAL}]", frame)[0]
 
 
@@ -155,24 +160,24 @@ def _replaced(value: Any, old: str, new: str) -> Any:
 
 
 def pattern_of(frame: str, name: str = "") -> str:
-    """A regular expression, in Python's syntax and in llguidance's. `name` is one too."""
-    varying = _VARYING | {NAME: name}
+    """The regex for a frame, valid for Python and llguidance. `name` is the regex for the function's name."""
+    varying = _PLACEHOLDER_PATTERNS | {NAME: name}
     return "".join(varying.get(character) or escape(character) for character in frame)
 
 
 def escape(text: str) -> str:
-    """`re.escape` puts a backslash before characters that llguidance wants bare."""
+    """Escapes text for a regex. `re.escape` would escape characters that llguidance wants bare."""
     return re.sub(r"[\x00-\x1f\x7f$(-+./?[-^{-}]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
-def bare_heads(name: str) -> list[str]:
-    """A call in Llama's format up to its arguments, in each way that models write it, without the blanks."""
+def llama_headers(name: str) -> list[str]:
+    """The ways in which models write a Llama-format call up to its arguments, without whitespace."""
     kinds, keys = ("", '"type":"function",'), ("arguments", "parameters")
     return [f'{{{kind}"name":"{name}","{key}":' for kind in kinds for key in keys]
 
 
-def bare_head_pattern(names: Iterable[str]) -> str:
-    """Matches the `bare_heads` of these names, with blanks. Group 1 is the name."""
-    kind = ANY_BLANKS.join(['(?:"type"', ":", '"function"', ",", ")?"])
+def llama_header_pattern(names: Iterable[str]) -> str:
+    """A regex for the `llama_headers` of these names, with whitespace. Group 1 is the name."""
+    kind = ANY_WHITESPACE.join(['(?:"type"', ":", '"function"', ",", ")?"])
     name = '"(' + "|".join(map(escape, names)) + ')"'
-    return ANY_BLANKS.join([r"\{", kind + '"name"', ":", name, ",", '"(?:arguments|parameters)"', ":"])
+    return ANY_WHITESPACE.join([r"\{", kind + '"name"', ":", name, ",", '"(?:arguments|parameters)"', ":"])

@@ -11,11 +11,11 @@ from forecheck.text.structured.keywords import CONSTRAINTS, COUNTS, NOTES, Json,
 _WRAPPERS = ["schema", "json_schema", "parameters", "input_schema", "inputSchema", "parametersJsonSchema"]
 _WRAPPERS += ["function", "response_format", "format"]
 _WRAPPER_TYPES = (None, "function", "custom", "json_schema", "json_object")
-# These serve references, which are resolved here, or name the dialect.
-_SPENT = {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$defs", "definitions"}
+# These keywords only name the dialect or serve references, which are resolved here, so they are dropped.
+_DROPPED = {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$defs", "definitions"}
 _DYNAMIC = ("$dynamicRef", "$recursiveRef")
-_UNLIMITING = {*NOTES, *_SPENT, *_DYNAMIC, "example", "nullable", "contentEncoding", "contentMediaType"}
-_UNLIMITING |= {"contentSchema", "$vocabulary"}
+_NON_CONSTRAINTS = {*NOTES, *_DROPPED, *_DYNAMIC, "example", "nullable", "contentEncoding", "contentMediaType"}
+_NON_CONSTRAINTS |= {"contentSchema", "$vocabulary"}
 # Google's Python client writes its fields in snake case.
 _RENAMED = {re.sub("[A-Z]", r"_\g<0>", key).lower(): key for key in [*CONSTRAINTS, "propertyOrdering"]}
 _RENAMED |= {"x-nullable": "nullable"}
@@ -23,20 +23,20 @@ _PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "
 _PYTHON_TYPES |= {"list": "array", "tuple": "array"}
 _FOR_ALL_TYPES = {"$ref", "allOf", "anyOf", "oneOf", "const", "not", "if"}
 _IGNORES_SIBLINGS = re.compile(r"json-schema\.org/draft-0[3-7]/")
-_MOST_REFERENCES = 2000
-# What referencing raises for a keyword that holds what it may not.
+_MAX_REFERENCES = 2000
+# What the referencing package raises for a malformed keyword.
 _MALFORMED = (AttributeError, TypeError, ValueError)
 
 
 def unwrapped(given: Json) -> Json:
-    """The schema inside a tool or a response format. Taken for a schema itself, either would allow any JSON."""
+    """Takes the schema out of a tool or a response format. Read as a schema, either would allow any JSON."""
     is_wrapper = given.get("type") in _WRAPPER_TYPES and not given.keys() & CONSTRAINTS - {"type", "format"}
     if is_wrapper and (inner := [given[key] for key in _WRAPPERS if isinstance(given.get(key), dict)]):
         return unwrapped(inner[0])
     if given == {"type": "json_object"}:
         return {"type": "object"}
-    unknown = [key for key in given if key not in _UNLIMITING and not key.startswith("x-")]
-    if unknown and not {*_respelled(given), *given} & {*CONSTRAINTS, "dependencies", "additionalItems"}:
+    unknown = [key for key in given if key not in _NON_CONSTRAINTS and not key.startswith("x-")]
+    if unknown and not {*_with_standard_names(given), *given} & {*CONSTRAINTS, "dependencies", "additionalItems"}:
         raise OptionError(
             f"json_schema would allow any JSON, since {unknown[0]!r:.40} is no keyword and nothing else limits the "
             'answer. A schema looks like {"type": "object", "properties": {"city": {"type": "string"}}}.'
@@ -45,7 +45,7 @@ def unwrapped(given: Json) -> Json:
 
 
 def normalised(schema: Json) -> Json:
-    """Each `$ref` of the result is to "#" or to an entry of its `$defs`, unless its target is not in the document."""
+    """The schema in draft 2020-12. Each `$ref` whose target is in the document points to "#" or into `$defs`."""
     return _Document(schema).normalised()
 
 
@@ -53,8 +53,8 @@ class _Document:
     def __init__(self, root: Json) -> None:
         self._root, self._text = root, json.dumps(root)
         self._ignores_siblings = bool(_IGNORES_SIBLINGS.search(str(root.get("$schema"))))
-        self._references = {id(root): "#"}  # by target
-        self._pending: list[tuple[str, Any, Any]] = []  # names, with their targets and the resolvers for those
+        self._references = {id(root): "#"}  # the new `$ref` for each target, by the target's `id`
+        self._pending: list[tuple[str, Any, Any]] = []  # definitions still to convert: name, target and resolver
         self._definitions: Json = {}
 
     def normalised(self) -> Json:
@@ -66,7 +66,7 @@ class _Document:
         return whole | {"$defs": self._definitions} if self._definitions else whole
 
     def _resolver(self) -> Any:
-        """Its registry has only this document, and no way to fetch another."""
+        """A resolver of references, if there are any. It knows only this document, and cannot fetch another."""
         if not re.search(r'"\$(ref|dynamicRef|recursiveRef)"', self._text):
             return None
         from referencing import Registry, Resource
@@ -76,7 +76,7 @@ class _Document:
         base = name if isinstance(name := self._root.get("$id", self._root.get("id")), str) else ""
         try:
             registry = Registry[Any]().with_resource(base, self._draft.create_resource(self._root)).crawl()
-        except _MALFORMED:  # Then only pointers lead anywhere.
+        except _MALFORMED:  # Then only JSON pointers can be resolved, and no anchors.
             registry = Registry[Any]().with_resource(base, Resource.opaque(self._root)).crawl()
         return registry.resolver(base.rstrip("#"))
 
@@ -89,7 +89,7 @@ class _Document:
     def _schema(self, given: Any, resolver: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        own = _respelled(given)
+        own = _with_standard_names(given)
         if own.get("not") in ({}, True):
             return False
         if "$ref" in own and self._ignores_siblings:
@@ -97,9 +97,9 @@ class _Document:
         for key in own.keys() & _DYNAMIC:  # With one anchor to find, such a reference is a plain one.
             if "$ref" not in own and len(re.findall(r'"\$(?:dynamic|recursive)Anchor"', self._text)) < 2:
                 own["$ref"] = own.pop(key)
-        for step in (_with_bounds, _with_prefix_items, _with_required, _with_order, _with_numeric_enum):
+        for step in (_convert_bounds, _convert_tuple, _convert_required, _convert_ordering, _convert_enum):
             step(own)
-        self._with_discriminator(own, resolver)
+        self._convert_discriminator(own, resolver)
         own = with_children(own, lambda child: self._child(child, resolver))
         if found := _lookup(resolver, own.get("$ref")):
             own["$ref"] = self._reference(own["$ref"], found)
@@ -107,8 +107,8 @@ class _Document:
 
     def _reference(self, given: str, found: Any) -> str:
         if id(found.contents) not in self._references:
-            if len(self._definitions) == _MOST_REFERENCES:
-                raise OptionError(f"A schema has more than {_MOST_REFERENCES:,} different references.")
+            if len(self._definitions) == _MAX_REFERENCES:
+                raise OptionError(f"A schema has more than {_MAX_REFERENCES:,} different references.")
             name = re.sub(r"[^A-Za-z0-9_.-]", "_", re.split("[/#]", given)[-1]) or "_"
             while name in self._definitions:
                 name += f"_{len(self._definitions)}"
@@ -117,8 +117,8 @@ class _Document:
             self._pending.append((name, found.contents, found.resolver))
         return self._references[id(found.contents)]
 
-    def _with_discriminator(self, own: Json, resolver: Any) -> None:
-        """OpenAPI's discriminator is a required property whose value names the branch. So no two branches overlap."""
+    def _convert_discriminator(self, own: Json, resolver: Any) -> None:
+        """Rewrites OpenAPI's discriminator as a required property that names the branch, so that none overlap."""
         given, key = own.pop("discriminator", None), "oneOf" if "oneOf" in own else "anyOf"
         if not (isinstance(given, dict) and isinstance(own.get(key), list)) or own.keys() >= {"oneOf", "anyOf"}:
             return
@@ -157,13 +157,13 @@ def _lists_values(schema: object, name: str) -> bool:
     return any(isinstance(each, dict) and each.keys() & {"const", "enum", "$ref"} for each in own)
 
 
-def _respelled(given: Json) -> Json:
+def _with_standard_names(given: Json) -> Json:
     """A copy with the standard's names for keywords and types, and without the keywords that say nothing."""
     own = {}
     for key, value in given.items():
         key = _RENAMED.get(key, key)
         # Typed clients write null for what is not set, and PHP writes a list for an empty map.
-        if key in _SPENT or (value is None and key not in ("const", "default")):
+        if key in _DROPPED or (value is None and key not in ("const", "default")):
             continue
         if key == "properties" and value == []:
             value = {}
@@ -180,14 +180,14 @@ def _type_name(given: object) -> object:
     return _PYTHON_TYPES.get(given.lower(), given.lower()) if isinstance(given, str) else given
 
 
-def _with_bounds(own: Json) -> None:
-    """In draft 4 and OpenAPI 3.0, `exclusiveMinimum` is a flag on `minimum`."""
+def _convert_bounds(own: Json) -> None:
+    """Converts draft 4's and OpenAPI 3.0's bounds, where `exclusiveMinimum` is a flag on `minimum`."""
     for flag, bound in [("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")]:
         if isinstance(own.get(flag), bool) and own.pop(flag) and bound in own:
             own[flag] = own.pop(bound)
 
 
-def _with_prefix_items(own: Json) -> None:
+def _convert_tuple(own: Json) -> None:
     others = own.pop("additionalItems", None)
     if isinstance(listed := own.get("items"), list):
         del own["items"]
@@ -195,8 +195,8 @@ def _with_prefix_items(own: Json) -> None:
         own |= {} if others is None else {"items": others}
 
 
-def _with_required(own: Json) -> None:
-    """Draft 3 marks a property itself as required, and drafts up to 7 have one keyword for both dependencies."""
+def _convert_required(own: Json) -> None:
+    """Converts draft 3's `required` flag on a property, and the `dependencies` keyword of drafts up to 7."""
     if isinstance(own.get("required"), bool):
         del own["required"]
     listed, required = own.get("properties"), own.get("required", [])
@@ -209,14 +209,14 @@ def _with_required(own: Json) -> None:
             own[key] = (own[key] if isinstance(own.get(key), dict) else {}) | {name: each}
 
 
-def _with_order(own: Json) -> None:
+def _convert_ordering(own: Json) -> None:
     order, listed = own.pop("propertyOrdering", None), own.get("properties")
     if isinstance(order, list) and isinstance(listed, dict):
         own["properties"] = {name: listed[name] for name in map(str, order) if name in listed} | listed
 
 
-def _with_numeric_enum(own: Json) -> None:
-    """Gemini's enums hold only strings, whatever their type."""
+def _convert_enum(own: Json) -> None:
+    """Parses the numbers in Gemini's enums, which hold only strings whatever their type."""
     if own.get("type") in ("integer", "number") and isinstance(values := own.get("enum"), list):
         number = re.compile(r"-?(0|[1-9][0-9]{0,20})(\.[0-9]+)?")
         own["enum"] = [

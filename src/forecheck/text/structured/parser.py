@@ -1,4 +1,4 @@
-"""Sorts an answer's text into thinking, content and tool calls, with the same result wherever the text is split."""
+"""Splits a streamed answer into reasoning, content and tool calls, with the same result however it is chunked."""
 
 import itertools
 import re
@@ -7,39 +7,39 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from forecheck.text.structured.arguments import read_arguments
+from forecheck.text.structured.integer_arguments import IntegerRewriter
 from forecheck.text.structured.loose_format import loose_format
-from forecheck.text.structured.markdown_code import unsettled
+from forecheck.text.structured.markdown_code import open_tail
 from forecheck.text.structured.markup import (
-    ANY_BLANKS,
-    BLANKS,
+    ANY_WHITESPACE,
     LLAMA,
     PADDING,
     PYTHON_TAG,
+    WHITESPACE,
     Dialect,
-    bare_head_pattern,
-    bare_heads,
     escape,
-    fixed_start,
+    fixed_prefix,
+    llama_header_pattern,
+    llama_headers,
     pattern_of,
     unmarked,
 )
-from forecheck.text.structured.openings import PROSE, UNDECIDED, Opening, openings_in_text, openings_in_thought
-from forecheck.text.structured.reader import Emit, Reader, Step, without_blanks
+from forecheck.text.structured.openings import PROSE, UNDECIDED, CallTrigger, triggers_in_text, triggers_in_thought
+from forecheck.text.structured.reader import Emit, Step, StreamReader, without_whitespace
 from forecheck.text.structured.schemas import Json
 from forecheck.text.structured.settings import NAME_CHARACTER, Structure
-from forecheck.text.structured.whole_numbers import WholeNumbers
 
 
 @dataclass(frozen=True)
 class ToolCallPart:
-    index: int  # of the call within the answer
-    name: str | None  # in a call's first part only
+    index: int  # the call's position within the answer
+    name: str | None  # set in a call's first part only
     arguments: str  # a piece of JSON text
 
 
 @dataclass
 class Piece:
-    """What some text released."""
+    """The content, reasoning and parts of calls that one `AnswerParser.push` released."""
 
     text: str = ""
     reasoning: str = ""
@@ -47,71 +47,68 @@ class Piece:
 
 
 class AnswerParser:
-    """The blanks around thinking and calls are markup. Once a call has begun, the grammar allows only calls."""
+    """Parses one answer. Whitespace around reasoning and calls is dropped. After a call, only calls can follow."""
 
     def __init__(self, structure: Structure, dialect: Dialect) -> None:
         self._dialect, self._markup = dialect, dialect.markup
         self._parameters: Mapping[str, Json] = {each.name: each.parameters for each in structure.functions}
         self._has_value = structure.has_value
-        self._openings = openings_in_text(self._markup, self._parameters) if self._parameters else []
-        self._reader, self._piece = Reader(), Piece()
+        self._triggers = triggers_in_text(self._markup, self._parameters) if self._parameters else []
+        self._reader, self._piece = StreamReader(), Piece()
         self.is_thinking = dialect.thinking == "open"
-        self._steps = self._answer()
+        self._steps = self._read_answer()
 
     def push(self, text: str, is_last: bool = False) -> Piece:
-        self._reader.held += text
+        self._reader.buffer += text
         self._reader.has_ended, self._piece = is_last, Piece()
         next(self._steps, None)
         return self._piece
 
-    def _answer(self) -> Step[None]:
+    def _read_answer(self) -> Step[None]:
         reader, markup, thinking = self._reader, self._markup, self._dialect.thinking
-        is_in_text = self._dialect.is_in_text
-        if thinking == "open" and (yield from self._thought()):
-            return (yield from self._calls())
+        continues_text = self._dialect.continues_text
+        if thinking == "open" and (yield from self._read_thought()):
+            return (yield from self._read_calls())
         may_think = thinking in ("optional", "unexpected")
         while True:
-            if may_think and (yield from reader.peek(markup.thought[:1], after_blanks=thinking == "optional")):
-                reader.pass_over(markup.thought[0])
-                if (yield from self._thought()):
+            if may_think and (yield from reader.peek(markup.thought[:1], after_whitespace=thinking == "optional")):
+                reader.skip_past(markup.thought[0])
+                if (yield from self._read_thought()):
                     break
                 may_think = bool(markup.text_openings)
                 continue
-            if not (is_in_text and markup.text_openings):
-                if self._parameters and (yield from self._is_call()):
+            if not (continues_text and markup.text_openings):
+                if self._parameters and (yield from self._starts_with_call()):
                     break
-                if opening := (yield from reader.peek(markup.text_openings, after_blanks=True)):
-                    reader.pass_over(opening)
-            if (yield from self._text()):
+                if opening := (yield from reader.peek(markup.text_openings, after_whitespace=True)):
+                    reader.skip_past(opening)
+            if (yield from self._read_text()):
                 break
-            is_in_text = False
-        return (yield from self._calls())
+            continues_text = False
+        return (yield from self._read_calls())
 
-    def _thought(self) -> Step[bool]:
-        """Whether a call ends the thought."""
+    def _read_thought(self) -> Step[bool]:
+        """Reads a reasoning block, and returns whether a call ended it."""
         reader, closing = self._reader, self._markup.thought[1]
         self.is_thinking = True
-        yield from reader.skip_blanks()
-        openings = openings_in_thought(self._markup) if self._parameters else []
-        is_call = yield from self._prose(self._think, openings, closing)
+        yield from reader.skip_whitespace()
+        triggers = triggers_in_thought(self._markup) if self._parameters else []
+        is_call = yield from self._read_prose(self._emit_reasoning, triggers, closing)
         self.is_thinking = False
         if not is_call:
-            yield from reader.skip_blanks()
+            yield from reader.skip_whitespace()
         return is_call
 
-    def _text(self) -> Step[bool]:
-        """Whether a call ends the text."""
+    def _read_text(self) -> Step[bool]:
+        """Reads content, and returns whether a call ended it."""
         # Inside a value, a tag is a string's text.
-        openings = [] if self._has_value else self._openings
-        return (yield from self._prose(self._say, openings, self._markup.text_closing, self._dialect.open_fence))
+        triggers, closing = [] if self._has_value else self._triggers, self._markup.text_closing
+        return (yield from self._read_prose(self._emit_text, triggers, closing, self._dialect.open_fence))
 
-    def _prose(self, emit: Emit, openings: list[Opening], closing: str, fence: str = "") -> Step[bool]:
-        """Emits text up to a call, which gives True, or up to the `closing`, which it passes over.
-
-        The text begins inside any `fence`.
-        """
-        reader, by_mark = self._reader, {opening.mark: opening for opening in openings}
-        seen = [fence and fence + "\n"]  # since the last mark that stood outside code
+    def _read_prose(self, emit: Emit, triggers: list[CallTrigger], closing: str, fence: str = "") -> Step[bool]:
+        """Emits text up to a call (True) or past `closing` (False). The text begins inside `fence`, if given."""
+        reader, by_mark = self._reader, {trigger.mark: trigger for trigger in triggers}
+        seen = [fence and fence + "\n"]  # the text since the last mark that stood outside code
         begins_line = True
 
         def emit_and_keep(text: str) -> None:
@@ -119,10 +116,10 @@ class AnswerParser:
             emit(text)
 
         marks = [*by_mark, *filter(None, [closing])]
-        while (mark := (yield from reader.until(marks, emit_and_keep if openings else emit, BLANKS))) != closing:
-            blanks = reader.held.partition(mark)[0]
+        while (mark := (yield from reader.until(marks, emit_and_keep if triggers else emit, WHITESPACE))) != closing:
+            blanks = reader.buffer.partition(mark)[0]
             text = "".join(seen)
-            seen[:], begins_line = [unsettled(text)], begins_line or "\n" in text
+            seen[:], begins_line = [open_tail(text)], begins_line or "\n" in text
             is_outside_code = by_mark[mark].may_follow(seen[0] + blanks, begins_line)
             if is_outside_code and (yield from self._begins_call(by_mark[mark], blanks + mark)):
                 return True
@@ -130,74 +127,74 @@ class AnswerParser:
             if is_outside_code:
                 seen.clear()
                 begins_line = False
-        reader.pass_over(closing)
+        reader.skip_past(closing)
         return False
 
-    def _begins_call(self, opening: Opening, marked: str) -> Step[bool]:
-        """`marked` is the held text up to the end of the opening's mark."""
+    def _begins_call(self, trigger: CallTrigger, marked: str) -> Step[bool]:
+        """Whether a call follows the trigger. `marked` is the buffered text up to the end of the trigger's mark."""
         reader = self._reader
-        if opening.heads:
-            return bool((yield from reader.peek([marked + head for head in opening.heads])))
-        while reader.held[len(marked) :] in UNDECIDED:
+        if trigger.heads:
+            return bool((yield from reader.peek([marked + head for head in trigger.heads])))
+        while reader.buffer[len(marked) :] in UNDECIDED:
             if reader.has_ended:
                 return False
             yield
-        return not re.match(PROSE, reader.held[len(marked) :])
+        return not re.match(PROSE, reader.buffer[len(marked) :])
 
-    def _is_call(self) -> Step[bool]:
+    def _starts_with_call(self) -> Step[bool]:
         """Whether a call comes first in the answer, or in its next part."""
         reader, form = self._reader, self._markup.calls
-        if self._openings and not self._has_value:
+        if self._triggers and not self._has_value:
             return False  # Such a call is found as part of the text.
-        marks = [PYTHON_TAG] if form == LLAMA else [each.mark for each in self._openings if not each.heads]
+        marks = [PYTHON_TAG] if form == LLAMA else [each.mark for each in self._triggers if not each.heads]
         # With channels, only the name may tell a call's header from that of a text.
-        marks = marks or [fixed_start(first + name) for first in form.firsts for name in self._parameters]
-        if (yield from reader.peek(marks, after_blanks=True)):
+        marks = marks or [fixed_prefix(first + name) for first in form.prefixes for name in self._parameters]
+        if (yield from reader.peek(marks, after_whitespace=True)):
             return True
         if form != LLAMA:
             return False
-        heads = [head for name in self._parameters for head in bare_heads(name)]
-        while not self._head().match(reader.held):
-            packed = without_blanks(reader.held)
+        heads = [head for name in self._parameters for head in llama_headers(name)]
+        while not self._call_header().match(reader.buffer):
+            packed = without_whitespace(reader.buffer)
             if reader.has_ended or not any(head.startswith(packed) for head in heads):
                 return False
             yield
         return True
 
-    def _calls(self) -> Step[None]:
-        head = self._head()
+    def _read_calls(self) -> Step[None]:
+        head = self._call_header()
         for index in itertools.count():
             name = (yield from self._reader.take(head))[1]
             self._piece.tool_calls.append(ToolCallPart(index, name, ""))
-            form, emit = self._markup.calls, partial(self._add, index, WholeNumbers(self._parameters[name]))
-            yield from read_arguments(self._reader, form, self._parameters[name], emit)
-            head = self._head(is_first=False)
+            emit = partial(self._emit_arguments, index, IntegerRewriter(self._parameters[name]))
+            yield from read_arguments(self._reader, self._markup.calls, self._parameters[name], emit)
+            head = self._call_header(is_first=False)
 
-    def _head(self, is_first: bool = True) -> re.Pattern[str]:
-        """All from the last call's arguments, or from the text, to the next arguments. Group 1 is the name."""
+    def _call_header(self, is_first: bool = True) -> re.Pattern[str]:
+        """A regex from the end of the text or of the last arguments to the next arguments. Group 1 is the name."""
         form = loose_format(self._markup.calls)
         if self._markup.calls == LLAMA:
-            before = f"(?:{escape(PYTHON_TAG)})?" if is_first else rf"\}}{ANY_BLANKS};"
-            parts = ["", before, bare_head_pattern(self._parameters), r"(?=\{)"]
-            return re.compile(ANY_BLANKS.join(parts))
+            before = f"(?:{escape(PYTHON_TAG)})?" if is_first else rf"\}}{ANY_WHITESPACE};"
+            parts = ["", before, llama_header_pattern(self._parameters), r"(?=\{)"]
+            return re.compile(ANY_WHITESPACE.join(parts))
         if is_first:
-            before = "|".join(map(pattern_of, [*form.firsts, *(each.mark for each in self._openings if each.heads)]))
+            before = "|".join(map(pattern_of, [*form.prefixes, *(each.mark for each in self._triggers if each.heads)]))
         else:
-            before = "(?!)" if form.next is None else pattern_of(form.next)
+            before = "(?!)" if form.joiner is None else pattern_of(form.joiner)
         names = "|".join(map(escape, sorted(self._parameters, key=len, reverse=True)))
-        middles = "|".join(pattern_of(middle, r"(?:\1)") for middle in form.middles)
-        # Where only blanks may follow the name, only the next character shows that it is whole.
-        is_whole = f"(?=.)(?!{NAME_CHARACTER})" * (PADDING in form.middles)
-        return re.compile(f"{ANY_BLANKS}(?:{before})({names}){is_whole}(?:{middles})", re.DOTALL)
+        name_suffixes = "|".join(pattern_of(middle, r"(?:\1)") for middle in form.name_suffixes)
+        # Where only whitespace may follow the name, only the next character shows that the name is complete.
+        is_whole = f"(?=.)(?!{NAME_CHARACTER})" * (PADDING in form.name_suffixes)
+        return re.compile(f"{ANY_WHITESPACE}(?:{before})({names}){is_whole}(?:{name_suffixes})", re.DOTALL)
 
-    def _think(self, text: str) -> None:
+    def _emit_reasoning(self, text: str) -> None:
         self._piece.reasoning += unmarked(text)
 
-    def _say(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         self._piece.text += unmarked(text)
 
-    def _add(self, index: int, numbers: WholeNumbers, text: str) -> None:
-        parts, text = self._piece.tool_calls, numbers.rewritten(unmarked(text))
+    def _emit_arguments(self, index: int, numbers: IntegerRewriter, text: str) -> None:
+        parts, text = self._piece.tool_calls, numbers.rewrite(unmarked(text))
         if parts and parts[-1].index == index:
             parts[-1] = replace(parts[-1], arguments=parts[-1].arguments + text)
         elif text:

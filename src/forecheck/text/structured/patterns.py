@@ -1,4 +1,4 @@
-"""Reads a schema's `pattern`, which is in JavaScript's syntax, and writes it for other engines.
+"""Parses a schema's `pattern`, a JavaScript regex, and rewrites it for llguidance and for Python.
 
 A grammar sees a string as it is spelled, where one character may be an escape. So each set of characters in a pattern
 is worked out here, and the caller says how to write it.
@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-Ranges = tuple[tuple[int, int], ...]  # of code points, sorted, each with both its ends
+Ranges = tuple[tuple[int, int], ...]  # sorted, inclusive ranges of code points
 
 EVERY_CHARACTER: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 MATCH_SECONDS = 1.0
-_MOST_UNROLLED = 100_000
+_MAX_UNROLLED = 100_000
 
 _HEX = "[0-9a-fA-F]"
 _PAIR = rf"\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
@@ -41,10 +41,10 @@ class _Item(NamedTuple):
 
 
 @lru_cache(1 << 10)
-def whole_match(pattern: str, write: Callable[[Ranges], str]) -> str:
-    """For llguidance: matches the strings in which `pattern` is found. Raises ValueError if there is no such form."""
+def to_full_match(pattern: str, write: Callable[[Ranges], str]) -> str:
+    """An llguidance regex for the strings in which `pattern` is found. Raises ValueError if there is none."""
     groups: list[list[list[_Item]]] = [[[]]]
-    for piece in _pieces(pattern):
+    for piece in _split_pattern(pattern):
         items = groups[-1][-1]
         if not isinstance(piece, str):
             items.append(_Item(write(piece)))
@@ -64,11 +64,11 @@ def whole_match(pattern: str, write: Callable[[Ranges], str]) -> str:
     if len(groups) > 1:
         raise ValueError("a group is not closed")
     anything = write(EVERY_CHARACTER) + "*"
-    return _written(groups[0], anything, anything)
+    return _write_group(groups[0], anything, anything)
 
 
-def _written(alternatives: list[list[_Item]], before: str | None, after: str | None) -> str:
-    """`before` and `after` match the text around, unless an anchor forbids it. They are None inside the match."""
+def _write_group(alternatives: list[list[_Item]], before: str | None, after: str | None) -> str:
+    """Writes a group as a regex. `before` and `after` match unanchored text around it, and are None mid-match."""
 
     def sequence(items: list[_Item]) -> str:
         start, end = before, after
@@ -85,15 +85,15 @@ def _written(alternatives: list[list[_Item]], before: str | None, after: str | N
         if atom in ("^", "$"):
             raise ValueError(f"{atom} is in the middle")
         if not isinstance(atom, str) and repeat in ("", "?"):
-            return f"(?:{_written([*atom, []] if repeat else atom, start, end)})"
-        body = atom if isinstance(atom, str) else f"(?:{_written(atom, None, None)})"
+            return f"(?:{_write_group([*atom, []] if repeat else atom, start, end)})"
+        body = atom if isinstance(atom, str) else f"(?:{_write_group(atom, None, None)})"
         return (start or "") + body + repeat + (end or "")
 
     return "|".join(map(sequence, alternatives))
 
 
-def is_found(pattern: str, text: str, seconds: float = MATCH_SECONDS) -> bool:
-    """Raises ValueError for a bad pattern, and TimeoutError for one that backtracks too long."""
+def search_pattern(pattern: str, text: str, seconds: float = MATCH_SECONDS) -> bool:
+    """Searches `text`. Raises ValueError for a bad pattern, and TimeoutError for one that backtracks too long."""
     import regex
 
     try:
@@ -109,14 +109,14 @@ def _for_python(pattern: str) -> str:
             return "[" + "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in piece) + "]" if piece else "(?!)"
         return {"$": r"\Z"}.get(piece) or re.sub(r"\\k<(\w+)>", r"(?P=\1)", piece)
 
-    pieces = _pieces(pattern)
-    if _unrolled_size(pieces) > _MOST_UNROLLED:
+    pieces = _split_pattern(pattern)
+    if _unrolled_size(pieces) > _MAX_UNROLLED:
         raise ValueError("it repeats too often")
     return "".join(map(written, pieces))
 
 
 def _unrolled_size(pieces: list[str | Ranges]) -> int:
-    """The regex package writes out a repeat's least count as it compiles, and no timeout covers that."""
+    """The pattern's size with its repeats unrolled, as the regex package does in compiling, under no timeout."""
     groups, last = [0], 0  # the sizes of the open groups, and of what a repeat would apply to
     for piece in pieces:
         if not isinstance(piece, str):
@@ -131,8 +131,7 @@ def _unrolled_size(pieces: list[str | Ranges]) -> int:
     return sum(groups)
 
 
-def _pieces(pattern: str) -> list[str | Ranges]:
-    """Each is a piece of syntax, or a set of characters."""
+def _split_pattern(pattern: str) -> list[str | Ranges]:
     flags = found[1] if (found := re.match(r"\(\?([isu]+)\)", pattern)) else ""
     return [
         _ANCHORS.get(piece[0], piece[0]) if piece["syntax"] else _characters(piece[0], flags)
@@ -143,12 +142,12 @@ def _pieces(pattern: str) -> list[str | Ranges]:
 @lru_cache(1 << 12)
 def _characters(atom: str, flags: str = "") -> Ranges:
     if atom == ".":
-        return EVERY_CHARACTER if "s" in flags else without(EVERY_CHARACTER, ((10, 10),))
+        return EVERY_CHARACTER if "s" in flags else subtract(EVERY_CHARACTER, ((10, 10),))
     if atom in ("[", "\\"):
         raise ValueError(f"{atom} is not closed")
     is_negated, spans = atom.startswith("[^"), list[tuple[int, int]]()
     for first, last in _SPAN.findall(atom[1 + is_negated : -1]) if atom[0] == "[" else [(atom, "")]:
-        low, high = _member(first), _member(last or first)
+        low, high = _class_member(first), _class_member(last or first)
         if isinstance(low, int) and isinstance(high, int):
             if low > high:
                 raise ValueError(f"the range {first}-{last} is empty")
@@ -159,20 +158,20 @@ def _characters(atom: str, flags: str = "") -> Ranges:
     if "i" in flags:
         letters = "".join(chr(code) for low, high in spans for code in range(low, min(high, 0x24FF) + 1))
         spans += [(ord(other), ord(other)) for letter in letters if len(other := letter.swapcase()) == 1]
-    others = without(EVERY_CHARACTER, spans)
-    return others if is_negated else without(EVERY_CHARACTER, others)
+    others = subtract(EVERY_CHARACTER, spans)
+    return others if is_negated else subtract(EVERY_CHARACTER, others)
 
 
-def _member(text: str) -> int | Ranges:
+def _class_member(text: str) -> int | Ranges:
     """One character's code point, or the set that a shorthand stands for."""
     if len(text) == 1:
         return ord(text)
     letter = text[1]
     if letter.lower() in _SHORTHANDS:
         own = _characters(_SHORTHANDS[letter.lower()])
-        return own if letter.islower() else without(EVERY_CHARACTER, own)
+        return own if letter.islower() else subtract(EVERY_CHARACTER, own)
     if letter in "pP" or text[0] == "[":
-        return _with_property(f"(?a)[{text}]" if text[0] == "[" else text)
+        return _unicode_property(f"(?a)[{text}]" if text[0] == "[" else text)
     if re.fullmatch(_PAIR, text):
         return ord(bytes.fromhex(text.replace("\\u", "")).decode("utf-16-be"))
     if len(text) > 2:
@@ -183,7 +182,7 @@ def _member(text: str) -> int | Ranges:
 
 
 @lru_cache(1 << 6)
-def _with_property(atom: str) -> Ranges:
+def _unicode_property(atom: str) -> Ranges:
     """The characters with a Unicode property, such as `\\p{L}`."""
     import regex
 
@@ -194,7 +193,7 @@ def _with_property(atom: str) -> Ranges:
         raise ValueError(cause) from None
 
 
-def without(ranges: Ranges, taken: Iterable[tuple[int, int]]) -> Ranges:
+def subtract(ranges: Ranges, taken: Iterable[tuple[int, int]]) -> Ranges:
     kept, holes = [], sorted(taken, reverse=True)
     for low, high in ranges:
         while holes and holes[-1][0] <= high:
@@ -210,12 +209,12 @@ def without(ranges: Ranges, taken: Iterable[tuple[int, int]]) -> Ranges:
     return tuple(kept)
 
 
-def within(ranges: Ranges, low: int, high: int) -> Ranges:
+def clip(ranges: Ranges, low: int, high: int) -> Ranges:
     return tuple((max(start, low), min(end, high)) for start, end in ranges if start <= high and end >= low)
 
 
 def character_class(ranges: Ranges) -> str:
-    """For llguidance: the characters as they are."""
+    """An llguidance regex for one of these characters, with no JSON escapes."""
 
     def character(code: int) -> str:
         return chr(code) if code < 0x80 and chr(code).isalnum() else f"\\x{{{code:x}}}"
@@ -228,13 +227,13 @@ def character_class(ranges: Ranges) -> str:
 
 @lru_cache(1 << 12)
 def numerals(ranges: Ranges, width: int, base: int) -> str:
-    """Matches the numbers in `ranges`, written with `width` digits of either case."""
+    """A regex for the numbers in `ranges`, written with `width` digits of either case."""
     if not width:
         return ""
     step, by_rest = base ** (width - 1), dict[Ranges, str]()
     for digit in range(ranges[0][0] // step, ranges[-1][1] // step + 1):
         start = digit * step
-        if rest := tuple((low - start, high - start) for low, high in within(ranges, start, start + step - 1)):
+        if rest := tuple((low - start, high - start) for low, high in clip(ranges, start, start + step - 1)):
             by_rest[rest] = by_rest.get(rest, "") + (f"{digit:x}{digit:X}" if digit > 9 else str(digit))
     ways = [_digits(first) + numerals(rest, width - 1, base) for rest, first in by_rest.items()]
     return ways[0] if len(ways) == 1 else f"(?:{'|'.join(ways)})"

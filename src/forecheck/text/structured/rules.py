@@ -4,13 +4,13 @@ import itertools
 import json
 from collections.abc import Iterable
 
-from forecheck.text.structured.markup import NAME, fixed_start, pattern_of
+from forecheck.text.structured.markup import NAME, fixed_prefix, pattern_of
 
 ANYTHING = "(?s:.*)"
 
 
-class Rules:
-    """Bodies that are alike share a name."""
+class RuleSet:
+    """A grammar under construction. Rules with equal bodies are defined once, and share a name."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -24,20 +24,20 @@ class Rules:
         self._lines.append(f"{name}: {body}")
 
     def add(self, body: str) -> str:
-        return self._shared("rule", body)
+        return self._intern("rule", body)
 
     def terminal(self, body: str) -> str:
-        """One lexeme, which is as long as it can be."""
-        return self._shared("terminal", body)
+        """Names a greedy lexeme, which is as long as it can be."""
+        return self._intern("terminal", body)
 
     def lazy(self, body: str) -> str:
-        """One lexeme, which ends as soon as it can."""
-        return self._shared("lazy", body)
+        """Names a lazy lexeme, which ends as soon as it can."""
+        return self._intern("lazy", body)
 
     def text(self) -> str:
         return "\n".join(self._lines)
 
-    def _shared(self, kind: str, body: str) -> str:
+    def _intern(self, kind: str, body: str) -> str:
         if (kind, body) not in self._names:
             name = self._names[kind, body] = self.new_name().upper() if kind == "terminal" else self.new_name()
             self.define(name + "[lazy]" * (kind == "lazy"), body)
@@ -53,6 +53,17 @@ def lexeme(text: str) -> str:
 
 
 def frame(text: str, name: str = "") -> str:
-    """The lexeme for text around a call, some of which may vary."""
+    """The lexeme for a frame: a literal, or a regex if the frame has placeholders."""
     text = text.replace(NAME, name)
-    return lexeme(text) if fixed_start(text) == text else f"/{pattern_of(text)}/"
+    return lexeme(text) if fixed_prefix(text) == text else f"/{pattern_of(text)}/"
+
+
+def series(item: str, separator: str, low: int, high: int | None) -> str:
+    if high == 0:
+        return '""'
+    more = repeated(f"{separator} {item}", max(low - 1, 0), high and high - 1)
+    return f"({item}{more}){'' if low else '?'}"
+
+
+def repeated(body: str, low: int, high: int | None) -> str:
+    return "" if high == 0 else f" ({body}){{{low},{'' if high is None else high}}}"

@@ -1,38 +1,38 @@
-"""What a JSON schema says, and the limits on its size."""
+"""Splits a JSON schema into simple branches, resolves its references, and checks the limits on its size."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from forecheck.errors import OptionError
-from forecheck.text.structured.intersection import merged, merges_exactly, property_of, types_of
+from forecheck.text.structured.intersection import intersect, intersects_exactly, property_of, types_of
 from forecheck.text.structured.keywords import TYPES as TYPES
 from forecheck.text.structured.keywords import Json as Json
 from forecheck.text.structured.keywords import constraints_of
 from forecheck.text.structured.keywords import type_of as type_of
 from forecheck.text.structured.keywords import with_children as with_children
 
-# llguidance takes time that grows faster than these two, and follows references on a stack that it does not guard.
+# llguidance's time is superlinear in the first two, and it follows references on a stack that it does not guard.
 MAX_ENTRIES = 1000
 MAX_STRING = 20_000
 MAX_REFERENCE_DEPTH = 1200
 
-# Beside these alone, closing an object to unlisted properties leaves it satisfiable.
+# If a schema has only these keywords, forbidding unlisted properties leaves it satisfiable.
 _PLAIN_KEYWORDS = {"type", "properties", "required"}
-_OUTLINE_KEYWORDS = {*_PLAIN_KEYWORDS, "$ref", "$defs", "items", "prefixItems", "anyOf", "oneOf", "allOf"}
-_OUTLINE_KEYWORDS |= {"patternProperties", "additionalProperties"}
+_STRUCTURE_KEYWORDS = {*_PLAIN_KEYWORDS, "$ref", "$defs", "items", "prefixItems", "anyOf", "oneOf", "allOf"}
+_STRUCTURE_KEYWORDS |= {"patternProperties", "additionalProperties"}
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
-_MOST_BRANCHES = 1000
+_MAX_BRANCHES = 1000
 
 
 class Branches(NamedTuple):
     schemas: list[Json]  # each with one `type`, or with an `enum`
-    is_exact: bool  # whether a value fits the whole just if it fits one of them, with `oneOf` taken for `anyOf`
+    is_exact: bool  # whether the branches allow exactly what the schema does, with `oneOf` read as `anyOf`
 
 
 def check_limits(name: str, schema: Json) -> None:
-    """`schema` is normalised, so references that are spelled alike have one target."""
-    values = list(_values(schema, "", 0))
+    """Refuses a schema that is too large. It must be normalised, so that equal references have one target."""
+    values = list(_walk_values(schema, "", 0))
     for key, value, _ in values:
         if isinstance(value, dict | list) and key != "enum" and len(value) > MAX_ENTRIES:
             raise OptionError(f"{name} has {len(value):,} entries in {key!r:.40}, and the limit is {MAX_ENTRIES:,}.")
@@ -50,8 +50,8 @@ def check_limits(name: str, schema: Json) -> None:
         )
 
 
-def closed(parameters: Json) -> Json:
-    """A function that lists its parameters takes no others, though a schema by default allows them."""
+def forbid_unlisted(parameters: Json) -> Json:
+    """Forbids unlisted arguments if a function lists its parameters, though a schema allows them by default."""
     listed, required = parameters.get("properties"), parameters.get("required", [])
     is_plain = constraints_of(parameters).keys() <= _PLAIN_KEYWORDS
     if not (is_plain and isinstance(listed, dict) and isinstance(required, list)):
@@ -60,33 +60,32 @@ def closed(parameters: Json) -> Json:
     return parameters | {"additionalProperties": False} if lists_all else parameters
 
 
-def without_samples(schema: Any) -> Any:
-    """They may be large, and hold an answer to nothing."""
+def without_examples(schema: Any) -> Any:
+    """Drops `default` and `examples`, which may be large and constrain nothing."""
     if not isinstance(schema, dict):
         return schema
-    return with_children({key: schema[key] for key in schema if key not in ("default", "examples")}, without_samples)
+    return with_children({key: schema[key] for key in schema if key not in ("default", "examples")}, without_examples)
 
 
-def outline(schema: Any) -> Any:
-    """Only its names and types."""
+def types_only(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
-    return with_children({key: schema[key] for key in schema if key in _OUTLINE_KEYWORDS}, outline)
+    return with_children({key: schema[key] for key in schema if key in _STRUCTURE_KEYWORDS}, types_only)
 
 
 def resolve(root: Json, reference: object) -> Any:
-    """What a JSON pointer names, or None. So does a chain of references that has no end."""
+    """The schema that a JSON pointer names. None if there is none, or if its chain of references has no end."""
     seen: list[object] = []
-    first = found = _pointed(root, reference)
+    first = found = _follow_pointer(root, reference)
     while isinstance(found, dict) and "$ref" in found:
         if found["$ref"] in seen:
             return None
         seen.append(found["$ref"])
-        found = _pointed(root, found["$ref"])
+        found = _follow_pointer(root, found["$ref"])
     return first
 
 
-def _pointed(root: Json, reference: object) -> Any:
+def _follow_pointer(root: Json, reference: object) -> Any:
     if not isinstance(reference, str) or (steps := unquote(reference).split("/"))[0] != "#":
         return None
     found: Any = root
@@ -97,21 +96,21 @@ def _pointed(root: Json, reference: object) -> Any:
 
 
 def branches(schema: Any, root: Json) -> Branches:
-    """The schema as a choice among simple ones. What makes no sense in it is passed over."""
+    """Rewrites the schema as a choice among simple ones, with no combiners on top. Ignores malformed keywords."""
     done, is_exact = list[Json](), True
     pending: list[tuple[Json, list[Any]]] = [({}, [schema])]  # what is known of a branch, and what it must also fit
-    for _ in range(10 * _MOST_BRANCHES):
+    for _ in range(10 * _MAX_BRANCHES):
         if not pending:
             return Branches(done, is_exact)
         known, parts = pending.pop()
         if not parts:
-            done += _by_type(known)
+            done += _split_by_type(known)
             continue
         part, *parts = parts
         if part is False or part == {"not": {}}:
             continue
         own = constraints_of(part)
-        if len(pieces := _pieces(own)) > 1:
+        if len(pieces := _split_combiners(own)) > 1:
             pending.append((known, pieces + parts))
         elif "$ref" in own:
             is_exact &= (target := resolve(root, own["$ref"])) is not None
@@ -121,20 +120,20 @@ def branches(schema: Any, root: Json) -> Branches:
         elif choices := own.get("anyOf") or own.get("oneOf"):
             pending += [(known, [each, *parts]) for each in reversed(choices)]
         else:
-            is_exact &= merges_exactly(known, own)
-            own = merged(own, {"enum": [own["const"]]}) if "const" in own else own
-            pending.append((merged(known, own) if known else own, parts))
-    return Branches(_by_type({}), False)
+            is_exact &= intersects_exactly(known, own)
+            own = intersect(own, {"enum": [own["const"]]}) if "const" in own else own
+            pending.append((intersect(known, own) if known else own, parts))
+    return Branches(_split_by_type({}), False)
 
 
-def _pieces(schema: Json) -> list[Json]:
-    """Each keyword that combines schemas alone, and the rest where `properties` stands, which keeps their order."""
+def _split_combiners(schema: Json) -> list[Json]:
+    """Splits off each combining keyword. The rest stands where `properties` did, which keeps properties in order."""
     rest = {key: value for key, value in schema.items() if key not in _COMBINERS}
-    place = "properties" if "properties" in rest else next(iter(rest), None)
-    return [rest if key == place else {key: schema[key]} for key in schema if key == place or key in _COMBINERS]
+    position = "properties" if "properties" in rest else next(iter(rest), None)
+    return [rest if key == position else {key: schema[key]} for key in schema if key == position or key in _COMBINERS]
 
 
-def _by_type(schema: Json) -> list[Json]:
+def _split_by_type(schema: Json) -> list[Json]:
     if "enum" in schema:
         return [schema] if schema["enum"] and types_of(schema) else []
     kinds = types_of(schema)
@@ -147,20 +146,20 @@ def properties_of(schema: Json) -> Json:
 
 
 def argument_branches(parameters: Json, name: str) -> list[Json]:
-    """What one argument of a function may be."""
+    """The branches of the schema for one argument of a function."""
     shapes = branches(parameters, parameters).schemas
     listed = [properties_of(shape)[name] for shape in shapes if name in properties_of(shape)]
     schemas = listed or [property_of(shape, name) for shape in shapes]
-    return [each for schema in schemas for each in branches(schema, parameters).schemas] or _by_type({})
+    return [each for schema in schemas for each in branches(schema, parameters).schemas] or _split_by_type({})
 
 
-def _values(value: object, key: str, depth: int) -> Iterator[tuple[str, object, int]]:
-    """Every value with its key, and every key as a value without one."""
+def _walk_values(value: object, key: str, depth: int) -> Iterator[tuple[str, object, int]]:
+    """Yields every value with its key and depth, and every key as a value without a key."""
     yield key, value, depth
     if isinstance(value, dict):
         for name, item in value.items():
             yield "", name, depth + 1
-            yield from _values(item, name, depth + 1)
+            yield from _walk_values(item, name, depth + 1)
     elif isinstance(value, list):
         for item in value:
-            yield from _values(item, "", depth + 1)
+            yield from _walk_values(item, "", depth + 1)

@@ -1,4 +1,4 @@
-"""The options that give an answer a structure, checked."""
+"""Validates the options for structured output: schemas, grammars, tools and the chat template's switches."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any
 from forecheck import checks
 from forecheck.errors import OptionError
 from forecheck.text.structured.normalising import normalised, unwrapped
-from forecheck.text.structured.schemas import Json, check_limits, closed, without_samples
+from forecheck.text.structured.schemas import Json, check_limits, forbid_unlisted, without_examples
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
@@ -24,22 +24,24 @@ _TOOL_SHAPE = '{"type": "function", "function": {"name": ..., "parameters": ...}
 @dataclass(frozen=True)
 class Function:
     name: str
-    parameters: Json  # in JSON Schema 2020-12, whichever dialect the tool has
+    parameters: Json  # in JSON Schema 2020-12, whichever dialect the tool came in
     is_strict: bool  # whether a keyword that cannot be enforced is an error, or is passed over
 
 
 @dataclass(frozen=True)
 class Structure:
+    """A request's validated options for structured output and for its chat template."""
+
     json_schema: Json | None = None  # in JSON Schema 2020-12
-    is_strict: bool = True  # of `json_schema`
+    is_strict: bool = True  # whether a keyword of `json_schema` that cannot be enforced is an error
     grammar: str | None = None  # GBNF
     tools: list[Json] = field(default_factory=list)  # as given, for the prompt
-    functions: list[Function] = field(default_factory=list)  # those that the answer may call
+    functions: list[Function] = field(default_factory=list)  # the tools that the answer may call
     must_call: bool = False
-    calls_several: bool = True
+    parallel_calls: bool = True
     template_options: Json = field(default_factory=dict)
     continues: bool = False  # whether the answer goes on from the last message's text
-    opens_turn: bool = True  # whether the prompt ends with the start of the assistant's turn
+    add_generation_prompt: bool = True  # whether the prompt ends with the header of the assistant's turn
 
     @property
     def has_value(self) -> bool:
@@ -52,39 +54,39 @@ class Structure:
 
     @property
     def grammar_option(self) -> str:
-        """The option to blame for the grammar as a whole."""
+        """The name of the option to blame for an error in the grammar as a whole."""
         return "grammar" if self.grammar else "tools" if self.json_schema is None else "json_schema"
 
 
 def check_structure(options: Mapping[str, Any]) -> Structure:
-    """`options` holds no None. What is returned shares nothing with it."""
-    tools = _copy("tools", options.get("tools", []), list, "a list of tools")
+    """Validates the options, of which none may be None. The result is a deep copy."""
+    tools = _json_copy("tools", options.get("tools", []), list, "a list of tools")
     choice = options.get("tool_choice", "auto")
-    chosen = _chosen(choice, _check_tools(tools))
-    calls_several = checks.boolean("parallel_tool_calls", options.get("parallel_tool_calls", True))
+    chosen = _callable_functions(choice, _check_tools(tools))
+    parallel_calls = checks.boolean("parallel_tool_calls", options.get("parallel_tool_calls", True))
     if "json_schema" in options and "grammar" in options:
         raise OptionError("Give json_schema or grammar, not both.", param="grammar")
     continues = checks.boolean("continue_final_message", options.get("continue_final_message", False))
-    opens_turn = checks.boolean("add_generation_prompt", options.get("add_generation_prompt", not continues))
-    if continues and opens_turn:
+    add_generation_prompt = checks.boolean("add_generation_prompt", options.get("add_generation_prompt", not continues))
+    if continues and add_generation_prompt:
         message = "continue_final_message goes on with the last turn, so add_generation_prompt must be false."
         raise OptionError(message, param="add_generation_prompt")
     return Structure(
         json_schema=_check_schema(options["json_schema"]) if "json_schema" in options else None,
         is_strict=checks.boolean("strict_schema", options.get("strict_schema", True)),
-        grammar=_copy("grammar", options["grammar"], str, "GBNF, as a string") if "grammar" in options else None,
+        grammar=_json_copy("grammar", options["grammar"], str, "GBNF, as a string") if "grammar" in options else None,
         continues=continues,
-        opens_turn=opens_turn,
+        add_generation_prompt=add_generation_prompt,
         tools=tools if chosen else [],
         functions=chosen,
         must_call=bool(chosen) and choice != "auto",
-        calls_several=calls_several and isinstance(choice, str),
-        template_options=_copy("template_options", options.get("template_options", {}), dict, "a mapping"),
+        parallel_calls=parallel_calls and isinstance(choice, str),
+        template_options=_json_copy("template_options", options.get("template_options", {}), dict, "a mapping"),
     )
 
 
 def is_too_deep(value: object) -> bool:
-    """Also true of a value that holds itself."""
+    """Whether a value nests more than `MAX_DEPTH` levels, as one that contains itself does."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         holders = {id(item): item for item in level if isinstance(item, Mapping | list | tuple)}.values()
@@ -94,7 +96,7 @@ def is_too_deep(value: object) -> bool:
     return True
 
 
-def _copy(name: str, value: object, kind: type, allowed: str) -> Any:
+def _json_copy(name: str, value: object, kind: type, allowed: str) -> Any:
     if is_too_deep(value):
         raise OptionError(f"{name} is nested more than {MAX_DEPTH} levels deep.", param=name)
     try:
@@ -116,7 +118,7 @@ def _as_dict(value: object) -> dict[Any, Any]:
 
 @checks.argument("json_schema")
 def _check_schema(given: object) -> Json:
-    schema = normalised(unwrapped(_copy("json_schema", given, dict, "a JSON schema, as a mapping")))
+    schema = normalised(unwrapped(_json_copy("json_schema", given, dict, "a JSON schema, as a mapping")))
     check_limits("json_schema", schema)
     return schema
 
@@ -133,23 +135,23 @@ def _check_tools(tools: list[object]) -> dict[str, Function]:
     return functions
 
 
-def _check_tool(place: str, tool: object) -> Function:
+def _check_tool(position: str, tool: object) -> Function:
     if (function := _function_of(tool)) is None:
-        raise checks.refusal(place, _TOOL_SHAPE, tool)
+        raise checks.refusal(position, _TOOL_SHAPE, tool)
     name, given = function.get("name"), {key: value for key, value in function.items() if value is not None}
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise checks.refusal(f"The name of {place}", "1 to 128 ASCII letters, digits or any of _-.:/", name)
+        raise checks.refusal(f"The name of {position}", "1 to 128 ASCII letters, digits or any of _-.:/", name)
     if not isinstance(given.get("description", ""), str):
-        raise checks.refusal(f"The description of {place}", "a string", given["description"])
+        raise checks.refusal(f"The description of {position}", "a string", given["description"])
     if given.get("parameters") is True or given.get("parameters") == []:  # The second is PHP's empty map.
         given["parameters"] = function["parameters"] = {}
     parameters = given.get("parameters", {})
-    parameters = without_samples(normalised(parameters)) if isinstance(parameters, dict) else parameters
-    is_strict = checks.boolean(f"In {place}, strict", given.get("strict", False))
+    parameters = without_examples(normalised(parameters)) if isinstance(parameters, dict) else parameters
+    is_strict = checks.boolean(f"In {position}, strict", given.get("strict", False))
     if not isinstance(parameters, dict) or (is_strict and parameters.get("type", "object") != "object"):
-        raise checks.refusal(f"The parameters of {place}", "the JSON schema of an object", parameters)
+        raise checks.refusal(f"The parameters of {position}", "the JSON schema of an object", parameters)
     check_limits(f"In tools, the schema of {name!r}", parameters)
-    return Function(name, closed((parameters or {"properties": {}}) | {"type": "object"}), is_strict)
+    return Function(name, forbid_unlisted((parameters or {"properties": {}}) | {"type": "object"}), is_strict)
 
 
 def _function_of(tool: object) -> Json | None:
@@ -158,7 +160,7 @@ def _function_of(tool: object) -> Json | None:
 
 
 @checks.argument("tool_choice")
-def _chosen(choice: object, functions: dict[str, Function]) -> list[Function]:
+def _callable_functions(choice: object, functions: dict[str, Function]) -> list[Function]:
     if isinstance(choice, str) and choice in ("auto", "none", "required"):
         if choice == "required" and not functions:
             raise OptionError("tool_choice is 'required', but there are no tools.")

@@ -5,8 +5,8 @@ import reprlib
 
 from forecheck.errors import OptionError
 from forecheck.text.structured.patterns import MATCH_SECONDS
+from forecheck.text.structured.schema_validator import violations
 from forecheck.text.structured.settings import Structure
-from forecheck.text.structured.validator import violations
 
 
 def check_answer(structure: Structure, text: str) -> None:

@@ -4,8 +4,8 @@ Before the template is rendered, each such spelling is swapped for a placeholder
 left in the result are the template's own. Those are renamed to secret aliases, the placeholders
 are swapped back, and a tokenizer that knows only the aliases encodes the whole in one piece.
 
-Some tokenizers have tags such as `<tool_call>` as tokens without calling them special. They carry as much
-authority, so they are treated alike.
+Some tokenizers have tags such as `<tool_call>` as added tokens without marking them special. A message could forge
+a call with those just as well, so they are escaped too.
 """
 
 import re
@@ -21,39 +21,39 @@ from tokenizers import AddedToken, Tokenizer
 from forecheck.text.encoding import encode
 
 
-class LiteralSpecials:
+class SpecialTokenEscaper:
     def __init__(self, tokenizer: Tokenizer, tags: Collection[str]) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self._specials = {i: token for i, token in added.items() if token.special or token.content in tags}
         self._ids = {token.content: i for i, token in self._specials.items()}
-        self._spelling = _any_of(self._ids)
-        self._declared_spelling = _any_of(token.content for token in added.values() if token.special)
-        # Digits only, which survive a template's filters and a tokenizer's normaliser.
+        self._tag_pattern = _any_of(self._ids)
+        self._special_pattern = _any_of(token.content for token in added.values() if token.special)
+        # Both secrets have only digits, which survive a template's filters and a tokenizer's normaliser.
         self._placeholder, self._alias = (f"{secrets.randbits(128):040d}" for _ in range(2))
 
-    def hide(self, value: Any) -> Any:
-        """A copy of JSON-like `value` with placeholders in all its strings."""
+    def escape_all(self, value: Any) -> Any:
+        """A copy of JSON-like `value`, with a placeholder for each special token or tag that its strings spell."""
         if isinstance(value, str):
-            return self._rename(self._spelling, value, self._placeholder)
+            return self._rename(self._tag_pattern, value, self._placeholder)
         if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
+            return {self.escape_all(key): self.escape_all(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.hide(item) for item in value]
+            return [self.escape_all(item) for item in value]
         return value
 
-    def hide_declared(self, text: str) -> str:
-        """Leaves the tags that the tokenizer does not call special."""
-        return self._rename(self._declared_spelling, text, self._placeholder)
+    def escape_special_only(self, text: str) -> str:
+        """Escapes only the tokens that the tokenizer marks special, and leaves the other tags."""
+        return self._rename(self._special_pattern, text, self._placeholder)
 
     def encode(self, rendered: str, context: int | None) -> list[int]:
-        """The ids of a template's output, with whatever was hidden as plain text."""
+        """Tokenises a template's output. Whatever was escaped is encoded as ordinary text."""
         if self._placeholder not in rendered:
             return encode(self._tokenizer, rendered, context)
         text = re.sub(
             self._placeholder + r"(\d{8})",
             lambda found: self._specials[int(found[1])].content,
-            self._rename(self._spelling, rendered, self._alias),
+            self._rename(self._tag_pattern, rendered, self._alias),
         )
         tokenizer, real_ids = self._alias_tokenizer
         return [real_ids.get(i, i) for i in encode(tokenizer, text, context)]
@@ -75,14 +75,14 @@ class LiteralSpecials:
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    return re.compile(_longest_of(sorted(set(spellings))) or "(?!)")
+    return re.compile(_trie_pattern(sorted(set(spellings))) or "(?!)")
 
 
-def _longest_of(spellings: list[str]) -> str:
-    """A pattern in the shape of a trie. A flat one would try hundreds of spellings at each `<`, holding the GIL."""
+def _trie_pattern(spellings: list[str]) -> str:
+    """A regex for the longest spelling, as a trie. A flat one would try hundreds at each `<`, holding the GIL."""
     if len(spellings) < 2:
         return re.escape("".join(spellings))
     stem = commonprefix(spellings)  # noqa: RUF071
-    forks = groupby((spelling[len(stem) :] for spelling in spellings), lambda rest: rest[:1])
-    # The empty fork sorts first, and must be tried last.
-    return f"{re.escape(stem)}(?:{'|'.join(reversed([_longest_of(list(rests)) for _, rests in forks]))})"
+    subtries = groupby((spelling[len(stem) :] for spelling in spellings), lambda rest: rest[:1])
+    # The empty suffix sorts first, and must be tried last.
+    return f"{re.escape(stem)}(?:{'|'.join(reversed([_trie_pattern(list(rests)) for _, rests in subtries]))})"

@@ -1,46 +1,46 @@
-"""Restates a JSON schema in the few keywords that templates read, if they print types in a notation of their own."""
+"""Rewrites a JSON schema in the few keywords that are read by templates which print types in their own notation."""
 
 from typing import Any
 
 from forecheck.text.structured.schemas import TYPES, Json, branches, properties_of, resolve, type_of, with_children
 
 _NULL = {"type": "null"}
-_OWN_TYPE = {"properties": "object", "required": "object", "additionalProperties": "object", "items": "array"}
+_TYPE_OF_KEYWORD = {"properties": "object", "required": "object", "additionalProperties": "object", "items": "array"}
 _MAX_DEPTH = 16
-# References that are written out can grow exponentially. This many characters are allowed beyond the schema's own.
+# Inlined references can grow exponentially. The result may exceed four times the schema by this many characters.
 _MAX_GROWTH = 20_000
 
 
-class PlainSchemas:
-    """Writes out references, `allOf` and `const` for the parts of one schema. Each choice becomes a `oneOf`."""
+class SchemaSimplifier:
+    """Inlines references, `allOf` and `const` in the parts of one schema. Each choice becomes a `oneOf`."""
 
     def __init__(self, root: Json) -> None:
-        self._root, self._room = root, 4 * len(repr(root)) + _MAX_GROWTH
-        self.is_whole = True  # whether nothing was lost so far, as it is from a schema that holds itself
+        self._root, self._budget = root, 4 * len(repr(root)) + _MAX_GROWTH
+        self.is_lossless = True  # cleared once something is lost, as from a recursive schema
 
-    def plain(self, schema: Any, outer: tuple[int, ...] = ()) -> Json:
-        """`outer` has the identities of the schemas that this one lies in."""
-        if self._room < 0:
-            self.is_whole = False
+    def simplify(self, schema: Any, outer: tuple[int, ...] = ()) -> Json:
+        """Simplifies one part of the root schema. `outer` has the `id` of each schema that encloses it."""
+        if self._budget < 0:
+            self.is_lossless = False
             return {}
         found, is_exact = branches(schema, self._root)
-        self._room -= len(repr(found))
+        self._budget -= len(repr(found))
         is_cut = id(schema) in outer or len(outer) > _MAX_DEPTH
-        self.is_whole &= is_exact and not is_cut
-        choices = _by_type(found)
+        self.is_lossless &= is_exact and not is_cut
+        choices = _split_by_type(found)
         if is_cut:
             choices = [{key: each[key] for key in each.keys() & {"type"}} for each in choices]
         if isinstance(schema, dict) and schema.get("nullable") is True and _NULL not in choices:
             choices.append(_NULL)
         inner = [
-            with_children(each, lambda child: child and self.plain(child, (*outer, id(schema)))) for each in choices
+            with_children(each, lambda child: child and self.simplify(child, (*outer, id(schema)))) for each in choices
         ]
-        notes = self._notes(schema)
-        self._room -= len(repr(notes))
-        return (inner[0] if len(inner) == 1 else {"oneOf": inner} if inner else {}) | notes
+        annotations = self._annotations(schema)
+        self._budget -= len(repr(annotations))
+        return (inner[0] if len(inner) == 1 else {"oneOf": inner} if inner else {}) | annotations
 
-    def _notes(self, schema: Any) -> Json:
-        """Its description and default, or else those of its only part, or of what it refers to."""
+    def _annotations(self, schema: Any) -> Json:
+        """The schema's description and default, or else those of its only branch, or of its reference's target."""
         if not isinstance(schema, dict):
             return {}
         parts = [part for key in ("allOf", "anyOf") if isinstance(schema.get(key), list) for part in schema[key]]
@@ -52,7 +52,7 @@ class PlainSchemas:
 
 
 def with_nullable(schema: Any) -> Any:
-    """A plain schema as OpenAPI writes it, where null is a flag and no choice."""
+    """Rewrites a simplified schema as OpenAPI does, with `"nullable": true` in place of a null branch."""
     if not isinstance(schema, dict):
         return schema
     schema = with_children(schema, with_nullable)
@@ -64,7 +64,7 @@ def with_nullable(schema: Any) -> Any:
 
 
 def with_type_lists(schema: Any) -> Any:
-    """A plain schema in which a choice among bare types is a list of them."""
+    """Rewrites a simplified schema so that a choice among bare types becomes a list in `type`."""
     if not isinstance(schema, dict):
         return schema
     schema = with_children(schema, with_type_lists)
@@ -76,17 +76,17 @@ def with_type_lists(schema: Any) -> Any:
 
 
 def with_one_type(schema: Any) -> Any:
-    """A plain schema in which each choice is cut down to its first branch."""
+    """Cuts each choice in a simplified schema down to its first branch."""
     if not isinstance(schema, dict):
         return schema
     schema = with_children(schema, with_one_type)
     return next(iter(schema.pop("oneOf", [])), {}) | schema
 
 
-def _by_type(found: list[Json]) -> list[Json]:
-    """Each has one type and only that type's children. All listed values of a type are in one `enum`."""
-    if [each.get("type") for each in found] == list(TYPES) and "enum" not in found[0]:  # It names no type.
-        meant = {kind for key, kind in _OWN_TYPE.items() if key in found[0]}
+def _split_by_type(found: list[Json]) -> list[Json]:
+    """Gives each branch one type and only that type's keywords. All enum values of a type join in one branch."""
+    if [each.get("type") for each in found] == list(TYPES) and "enum" not in found[0]:  # The schema names no type.
+        meant = {kind for key, kind in _TYPE_OF_KEYWORD.items() if key in found[0]}
         untyped = {key: value for key, value in found[0].items() if key != "type"}
         found = [each for each in found if each["type"] in meant] or [untyped]
     choices, listed = list[Json](), dict[str, list[Any]]()
@@ -97,12 +97,12 @@ def _by_type(found: list[Json]) -> list[Json]:
                 choices.append(_NULL if value is None else {"type": kind, "enum": listed[kind]})
             listed[kind].append(value)
         if "enum" not in each:
-            choices.append(_with_own_keywords(each))
+            choices.append(_without_foreign_keywords(each))
     return [each for each in choices if each != _NULL] + [_NULL] * (_NULL in choices)
 
 
-def _with_own_keywords(schema: Json) -> Json:
+def _without_foreign_keywords(schema: Json) -> Json:
     if (kind := schema.get("type")) == "null":
         return _NULL
-    own = {key: value for key, value in schema.items() if _OWN_TYPE.get(key, kind) == kind and key != "nullable"}
+    own = {key: value for key, value in schema.items() if _TYPE_OF_KEYWORD.get(key, kind) == kind and key != "nullable"}
     return own | {"properties": properties_of(own)} if kind == "object" else own

@@ -15,26 +15,26 @@ _NOT_PLAIN = re.compile(r"-?\d+(?:\.0+|(?:\.0+)?[eE][+-]?\d{1,3})")
 _STRING_OR_MARK = re.compile(r'"(?:[^"\\]|\\.)*+"|["{}\[\],]')
 
 
-class WholeNumbers:
+class IntegerRewriter:
     def __init__(self, parameters: Json) -> None:
         self._root = parameters
-        self._unread: list[str] = []  # pieces that are read only once a number needs its place
+        self._unscanned: list[str] = []  # pieces that are scanned only once a number's path is needed
         self._path: list[str | int | None] = []  # the key or index at each level, or None before a key
 
-    def rewritten(self, piece: str) -> str:
-        """Takes the arguments' JSON in pieces, of which each number is one."""
-        if _NOT_PLAIN.fullmatch(piece) and self._catch_up() and self._wants_integer():
+    def rewrite(self, piece: str) -> str:
+        """Returns the next piece of the arguments' JSON, rewritten if need be. Each number must be one piece."""
+        if _NOT_PLAIN.fullmatch(piece) and self._update_path() and self._wants_integer():
             number = Decimal(piece)
             piece = str(int(number)) if number == int(number) else piece
-        self._unread.append(piece)
+        self._unscanned.append(piece)
         return piece
 
-    def _catch_up(self) -> bool:
-        """Brings the path to the end of the text so far. False if that is inside a string."""
-        text, path = "".join(self._unread), self._path
+    def _update_path(self) -> bool:
+        """Brings `_path` up to the end of the text so far. Returns False if that is inside a string."""
+        text, path = "".join(self._unscanned), self._path
         for found in _STRING_OR_MARK.finditer(text):
             if (word := found[0]) == '"':
-                self._unread = [text[found.start() :]]
+                self._unscanned = [text[found.start() :]]
                 return False
             if word in "{[":
                 path.append(0 if word == "[" else None)
@@ -44,7 +44,7 @@ class WholeNumbers:
                 path[-1] = path[-1] + 1 if isinstance(path[-1], int) else None
             elif path[-1] is None:
                 path[-1] = json.loads(word)
-        self._unread = []
+        self._unscanned = []
         return True
 
     def _wants_integer(self) -> bool:

@@ -13,59 +13,59 @@ _LOWEST = math.nextafter(-(2.0**63), 0)
 
 
 def schema_rule(schema: Json, is_strict: bool, comma: str = ",", colon: str = ":") -> str:
-    """The separators are regular expressions. A schema's own options are dropped, as they could make it invalid."""
+    """A rule that has llguidance compile the schema. The separators are regexes. Any `x-guidance` is replaced."""
     options = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True, "lenient": not is_strict}
     separators = {"item_separator": comma, "key_separator": colon}
     return "%json " + json.dumps(_with_exact_bounds(schema) | {"x-guidance": options | separators})
 
 
-def fault(schema: Json, is_strict: bool) -> str:
-    """Why llguidance refuses the schema, if it does."""
-    return rule_fault(schema_rule(schema, is_strict))
+def schema_error(schema: Json, is_strict: bool) -> str:
+    """llguidance's error for the schema, or "" if it accepts it."""
+    return rule_error(schema_rule(schema, is_strict))
 
 
-def rule_fault(rule: str) -> str:
-    return _cached_fault(rule) if len(rule) < 1 << 14 else _fault(rule)
+def rule_error(rule: str) -> str:
+    return _cached_rule_error(rule) if len(rule) < 1 << 14 else _rule_error(rule)
 
 
-def _fault(rule: str) -> str:
+def _rule_error(rule: str) -> str:
     is_error, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
     return messages[0] if is_error else ""
 
 
-_cached_fault = lru_cache(1 << 10)(_fault)  # Agents send the same tools with each request.
+_cached_rule_error = lru_cache(1 << 10)(_rule_error)  # Agents send the same tools with each request.
 
 
-def standing_alone(schema: Json, root: Json) -> Json:
-    """A part of `root`, with all that its references need."""
+def standalone(schema: Json, root: Json) -> Json:
+    """Makes a part of `root` into a whole schema, by adding all that its references need."""
     if schema is root or '"$ref"' not in json.dumps(schema):
         return schema
-    return dict(_moved(schema) | {"$defs": {"root": _moved(root)}})
+    return dict(_with_rebased_references(schema) | {"$defs": {"root": _with_rebased_references(root)}})
 
 
-def _moved(schema: Any) -> Any:
+def _with_rebased_references(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
-    own = with_children(schema, _moved)
+    own = with_children(schema, _with_rebased_references)
     if isinstance(reference := own.get("$ref"), str) and reference.startswith("#"):
         own["$ref"] = "#/$defs/root" + reference[1:]
     return own
 
 
 def _with_exact_bounds(schema: Any) -> Any:
-    """llguidance reads a bound as a double, and cannot negate the lowest int64. So such bounds move inwards."""
+    """Moves huge bounds inwards, since llguidance reads them as doubles and cannot negate the lowest int64."""
     if not isinstance(schema, dict):
         return schema
     own = with_children(schema, _with_exact_bounds)
     for key, sign in [("minimum", 1), ("exclusiveMinimum", 1), ("maximum", -1), ("exclusiveMaximum", -1)]:
         bound = own.get(key)
         is_huge = isinstance(bound, int | float) and 2**53 < abs(bound) <= 1e19
-        # It stops at the highest int64 by itself.
+        # llguidance stops at the highest int64 by itself.
         if is_huge and not (key == "maximum" and own[key] >= 2**63 - 1):
-            own[key] = _inwards(own[key], sign)
+            own[key] = _round_inwards(own[key], sign)
     return own
 
 
-def _inwards(bound: float, sign: int) -> int:
+def _round_inwards(bound: float, sign: int) -> int:
     near = float(bound)
     return int(max(_LOWEST, near if (int(near) - int(bound)) * sign >= 0 else math.nextafter(near, sign * math.inf)))
