@@ -200,7 +200,7 @@ class Hunt:
             options |= maybe(0.7, template_options=[{"opening": "<think>"}] * 3 + [{"enable_thinking": False}])
             options |= maybe(0.3, thinking_budget=[0, 2, 9])
             markup = next(iter(reference._texts.encoder.chat.markups))
-            bias |= {first(tag): chance.choice([0, 6]) for tag in (markup.thought[0], *markup.calls.firsts)}
+            bias |= {first(tag): chance.choice([0, 6]) for tag in (markup.thought[0], *markup.calls.prefixes)}
             bias |= {first(markup.thought[1]): 8} | {first(markup.calls.notation.quote or '"'): 3}
             if markup.text_openings and "tools" in options:  # A channel's header alone is some 50 of these tokens.
                 options["max_tokens"] += 120
