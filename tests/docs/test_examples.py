@@ -41,7 +41,8 @@ from support.servers import serving_engine
 from support.structures import QWEN_STYLE
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / f"docs/{name}.md" for name in ("server", "agents", "page", "ray", "schemas", "structured", "templates")]
+# Every command in performance.md is a benchmark.
+PAGES = [ROOT / "README.md", *sorted(page for page in ROOT.glob("docs/*.md") if page.name != "performance.md")]
 PROGRAMS = ["bash", "cat", "curl", "cut", "echo", "env", "grep", "head", "sed", "tail", "tr"]
 SHELL_PRELUDE = """
 set -euo pipefail
@@ -55,9 +56,6 @@ forecheck() {
     return 1
 }
 """
-PAGES += [
-    ROOT / f"docs/{name}.md" for name in ("cli", "python", "choosing-a-model", "speculation", "gguf", "heads", "torch")
-]
 
 
 class Example(NamedTuple):
@@ -93,10 +91,11 @@ def model(tmp_path_factory):
     weights = {name: np.ones_like(tensor) if "norm" in name else tensor * 1e-4 for name, tensor in weights.items()}
     embedding, output = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
     embedding[:, 0] = embedding[token("Ċ"), 1] = 1
-    output[[END, *map(token, '"}],<1')], 0] = 3 * np.arange(7, 0, -1)
+    output[[END, *map(token, '"}],<1o')], 0] = 3 * np.arange(8, 0, -1)  # "o" picks <tool_call> over <think>.
     output[[token(blank) for blank in "ĠĊĉč"], 0] = -3
     output[token("hello"), 1] = 30
     save_file(weights, folder / "model.safetensors")
+    (folder / "generation_config.json").write_text('{"temperature": 0}')  # so that every run is the same
     return edited_copy(folder, tmp_path_factory.mktemp("model"), "tokenizer_config.json", chat_template=QWEN_STYLE)
 
 
@@ -171,7 +170,7 @@ def test_a_broken_example_fails(run_page, markdown, error):
 
 
 def test_the_tiny_model_serves_and_finishes_its_answers(run_page):
-    schema = '{"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}, "required": ["a", "b"]}'
+    schema = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "integer"}}, "required": ["b"]}
     run_page(f"""
 ```sh
 forecheck serve -m $MODEL
