@@ -196,7 +196,7 @@ class Replay:
         with (
             mock.patch("time.perf_counter", lambda: clock.now),
             mock.patch.object(loop, "step", step),
-            mock.patch.object(admission, "MOST_RUNNING", clients),
+            mock.patch.object(admission, "MAX_RUNNING", clients),
         ):
             for batch in [indexes * 2] if clients > 1 else [[index] for index in indexes]:
                 if self._arguments.cold:

@@ -83,7 +83,9 @@ def after_first_call(monkeypatch, owner, name, action):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("change", [rename_over, rewrite_and_restore_the_time, begin_to_copy, delete])
-@pytest.mark.parametrize("moment", [(Loader, "fit"), (weights, "_fill")], ids=["after the settings", "between tensors"])
+@pytest.mark.parametrize(
+    "moment", [(Loader, "plan_memory"), (weights, "_fill")], ids=["after the settings", "between tensors"]
+)
 def test_weights(prepare, monkeypatch, kind, change, moment):
     model, new, old = prepare(kind)
     after_first_call(monkeypatch, *moment, lambda: change(new, old))
@@ -102,7 +104,7 @@ def test_a_shard_before_its_header_is_read(prepare, monkeypatch):
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
 def test_any_file_of_a_folder(prepare, monkeypatch, backend, file):
     model, new, _ = prepare("safetensors")
-    after_first_call(monkeypatch, Loader, "fit", lambda: rename_over(new.with_name(file), model / file))
+    after_first_call(monkeypatch, Loader, "plan_memory", lambda: rename_over(new.with_name(file), model / file))
     with pytest.raises(ModelError, match=f"{file} {CHANGED}"):
         Engine(model, None, backend=backend)
 

@@ -12,7 +12,7 @@ import pytest
 from converted.record_heads import HERE as HEADS
 from forecheck import Engine, ModelError, machine
 from forecheck.drafting import known_drafts
-from forecheck.engine.loading import finding
+from forecheck.engine.loading import draft_search
 from support.heads import Pair
 
 
@@ -141,7 +141,7 @@ def test_the_disk_is_told_from_the_network(fail_with, monkeypatch, tmp_path, err
 
 
 def test_an_automatic_draft_that_finds_no_room_is_left_out(fail_with, monkeypatch, tiny):
-    monkeypatch.setattr(finding, "known_drafts", lambda *arguments: ["owner/open"])
+    monkeypatch.setattr(draft_search, "known_drafts", lambda *arguments: ["owner/open"])
     fail_with(OSError(errno.ENOSPC, "No space left on device"))
     info = Engine(tiny, "auto").info
     assert info.draft is None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from forecheck.backends.cache_spec import CacheSpec
-from forecheck.backends.costs import CostModel, CostTable, Pace
+from forecheck.backends.costs import CostModel, CostTable, Slowdown
 from forecheck.models.layers import LayerGroup
 
 ROWS = range(1, 17)
@@ -41,7 +41,7 @@ def expected(truth):
 
 @every_machine
 def test_any_shape_is_learnt(truth, random):
-    np.testing.assert_allclose(follow(CostTable(Pace()), truth, random, 200), expected(truth), rtol=0.02)
+    np.testing.assert_allclose(follow(CostTable(Slowdown()), truth, random, 200), expected(truth), rtol=0.02)
 
 
 @every_machine
@@ -49,7 +49,7 @@ def test_through_noise_and_interruptions(truth, random):
     def timed(rows):
         return truth(rows) * random.lognormal(0, 0.05) * (random.uniform(3, 30) if random.random() < 0.05 else 1)
 
-    table = CostTable(Pace())
+    table = CostTable(Slowdown())
     follow(table, timed, random, 200)
     errors = [np.abs(follow(table, timed, random, 5) / expected(truth) - 1) for _ in range(40)]
     assert np.mean(errors) < 0.06
@@ -57,7 +57,7 @@ def test_through_noise_and_interruptions(truth, random):
 
 @pytest.mark.parametrize("rows", [1, 7, 24])
 def test_one_long_interruption_moves_little(random, rows):
-    before = follow(table := CostTable(Pace()), TILES, random, 200)
+    before = follow(table := CostTable(Slowdown()), TILES, random, 200)
     table.record(rows, 1000 * TILES(rows))
     np.testing.assert_allclose(estimates(table), before, rtol=0.15)
 
@@ -65,13 +65,13 @@ def test_one_long_interruption_moves_little(random, rows):
 @pytest.mark.parametrize("most_rows", [1, 16])
 @pytest.mark.parametrize("slowdown", [2, 1 / 2], ids=["slower", "faster"])
 def test_steps_of_any_size_reprice_all_when_the_speed_changes(random, slowdown, most_rows):
-    follow(table := CostTable(Pace()), TILES, random, 200)
+    follow(table := CostTable(Slowdown()), TILES, random, 200)
     after = follow(table, lambda rows: slowdown * TILES(rows), random, 20, most_rows)
     np.testing.assert_allclose(after, slowdown * expected(TILES), rtol=0.05)
 
 
 def test_a_table_that_lies_idle_follows_the_speed_that_another_finds(random):
-    idle, busy = CostTable(pace := Pace()), CostTable(pace)
+    idle, busy = CostTable(pace := Slowdown()), CostTable(pace)
     follow(idle, TILES, random, 200)
     follow(busy, lambda rows: 1.0, random, 10, most_rows=1)
     follow(busy, lambda rows: 2.0, random, 30, most_rows=1)
@@ -79,7 +79,7 @@ def test_a_table_that_lies_idle_follows_the_speed_that_another_finds(random):
 
 
 def test_a_size_that_was_unlucky_twice_gets_another_try():
-    table = CostTable(Pace())
+    table = CostTable(Slowdown())
     for rows, seconds in [(128, 2.0), (1, 1.0), (1, 1.0), (2, 9.0), (2, 9.0)]:
         table.record(rows, seconds)
     assert table.seconds(2) > 4
@@ -90,14 +90,14 @@ def test_a_size_that_was_unlucky_twice_gets_another_try():
 
 def test_a_prefill_and_two_plain_steps_tell_a_cpu_from_a_gpu():
     for truth in (MACHINES["a line"], MACHINES["a GPU"]):
-        table = CostTable(Pace())
+        table = CostTable(Slowdown())
         for rows in (128, 1, 1):
             table.record(rows, truth(rows))
         np.testing.assert_allclose(estimates(table), expected(truth), rtol=0.1)
 
 
 def test_whatever_the_timings_every_size_takes_time(random):
-    table = CostTable(Pace())
+    table = CostTable(Slowdown())
     for _ in range(50):
         found = follow(table, lambda rows: random.choice([0, random.lognormal(-4, 3)]), random, 4, 128)
         assert (found > 0).all()
@@ -106,6 +106,6 @@ def test_whatever_the_timings_every_size_takes_time(random):
 @pytest.mark.parametrize(("window", "tables"), [(None, 3), (512, 1)])
 def test_contexts_share_a_table_while_their_caches_are_alike_in_size(window, tables):
     costs = CostModel(
-        CacheSpec([LayerGroup(100_000, window)]), 1e9, Pace()
+        CacheSpec([LayerGroup(100_000, window)]), 1e9, Slowdown()
     )  # 10,000 tokens are as large as the weights.
     assert len({costs.table(contexts) for contexts in ([10], [900], [10] * 4, [6000], [3000] * 2, [30_000])}) == tables

@@ -13,7 +13,7 @@ import pytest
 
 from forecheck import Engine, ForecheckError, ModelError, OptionError, PromptError, Result
 from forecheck.backends.cache_spec import HEADROOM
-from forecheck.engine.scheduling.admission import MOST_RUNNING
+from forecheck.engine.scheduling.admission import MAX_RUNNING
 from forecheck.engine.scheduling.handles import MOST_UNREAD
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.settings import SamplingParams
@@ -152,8 +152,8 @@ def test_a_long_queue_is_served_in_order(engine, monkeypatch):
     passes = watch(monkeypatch, engine._models.target)
     results = engine.generate_batch(prompts(80, 2), **OPTIONS | {"max_tokens": 8, "speculation": "off"})
     waits = [result.stats.queue_seconds for result in results]
-    assert max(map(sequences, passes)) == MOST_RUNNING
-    assert max(waits[:MOST_RUNNING]) < min(waits[MOST_RUNNING:])
+    assert max(map(sequences, passes)) == MAX_RUNNING
+    assert max(waits[:MAX_RUNNING]) < min(waits[MAX_RUNNING:])
 
 
 def test_a_prefill_does_not_stall_the_others(engine, monkeypatch):

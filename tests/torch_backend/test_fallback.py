@@ -13,7 +13,7 @@ import forecheck
 from forecheck import Engine, ModelError, OptionError
 from forecheck.backends.torch import devices
 from forecheck.checkpoints.source import Source
-from forecheck.engine.loading import choice, on_torch
+from forecheck.engine.loading import choice, torch_platform
 from support.models import edited_copy, write_tiny
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
@@ -24,13 +24,13 @@ def loads(gpu, monkeypatch):
     """Makes "auto" find the GPU, and lists a weak reference to each model that PyTorch loads."""
     models = []
 
-    def load_model(*arguments, real=on_torch.load_model):
+    def load_model(*arguments, real=torch_platform.load_model):
         model = real(*arguments)
         models.append(weakref.ref(model))
         return model
 
     monkeypatch.setattr(choice, "_may_have_gpu", lambda: True)
-    monkeypatch.setattr(on_torch, "load_model", load_model)
+    monkeypatch.setattr(torch_platform, "load_model", load_model)
     return models
 
 
@@ -99,7 +99,7 @@ def test_a_transformers_that_cannot_be_imported(tiny, loads, monkeypatch):
     [
         (transformers.PreTrainedModel, "to", torch.OutOfMemoryError, "does not fit in memory"),
         (transformers.LlamaForCausalLM, "forward", NotImplementedError, "transformers cannot run"),
-        (on_torch, "warm_up", RuntimeError, "RuntimeError: no kernel image"),
+        (torch_platform, "warm_up", RuntimeError, "RuntimeError: no kernel image"),
     ],
     ids=["moving", "checking", "warming"],
 )

@@ -22,7 +22,7 @@ _LEVEL_GAIN = 0.3  # how much of a surprise is put down to the speed of the mach
 _INSTANT = 1e-9  # seconds; a step is taken to be this quick until one has been timed
 
 
-class Pace:
+class Slowdown:
     """How slowly the machine runs just now. All of an engine's tables share it, so that an idle one stays right."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class CostTable:
     which may be an interruption, the second time. Timings expire, so that a size that looked dear gets another try.
     """
 
-    def __init__(self, pace: Pace) -> None:
+    def __init__(self, pace: Slowdown) -> None:
         self._pace = pace
         self._steps, self._last_surprise = 0, 1.0
         self._timings: dict[int, deque[tuple[int, float]]] = {}  # by size: the step, and its time over the level
@@ -108,7 +108,7 @@ class CostTable:
 class CostModel:
     """One model's tables. Attention makes rows dearer in a long context, so each band of contexts has its own."""
 
-    def __init__(self, spec: CacheSpec, row_bytes: float, pace: Pace) -> None:
+    def __init__(self, spec: CacheSpec, row_bytes: float, pace: Slowdown) -> None:
         """One row reads `row_bytes` of weights."""
         self.spec = spec
         self._row_bytes = row_bytes

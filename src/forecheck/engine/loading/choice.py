@@ -77,7 +77,7 @@ def choose_platform(
         may_use_gpu = device is None and weights not in ("q8_0", "q5_0", "q4_0") and not any(cache)
         if reason := _found_gpu(may_use_gpu):
             loader = Loader(on_torch(reason, ModelError), models[0], context, budget, announces=False)
-            loader.fit(*map(loader.footprint, models[1:]))
+            loader.plan_memory(*map(loader.footprint, models[1:]))
             return Choice(loader.platform, reason, native)
     except Exception as cause:  # PyTorch, transformers and a GPU's driver raise all kinds.
         return native(gpu_failure_note(cause))

@@ -51,7 +51,7 @@ class Loader:
     announces: bool  # whether a draft's download is to be announced
     is_hopeless: bool = False  # whether the target itself has failed, so that no other draft would help
 
-    def fit(self, *drafts: ModelFootprint) -> Fit:
+    def plan_memory(self, *drafts: ModelFootprint) -> Fit:
         return fit_memory(self.platform, [self.footprint(self.target), *drafts], self.context, self.budget)
 
     def footprint(self, model: Checkpoint | HeadFiles) -> ModelFootprint:
@@ -75,7 +75,7 @@ class Loader:
             draft = open_head()
         if isinstance(draft, HeadFiles):
             return self._with_head(draft)
-        return self._with_model(draft) if draft else Loaded(self._alone(), self.fit())
+        return self._with_model(draft) if draft else Loaded(self._alone(), self.plan_memory())
 
     @contextmanager
     def _loading_target(self) -> Iterator[None]:
@@ -94,7 +94,7 @@ class Loader:
     def _with_model(self, found: Checkpoint) -> Loaded:
         platform, target = self.platform, self.target
         is_target = found.path.samefile(target.path)
-        fit = self.fit(footprint := self.footprint(found))
+        fit = self.plan_memory(footprint := self.footprint(found))
         self._announce(found, platform.shape_of(found).parameters)
         own, runner = None if is_target else platform.load(found, platform.draft_weights(found)), self._alone()
         if not own:  # A model that drafts for itself shares its weights, but not its cache or its timings.
@@ -110,7 +110,7 @@ class Loader:
     def _with_head(self, files: HeadFiles) -> Loaded:
         assert isinstance(self.platform, NativePlatform)
         choice = self.platform.choose_head(files, self.target)
-        fit = self.fit(footprint := self.footprint(files))
+        fit = self.plan_memory(footprint := self.footprint(files))
         self._announce(files, choice.head.parameters)
         with self._loading_target():
             runner, head = self.platform.load_with_head(self.target, choice)

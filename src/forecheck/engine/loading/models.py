@@ -99,7 +99,7 @@ def load_models(
 
     def load(platform: Platform) -> tuple[Loaded, list[str]]:
         loader = Loader(platform, target, context, budget, is_auto)
-        loader.fit()
+        loader.plan_memory()
         loaded, reasons = first_usable_draft(loader, loader.load) if is_auto else (None, [])
         return loaded or loader.load(named), reasons
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from forecheck import checks, machine
 from forecheck.backends.cache_spec import PREFILL_ROWS, CacheSpec
-from forecheck.backends.costs import CostModel, Pace
+from forecheck.backends.costs import CostModel, Slowdown
 from forecheck.backends.disk_store import DiskStore
 from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.native import HeadChoice, NativeBackend, NativeRuntime, blaming_the_head
@@ -44,7 +44,7 @@ class NativePlatform(Platform):
         self.sampler, self.supports_batching, self.supports_page_sharing = HostSampler, True, True
         savings = {STORED: ["a file with fewer bits per weight"], "q4_0": []}
         self.savings = savings.get(self.weights, ["q4_0 weights"])
-        self._pace = Pace()
+        self._pace = Slowdown()
 
     def shape_of(self, checkpoint: Checkpoint) -> ModelShape:
         return checkpoint.architecture

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from forecheck import checks
 from forecheck.backends.cache_spec import CacheSpec
-from forecheck.backends.costs import CostModel, Pace
+from forecheck.backends.costs import CostModel, Slowdown
 from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.runner import ModelRunner
 from forecheck.backends.torch import devices
@@ -37,7 +37,7 @@ class TorchPlatform(Platform):
         self.sampler = DeviceSampler if is_gpu else HostSampler
         self.supports_batching = self.supports_page_sharing = False
         self.savings = ["bf16 weights"] * (weights == "f32") + ["the device cpu"] * is_gpu
-        self._pace = Pace()
+        self._pace = Slowdown()
 
     def shape_of(self, checkpoint: Checkpoint) -> Blueprint:
         if checkpoint.path not in self._blueprints:

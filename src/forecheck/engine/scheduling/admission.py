@@ -12,7 +12,7 @@ from forecheck.backends.kv_cache import Allocation
 from forecheck.engine.decoding.request import Request
 from forecheck.engine.loading.models import Models
 
-MOST_RUNNING = 32
+MAX_RUNNING = 32
 # A request waits for one that is reading this many more of its tokens than the cache has.
 _WORTH_WAITING = 16
 # A prompt up to this length may use the room that a longer one ahead of it cannot.
@@ -49,7 +49,7 @@ class Admission:
         earlier_waits, self._waits = self._waits, {}
         for request in candidates:
             is_long = request.metrics.prompt_tokens > _SHORT_PROMPT
-            if len(chosen) == MOST_RUNNING:
+            if len(chosen) == MAX_RUNNING:
                 break
             if is_long and is_full:
                 continue
