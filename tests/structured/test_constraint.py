@@ -56,11 +56,12 @@ def test_after_any_walk_over_a_tree_every_answer_is_a_fresh_matchers(compiler, n
     structure = check_structure(options)
     grammar, shared = answer_grammar(structure, dialect), compiler.compile(structure, dialect, ends)
     fresh = functools.cache(lambda *text: FreshMatcher(compiler, grammar, list(text), ends))
+    unused_usual = LLMatcher(compiler._tokenizer, answer_grammar(structure, dialect, is_loose=False), log_level=0)
 
     @functools.cache
     def forced(*text):
         """The tokens that the usual spelling forces, for as long as the text keeps to that spelling."""
-        usual = LLMatcher(compiler._tokenizer, answer_grammar(structure, dialect, is_loose=False), log_level=0)
+        usual = unused_usual.deep_copy()
         is_usual = usual.consume_tokens(list(text)) and not usual.is_stopped()
         return usual.compute_ff_tokens() if is_usual else fresh(*text).forced
 
@@ -114,8 +115,8 @@ def test_guesses_that_use_up_the_lexers_limit_do_not_fail_the_answer(compiler, m
 
 
 def test_a_repeated_grammar_starts_anew_and_a_similar_one_is_not_taken_for_it(compiler):
-    def first_bytes(constraint):
-        return {compiler._tokenizer.decode_bytes([int(token)])[:1] for token in np.flatnonzero(constraint.allowed(()))}
+    def first_characters(constraint):
+        return {TOKENIZER.decode([token])[:1] for token in np.flatnonzero(constraint.allowed(())).tolist()}
 
     def compiled(value):
         return compiler.compile(check_structure({"json_schema": {"const": value}}), Dialect(), [END])
@@ -123,7 +124,7 @@ def test_a_repeated_grammar_starts_anew_and_a_similar_one_is_not_taken_for_it(co
     used = compiled(1)
     used.record(int(np.flatnonzero(used.allowed(()))[0]))
     assert used.allowed(())[END]
-    assert [first_bytes(compiled(value)) for value in (1, True)] == [{b"1"}, {b"t"}]
+    assert [first_characters(compiled(value)) for value in (1, True)] == [{"1"}, {"t"}]
 
 
 def test_a_dead_end_among_the_guesses_does_not_keep_a_whole_answer_open(compiler):

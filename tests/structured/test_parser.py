@@ -19,8 +19,8 @@ LLAMA_TWO = f'{{"name": "weather", "parameters": {TRICKY}}}; {{"name": "clock.no
 AUTO, WITH_SCHEMA = {"tools": TOOLS}, {"tools": TOOLS, "json_schema": {}}
 
 
-def parse(options, dialect, pieces):
-    parser = AnswerParser(check_structure(options), dialect)
+def parse(structure, dialect, pieces):
+    parser = AnswerParser(structure, dialect)
     released = [*map(parser.push, pieces[:-1]), parser.push(pieces[-1], is_last=True)]
     calls = []
     for part in (part for piece in released for part in piece.tool_calls):
@@ -59,10 +59,10 @@ def parse(options, dialect, pieces):
 )
 def test_every_split_gives_the_same_parse(options, thinking, form, text, expected):
     """If `expected` is None, the whole text must come out as content."""
-    places = range(len(text) + 1)
+    structure, places = check_structure(options), range(len(text) + 1)
     for cuts in [(), *combinations(places, 1), *((cut, cut + 7) for cut in places), places]:
         pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text) + 7])]
-        assert parse(options, Dialect(thinking, Markup(form)), pieces) == (expected or ("", text, [])), pieces
+        assert parse(structure, Dialect(thinking, Markup(form)), pieces) == (expected or ("", text, [])), pieces
 
 
 def test_nothing_is_held_longer_than_it_must_be():

@@ -1,3 +1,5 @@
+"""Streamed text equals the text that is decoded at once, and ends at a stop string."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,6 +9,7 @@ from forecheck.text.stops import StopScanner
 from support.models import byte_tokenizer
 from support.sentencepiece import sentencepiece_tokenizer
 
+TOKENIZER = byte_tokenizer()
 quick = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 texts = st.lists(st.sampled_from(["hello", " world", " ", "\n", "🙂", "한", "é", "x"]), max_size=12).map("".join)
 
@@ -24,14 +27,12 @@ def test_the_pieces_join_into_the_text_after_the_prompt(tokenizer, prompt, answe
 @quick
 @given(st.lists(st.integers(0, 267), max_size=30))
 def test_any_bytes_decode_as_they_would_at_once(tokens):
-    tokenizer = byte_tokenizer()
-    assert "".join(map(Detokenizer(tokenizer, [0]).push, tokens)) == tokenizer.decode(tokens).rstrip("\ufffd")
+    assert "".join(map(Detokenizer(TOKENIZER, [0]).push, tokens)) == TOKENIZER.decode(tokens).rstrip("\ufffd")
 
 
 def test_an_answer_may_finish_the_last_character_of_its_prompt():
-    tokenizer = byte_tokenizer()
-    tokens = tokenizer.encode("a🙂b").ids
-    assert "".join(map(Detokenizer(tokenizer, tokens[:3]).push, tokens[3:])) == "🙂b"
+    tokens = TOKENIZER.encode("a🙂b").ids
+    assert "".join(map(Detokenizer(TOKENIZER, tokens[:3]).push, tokens[3:])) == "🙂b"
 
 
 @quick
@@ -68,6 +69,5 @@ def test_a_long_run_with_no_text_takes_linear_work(make, kind):
 @quick
 @given(st.lists(st.tuples(st.sampled_from(["🙂", "\ufffd", "한", "x"]), st.slices(4), st.integers(0, 50)), max_size=6))
 def test_long_runs_of_broken_characters_decode_as_they_would_at_once(runs):
-    tokenizer = byte_tokenizer()
-    tokens = [token for text, part, count in runs for token in [*tokenizer.encode(text).ids[part], 1] * count]
-    assert "".join(map(Detokenizer(tokenizer, [0]).push, tokens)) == tokenizer.decode(tokens).rstrip("\ufffd")
+    tokens = [token for text, part, count in runs for token in [*TOKENIZER.encode(text).ids[part], 1] * count]
+    assert "".join(map(Detokenizer(TOKENIZER, [0]).push, tokens)) == TOKENIZER.decode(tokens).rstrip("\ufffd")
