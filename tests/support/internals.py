@@ -66,9 +66,9 @@ def set_sampler(engine, sampler_class):
 
 def wait_for_scheduler(engine):
     """Waits until the scheduler has seen every stream that was closed."""
-    engine._scheduler._call(engine._scheduler._sweep)
+    engine._scheduler._submit_and_wait(engine._scheduler._process_outputs)
 
 
 def flush_disk_cache(engine):
     """Waits until the target's pending files are written."""
-    engine._scheduler._call(kv_cache(engine).disk.flush)
+    engine._scheduler._submit_and_wait(kv_cache(engine).disk.flush)

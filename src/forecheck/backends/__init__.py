@@ -1,1 +1,1 @@
-"""Runs a model over a batch of rows, and keeps or drops the rows that it cached."""
+"""The backends, which run a model over a batch of rows, and the management of their KV caches."""

@@ -1,18 +1,18 @@
-"""How much memory a text takes in a model's cache, by groups of layers."""
+"""How much memory a sequence takes in a model's KV cache, by groups of layers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from forecheck.models.layers import LayerGroup
 
-# Rows of a prefill pass on a CPU: enough to hide the weights' loading, and few enough to stay in its cache.
+# The prefill chunk on a CPU: enough rows to amortise reading the weights, and few enough to stay in the CPU's cache.
 PREFILL_ROWS = 128
-# The slots in a page of the native cache.
+# The page size of the native KV cache (vLLM's block size).
 PAGE_TOKENS = 64
-# Tokens that a text may take beyond its length: a draft, a page that is partly filled, and a copy of a shared one.
-HEADROOM = 192
+# Tokens that a sequence may hold beyond its length: a draft, a partly filled page, and a copy of a shared page.
+HEADROOM_TOKENS = 192
 # Sliding layers keep this many tokens beyond their window, since the next prompt may differ shortly before the end.
-_SLIDING_ROLLBACK = 128
+_SLIDING_ROLLBACK_TOKENS = 128
 
 
 @dataclass
@@ -31,35 +31,32 @@ class CacheSpec:
 
     @property
     def rollback_tokens(self) -> int:
-        """How far back a sequence that frees old tokens can be cut. A state that lagged would cost extra steps."""
-        return 0 if self.is_recurrent else _SLIDING_ROLLBACK
+        """How many tokens a sequence that frees old ones can roll back. A lagging recurrent state would cost steps."""
+        return 0 if self.is_recurrent else _SLIDING_ROLLBACK_TOKENS
 
     @property
     def bytes_per_token(self) -> int:
-        """While no window is full."""
+        """The bytes that one more token takes, as long as no sliding window is full."""
         return sum(group.bytes_per_token for group in self.groups)
 
     @property
     def headroom(self) -> int:
-        """The bytes that a running text may take beyond its `size`.
+        """The bytes that a running sequence may take beyond its `size`.
 
-        For a recurrent group that is a second state. Its size has room for a prefill chunk, and so for any draft.
+        A recurrent group needs a second state, and no more: its size has room for a prefill chunk, so for any draft.
         """
-        return sum(group.state_bytes or HEADROOM * group.bytes_per_token for group in self.groups)
-
-    def with_groups(self, groups: Sequence[LayerGroup]) -> "CacheSpec":
-        return CacheSpec([*self.groups, *groups], self.prefill_rows)
+        return sum(group.state_bytes or HEADROOM_TOKENS * group.bytes_per_token for group in self.groups)
 
     def size(self, length: int) -> int:
-        """The most bytes that a text holds while it grows to `length`."""
-        return sum(group.bytes_per_token * self.held(group, length) + group.state_bytes for group in self.groups)
+        """The most bytes that a sequence holds while it grows to `length` tokens."""
+        return sum(g.bytes_per_token * self.tokens_held(g, length) + g.state_bytes for g in self.groups)
 
     def read_bytes(self, length: int) -> int:
-        """What a row reads, after this many tokens."""
+        """The bytes of cache that one row reads at a context of `length` tokens."""
         return sum(g.bytes_per_token * min(length, g.window or length) + g.state_bytes for g in self.groups)
 
-    def held(self, group: LayerGroup, length: int) -> int:
-        """How many of a text's last tokens. Pages are freed whole, and only before a pass."""
+    def tokens_held(self, group: LayerGroup, length: int) -> int:
+        """The most tokens that a group holds of a sequence. Pages are freed whole, and only before a pass."""
         if not group.window:
             return length
         return min(length, group.window + self.rollback_tokens + self.prefill_rows + PAGE_TOKENS)

@@ -18,22 +18,22 @@ from numpy.typing import NDArray
 
 from forecheck.errors import OptionError
 
-Blocks = Sequence[NDArray[np.uint8]]
+Blocks = list[NDArray[np.uint8]]  # the pieces of memory that one file holds
 
-# Only files that are named so are ever deleted. The second is an unfinished one.
-_OWN_NAME = re.compile(r"[0-9a-f]{16}\.(?P<length>\d+)\.[\w.]+\.kv|unfinished-\w+")
+# Only files with these names are ever deleted: finished ones, and those that were still being written.
+_CACHE_FILE_NAME = re.compile(r"[0-9a-f]{16}\.(?P<length>\d+)\.[\w.]+\.kv|unfinished-\w+")
 _CHECKSUM_BYTES = 4
-# What is left free on the disk for other programs.
-_SPARE_BYTES = 1 << 30
-# Blocks stay in memory until they are written. Past this backlog new ones are not taken.
-_BACKLOG_BYTES = 1 << 30
+# Disk space that is left free for other programs.
+_RESERVED_DISK_BYTES = 1 << 30
+# Blocks stay in memory until they are written, so new files are skipped while the backlog is this large.
+_MAX_BACKLOG_BYTES = 1 << 30
 
 _log = logging.getLogger("forecheck")
 
 
 @functools.cache
 def _writer(process: int) -> ThreadPoolExecutor:
-    """By process id, because a forked child has no threads. Python waits for it before it exits."""
+    """The writer thread, one per process id since a forked child has no threads. Python waits for it at exit."""
     return ThreadPoolExecutor(1, "forecheck-disk")
 
 
@@ -47,11 +47,11 @@ def _submit(task: Callable[[], object]) -> Future[object]:
 
 
 class DiskStore:
-    """A file is its blocks, and a checksum of those and its name. Processes may share the folder."""
+    """A file holds its blocks, and then a checksum of them and of its name. Processes may share the folder."""
 
     def __init__(self, parent: Path, budget: int) -> None:
         self._folder, self._budget, self._has_warned = parent / "forecheck-prompts", budget, False
-        self._backlog: dict[Future[object], int] = {}  # bytes
+        self._backlog: dict[Future[object], int] = {}  # the bytes of each pending write
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             if self._folder.lstat().st_uid != os.getuid():
@@ -68,7 +68,7 @@ class DiskStore:
         return [path.name for path in self._folder.glob(pattern)]
 
     def read(self, name: str, blocks: Blocks) -> bool:
-        """Fills the blocks. A file that cannot is deleted, so that it gets written again."""
+        """Fills the blocks from a file. A damaged file is deleted, so that it gets written again."""
         with contextlib.suppress(OSError), (self._folder / name).open("rb") as file:
             is_whole = all(file.readinto(block.data) == block.size for block in blocks)
             is_own = os.fstat(file.fileno()).st_uid == os.getuid()  # Another user may have made the folder anew.
@@ -78,19 +78,20 @@ class DiskStore:
         return False
 
     def touch(self, names: Sequence[str]) -> None:
-        """Marks as just used those that exist."""
+        """Marks the files as just used. Missing ones are ignored."""
         _submit(lambda: self._write_all({}, names))
 
     def demote(self, names: Sequence[str]) -> None:
-        """Makes those that exist the first to be deleted, unless they are used again."""
+        """Makes the files the first to be evicted, unless they are used again."""
         _submit(lambda: self._set_times(names, 0))
 
     def write(self, files: Mapping[str, Blocks]) -> None:
-        """Touches them, and writes those that are new. Each is of use only with those before it."""
+        """Writes the new files and touches the others. Order matters: a file is useless without those before it."""
         self._backlog = {write: size for write, size in self._backlog.items() if not write.done()}
-        has_room = sum(self._backlog.values()) < _BACKLOG_BYTES
+        has_room = sum(self._backlog.values()) < _MAX_BACKLOG_BYTES
         new = {name: blocks for name, blocks in files.items() if has_room and name not in self}
-        self._backlog[_submit(functools.partial(self._write_all, new, list(files)))] = sum(map(_size, new.values()))
+        write = _submit(functools.partial(self._write_all, new, list(files)))
+        self._backlog[write] = sum(map(_file_size, new.values()))
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
@@ -99,7 +100,7 @@ class DiskStore:
 
     def clear(self) -> None:
         self.flush()
-        self.delete(filter(_OWN_NAME.fullmatch, self.names("*")))
+        self.delete(filter(_CACHE_FILE_NAME.fullmatch, self.names("*")))
 
     def flush(self) -> None:
         _submit(int).result()
@@ -109,9 +110,9 @@ class DiskStore:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)  # The user may have deleted it.
             now, new = time.time_ns(), {name: blocks for name, blocks in files.items() if name not in self}
             self._set_times(used, now)
-            room = self._make_room(sum(map(_size, new.values())), set(used)) if new else 0
+            room = self._make_room(sum(map(_file_size, new.values())), set(used)) if new else 0
             for name, blocks in new.items():
-                if (room := room - _size(blocks)) < 0:
+                if (room := room - _file_size(blocks)) < 0:
                     break
                 self._write_one(name, blocks, now)
         except FileNotFoundError:
@@ -125,7 +126,7 @@ class DiskStore:
                 os.utime(self._folder / name, ns=(nanoseconds, nanoseconds))
 
     def _write_one(self, name: str, blocks: Blocks, now: int) -> None:
-        """There is no need to sync: a file that a crash has torn fails its checksum."""
+        """Writes a file and renames it into place. No fsync is needed: a file torn by a crash fails its checksum."""
         descriptor, path = tempfile.mkstemp(prefix="unfinished-", dir=self._folder)
         unfinished = Path(path)
         try:
@@ -136,20 +137,20 @@ class DiskStore:
         finally:
             unfinished.unlink(missing_ok=True)
 
-    def _make_room(self, wanted: int, spared: set[str]) -> int:
-        """Deletes the least recently used files, the end of a text first. Returns the room that there is."""
+    def _make_room(self, wanted: int, protected: set[str]) -> int:
+        """Deletes the least recently used files, the end of a sequence first. Returns the bytes then available."""
         found = []
         for entry in os.scandir(self._folder):
-            if match := _OWN_NAME.fullmatch(entry.name):
+            if match := _CACHE_FILE_NAME.fullmatch(entry.name):
                 with contextlib.suppress(FileNotFoundError):
                     stat = entry.stat()
                     found.append((stat.st_mtime_ns, -int(match["length"] or 0), entry.name, stat.st_size))
         used = sum(size for *_, size in found)
-        limit = min(self._budget, used + shutil.disk_usage(self._folder).free - _SPARE_BYTES)
+        limit = min(self._budget, used + shutil.disk_usage(self._folder).free - _RESERVED_DISK_BYTES)
         # On a disk that is too full whatever is deleted, the old files may as well stay.
         goal = limit - wanted if limit > 0 else self._budget
         for *_, name, size in sorted(found):
-            if used > goal and name not in spared:
+            if used > goal and name not in protected:
                 self.delete([name])
                 used -= size
         if limit - used < wanted:
@@ -162,7 +163,7 @@ class DiskStore:
             _log.warning("%s", message)
 
 
-def _size(blocks: Blocks) -> int:
+def _file_size(blocks: Blocks) -> int:
     return sum(block.size for block in blocks) + _CHECKSUM_BYTES
 
 

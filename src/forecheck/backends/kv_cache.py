@@ -1,4 +1,4 @@
-"""A loaded model's KV cache: the texts of the running requests, and the prefix cache of those that are over."""
+"""A model's KV cache manager: the running requests' sequences, and the prefix cache of finished ones."""
 
 import contextlib
 import math
@@ -7,32 +7,30 @@ from typing import NamedTuple
 
 from forecheck.backends.boundaries import ReuseBoundaries
 from forecheck.backends.cache_spec import PAGE_TOKENS, CacheSpec
+from forecheck.backends.conversation import ConversationTurn
 from forecheck.backends.prompt_cache import PromptCache
 from forecheck.backends.protocol import Backend
 from forecheck.backends.sequence_cache import SequenceCache
-from forecheck.backends.turns import Turn
 from forecheck.errors import CacheMemoryError
 
-# Each new request is compared with all of them.
-_MOST_IDLE = 64
+# The prefix cache is small, since each new request is compared with every sequence in it.
+_MAX_IDLE_SEQUENCES = 64
 # A few dead branches stay, for a user who goes back to an earlier answer.
-_MOST_DEAD = 8
-_QUESTION = 256  # tokens
+_MAX_DEAD_BRANCHES = 8
+_QUESTION_TOKENS = 256  # the assumed length of a question at the end of a long document
 
 
-class Prefix(NamedTuple):
-    """What the cache has of some tokens."""
-
-    text: SequenceCache | None = None
-    length: int = 0  # that can be restored from this text
-    matched: int = 0  # the most that any text has read, though its layers may have freed them since
+class PrefixMatch(NamedTuple):
+    source: SequenceCache | None = None
+    length: int = 0  # how many tokens can be restored from the source
+    matched: int = 0  # the longest match in any sequence, even if its layers have freed those tokens since
 
 
 class KVCacheManager:
-    """Starts a request from the longest prefix that can be restored from any other, be that one running or over.
+    """Starts each request from the longest prefix that any other sequence, running or finished, can restore.
 
-    Sliding and recurrent layers can restore only the end of a text. So where another is likely to branch off, a
-    snapshot joins the prefix cache: a text of its own, which shares its pages with the longer one.
+    Sliding and recurrent layers can restore only the end of a sequence. So where another prompt is likely to branch
+    off, a snapshot joins the prefix cache: a sequence of its own, which shares its pages with the longer one.
 
     A retry, an edit, or a next turn without the answer's reasoning leaves a dead branch, which is evicted first.
     """
@@ -40,25 +38,23 @@ class KVCacheManager:
     def __init__(
         self, backend: Backend, spec: CacheSpec, end_tokens: Container[int] = (), disk: PromptCache | None = None
     ) -> None:
-        self.disk = disk
-        self._end_tokens = end_tokens
-        self.backend = backend
-        self.spec = spec
-        self.idle: list[SequenceCache] = []  # the least recently used first
+        self.backend, self.spec, self.disk = backend, spec, disk
+        self._end_tokens = end_tokens  # These close the messages of a request without `boundaries`.
+        self.idle: list[SequenceCache] = []  # the prefix cache, least recently used first
         self._in_use: list[SequenceCache] = []
 
     def new_sequence(self, boundaries: ReuseBoundaries | None = None) -> SequenceCache:
         return SequenceCache(self.backend, self.spec, boundaries)
 
-    def longest_prefix(self, reader: SequenceCache, tokens: list[int]) -> Prefix:
-        """The most of `tokens` that the reader may reuse. Among texts that restore equally much, the shortest wins."""
-        best, most, matched = None, 0, 0
-        for text in sorted(self.idle + self._in_use, key=lambda text: len(text.tokens)):
-            if most < min(len(tokens), len(text.tokens)):
-                matched = max(matched, length := text.reusable_length(reader, tokens))
-                if length > most and length >= text.min_restorable_length:
-                    best, most = text, length
-        return Prefix(best, most, matched)
+    def longest_prefix(self, reader: SequenceCache, tokens: list[int]) -> PrefixMatch:
+        """The longest prefix of `tokens` that `reader` may reuse. On a tie, the shortest source wins."""
+        best, best_length, matched = None, 0, 0
+        for seq in sorted(self.idle + self._in_use, key=lambda seq: len(seq.tokens)):
+            if best_length < min(len(tokens), len(seq.tokens)):
+                matched = max(matched, length := seq.reusable_length(reader, tokens))
+                if length > best_length and length >= seq.min_restorable_length:
+                    best, best_length = seq, length
+        return PrefixMatch(best, best_length, matched)
 
     def check_out(self, cache: SequenceCache, tokens: list[int]) -> int:
         """Fills an empty cache with as much of `tokens` as can be restored, and returns that length."""
@@ -67,15 +63,15 @@ class KVCacheManager:
         if best:
             cache.inherit_ends(best)
         closing_tokens = cache.boundaries.closing_tokens if cache.boundaries else self._end_tokens
-        ends = [end for end, token in enumerate(tokens, 1) if token in closing_tokens]
-        self._begin_turn(cache, tokens, ends, matched)
+        message_ends = [end for end, token in enumerate(tokens, 1) if token in closing_tokens]
+        self._mark_dead(cache, tokens, message_ends, matched)
         keeps_all = self.spec.keeps_all_tokens
         if self.disk and self.disk.restore(cache, tokens, length):
             best, length = None, len(cache.tokens)
         if not keeps_all:
-            self._plan_snapshots(cache, tokens, ends, length, matched)
+            self._plan_snapshots(cache, tokens, message_ends, length, matched)
         elif self.disk:
-            cache.saved_lengths = {len(tokens)}
+            cache.disk_lengths = {len(tokens)}
         if best is None:
             return length
         if best in self.idle:
@@ -88,43 +84,41 @@ class KVCacheManager:
         return length
 
     def check_in(self, cache: SequenceCache, will_resume: bool = False) -> None:
-        """Empties a cache that was checked out, and keeps its text for whoever needs it next."""
+        """Moves the content of a checked-out cache into the prefix cache."""
         if cache not in self._in_use:
             return
         with contextlib.suppress(CacheMemoryError):
             if self.spec.is_recurrent and cache.tokens:
-                cache.shrink()
-            elif cache.saved_lengths & cache.snapshot_lengths:
-                cache.rows([], wants_logits=False)  # It makes the snapshots that are due.
+                cache.compact_state()
+            elif cache.disk_lengths & cache.snapshot_lengths:
+                cache.rows([], wants_logits=False)  # This takes the snapshots that are due.
             elif self.disk and self.spec.keeps_all_tokens:
                 self.disk.save(cache)
         self.collect_snapshots()
         self._in_use.remove(cache)
-        kept = cache.blank()
+        kept = cache.new_empty()
         kept.swap(cache)
         if will_resume:
             kept.turn = None
-        self._add(kept)
+        self._add_idle(kept)
 
     def collect_snapshots(self) -> None:
-        for text in self._in_use:
-            # A prompt is saved once it is read, since the process may not see the end of a long answer.
-            if (
-                self.disk
-                and self.spec.keeps_all_tokens
-                and len(text.tokens) >= min(text.saved_lengths, default=math.inf)
-            ):
-                text.saved_lengths.clear()
-                self.disk.save(text)
-            while text.snapshots:
-                snapshot = text.snapshots.pop()
-                if self.disk and len(snapshot.tokens) in text.saved_lengths:
+        """Moves the running sequences' new snapshots into the prefix cache, and saves to disk what is due."""
+        for seq in self._in_use:
+            # A prompt is saved right after its prefill, since the process may not live to the end of a long answer.
+            is_due = len(seq.tokens) >= min(seq.disk_lengths, default=math.inf)
+            if is_due and self.disk and self.spec.keeps_all_tokens:
+                seq.disk_lengths.clear()
+                self.disk.save(seq)
+            while seq.snapshots:
+                snapshot = seq.snapshots.pop()
+                if self.disk and len(snapshot.tokens) in seq.disk_lengths:
                     self.disk.save(snapshot)
-                self._add(snapshot)
+                self._add_idle(snapshot)
 
     @property
     def dead_branches(self) -> list[SequenceCache]:
-        return [text for text in self.idle if text.is_dead]
+        return [seq for seq in self.idle if seq.is_dead]
 
     def evict(self) -> None:
         if self.idle:
@@ -135,61 +129,61 @@ class KVCacheManager:
         while self.idle:
             self.evict()
 
-    def _begin_turn(self, cache: SequenceCache, tokens: list[int], ends: Sequence[int], matched: int) -> None:
-        """Marks as dead the branches that a prompt leaves behind. Its messages close at the `ends`.
+    def _mark_dead(self, cache: SequenceCache, tokens: list[int], message_ends: Sequence[int], matched: int) -> None:
+        """Marks as dead the branches that a new prompt leaves behind.
 
-        Only the texts that share the most messages with it count as its conversation, since others may open alike.
+        Only the sequences that share the most messages with the prompt are its conversation: others may start alike.
         """
-        turn = cache.turn = Turn.of_prompt(len(tokens), ends)
-        least_shared = max([1, *(end for end in ends if end <= matched)])
-        # New chats need the first message, which may be a system prompt. Only a text that has not freed it can serve.
-        needs_first = ends and not self.spec.keeps_all_tokens
-        first = self.longest_prefix(cache, tokens[: ends[0]]).text if needs_first else None
-        for text in self.idle:
-            shared = text.reusable_length(cache, tokens)
-            earlier = text.turn if shared >= least_shared else None
+        turn = cache.turn = ConversationTurn.of_prompt(len(tokens), message_ends)
+        min_shared = max([1, *(end for end in message_ends if end <= matched)])
+        # New chats need the first message, which may be a system prompt, so a sequence that can restore it stays alive.
+        needs_first = message_ends and not self.spec.keeps_all_tokens
+        first = self.longest_prefix(cache, tokens[: message_ends[0]]).source if needs_first else None
+        for seq in self.idle:
+            shared = seq.reusable_length(cache, tokens)
+            earlier = seq.turn if shared >= min_shared else None
             if earlier:
-                turn.follow(earlier, shared)
-            if shared == len(text.tokens):
-                text.turn, text.is_dead = turn, False
-            elif earlier and text is not first and not text.is_dead and turn.replaces(earlier, shared):
-                text.is_dead = True
+                turn.continue_from(earlier, shared)
+            if shared == len(seq.tokens):
+                seq.turn, seq.is_dead = turn, False
+            elif earlier and seq is not first and not seq.is_dead and turn.replaces(earlier, shared):
+                seq.is_dead = True
                 if self.disk:
-                    self.disk.demote(text, shared)
+                    self.disk.demote(seq, shared)
         if first and first in self.idle:
             first.is_dead = False
             self._touch(first)
 
     def _plan_snapshots(
-        self, cache: SequenceCache, tokens: list[int], ends: Sequence[int], restored: int, matched: int
+        self, cache: SequenceCache, tokens: list[int], message_ends: Sequence[int], restored: int, matched: int
     ) -> None:
-        """Where one prompt has branched off, more will. And the next turn may leave out this answer's reasoning, and
-        with it the prompt's last few tokens. A new chat needs the first message, and an edit all but the last.
+        """Chooses the prefixes to snapshot, for a model with sliding or recurrent layers.
 
-        A state cannot be cut back at all. So it is also saved after the last message, and for another question on a
-        long document. Each is large, so only a few go to disk.
+        They end where this prompt branched off (more will), at its end (the next turn may drop the answer's reasoning),
+        after its first message (for a new chat) and after its last but one (for an edit). A recurrent state cannot roll
+        back at all, so it is also kept after the last message, and before the question on a long document.
         """
-        lengths = {matched, len(tokens), *ends[:1], *ends[-2:-1]}
+        lengths = {matched, len(tokens), *message_ends[:1], *message_ends[-2:-1]}
         if self.spec.is_recurrent:
-            is_document = len(tokens) - max([0, *ends[-2:-1]]) > 2 * _QUESTION
-            lengths |= {*ends[-1:], cache.last_boundary(len(tokens))}
+            is_document = len(tokens) - max([0, *message_ends[-2:-1]]) > 2 * _QUESTION_TOKENS
+            lengths |= {*message_ends[-1:], cache.last_boundary(len(tokens))}
             if is_document:
-                lengths.add(cache.last_boundary(len(tokens) - _QUESTION))
-        if self.disk:
-            saved = {*ends[:1], *(ends[-1:] or [len(tokens)])}
+                lengths.add(cache.last_boundary(len(tokens) - _QUESTION_TOKENS))
+        if self.disk:  # Snapshots are large, so only a few go to disk.
+            saved = {*message_ends[:1], *(message_ends[-1:] or [len(tokens)])}
             # A conversation's next turn is no branch.
-            if (branch := max(matched, self.disk.matched(tokens, cache.salt))) > restored + PAGE_TOKENS:
+            if (branch := max(matched, self.disk.matched_length(tokens, cache.salt))) > restored + PAGE_TOKENS:
                 saved.add(branch)
             # A file is found by its tokens alone, so it must end at a boundary.
-            cache.saved_lengths = set(map(cache.last_boundary, saved))
-        cache.snapshot_lengths = {each for each in lengths | cache.saved_lengths if each > restored}
+            cache.disk_lengths = set(map(cache.last_boundary, saved))
+        cache.snapshot_lengths = {length for length in lengths | cache.disk_lengths if length > restored}
 
-    def _add(self, text: SequenceCache) -> None:
-        """No text stays that a longer one can restore."""
-        self.idle.append(text)
+    def _add_idle(self, seq: SequenceCache) -> None:
+        """Adds a sequence to the prefix cache, and drops any that a longer one makes redundant."""
+        self.idle.append(seq)
         snapshots = []
         for other in self.idle[:-1]:
-            shorter, longer = sorted((text, other), key=lambda each: (len(each.tokens), -each.min_restorable_length))
+            shorter, longer = sorted((seq, other), key=lambda seq: (len(seq.tokens), -seq.min_restorable_length))
             if longer.reusable_length(shorter, shorter.tokens) < len(shorter.tokens):
                 continue
             if longer.min_restorable_length <= shorter.min_restorable_length:
@@ -200,27 +194,27 @@ class KVCacheManager:
                     return
             elif shorter is other:
                 snapshots.append(other)
-        # Each holds a window or a state. The first may end a system prompt, and the last few serve this turn's edits.
-        for snapshot in sorted(snapshots, key=lambda each: len(each.tokens))[1 : -4 if self.spec.is_recurrent else -2]:
+        # Snapshots are large. Keep the first, which may end a system prompt, and the last few, for edits of this turn.
+        for snapshot in sorted(snapshots, key=lambda seq: len(seq.tokens))[1 : -4 if self.spec.is_recurrent else -2]:
             self._drop(snapshot)
-        if not text.tokens:
-            self._drop(text)
-        while len(self.idle) > _MOST_IDLE or len(self.dead_branches) > _MOST_DEAD:
+        if not seq.tokens:
+            self._drop(seq)
+        while len(self.idle) > _MAX_IDLE_SEQUENCES or len(self.dead_branches) > _MAX_DEAD_BRANCHES:
             self.evict()
 
-    def _touch(self, text: SequenceCache) -> None:
-        self.idle.remove(text)
-        self.idle.append(text)
+    def _touch(self, seq: SequenceCache) -> None:
+        self.idle.remove(seq)
+        self.idle.append(seq)
 
-    def _drop(self, text: SequenceCache) -> None:
-        self.idle.remove(text)
-        text.clear()
+    def _drop(self, seq: SequenceCache) -> None:
+        self.idle.remove(seq)
+        seq.clear()
 
 
 class Allocation(NamedTuple):
-    """A request's text in one model's cache."""
+    """A request's sequence in one model's KV cache."""
 
     kv_cache: KVCacheManager
     cache: SequenceCache
-    length: int  # once the model has read all that there is
-    reusable: Callable[[], list[int]]  # the leading tokens for which another text's cache may stand in
+    length: int  # the sequence's length once the model has caught up with the request
+    reusable_tokens: Callable[[], list[int]]  # the leading tokens that may come from the prefix cache

@@ -1,4 +1,4 @@
-"""Loads models onto the C++ core."""
+"""The native backend: loads models onto the C++ core, and runs them there."""
 
 import logging
 import math
@@ -27,7 +27,7 @@ _Result = TypeVar("_Result")
 _log = logging.getLogger("forecheck")
 
 
-def _growing_cache(call: Callable[[], _Result]) -> _Result:
+def _with_cache_memory_error(call: Callable[[], _Result]) -> _Result:
     try:
         return call()
     except MemoryError:
@@ -35,32 +35,32 @@ def _growing_cache(call: Callable[[], _Result]) -> _Result:
 
 
 class HeadError(ModelError):
-    """The head is at fault, and not the target that was being loaded with it."""
+    """A loading error that is the draft head's fault, and not its target's."""
 
 
 @contextmanager
-def blaming_the_head() -> Iterator[None]:
+def as_head_error() -> Iterator[None]:
     try:
         yield
     except ModelError as cause:
         raise HeadError(str(cause)) from cause.__cause__
 
 
-class HeadChoice(NamedTuple):
-    """A draft head that fits its target, and how it is to run."""
+class SelectedHead(NamedTuple):
+    """A draft head that fits its target, and the format to load its weights in."""
 
     files: HeadFiles
     head: Head
     weights: str
 
     @property
-    def priced_as(self) -> str:
-        """The format by which its size is estimated before its tensors are fetched."""
+    def estimated_format(self) -> str:
+        """The format that is assumed for estimating the head's size, before its tensors are fetched."""
         return DRAFT_FORMAT if self.weights == STORED else self.weights
 
     @property
     def is_exact(self) -> bool:
-        """Whether it is to guess just what its reference implementation would, whatever that costs."""
+        """Whether the head must match its reference implementation exactly, whatever that costs."""
         return self.weights == "f32"
 
 
@@ -70,20 +70,20 @@ class NativeBackend:
         self.pool, self.vocab_size = pool, vocab_size
 
     def run(self, rows: Sequence[Row]) -> Logits:
-        return _growing_cache(lambda: self._program.run(rows))
+        return _with_cache_memory_error(lambda: self._program.run(rows))
 
     def run_head(self, stage: int, rows: Sequence[Row], shortlists: NDArray[np.uint8] | None) -> Logits:
-        """A stage of the draft head. Its rows must be dropped before the next `run`.
+        """Runs one stage of the draft head. The rows must be dropped before the next `run`.
 
         `shortlists` is [wanted rows, blocks of the vocabulary]. The blocks that a row does not flag get minus infinity.
         """
-        return _growing_cache(lambda: self._program.run(rows, stage, shortlists))
+        return _with_cache_memory_error(lambda: self._program.run(rows, stage, shortlists))
 
     def keep(self, sequence: int, length: int, branch: Sequence[int] = ()) -> None:
         self._program.keep(sequence, length, branch)
 
     def release(self, sequence: int, length: int) -> int:
-        return _growing_cache(lambda: self._program.release(sequence, length))  # A shared state is copied.
+        return _with_cache_memory_error(lambda: self._program.release(sequence, length))  # A shared state is copied.
 
     def fork(self, source: int, sequence: int, length: int) -> None:
         self._program.fork(source, sequence, length)
@@ -95,15 +95,15 @@ class NativeBackend:
         del self._program, self.pool
 
     def blocks(self, sequence: int) -> list[tuple[int, bool, NDArray[np.uint8]]]:
-        """A chain's memory: each part's page or -1, whether all later rows read it, and its bytes.
+        """A chain's memory, as (page number or -1, whether all later rows read the block, its bytes).
 
-        While those are held, the chain copies them rather than write to them.
+        The blocks are copy-on-write for as long as the caller holds them.
         """
         return self._program.blocks(sequence)
 
-    def allocate(self, sequence: int, length: int, floor: int) -> None:
-        """Makes a chain whose `blocks` the caller is to fill."""
-        _growing_cache(lambda: self._program.allocate(sequence, length, floor))
+    def allocate(self, sequence: int, length: int, min_restorable_length: int) -> None:
+        """Makes an uninitialised chain, whose `blocks` the caller then fills."""
+        _with_cache_memory_error(lambda: self._program.allocate(sequence, length, min_restorable_length))
 
 
 class NativeRuntime:
@@ -131,7 +131,7 @@ class NativeRuntime:
         rest = size(architecture.parameters - vocabulary - mxfp4, weights_format)
         return rest + size(vocabulary, vocabulary_format(weights_format)) + size(mxfp4, "mxfp4")
 
-    def load(self, checkpoint: Checkpoint, weights_format: str, choice: HeadChoice | None = None) -> NativeBackend:
+    def load(self, checkpoint: Checkpoint, weights_format: str, selected: SelectedHead | None = None) -> NativeBackend:
         architecture, tensors = checkpoint.architecture, checkpoint.tensors()
         converted = {tensor.format for tensor in tensors if packed_format(tensor, STORED) != tensor.format}
         if converted and weights_format == STORED:
@@ -145,11 +145,11 @@ class NativeRuntime:
             graph = _core.Graph(self.kernel_path, self.kv_cache_dtype)
             weights = Weights(tensors, self.kernel_path, weights_format)
             net = Recorder(
-                graph, weights, architecture.hidden_size, max([0, *choice.head.target_layers]) if choice else 0
+                graph, weights, architecture.hidden_size, max([0, *selected.head.target_layers]) if selected else 0
             )
             logits = architecture.record(net)
-            if choice:
-                logits = self._load_head(choice, net, logits)
+            if selected:
+                logits = self._load_head(selected, net, logits)
             weights.fill(self.threads)
         except MemoryError:
             raise ModelError(
@@ -157,13 +157,13 @@ class NativeRuntime:
             ) from None
         return NativeBackend(_core.Program(graph, logits, self.pool), self.pool, architecture.vocab_size)
 
-    def _load_head(self, choice: HeadChoice, target: Recorder, logits: int) -> int:
+    def _load_head(self, selected: SelectedHead, target: Recorder, logits: int) -> int:
         """Ends the target's stage at its `logits`, and returns the head's last output."""
-        with blaming_the_head():
-            weights = Weights(choice.files.tensors(), self.kernel_path, choice.weights)
-            net = HeadRecorder(target, weights, choice.head.width, choice.is_exact)
-            choice.head.record_context(net)
+        with as_head_error():
+            weights = Weights(selected.files.tensors(), self.kernel_path, selected.weights)
+            net = HeadRecorder(target, weights, selected.head.width, selected.is_exact)
+            selected.head.record_context(net)
             net.end_stage(logits)
-            output = choice.head.record(net)
+            output = selected.head.record(net)
             weights.fill(self.threads)
         return output

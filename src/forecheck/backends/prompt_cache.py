@@ -1,7 +1,7 @@
 """One model's KV cache on disk, so that a long prompt is not read again after a restart.
 
-A page's file is named by a hash of the tokens up to its end, so texts share the files of a common prefix. Sliding and
-recurrent layers can resume only at a snapshot, whose windows and states are in one more file: its tail.
+A page's file is named by a hash of the tokens up to its end, so sequences share the files of a common prefix. Sliding
+and recurrent layers can resume only at a snapshot, whose windows and states are in one more file: the tail file.
 """
 
 import functools
@@ -15,12 +15,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from forecheck import _core
 from forecheck.backends.cache_spec import PAGE_TOKENS, CacheSpec
-from forecheck.backends.disk_store import DiskStore
+from forecheck.backends.disk_store import Blocks, DiskStore
 from forecheck.backends.native import NativeBackend
 from forecheck.backends.sequence_cache import SequenceCache
 from forecheck.checkpoints.tensors import Tensor
@@ -28,30 +25,31 @@ from forecheck.errors import CacheMemoryError
 
 FORMAT_VERSION = 1
 # A token is read from disk at least this many times faster than it is computed.
-_SPEED_UP = 100
-_TAIL = re.compile(r"\w+\.(\d{1,8})\.\w+\.(\d{1,8})\.tail\.kv", re.ASCII)
+_DISK_SPEEDUP = 100
+_TAIL_NAME = re.compile(r"\w+\.(\d{1,8})\.\w+\.(\d{1,8})\.tail\.kv", re.ASCII)
 
 
 def model_key(tensors: Sequence[Tensor], *settings: object) -> str | None:
-    """Changes with the code, the weights' files and the `settings`. None if a file has gone."""
-    places = [(tensor.name, tensor.offset, tensor.format, tensor.shape) for tensor in tensors]
+    """A hash of the code, the weights' files and the `settings`. None if a file has been deleted."""
+    layout = [(tensor.name, tensor.offset, tensor.format, tensor.shape) for tensor in tensors]
     try:
         stats = [path.stat() for path in sorted({tensor.path for tensor in tensors})]
     except OSError:
         return None
-    # A file's change time cannot be set back.
+    # Unlike the modification time, the change time cannot be set back.
     files = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
-    return hashlib.sha256(repr((FORMAT_VERSION, _code(), files, places, settings)).encode()).hexdigest()[:16]
+    inputs = FORMAT_VERSION, _code_fingerprint(), files, layout, settings
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
 
 @functools.cache
-def _code() -> list[object]:
+def _code_fingerprint() -> list[object]:
     paths = Path(_core.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))
     versions = map(metadata.version, ("forecheck", "gguf", "numpy"))
     return [*versions, *(hashlib.sha256(path.read_bytes()).digest() for path in paths)]
 
 
-class _Tail(NamedTuple):
+class _TailFile(NamedTuple):
     length: int
     min_restorable_length: int
     name: str
@@ -63,46 +61,46 @@ class PromptCache:
         self._needs_tail = not spec.keeps_all_tokens
         self._has_pages = any(group.bytes_per_token and not group.window for group in spec.groups)
 
-    def save(self, text: SequenceCache) -> None:
-        if len(text.tokens) >= PAGE_TOKENS:
-            self._backend.keep(text.sequence, len(text.tokens))
-            self._store.write(self._files(text, text.tokens, text.min_restorable_length))
+    def save(self, seq: SequenceCache) -> None:
+        if len(seq.tokens) >= PAGE_TOKENS:
+            self._backend.keep(seq.sequence, len(seq.tokens))
+            self._store.write(self._files(seq, seq.tokens, seq.min_restorable_length))
 
-    def matched(self, tokens: list[int], salt: str | None) -> int:
-        """How many of the tokens have their pages on disk."""
+    def matched_length(self, tokens: list[int], salt: str | None) -> int:
+        """How many leading tokens have their pages on disk."""
         names = self._page_names(tokens, salt)
         return PAGE_TOKENS * sum(1 for _ in itertools.takewhile(self._store.__contains__, names))
 
-    def restore(self, text: SequenceCache, tokens: list[int], rival: int) -> bool:
-        """Fills an empty text with a prefix of `tokens`, if there is one that is worth more than `rival` of them."""
-        salt = text.salt
-        limit, tails = len(tokens), self._tails(tokens, salt)
+    def restore(self, seq: SequenceCache, tokens: list[int], in_memory: int) -> bool:
+        """Fills an empty sequence with a prefix of `tokens`, if that beats restoring `in_memory` tokens from memory."""
+        salt, limit, tails = seq.salt, len(tokens), self._tails(tokens, seq.salt)
         if tails:
-            # The first may end a system prompt. It is in use even where memory serves it.
+            # The first tail may end a system prompt, so it counts as used even when memory serves it.
             self._store.touch([*self._page_names(tokens[: tails[-1].length], salt), tails[0].name, tails[-1].name])
-            # The conversation has passed these. The one before the last still serves an edit.
+            # The conversation has moved past the middle tails. The last but one still serves an edit.
             self._store.demote([tail.name for tail in tails[1:-2]])
         while True:
-            length, floor = self._longest(tokens[:limit], salt, tails)
-            if length <= rival + length // _SPEED_UP:
+            length, min_restorable = self._longest_complete(tokens[:limit], salt, tails)
+            if length <= in_memory + length // _DISK_SPEEDUP:
                 return False
             try:
-                self._backend.allocate(text.sequence, length, floor)
+                self._backend.allocate(seq.sequence, length, min_restorable)
             except CacheMemoryError:
                 return False
-            # All are read even if one fails, so that every damaged one is found and written again.
-            read = list(itertools.starmap(self._store.read, self._files(text, tokens[:length], floor).items()))
-            if all(read):
-                text.tokens, text.min_restorable_length = tokens[:length], floor
+            # Read every file even if one fails, so that all the damaged ones are found and written again.
+            files = self._files(seq, tokens[:length], min_restorable)
+            if sum(itertools.starmap(self._store.read, files.items())) == len(files):
+                seq.tokens, seq.min_restorable_length = tokens[:length], min_restorable
                 return True
-            text.clear()
-            limit = min(length - 1, self._reach(tokens, salt))
-            self._store.delete(tail.name for tail in tails if limit < tail.length < length)  # They cannot be checked.
+            seq.clear()
+            limit = min(length - 1, self._paged_length(tokens, salt))
+            # Tails beyond a lost page cannot be read, and so might stay damaged.
+            self._store.delete(tail.name for tail in tails if limit < tail.length < length)
 
-    def demote(self, text: SequenceCache, shared: int) -> None:
-        """Makes the files of a dead branch, which begins after `shared` tokens of the text, the first to go."""
-        pages = list(self._page_names(text.tokens, text.salt))[shared // PAGE_TOKENS :]
-        tails = [tail.name for tail in self._tails(text.tokens, text.salt) if tail.length > shared]
+    def demote(self, seq: SequenceCache, shared: int) -> None:
+        """Makes the files of a dead branch, which begins after `shared` tokens, the first to be evicted."""
+        pages = list(self._page_names(seq.tokens, seq.salt))[shared // PAGE_TOKENS :]
+        tails = [tail.name for tail in self._tails(seq.tokens, seq.salt) if tail.length > shared]
         self._store.demote([*pages, *tails])
 
     def flush(self) -> None:
@@ -111,10 +109,11 @@ class PromptCache:
     def clear(self) -> None:
         self._store.clear()
 
-    def _tails(self, tokens: list[int], salt: str | None) -> list[_Tail]:
-        """Those on disk that end a prefix of the tokens, the shortest first."""
+    def _tails(self, tokens: list[int], salt: str | None) -> list[_TailFile]:
+        """The tail files that end a prefix of `tokens`, the shortest first."""
         names = self._store.names(f"{self._salted_key(salt)}.*.tail.kv") if self._needs_tail else []
-        tails = sorted(_Tail(int(tail[1]), int(tail[2]), tail[0]) for tail in map(_TAIL.fullmatch, names) if tail)
+        matches = filter(None, map(_TAIL_NAME.fullmatch, names))
+        tails = sorted(_TailFile(int(match[1]), int(match[2]), match[0]) for match in matches)
         ids = array("i", tokens)
         return [
             tail
@@ -123,28 +122,27 @@ class PromptCache:
             and tail.name == self._tail_name(ids[: tail.length], salt, tail.min_restorable_length)
         ]
 
-    def _reach(self, tokens: list[int], salt: str | None) -> int:
-        """The longest prefix that lacks no full page."""
-        return min(len(tokens), self.matched(tokens, salt) + PAGE_TOKENS - 1) if self._has_pages else len(tokens)
+    def _paged_length(self, tokens: list[int], salt: str | None) -> int:
+        """The length of the longest prefix whose full pages are all on disk."""
+        return min(len(tokens), self.matched_length(tokens, salt) + PAGE_TOKENS - 1) if self._has_pages else len(tokens)
 
-    def _longest(self, tokens: list[int], salt: str | None, tails: Iterable[_Tail]) -> tuple[int, int]:
-        """The length and the floor of the longest prefix that has all its files."""
+    def _longest_complete(self, tokens: list[int], salt: str | None, tails: Iterable[_TailFile]) -> tuple[int, int]:
+        """The length and the `min_restorable_length` of the longest prefix that has all its files."""
         if not self._needs_tail:
-            return self.matched(tokens, salt), 0
-        reach = self._reach(tokens, salt)
-        return max(
-            ((tail.length, tail.min_restorable_length) for tail in tails if tail.length <= reach), default=(0, 0)
-        )
+            return self.matched_length(tokens, salt), 0
+        paged_length = self._paged_length(tokens, salt)
+        usable = [(tail.length, tail.min_restorable_length) for tail in tails if tail.length <= paged_length]
+        return max(usable, default=(0, 0))
 
-    def _files(self, text: SequenceCache, tokens: list[int], floor: int) -> dict[str, list[NDArray[np.uint8]]]:
-        """A text's memory, by the file that holds it."""
-        names = list(self._page_names(tokens, text.salt))
-        files: dict[str, list[NDArray[np.uint8]]] = defaultdict(list)
-        tail: list[NDArray[np.uint8]] = []
-        for page, is_lasting, block in self._backend.blocks(text.sequence):
-            has_own_file = 0 <= page < len(names) and (is_lasting or not self._needs_tail)
+    def _files(self, seq: SequenceCache, tokens: list[int], min_restorable: int) -> dict[str, Blocks]:
+        """A sequence's blocks of memory, by the name of the file that holds them."""
+        names = list(self._page_names(tokens, seq.salt))
+        files: dict[str, Blocks] = defaultdict(list)
+        tail: Blocks = []
+        for page, is_full_attention, block in self._backend.blocks(seq.sequence):
+            has_own_file = 0 <= page < len(names) and (is_full_attention or not self._needs_tail)
             (files[names[page]] if has_own_file else tail).append(block)
-        return {**files, self._tail_name(tokens, text.salt, floor): tail} if self._needs_tail else files
+        return {**files, self._tail_name(tokens, seq.salt, min_restorable): tail} if self._needs_tail else files
 
     def _page_names(self, tokens: list[int], salt: str | None) -> Iterable[str]:
         key, digest = self._salted_key(salt), hashlib.sha256()
@@ -152,10 +150,10 @@ class PromptCache:
             digest.update(array("i", tokens[end - PAGE_TOKENS : end]))
             yield f"{key}.{end}.{digest.hexdigest()}.kv"
 
-    def _tail_name(self, tokens: Sequence[int], salt: str | None, floor: int) -> str:
+    def _tail_name(self, tokens: Sequence[int], salt: str | None, min_restorable: int) -> str:
         digest = hashlib.sha256(array("i", tokens)).hexdigest()
-        return f"{self._salted_key(salt)}.{len(tokens)}.{digest}.{floor}.tail.kv"
+        return f"{self._salted_key(salt)}.{len(tokens)}.{digest}.{min_restorable}.tail.kv"
 
     def _salted_key(self, salt: str | None) -> str:
-        """Every file's name begins with this, so requests with different salts find none of each other's."""
+        """The start of every file's name, so that requests with different salts never find each other's files."""
         return hashlib.sha256(ascii((self._key, salt)).encode()).hexdigest()[:16]

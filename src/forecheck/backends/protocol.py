@@ -1,4 +1,4 @@
-"""All that the engine asks of a model."""
+"""The interface between the engine and a backend."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Logits = NDArray[np.float32]
-# A pass's logits, left where they were computed.
+# A pass's logits, left on the device that computed them.
 PassLogits: TypeAlias = "Logits | Tensor"
 
 
@@ -31,13 +31,13 @@ class ModelShape(Protocol):
 
     @property
     def active_parameters(self) -> int:
-        """Those that one row reads."""
+        """The parameters that one row reads: fewer than all in a mixture of experts."""
 
 
 class Row(NamedTuple):
-    """One token of a batch. It takes the next free slot of its sequence, and sees its ancestors only.
+    """One token of a batch. A row takes the next free slot of its sequence, and attends only to its ancestors.
 
-    Its position is its number of ancestors, so a prefill chunk and a draft tree are the same thing.
+    A row's position is its number of ancestors, so a prefill chunk and a draft tree need no separate code.
     """
 
     token: int
@@ -53,7 +53,7 @@ class Backend(Protocol):
     def run(self, rows: Sequence[Row]) -> PassLogits:
         """Caches the rows, and returns float32 logits [wanted rows, vocabulary].
 
-        A GPU may still be computing them, until someone reads them. If no row is wanted, the pass is over.
+        A GPU may still be computing the logits until they are read. If none are wanted, this waits for the pass.
         """
 
     def keep(self, sequence: int, length: int, branch: Sequence[int] = ()) -> None:
@@ -63,16 +63,16 @@ class Backend(Protocol):
         """
 
     def release(self, sequence: int, length: int) -> int:
-        """May free what only prefixes shorter than `length` need, of a sequence that is one chain.
+        """May free what only prefixes shorter than `length` need. The sequence must be a chain, with no branches.
 
-        Returns its floor: the shortest prefix that can still be kept or forked.
+        Returns its `min_restorable_length`: the shortest prefix that can still be kept or forked.
         """
 
     def fork(self, source: int, sequence: int, length: int) -> None:
-        """Makes `sequence` the first `length` slots of `source`, which must form a chain. It has the same floor."""
+        """Makes `sequence` the first `length` slots of `source`, a chain, with the same `min_restorable_length`."""
 
     def cache_bytes(self) -> int:
-        """The memory that all its sequences take."""
+        """The memory that all the sequences take."""
 
     def close(self) -> None:
-        """Frees the weights and the cache, whoever still refers to this. Nothing else may be called after it."""
+        """Frees the weights and the cache, even if the backend is still referenced. No call may follow."""

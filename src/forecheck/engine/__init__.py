@@ -1,1 +1,1 @@
-"""`Engine`, the state of a request, and the one loop."""
+"""`Engine`, and its three parts: loading the models, scheduling requests, and decoding."""

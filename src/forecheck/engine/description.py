@@ -1,4 +1,4 @@
-"""What a model is, and what it can do."""
+"""`ModelInfo`: a model's metadata and capabilities."""
 
 from collections.abc import Mapping
 from contextlib import suppress

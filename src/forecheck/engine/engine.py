@@ -69,7 +69,7 @@ class Engine:
         self._loaded: tuple[Models, TextProcessor] | None = models, texts
 
     def __enter__(self) -> Self:
-        self._parts()
+        self._require_open()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -148,21 +148,21 @@ class Engine:
 
     def clear_cache(self) -> None:
         """Forgets earlier requests and their answers, on disk too, so that the next one starts cold."""
-        self._parts()
+        self._require_open()
         self._scheduler.clear_cache()
 
-    def _parts(self) -> tuple[Models, TextProcessor]:
+    def _require_open(self) -> tuple[Models, TextProcessor]:
         if not (loaded := self._loaded):
             raise closed_error()
         return loaded
 
     @property
     def _models(self) -> Models:
-        return self._parts()[0]
+        return self._require_open()[0]
 
     @property
     def _texts(self) -> TextProcessor:
-        return self._parts()[1]
+        return self._require_open()[1]
 
     @property
     def _checkpoint(self) -> Checkpoint:

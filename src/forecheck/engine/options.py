@@ -100,6 +100,8 @@ class Options(SamplingOptions, total=False):
 
 @dataclass(frozen=True)
 class Settings:
+    """A request's `Options` once they are checked, with the defaults filled in."""
+
     max_tokens: int | None
     stops: tuple[str, ...]
     ignore_eos: bool
@@ -108,7 +110,7 @@ class Settings:
     seed: int | None
     logprobs: int | None
     prompt_logprobs: int | None
-    chain_length: int | None  # None leaves it to the planner
+    chain_length: int | None  # a fixed number of guesses per pass; None leaves it to the planner
     accept: Accept
     threshold: float | None
     prediction: str
@@ -119,27 +121,27 @@ class Settings:
 
 def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Settings:
     for name in options.keys() - Options.__optional_keys__:
-        close = difflib.get_close_matches(name, Options.__optional_keys__, n=1)
-        advice = f" Did you mean {close[0]!r}?" if close else ""
+        similar = difflib.get_close_matches(name, Options.__optional_keys__, n=1)
+        advice = f" Did you mean {similar[0]!r}?" if similar else ""
         raise OptionError(f"There is no option {name!r}.{advice}", param=name)
     given = {**defaults, **{name: value for name, value in options.items() if value is not None}}
-    plain = checks.declared(Options, given)
+    declared = checks.declared(Options, given)
 
-    def top_count(name: str) -> int | None:
+    def num_top_logprobs(name: str) -> int | None:
         return checks.integer(name, given[name], 0, vocab_size) if name in given else None
 
     if "drafter" in given and not isinstance(given["drafter"], Drafter):
         raise checks.refusal("drafter", "an object with a method propose(tokens, limit)", given["drafter"])
     accept: Accept = checks.choice("accept", given.get("accept", "match"), get_args(Accept))
     return Settings(
-        max_tokens=plain["max_tokens"],
+        max_tokens=declared["max_tokens"],
         stops=_check_stops(given.get("stop", ())),
-        ignore_eos=plain["ignore_eos"],
-        thinking_budget=plain["thinking_budget"],
+        ignore_eos=declared["ignore_eos"],
+        thinking_budget=declared["thinking_budget"],
         sampling=check_sampling(given, vocab_size),
-        seed=plain["seed"],
-        logprobs=top_count("logprobs"),
-        prompt_logprobs=top_count("prompt_logprobs"),
+        seed=declared["seed"],
+        logprobs=num_top_logprobs("logprobs"),
+        prompt_logprobs=num_top_logprobs("prompt_logprobs"),
         chain_length=_check_speculation(given.get("speculation", "auto")),
         accept=accept,
         threshold=_check_threshold(given.get("threshold"), accept),

@@ -11,9 +11,9 @@ from forecheck.checkpoints.resolve import Resolved, resolve
 from forecheck.checkpoints.source import download_gguf, download_settings, neighbours
 from forecheck.engine.decoding.text_processor import prompt_encoder
 from forecheck.engine.description import ModelInfo, describe
-from forecheck.engine.loading.choice import choose_platform
-from forecheck.engine.loading.fit import ModelFootprint, needed_memory
+from forecheck.engine.loading.backend_choice import choose_platform
 from forecheck.engine.loading.loader import Loader
+from forecheck.engine.loading.memory_plan import ModelFootprint, needed_memory
 from forecheck.engine.loading.models import (
     ModelName,
     check_name,
@@ -26,8 +26,8 @@ from forecheck.engine.loading.native_platform import CacheOptions
 from forecheck.models.checkpoint import Checkpoint, open_checkpoint, open_draft
 from forecheck.models.heads.files import HeadFiles
 
-# An agent's conversation. Many models allow so much more that hardly any machine has room for it.
-_USUAL_CONTEXT = 32768
+# The context that memory is estimated for: an agent's conversation. Hardly any machine fits many models' maximum.
+_TYPICAL_CONTEXT = 32768
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ class PulledModel:
     context: int  # unless memory is too short for it
     draft: str | None
     draft_note: str | None  # why `draft="auto"` found no model
-    memory_bytes: int  # for both models, with a text of the given context, or else of up to 32,768 tokens
+    memory_bytes: int  # for both models, with a sequence of the given context, or else of up to 32,768 tokens
     model_info: ModelInfo
 
 
@@ -57,18 +57,18 @@ def pull(
     Without `update`, what is cached is taken as it is and needs no network.
     """
     is_auto, update = is_auto_draft(draft), checks.boolean("update", update)
-    name, is_new = _fetch(check_name("model", model), update)
+    name, asked_hub = _fetch(check_name("model", model), update)
     target = open_checkpoint(name)
-    if isinstance(name, HubName) and name.names_file and is_new:
+    if isinstance(name, HubName) and name.names_file and asked_hub:
         target = replace(target, new_neighbours=partial(neighbours, name))
-    named = None if draft is None or is_auto else open_draft(_fetch(check_name("draft", draft), update)[0])
+    named_draft = None if draft is None or is_auto else open_draft(_fetch(check_name("draft", draft), update)[0])
     platform = choose_platform(
-        *models_and_head(target, named), backend, None, weights, 1, context, CacheOptions()
+        *models_and_head(target, named_draft), backend, None, weights, 1, context, CacheOptions()
     ).platform
     loader, shape = Loader(platform, target, None, None, False), platform.shape_of(target)
     check_target(target, shape, context)
-    footprints = [_complete(loader, each) for each in (target, named) if each]
-    found, reasons = first_usable_draft(loader, partial(_complete, loader)) if is_auto else (None, [])
+    footprints = [_fetch_weights(loader, files) for files in (target, named_draft) if files]
+    found, reasons = first_usable_draft(loader, partial(_fetch_weights, loader)) if is_auto else (None, [])
     footprints += [found] if found else []
     encoder = prompt_encoder(target, shape.vocab_size)
     return PulledModel(
@@ -77,13 +77,13 @@ def pull(
         context=context or shape.context,
         draft=footprints[1].name if footprints[1:] else None,
         draft_note=None if footprints[1:] else " ".join(reasons) or None,
-        memory_bytes=needed_memory(footprints, context or _USUAL_CONTEXT),
+        memory_bytes=needed_memory(footprints, context or _TYPICAL_CONTEXT),
         model_info=describe(target, encoder, shape.parameters, footprints[0].weight_bytes),
     )
 
 
 def _fetch(name: str, update: bool) -> tuple[Resolved, bool]:
-    """Also whether the Hub was asked. Unlike loading, this takes a file that is larger than the free memory."""
+    """Returns the resolved name, and whether the Hub was asked. Unlike loading, it allows a file beyond free memory."""
     found = resolve(name, asks_hub=update)
     if not isinstance(found, HubName) or not (update or (found.names_file and found.choice not in cached_files(found))):
         return found, False
@@ -103,7 +103,7 @@ def _repair_weights(name: HubName) -> None:
         download(name, file)
 
 
-def _complete(loader: Loader, model: Checkpoint | HeadFiles) -> ModelFootprint:
-    footprint = loader.footprint(model)  # It refuses a model that cannot run, before its weights are fetched.
+def _fetch_weights(loader: Loader, model: Checkpoint | HeadFiles) -> ModelFootprint:
+    footprint = loader.footprint(model)  # This refuses a model that cannot run, before its weights are fetched.
     model.tensors()
     return footprint

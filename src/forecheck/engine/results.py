@@ -1,4 +1,4 @@
-"""What an engine hands back."""
+"""What an engine returns: chunks, results, statistics and status."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -77,7 +77,7 @@ class Result:
         return cls(
             text="".join(chunk.text for chunk in chunks),
             reasoning="".join(chunk.reasoning for chunk in chunks),
-            tool_calls=_joined(part for chunk in chunks for part in chunk.tool_calls),
+            tool_calls=_join_tool_calls(part for chunk in chunks for part in chunk.tool_calls),
             token_ids=[chunk.token_id for chunk in chunks],
             finish_reason=last.finish_reason,
             stop_reason=last.stop_reason,
@@ -120,6 +120,6 @@ class EngineStatus:
     cached_texts: int  # kept from requests that are not running
 
 
-def _joined(parts: Iterable[ToolCallPart]) -> list[ToolCall]:
+def _join_tool_calls(parts: Iterable[ToolCallPart]) -> list[ToolCall]:
     calls = [list(call) for _, call in groupby(parts, lambda part: part.index)]
     return [ToolCall(call[0].name or "", "".join(part.arguments for part in call)) for call in calls]

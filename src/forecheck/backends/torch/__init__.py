@@ -1,1 +1,1 @@
-"""Runs the causal models of transformers. It needs the `torch` extra, so it is imported only once it is chosen."""
+"""The PyTorch backend, for transformers' causal models. It needs the `torch` extra, so it is imported lazily."""

@@ -13,53 +13,55 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from forecheck.backends.protocol import Row
-from forecheck.backends.torch.blueprint import stated_context
-from forecheck.backends.torch.cache import SlotCache, Span, View
-from forecheck.backends.torch.devices import computing, release_memory, upload, wait_for, without_cudnn_attention
+from forecheck.backends.torch.cache import AttentionSpan, CacheView, SlotCache
+from forecheck.backends.torch.devices import computing, release_memory, synchronize, upload, without_cudnn_attention
 from forecheck.backends.torch.masks import tree_masks
-from forecheck.backends.torch.slots import Slots
+from forecheck.backends.torch.model_spec import configured_context
+from forecheck.backends.torch.slots import SlotTree
 
 # Models keep scratch state in their modules, and PyTorch has one thread count and one choice of attention kernels.
-_turn = threading.Lock()
+_model_lock = threading.Lock()
 
 
 @contextmanager
-def taking_turn(threads: int) -> Iterator[None]:
-    """Goes around every call of a model."""
-    with _turn, without_cudnn_attention():
+def exclusive_model_call(threads: int) -> Iterator[None]:
+    """Must surround every call of a model. Serialises the calls, and applies this engine's settings."""
+    with _model_lock, without_cudnn_attention():
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
         yield
 
 
 class TorchBackend:
-    """Each sequence of a pass takes a call of the model. Unless `supports_trees`, so does each branch of a tree."""
+    """Calls the model once for each sequence in a pass, and without `supports_trees` once for each branch of a tree."""
 
-    def __init__(self, model: PreTrainedModel, spans: Sequence[Span], supports_trees: bool, threads: int) -> None:
+    def __init__(
+        self, model: PreTrainedModel, spans: Sequence[AttentionSpan], supports_trees: bool, threads: int
+    ) -> None:
         config = model.config.get_text_config(decoder=True)
         self.vocab_size: int = config.vocab_size
         self.supports_trees = supports_trees
         self._model, self._device, self._dtype = model, model.device, model.dtype
         self._spans = spans
         self._threads = threads
-        self._misleading_length = _misleading_length(config)
-        accepted = inspect.signature(model.forward).parameters
-        self._cache_argument = "cache" if "cache" in accepted else "past_key_values"
-        self._can_skip_logits = "logits_to_keep" in accepted
-        self._sequences: dict[int, tuple[Slots, SlotCache]] = {}
+        self._decoy_length = _decoy_length(config)
+        forward_parameters = inspect.signature(model.forward).parameters
+        self._cache_argument = "cache" if "cache" in forward_parameters else "past_key_values"
+        self._can_skip_logits = "logits_to_keep" in forward_parameters
+        self._sequences: dict[int, tuple[SlotTree, SlotCache]] = {}
 
     @computing()
     def run(self, rows: Sequence[Row]) -> Tensor:
         calls = []
-        with taking_turn(self._threads):
+        with exclusive_model_call(self._threads):
             for sequence, group in groupby(rows, lambda row: row.sequence):
                 if sequence not in self._sequences:
-                    self._sequences[sequence] = Slots(), SlotCache(self._spans)
-                (slots, cache), own = self._sequences[sequence], list(group)
-                parts = [own] if self.supports_trees else _chains(own, len(slots))
-                calls += [self._call(part, slots, cache) for part in parts]
+                    self._sequences[sequence] = SlotTree(), SlotCache(self._spans)
+                (slots, cache), sequence_rows = self._sequences[sequence], list(group)
+                parts = [sequence_rows] if self.supports_trees else _split_into_chains(sequence_rows, len(slots))
+                calls += [self._forward(part, slots, cache) for part in parts]
         if not any(row.wants_logits for row in rows):
-            wait_for(self._device)
+            synchronize(self._device)
         return (calls[0] if len(calls) == 1 else torch.cat(calls)).float()
 
     def keep(self, sequence: int, length: int, branch: Sequence[int] = ()) -> None:
@@ -77,40 +79,40 @@ class TorchBackend:
         release_memory()
 
     def release(self, sequence: int, length: int) -> int:
-        """Every layer keeps every token."""
+        """Frees nothing: on this backend even sliding layers keep every token."""
         return 0
 
     @computing()
     def fork(self, source: int, sequence: int, length: int) -> None:
-        slots = Slots()
+        slots = SlotTree()
         slots.trunk = length
         self._sequences[sequence] = slots, self._sequences[source][1].prefix(length)
 
     def cache_bytes(self) -> int:
-        return sum(store.nbytes for _, cache in self._sequences.values() for store in cache.stores())
+        return sum(buffer.nbytes for _, cache in self._sequences.values() for buffer in cache.buffers())
 
-    def waste(self, sequence: int, count: int) -> None:
-        """Fills slots with guesses that nothing descends from, at no cost. It is for the self-check."""
+    def add_dummy_slots(self, sequence: int, count: int) -> None:
+        """Appends dummy slots that nothing attends to, without running the model. Only the self-check needs them."""
         for _ in range(count):
             self._sequences[sequence][0].append(0)
 
-    def _call(self, rows: Sequence[Row], slots: Slots, cache: SlotCache) -> Tensor:
+    def _forward(self, rows: Sequence[Row], slots: SlotTree, cache: SlotCache) -> Tensor:
         start = len(slots)
         for row in rows:
             slots.append(row.parent)
         positions = [slots.lineage(slot).position for slot in range(start, len(slots))]
-        tokens, placed = upload(np.array([[row.token for row in rows], positions]), self._device)
+        tokens, position_ids = upload(np.array([[row.token for row in rows], positions]), self._device)
         arguments: dict[str, Any] = {self._cache_argument: cache, "use_cache": True}
         if slots.trunk == len(slots):
-            cache.show(View(start, start, start))
+            cache.set_view(CacheView(start, start, start))
         elif self.supports_trees:
-            cache.show(View(start, min(positions), self._misleading_length))
-            masks = tree_masks(slots, placed, set(self._spans), self._dtype)
-            arguments |= {"position_ids": placed[None], "attention_mask": masks}
+            cache.set_view(CacheView(start, min(positions), self._decoy_length))
+            masks = tree_masks(slots, position_ids, set(self._spans), self._dtype)
+            arguments |= {"position_ids": position_ids[None], "attention_mask": masks}
         else:
-            # The branch and its ancestors are gathered, so that the model sees an ordinary text.
+            # The branch and its ancestors are gathered, so that the model sees an ordinary sequence.
             history = upload(slots.lineage(len(slots) - 1).slots(), self._device)
-            cache.show(View(start, positions[0], positions[0], history))
+            cache.set_view(CacheView(start, positions[0], positions[0], history))
 
         wanted = [index - len(rows) for index, row in enumerate(rows) if row.wants_logits]  # counted from the end
         count = -wanted[0] if wanted else 1
@@ -120,16 +122,16 @@ class TorchBackend:
         return logits if len(wanted) == count else logits[upload(np.array(wanted, np.int64), self._device)]
 
 
-def _misleading_length(config: PreTrainedConfig) -> int:
-    """A cache's length says nothing of where a tree's rows are, so this one fails the self-check if it is used.
+def _decoy_length(config: PreTrainedConfig) -> int:
+    """A false cache length to report for a tree, so that a model that takes positions from it fails the self-check.
 
-    It stays within any table of positions, since on CUDA one index out of range ends all the work of the process.
+    The length stays within any position table, since on CUDA one index out of range is fatal to the whole process.
     """
     has_table = not getattr(config, "rope_parameters", None)
-    return min(1 << 15, context // 2) if has_table and (context := stated_context(config)) else 1 << 15
+    return min(1 << 15, context // 2) if has_table and (context := configured_context(config)) else 1 << 15
 
 
-def _chains(rows: Sequence[Row], first_slot: int) -> Iterator[Sequence[Row]]:
-    """Cuts before each row that is no child of the one before it."""
+def _split_into_chains(rows: Sequence[Row], first_slot: int) -> Iterator[Sequence[Row]]:
+    """Splits rows into chains, cutting before each row that is not a child of the previous one."""
     cuts = [index for index, row in enumerate(rows) if not index or row.parent != first_slot + index - 1]
     return (rows[start:end] for start, end in pairwise([*cuts, len(rows)]))

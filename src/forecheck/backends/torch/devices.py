@@ -1,4 +1,4 @@
-"""The devices: which there are, what suits them, and how to reach them without waiting."""
+"""PyTorch's devices: finding them, their defaults and free memory, and transfers that do not block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,11 +13,11 @@ from forecheck.backends.cache_spec import PREFILL_ROWS
 from forecheck.errors import CacheMemoryError, ModelError, OptionError
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
-_OUT_OF_MEMORY = ("out of memory", "allocate memory", "Invalid buffer size", "STATUS_ALLOC_FAILED")
+_OUT_OF_MEMORY_MESSAGES = ("out of memory", "allocate memory", "Invalid buffer size", "STATUS_ALLOC_FAILED")
 
 
 def present_devices() -> list[str]:
-    """Best first."""
+    """The names of the available devices, the fastest first."""
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
     return gpus + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
 
@@ -34,7 +34,7 @@ def find_device(name: str | None) -> torch.device:
 
 
 def default_weights(device: torch.device, stored: object) -> str:
-    """As stored, unless the device lacks the instructions for that."""
+    """The format that the weights are stored in, unless the device lacks the instructions for it."""
     if device.type == "cpu":
         has_bf16 = any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "bf16"))
         return "bf16" if stored == torch.bfloat16 and has_bf16 else "f32"
@@ -45,9 +45,9 @@ def default_weights(device: torch.device, stored: object) -> str:
 
 
 def prefill_rows(device: torch.device, dtype: torch.dtype, uses_sdpa: bool) -> int:
-    """A GPU runs hundreds of rows in the time that it takes to launch a pass.
+    """The prefill chunk. It is large on a GPU, which runs hundreds of rows in the time that it takes to launch a pass.
 
-    Only CUDA's fused 16-bit attention is sure not to hold a score for each row and key, so the rest get fewer.
+    Only CUDA's fused 16-bit attention is sure not to materialise all the scores, so the others get smaller chunks.
     """
     if device.type == "cpu":
         return PREFILL_ROWS
@@ -55,7 +55,7 @@ def prefill_rows(device: torch.device, dtype: torch.dtype, uses_sdpa: bool) -> i
 
 
 def matmul_epsilon(device: torch.device, dtype: torch.dtype) -> float:
-    """A process may have allowed float32 products fewer bits."""
+    """The relative precision of a matrix product. The process may have allowed TF32 or bf16 in place of float32."""
     backends: Any = torch.backends
     allowed = (backends.cuda if device.type == "cuda" else backends.mkldnn).matmul.fp32_precision
     narrowed = {"tf32": torch.float16, "bf16": torch.bfloat16}.get(allowed, dtype)  # TF32 has the digits of f16.
@@ -79,31 +79,31 @@ def available_memory(device: torch.device) -> int:
 
 def release_memory() -> None:
     """Gives the memory of models that are no longer referenced back to the host and to the GPU's driver."""
-    machine.release_free_memory()  # It runs the garbage collector, since a model's modules refer to each other.
+    machine.release_free_memory()  # This also collects garbage, as a model's modules refer to each other.
     with suppress(RuntimeError):  # After a fault, a GPU refuses every call.
         torch.accelerator.empty_cache()
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    """On CUDA an ordinary copy would first wait for all the work in the queue."""
+    """Copies an array to the device. On CUDA it is pinned, since an ordinary copy waits for all the queued work."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def wait_for(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA's allocator has an error of its own."""
-    is_worded_so = any(words in str(error) for words in _OUT_OF_MEMORY)
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and is_worded_so)
+    """Only CUDA's allocator has an error type for this, so the others are recognised by their messages."""
+    has_message = any(words in str(error) for words in _OUT_OF_MEMORY_MESSAGES)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and has_message)
 
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """PyTorch prefers it on Hopper and Blackwell. It builds a plan for each new shape, and every pass has a new one."""
+    """cuDNN's attention, the default on Hopper and Blackwell, plans for each new shape, and each pass has a new one."""
     cuda: Any = torch.backends.cuda
     was_enabled = cuda.cudnn_sdp_enabled()
     cuda.enable_cudnn_sdp(False)
@@ -115,7 +115,7 @@ def without_cudnn_attention() -> Iterator[None]:
 
 @contextmanager
 def computing() -> Iterator[None]:
-    """Without gradients, and with a plain error if memory runs out."""
+    """Inference mode, in which running out of memory raises `CacheMemoryError`."""
     try:
         with torch.inference_mode():
             yield

@@ -1,6 +1,6 @@
-"""Finds out how a model may be run, by comparing a few short passes with its own uncached one.
+"""Finds out whether a model supports rollback and trees, by comparing a few short passes with an uncached one.
 
-A list of names would be out of date with the next release of transformers.
+A list of supported architectures would be out of date with the next release of transformers.
 """
 
 import math
@@ -12,42 +12,42 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from forecheck.backends.protocol import Row
-from forecheck.backends.torch.backend import TorchBackend, taking_turn
-from forecheck.backends.torch.blueprint import Blueprint, read_spans
-from forecheck.backends.torch.cache import Span
+from forecheck.backends.torch.backend import TorchBackend, exclusive_model_call
+from forecheck.backends.torch.cache import AttentionSpan
 from forecheck.backends.torch.devices import computing, matmul_epsilon, upload
+from forecheck.backends.torch.model_spec import TorchModelSpec, layer_spans
 from forecheck.errors import ModelError
 
-_PREFIX, _BRANCH, _DECOYS = 4, 5, 3  # tokens
+_PREFIX, _BRANCH, _DECOYS = 4, 5, 3  # the test tree's lengths in tokens; decoys are rejected guesses
 _WINDOW = 3
-# Slots between a tree's root and its branch, so that whatever goes by slot and not by position goes far wrong.
-_GAP = 512
+# Unused slots between the prefix and the branch, so that a model that takes slots for positions goes far wrong.
+_GAP_SLOTS = 512
 
 
-def checked_backend(blueprint: Blueprint, model: PreTrainedModel, threads: int) -> TorchBackend:
-    tokens = np.random.default_rng(0).integers(blueprint.vocab_size, size=_PREFIX + _BRANCH + _DECOYS).tolist()
+def checked_backend(model_spec: TorchModelSpec, model: PreTrainedModel, threads: int) -> TorchBackend:
+    tokens = np.random.default_rng(0).integers(model_spec.vocab_size, size=_PREFIX + _BRANCH + _DECOYS).tolist()
     rounding = math.sqrt(matmul_epsilon(model.device, model.dtype))
     with _narrow_windows(model.config.get_text_config(decoder=True)):
-        expected = _uncached(blueprint.name, model, tokens[:-_DECOYS], threads)[_PREFIX:]
+        expected = _uncached_logits(model_spec.name, model, tokens[:-_DECOYS], threads)[_PREFIX:]
 
-        def error(spans: Sequence[Span], as_tree: bool) -> float:
-            return _error(TorchBackend(model, spans, as_tree, threads), tokens, expected)
+        def error(spans: Sequence[AttentionSpan], as_tree: bool) -> float:
+            return _branch_error(TorchBackend(model, spans, as_tree, threads), tokens, expected)
 
-        windowed = read_spans(model.config)
-        full = [Span()] * len(windowed)
-        # Shown a chain and all of its past, the model does its own masking, so the rest is rounding.
-        if (noise := error(full, as_tree=False)) > 3 * rounding or _reads_ahead(blueprint, model, threads):
-            raise blueprint.cannot_roll_back()
+        windowed = layer_spans(model.config)
+        full = [AttentionSpan()] * len(windowed)
+        # Given a chain and its whole past, the model does its own masking, so any error here is rounding noise.
+        if (noise := error(full, as_tree=False)) > 3 * rounding or _is_bidirectional(model_spec, model, threads):
+            raise model_spec.rollback_error()
         tolerance = 3 * noise + rounding
         # A config may name a window that its model ignores.
         has_windows = windowed != full and error(windowed, as_tree=False) <= tolerance
         supports_trees = error(windowed if has_windows else full, as_tree=True) <= tolerance
-    return TorchBackend(model, read_spans(model.config) if has_windows else full, supports_trees, threads)
+    return TorchBackend(model, layer_spans(model.config) if has_windows else full, supports_trees, threads)
 
 
 @contextmanager
 def _narrow_windows(config: PreTrainedConfig) -> Iterator[None]:
-    """So that a few tokens cross their edges."""
+    """Shrinks the config's attention windows, so that a few tokens cross their edges."""
     real = {name: size for name in ("sliding_window", "attention_chunk_size") if (size := getattr(config, name, None))}
     config.update(dict.fromkeys(real, _WINDOW))
     try:
@@ -56,21 +56,22 @@ def _narrow_windows(config: PreTrainedConfig) -> Iterator[None]:
         config.update(real)
 
 
-def _reads_ahead(blueprint: Blueprint, model: PreTrainedModel, threads: int) -> bool:
-    """16-bit rounding can hide this from the other checks. Two passes of one shape round alike."""
-    claims = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
-    if not claims or any(claims):
+def _is_bidirectional(model_spec: TorchModelSpec, model: PreTrainedModel, threads: int) -> bool:
+    """Whether the model attends to later tokens. Rounding can hide that from the other checks, but not from this."""
+    causal_flags = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
+    if not causal_flags or any(causal_flags):
         return False
-    one, other = (_uncached(blueprint.name, model, [0, last], threads)[0] for last in (0, blueprint.vocab_size - 1))
+    # Two passes of the same shape round alike, so they can be compared exactly.
+    prompts = [0, 0], [0, model_spec.vocab_size - 1]
+    one, other = (_uncached_logits(model_spec.name, model, tokens, threads)[0] for tokens in prompts)
     return not one.equal(other)
 
 
-def _uncached(name: str, model: PreTrainedModel, tokens: list[int], threads: int) -> Tensor:
+def _uncached_logits(name: str, model: PreTrainedModel, tokens: list[int], threads: int) -> Tensor:
     try:
-        with computing(), taking_turn(threads):
-            logits: Tensor = (
-                model(input_ids=upload(np.array([tokens]), model.device), use_cache=False).logits[0].float()
-            )
+        with computing(), exclusive_model_call(threads):
+            input_ids = upload(np.array([tokens]), model.device)
+            logits: Tensor = model(input_ids=input_ids, use_cache=False).logits[0].float()
     except ModelError:
         raise
     except Exception as cause:  # The model's code may raise anything.
@@ -82,7 +83,7 @@ def _uncached(name: str, model: PreTrainedModel, tokens: list[int], threads: int
     return logits
 
 
-def _error(backend: TorchBackend, tokens: list[int], expected: Tensor) -> float:
+def _branch_error(backend: TorchBackend, tokens: list[int], expected: Tensor) -> float:
     """How far a branch's logits are from `expected`, relative to their spread, with decoys before and beside it."""
 
     def chain(part: list[int], parent: int | None, first_slot: int, wanted: bool) -> list[Row]:
@@ -90,17 +91,17 @@ def _error(backend: TorchBackend, tokens: list[int], expected: Tensor) -> float:
         return [Row(token, 0, parent, wanted) for token, parent in zip(part, parents, strict=True)]
 
     prefix, branch, decoys = tokens[:_PREFIX], tokens[_PREFIX:-_DECOYS], tokens[-_DECOYS:]
-    start = _PREFIX + _GAP * backend.supports_trees
+    start = _PREFIX + _GAP_SLOTS * backend.supports_trees
     try:
         backend.run(chain(prefix + decoys, None, 0, wanted=False))
         backend.keep(0, _PREFIX)
-        backend.waste(0, start - _PREFIX)
+        backend.add_dummy_slots(0, start - _PREFIX)
         beside = chain(decoys, _PREFIX - 1, start, wanted=False) if backend.supports_trees else []
         logits = backend.run(beside + chain(branch, _PREFIX - 1, start + len(beside), wanted=True))
         errors = (logits - expected).std(1) / expected.std(1).clamp(min=1e-30)
     except ModelError:
         raise
-    except Exception:  # This is how most models decline a mask or a cache.
+    except Exception:  # Most models reject an unsupported mask or cache by raising.
         return math.inf
-    # The median, since rounding can send one row to other experts.
+    # Take the median, since rounding can route one row to other experts.
     return float(errors.nan_to_num(math.inf).median())

@@ -1,4 +1,4 @@
-"""Which cached slot of a sequence descends from which."""
+"""The tree that the cached slots of one sequence form."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,50 +8,47 @@ from numpy.typing import NDArray
 
 
 class Lineage(NamedTuple):
-    """A slot and its ancestors: the first `trunk` slots, and then `twigs`."""
+    """A slot and its ancestors: the first `trunk` slots, and then those in `branch`."""
 
     trunk: int
-    twigs: tuple[int, ...] = ()
+    branch: tuple[int, ...] = ()
 
     @property
     def position(self) -> int:
-        return self.trunk + len(self.twigs) - 1
+        return self.trunk + len(self.branch) - 1
 
     def slots(self) -> NDArray[np.int64]:
-        return np.concatenate([np.arange(self.trunk), np.array(self.twigs, np.int64)])
+        return np.concatenate([np.arange(self.trunk), np.array(self.branch, np.int64)])
 
 
-class Slots:
-    """The trunk is the leading slots that form one chain. It is most of them, and takes no bookkeeping."""
+class SlotTree:
+    """The ancestors of every slot. Most slots are in the trunk, the leading chain, which is stored as just a count."""
 
     def __init__(self) -> None:
         self.trunk = 0
-        self._twigs: list[Lineage] = []
+        self._branch_lineages: list[Lineage] = []  # one for each slot after the trunk
 
     def __len__(self) -> int:
-        return self.trunk + len(self._twigs)
+        return self.trunk + len(self._branch_lineages)
 
     def lineage(self, slot: int) -> Lineage:
         if not 0 <= slot < len(self):
             raise ValueError(f"There is no slot {slot}.")
-        return Lineage(slot + 1) if slot < self.trunk else self._twigs[slot - self.trunk]
+        return Lineage(slot + 1) if slot < self.trunk else self._branch_lineages[slot - self.trunk]
 
     def append(self, parent: int | None) -> None:
-        trunk, twigs = Lineage(0) if parent is None else self.lineage(parent)
+        trunk, branch = Lineage(0) if parent is None else self.lineage(parent)
         if trunk == len(self):
             self.trunk += 1
         else:
-            self._twigs.append(Lineage(trunk, (*twigs, len(self))))
-
-    def truncate(self, length: int) -> None:
-        del self._twigs[max(0, length - self.trunk) :]
-        self.trunk = min(self.trunk, length)
+            self._branch_lineages.append(Lineage(trunk, (*branch, len(self))))
 
     def keep(self, length: int, branch: Sequence[int]) -> None:
-        """As in the backend protocol."""
+        """Mirrors `Backend.keep`."""
         position = self.lineage(branch[0]).position if branch else 0
         parent = int(self.lineage(branch[0]).slots()[-2]) if position else None
-        self.truncate(length)
+        del self._branch_lineages[max(0, length - self.trunk) :]
+        self.trunk = min(self.trunk, length)
         for _ in branch:
             self.append(parent)
             parent = len(self) - 1

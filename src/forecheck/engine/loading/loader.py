@@ -11,7 +11,7 @@ from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.native import HeadError
 from forecheck.backends.runner import ModelRunner
 from forecheck.drafting.proposers.head import LoadedHead
-from forecheck.engine.loading.fit import Fit, ModelFootprint, fit_memory
+from forecheck.engine.loading.memory_plan import MemoryPlan, ModelFootprint, plan_memory
 from forecheck.engine.loading.native_platform import NativePlatform
 from forecheck.engine.loading.platform import Platform
 from forecheck.errors import ModelError
@@ -29,53 +29,52 @@ class Draft:
     checkpoint: Checkpoint
     runner: ModelRunner
     context: int
-    translator: Translator | None  # if its tokenizer differs from the target's
+    translator: Translator | None  # set if the draft's tokenizer differs from the target's
 
 
-class Loaded(NamedTuple):
+class LoadResult(NamedTuple):
     target: ModelRunner
-    fit: Fit
-    drafter: ModelFootprint | None = None
+    plan: MemoryPlan
+    draft_footprint: ModelFootprint | None = None
     draft: Draft | None = None
     head: LoadedHead | None = None
 
 
 @dataclass
 class Loader:
-    """A draft that is refused has cost no loading of the target."""
+    """Checks and loads the draft before the target, so that refusing a draft never wastes a load of the target."""
 
     platform: Platform
     target: Checkpoint
     context: int | None
-    budget: int | None
-    announces: bool  # whether a draft's download is to be announced
-    is_hopeless: bool = False  # whether the target itself has failed, so that no other draft would help
+    budget: int | None  # for the KV cache, in bytes
+    announces_download: bool
+    target_failed: bool = False  # If so, no other draft would help.
 
-    def plan_memory(self, *drafts: ModelFootprint) -> Fit:
-        return fit_memory(self.platform, [self.footprint(self.target), *drafts], self.context, self.budget)
+    def plan_memory(self, *drafts: ModelFootprint) -> MemoryPlan:
+        return plan_memory(self.platform, [self.footprint(self.target), *drafts], self.context, self.budget)
 
     def footprint(self, model: Checkpoint | HeadFiles) -> ModelFootprint:
-        """The target, or a draft that suits it. It fetches no weights."""
+        """The footprint of the target, or of a draft, which is refused if unsuitable. No weights are fetched."""
         platform, target = self.platform, self.target
         if isinstance(model, HeadFiles):
             assert isinstance(platform, NativePlatform)
-            choice = platform.choose_head(model, target)
-            size, spec = platform.head_bytes(choice), platform.head_spec(choice)
-            return ModelFootprint(
-                model.name, format_name(model, choice.weights), size, spec, target.architecture.context
-            )
+            selected = platform.choose_head(model, target)
+            size, spec = platform.head_bytes(selected), platform.head_cache_spec(selected)
+            context = target.architecture.context
+            return ModelFootprint(model.name, format_name(model, selected.weights), size, spec, context)
         is_target, context = model.path.samefile(target.path), platform.shape_of(model).context
         weights = platform.weights if is_target else platform.draft_weights(model)
         size = 0 if is_target and model is not target else platform.weight_bytes(model, weights)
         return ModelFootprint(model.name, format_name(model, weights), size, platform.cache_spec(model), context)
 
-    def load(self, draft: Checkpoint | HeadFiles | None) -> Loaded:
+    def load(self, draft: Checkpoint | HeadFiles | None) -> LoadResult:
         is_itself = isinstance(draft, Checkpoint) and draft.path.samefile(self.target.path)
         if is_itself and isinstance(self.platform, NativePlatform) and (open_head := self.target.own_head()):
             draft = open_head()
         if isinstance(draft, HeadFiles):
-            return self._with_head(draft)
-        return self._with_model(draft) if draft else Loaded(self._alone(), self.plan_memory())
+            return self._load_with_head(draft)
+        return self._load_with_model(draft) if draft else LoadResult(self._load_target(), self.plan_memory())
 
     @contextmanager
     def _loading_target(self) -> Iterator[None]:
@@ -84,46 +83,45 @@ class Loader:
         except HeadError as cause:
             raise ModelError(str(cause)) from cause.__cause__
         except ModelError:
-            self.is_hopeless = True
+            self.target_failed = True
             raise
 
-    def _alone(self) -> ModelRunner:
+    def _load_target(self) -> ModelRunner:
         with self._loading_target():
             return self.platform.load(self.target, self.platform.weights)
 
-    def _with_model(self, found: Checkpoint) -> Loaded:
+    def _load_with_model(self, draft: Checkpoint) -> LoadResult:
         platform, target = self.platform, self.target
-        is_target = found.path.samefile(target.path)
-        fit = self.plan_memory(footprint := self.footprint(found))
-        self._announce(found, platform.shape_of(found).parameters)
-        own, runner = None if is_target else platform.load(found, platform.draft_weights(found)), self._alone()
-        if not own:  # A model that drafts for itself shares its weights, but not its cache or its timings.
+        is_target = draft.path.samefile(target.path)
+        plan = self.plan_memory(footprint := self.footprint(draft))
+        self._announce_download(draft, platform.shape_of(draft).parameters)
+        draft_runner = None if is_target else platform.load(draft, platform.draft_weights(draft))
+        runner = self._load_target()
+        if not draft_runner:  # A model that drafts for itself shares its weights, but not its cache or its timings.
             kv_cache = KVCacheManager(runner.backend, runner.kv_cache.spec, target.end_tokens)
-            own = runner._replace(kv_cache=kv_cache, costs=copy.deepcopy(runner.costs))
+            draft_runner = runner._replace(kv_cache=kv_cache, costs=copy.deepcopy(runner.costs))
         translator = None
-        if not have_same_ids(target.tokenizer, found.tokenizer):
-            translator = Translator(
-                target.tokenizer, runner.backend.vocab_size, found.tokenizer, own.backend.vocab_size
-            )
-        return Loaded(runner, fit, footprint, Draft(found, own, footprint.context, translator))
+        if not have_same_ids(target.tokenizer, draft.tokenizer):
+            target_size, draft_size = runner.backend.vocab_size, draft_runner.backend.vocab_size
+            translator = Translator(target.tokenizer, target_size, draft.tokenizer, draft_size)
+        return LoadResult(runner, plan, footprint, Draft(draft, draft_runner, footprint.context, translator))
 
-    def _with_head(self, files: HeadFiles) -> Loaded:
+    def _load_with_head(self, files: HeadFiles) -> LoadResult:
         assert isinstance(self.platform, NativePlatform)
-        choice = self.platform.choose_head(files, self.target)
-        fit = self.plan_memory(footprint := self.footprint(files))
-        self._announce(files, choice.head.parameters)
+        selected = self.platform.choose_head(files, self.target)
+        plan = self.plan_memory(footprint := self.footprint(files))
+        self._announce_download(files, selected.head.parameters)
         with self._loading_target():
-            runner, head = self.platform.load_with_head(self.target, choice)
-        return Loaded(runner, fit, footprint, head=head)
+            runner, head = self.platform.load_with_head(self.target, selected)
+        return LoadResult(runner, plan, footprint, head=head)
 
-    def _announce(self, draft: Checkpoint | HeadFiles, parameters: int) -> None:
-        if self.announces and draft.lacks_weights():
+    def _announce_download(self, draft: Checkpoint | HeadFiles, parameters: int) -> None:
+        if self.announces_download and draft.lacks_weights():
             dtype = draft.raw_config.get("dtype") or draft.raw_config.get("torch_dtype")
             size = parameters * (2 if dtype in ("bfloat16", "float16") else 4)
             amount = "about" if isinstance(draft, Checkpoint) else "at least"  # A head may come with copies of tables.
-            _log.warning(
-                "Downloading the draft %s, %s %d MB. This happens once.", draft.name, amount, round(size / 1e6, -1)
-            )
+            megabytes = round(size / 1e6, -1)
+            _log.warning("Downloading the draft %s, %s %d MB. This happens once.", draft.name, amount, megabytes)
 
 
 def format_name(model: Checkpoint | HeadFiles, weights: str) -> str:

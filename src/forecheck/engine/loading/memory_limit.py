@@ -1,4 +1,4 @@
-"""Turns a want of memory while loading into an error that says so, above all under `ulimit -v`."""
+"""Turns running out of memory during loading into a clear error, above all under `ulimit -v`."""
 
 import math
 from collections.abc import Iterator
@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from forecheck import machine
 from forecheck.errors import ForecheckError, ModelError
 
-# The tokenizer's library aborts the process if an allocation fails, so it is never let that close to the limit.
-_TO_RUN = 24 << 20
+# The tokenizer's library aborts the process if an allocation fails, so this much address space always stays free.
+_MARGIN_BYTES = 24 << 20
 _TOKENIZER_BYTES = 200 << 20
 
 
 @contextmanager
 def within_memory_limit() -> Iterator[None]:
-    """Goes around all of loading."""
+    """Surrounds all of loading, and turns a failure near the memory limit into `ModelError`."""
     require_mappable(_TOKENIZER_BYTES)
     try:
         yield
@@ -22,19 +22,19 @@ def within_memory_limit() -> Iterator[None]:
         raise
     except Exception as cause:
         # Near the limit a thread or an import fails too, each with an error of its own.
-        if isinstance(cause, MemoryError) or machine.mappable_memory() < _TO_RUN:
-            raise _refusal() from cause
+        if isinstance(cause, MemoryError) or machine.mappable_memory() < _MARGIN_BYTES:
+            raise _memory_error() from cause
         raise
     require_mappable(0)
 
 
 def require_mappable(size: int) -> None:
-    """Leaves room to run beside `size` bytes."""
-    if machine.mappable_memory() < size + _TO_RUN:
-        raise _refusal()
+    """Raises unless `size` more bytes can be mapped with a margin to spare."""
+    if machine.mappable_memory() < size + _MARGIN_BYTES:
+        raise _memory_error()
 
 
-def _refusal() -> ModelError:
+def _memory_error() -> ModelError:
     if math.isinf(machine.mappable_memory()):
         return ModelError("Memory ran out while loading the model. Use smaller weights or a smaller model.")
     return ModelError(

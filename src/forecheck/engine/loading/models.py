@@ -1,4 +1,4 @@
-"""Chooses and loads an engine's models. Whatever can be refused is refused before weights are fetched."""
+"""Chooses and loads an engine's models. Every check that can be made before fetching weights is made before."""
 
 import logging
 import os
@@ -18,9 +18,9 @@ from forecheck.checkpoints.stored_sampling import refuse_unsupported
 from forecheck.drafting.answer_index import AnswerIndexes
 from forecheck.drafting.planner import ClientStatsBySalt
 from forecheck.drafting.proposers.head import LoadedHead
-from forecheck.engine.loading.choice import Choice, choose_platform, gpu_failure_note
-from forecheck.engine.loading.draft_search import candidates
-from forecheck.engine.loading.loader import Draft, Loaded, Loader, format_name
+from forecheck.engine.loading.backend_choice import BackendChoice, choose_platform, gpu_failure_note
+from forecheck.engine.loading.draft_search import draft_candidates
+from forecheck.engine.loading.loader import Draft, Loader, LoadResult, format_name
 from forecheck.engine.loading.memory_limit import within_memory_limit
 from forecheck.engine.loading.native_platform import CacheOptions, NativePlatform
 from forecheck.engine.loading.platform import Platform
@@ -40,11 +40,13 @@ _log = logging.getLogger("forecheck")
 
 @dataclass(frozen=True)
 class Models:
+    """What an engine has loaded, and the state that its requests share."""
+
     checkpoint: Checkpoint
     target: ModelRunner
     draft: Draft | None
     head: LoadedHead | None
-    answers: AnswerIndexes | None
+    answers: AnswerIndexes | None  # earlier answers, for `shared_lookup`
     sampler: type[Sampler]
     supports_batching: bool
     supports_page_sharing: bool
@@ -89,22 +91,22 @@ def load_models(
     is_auto = is_auto_draft(draft)
     if chat_template is not None and not (isinstance(chat_template, str) and chat_template.strip()):
         raise checks.refusal("chat_template", "the text of a Jinja template", chat_template)
-    supplied = chat_template and template_source(chat_template)
+    template = chat_template and template_source(chat_template)
     target = open_checkpoint(check_name("model", model))
-    target = replace(target, chat_template=supplied, tool_template=None) if supplied else target
-    named = None if draft is None or is_auto else open_draft(check_name("draft", draft))
-    models, head = models_and_head(target, named)
+    target = replace(target, chat_template=template, tool_template=None) if template else target
+    named_draft = None if draft is None or is_auto else open_draft(check_name("draft", draft))
+    models, head = models_and_head(target, named_draft)
     choice = choose_platform(models, head, backend, device, weights, threads, context, cache, budget)
     check_target(target, choice.platform.shape_of(target), context)
 
-    def load(platform: Platform) -> tuple[Loaded, list[str]]:
+    def load(platform: Platform) -> tuple[LoadResult, list[str]]:
         loader = Loader(platform, target, context, budget, is_auto)
         loader.plan_memory()
         loaded, reasons = first_usable_draft(loader, loader.load) if is_auto else (None, [])
-        return loaded or loader.load(named), reasons
+        return loaded or loader.load(named_draft), reasons
 
     choice, (loaded, reasons) = _load_or_fall_back(choice, models, load)
-    runner, fit, drafting, drafter, loaded_head = loaded
+    runner, plan, draft_footprint, loaded_draft, loaded_head = loaded
     platform, shape = choice.platform, choice.platform.shape_of(target)
     info = EngineInfo(
         model=target.name,
@@ -114,32 +116,32 @@ def load_models(
         device=platform.device,
         kernel_path=platform.kernel_path,
         threads=threads,
-        context=fit.context,
+        context=plan.context,
         vocab_size=shape.vocab_size,
         has_chat_template=target.chat_template is not None,
-        draft=drafting.name if drafting else None,
-        draft_weights=drafting.format if drafting else None,
+        draft=draft_footprint.name if draft_footprint else None,
+        draft_weights=draft_footprint.format if draft_footprint else None,
         draft_head=loaded_head.head.kind if loaded_head else None,
-        draft_note=None if drafting else " ".join(reasons) or None,
+        draft_note=None if draft_footprint else " ".join(reasons) or None,
     )
     if any("no known draft would pay" not in reason for reason in reasons):  # A draft was wanted, and failed.
-        _log.warning("Drafting %s. %s", f"with {info.draft}" if drafting else "by lookup alone", " ".join(reasons))
+        _log.warning("Drafting %s. %s", f"with {info.draft}" if info.draft else "by lookup alone", " ".join(reasons))
     _log.info("Loaded %s", info)
     sharing = platform.supports_batching, platform.supports_page_sharing
-    sizes = fit.cache_budget, shape.parameters, platform.weight_bytes(target, platform.weights)
-    return Models(target, runner, drafter, loaded_head, answers, platform.sampler, *sharing, *sizes, info)
+    sizes = plan.cache_budget, shape.parameters, platform.weight_bytes(target, platform.weights)
+    return Models(target, runner, loaded_draft, loaded_head, answers, platform.sampler, *sharing, *sizes, info)
 
 
 def _load_or_fall_back(
-    choice: Choice, models: list[Checkpoint], load: Callable[[Platform], tuple[Loaded, list[str]]]
-) -> tuple[Choice, tuple[Loaded, list[str]]]:
-    """Some failures on a GPU show only once the weights are there. Returns the choice that was loaded in the end."""
+    choice: BackendChoice, models: list[Checkpoint], load: Callable[[Platform], tuple[LoadResult, list[str]]]
+) -> tuple[BackendChoice, tuple[LoadResult, list[str]]]:
+    """Loads on the chosen platform, or natively if an unasked-for GPU fails. Also returns the final choice."""
     if choice.fall_back:
         for model in models:
             model.tensors()  # A download that fails is an error on any backend, and no reason to leave the GPU.
         try:
             return choice, load(choice.platform)
-        except Exception as cause:  # PyTorch, transformers and a GPU's driver raise all kinds.
+        except Exception as cause:  # PyTorch, transformers and a GPU's driver raise many types.
             note = gpu_failure_note(cause)
         # The error's traceback held the weights, so they can be freed only after the `except` block.
         from forecheck.backends.torch.devices import release_memory
@@ -154,20 +156,20 @@ def first_usable_draft(
 ) -> tuple[_Used | None, list[str]]:
     """Calls `use` on each draft that "auto" finds until one works. Also returns why the earlier ones did not."""
     platform, target, reasons = loader.platform, loader.target, list[str]()
-    openings = candidates(target, platform.shape_of(target), isinstance(platform, NativePlatform))
-    with _noting(reasons, loader):
-        for opening in openings:
-            with _noting(reasons, loader):
-                return use(opening()), reasons
+    candidates = draft_candidates(target, platform.shape_of(target), isinstance(platform, NativePlatform))
+    with _collect_failure(reasons, loader):
+        for open_candidate in candidates:
+            with _collect_failure(reasons, loader):
+                return use(open_candidate()), reasons
     return None, reasons
 
 
 @contextmanager
-def _noting(reasons: list[str], loader: Loader) -> Iterator[None]:
+def _collect_failure(reasons: list[str], loader: Loader) -> Iterator[None]:
     try:
         yield
-    except (ModelError, OptionError) as cause:  # The second is for a draft that `cache_gb` has no room for.
-        if loader.is_hopeless:
+    except (ModelError, OptionError) as cause:  # OptionError is for a draft that `cache_gb` has no room for.
+        if loader.target_failed:
             raise
         reasons.append(str(cause))
 
@@ -197,5 +199,5 @@ def check_target(checkpoint: Checkpoint, shape: ModelShape, context: int | None)
     try:
         check_options({}, checkpoint.sampling_defaults, shape.vocab_size)
     except OptionError as cause:
-        place = "sampling metadata or parameters" if checkpoint.gguf_format else "generation_config.json"
-        raise ModelError(f"Correct the {place} of {checkpoint.name}: {cause}") from None
+        source = "sampling metadata or parameters" if checkpoint.gguf_format else "generation_config.json"
+        raise ModelError(f"Correct the {source} of {checkpoint.name}: {cause}") from None

@@ -11,16 +11,16 @@ from forecheck.sampling.sampler import Sampler
 
 
 class Platform(Protocol):
-    """It is made for one target, and serves that one's draft too."""
+    """A backend on a device, set up for one target. The target's draft runs on the same platform."""
 
     backend: str
     device: str
     kernel_path: str | None
-    weights: str
+    weights: str  # the format of the target's weights
     sampler: type[Sampler]
     supports_batching: bool  # whether one reading of the weights serves several sequences
     supports_page_sharing: bool  # whether sequences store a common prefix once
-    savings: Sequence[str]  # other choices that would fit where these do not
+    memory_remedies: Sequence[str]  # options to suggest when the models do not fit
 
     def shape_of(self, checkpoint: Checkpoint) -> ModelShape:
         """Raises ModelError for a model that cannot run here."""

@@ -10,49 +10,48 @@ from collections.abc import Callable
 from forecheck.engine.decoding.request import Request
 from forecheck.engine.results import Chunk
 
-# A request that is this many chunks ahead of its reader gives way until the reader has caught up.
-MOST_UNREAD = 256
+# Backpressure: a request that is this many chunks ahead of its reader pauses until the reader has caught up.
+MAX_UNREAD_CHUNKS = 256
 
 
 class RequestHandle:
-    def __init__(self, request: Request, lead: float, notify: Callable[[], object]) -> None:
-        """Passes run for its sake until it is `lead` chunks ahead. `notify` is called when there is news."""
-        self.request = request
-        self.lead = lead
-        self._notify = notify
+    def __init__(self, request: Request, read_ahead: float, notify: Callable[[], object]) -> None:
+        """The request causes passes until it is `read_ahead` chunks ahead of its reader. `notify` wakes the reader."""
+        self.request, self.read_ahead, self._notify = request, read_ahead, notify
         self.chunks: deque[Chunk] = deque()
-        # The reader's:
-        self.asked = 0
+        # Written by the reader:
+        self.num_requested = 0  # chunks that the reader has taken or is waiting for
         self.is_cancelled = False
-        # The scheduler's:
-        self.is_over = False
-        self._written = 0
+        # Written by the scheduler:
+        self.is_finished = False
+        self._num_delivered = 0
         self._is_paused = False
 
     @property
     def wants_pass(self) -> bool:
-        return self._written < self.asked + self.lead and self.may_run()
+        return self._num_delivered < self.num_requested + self.read_ahead and self.may_run()
 
     def may_run(self) -> bool:
-        unread = self._written - self.asked
-        self._is_paused = unread >= (0 if self._is_paused else max(MOST_UNREAD, self.lead))
+        """Whether the request may join a pass. Calling this also pauses or resumes it, by its unread chunks."""
+        unread = self._num_delivered - self.num_requested
+        self._is_paused = unread >= (0 if self._is_paused else max(MAX_UNREAD_CHUNKS, self.read_ahead))
         return not self._is_paused
 
-    def hand_over(self, is_over: bool) -> None:
-        fresh, self.request.chunks = self.request.chunks, []
-        self._written += len(fresh)
-        self.chunks.extend(fresh)
-        self.is_over = is_over
-        # Whoever reads only at the end need not be woken before it.
-        if is_over or (fresh and math.isfinite(self.lead)):
+    def deliver(self, is_finished: bool) -> None:
+        new_chunks, self.request.chunks = self.request.chunks, []
+        self._num_delivered += len(new_chunks)
+        self.chunks.extend(new_chunks)
+        self.is_finished = is_finished
+        # A reader that waits for the whole answer need not be woken before the end.
+        if is_finished or (new_chunks and math.isfinite(self.read_ahead)):
             try:
                 self._notify()
-            except RuntimeError:  # Its event loop has closed.
+            except RuntimeError:  # The reader's event loop has closed.
                 self.is_cancelled = True
 
     def is_ready(self) -> bool:
-        """Whether `take` has an answer."""
-        return self.is_over or bool(self.chunks)
+        """Whether `take` may be called."""
+        return self.is_finished or bool(self.chunks)
 
     def take(self) -> Chunk | None:
         """The next chunk, or None after the last."""

@@ -1,4 +1,4 @@
-"""Continuous batching: requests join and leave between passes, which one thread runs for them all."""
+"""Continuous batching: requests join and leave between passes, and one thread runs every pass."""
 
 import atexit
 import os
@@ -21,14 +21,14 @@ from forecheck.engine.scheduling.worker import Worker
 from forecheck.errors import CacheMemoryError, ForecheckError
 
 # While others are decoding, the token budget for prefill is this many times smaller.
-_BUDGET_DIVISOR = 4
-_EXIT_SECONDS = 30
+_PREFILL_BUDGET_DIVISOR = 4
+_EXIT_TIMEOUT_SECONDS = 30
 
 _schedulers: weakref.WeakSet["Scheduler"] = weakref.WeakSet()
 
 
 class Scheduler:
-    """Any thread may call the public methods. The rest, and all the backends' work, is the worker's alone."""
+    """Any thread may call the public methods. Only the worker thread runs the rest, and all the backends' work."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
@@ -39,21 +39,21 @@ class Scheduler:
         self._passes = 0
         self._is_closed = False
         self._unsafe_forks = fork_guard.unsafe_forks
-        self._publish()
+        self._update_status()
         _schedulers.add(self)
 
     @contextmanager
-    def serving(self, handles: Sequence[RequestHandle]) -> Iterator[None]:
-        """Leaving the block cancels whatever is unfinished. That does not wait for the pass in hand."""
+    def submitted(self, handles: Sequence[RequestHandle]) -> Iterator[None]:
+        """Submits the requests. Leaving the block cancels the unfinished ones, without waiting for the current pass."""
         for handle in handles:
             handle.request.metrics.queued_at = time.perf_counter()
         try:
-            self._send(partial(self._handles.extend, handles))
+            self._submit(partial(self._handles.extend, handles))
             yield
         finally:
             for handle in handles:
                 handle.is_cancelled = True
-            if not all(handle.is_over for handle in handles) and self._unsafe_forks == fork_guard.unsafe_forks:
+            if not all(handle.is_finished for handle in handles) and self._unsafe_forks == fork_guard.unsafe_forks:
                 self.wake()
 
     def check_process(self) -> None:
@@ -65,96 +65,97 @@ class Scheduler:
 
     def wake(self) -> None:
         self.check_process()
-        self._worker.wake(self._work)
+        self._worker.wake(self._busy_loop)
 
     def clear_cache(self) -> None:
-        self._call(self._clear)
+        self._submit_and_wait(self._clear)
 
     def close(self) -> None:
         """Ends every request, and returns once the models are freed."""
-        self._call(self._close)
+        self._submit_and_wait(self._close)
 
-    def leave(self) -> None:
+    def stop_at_exit(self) -> None:
         """Stops all work, since a library may abort if Python exits while a thread is inside it."""
         if self._worker.thread and self._handles:
-            self._call(self._handles.clear, _EXIT_SECONDS)
+            self._submit_and_wait(self._handles.clear, _EXIT_TIMEOUT_SECONDS)
 
-    def forked(self) -> None:
-        """In a child. Requests that run ahead of their readers were for threads and event loops that it lacks."""
-        self._tasks.append(partial(_cancel_those_that_lead, self._handles))
+    def after_fork(self) -> None:
+        """Fails, in a forked child, the requests that read ahead: their threads and event loops are the parent's."""
+        self._tasks.append(partial(_fail_read_ahead_requests, self._handles))
 
-    def _send(self, task: Callable[[], object]) -> None:
+    def _submit(self, task: Callable[[], object]) -> None:
         if threading.current_thread() is self._worker.thread:
             raise ForecheckError("A drafter cannot call the engine that it drafts for, which is waiting for it.")
         self._tasks.append(task)
         self.wake()
 
-    def _call(self, task: Callable[[], object], timeout: float | None = None) -> None:
+    def _submit_and_wait(self, task: Callable[[], object], timeout: float | None = None) -> None:
         done = threading.Event()
-        self._send(task)
-        self._send(done.set)
+        self._submit(task)
+        self._submit(done.set)
         done.wait(timeout)
 
-    def _work(self) -> None:
+    def _busy_loop(self) -> None:
         while True:
             try:
                 with fork_guard.busy():
                     while self._tasks:
                         self._tasks.popleft()()
                     if self._is_closed:
-                        return self._turn_away()
-                    self._sweep()
+                        return self._reject_after_close()
+                    self._process_outputs()
                     if not any(handle.wants_pass for handle in self._handles):
                         return None
-                    self._turn()
-            except BaseException as error:  # Whatever it is, readers must not wait for ever.
+                    self._step()
+            except BaseException as error:  # Readers must not wait for ever, whatever the error.
                 for handle in self._handles:
                     handle.request.error = error
 
-    def _sweep(self) -> None:
-        """Ends the requests that are over, and hands the others' chunks to their readers."""
+    def _process_outputs(self) -> None:
+        """Removes the requests that are finished, failed or cancelled, and delivers all new chunks."""
         for handle in list(self._handles):
             if handle.is_cancelled or handle.request.error or handle.request.answer.finish_reason:
-                self._end(handle)
+                self._finish(handle)
             elif handle.request.chunks:
-                handle.hand_over(is_over=False)
+                handle.deliver(is_finished=False)
 
-    def _end(self, handle: RequestHandle) -> None:
+    def _finish(self, handle: RequestHandle) -> None:
         self._handles.remove(handle)
         try:
             self._admission.release(handle.request)
             handle.request.planner.finish(handle.request.output_tokens())
-            self._publish()
+            self._update_status()
         except BaseException as error:
             handle.request.error = error
-        handle.hand_over(is_over=True)
+        handle.deliver(is_finished=True)
 
-    def _turn(self) -> None:
+    def _step(self) -> None:
+        """One iteration: admits and preempts, evicts, and runs a pass."""
         admission, spec = self._admission, self._models.target.kv_cache.spec
         candidates = [handle.request for handle in self._handles if handle.may_run()]
-        is_settled = len(candidates) == 1 and candidates == admission.running  # The oldest always runs.
-        for request in () if is_settled else admission.choose(candidates):
-            self._admit(request)
+        is_lone_request = len(candidates) == 1 and candidates == admission.running  # The oldest always runs.
+        for request in () if is_lone_request else admission.schedule(candidates):
+            self._try_admit(request)
         admission.make_room()
-        if not is_settled:
-            self._publish()
+        if not is_lone_request:
+            self._update_status()
         requests, rows = [request for request in admission.running if not request.error], spec.prefill_rows
         if not all(request.is_prefilling for request in requests):
-            rows = max(1, rows // _BUDGET_DIVISOR)
-        # Short prompts need not wait for a long one, nor can they starve it.
+            rows = max(1, rows // _PREFILL_BUDGET_DIVISOR)
+        # The prefill budget goes to the oldest and the shortest in turn, so neither kind of prompt starves the other.
         if self._passes % 2:
             requests.sort(key=lambda request: request.num_uncomputed_tokens)
         self._passes += 1
         for group in [requests] if self._models.supports_batching else [[request] for request in requests]:
-            self._step(group, rows)
+            self._run_pass(group, rows)
         for kv_cache in self._models.kv_caches:
             kv_cache.collect_snapshots()
-        self._publish()
+        self._update_status()
 
-    def _step(self, requests: list[Request], prefill_rows: int, is_retry: bool = False) -> None:
-        """If a shared pass fails, each request tries alone, so that only the one at fault fails.
+    def _run_pass(self, requests: list[Request], prefill_rows: int, is_retry: bool = False) -> None:
+        """Runs one pass. If a shared pass fails, each request retries alone, so that only the one at fault fails.
 
-        If memory runs out within the budget, the idle texts go, and the pass gets another try.
+        If memory runs out within the budget, the prefix cache is emptied before the retry.
         """
         try:
             loop.step(self._models.target, requests, prefill_rows)
@@ -167,10 +168,10 @@ class Scheduler:
                 kv_cache.clear()
             for request in requests:
                 self._admission.release(request, will_resume=True)
-                if self._admit(request):
-                    self._step([request], prefill_rows, is_retry=True)
+                if self._try_admit(request):
+                    self._run_pass([request], prefill_rows, is_retry=True)
 
-    def _admit(self, request: Request) -> bool:
+    def _try_admit(self, request: Request) -> bool:
         try:
             self._admission.admit(request)
         except BaseException as error:
@@ -180,7 +181,7 @@ class Scheduler:
     def _clear(self) -> None:
         if self._is_closed:
             return
-        self._sweep()
+        self._process_outputs()
         if self._models.answers:
             self._models.answers.clear()
         for kv_cache in self._models.kv_caches:
@@ -188,32 +189,32 @@ class Scheduler:
             if kv_cache.disk:
                 kv_cache.disk.clear()
         self._models.client_stats.clear()
-        self._publish()
+        self._update_status()
 
     def _close(self) -> None:
         if self._is_closed:
             return
         for handle in self._handles:
             handle.request.error = closed_error()
-        self._sweep()
+        self._process_outputs()
         self._is_closed = True
         for kv_cache in self._models.kv_caches:
             kv_cache.clear()
             if kv_cache.disk:
-                kv_cache.disk.flush()  # What waits to be written holds pages of the cache.
-        self._publish()
+                kv_cache.disk.flush()  # Pending writes hold pages of the cache.
+        self._update_status()
         for backend in {kv_cache.backend for kv_cache in self._models.kv_caches}:
             backend.close()
         del self._models, self._admission
 
-    def _turn_away(self) -> None:
-        """Streams that were made before the engine closed, and first read after."""
+    def _reject_after_close(self) -> None:
+        """Fails the streams that were made before the engine closed, and first read afterwards."""
         while self._handles:
             handle = self._handles.pop()
             handle.request.error = closed_error()
-            handle.hand_over(is_over=True)
+            handle.deliver(is_finished=True)
 
-    def _publish(self) -> None:
+    def _update_status(self) -> None:
         admission = self._admission
         self.status = EngineStatus(
             running=len(admission.running),
@@ -230,21 +231,21 @@ def closed_error() -> ForecheckError:
     return ForecheckError("This engine is closed. Make a new one.")
 
 
-def _cancel_those_that_lead(handles: list[RequestHandle]) -> None:
+def _fail_read_ahead_requests(handles: list[RequestHandle]) -> None:
     for handle in handles:
-        if handle.lead:
+        if handle.read_ahead:
             handle.request.error = ForecheckError("This request belongs to the process that this one was forked from.")
 
 
-def _all_forked() -> None:
+def _after_fork_in_child() -> None:
     for scheduler in list(_schedulers):
-        scheduler.forked()
+        scheduler.after_fork()
 
 
-os.register_at_fork(after_in_child=_all_forked)
+os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
 @atexit.register
-def _leave_all() -> None:
+def _stop_all_at_exit() -> None:
     for scheduler in list(_schedulers):
-        scheduler.leave()
+        scheduler.stop_at_exit()

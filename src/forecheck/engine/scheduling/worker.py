@@ -1,4 +1,4 @@
-"""The thread that runs an engine's passes. Ctrl-C never strikes it, so no request can harm another that way."""
+"""The thread that runs an engine's passes. Ctrl-C reaches only the main thread, so it never interrupts a pass."""
 
 import os
 import threading
@@ -10,14 +10,14 @@ _Inbox = SimpleQueue[Callable[[], None] | None]
 
 
 class Worker:
-    """While idle it holds no reference to its work, so that an engine is freed with its last use, and it ends then."""
+    """An idle worker holds no reference to its engine, so an unused engine is freed, and the thread then ends."""
 
     def __init__(self) -> None:
         # By process id, because a forked child has no threads.
         self._threads: dict[int, tuple[threading.Thread, _Inbox]] = {}
 
     def wake(self, work: Callable[[], None]) -> None:
-        """Ensures that a call of `work`, which is always the same, starts after this one."""
+        """Ensures that a call of `work` starts after this call. `work` must be the same function every time."""
         _, inbox = self._threads.get(os.getpid()) or self._start()
         if inbox.empty():
             inbox.put(work)

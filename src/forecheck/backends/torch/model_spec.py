@@ -1,4 +1,4 @@
-"""A model as transformers understands its config, before any weights are fetched."""
+"""What transformers makes of a model's config, before any weights are fetched."""
 
 import copy
 import logging
@@ -11,83 +11,82 @@ import transformers
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from forecheck.backends.torch.cache import Span
+from forecheck.backends.torch.cache import AttentionSpan
 from forecheck.backends.torch.devices import is_out_of_memory
 from forecheck.errors import ModelError
 from forecheck.models.checkpoint import Checkpoint
 
 # The kinds of layer that cache a key and a value for each token, or nothing.
-_ROLLING_BACK = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
+_ROLLBACK_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-_USUAL_CONTEXT = 2048
+_DEFAULT_CONTEXT = 2048
 _MAX_LAYERS = 1024
-# With these a config could have transformers fetch a kernel's code or read a pickle, or change what a call returns.
+# With these keys a config could make transformers fetch a kernel's code, read a pickle, or return another type.
 _IGNORED_KEYS = ("auto_map", "transformers_weights", "_implementation", "_implementation_internal", "return_dict")
 
 
-class Blueprint:
-    """`context` is the one that the user asked for, if any."""
+class TorchModelSpec:
+    """The `ModelShape` of a model on this backend. `context` is the length that the user asked for, if any."""
 
     def __init__(self, checkpoint: Checkpoint, context: int | None) -> None:
         self.name = checkpoint.name
-        with asking_transformers(self.name):
+        with guard_transformers(self.name):
             self.config = _read_config(checkpoint)
-            text = self.config.get_text_config(decoder=True)
-            self.model_type: str = text.model_type
-            self.vocab_size = int(text.vocab_size)
-            self.context = _settle_context(text, context)
-            spans = read_spans(self.config)
-            if any(span.kind not in _ROLLING_BACK for span in spans):
-                raise self.cannot_roll_back()
-            self.cached_values = 2 * len(spans) * _key_width(text)  # for each token
+            text_config = self.config.get_text_config(decoder=True)
+            self.model_type: str = text_config.model_type
+            self.vocab_size = int(text_config.vocab_size)
+            self.context = _resolve_context(text_config, context)
+            spans = layer_spans(self.config)
+            if any(span.kind not in _ROLLBACK_LAYER_TYPES for span in spans):
+                raise self.rollback_error()
+            self.kv_values_per_token = 2 * len(spans) * _key_width(text_config)
             with torch.device("meta"):
-                empty = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), trust_remote_code=False)  # type: ignore[no-untyped-call]
-            self.model_class: Any = type(empty)
-            self.parameters: int = empty.num_parameters()
-            self.active_parameters = _active_parameters(text, empty)
+                meta_model = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), trust_remote_code=False)  # type: ignore[no-untyped-call]
+            self.model_class: Any = type(meta_model)
+            self.parameters: int = meta_model.num_parameters()
+            self.active_parameters = _active_parameters(text_config, meta_model)
 
-    def cannot_roll_back(self) -> ModelError:
+    def rollback_error(self) -> ModelError:
         return ModelError(
             f"{self.name} ({self.model_type!r}) cannot roll back a wrong guess, since its state is not just a key "
             "and a value for each token. Use a model with plain causal attention in every layer."
         )
 
 
-def read_spans(config: PreTrainedConfig) -> list[Span]:
-    """One for each layer."""
+def layer_spans(config: PreTrainedConfig) -> list[AttentionSpan]:
     kinds, settings = get_layer_types_and_kwargs(config.get_text_config(decoder=True))
-    spans = [Span(kind, own.get("sliding_window")) for kind, own in zip(kinds, settings, strict=True)]
+    spans = [AttentionSpan(kind, layer.get("sliding_window")) for kind, layer in zip(kinds, settings, strict=True)]
     return [spans[0] if span.kind == "dummy" else span for span in spans]
 
 
-def stated_context(config: PreTrainedConfig) -> int | None:
+def configured_context(config: PreTrainedConfig) -> int | None:
     return next((int(size) for key in _CONTEXT_KEYS if (size := getattr(config, key, None)) and size > 0), None)
 
 
 @contextmanager
-def asking_transformers(name: str) -> Iterator[None]:
-    """Keeps its reports off the terminal, and makes its errors ours."""
-    reports: Any = transformers.logging
-    verbosity, had_bars = reports.get_verbosity(), reports.is_progress_bar_enabled()
-    reports.set_verbosity(logging.CRITICAL)
-    reports.disable_progress_bar()
+def guard_transformers(name: str) -> Iterator[None]:
+    """Silences transformers' logging and progress bars, and turns its errors into `ModelError`."""
+    hf_logging: Any = transformers.logging
+    verbosity, had_bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
+    hf_logging.set_verbosity(logging.CRITICAL)
+    hf_logging.disable_progress_bar()
     try:
         yield
     except ModelError:
         raise
-    except Exception as cause:  # It raises all kinds.
+    except Exception as cause:  # transformers raises many types.
         if is_out_of_memory(cause):
             raise ModelError(f"{name} does not fit in memory. Use 16-bit weights or a smaller model.") from None
         reason = " ".join(str(cause).split())[:200].rstrip(".") or type(cause).__name__
         raise ModelError(f"transformers cannot load {name} ({reason}). Check its config.json and weights.") from cause
     finally:
-        reports.set_verbosity(verbosity)
+        hf_logging.set_verbosity(verbosity)
         if had_bars:
-            reports.enable_progress_bar()
+            hf_logging.enable_progress_bar()
 
 
 def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
-    raw, name = _cleaned(dict(checkpoint.raw_config)), checkpoint.name
+    raw, name = _sanitised(dict(checkpoint.raw_config)), checkpoint.name
     kind = raw.get("model_type")
     known = transformers.CONFIG_MAPPING
     if not isinstance(kind, str) or kind not in known or known[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -105,25 +104,25 @@ def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     return config
 
 
-def _cleaned(value: Any) -> Any:
+def _sanitised(value: Any) -> Any:
     if isinstance(value, list):
-        return list(map(_cleaned, value))
+        return list(map(_sanitised, value))
     if not isinstance(value, dict):
         return value
     if "__float__" in value:  # How transformers writes an infinity.
         return float(value["__float__"])
-    return {key: _cleaned(inner) for key, inner in value.items() if not key.endswith(_IGNORED_KEYS)}
+    return {key: _sanitised(inner) for key, inner in value.items() if not key.endswith(_IGNORED_KEYS)}
 
 
-def _settle_context(config: PreTrainedConfig, asked: int | None) -> int:
-    """The model's context, over all of which a position must turn by the same angles, or no cached key would last.
+def _resolve_context(config: PreTrainedConfig, asked: int | None) -> int:
+    """The longest context over which RoPE's frequencies stay the same, since a change would invalidate cached keys.
 
-    Dynamic rope changes only past the model's own context. Longrope changes on the way, so the context ends there,
+    Dynamic RoPE changes only past the model's own context. LongRoPE changes on the way, so the context ends there,
     unless more is asked for: then the config is edited to use the long factors from the start.
     """
-    context = stated_context(config) or max(asked or 0, _USUAL_CONTEXT)
+    context = configured_context(config) or max(asked or 0, _DEFAULT_CONTEXT)
     settings = getattr(config, "rope_parameters", None) or {}
-    for rope in [settings, *settings.values()]:  # They may be given for each kind of layer.
+    for rope in [settings, *settings.values()]:  # The settings may be given for each kind of layer.
         if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
             if (asked or 0) <= (short := rope["original_max_position_embeddings"]):
                 context = min(context, short)
@@ -143,7 +142,7 @@ def _active_parameters(config: PreTrainedConfig, model: PreTrainedModel) -> int:
 
 
 def _key_width(config: PreTrainedConfig) -> int:
-    """An estimate, since the models do not all cache the same."""
+    """The values in one layer's key for one token. This is an estimate: models differ in what they cache."""
     layer = config.per_layer_config[0]
     heads = getattr(layer, "num_attention_heads", 1)
     head_width = getattr(layer, "head_dim", None) or layer.hidden_size // heads

@@ -1,4 +1,4 @@
-"""Chooses the backend. PyTorch takes seconds to import, so that waits until it is likely to be used."""
+"""Chooses the backend. PyTorch takes seconds to import, so it is imported only once it is likely to be used."""
 
 import os
 import platform
@@ -21,16 +21,16 @@ from forecheck.models.checkpoint import Checkpoint
 from forecheck.models.heads.files import HeadFiles
 
 _DEVICE = re.compile(r"cpu|mps|cuda(:\d{1,3})?", re.ASCII)
-# Of NVIDIA's driver, AMD's, and WSL's.
+# The device files of NVIDIA's, AMD's and WSL's GPU drivers.
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _TORCH_LIBRARY_BYTES = 1 << 30
 
 
-class Choice(NamedTuple):
+class BackendChoice(NamedTuple):
     platform: Platform
     note: str | None = None  # why "auto" takes PyTorch, or leaves a GPU unused
-    # Set where "auto" took a GPU that nobody asked for. Given why loading failed there, it chooses the native backend.
-    fall_back: Callable[[str], "Choice"] | None = None
+    # Set when "auto" took a GPU unasked. If loading fails there, this takes the reason and chooses the native backend.
+    fall_back: Callable[[str], "BackendChoice"] | None = None
 
 
 def choose_platform(
@@ -43,8 +43,8 @@ def choose_platform(
     context: int | None,
     cache: CacheOptions,
     budget: int | None = None,
-) -> Choice:
-    """For a target and any draft model or head that was named. It fetches no weights."""
+) -> BackendChoice:
+    """Chooses a platform for the target and any named draft model or head, without fetching weights."""
     checks.choice("backend", backend, ["auto", "native", "torch"])
     if device is not None and not (isinstance(device, str) and _DEVICE.fullmatch(device)):
         raise checks.refusal("device", "cpu, cuda, cuda:N or mps", device)
@@ -63,35 +63,35 @@ def choose_platform(
     if backend == "native" and wants_gpu:
         raise OptionError(f"The native backend runs on the CPU only. For the device {device}, leave out backend.")
 
-    def native(note: str | None = None) -> Choice:
-        return Choice(NativePlatform(models[0], weights, threads, cache), note)
+    def native(note: str | None = None) -> BackendChoice:
+        return BackendChoice(NativePlatform(models[0], weights, threads, cache), note)
 
-    on_torch = partial(_on_torch, models[0], weights, device, threads, context, cache)
+    on_torch = partial(_torch_platform, models[0], weights, device, threads, context, cache)
     if backend == "native" or gguf or head:
         return native()
     if backend == "torch":
-        return Choice(on_torch("The backend is torch.", OptionError))
-    if reason := f"The device is {device}." if wants_gpu else _native_gap(models):
-        return Choice(on_torch(reason, OptionError if wants_gpu else ModelError), reason)
+        return BackendChoice(on_torch("The backend is torch.", OptionError))
+    if reason := f"The device is {device}." if wants_gpu else _why_not_native(models):
+        return BackendChoice(on_torch(reason, OptionError if wants_gpu else ModelError), reason)
     try:
         may_use_gpu = device is None and weights not in ("q8_0", "q5_0", "q4_0") and not any(cache)
-        if reason := _found_gpu(may_use_gpu):
-            loader = Loader(on_torch(reason, ModelError), models[0], context, budget, announces=False)
+        if reason := _why_use_gpu(may_use_gpu):
+            loader = Loader(on_torch(reason, ModelError), models[0], context, budget, announces_download=False)
             loader.plan_memory(*map(loader.footprint, models[1:]))
-            return Choice(loader.platform, reason, native)
-    except Exception as cause:  # PyTorch, transformers and a GPU's driver raise all kinds.
+            return BackendChoice(loader.platform, reason, native)
+    except Exception as cause:  # PyTorch, transformers and a GPU's driver raise many types.
         return native(gpu_failure_note(cause))
     return native()
 
 
 def gpu_failure_note(cause: Exception) -> str:
-    """Only the first sentence of the error. The advice after it is not needed, since the native backend takes over."""
+    """The note on why the GPU is unused. The error's advice is cut off, since the native backend takes over."""
     message = str(cause) if isinstance(cause, ForecheckError) else f"{type(cause).__name__}: {cause}"
     first_sentence = re.split(r"\.\s+(?![^(]*\))|\n", message)[0]
     return f"The GPU is not used: {first_sentence.rstrip('.')}."
 
 
-def _on_torch(
+def _torch_platform(
     target: Checkpoint,
     weights: str | None,
     device: str | None,
@@ -117,7 +117,7 @@ def _on_torch(
     return TorchPlatform(target, weights, device, threads, context)
 
 
-def _native_gap(models: Sequence[Checkpoint]) -> str | None:
+def _why_not_native(models: Sequence[Checkpoint]) -> str | None:
     try:
         for model in models:
             _ = model.architecture
@@ -126,7 +126,7 @@ def _native_gap(models: Sequence[Checkpoint]) -> str | None:
     return None
 
 
-def _found_gpu(may_use_one: bool) -> str | None:
+def _why_use_gpu(may_use_one: bool) -> str | None:
     if not (may_use_one and _may_have_gpu()):
         return None
     from forecheck.backends.torch.devices import present_devices
@@ -139,7 +139,7 @@ def _found_gpu(may_use_one: bool) -> str | None:
 
 
 def _may_have_gpu() -> bool:
-    """Whether the machine and the installed packages leave that possible."""
+    """Whether the machine and the installed packages could offer a GPU, found without importing PyTorch."""
     try:
         metadata.version("transformers")
         if metadata.version("torch").endswith("+cpu"):
