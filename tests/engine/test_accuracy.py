@@ -60,10 +60,15 @@ def load_reference(name):
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
+@pytest.fixture(scope="module")
+def real_reference():
+    return load_reference(SMALL)
+
+
 @pytest.mark.parametrize(("weights", "limit"), [("f32", 0.005), ("bf16", 0.005), ("f16", 0.005), ("q8_0", 0.06)])
-def test_real_model(weights, limit):
-    engine, reference = Engine(SMALL, None, weights=weights), load_reference(SMALL)
-    errors = [logprob_errors(engine, reference, prompt, top=0, max_tokens=64, seed=0) for prompt in PROMPTS]
+def test_real_model(real_reference, weights, limit):
+    engine = Engine(SMALL, None, weights=weights)
+    errors = [logprob_errors(engine, real_reference, prompt, top=0, max_tokens=64, seed=0) for prompt in PROMPTS]
     assert np.concatenate(errors).mean() < limit
 
 
@@ -260,11 +265,9 @@ def test_rope_settings_as_transformers_4_wrote_them(tmp_path):
     assert first.logprobs == second.logprobs
 
 
-def test_four_bit_weights_stay_close():
+def test_four_bit_weights_stay_close(real_reference):
     """No reference has these roundings, so the bound is loose. The kernel tests pin the format."""
-    errors = logprob_errors(
-        Engine(SMALL, None, weights="q4_0"), load_reference(SMALL), PROMPTS[2], 0, max_tokens=64, seed=0
-    )
+    errors = logprob_errors(Engine(SMALL, None, weights="q4_0"), real_reference, PROMPTS[2], 0, max_tokens=64, seed=0)
     assert errors.mean() < 0.6
 
 

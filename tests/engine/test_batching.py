@@ -12,12 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from forecheck import Engine, ForecheckError, ModelError, OptionError, PromptError, Result
-from forecheck.backends.cache_spec import HEADROOM
+from forecheck.backends.cache_spec import HEADROOM_TOKENS
 from forecheck.engine.scheduling.admission import MAX_RUNNING
-from forecheck.engine.scheduling.handles import MOST_UNREAD
+from forecheck.engine.scheduling.handles import MAX_UNREAD_CHUNKS
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.settings import SamplingParams
-from support.scripts import Replay, ToyModel, fix_costs, ids_of, outcome, reciting, settle, wrong_at
+from support import internals
+from support.scripts import Replay, ToyModel, fix_costs, ids_of, outcome, reciting, wrong_at
 
 PROMPT = ids_of("hello world, and hello again")
 OPTIONS = {"seed": 3, "max_tokens": 30, "ignore_eos": True, "logprobs": 2}
@@ -25,34 +26,36 @@ TEXT = random.Random(0).choices(range(10, 260), k=512)
 
 
 def prompts(count, length, seed=0):
-    chance = random.Random(seed)
-    return [chance.choices(range(10, 260), k=length) for _ in range(count)]
+    rng = random.Random(seed)
+    return [rng.choices(range(10, 260), k=length) for _ in range(count)]
 
 
-def watch(monkeypatch, kv_cache):
-    """The rows of each pass from now on."""
-    passes, backend = [], kv_cache.backend
+def record_passes(monkeypatch, model):
+    """A list that collects the rows of each pass, of a runner or a KV cache manager, from now on."""
+    passes, backend = [], model.backend
     monkeypatch.setattr(backend, "run", lambda rows, run=backend.run: passes.append(rows) or run(rows))
     return passes
 
 
-def sequences(rows):
+def count_sequences(rows):
     return len({row.sequence for row in rows})
 
 
 @pytest.mark.parametrize("speculation", ["off", 3, "auto"])
 def test_a_batch_shares_passes_of_both_models(engine, cold, monkeypatch, speculation):
     batch = [PROMPT, PROMPT[:5], PROMPT * 9, PROMPT[::-1], PROMPT]
-    target, draft = (watch(monkeypatch, kv_cache) for kv_cache in fix_costs(engine, row=0.01)._models.kv_caches)
+    target, draft = (
+        record_passes(monkeypatch, kv_cache) for kv_cache in internals.models(fix_costs(engine, row=0.01)).kv_caches
+    )
     results = engine.generate_batch(batch, speculation=speculation, repetition_penalty=1.2, **OPTIONS)
     assert list(map(outcome, results)) == [outcome(cold(each, repetition_penalty=1.2, **OPTIONS)) for each in batch]
-    assert max(map(sequences, target)) >= 4
-    assert speculation == "off" or max(map(sequences, draft)) >= 4
+    assert max(map(count_sequences, target)) >= 4
+    assert speculation == "off" or max(map(count_sequences, draft)) >= 4
 
 
 def test_requests_that_accept_differently_join_late_or_leave(engine, cold, monkeypatch):
-    """They accept 0, 1, 3 and 4 of 4 guesses."""
-    batch, passes = [PROMPT, PROMPT[:5], PROMPT * 2, PROMPT[::-1]], watch(monkeypatch, engine._models.target)
+    """The four requests accept 0, 1, 3 and 4 of their 4 guesses."""
+    batch, passes = [PROMPT, PROMPT[:5], PROMPT * 2, PROMPT[::-1]], record_passes(monkeypatch, internals.target(engine))
     options = OPTIONS | {"max_tokens": 60}
     solo = [cold(prompt, **options) for prompt in batch]
     first, *others = (
@@ -68,16 +71,16 @@ def test_requests_that_accept_differently_join_late_or_leave(engine, cold, monke
     assert [chunk.logprob for chunk in read] == solo[0].logprobs[:12]
     for start, rest, expected in zip(starts, others, solo[1:], strict=True):
         assert outcome(Result.from_chunks([start, *rest])) == outcome(expected)
-    assert max(map(sequences, passes)) == 4
+    assert max(map(count_sequences, passes)) == 4
 
 
 def test_threads_with_every_kind_of_request(engine, cold):
-    chance = random.Random(1)
+    rng = random.Random(1)
     jobs = [
         (
-            PROMPT[: chance.randrange(1, 28)] + prompt[: chance.randrange(200)],
-            {"seed": index, "max_tokens": chance.randrange(1, 40), "logprobs": 1, "top_p": chance.choice([1, 0.8])},
-            {"speculation": chance.choice(["auto", "auto", "off", 5])},
+            PROMPT[: rng.randrange(1, 28)] + prompt[: rng.randrange(200)],
+            {"seed": index, "max_tokens": rng.randrange(1, 40), "logprobs": 1, "top_p": rng.choice([1, 0.8])},
+            {"speculation": rng.choice(["auto", "auto", "off", 5])},
         )
         for index, prompt in enumerate(prompts(60, 200))
     ]
@@ -107,13 +110,13 @@ def test_async_streams(engine, cold):
         engine.astream(PROMPT, top_p=2)
 
 
-@pytest.mark.parametrize("fatal", [1, 2, 6], ids=["first of prefill", "second of prefill", "decoding"])
-def test_a_cancelled_task_stops_within_its_pass(toy, monkeypatch, fatal):
+@pytest.mark.parametrize("cancelled_pass", [1, 2, 6], ids=["first of prefill", "second of prefill", "decoding"])
+def test_a_cancelled_task_stops_within_its_pass(toy, monkeypatch, cancelled_pass):
     model, reached, resume = reciting(TEXT), threading.Event(), threading.Event()
     engine = toy(model)
 
     def run(rows, real=model.run):
-        if len(model.passes) + 1 == fatal:
+        if len(model.passes) + 1 == cancelled_pass:
             reached.set()
             resume.wait(30)
         return real(rows)
@@ -133,15 +136,15 @@ def test_a_cancelled_task_stops_within_its_pass(toy, monkeypatch, fatal):
     monkeypatch.setattr(model, "run", run)
     asyncio.run(main())
     resume.set()
-    settle(engine)
-    assert (len(model.passes), engine.status.running, engine.status.waiting) == (fatal, 0, 0)
+    internals.wait_for_scheduler(engine)
+    assert (len(model.passes), engine.status.running, engine.status.waiting) == (cancelled_pass, 0, 0)
 
 
 def test_a_stream_that_is_not_read_gives_way_and_resumes(engine, cold):
     options = OPTIONS | {"max_tokens": 400, "speculation": "off"}
     stream = engine.stream(PROMPT, **options)
     first = next(stream)
-    engine.generate([9], **options | {"max_tokens": MOST_UNREAD + 20})
+    engine.generate([9], **options | {"max_tokens": MAX_UNREAD_CHUNKS + 20})
     assert (engine.status.running, engine.status.waiting) == (0, 1)
     engine.clear_cache()
     assert engine.status.cache_bytes == 0
@@ -149,20 +152,20 @@ def test_a_stream_that_is_not_read_gives_way_and_resumes(engine, cold):
 
 
 def test_a_long_queue_is_served_in_order(engine, monkeypatch):
-    passes = watch(monkeypatch, engine._models.target)
+    passes = record_passes(monkeypatch, internals.target(engine))
     results = engine.generate_batch(prompts(80, 2), **OPTIONS | {"max_tokens": 8, "speculation": "off"})
     waits = [result.stats.queue_seconds for result in results]
-    assert max(map(sequences, passes)) == MAX_RUNNING
+    assert max(map(count_sequences, passes)) == MAX_RUNNING
     assert max(waits[:MAX_RUNNING]) < min(waits[MAX_RUNNING:])
 
 
 def test_a_prefill_does_not_stall_the_others(engine, monkeypatch):
-    writer = engine.stream(PROMPT, **OPTIONS | {"max_tokens": 200, "speculation": "off"})
-    next(writer)
-    target, draft = (watch(monkeypatch, kv_cache) for kv_cache in fix_costs(engine)._models.kv_caches)
+    decoding = engine.stream(PROMPT, **OPTIONS | {"max_tokens": 200, "speculation": "off"})
+    next(decoding)
+    target, draft = (record_passes(monkeypatch, kv_cache) for kv_cache in internals.models(fix_costs(engine)).kv_caches)
     engine.generate(TEXT[:480], **OPTIONS | {"max_tokens": 3, "speculation": 1})
-    writer.close()
-    assert all(sequences(rows) == 2 and len(rows) <= 33 for rows in target)
+    decoding.close()
+    assert all(count_sequences(rows) == 2 and len(rows) <= 33 for rows in target)
     assert max(map(len, draft)) <= 128
 
 
@@ -176,7 +179,7 @@ def test_equal_prompts_are_read_once_and_stored_once(engine, monkeypatch):
     engine.generate(TEXT[:400], **options)
     alone = engine.status.cache_bytes
     engine.clear_cache()
-    passes = watch(monkeypatch, engine._models.target)
+    passes = record_passes(monkeypatch, internals.target(engine))
     results = engine.generate_batch([[*TEXT[:400], last] for last in (5, 6, 7)], **options)
     assert [result.stats.cached_tokens for result in results] == [0, 400, 400]
     assert sum(map(len, passes)) == 400 + 3 * 4
@@ -196,9 +199,9 @@ def test_conversations_that_take_turns_keep_their_caches(engine, cold):
 
 @pytest.mark.parametrize("speculation", [4, "auto"])
 def test_a_tight_budget_holds_and_changes_no_answer(tiny, sibling, engine, cold, monkeypatch, speculation):
-    per_token = sum(kv_cache.spec.bytes_per_token for kv_cache in engine._models.kv_caches)
+    per_token = sum(kv_cache.spec.bytes_per_token for kv_cache in internals.models(engine).kv_caches)
     roomy, engine = engine, Engine(tiny, sibling, cache_gb=900 * per_token / 1e9)
-    sizes, backends = [], [kv_cache.backend for kv_cache in engine._models.kv_caches]
+    sizes, backends = [], [kv_cache.backend for kv_cache in internals.models(engine).kv_caches]
 
     def run(rows, real=backends[0].run):
         logits = real(rows)
@@ -271,7 +274,7 @@ def test_guesses_are_counted_by_source_and_position(engine, cold):
 @pytest.mark.parametrize("chunk", [1, 7, 128])
 def test_a_prompts_logprobs_are_those_that_writing_it_gave(engine, monkeypatch, chunk):
     written = engine.generate(PROMPT[:1], **OPTIONS | {"max_tokens": 150})
-    monkeypatch.setattr(engine._models.target.kv_cache.spec, "prefill_rows", chunk)
+    monkeypatch.setattr(internals.kv_cache(engine).spec, "prefill_rows", chunk)
     batch = [PROMPT[:1] + written.token_ids[:length] for length in (149, 40, 0)]
     for prompt, result in zip(batch, engine.generate_batch(batch, prompt_logprobs=2, **OPTIONS), strict=True):
         assert result.prompt_logprobs + result.logprobs[:1] == written.logprobs[: len(prompt)]
@@ -280,19 +283,19 @@ def test_a_prompts_logprobs_are_those_that_writing_it_gave(engine, monkeypatch, 
 
 def test_a_prompt_that_is_evicted_while_it_is_scored(tiny, engine, monkeypatch):
     """The older request grows until the two no longer fit."""
-    options, budget = OPTIONS | {"speculation": "off"}, 2 * HEADROOM + 400
-    tight = Engine(tiny, None, cache_gb=budget * engine._models.target.kv_cache.spec.bytes_per_token / 1e9)
-    monkeypatch.setattr(tight._models.target.kv_cache.spec, "prefill_rows", 8)
+    options, budget = OPTIONS | {"speculation": "off"}, 2 * HEADROOM_TOKENS + 400
+    tight = Engine(tiny, None, cache_gb=budget * internals.kv_cache(engine).spec.bytes_per_token / 1e9)
+    monkeypatch.setattr(internals.kv_cache(tight).spec, "prefill_rows", 8)
     older = tight.stream([9], **options | {"max_tokens": 200})
     next(older)
-    evicted = []
+    admission, evicted = internals.admission(tight), []
 
-    def make_room(admission=tight._scheduler._admission):
+    def make_room():
         if admission.preemptions and not evicted:
-            evicted.extend(len(text.tokens) for text in tight._models.target.kv_cache.idle)
-            tight._models.target.kv_cache.clear()
+            evicted.extend(len(sequence.tokens) for sequence in internals.kv_cache(tight).idle)
+            internals.kv_cache(tight).clear()
 
-    monkeypatch.setattr(tight._scheduler._admission, "make_room", make_room)
+    monkeypatch.setattr(admission, "make_room", make_room)
     scored = tight.generate(TEXT[:380], prompt_logprobs=1, **options)
     assert 0 < max(evicted) < 379
     assert scored.prompt_logprobs == engine.generate(TEXT[:380], prompt_logprobs=1, **options).prompt_logprobs
@@ -310,7 +313,7 @@ def test_a_batch_fails_without_waiting_for_its_other_answers(toy):
     with pytest.raises(ModelError):
         engine.generate_batch([[6], [5]], speculation="off")
     has_failed.set()
-    settle(engine)
+    internals.wait_for_scheduler(engine)
     assert engine.status.running == 0
     assert engine.status.passes <= 4
 
@@ -344,7 +347,7 @@ def test_a_drafter_that_calls_its_own_engine_is_dropped(engine):
 def test_an_engine_that_is_dropped_frees_its_model_and_thread(tiny):
     engine = Engine(tiny, None)
     engine.generate(PROMPT, **OPTIONS)
-    backend, thread = weakref.ref(engine._models.target.backend), engine._scheduler._worker.thread
+    backend, thread = weakref.ref(internals.target(engine).backend), internals.worker_thread(engine)
     gc.disable()
     try:
         del engine

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from forecheck import Engine, OptionError
-from support import templates
+from support import internals, templates
 from support.models import END, OTHER_MERGES, byte_tokenizer, edited_copy, write_tiny
 from support.scripts import fix_costs, outcome
 from support.structures import with_tags
@@ -36,12 +36,12 @@ def reused(engine, prompt, **options):
 
 
 def observed(engine, victim, guesses, monkeypatch):
-    """For each guess: the count that it is told, what each model restored, and the cache's figures in the metrics."""
+    """What a client can observe of each guess: its cached tokens, what each model restored, and the metrics."""
     engine.clear_cache()
     engine.generate(victim, **OPTIONS)
     restored, seen = [], []
     with monkeypatch.context() as patch:
-        for kv_cache in engine._models.kv_caches:
+        for kv_cache in internals.models(engine).kv_caches:
 
             def check_out(cache, tokens, real=kv_cache.check_out):
                 restored.append(real(cache, tokens))
@@ -50,7 +50,7 @@ def observed(engine, victim, guesses, monkeypatch):
             patch.setattr(kv_cache, "check_out", check_out)
         for guess in guesses:
             count = reused(engine, guess, max_tokens=3, logit_bias={FILLER: 1e4})
-            seen.append((count, engine.status.cached_texts, len(engine._models.draft.runner.kv_cache.idle)))
+            seen.append((count, engine.status.cached_texts, len(internals.draft(engine).kv_cache.idle)))
     return seen, restored
 
 
@@ -68,8 +68,8 @@ def test_a_right_guess_looks_like_a_wrong_one(engine, known, monkeypatch):
 
 @pytest.mark.parametrize("context", [2048, 200])
 @pytest.mark.parametrize("is_foreign", [False, True])
-def test_nor_does_a_draft_tell_them_apart(tiny, tmp_path, context, is_foreign, monkeypatch):
-    """A draft with a short context caches only the end of a text."""
+def test_a_drafts_cache_does_not_tell_a_right_guess_from_a_wrong_one(tiny, tmp_path, context, is_foreign, monkeypatch):
+    """A draft with a short context caches only the end of a sequence."""
     draft = edited_copy(tiny, tmp_path, max_position_embeddings=context)
     if is_foreign:
         byte_tokenizer(OTHER_MERGES).save(str(draft / "tokenizer.json"))
@@ -105,7 +105,7 @@ def test_a_conversation_keeps_its_reuse(engine, pair):
         history += [*opening, *result.token_ids, END] if turn % 2 else [WRONG]
 
 
-def test_a_growing_text_is_cached_once_and_its_prompts_stay_reusable(tiny):
+def test_a_growing_sequence_is_cached_once_and_its_prompts_stay_reusable(tiny):
     engine, text = Engine(tiny, None), []
     for turn in range(5):
         text += TEXT[30 * turn : 30 * turn + 30]

@@ -30,7 +30,7 @@ def test_the_memory_comes_back_though_the_engine_and_its_streams_are_still_held(
             list(stream)
 
 
-def test_every_reader_is_told(tiny, sibling):
+def test_closing_fails_every_reader(tiny, sibling):
     engine, errors = Engine(tiny, sibling), []
     release = threading.Event()
 

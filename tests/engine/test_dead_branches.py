@@ -5,6 +5,7 @@ import random
 import pytest
 
 from forecheck import Engine
+from support import internals
 from support.models import END, write_tiny
 from support.scripts import outcome
 
@@ -39,7 +40,7 @@ class Chat:
         return self.result.stats.cached_tokens
 
     def ask(self, length=6, **options):
-        """Returns how many tokens of the messages that were already sent had to be read again."""
+        """Sends a new question. Returns how many tokens of the earlier messages had to be computed again."""
         known = len(self.history)
         if known > len(self.system):
             self.history += OPENING + self.message()
@@ -66,7 +67,7 @@ class Chat:
         self.ask(**options)
 
 
-def started(engine, salt, seed, preamble=()):
+def chat_after_two_turns(engine, salt, seed, preamble=()):
     chat = Chat(engine, salt, seed, preamble)
     chat.ask()
     chat.ask()
@@ -76,7 +77,7 @@ def started(engine, salt, seed, preamble=()):
 @pytest.mark.parametrize(("step", "salt"), [(Chat.ask, None), (Chat.ask, "a"), (Chat.retry, "a"), (Chat.edit, None)])
 def test_a_long_conversation_displaces_neither_its_system_prompt_nor_another_chat(model, salt, step):
     engine = Engine(model, None, threads=1)
-    waiting, busy = started(engine, salt, 1), started(engine, salt, 2)
+    waiting, busy = chat_after_two_turns(engine, salt, 1), chat_after_two_turns(engine, salt, 2)
     assert [step(busy, temperature=5) for _ in range(70)] == [0] * 70
     assert engine.status.cached_texts <= 20
     busy.send()
@@ -86,7 +87,7 @@ def test_a_long_conversation_displaces_neither_its_system_prompt_nor_another_cha
 
 def test_the_thoughts_of_a_loop_of_tool_calls_are_a_dead_branch(model, salt):
     engine = Engine(model, None, threads=1)
-    waiting, busy = started(engine, salt, 1), started(engine, salt, 2)
+    waiting, busy = chat_after_two_turns(engine, salt, 1), chat_after_two_turns(engine, salt, 2)
     for _ in range(12):
         busy.use_tools()
     assert engine.status.cached_texts <= 20
@@ -98,13 +99,13 @@ def test_conversations_that_open_alike_take_turns_without_loss(model, salt, shar
     engine = Engine(model, None, threads=1)
     author = Chat(engine, salt, 0)
     preamble = author.system + [token for _ in range(shared_messages - 1) for token in author.message()]
-    chats = [started(engine, salt, seed, preamble) for seed in range(1, 7)]
+    chats = [chat_after_two_turns(engine, salt, seed, preamble) for seed in range(1, 7)]
     assert [chat.ask() for _ in range(4) for chat in chats] == [0] * 24
 
 
 def test_an_edit_of_a_long_message_needs_no_dead_branch(model, salt):
     engine = Engine(model, None, threads=1)
-    editor, busy = started(engine, salt, 1), started(engine, salt, 2)
+    editor, busy = chat_after_two_turns(engine, salt, 1), chat_after_two_turns(engine, salt, 2)
     editor.ask(400)
     for _ in range(10):
         busy.ask()
@@ -112,7 +113,7 @@ def test_an_edit_of_a_long_message_needs_no_dead_branch(model, salt):
 
 
 def test_a_user_can_go_back_to_the_answer_before_a_retry(model, salt):
-    chat = started(Engine(model, None, threads=1), salt, 1)
+    chat = chat_after_two_turns(Engine(model, None, threads=1), salt, 1)
     answered = [*chat.history, *OPENING, *THINK, *chat.result.token_ids]
     chat.retry(temperature=5)
     chat.history = [*answered, END, *chat.message()]
@@ -121,11 +122,11 @@ def test_a_user_can_go_back_to_the_answer_before_a_retry(model, salt):
 
 def test_a_preempted_answer_is_no_dead_branch(model, monkeypatch):
     engine = Engine(model, None, threads=1)
-    chat, target, restored = started(engine, "a", 1), engine._models.target.kv_cache, []
+    chat, target, restored = chat_after_two_turns(engine, "a", 1), internals.kv_cache(engine), []
     prompt = chat.history + OPENING + THINK
     stream = engine.stream(prompt, **chat.options | {"max_tokens": 400, "temperature": 5})
     next(stream)
-    chat.retry(temperature=5, max_tokens=350)  # The stream rides along until too much of it is unread.
+    chat.retry(temperature=5, max_tokens=350)  # The stream shares these passes until too much of it is unread.
     assert engine.status.preemptions == 1
     for _ in range(10):
         chat.retry(temperature=5)
@@ -142,25 +143,25 @@ def test_a_preempted_answer_is_no_dead_branch(model, monkeypatch):
 
 @pytest.mark.parametrize(("step", "salt"), [(Chat.ask, "a"), (Chat.edit, None)])
 def test_dead_branches_go_first_when_memory_is_short(model, salt, step):
-    def lost_and_bytes(thoughts, **arguments):
+    def recomputed_and_budget(thoughts, **arguments):
         engine = Engine(model, None, threads=1, context=700, **arguments)
-        waiting, busy = started(engine, salt, 1), started(engine, salt, 2)
+        waiting, busy = chat_after_two_turns(engine, salt, 1), chat_after_two_turns(engine, salt, 2)
         for _ in range(thoughts):
             step(busy, max_tokens=200, temperature=5)
-        size, spec = engine.status.cache_bytes, engine._models.target.kv_cache.spec
+        size, spec = engine.status.cache_bytes, internals.kv_cache(engine).spec
         return (waiting.ask(), Chat(engine, salt, 3, busy.system).ask()), size + spec.size(700) + spec.headroom
 
-    _, budget = lost_and_bytes(1)
-    assert lost_and_bytes(7, cache_gb=budget / 1e9)[0] == (0, 0)
+    _, budget = recomputed_and_budget(1)
+    assert recomputed_and_budget(7, cache_gb=budget / 1e9)[0] == (0, 0)
 
 
 def test_dead_branches_go_first_on_disk(model, tmp_path):
     def converse(folder, thoughts, gigabytes):
         with Engine(model, None, threads=1, prompt_cache=folder, prompt_cache_gb=gigabytes) as engine:
-            waiting, busy = started(engine, "a", 1), started(engine, "a", 2)
+            waiting, busy = chat_after_two_turns(engine, "a", 1), chat_after_two_turns(engine, "a", 2)
             for _ in range(thoughts):
                 busy.ask(max_tokens=130)
-                engine._models.target.kv_cache.disk.flush()
+                internals.flush_disk_cache(engine)
         return waiting, sum(path.stat().st_size for path in folder.glob("*/*"))
 
     _, size = converse(tmp_path / "roomy", 3, 10)
@@ -173,13 +174,13 @@ def test_dead_branches_go_first_on_disk(model, tmp_path):
 def test_a_right_guess_kills_the_same_branches_as_a_wrong_one(model, guessing_salt):
     def counts(is_right):
         engine = Engine(model, None, threads=1)
-        victim, seen = started(engine, "a", 1), []
+        victim, seen = chat_after_two_turns(engine, "a", 1), []
         known = len(victim.before_question) + 2
         guess = [*victim.history[:known], victim.history[known] if is_right else 9, 9, END, *OPENING, *THINK]
         for seed in range(12):
             options = {"cache_salt": guessing_salt, "logit_bias": {20 + seed: 1e4}}
             result = engine.generate(guess, **OPTIONS | options)
-            dead = len(engine._models.target.kv_cache.dead_branches)
+            dead = len(internals.kv_cache(engine).dead_branches)
             seen.append((result.stats.cached_tokens, engine.status.cached_texts, engine.status.cache_bytes, dead))
         return seen, victim.retry()
 

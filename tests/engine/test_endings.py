@@ -9,8 +9,8 @@ from support.scripts import Replay, ids_of, outcome, reciting
 PROMPT = ids_of("Go:")
 
 
-def every_way(toy, answer, **options):
-    """The plain result and its chunks, having checked that no draft length alters them."""
+def at_every_draft_length(toy, answer, **options):
+    """The result of plain decoding, once it is checked that no draft length alters it or its chunks."""
     text = PROMPT + answer
     engine, options = toy(reciting(text)), {"temperature": 0, "logprobs": 2, "max_tokens": len(answer)} | options
     plain = engine.generate(PROMPT, speculation="off", **options)
@@ -29,7 +29,7 @@ def every_way(toy, answer, **options):
 @pytest.mark.parametrize("offset", range(6))
 def test_any_end_token_ends_the_answer(toy, end, offset):
     before = ids_of("abcdef"[:offset])
-    result = every_way(toy, [*before, end, *ids_of("never seen")])
+    result = at_every_draft_length(toy, [*before, end, *ids_of("never seen")])
     assert (result.text, result.token_ids, result.finish_reason) == ("abcdef"[:offset], [*before, end], "stop")
 
 
@@ -52,20 +52,20 @@ def test_lookup_copies_an_end_token_from_an_earlier_turn(toy):
     ],
 )
 def test_a_stop_string_of_a_special_token_and_text(toy, written, stop, text, length):
-    result = every_way(toy, ids_of(written), stop=stop)
+    result = at_every_draft_length(toy, ids_of(written), stop=stop)
     assert (result.text, result.stop_reason) == (text, length and stop)
     assert len(result.token_ids) == (length or len(ids_of(written)))
 
 
 def test_ignore_eos_goes_on(toy):
-    result = every_way(toy, [*ids_of("ab"), END, *ids_of("cd")], ignore_eos=True)
+    result = at_every_draft_length(toy, [*ids_of("ab"), END, *ids_of("cd")], ignore_eos=True)
     assert (result.text, result.finish_reason, len(result.token_ids)) == ("abcd", "length", 5)
 
 
 @pytest.mark.parametrize("offset", range(12))
 def test_a_stop_string_at_each_offset(toy, offset):
     before = "STO.ST.SSTO."[:offset]
-    result = every_way(toy, ids_of(before + "STOP and more"), stop="STOP")
+    result = at_every_draft_length(toy, ids_of(before + "STOP and more"), stop="STOP")
     assert (result.text, result.token_ids, result.finish_reason) == (before, ids_of(before + "STOP"), "stop")
 
 
@@ -74,33 +74,33 @@ def test_a_stop_string_at_each_offset(toy, offset):
     [("ell", "say h", 5), ("lo w", "say hel", 6), (["world", "o"], "say hell", 5), (["lo", "hel"], "say ", 5)],
 )
 def test_a_stop_string_inside_a_token(toy, stop, text, tokens):
-    result = every_way(toy, ids_of("say hello world, twice"), stop=stop)
+    result = at_every_draft_length(toy, ids_of("say hello world, twice"), stop=stop)
     assert (result.text, len(result.token_ids)) == (text, tokens)
 
 
 @pytest.mark.parametrize("ending", [[], [END]])
 def test_an_unfinished_stop_string_is_released_at_the_end(toy, ending):
-    assert every_way(toy, ids_of("abc ST") + ending, stop="STOP").text == "abc ST"
+    assert at_every_draft_length(toy, ids_of("abc ST") + ending, stop="STOP").text == "abc ST"
 
 
 @pytest.mark.parametrize("limit", range(1, 11))
 def test_max_tokens_is_exact(toy, limit):
-    result = every_way(toy, ids_of("0123456789abcdefghij"), max_tokens=limit)
+    result = at_every_draft_length(toy, ids_of("0123456789abcdefghij"), max_tokens=limit)
     assert (result.text, result.finish_reason) == ("0123456789"[:limit], "length")
 
 
 @pytest.mark.parametrize(("limit", "text", "reason"), [(4, "0123", "length"), (5, "0123", "stop"), (6, "0123", "stop")])
 def test_the_earlier_of_a_stop_and_the_limit_wins(toy, limit, text, reason):
-    result = every_way(toy, ids_of("0123456789"), max_tokens=limit, stop="4")
+    result = at_every_draft_length(toy, ids_of("0123456789"), max_tokens=limit, stop="4")
     assert (result.text, result.finish_reason) == (text, reason)
 
 
 def test_characters_split_over_tokens_arrive_whole(toy):
     text = "a🙂👩‍👩‍👧 한국어 é"
-    assert every_way(toy, ids_of(text)).text == text
-    assert every_way(toy, ids_of(text), stop="국").text == text[: text.index("국")]
+    assert at_every_draft_length(toy, ids_of(text)).text == text
+    assert at_every_draft_length(toy, ids_of(text), stop="국").text == text[: text.index("국")]
     for limit in range(1, 12):
-        assert text.startswith(every_way(toy, ids_of(text), max_tokens=limit).text)
+        assert text.startswith(at_every_draft_length(toy, ids_of(text), max_tokens=limit).text)
 
 
 @pytest.mark.parametrize("room", range(1, 10))
@@ -118,5 +118,5 @@ def test_a_prompt_too_long_is_refused_with_both_counts(engine, length):
 
 
 def test_a_stop_string_may_spell_a_special_token(toy):
-    result = every_way(toy, ids_of("ab<|turn|>cd"), stop="<|turn|>", ignore_eos=True)
+    result = at_every_draft_length(toy, ids_of("ab<|turn|>cd"), stop="<|turn|>", ignore_eos=True)
     assert (result.text, result.finish_reason) == ("ab", "stop")

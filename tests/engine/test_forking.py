@@ -65,16 +65,16 @@ def test_a_pass_that_does_not_end_leaves_the_child_a_clear_error(engine, tiny, m
             released.wait(60)
             return []
 
-    def is_told():
+    def gets_the_error():
         with pytest.raises(ForecheckError, match=r"forked.*new Engine"):
             engine.generate("hello", **OPTIONS)
         return Engine(tiny, None).generate("hello", **OPTIONS).token_ids
 
-    monkeypatch.setattr(forking, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(forking, "MAX_WAIT_SECONDS", 0.05)
     thread = threading.Thread(target=engine.generate, args=["hello"], kwargs=OPTIONS | {"drafter": Stuck()})
     thread.start()
     try:
-        assert entered.wait(60) and holds_in_a_child(is_told)
+        assert entered.wait(60) and holds_in_a_child(gets_the_error)
     finally:
         released.set()
         thread.join()

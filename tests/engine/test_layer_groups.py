@@ -1,10 +1,11 @@
-"""Layers that give memory back: what they hold, and what can still be reused."""
+"""Sliding and recurrent layers, which free old tokens: what they hold, and what can still be reused."""
 
 import random
 
 import pytest
 
 from forecheck import Engine
+from support import internals
 from support.models import END, write_tiny
 from support.scripts import fix_costs, outcome
 
@@ -35,18 +36,18 @@ def checked(pair):
     return engine, generate
 
 
-def has_slack(engine):
-    return engine._models.target.kv_cache.spec.rollback_tokens > 0
+def can_roll_back(engine):
+    return internals.kv_cache(engine).spec.rollback_tokens > 0
 
 
-def full_bytes(engine):
-    """For each token, in the layers that see them all."""
-    return sum(group.bytes_per_token for group in engine._models.target.kv_cache.spec.groups if not group.window)
+def full_attention_bytes(engine):
+    """The bytes per token of the full-attention layers."""
+    return sum(group.bytes_per_token for group in internals.kv_cache(engine).spec.groups if not group.window)
 
 
 def test_memory_beside_the_full_layers_stays_flat(pair, monkeypatch):
     engine, sizes = Engine(pair[0], None, threads=1), {}
-    target = engine._models.target.kv_cache
+    target = internals.kv_cache(engine)
 
     def run(rows, real=target.backend.run):
         logits, length = real(rows), (rows[-1].parent or 0) + 2
@@ -55,22 +56,22 @@ def test_memory_beside_the_full_layers_stays_flat(pair, monkeypatch):
 
     monkeypatch.setattr(target.backend, "run", run)
     engine.generate(TEXT[:5000], speculation="off", **OPTIONS | {"max_tokens": 1200})
-    rest = {length: size - length * full_bytes(engine) for length, size in sizes.items()}
+    rest = {length: size - length * full_attention_bytes(engine) for length, size in sizes.items()}
     # Shortly before the prompt's end, a state is saved.
     assert max(rest[length] for length in rest if 2500 < length < 4700) <= max(rest[n] for n in rest if n <= 2500)
     assert max(rest[length] for length in rest if length > 5700) <= max(rest[n] for n in rest if 5000 < n <= 5700)
     assert all(sizes[length] <= target.spec.size(length) + target.spec.headroom for length in sizes if length < 5000)
 
 
-def test_a_long_conversation_keeps_few_checkpoints(checked):
-    (engine, generate), history, texts = checked, [], []
+def test_a_long_conversation_keeps_few_snapshots(checked):
+    (engine, generate), history, sequence_counts = checked, [], []
     for turn in range(10):
         before, history = len(history), history + TEXT[300 * turn : 300 * turn + 300]
         result = generate(history)
         assert result.stats.cached_tokens >= before - 1
         history += result.token_ids
-        texts.append(engine.status.cached_texts)
-    assert max(texts) <= (4 if has_slack(engine) else 6)
+        sequence_counts.append(engine.status.cached_texts)
+    assert max(sequence_counts) <= (4 if can_roll_back(engine) else 6)
 
 
 def test_a_prompt_is_reused_after_a_long_answer(checked):
@@ -79,7 +80,7 @@ def test_a_prompt_is_reused_after_a_long_answer(checked):
     assert generate(TEXT[:700], max_tokens=400).stats.accepted
     assert generate(TEXT[:700]).stats.cached_tokens == 699
     # A state cannot be cut back. One was saved 256 tokens before the prompt's last.
-    assert generate(TEXT[:690] + TEXT[1000:1020]).stats.cached_tokens == (690 if has_slack(engine) else 443)
+    assert generate(TEXT[:690] + TEXT[1000:1020]).stats.cached_tokens == (690 if can_roll_back(engine) else 443)
 
 
 def test_a_next_turn_and_an_edited_message_reuse_the_messages_before(checked):
@@ -94,7 +95,7 @@ def test_a_next_turn_and_an_edited_message_reuse_the_messages_before(checked):
     assert reused(system, first) == 0
     assert reused(system, first, answer, second) == 142
     assert reused(system, first, answer, first) == 213
-    assert reused(system, second) == 71 or has_slack(engine)
+    assert reused(system, second) == 71 or can_roll_back(engine)
 
 
 def test_a_prefix_that_was_freed_is_read_again_once(checked):
@@ -113,8 +114,8 @@ def test_prompts_that_arrive_together_share_their_prefix(checked):
 
 def test_a_budget_counts_only_what_is_held(pair):
     roomy = Engine(pair[0], None, threads=1)
-    spec = roomy._models.target.kv_cache.spec
-    budget = 8192 * full_bytes(roomy) + 1000 * spec.bytes_per_token
+    spec = internals.kv_cache(roomy).spec
+    budget = 8192 * full_attention_bytes(roomy) + 1000 * spec.bytes_per_token
     engine = Engine(pair[0], None, threads=1, cache_gb=budget / 1e9)
     assert engine.info.context == 8192
     batch = [TEXT[start : start + 1500] for start in (0, 1500, 3000)]
@@ -125,10 +126,10 @@ def test_a_budget_counts_only_what_is_held(pair):
     )
 
 
-def test_a_finished_text_holds_only_the_state_of_its_recurrent_layers(tiny_of):
+def test_a_finished_sequence_holds_only_the_state_of_its_recurrent_layers(tiny_of):
     engine = Engine(tiny_of("qwen3_5_text"), None)
     engine.generate(TEXT[:100], **OPTIONS)
-    target = engine._models.target.kv_cache
+    target = internals.kv_cache(engine)
     states = sum(group.state_bytes for group in target.spec.groups)
-    # The prompt's checkpoint and the whole text share the first page of the full layer.
-    assert target.backend.cache_bytes() == 2 * states + 3 * 64 * full_bytes(engine)
+    # The prompt's snapshot and the whole sequence share the first page of the full layer.
+    assert target.backend.cache_bytes() == 2 * states + 3 * 64 * full_attention_bytes(engine)

@@ -18,6 +18,7 @@ import pytest
 from forecheck import Engine, OptionError
 from forecheck.backends import disk_store, prompt_cache
 from forecheck.models.weights import Weights
+from support import internals
 from support.commands import FORECHECK
 from support.heads import Pair
 from support.models import END, edited_copy, write_tiny
@@ -32,12 +33,12 @@ OPTIONS = {"seed": 3, "max_tokens": 8, "ignore_eos": True, "logprobs": 2}
 
 @pytest.fixture
 def restarted(tmp_path):
-    """Answers from a new engine, checks the answer, and gives the count of cached tokens."""
+    """A function that generates on a new engine, checks the answer, and returns the number of cached tokens."""
 
     def generate(model, prompt, draft=None, prompt_cache_gb=10, **arguments):
         engine = Engine(model, draft, prompt_cache=tmp_path / "cache", prompt_cache_gb=prompt_cache_gb, **arguments)
         result = engine.generate(prompt, speculation=3, **OPTIONS)
-        engine._scheduler._call(engine._models.target.kv_cache.disk._store.flush)
+        internals.flush_disk_cache(engine)
         plain = Engine(model, None, **arguments).generate(prompt, speculation="off", **OPTIONS)
         assert outcome(result) == outcome(plain)
         generate.stats = result.stats
@@ -69,7 +70,7 @@ def test_a_head_guesses_alike_after_a_restart(restarted, tmp_path, name):
     assert (restarted.stats.drafted_by, restarted.stats.accepted_by) == (cold.drafted_by, cold.accepted_by)
 
 
-def test_two_commands_share_it(tiny, tmp_path):
+def test_two_commands_share_the_cache(tiny, tmp_path):
     def run():
         flags = "--prompt-cache", tmp_path, "--kv-cache-dtype", "int8", "--seed", "1", "--max-tokens", "5", "--json"
         return json.loads(subprocess.check_output([FORECHECK, "generate", "-m", tiny, *flags, "abc " * 70]))
@@ -119,7 +120,7 @@ def test_a_damaged_file_is_rebuilt(restarted, files, tiny_of, architecture, dama
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text", "gemma3_text", "mistral"])
-def test_one_run_rebuilds_them_all(restarted, files, tiny_of, architecture):
+def test_one_run_rebuilds_all_damaged_files(restarted, files, tiny_of, architecture):
     restarted(model := tiny_of(architecture), FIRST)
     wholes = [restarted(model, FIRST), restarted(model, SECOND)]
     for path in files():
@@ -134,7 +135,7 @@ def test_a_system_prompt_outlives_the_questions(restarted, files, tiny_of, tmp_p
     engine = Engine(model, None, prompt_cache=tmp_path / "cache", prompt_cache_gb=gigabytes)
     for start in range(1000, 1040):
         engine.generate([*SYSTEM, *TEXT[start : start + 90], END, 7, 8], **OPTIONS)
-    engine._models.target.kv_cache.disk._store.flush()
+    internals.flush_disk_cache(engine)
     assert restarted(model, SECOND) >= 192
 
 
@@ -170,17 +171,17 @@ def test_weights_that_are_replaced_while_they_load(restarted, tiny, sibling, tmp
 
 
 def test_a_slow_disk_hides_no_memory_and_holds_little(files, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(disk_store, "_BACKLOG_BYTES", 1)
+    monkeypatch.setattr(disk_store, "_MAX_BACKLOG_BYTES", 1)
     engines, disk = [Engine(tiny, None, prompt_cache=tmp_path / "cache"), Engine(tiny, None)], threading.Event()
     disk_store._submit(lambda: disk.wait(30))
     for engine, start in itertools.product(engines, (0, 300, 600)):
         engine.generate(TEXT[start : start + 260], speculation="off", **OPTIONS)
     disk.set()
-    engines[0]._models.target.kv_cache.disk._store.flush()
+    internals.flush_disk_cache(engines[0])
     assert (engines[0].status.cache_bytes, len(files())) == (engines[1].status.cache_bytes, 4)
 
 
-def test_it_keeps_within_its_size_and_drops_what_was_used_longest_ago(restarted, files, tiny):
+def test_the_cache_keeps_within_its_size_and_drops_what_was_used_longest_ago(restarted, files, tiny):
     texts = [TEXT[start : start + 260] for start in (0, 300, 600)]
     restarted(tiny, texts[0])
     budget = 10 * files()[0].stat().st_size
@@ -189,7 +190,7 @@ def test_it_keeps_within_its_size_and_drops_what_was_used_longest_ago(restarted,
     assert sum(path.stat().st_size for path in files()) == budget
 
 
-def test_it_is_private_and_leaves_other_files_alone(restarted, files, tiny, tmp_path):
+def test_the_cache_is_private_and_leaves_other_files_alone(restarted, files, tiny, tmp_path):
     restarted(tiny, FIRST)
     folder = files()[0].parent
     assert {stat.S_IMODE(path.stat().st_mode) for path in (folder, *files())} == {0o700, 0o600}
@@ -251,4 +252,4 @@ def test_the_budget_counts_the_bytes_that_a_cache_really_takes(tmp_path, kv_cach
     engine.generate(TEXT[:256], max_tokens=1, speculation="off")
     # Two layers of two heads, each with a key and a value.
     expected = 256 * 8 * {"f16": 2 * 128, "int8": 128 + 4}[kv_cache_dtype]
-    assert engine.status.cache_bytes == engine._models.target.backend.cache_bytes() == expected
+    assert engine.status.cache_bytes == internals.target(engine).backend.cache_bytes() == expected

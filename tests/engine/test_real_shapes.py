@@ -4,10 +4,9 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from forecheck import Engine
+from support import internals
 from support.models import VOCAB_SIZE, write_tiny
 from support.operations import PATHS
 from support.scripts import fix_costs, outcome
@@ -47,6 +46,9 @@ def path(request, monkeypatch):
 
 
 def test_every_position_matches_transformers(pair):
+    import torch
+    from transformers import AutoModelForCausalLM
+
     result = Engine(pair[0], None, weights="f32", threads=8).generate(PROMPT, prompt_logprobs=5, **SEEDED)
     reference = AutoModelForCausalLM.from_pretrained(pair[0], dtype=torch.float32)
     with torch.no_grad():
@@ -56,7 +58,7 @@ def test_every_position_matches_transformers(pair):
         np.testing.assert_allclose(logprobs, row[list(tokens)], rtol=0, atol=0.02)
 
 
-def branches(rows):
+def is_tree(rows):
     return len({row.parent for row in rows}) < len(rows)
 
 
@@ -66,19 +68,19 @@ def test_chains_trees_and_threads_change_no_bit(pair):
         engine = fix_costs(Engine(*pair, threads=threads))
         assert engine.info.threads == threads
         assert outcome(engine.generate(PROMPT, speculation="off", **SEEDED)) == outcome(plain)
-        backend = engine._models.target.backend
+        backend = internals.target(engine).backend
         for speculation in (7, "auto"):
             with mock.patch.object(backend, "run", wraps=backend.run) as run:
                 result = engine.generate(PROMPT, speculation=speculation, **SEEDED)
             assert outcome(result) == outcome(plain)
             assert 0 < result.stats.accepted < result.stats.drafted
-            assert any(branches(*call.args) for call in run.call_args_list) == (speculation == "auto")
+            assert any(is_tree(*call.args) for call in run.call_args_list) == (speculation == "auto")
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "smollm3", "gemma3_text"])
 def test_a_dense_layer_has_at_most_eight_barriers(tmp_path, architecture):
     def steps(layers):
         shape = heads(4, 2, 64) | {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": layers}
-        return Engine(write_tiny(tmp_path, architecture, **shape), None)._models.target.backend._program.steps()
+        return internals.native_program(Engine(write_tiny(tmp_path, architecture, **shape), None)).steps()
 
     assert steps(7) - steps(6) <= 8

@@ -8,13 +8,14 @@ import pytest
 from tokenizers import Tokenizer
 
 from forecheck import ContextLengthError, Engine, OptionError, Result
-from forecheck.backends import cached_text
-from forecheck.backends.cache_spec import HEADROOM
+from forecheck.backends import sequence_cache
+from forecheck.backends.cache_spec import HEADROOM_TOKENS
 from forecheck.engine.scheduling import admission
 from forecheck.text.chat.encoder import ChatEncoder
 from forecheck.text.chat.template import ChatTemplate
 from forecheck.text.structured.compiler import Compiler
 from forecheck.text.structured.settings import Structure
+from support import internals
 from support.models import byte_tokenizer, edited_copy, write_tiny
 from support.scripts import outcome
 from support.structures import SCHEMA
@@ -39,7 +40,7 @@ def tokenised(monkeypatch):
 @pytest.fixture(scope="module")
 def long_pair(tiny, sibling, tmp_path_factory):
     return [
-        edited_copy(each, tmp_path_factory.mktemp("long"), max_position_embeddings=4096) for each in (tiny, sibling)
+        edited_copy(model, tmp_path_factory.mktemp("long"), max_position_embeddings=4096) for model in (tiny, sibling)
     ]
 
 
@@ -63,7 +64,7 @@ def test_a_huge_prompt_is_refused_from_its_beginning(real_engine, tokenised, uni
     assert max(tokenised) <= 1 << 16 and sum(tokenised) < len(text) // 2
 
 
-def test_so_are_more_messages_than_tokens_of_context(engine, tokenised):
+def test_more_messages_than_tokens_of_context_are_refused_untokenised(engine, tokenised):
     with pytest.raises(ContextLengthError, match="at least 600 tokens"):
         engine.stream([{"role": "user", "content": "a"}] * 600)
     assert tokenised == []
@@ -130,15 +131,15 @@ def test_a_long_prediction_is_tokenised_in_pieces(engine, tokenised):
     assert max(tokenised) <= 1 << 16
 
 
-def tight(pair, engine, tokens, monkeypatch):
-    """An engine whose cache holds this many tokens, and the requests and the bytes that it has after each pass."""
-    per_token = sum(kv_cache.spec.bytes_per_token for kv_cache in engine._models.kv_caches)
+def tight_engine(pair, engine, tokens, monkeypatch):
+    """An engine whose cache holds this many tokens, and a list of its (requests, cache bytes) after each pass."""
+    per_token = sum(kv_cache.spec.bytes_per_token for kv_cache in internals.models(engine).kv_caches)
     engine, passes = Engine(*pair, cache_gb=tokens * per_token / 1e9), []
-    backend = engine._models.target.backend
+    backend = internals.target(engine).backend
 
     def run(rows, real=backend.run):
         logits = real(rows)
-        passes.append((len({row.sequence for row in rows}), engine._scheduler._admission.cache_bytes()))
+        passes.append((len({row.sequence for row in rows}), internals.admission(engine).cache_bytes()))
         return logits
 
     monkeypatch.setattr(backend, "run", run)
@@ -147,7 +148,7 @@ def tight(pair, engine, tokens, monkeypatch):
 
 @pytest.mark.parametrize("speculation", [4, "auto"])
 def test_a_shared_prefix_counts_once_against_the_budget(long_pair, engine, monkeypatch, speculation):
-    engine, passes = tight(long_pair, engine, 2048 + 8 * (HEADROOM + 20), monkeypatch)
+    engine, passes = tight_engine(long_pair, engine, 2048 + 8 * (HEADROOM_TOKENS + 20), monkeypatch)
     results = engine.generate_batch([TEXT[:2049]] * 8, speculation=speculation, **OPTIONS)
     assert sorted(result.stats.cached_tokens for result in results) == [0] + [2048] * 7
     assert (max(count for count, _ in passes), engine.status.preemptions) == (8, 0)
@@ -156,38 +157,38 @@ def test_a_shared_prefix_counts_once_against_the_budget(long_pair, engine, monke
 
 def test_a_draft_with_a_shorter_context_shares_its_pages_too(long_pair, engine, tmp_path, monkeypatch):
     pair = long_pair[0], edited_copy(long_pair[1], tmp_path, max_position_embeddings=1024)
-    engine, passes = tight(pair, engine, 2048 + 8 * (HEADROOM + 20), monkeypatch)
+    engine, passes = tight_engine(pair, engine, 2048 + 8 * (HEADROOM_TOKENS + 20), monkeypatch)
     engine.generate_batch([TEXT[:2049]] * 8, speculation=4, **OPTIONS)
     assert max(count for count, _ in passes) == 8
 
 
 def test_answers_that_wait_for_one_prefill_are_not_compared_in_each_pass(long_pair, monkeypatch):
     compare = mock.Mock(side_effect=admission.shared_length)
-    for module in (admission, cached_text):
+    for module in (admission, sequence_cache):
         monkeypatch.setattr(module, "shared_length", compare)
     engine = Engine(long_pair[0], None)
-    monkeypatch.setattr(engine._models.target.kv_cache.spec, "prefill_rows", 16)
+    monkeypatch.setattr(internals.kv_cache(engine).spec, "prefill_rows", 16)
     engine.generate_batch([TEXT] * 16, speculation="off", **OPTIONS)
     assert compare.call_count < engine.status.passes
 
 
 def test_equal_prompts_that_are_stored_apart_count_in_full(long_pair, engine, monkeypatch):
-    """Each is read anew for its logprobs."""
-    engine, passes = tight(long_pair, engine, 3000, monkeypatch)
+    """Each prompt is computed again for its logprobs."""
+    engine, passes = tight_engine(long_pair, engine, 3000, monkeypatch)
     engine.generate_batch([TEXT[:1100]] * 5, prompt_logprobs=0, speculation=4, **OPTIONS)
     assert max(count for count, _ in passes) == 2
     assert max(size for _, size in passes) <= engine.status.cache_budget_bytes
 
 
 def test_a_short_request_does_not_wait_behind_a_long_one_that_has_no_room(long_pair, engine, monkeypatch):
-    engine, _ = tight(long_pair, engine, 3000, monkeypatch)
+    engine, _ = tight_engine(long_pair, engine, 3000, monkeypatch)
     first, second, short = engine.generate_batch([TEXT[:2000], TEXT[2000:], [7, 8]], **OPTIONS)
     assert short.stats.queue_seconds < first.stats.prefill_seconds < second.stats.queue_seconds
 
 
 def test_scoring_prompts_holds_few_logits_at_once(tmp_path, monkeypatch):
     engine, sizes = Engine(write_tiny(tmp_path, "llama", vocab_size=262144), None), []
-    run = (backend := engine._models.target.backend).run
+    run = (backend := internals.target(engine).backend).run
 
     def measured(rows):
         sizes.append((logits := run(rows)).nbytes)

@@ -6,6 +6,7 @@ import pytest
 
 from forecheck import Engine
 from forecheck.models.weights import FORMATS
+from support import internals
 from support.models import ARCHITECTURES, MEDIUM, SMALL, write_tiny
 from support.operations import PATHS
 from support.scripts import Replay, fix_costs, ids_of, outcome, wrong_at
@@ -89,7 +90,7 @@ def test_trees_of_every_source(engine, options, row_cost):
 def test_any_prefill_chunking(engine, monkeypatch, chunk):
     expected = engine.generate(PROMPT * 3, **SEEDED)
     engine.clear_cache()
-    monkeypatch.setattr(engine._models.target.kv_cache.spec, "prefill_rows", chunk)
+    monkeypatch.setattr(internals.kv_cache(engine).spec, "prefill_rows", chunk)
     assert outcome(engine.generate(PROMPT * 3, **SEEDED)) == outcome(expected)
 
 
@@ -100,7 +101,7 @@ def test_experts_and_states_under_any_threads_chunks_and_batch(tiny_of, monkeypa
     engine = fix_costs(Engine(tiny_of(architecture), tiny_of(architecture, 0.2), threads=3))
     for chunk in (1, 7, 49, 1000):
         engine.clear_cache()
-        monkeypatch.setattr(engine._models.target.kv_cache.spec, "prefill_rows", chunk)
+        monkeypatch.setattr(internals.kv_cache(engine).spec, "prefill_rows", chunk)
         for _ in ("cold", "warm"):
             assert list(map(outcome, engine.generate_batch(prompts, **SEEDED))) == expected
 

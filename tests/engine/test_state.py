@@ -1,4 +1,4 @@
-"""Whatever happened before, a request equals one on a cold engine."""
+"""Whatever happened before, a request gets the same answer as on a cold engine."""
 
 import gc
 import itertools
@@ -9,8 +9,9 @@ import pytest
 
 from forecheck import Engine, ForecheckError, ModelError, Result
 from forecheck.backends.native import NativeBackend
+from support import internals
 from support.models import END, SMALL, VOCAB_SIZE, edited_copy, write_tiny
-from support.scripts import ToyModel, fix_costs, ids_of, outcome, reciting, settle
+from support.scripts import ToyModel, fix_costs, ids_of, outcome, reciting
 
 PROMPT = ids_of("hello world, and hello again")
 OPTIONS = {"seed": 3, "max_tokens": 30, "ignore_eos": True, "logprobs": 2, "speculation": 4}
@@ -65,11 +66,11 @@ def test_closing_a_stream_stops_the_work(toy):
 def test_after_an_interruption_at_any_call_of_either_model(tiny, cold, monkeypatch, method, when):
     engine, real, expected = Engine(tiny, tiny), getattr(NativeBackend, method), cold(PROMPT, **OPTIONS)
     prompt = PROMPT + expected.token_ids[:12]
-    for fatal in range(1, 14):
+    for failing_call in range(1, 14):
         calls = itertools.count(1)
 
-        def failing(*arguments, fatal=fatal, calls=calls):
-            if next(calls) != fatal:
+        def failing(*arguments, failing_call=failing_call, calls=calls):
+            if next(calls) != failing_call:
                 return real(*arguments)
             if when == "after":
                 real(*arguments)
@@ -104,7 +105,7 @@ def test_abandoned_streams_of_one_text_leave_one_cache(toy):
     assert all(map(next, streams))
     del streams
     gc.collect()
-    settle(engine)
+    internals.wait_for_scheduler(engine)
     assert sum(map(bool, model.histories.values())) == 1
     engine.clear_cache()
     assert not any(model.histories.values())
@@ -112,7 +113,7 @@ def test_abandoned_streams_of_one_text_leave_one_cache(toy):
 
 @pytest.mark.parametrize("length", [1, 4, 16])
 def test_a_model_drafting_for_itself_is_always_right(tiny, length):
-    """Equal output would not reveal a stale draft cache. This does."""
+    """A stale draft cache would leave the output equal, but would show as rejected guesses."""
     engine, prompt = Engine(tiny, tiny), PROMPT
     for speculation in (length, "off", length, length):
         result = engine.generate(
@@ -138,7 +139,7 @@ def test_the_draft_cache_is_right_after_rejections_and_a_pause(toy, speculation,
 
 def test_a_draft_with_a_short_context_rereads_a_bounded_amount(tiny, sibling, tmp_path, cold, monkeypatch):
     engine = Engine(tiny, edited_copy(sibling, tmp_path, max_position_embeddings=32))
-    rows, backend = [], engine._models.draft.runner.kv_cache.backend
+    rows, backend = [], internals.draft(engine).kv_cache.backend
     monkeypatch.setattr(backend, "run", lambda batch, run=backend.run: rows.extend(batch) or run(batch))
     options = OPTIONS | {"max_tokens": 300}
     result = engine.generate(PROMPT * 3, **options)

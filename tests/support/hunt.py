@@ -1,6 +1,7 @@
 """Looks for any difference between speculation and plain decoding, under poor drafts and with every feature crossed.
 
-A new feature adds its options to `_case`, or its way of drafting to `_way`, and its sign to `_note`.
+A new feature adds its options to `_random_case` or `_random_speculation`, and a sign that it was exercised to
+`_count_features`.
 """
 
 import asyncio
@@ -13,13 +14,11 @@ from collections import Counter
 from typing import NamedTuple
 from unittest import mock
 
-from transformers import AutoModelForCausalLM
-
 from forecheck import Engine, ForecheckError
 from forecheck.backends.prompt_cache import PromptCache
 from forecheck.engine.decoding.request import Request
 from forecheck.sampling.host import HostSampler
-from support import heads, templates
+from support import heads, internals, templates
 from support.models import END, OTHER_MERGES, byte_tokenizer, edited_copy, randomise, write_tiny
 from support.scripts import Replay, fix_costs
 from support.structures import (
@@ -53,7 +52,12 @@ DRAFTS = {
     "head": None,
     "block head": None,
 }
-CACHES = [("f16", False), ("int8", False), ("f16", True), ("int8", True)]  # and whether one is on disk
+CACHES = [
+    ("f16", False),
+    ("int8", False),
+    ("f16", True),
+    ("int8", True),
+]  # the dtype, and whether there is a disk cache
 HEADS = {
     "llama": functools.partial(heads.Eagle3, trainer="deepspec"),
     "qwen3_5_moe_text": heads.Mtp,
@@ -69,21 +73,21 @@ WORDS = ["hello", " world", '{"name": "a", "person": "ab"}', '["a", "ab"]', "\n"
 class Case(NamedTuple):
     prompt: object
     options: dict
-    plain: list  # the `essence` of each chunk of plain decoding, alone on an empty cache
+    plain: list  # the `chunk_outcome` of each chunk of plain decoding, alone on an empty cache
 
 
-class Babbler:
+class RandomDrafter:
     """A drafter that guesses at random among some tokens."""
 
     def __init__(self, tokens, seed):
-        self._tokens, self._chance = tokens, random.Random(seed)
+        self._tokens, self._rng = tokens, random.Random(seed)
 
     def propose(self, tokens, limit):
-        return self._chance.choices(self._tokens, k=limit)
+        return self._rng.choices(self._tokens, k=limit)
 
 
-def essence(chunk):
-    """All of a chunk that speculation must leave alone."""
+def chunk_outcome(chunk):
+    """The parts of a chunk that speculation must not change."""
     parts = chunk.text, chunk.reasoning, chunk.tool_calls
     return chunk.token_id, *parts, chunk.logprob, chunk.prompt_logprobs, chunk.finish_reason
 
@@ -113,36 +117,38 @@ class Hunt:
 
     @mock.patch.object(HostSampler, "_output", _output_with_checksum)
     def round(self, seed):
-        """Some requests at once, on an engine that keeps what earlier rounds have cached."""
-        chance = random.Random(seed)
-        target = chance.choice(TARGETS)
-        draft = chance.choice(list(DRAFTS))
-        # Not drawn, which would double the engines to load.
+        """Compares a few concurrent requests, on an engine that keeps what earlier rounds have cached."""
+        rng = random.Random(seed)
+        target = rng.choice(TARGETS)
+        draft = rng.choice(list(DRAFTS))
+        # The cache is not drawn at random, which would double the number of engines to load.
         cache = CACHES[(TARGETS.index(target) + list(DRAFTS).index(draft)) % len(CACHES)]
         engine = self._engine(target, draft, *cache)
-        _change_budget(engine, chance)
-        fix_costs(engine, row=chance.choice([0, 0.01, 0.1]), draft=chance.choice([0.001, 0.05]))
-        reference, stem = (
+        _change_budget(engine, rng)
+        fix_costs(engine, row=rng.choice([0, 0.01, 0.1]), draft=rng.choice([0.001, 0.05]))
+        reference, common_prefix = (
             self._engine(target, "none", cache[0], False, "reference"),
-            _text(chance, chance.choice([30, 30, 120])),
+            _random_text(rng, rng.choice([30, 30, 120])),
         )
-        cases = [self._case(chance, reference, stem) for _ in range(chance.randint(1, 4))]
-        runs = [(case, self._way(chance, engine, case)) for case in cases for _ in range(chance.randint(1, 3))]
+        cases = [self._random_case(rng, reference, common_prefix) for _ in range(rng.randint(1, 4))]
+        runs = [(case, self._random_speculation(rng, engine, case)) for case in cases for _ in range(rng.randint(1, 3))]
         # A server's requests all have a salt, and so reuse the cache only up to a boundary.
-        salts = chance.choice([[None], ["a"], ["a", "a", "b", None]])
-        runs = [(case, way | {"cache_salt": chance.choice(salts)}) for case, way in runs]
-        # Where each is cancelled, if it gets so far.
-        limits = [chance.randint(1, 30) if chance.random() < 0.15 else None for _ in runs]
-        preemptions, read = engine.status.preemptions, chance.choice([_read_in_turn, _read_together])
+        salts = rng.choice([[None], ["a"], ["a", "a", "b", None]])
+        runs = [(case, speculation | {"cache_salt": rng.choice(salts)}) for case, speculation in runs]
+        # After how many chunks each request is cancelled, if it gets so far.
+        limits = [rng.randint(1, 30) if rng.random() < 0.15 else None for _ in runs]
+        preemptions, read = engine.status.preemptions, rng.choice([_read_in_turn, _read_together])
         with (
             mock.patch.object(Request, "write", lambda *arguments: self._count_private(*arguments)),
             mock.patch.object(PromptCache, "restore", lambda *arguments: self._count_restored(*arguments)),
         ):
-            traces = read(engine, [(case.prompt, case.options | way) for case, way in runs], limits, chance)
-        for (case, way), limit, found in zip(runs, limits, traces, strict=True):
-            if [item if isinstance(item, str) else essence(item) for item in found] != case.plain[:limit]:
-                self.differences.append((seed, case.prompt, case.options, way))
-            self._note(engine._models, case, way, found, len(runs) > 1)
+            traces = read(
+                engine, [(case.prompt, case.options | speculation) for case, speculation in runs], limits, rng
+            )
+        for (case, speculation), limit, found in zip(runs, limits, traces, strict=True):
+            if [item if isinstance(item, str) else chunk_outcome(item) for item in found] != case.plain[:limit]:
+                self.differences.append((seed, case.prompt, case.options, speculation))
+            self._count_features(internals.models(engine), case, speculation, found, len(runs) > 1)
         self.seen["8-bit caches"] += len(runs) * (cache[0] == "int8")
         self.seen["preemptions"] += engine.status.preemptions - preemptions
 
@@ -162,6 +168,8 @@ class Hunt:
             return folder
 
         if "head" in draft:
+            from transformers import AutoModelForCausalLM
+
             folder = edited_copy(write("target"), self._folder / f"{architecture} with {draft}")
             block = functools.partial(heads.DFlash, trainer="deepspec", rank=32)
             head = (HEADS.get(architecture, block) if draft == "head" else block)(
@@ -171,9 +179,9 @@ class Hunt:
             return Engine(folder, head.save(folder / "head", folder), **arguments)
         return Engine(write("target"), DRAFTS[draft] and write(draft, **DRAFTS[draft]), **arguments)
 
-    def _case(self, chance, reference, stem):
+    def _random_case(self, rng, reference, common_prefix):
         def maybe(odds, **choices):
-            return {name: chance.choice(values) for name, values in choices.items()} if chance.random() < odds else {}
+            return {name: rng.choice(values) for name, values in choices.items()} if rng.random() < odds else {}
 
         def token(text):
             return reference.encode(text)[-1]
@@ -181,9 +189,9 @@ class Hunt:
         def first(text):
             return reference.encode(text)[0]
 
-        text = stem + _text(chance, 6)
-        options = {"seed": chance.getrandbits(32), "temperature": chance.choice([0, 0.7, 1, 1, 2]), "logprobs": 2}
-        options |= {"max_tokens": chance.choice([3, 20, 40, 70])} | maybe(0.2, ignore_eos=[True])
+        text = common_prefix + _random_text(rng, 6)
+        options = {"seed": rng.getrandbits(32), "temperature": rng.choice([0, 0.7, 1, 1, 2]), "logprobs": 2}
+        options |= {"max_tokens": rng.choice([3, 20, 40, 70])} | maybe(0.2, ignore_eos=[True])
         options |= maybe(0.2, top_k=[3, 40]) | maybe(0.2, top_p=[0.5, 0.95]) | maybe(0.1, min_p=[0.02])
         options |= maybe(0.3, repetition_penalty=[0.7, 1.3], frequency_penalty=[0, 0.6], presence_penalty=[-1, 0, 1])
         options |= maybe(0.5, repetition_window=[2, 9], penalties_share_window=[False, True])
@@ -193,43 +201,42 @@ class Hunt:
         )
         # A random model needs a push to close a string, a thought or its answer.
         quotes = [i for i in range(reference.info.vocab_size) if b'"' in reference.token_bytes(i)]
-        bias = dict.fromkeys(quotes, chance.choice([0, 1, 2, 3])) | {END: chance.choice([0, 3])}
-        if is_chat := chance.random() < 0.6:
+        bias = dict.fromkeys(quotes, rng.choice([0, 1, 2, 3])) | {END: rng.choice([0, 3])}
+        if is_chat := rng.random() < 0.6:
             choices = ["auto", "required", named("note")]
             options |= maybe(0.5, tools=[BRANCHING_TOOLS], tool_choice=choices, parallel_tool_calls=[True, False])
             options |= maybe(0.7, template_options=[{"opening": "<think>"}] * 3 + [{"enable_thinking": False}])
             options |= maybe(0.3, thinking_budget=[0, 2, 9])
-            markup = next(iter(reference._texts.encoder.chat.markups))
-            bias |= {first(tag): chance.choice([0, 6]) for tag in (markup.thought[0], *markup.calls.prefixes)}
+            markup = next(iter(internals.text_processor(reference).encoder.chat.markups))
+            bias |= {first(tag): rng.choice([0, 6]) for tag in (markup.thought[0], *markup.calls.prefixes)}
             bias |= {first(markup.thought[1]): 8} | {first(markup.calls.notation.quote or '"'): 3}
             if markup.text_openings and "tools" in options:  # A channel's header alone is some 50 of these tokens.
                 options["max_tokens"] += 120
-        earlier = [{"role": "user", "content": stem}, {"role": "assistant", "content": _text(chance, 3)}]
-        prompt = [*earlier[: chance.choice([0, 2])], {"role": "user", "content": text}] if is_chat else text
-        options["logit_bias"] = bias | {token("a"): chance.choice([0, 0, 2, -math.inf])}
-        plain = _plain(reference, prompt, options)
-        if chance.random() < 0.25 and (said := _said(plain)):
-            start = chance.randrange(len(said))
-            options["stop"] = [said[start : start + chance.randint(1, 4)], said[:2] + "?", "<|turn|>", "a<|end|>"]
-            plain = _plain(reference, prompt, options)
+        earlier = [{"role": "user", "content": common_prefix}, {"role": "assistant", "content": _random_text(rng, 3)}]
+        prompt = [*earlier[: rng.choice([0, 2])], {"role": "user", "content": text}] if is_chat else text
+        options["logit_bias"] = bias | {token("a"): rng.choice([0, 0, 2, -math.inf])}
+        plain = _decode_plainly(reference, prompt, options)
+        if rng.random() < 0.25 and (answer := _answer_text(plain)):
+            start = rng.randrange(len(answer))
+            options["stop"] = [answer[start : start + rng.randint(1, 4)], answer[:2] + "?", "<|turn|>", "a<|end|>"]
+            plain = _decode_plainly(reference, prompt, options)
         return Case(prompt, options, plain)
 
-    def _way(self, chance, engine, case):
-        """How to speculate."""
-        way = {"speculation": chance.choice(["auto", "auto", "auto", 1, 3, 5, 12])}
+    def _random_speculation(self, rng, engine, case):
+        speculation = {"speculation": rng.choice(["auto", "auto", "auto", 1, 3, 5, 12])}
         written = [item[0] for item in case.plain if not isinstance(item, str)]
-        kind, errors = chance.random(), random.Random(chance.random())
+        kind, errors = rng.random(), random.Random(rng.random())
         if kind < 0.15:
-            text, odds = engine.encode(case.prompt, **case.options) + written, chance.choice([0.1, 0.4])
-            way["drafter"] = Replay(text, lambda position, offset: errors.random() < odds)
+            text, odds = engine.encode(case.prompt, **case.options) + written, rng.choice([0.1, 0.4])
+            speculation["drafter"] = Replay(text, lambda position, offset: errors.random() < odds)
         elif kind < 0.25:
-            way["drafter"] = Babbler([*written, END, *engine.encode('["{": ,1a')], chance.random())
-        if chance.random() < 0.3:
-            pieces = [engine.decode([i]) if chance.random() < 0.85 else chance.choice(WORDS) for i in written]
-            way["prediction"] = "".join(pieces)
-        return way
+            speculation["drafter"] = RandomDrafter([*written, END, *engine.encode('["{": ,1a')], rng.random())
+        if rng.random() < 0.3:
+            pieces = [engine.decode([i]) if rng.random() < 0.85 else rng.choice(WORDS) for i in written]
+            speculation["prediction"] = "".join(pieces)
+        return speculation
 
-    def _note(self, models, case, way, found, is_shared):
+    def _count_features(self, models, case, speculation, found, is_shared):
         chunks = [item for item in found if not isinstance(item, str)]
         stats = chunks[-1].stats if chunks else None
         is_drafted = any(chunk.origin == "model" for chunk in chunks)
@@ -245,7 +252,7 @@ class Hunt:
             "penalties": "repetition_penalty" in case.options,
             "shared passes": is_shared,
             "cached prefixes": stats and stats.cached_tokens,
-            "cached prefixes under a salt": stats and stats.cached_tokens and way["cache_salt"],
+            "cached prefixes under a salt": stats and stats.cached_tokens and speculation["cache_salt"],
             "cached prefixes of freed layers": stats
             and stats.cached_tokens > 200
             and not models.target.kv_cache.spec.keeps_all_tokens,
@@ -258,52 +265,52 @@ class Hunt:
         self.seen.update({f"tokens from {chunk.origin}" for chunk in chunks})
 
 
-def _text(chance, most):
-    return "".join(chance.choices(WORDS, k=chance.randint(1, most)))
+def _random_text(rng, max_words):
+    return "".join(rng.choices(WORDS, k=rng.randint(1, max_words)))
 
 
-def _change_budget(engine, chance):
-    """Answers are too short to outgrow a budget often, so it shrinks under them."""
-    per_token = sum(kv_cache.spec.bytes_per_token for kv_cache in engine._models.kv_caches)
-    object.__setattr__(engine._models, "cache_budget", chance.choice([300, 800, 2000, 10**6, 10**6]) * per_token)
+def _change_budget(engine, rng):
+    """Sets a random cache budget. Answers are too short to outgrow one often, so it has to shrink under them."""
+    per_token = sum(kv_cache.spec.bytes_per_token for kv_cache in internals.models(engine).kv_caches)
+    internals.set_cache_budget(engine, rng.choice([300, 800, 2000, 10**6, 10**6]) * per_token)
 
 
-def _said(plain):
+def _answer_text(plain):
     return "".join(item[1] for item in plain if not isinstance(item, str))
 
 
-def _plain(engine, prompt, options):
+def _decode_plainly(engine, prompt, options):
     engine.clear_cache()
     found = _with_error(engine.stream(prompt, speculation="off", **options))
-    return [item if isinstance(item, str) else essence(item) for item in found]
+    return [item if isinstance(item, str) else chunk_outcome(item) for item in found]
 
 
 def _with_error(stream):
-    """Its chunks, and then the message of any error."""
+    """The stream's chunks, and then the message of any error."""
     try:
         yield from stream
     except ForecheckError as error:
         yield str(error)
 
 
-def _read_in_turn(engine, requests, limits, chance):
-    """The streams join late, ride along in each other's passes, and lose the cache now and then."""
+def _read_in_turn(engine, requests, limits, rng):
+    """Reads streams in random order, so that they join late and share passes, and now and then clears the cache."""
     streams = {i: _with_error(engine.stream(prompt, **options)) for i, (prompt, options) in enumerate(requests)}
     traces = [[] for _ in requests]
     while streams:
-        i = chance.choice(list(streams))
+        i = rng.choice(list(streams))
         if len(traces[i]) != limits[i] and (item := next(streams[i], None)):
             traces[i].append(item)
         else:
             streams.pop(i).close()
-        if chance.random() < 0.005:
+        if rng.random() < 0.005:
             engine.clear_cache()
-        if chance.random() < 0.03:
-            _change_budget(engine, chance)
+        if rng.random() < 0.03:
+            _change_budget(engine, rng)
     return traces
 
 
-def _read_together(engine, requests, limits, chance):
+def _read_together(engine, requests, limits, rng):
     async def read(prompt, options, limit):
         found = []
         try:

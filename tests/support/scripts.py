@@ -8,11 +8,12 @@ import numpy as np
 from forecheck import Engine
 from forecheck.backends.costs import CostTable
 from forecheck.backends.native import NativeRuntime
+from support import internals
 from support.models import VOCAB_SIZE, byte_tokenizer
 
 
 class Replay:
-    """Drafts a known text, and errs wherever `errs(position, offset in the draft)` says."""
+    """A drafter that proposes a known text, with a wrong token wherever `errs(position, offset in the draft)`."""
 
     def __init__(self, text, errs=lambda position, offset: False):
         self.text, self.errs = text, errs
@@ -34,7 +35,7 @@ class ToyModel:
     def __init__(self, predict):
         self.predict = predict
         self.histories = defaultdict(list)  # by sequence, then slot
-        self.passes = []  # the rows of each
+        self.passes = []  # the number of rows in each pass
 
     def run(self, rows):
         self.passes.append(len(rows))
@@ -75,16 +76,18 @@ def toy_engine(folders, target, draft=None, **arguments):
 
 
 def fix_costs(engine, row=0.03, draft=0.05):
-    """Gives the planner these costs, relative to a plain pass, in place of the clock's. It forgets what it learnt."""
-    models = engine._models
+    """Replaces the measured costs by these, relative to a plain pass, and resets the planner's statistics."""
+    models = internals.models(engine)
     models.target.costs.table = LinearCosts(1.0, row).table
     if drafter := models.draft.runner if models.draft else models.head:
         drafter.costs.table = LinearCosts(draft, row).table
-    engine._models.client_stats.clear()
+    models.client_stats.clear()
     return engine
 
 
 class LinearCosts(CostTable):
+    """A cost table that ignores the clock: `first` seconds for one row, and the share `row` of that for each more."""
+
     def __init__(self, first, row):
         self._first, self._row = first, row
 
@@ -104,15 +107,10 @@ class LinearCosts(CostTable):
         return self.seconds(rows)
 
 
-def settle(engine):
-    """Waits until the engine has seen every stream that was closed."""
-    engine._scheduler._call(engine._scheduler._sweep)
-
-
 def ids_of(text):
     return byte_tokenizer().encode(text).ids
 
 
 def outcome(result):
-    """Everything that speculation must leave alone."""
+    """The parts of a result that speculation must not change."""
     return result.text, result.token_ids, result.finish_reason, result.logprobs, result.stats.generated_tokens

@@ -2,12 +2,14 @@
 
 from collections import Counter
 
-import torch
-import transformers
 from scipy import stats
 
 
 def reference_distribution(logits, prompt, answer, sampling):
+    """The next token's probabilities after the bias, penalties, temperature and filters."""
+    import torch
+    import transformers
+
     scores = torch.tensor(logits, dtype=torch.float64)[None]
     history = torch.tensor([[*prompt, *answer][-sampling.repetition_window :]], dtype=torch.long)
     for token, bias in sampling.logit_bias.items():
@@ -31,8 +33,8 @@ def joint_distribution(logits_after, prompt, length, sampling):
     joint = {(): 1.0}
     for _ in range(length):
         joint = {
-            (*answer, token): chance * probability
-            for answer, chance in joint.items()
+            (*answer, token): prefix_probability * probability
+            for answer, prefix_probability in joint.items()
             for token, probability in enumerate(
                 reference_distribution(logits_after([*prompt, *answer]), prompt, answer, sampling)
             )

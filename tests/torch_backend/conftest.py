@@ -19,7 +19,7 @@ _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "
 _DECODER = {"d_model": 32, "encoder_layers": 2, "decoder_layers": 2, "decoder_ffn_dim": 32}
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 100.0}
 
-# By what each puts to the test: its architecture and settings.
+# The architecture and settings of each tiny model, by the feature that it tests.
 ZOO = {
     "llama": ("llama", {}),
     "learned positions": ("gpt2", {}),
@@ -101,7 +101,7 @@ class PretendGpu(TorchFunctionMode):
 
     def __init__(self):
         super().__init__()
-        self.waits = []  # each one's name, and how many numbers came back
+        self.waits = []  # the name of each such call, and how many numbers it fetched
 
     def wait(self, name, size=0):
         self.waits.append((name, size))
@@ -110,51 +110,56 @@ class PretendGpu(TorchFunctionMode):
         name, kwargs = function.__name__, kwargs or {}
         leaves = tree_leaves((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        is_there = any(map(self.holds, tensors))
+        has_gpu_input = any(map(self.is_on_gpu, tensors))
         if name == "pin_memory":
             return args[0]
-        if name == "__get__" and is_there and function.__self__.__name__ == "device":
+        if name == "__get__" and has_gpu_input and function.__self__.__name__ == "device":
             return self.DEVICE
-        if is_there:
+        if has_gpu_input:
             assert name not in ("numpy", "__array__"), "NumPy cannot read a GPU's memory"
-            assert all(self.holds(tensor) or not tensor.ndim for tensor in tensors), f"{name} mixes devices"
+            assert all(self.is_on_gpu(tensor) or not tensor.ndim for tensor in tensors), f"{name} mixes devices"
             is_masked = name in ("__getitem__", "__setitem__") and any(t.dtype == torch.bool for t in tensors[1:])
             if name in self.READS + self.SHAPED_BY_VALUES or is_masked:
                 self.wait(name, tensors[0].numel())
-        is_sent = any(map(self.names_it, leaves))
-        if is_sent and not is_there and name in ("to", "tensor", "as_tensor") and not kwargs.get("non_blocking"):
+        targets_gpu = any(map(self.is_gpu_device, leaves))
+        if (
+            targets_gpu
+            and not has_gpu_input
+            and name in ("to", "tensor", "as_tensor")
+            and not kwargs.get("non_blocking")
+        ):
             self.wait("blocking upload")
 
-        args, kwargs = tree_map(lambda leaf: "cpu" if self.names_it(leaf) else leaf, (args, kwargs))
+        args, kwargs = tree_map(lambda leaf: "cpu" if self.is_gpu_device(leaf) else leaf, (args, kwargs))
         try:
             result = function(*args, **kwargs)
         except IndexError:
-            if is_there and name == "embedding":
+            if has_gpu_input and name == "embedding":
                 pytest.fail("On CUDA, an index out of range is fatal to the process")
             raise
-        if name == "cpu" or (name == "to" and is_sent and not is_there):
+        if name == "cpu" or (name == "to" and targets_gpu and not has_gpu_input):
             result = result.clone()
-        if name != "cpu" and (is_there or is_sent):
+        if name != "cpu" and (has_gpu_input or targets_gpu):
             for leaf in tree_leaves(result):
                 if isinstance(leaf, torch.Tensor):
                     assert leaf.dtype not in (torch.float64, torch.uint64), f"{name} gives {leaf.dtype}"
                     leaf.is_pretending = True
         return result
 
-    def names_it(self, argument):
+    def is_gpu_device(self, argument):
         return isinstance(argument, torch.device) and argument == self.DEVICE
 
     @staticmethod
-    def holds(tensor):
+    def is_on_gpu(tensor):
         return vars(tensor).get("is_pretending", False)
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    pretence = PretendGpu()
+    pretend_gpu = PretendGpu()
 
     def move(model, where):
-        if not pretence.names_it(where):
+        if not pretend_gpu.is_gpu_device(where):
             return torch.nn.Module.to(model, where)
         for tensor in [*model.parameters(), *model.buffers()]:
             tensor.is_pretending = True
@@ -163,12 +168,12 @@ def gpu(monkeypatch):
     monkeypatch.setattr("transformers.PreTrainedModel.to", move)
     monkeypatch.setattr(devices, "present_devices", lambda: ["cuda:0", "cpu"])
     monkeypatch.setattr(devices, "available_memory", lambda device: 10**10)
-    monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: pretence.wait("synchronize"))
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: pretend_gpu.wait("synchronize"))
 
-    def turn(self, real=Scheduler._turn):
-        with pretence:  # It holds for one thread, and passes run in another.
+    def step(self, real=Scheduler._step):
+        with pretend_gpu:  # A mode applies to one thread only, and passes run in the worker's.
             real(self)
 
-    monkeypatch.setattr(Scheduler, "_turn", turn)
-    with pretence:
-        yield pretence
+    monkeypatch.setattr(Scheduler, "_step", step)
+    with pretend_gpu:
+        yield pretend_gpu

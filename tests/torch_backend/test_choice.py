@@ -9,7 +9,7 @@ import torch
 
 from forecheck import Engine, ModelError, OptionError
 from forecheck.backends.torch import devices
-from forecheck.engine.loading import choice
+from forecheck.engine.loading import backend_choice
 from support.commands import forecheck
 from support.gguf_files import write_gguf
 
@@ -39,7 +39,7 @@ def test_the_load_line_says_why(zoo):
 
 
 def test_a_gpu_is_taken_unless_something_asks_for_the_cpu(tiny, gpu, monkeypatch):
-    monkeypatch.setattr(choice, "_may_have_gpu", lambda: True)
+    monkeypatch.setattr(backend_choice, "_may_have_gpu", lambda: True)
     info = Engine(tiny, None).info
     assert (info.backend, info.device, info.backend_note) == ("torch", "cuda:0", "There is a GPU.")
     for argument in ({"device": "cpu"}, {"backend": "native"}, {"weights": "q4_0"}):
@@ -51,7 +51,7 @@ def test_a_gpu_is_taken_unless_something_asks_for_the_cpu(tiny, gpu, monkeypatch
 
 def test_a_gguf_file_stays_native_and_as_stored(tiny, tmp_path, monkeypatch, caplog):
     file = write_gguf(tiny, tmp_path / "model.gguf", "f16")
-    monkeypatch.setattr(choice, "_found_gpu", lambda may_use_one: "There is a GPU.")
+    monkeypatch.setattr(backend_choice, "_why_use_gpu", lambda may_use_one: "There is a GPU.")
     assert Engine(tiny, file).info.backend == "native"
     info = Engine(file, file, weights="bf16").info
     assert (info.backend, info.weights, info.draft_weights) == ("native", "f16", "f16")
@@ -71,11 +71,11 @@ def test_a_gguf_file_stays_native_and_as_stored(tiny, tmp_path, monkeypatch, cap
     ],
 )
 def test_a_gpu_is_ruled_out_without_pytorch(tmp_path, monkeypatch, build, has_driver, visible, expected):
-    monkeypatch.setattr(choice.metadata, "version", lambda package: build)
-    monkeypatch.setattr(choice.platform, "system", lambda: "Linux")
-    monkeypatch.setattr(choice, "_DRIVER_FILES", [tmp_path if has_driver else tmp_path / "absent"])
+    monkeypatch.setattr(backend_choice.metadata, "version", lambda package: build)
+    monkeypatch.setattr(backend_choice.platform, "system", lambda: "Linux")
+    monkeypatch.setattr(backend_choice, "_DRIVER_FILES", [tmp_path if has_driver else tmp_path / "absent"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert choice._may_have_gpu() == expected
+    assert backend_choice._may_have_gpu() == expected
 
 
 def test_a_native_run_does_not_import_pytorch(tiny):

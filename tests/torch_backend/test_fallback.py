@@ -13,7 +13,7 @@ import forecheck
 from forecheck import Engine, ModelError, OptionError
 from forecheck.backends.torch import devices
 from forecheck.checkpoints.source import Source
-from forecheck.engine.loading import choice, torch_platform
+from forecheck.engine.loading import backend_choice, torch_platform
 from support.models import edited_copy, write_tiny
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
@@ -29,7 +29,7 @@ def loads(gpu, monkeypatch):
         models.append(weakref.ref(model))
         return model
 
-    monkeypatch.setattr(choice, "_may_have_gpu", lambda: True)
+    monkeypatch.setattr(backend_choice, "_may_have_gpu", lambda: True)
     monkeypatch.setattr(torch_platform, "load_model", load_model)
     return models
 

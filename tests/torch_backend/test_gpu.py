@@ -1,4 +1,4 @@
-"""The whole engine on a pretended GPU, which knows what lies where and who waits for it."""
+"""The whole engine on a simulated GPU, which tracks each tensor's device and each call that would wait for it."""
 
 import time
 from types import SimpleNamespace
@@ -10,6 +10,7 @@ from forecheck import Engine, ModelError
 from forecheck.backends.costs import CostTable
 from forecheck.backends.torch import devices
 from forecheck.backends.torch.backend import TorchBackend
+from support import internals
 from support.models import VOCAB_SIZE, write_tiny
 from support.scripts import fix_costs, ids_of
 
@@ -40,7 +41,7 @@ def passes(monkeypatch):
     return counts
 
 
-def test_the_pretence_notices(gpu):
+def test_the_simulated_gpu_notices_mistakes_and_waits(gpu):
     there = torch.ones(3, device=gpu.DEVICE) * 2
     assert there.device == gpu.DEVICE
     for mistake in (lambda: there + torch.ones(3), there.double, there.numpy):
@@ -56,7 +57,7 @@ def test_the_pretence_notices(gpu):
 def test_a_pass_waits_once_for_a_few_numbers_a_row(zoo, gpu, passes, model, way):
     folders, options = (zoo(model), zoo(model, disturbance=0.1)), OPTIONS | WAYS[way]
     engine = fix_costs(Engine(*folders, device="cuda", threads=1))
-    engine._models.target.kv_cache.spec.prefill_rows = 128  # two passes of prefill
+    internals.kv_cache(engine).spec.prefill_rows = 128  # two passes of prefill
     gpu.waits.clear(), passes.clear()
     result = engine.generate(PROMPT, **options)
     assert [name for name, _ in gpu.waits] == ["cpu" if rows else "synchronize" for rows in passes]
@@ -91,7 +92,7 @@ def test_either_vocabulary_may_be_padded(tiny, tmp_path, gpu, accept):
 
 @pytest.mark.parametrize(("weights", "expected"), [("bf16", [1, 0]), ("f32", [0, 0, 0, 1])])
 def test_a_long_prompt_takes_few_passes(zoo, gpu, passes, weights, expected):
-    """The draft reads it after the target's first pass."""
+    """The draft reads the prompt after the target's first pass."""
     folder = zoo("llama", max_position_embeddings=1024)
     engine = Engine(folder, folder, weights=weights, device="cuda", threads=1)
     passes.clear()
@@ -109,10 +110,10 @@ def test_no_kernel_has_its_first_use_in_a_timed_pass(tiny, sibling, gpu, monkeyp
     monkeypatch.setattr(type(gpu), "__torch_function__", note)
     engine = Engine(tiny, sibling, device="cuda", threads=1)
     at_load = set(used)
-    assert not engine._models.target.backend._sequences
+    assert not internals.torch_sequences(engine)
     for way in WAYS.values():
         fix_costs(engine).generate(PROMPT[:9], **OPTIONS | way)
-    # These move a branch, which is not timed.
+    # These kernels move an accepted branch, which is not timed.
     assert used - at_load <= {"index_select", "narrow", "copy_"}
 
 
@@ -130,7 +131,7 @@ def test_attention_never_goes_through_cudnn(tiny, gpu, monkeypatch):
 
 
 def test_loading_reads_no_position_that_a_model_lacks(zoo, gpu):
-    assert not Engine(zoo("table by slot"), None, device="cuda", threads=1)._models.target.supports_trees
+    assert not internals.target(Engine(zoo("table by slot"), None, device="cuda", threads=1)).supports_trees
 
 
 def test_the_self_check_allows_for_tf32(zoo, gpu, monkeypatch):
@@ -144,7 +145,7 @@ def test_the_self_check_allows_for_tf32(zoo, gpu, monkeypatch):
     folder = zoo("llama", num_hidden_layers=12)
     monkeypatch.setattr(torch.nn.Linear, "forward", linear)
     monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
-    assert Engine(folder, None, device="cuda", threads=1)._models.target.supports_trees
+    assert internals.target(Engine(folder, None, device="cuda", threads=1)).supports_trees
 
 
 def test_a_gpu_that_is_full_or_taken(monkeypatch):

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from forecheck import Engine, ModelError, Result
 from forecheck.backends.protocol import Row
+from support import internals
 from support.models import SMALL, VOCAB_SIZE, edited_copy, write_tiny
 from support.scripts import Replay, fix_costs, ids_of, wrong_at
 
@@ -34,15 +35,15 @@ def assert_follows(logits_of, prompt, result):
 
 
 def test_random_trees_in_two_sequences(zoo, kind):
-    backend, logits_of, chance = on_torch(zoo(kind))._models.target.backend, reference(zoo(kind)), random.Random(0)
+    backend, logits_of, rng = internals.target(on_torch(zoo(kind))).backend, reference(zoo(kind)), random.Random(0)
     assert backend.supports_trees == (kind not in CHAINS_ONLY)
     lineages = {7: [], 8: []}  # for each slot, the (slot, token) of its ancestors and itself
     for _ in range(5):
         rows, texts, lengths = [], [], {sequence: len(slots) for sequence, slots in lineages.items()}
         for sequence, slots in lineages.items():
             for index in range(8):
-                parent = len(slots) - 1 if index < 3 else chance.randrange(lengths[sequence], len(slots))
-                rows.append(Row(chance.randrange(4, VOCAB_SIZE), sequence, parent if slots else None, index % 3 == 1))
+                parent = len(slots) - 1 if index < 3 else rng.randrange(lengths[sequence], len(slots))
+                rows.append(Row(rng.randrange(4, VOCAB_SIZE), sequence, parent if slots else None, index % 3 == 1))
                 slots.append([*(slots[parent] if slots else []), (len(slots), rows[-1].token)])
                 texts += [[token for _, token in slots[-1]]] * rows[-1].wants_logits
         expected = torch.stack([logits_of(text)[-1] for text in texts])
@@ -89,7 +90,7 @@ def test_a_prefix_is_reused_from_far_behind_the_window_and_across_pages(zoo):
 def test_a_windowed_layer_reads_only_its_window(zoo):
     engine = on_torch(zoo("window"))
     engine.generate(PROMPT, speculation="off", **OPTIONS)
-    ((_, cache),) = engine._models.target.backend._sequences.values()
+    ((_, cache),) = internals.torch_sequences(engine).values()
     assert {layer.keys.shape[-2] for layer in cache.layers} == {8}
 
 
@@ -105,7 +106,7 @@ def test_a_model_drafting_for_itself_is_always_right(zoo, kind_of_model):
 
 def test_a_model_that_takes_no_trees_is_given_chains(zoo):
     engine, calls = fix_costs(on_torch(zoo("alibi"), zoo("alibi", disturbance=0.1))), []
-    engine._models.target.backend._model.register_forward_hook(lambda *arguments: calls.append(1))
+    internals.torch_model(engine).register_forward_hook(lambda *arguments: calls.append(1))
     stats = engine.generate(PROMPT, **OPTIONS).stats
     assert stats.accepted > 0
     assert len(calls) == 1 + stats.target_passes
@@ -114,9 +115,9 @@ def test_a_model_that_takes_no_trees_is_given_chains(zoo):
 @pytest.mark.parametrize("weights", ["bf16", "f16"])
 def test_the_self_check_sees_through_16_bit_rounding(zoo, weights):
     for kind in ["llama", "mixed windows", "experts", "alibi by slot", "window by slot"]:
-        target = on_torch(zoo(kind), weights=weights)._models.target
-        assert target.supports_trees == (kind not in CHAINS_ONLY)
-        assert target.backend._model.dtype == {"bf16": torch.bfloat16, "f16": torch.float16}[weights]
+        engine = on_torch(zoo(kind), weights=weights)
+        assert internals.target(engine).supports_trees == (kind not in CHAINS_ONLY)
+        assert internals.torch_model(engine).dtype == {"bf16": torch.bfloat16, "f16": torch.float16}[weights]
 
 
 def test_longrope_keeps_one_set_of_factors(zoo):
@@ -144,11 +145,11 @@ def test_streams_may_overlap(torch_engine, tiny):
     for prompt, chunks in zip(prompts, zip(*columns, strict=True), strict=True):
         assert_follows(reference(tiny), prompt, Result.from_chunks(chunks))
     torch_engine.clear_cache()
-    assert not torch_engine._models.target.backend._sequences
+    assert not internals.torch_sequences(torch_engine)
 
 
 def failing(engine, failure, passes):
-    """Raises between two layers in each of the numbered passes, and strikes that pass off."""
+    """Makes each of the numbered passes raise between two layers, and removes its number from `passes`."""
     calls = itertools.count()
 
     def fail(*arguments):
@@ -156,7 +157,7 @@ def failing(engine, failure, passes):
             passes.remove(call)
             raise failure or torch.empty(1 << 60, dtype=torch.uint8)
 
-    return engine._models.target.backend._model.model.layers[1].register_forward_pre_hook(fail)
+    return internals.torch_model(engine).model.layers[1].register_forward_pre_hook(fail)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +191,7 @@ def test_threads_apply_to_each_engine(tiny):
         {count: Engine(tiny, None, backend="torch", threads=count) for count in (3, 1)},
     )
     for count, engine in engines.items():
-        seen, model = [], engine._models.target.backend._model
+        seen, model = [], internals.torch_model(engine)
         model.register_forward_hook(lambda *arguments, seen=seen: seen.append(torch.get_num_threads()))
         engine.generate(PROMPT, max_tokens=1)
         assert seen == [count]

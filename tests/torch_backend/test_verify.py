@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from forecheck.bench.verify import verify
+from support import internals
 from support.scripts import ToyModel, ids_of
 
 A, B = ids_of("ab")
@@ -38,9 +39,8 @@ def test_an_error_in_the_rows_of_guesses(torch_engine, monkeypatch, lead, error,
         logits[1:, B] += error
         return logits
 
-    monkeypatch.setattr(torch_engine._models.target.backend, "run", run)
-    monkeypatch.setattr(torch_engine._models.target.backend, "keep", toy.keep)
-    monkeypatch.setattr(torch_engine._models.target.backend, "fork", toy.fork)
+    for name, method in {"run": run, "keep": toy.keep, "fork": toy.fork}.items():
+        monkeypatch.setattr(internals.target(torch_engine).backend, name, method)
     greedy, _ = equalities(torch_engine)
     assert greedy.passed == passes
     assert finding in greedy.detail
