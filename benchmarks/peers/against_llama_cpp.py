@@ -4,8 +4,7 @@ import shlex
 from contextlib import ExitStack
 from pathlib import Path
 
-import contest
-import peer
+from benchmarks.common import contest, peer
 
 
 def main() -> None:

@@ -5,9 +5,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import contest
-import passes
-import peer
+from benchmarks.common import contest, passes, peer
 from forecheck import Engine
 
 _REPEATS = 5

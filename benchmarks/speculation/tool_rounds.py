@@ -7,7 +7,7 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-import contest
+from benchmarks.common import contest
 from forecheck import Engine
 
 

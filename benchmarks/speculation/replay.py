@@ -19,7 +19,7 @@ from unittest import mock
 
 import numpy as np
 
-import contest
+from benchmarks.common import contest
 from forecheck import Engine
 from forecheck.backends.native import NativeRuntime
 from forecheck.backends.protocol import Logits, Row

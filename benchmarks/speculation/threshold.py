@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-import contest
+from benchmarks.common import contest
 from forecheck import Engine
 
 THRESHOLDS = [0.7, 0.5, 0.3, 0.2, 0.1, 0.03]

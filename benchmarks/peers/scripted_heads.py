@@ -16,9 +16,7 @@ from unittest import mock
 
 import numpy as np
 
-import contest
-import passes
-import peer
+from benchmarks.common import contest, passes, peer
 from forecheck import Engine
 from forecheck.bench.speed import expected_tokens
 from forecheck.sampling.host import HostSampler
@@ -58,6 +56,7 @@ def main() -> None:
     parser.add_argument("--kind", required=True, help="llama.cpp's name for it, such as mtp")
     parser.add_argument("--reported", type=float, nargs=2, required=True, metavar=("TOKENS", "GUESSES"))
     parser.add_argument("--lengths", type=int, nargs="+", required=True, help="the peer's chains; 0 is plain")
+    parser.add_argument("--chains", type=int, nargs="*", default=[], help="fixed lengths for Forecheck, beside auto")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--rounds", type=int, default=2)
@@ -66,7 +65,10 @@ def main() -> None:
     chance = min((each / 1000 for each in range(1000)), key=lambda each: abs(expected_tokens(each, longest) - reported))
     engine = Engine(arguments.model, arguments.draft or "auto", threads=arguments.threads, shared_lookup=False)
     print(engine.info)
-    prompt, drafting = contest.Prompt(ids := passes.any_tokens(64), {}, ids), {"auto": 0.0, longest: 0.0}
+    prompt, drafting = (
+        contest.Prompt(ids := passes.any_tokens(64), {}, ids),
+        dict.fromkeys(["auto", *arguments.chains], 0.0),
+    )
 
     def ours(speculation: Any) -> contest.Run:
         engine.clear_cache()

@@ -18,9 +18,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-import contest
-import loopback
-import peer
+from benchmarks.common import contest, loopback, peer
 from forecheck import Engine
 
 # Without the chat template, so that it shares no prefix with a measured prompt.

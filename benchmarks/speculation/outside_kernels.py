@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 
-import contest
+from benchmarks.common import contest
 from forecheck.backends.native import NativeBackend
 from forecheck.backends.protocol import Logits, Row
 from forecheck.sampling.host import HostSampler

@@ -13,8 +13,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-import contest
-import passes
+from benchmarks.common import contest, passes
 from forecheck import Engine
 
 _TOKENS = 64  # which fill one page of the cache

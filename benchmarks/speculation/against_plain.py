@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import contest
+from benchmarks.common import contest
 from forecheck import Engine
 from forecheck.bench.prompts import read_prompts
 from forecheck.models.checkpoint import open_checkpoint

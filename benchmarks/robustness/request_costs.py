@@ -25,13 +25,12 @@ from urllib.error import HTTPError
 import psutil
 from tokenizers import Tokenizer
 
-import contest
-import loopback
+from benchmarks.common import contest, loopback
 from forecheck import ContextLengthError, Engine
 
 CONTEXT = 131_072
 CAP_BYTES = 6 << 30
-PROSE = "".join(path.read_text() for path in sorted(Path(__file__).parents[1].glob("docs/*.md")))
+PROSE = "".join(path.read_text() for path in sorted(Path(__file__).parents[2].glob("docs/*.md")))
 Figures = dict[str, float]
 
 
@@ -260,7 +259,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as model:
         write_model(model)
         for name, scale in ((case.__name__, scale) for case in CASES for scale in (1, 10)):
-            found = json.loads(subprocess.check_output([sys.executable, __file__, "--one", model, name, str(scale)]))
+            found = json.loads(
+                subprocess.check_output(
+                    [sys.executable, "-m", "benchmarks.robustness.request_costs", "--one", model, name, str(scale)]
+                )
+            )
             rows.append([name, scale, *(f"{found[column]:.2f}" if column in found else "" for column in columns)])
     contest.print_table(["Case", "Scale", *columns], rows)
 

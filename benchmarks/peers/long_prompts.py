@@ -5,9 +5,7 @@ import shlex
 from contextlib import ExitStack
 from pathlib import Path
 
-import contest
-import passes
-import peer
+from benchmarks.common import contest, passes, peer
 from forecheck import Engine
 
 _TOKENS = 48

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import loopback
-from contest import Contestant, Prompt, Run
+from benchmarks.common import loopback
+from benchmarks.common.contest import Contestant, Prompt, Run
 
 GREEDY_AND_COLD = {"temperature": 0, "top_k": 1, "cache_prompt": False}
 

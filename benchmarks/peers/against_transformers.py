@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-import contest
+from benchmarks.common import contest
 from forecheck import Engine
 from forecheck.backends.torch.devices import DTYPES
 from forecheck.bench.prompts import read_prompts

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-import contest
+from benchmarks.common import contest
 from forecheck.backends.native import NativeRuntime
 from forecheck.backends.protocol import Backend, Row
 from forecheck.models.checkpoint import open_checkpoint

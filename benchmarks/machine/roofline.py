@@ -10,8 +10,7 @@ from pathlib import Path
 
 import gguf
 
-import contest
-import passes
+from benchmarks.common import contest, passes
 from forecheck import Engine
 
 _ROUNDS, _TOKENS = 21, 12

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-import contest
+from benchmarks.common import contest
 
 # It goes through no template, some of which are long.
 PROMPT = "Three rivers are the"

@@ -2,8 +2,7 @@
 
 import resource
 
-import contest
-import passes
+from benchmarks.common import contest, passes
 from forecheck.backends.cache_spec import CacheSpec
 from forecheck.backends.native import NativeRuntime
 from forecheck.models.checkpoint import open_checkpoint

@@ -3,8 +3,7 @@
 import argparse
 import statistics
 
-import contest
-import passes
+from benchmarks.common import contest, passes
 from forecheck.backends.sequence_cache import SequenceCache
 
 _ROUNDS = 15

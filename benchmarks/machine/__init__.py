@@ -1,0 +1,1 @@
+"""The engine's use of the machine: bandwidth, cores and memory."""

@@ -1,0 +1,1 @@
+"""Forecheck beside llama.cpp, ik_llama.cpp and transformers."""

@@ -1,0 +1,1 @@
+"""Large requests, long mixed loads, and many chat templates."""

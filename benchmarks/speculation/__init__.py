@@ -1,0 +1,1 @@
+"""What speculation gains over plain decoding, and where its time goes."""
