@@ -21,7 +21,7 @@ def shared_stage(tiny, sibling, tmp_path_factory):
 
 @pytest.fixture
 def stage(shared_stage):
-    """Fails its test on a script error, or on a breach of the content policy."""
+    """The server behind the page. The test fails on a script error, or on a breach of the content policy."""
     shared_stage.reset()
     yield shared_stage
     assert shared_stage.faults == []
@@ -41,7 +41,7 @@ def browser(browser_name, shared_stage, tmp_path_factory):
 
 @pytest.fixture
 def visitor(browser, stage):
-    """On a blank page of the server's origin, with nothing stored."""
+    """A user on a blank page of the server's origin, with nothing stored."""
     driver = browser.driver
     driver.get(f"{stage.server.url}/blank")
     yield User(browser, stage)

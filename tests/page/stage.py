@@ -3,15 +3,13 @@
 import asyncio
 import contextlib
 import json
-import threading
 from collections import defaultdict, deque
-from pathlib import Path
 
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
-from forecheck.server import listening, static
-from support.servers import PATIENCE, Server, app_of
+from forecheck.server.routes.chat_page import static
+from support.servers import app_of, serving_app
 
 KEY = "sesame"
 PREFIX = "/a/prefix"
@@ -35,7 +33,7 @@ def refusal(status, code):
 
 
 class Stream:
-    """Sends no byte before its first event, and stays open until DONE, or None for a break."""
+    """A scripted stream. It sends no byte before its first event, and stays open until DONE, or None for a break."""
 
     def __init__(self, *events):
         self._events = deque(events)
@@ -70,8 +68,8 @@ class Stage:
     def reset(self):
         self._app = self._usual_app
         self.is_locked = False  # Otherwise the stage adds the key itself.
-        self.changes = {}  # to the fields of each chat request
-        self.always = {}  # a reply for each path
+        self.chat_overrides = {}  # fields that replace those of each chat request
+        self.fixed_replies = {}  # by path
         self.paths, self.faults = [], []
         self.bodies, self._replies = defaultdict(list), defaultdict(deque)
 
@@ -79,10 +77,12 @@ class Stage:
         self._app = app_of(engine, name=name, api_key=KEY)
 
     def list_models(self, **contexts):
-        self.always[MODELS] = JSONResponse({"data": [{"id": id, "max_model_len": n} for id, n in contexts.items()]})
+        self.fixed_replies[MODELS] = JSONResponse(
+            {"data": [{"id": id, "max_model_len": n} for id, n in contexts.items()]}
+        )
 
     def reply(self, reply):
-        """To the next chat request."""
+        """Sets the reply to the next chat request."""
         self._replies[CHAT].append(reply)
         return reply
 
@@ -105,8 +105,12 @@ class Stage:
             return await Response()(scope, receive, send)
         if body:
             self.bodies[path].append(fields := json.loads(body))
-            body = json.dumps(fields | self.changes).encode() if path == CHAT else body
-        reply = self._replies[path].popleft() if self._replies[path] else self.always.get(path) or _OWN.get(path)
+            body = json.dumps(fields | self.chat_overrides).encode() if path == CHAT else body
+        reply = (
+            self._replies[path].popleft()
+            if self._replies[path]
+            else self.fixed_replies.get(path) or _TEST_ROUTES.get(path)
+        )
         if reply:
             return await reply(scope, receive, send)
         unread = [{"type": "http.request", "body": body}]
@@ -119,20 +123,18 @@ class Stage:
 
 
 # Each page reports its script errors and its breaches of the content policy, such as a request to anywhere else.
-_WATCH = """
+_ERROR_REPORTER = """
 for (const type of ["error", "unhandledrejection", "securitypolicyviolation"]) {
   addEventListener(type, (event) => {
     navigator.sendBeacon("fault", `${type}: ${event.message ?? event.reason ?? event.blockedURI}`);
   });
 }
 """
-_OWN = {
+_TEST_ROUTES = {
     "/blank": HTMLResponse("<title>Blank</title>"),
-    "/watch.js": Response(_WATCH, media_type="text/javascript"),
+    "/watch.js": Response(_ERROR_REPORTER, media_type="text/javascript"),
     "/": HTMLResponse(
-        (Path(static.__file__).with_name("page") / "index.html")
-        .read_text()
-        .replace("</title>", '</title><script src="watch.js"></script>'),
+        (static.DIRECTORY / "index.html").read_text().replace("</title>", '</title><script src="watch.js"></script>'),
         headers=static.HEADERS,
     ),
 }
@@ -141,13 +143,5 @@ _OWN = {
 @contextlib.contextmanager
 def staging(engine):
     stage = Stage(engine)
-    runner = listening.server_for(stage)
-    with listening.listen("127.0.0.1", 0) as listener:
-        thread = threading.Thread(target=runner.run, args=[[listener]], daemon=True)
-        thread.start()
-        try:
-            with Server(listening.url_of(listener), KEY) as stage.server:
-                yield stage
-        finally:
-            runner.should_exit = runner.force_exit = True
-            thread.join(PATIENCE)
+    with serving_app(stage, KEY, drains=False) as stage.server:
+        yield stage

@@ -21,7 +21,7 @@ def questions(body):
 
 def test_a_conversation_equals_the_librarys(user, engine):
     messages = [{"role": "system", "content": "Be brief."}]
-    user.settle(SHORT | {"System prompt": "Be brief.", "Temperature": "0.7", "Top-k": "9", "Repetition": "1.2"})
+    user.set_settings(SHORT | {"System prompt": "Be brief.", "Temperature": "0.7", "Top-k": "9", "Repetition": "1.2"})
     user.click("Show guesses")
     for question in ["hello", "world"]:
         messages.append({"role": "user", "content": question})
@@ -37,9 +37,9 @@ def test_a_conversation_equals_the_librarys(user, engine):
 
 
 def test_origins_and_discarded_guesses_are_the_engines(user, stage, engine):
-    user.settle(SHORT)
+    user.set_settings(SHORT)
     # A fixed length, because what the planner drafts depends on the clock.
-    stage.changes = {"speculation": 3, "ignore_eos": True}
+    stage.chat_overrides = {"speculation": 3, "ignore_eos": True}
     user.ask("hello")
     assert user.texts(".tokens") == []
     user.click("Show guesses")
@@ -55,15 +55,15 @@ def test_origins_and_discarded_guesses_are_the_engines(user, stage, engine):
 
 
 def test_a_prediction_and_a_schema_reach_the_engine(user, stage):
-    user.settle(SHORT)
+    user.set_settings(SHORT)
     user.click("Show guesses")
     user.ask("hello")
-    user.settle({"Prediction": user.tokens()})
-    stage.changes = {"speculation": 3}
+    user.set_settings({"Prediction": user.tokens()})
+    stage.chat_overrides = {"speculation": 3}
     user.choose("Retry")
     assert user.texts(".tokens [data-origin=prediction]")
 
-    user.settle({"Prediction": "", "Most tokens": "", "JSON schema": json.dumps({"const": f"*{MARKUP}*"})})
+    user.set_settings({"Prediction": "", "Most tokens": "", "JSON schema": json.dumps({"const": f"*{MARKUP}*"})})
     user.choose("Retry")
     assert user.texts(".tokens [data-origin=grammar]")
     user.click("Show guesses")
@@ -71,10 +71,10 @@ def test_a_prediction_and_a_schema_reach_the_engine(user, stage):
 
 
 def test_the_comparison_repeats_the_request_without_speculation(user, stage):
-    user.settle({"Most tokens": "40"})
-    stage.changes = {"ignore_eos": True}
+    user.set_settings({"Most tokens": "40"})
+    stage.chat_overrides = {"ignore_eos": True}
     first = user.ask("hello")
-    user.settle({"Temperature": "0.1"})
+    user.set_settings({"Temperature": "0.1"})
     second = user.choose("Compare")
     assert isinstance(first["seed"], int)
     assert ("speculation" in first, second) == (False, first | {"speculation": "off"})
@@ -94,7 +94,7 @@ def test_the_verdict_leaves_out_prefill_and_sees_a_difference(user, stage):
 
 
 def test_the_guide_explains_each_mark_and_figure_after_the_first_answer(user, stage):
-    stage.changes = {"speculation": 3, "ignore_eos": True, "max_tokens": 20}
+    stage.chat_overrides = {"speculation": 3, "ignore_eos": True, "max_tokens": 20}
     user.ask("hello")
     user.choose("Retry")
     user.click("Guide")
@@ -106,7 +106,7 @@ def test_the_guide_explains_each_mark_and_figure_after_the_first_answer(user, st
 
 
 def test_speed_is_live_and_stopping_frees_the_server(user, stage):
-    stage.changes = {"ignore_eos": True}
+    stage.chat_overrides = {"ignore_eos": True}
     for stop in [lambda: user.click("Stop"), lambda: user.press(Keys.ESCAPE)]:
         user.begin("hello")
         user.sees(".speed", "tokens/s")
@@ -168,7 +168,7 @@ def test_escape_in_the_search_box_does_not_stop_the_answer(user, stage):
 
 def test_a_schema_is_sent_as_it_was_typed(user, stage):
     schema = {"properties": {"2": {"const": 2**63 - 1}, "1": {}}}
-    user.settle({"JSON schema": json.dumps(schema)})
+    user.set_settings({"JSON schema": json.dumps(schema)})
     stage.say("{}")
     assert json.dumps(user.ask("hello")["response_format"]["json_schema"]["schema"]) == json.dumps(schema)
 
@@ -184,10 +184,10 @@ def test_a_wrong_setting_is_pointed_out_and_the_message_stays(user, stage):
 
 
 def test_failures_are_shown_and_retrying_leaves_no_copies(user, stage):
-    user.settle({"Temperature": "1e9"})
+    user.set_settings({"Temperature": "1e9"})
     user.ask("hello")
     user.sees(".answer .error", "temperature")
-    user.settle(SHORT | {"Temperature": ""})
+    user.set_settings(SHORT | {"Temperature": ""})
 
     stage.stream(token("half"), None)
     user.choose("Retry")
@@ -244,13 +244,13 @@ def test_a_change_to_a_chat_does_not_undo_a_move_to_another(user, stage):
 
 
 def test_stop_works_while_the_list_of_models_hangs(visitor, stage):
-    stage.always[MODELS] = Stream()
+    stage.fixed_replies[MODELS] = Stream()
     visitor.driver.get(stage.server.url)
     visitor.fill("Message", "hello")
     visitor.click("Send")
     visitor.click("Stop")
     visitor.sees(".facts", ["Stopped"])
-    del stage.always[MODELS]
+    del stage.fixed_replies[MODELS]
     stage.say("Hi")
     assert visitor.choose("Retry")["model"] == MARKUP
 
@@ -276,7 +276,7 @@ def test_a_model_is_picked_and_can_be_stopped_while_it_loads(visitor, stage):
 
 def test_the_picker_follows_a_restart(user, stage, engine):
     stage.restart(engine, "second")
-    user.settle(SHORT)
+    user.set_settings(SHORT)
     user.ask("hello")
     user.sees(".answer h2", ["second"])
     eventually(lambda: user.value("Model"), "second")
@@ -310,9 +310,9 @@ def test_a_chosen_model_outlasts_a_reload(user, stage):
 def test_a_full_context_offers_ways_on(visitor, stage, engine):
     context = engine.info.context
     stage.restart(engine, "short")
-    stage.changes = {"ignore_eos": True}
+    stage.chat_overrides = {"ignore_eos": True}
     visitor.open()
-    visitor.settle({"Most tokens": "2"})
+    visitor.set_settings({"Most tokens": "2"})
     first, second, third = (letter * (context // 3) for letter in "XYZ")
     for question in [first, second, third]:
         visitor.ask(question)
@@ -326,7 +326,7 @@ def test_a_full_context_offers_ways_on(visitor, stage, engine):
     assert questions(visitor.choose("Ask in a new chat")) == [first]
     assert (len(visitor.texts("#chats li")), visitor.texts(".question")) == (2, [first])
 
-    visitor.settle({"Most tokens": ""})
+    visitor.set_settings({"Most tokens": ""})
     visitor.choose("Retry")
     visitor.sees(".full p", "The answer was cut off, because the chat has filled the model's context")
 
@@ -334,7 +334,7 @@ def test_a_full_context_offers_ways_on(visitor, stage, engine):
     visitor.ask("Q" * context)
     visitor.sees(".turn:last-child .full p", "This message is too long")
     assert visitor.texts(".full button") == []
-    visitor.settle({"System prompt": "S" * context})
+    visitor.set_settings({"System prompt": "S" * context})
     visitor.ask("short")
     visitor.sees(".turn:last-child .full p", "The system prompt leaves no room")
     assert (visitor.texts(".facts"), len(visitor.texts(".left-out"))) == (cut_off, 2)

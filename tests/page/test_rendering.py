@@ -5,7 +5,7 @@ from itertools import pairwise
 from selenium.webdriver import Keys
 from starlette.responses import Response
 
-from forecheck.server.markdown import CHARACTERS
+from forecheck.server.routes.chat_page.markdown import MAX_CHARACTERS
 from page.stage import DONE, MARKDOWN, MARKUP, Stream, ending, token
 from support.browsers import eventually
 
@@ -89,14 +89,14 @@ def test_text_is_shown_plain_only_while_the_route_fails_or_hangs(user, stage):
     stream = stage.stream(token("*One*"))
     user.begin("hello")
     user.sees(".prose em", ["One"])
-    stage.always[MARKDOWN] = Response(status_code=500)
+    stage.fixed_replies[MARKDOWN] = Response(status_code=500)
     stream.add(token(" *two*"))
     user.sees(".prose", ["One *two*"])
-    del stage.always[MARKDOWN]
+    del stage.fixed_replies[MARKDOWN]
     user.sees(".prose", ["One two"])
     stream.add(token(" *three*"))
     user.sees(".prose", ["One two three"])
-    stage.always[MARKDOWN] = Stream()
+    stage.fixed_replies[MARKDOWN] = Stream()
     stream.add(token(" *four*"), ending(), DONE)
     user.sees(".prose", ["One two three *four*"])
 
@@ -113,7 +113,7 @@ def test_a_finished_answer_is_rendered_when_the_server_is_back(user, stage):
 
 def test_a_long_text_is_parsed_in_parts_and_no_part_of_a_huge_block_is_lost(user, stage):
     paragraphs = [f"{number} {'word ' * 200}end" for number in range(100)]
-    huge = "*" + "long " * (CHARACTERS // 4) + "end*"
+    huge = "*" + "long " * (MAX_CHARACTERS // 4) + "end*"
     stage.say("\n\n".join([*(f"*{paragraph}*" for paragraph in paragraphs), huge]))
     user.ask("hello")
     user.sees(".prose em", paragraphs)

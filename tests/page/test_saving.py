@@ -10,12 +10,12 @@ from page.stage import DONE, KEY, ending, token
 from page.user import contents
 from support.browsers import eventually
 
-# Users have these in their browsers. Never edit them: add a file for each new version.
+# Users have these saved formats in their browsers. Never edit them: add a file for each new version.
 VERSION_1, VERSION_2 = (json.loads(Path(__file__).with_name(f"version_{n}.json").read_text()) for n in (1, 2))
 [(CHAT_ID, CHAT)] = VERSION_1["chats"].items()
 [(TREE_ID, TREE)] = VERSION_2["chats"].items()
 
-# Returns the number of records that it added.
+# A script that fills IndexedDB, and returns the number of records that it added.
 FILL_STORAGE = """
     for (let size = 1 << 22; size; ) {
         try { localStorage.setItem(`ballast${localStorage.length}`, "x".repeat(size)); } catch { size >>= 1; }
@@ -45,7 +45,7 @@ def delete(user, title):
 
 
 def test_chats_settings_and_unsent_messages_outlast_a_reload(user, stage):
-    user.settle({"Temperature": "0.5"})
+    user.set_settings({"Temperature": "0.5"})
     for question, answer in [("first", "Apples"), ("second", "Pears")]:
         stage.stream(token(answer, "lookup"), ending(), DONE)
         user.ask(question)
@@ -106,7 +106,7 @@ def test_a_rescued_chat_never_overwrites_what_it_lacks(visitor):
 
 
 def test_cleared_settings_can_be_restored(user):
-    user.settle({"System prompt": "Be brief.", "Seed": "5"})
+    user.set_settings({"System prompt": "Be brief.", "Seed": "5"})
     user.click("Settings")
     user.double_click("Clear all")
     user.reload()
@@ -221,7 +221,7 @@ def test_newer_and_damaged_notes_stay_until_they_are_discarded(visitor):
     visitor.open()
     visitor.sees("#notices", "“seed” is from a newer Forecheck")
     visitor.sees("#notices", "unsent message is damaged")
-    visitor.settle({"Seed": "2"})
+    visitor.set_settings({"Seed": "2"})
     visitor.fill("Message", "hello")
     assert visitor.run("return {...localStorage}") == notes
     assert visitor.download("Download") == "{broken"
@@ -237,7 +237,7 @@ def test_a_second_tab_keeps_in_step(user, stage):
     first, second = user.open_tab()
     stage.say("Two")
     user.ask("second")
-    user.settle({"Seed": "5"})
+    user.set_settings({"Seed": "5"})
     user.fill("Message", "unsent")
     user.driver.switch_to.window(first)
     user.sees(".question, .prose", ["first", "One", "second", "Two"])
@@ -275,8 +275,8 @@ def test_blocked_storage_is_reported_and_the_key_still_works(user_with, stage):
     stage.is_locked = True
     user.driver.get(stage.server.url)
     user.give_key(KEY)
-    user.settle({"Most tokens": "3"})
-    stage.changes = {"ignore_eos": True}
+    user.set_settings({"Most tokens": "3"})
+    stage.chat_overrides = {"ignore_eos": True}
     user.ask("hello")
     user.sees(".facts", "3 tokens")
     user.sees("#notices", "storage is blocked or broken, so chats are not being saved")

@@ -37,7 +37,7 @@ class User(Browser):
         self._await_models()
 
     def open_tab(self):
-        """At the same address. Returns the first tab and the second."""
+        """Opens a second tab at the same address, and returns the handles of both."""
         first, address = self.driver.current_window_handle, self.driver.current_url
         self.driver.switch_to.new_window("tab")
         self.open(address.removeprefix(self._stage.server.url))
@@ -50,14 +50,14 @@ class User(Browser):
         self.fill("API key", key)
         self.press(Keys.ENTER)
 
-    def settle(self, settings):
+    def set_settings(self, settings):
         self.click("Settings")
         for label, value in settings.items():
             self.fill(label, value)
         self.click("Done")
 
     def begin(self, question):
-        """Returns the request's body."""
+        """Sends a question without waiting for its answer, and returns the request's body."""
         self.fill("Message", question)
         return self._request(lambda: self.press(Keys.ENTER))
 

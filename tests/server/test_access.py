@@ -98,7 +98,7 @@ def test_a_guarded_get_checks_the_host(host, api_key, origins, is_allowed):
     [([], True), (["--api-key", "s3cret"], False), (["--allow-unauthenticated"], False)],
 )
 def test_an_open_server_must_be_asked_for(flags, is_refused):
-    """The model is missing, so none of them gets as far as answering."""
+    """The model does not exist, so no command here gets as far as answering."""
     _, messages = forecheck("serve", "-m", "/no/such/model", "--host", "0.0.0.0", "--port", 0, *flags, status=2)
     assert ("--allow-unauthenticated" in messages, "/no/such/model" in messages) == (is_refused, not is_refused)
 

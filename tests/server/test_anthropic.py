@@ -6,18 +6,18 @@ import json
 import anthropic
 import pytest
 
-from forecheck.server.clients import Client
+from forecheck.server.state.client import Client
+from support.apis import HELLO
 from support.servers import serving, wait_until
 from support.structures import terse
 
-HELLO = [{"role": "user", "content": "hello"}]
 SCHEMA = {"type": "object", "properties": {"x": {"enum": [1, 2]}}, "required": ["x"], "additionalProperties": False}
 TOOLS = [{"name": "f", "description": "Does.", "input_schema": SCHEMA}]
 CALLS = "\n".join(f'<tool_call>\n{{"name": "f", "arguments": {{"x": {x}}}}}\n</tool_call>' for x in (1, 2))
 THINKING = {"type": "enabled", "budget_tokens": 1024}
 
 
-def created(server, messages=HELLO, max_tokens=200, **fields):
+def create(server, messages=HELLO, max_tokens=200, **fields):
     return server.anthropic.messages.create(model="any", messages=messages, max_tokens=max_tokens, **fields)
 
 
@@ -26,7 +26,7 @@ def streamed(server, messages=HELLO, max_tokens=200, **fields):
         return stream.get_final_message()
 
 
-both_ways = pytest.mark.parametrize("get", [created, streamed])
+both_ways = pytest.mark.parametrize("get", [create, streamed])
 
 
 @both_ways
@@ -94,10 +94,10 @@ def test_endings(server_saying, get):
 @pytest.mark.parametrize("ending", ["", "\n", " "])
 def test_claude_codes_header_does_not_defeat_the_cache(server_saying, ending):
     server, rest = server_saying("a"), "You are an agent."
-    expected = created(server, system=rest).usage.input_tokens
+    expected = create(server, system=rest).usage.input_tokens
     header = f"x-anthropic-billing-header: cc_version=2.1.358.030; cc_entrypoint=cli; cch=a5145;{ending}"
     for system in (header + rest, [{"type": "text", "text": text} for text in (header, rest)]):
-        usage = created(server, system=system).usage
+        usage = create(server, system=system).usage
         assert (usage.input_tokens, usage.cache_read_input_tokens) == (1, expected - 1)
 
 
@@ -117,12 +117,12 @@ def test_errors_have_anthropics_shape(server):
         "only text" in refusal(anthropic.BadRequestError, messages=[{"role": "user", "content": [picture]}])["message"]
     )
     result = {"type": "tool_result", "tool_use_id": "a", "content": [picture]}
-    assert created(server, [{"role": "user", "content": [result]}], 1).usage.output_tokens == 1
+    assert create(server, [{"role": "user", "content": [result]}], 1).usage.output_tokens == 1
 
 
 def test_the_key_guards_every_protocol(tiny):
     with serving("--model", tiny, "--threads", 1, api_key="s3cret") as server:
-        assert created(server, max_tokens=1).model == next(iter(server.anthropic.models.list())).display_name
+        assert create(server, max_tokens=1).model == next(iter(server.anthropic.models.list())).display_name
         with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
             server.anthropic.with_options(api_key="wrong").messages.create(model="a", messages=HELLO, max_tokens=1)
         paths = server.http.get("/nothing").json()["error"]["message"].replace(",", " ").rstrip(".").split()
@@ -135,6 +135,6 @@ def test_the_key_guards_every_protocol(tiny):
 
 def test_closing_a_stream_cancels(roomy_server):
     before = roomy_server.metric("answers_total", ending="cancelled")
-    with created(roomy_server, max_tokens=1900, stream=True, extra_body={"ignore_eos": True}) as stream:
+    with create(roomy_server, max_tokens=1900, stream=True, extra_body={"ignore_eos": True}) as stream:
         assert next(stream).type == "message_start"
     wait_until(lambda: roomy_server.metric("answers_total", ending="cancelled") == before + 1)

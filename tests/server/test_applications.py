@@ -19,7 +19,7 @@ CACHED = {"cache_control": {"type": "ephemeral"}}
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 
 SCHEMA = {"type": "object", "properties": {"room": {"type": "string"}}, "required": ["room"]}
-# As Zod writes it, for the applications in JavaScript.
+# A tool's schema as Zod writes it, for the applications in JavaScript.
 ZOD = SCHEMA | {"additionalProperties": False, "$schema": "http://json-schema.org/draft-07/schema#"}
 ARGUMENTS = {"room": "hall"}
 
@@ -117,7 +117,7 @@ SLOTS = {
 N8N_OPTIONS = {"temperature": 0.7, "top_k": -1, "top_p": 1, "num_predict": -1, "repeat_penalty": 1, "num_gpu": -1}
 N8N_OPTIONS |= {"low_vram": False, "penalize_newline": True, "use_mmap": True, "vocab_only": False, "num_thread": 0}
 
-# For each, the requests that only describe the model, and those that get an answer.
+# Each application's requests: first those that only describe the model, then those that get an answer.
 APPLICATIONS = {
     "Open WebUI": (
         [MODELS, TAGS, SHOW, ("/api/version", None), ("/api/ps", None)],

@@ -185,11 +185,11 @@ VALUES = st.recursive(
 )
 
 
-def places(value):
-    """Each container in it, with one of its keys."""
+def slots(value):
+    """Every (container, key) pair in a JSON value."""
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key
-        yield from places(value[key])
+        yield from slots(value[key])
 
 
 @settings(max_examples=600, derandomize=True, deadline=None, database=None)
@@ -197,7 +197,7 @@ def places(value):
 def test_no_value_in_any_place_gives_a_5xx(server, data):
     route, fields = data.draw(st.sampled_from(RICH))
     body = json.loads(json.dumps(GOOD[route] | SHARED | fields | {"stream": data.draw(st.booleans())}))
-    container, key = data.draw(st.sampled_from(list(places(body))))
+    container, key = data.draw(st.sampled_from(list(slots(body))))
     container[key] = data.draw(VALUES)
     # 1e999 is valid JSON, so it gets further than Infinity.
     reply = server.http.post(route, content=json.dumps(body).replace("Infinity", "1e999"))

@@ -8,17 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from forecheck.server import limits, listening, reply
-from forecheck.server.logprobs import Speller
+from forecheck.server import limits, listening
+from forecheck.server.output.logprobs import TokenFormatter
+from forecheck.server.pipeline import runner
+from support.apis import HELLO
 from support.scripts import ToyModel
-from support.servers import PATIENCE, wait_until
+from support.servers import PATIENCE, spy_on_tokenising, wait_until
 
 COMPLETIONS = "/v1/completions"
-HELLO = [{"role": "user", "content": "hello"}]
 POISON = 9
 
 
-class Gated(ToyModel):
+class GatedModel(ToyModel):
     """Writes one token for ever. Pass number `hold` waits until the gate opens."""
 
     def __init__(self, hold):
@@ -44,7 +45,7 @@ def is_idle(server):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("prompt", "hold"), [([5] * 400, 1), ([5], 10)], ids=["prefill", "decoding"])
 def test_work_stops_within_one_pass_of_a_clients_leaving(toy_server, prompt, hold, stream):
-    server = toy_server(model := Gated(hold))
+    server = toy_server(model := GatedModel(hold))
     with server.connect(COMPLETIONS, long_request(prompt, stream=stream)):
         assert model.is_holding.wait(PATIENCE)
     wait_until(lambda: server.metric("requests_total", status="499") == 1)
@@ -58,7 +59,7 @@ def test_work_stops_within_one_pass_of_a_clients_leaving(toy_server, prompt, hol
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_the_queue_costs_nothing(toy_server, stream):
-    server = toy_server(model := Gated(hold=3))
+    server = toy_server(model := GatedModel(hold=3))
     with ThreadPoolExecutor() as pool:
         crowds = [pool.submit(server.http.post, COMPLETIONS, json=long_request([5], n=16, max_tokens=8)) for _ in "12"]
         assert model.is_holding.wait(PATIENCE)
@@ -73,7 +74,7 @@ def test_a_client_that_leaves_the_queue_costs_nothing(toy_server, stream):
 
 
 def test_many_choices_leave_room_for_other_clients(toy_server):
-    server = toy_server(Gated(hold=None))
+    server = toy_server(GatedModel(hold=None))
     with server.connect(COMPLETIONS, long_request([5], n=128, max_tokens=500)):
         wait_until(lambda: server.metric("running") >= 16)
         assert server.http.post(COMPLETIONS, json=long_request([6], max_tokens=1)).status_code == 200
@@ -81,16 +82,13 @@ def test_many_choices_leave_room_for_other_clients(toy_server):
 
 
 def test_a_client_that_leaves_while_it_is_tokenised_costs_nothing_more(toy_server, monkeypatch):
-    server, opened, gate = toy_server(Gated(hold=None)), [], threading.Event()
-    encoder = server.engine._texts.encoder
-    assert server.engine._texts.closing_tokens  # The first request would encode trial prompts to find them.
+    server, opened, gate = toy_server(GatedModel(hold=None)), [], threading.Event()
 
-    def slowly(prompt, *arguments, prepare=encoder.prepare):
+    def hold(prompt):
         opened.append(prompt)
         assert gate.wait(PATIENCE)
-        return prepare(prompt, *arguments)
 
-    monkeypatch.setattr(encoder, "prepare", slowly)
+    spy_on_tokenising(server.engine, monkeypatch, hold)
     with server.connect(COMPLETIONS, long_request([6], n=128)):
         wait_until(lambda: opened)
     wait_until(lambda: server.metric("requests_total", status="499") == 1)
@@ -99,18 +97,18 @@ def test_a_client_that_leaves_while_it_is_tokenised_costs_nothing_more(toy_serve
     assert (opened, server.metric("answers_total")) == ([[6], [5]], 1)
 
 
-def test_spelling_one_streams_logprobs_holds_up_nobody_else(toy_server, monkeypatch):
-    is_spelling, gate, entries = threading.Event(), threading.Event(), Speller.entries
+def test_formatting_one_streams_logprobs_holds_up_nobody_else(toy_server, monkeypatch):
+    is_formatting, gate, entries = threading.Event(), threading.Event(), TokenFormatter.entries
 
-    def slowly(speller, chunks):
-        is_spelling.set()
+    def slowly(formatter, chunks):
+        is_formatting.set()
         assert gate.wait(PATIENCE)
-        return entries(speller, chunks)
+        return entries(formatter, chunks)
 
-    monkeypatch.setattr(Speller, "entries", slowly)
-    server = toy_server(Gated(hold=None))
+    monkeypatch.setattr(TokenFormatter, "entries", slowly)
+    server = toy_server(GatedModel(hold=None))
     with server.connect("/v1/chat/completions", {"messages": HELLO, "top_logprobs": 100, "stream": True}):
-        assert is_spelling.wait(PATIENCE)
+        assert is_formatting.wait(PATIENCE)
         assert server.http.get("/health", timeout=PATIENCE / 2).status_code == 200
         gate.set()
 
@@ -118,7 +116,7 @@ def test_spelling_one_streams_logprobs_holds_up_nobody_else(toy_server, monkeypa
 @pytest.mark.parametrize("sent", [b"", b"POST /v1/comp", b"GET /health HTTP/1.1\r\nHost: x\r\n\r\nPOST /v1/comp"])
 def test_a_connection_that_sends_no_whole_request_is_closed(toy_server, monkeypatch, sent):
     monkeypatch.setattr(listening, "_IDLE_SECONDS", 0.3)
-    server = toy_server(model := Gated(hold=0))
+    server = toy_server(model := GatedModel(hold=0))
     with server.connect(COMPLETIONS, {"prompt": [5]}) as waiting:
         assert model.is_holding.wait(PATIENCE)
         with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as connection:
@@ -130,14 +128,14 @@ def test_a_connection_that_sends_no_whole_request_is_closed(toy_server, monkeypa
 
 def test_an_offer_of_http_2_is_declined_quietly(toy_server, caplog):
     headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
-    server = toy_server(Gated(hold=None))
+    server = toy_server(GatedModel(hold=None))
     assert [server.http.post(COMPLETIONS, json={"prompt": [5]}, headers=headers).status_code for _ in "12"] == [200] * 2
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def test_a_long_prefill_leaves_the_stream_open_and_the_server_answering(toy_server, monkeypatch):
-    monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.01)
-    server = toy_server(model := Gated(hold=0), name="toy")
+    monkeypatch.setattr(runner, "KEEP_ALIVE_SECONDS", 0.01)
+    server = toy_server(model := GatedModel(hold=0), name="toy")
     fields = {"messages": HELLO, "max_tokens": 2, "stream": True}
     with server.http.stream("POST", "/v1/chat/completions", json=fields) as stream:
         lines = filter(None, stream.iter_lines())
@@ -151,7 +149,7 @@ def test_a_long_prefill_leaves_the_stream_open_and_the_server_answering(toy_serv
 
 
 def test_a_full_queue_says_when_to_come_back(toy_server):
-    server = toy_server(model := Gated(hold=0), max_queue=3)
+    server = toy_server(model := GatedModel(hold=0), max_queue=3)
 
     def ask(n):
         return server.client.completions.create(model="any", prompt=[5], max_tokens=2, n=n)
@@ -170,7 +168,7 @@ def test_a_full_queue_says_when_to_come_back(toy_server):
 
 
 def test_a_reader_that_stalls_loses_its_place(toy_server, monkeypatch):
-    server = toy_server(model := Gated(hold=300), max_queue=1)
+    server = toy_server(model := GatedModel(hold=300), max_queue=1)
     server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     monkeypatch.setattr(limits, "STALL_SECONDS", 0.5)
     # The gate keeps the answers from ending, so only the stall can free their places.
@@ -183,7 +181,7 @@ def test_a_reader_that_stalls_loses_its_place(toy_server, monkeypatch):
 
 
 def test_a_sender_that_stalls_or_leaves(toy_server, monkeypatch, caplog):
-    server = toy_server(Gated(hold=None))
+    server = toy_server(GatedModel(hold=None))
     monkeypatch.setattr(limits, "STALL_SECONDS", 0.2)
     half = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{"
     with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as connection:

@@ -11,10 +11,9 @@ import openai
 import psutil
 import pytest
 
+from support.apis import HELLO
 from support.commands import forecheck
 from support.servers import PATIENCE, serving, wait_until
-
-HELLO = [{"role": "user", "content": "hello"}]
 
 
 def test_it_listens_on_loopback_alone(server):

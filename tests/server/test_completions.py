@@ -1,13 +1,11 @@
 """Completions, and the prompt logprobs that evaluation harnesses read."""
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from forecheck import Engine
 from support.models import END
 from support.scripts import ids_of, reciting
-from support.servers import serving_engine
+from support.servers import serving_engine, spy_on_tokenising
 
 LONG = {"ignore_eos": True}
 
@@ -31,6 +29,9 @@ def test_every_kind_of_prompt(server, engine, prompts):
 
 
 def test_what_lm_eval_reads_agrees_with_transformers(tiny):
+    import torch
+    from transformers import AutoModelForCausalLM
+
     prompts = [ids_of("hello world, 안녕"), ids_of("hello"), ids_of("a" * 300)]
     reference = AutoModelForCausalLM.from_pretrained(tiny)
     with serving_engine(Engine(tiny, None, weights="f32")) as server:
@@ -93,13 +94,7 @@ def test_a_stream_joins_to_the_whole_reply(server, fields):
 
 def test_a_scored_prompt_is_tokenised_once_and_a_long_one_not_to_its_end(toy_server, monkeypatch):
     server, seen = toy_server(reciting([END])), []
-    encoder = server.engine._texts.encoder
-
-    def noting(prompt, *arguments, prepare=encoder.prepare):
-        seen.append(prompt)
-        return prepare(prompt, *arguments)
-
-    monkeypatch.setattr(encoder, "prepare", noting)
+    spy_on_tokenising(server.engine, monkeypatch, seen.append)
     fields = {"max_tokens": 0, "logprobs": 0, "echo": True}
     assert complete(server, "hello world", **fields).choices[0].text == "hello world"
     assert seen.count("hello world") == 1

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from forecheck.errors import CacheMemoryError
-from forecheck.server.reply import LARGE_BODY_BYTES
+from forecheck.server.pipeline.runner import LARGE_BODY_BYTES
 from support.models import edited_copy
 from support.scripts import ToyModel, ids_of, toy_engine
 from support.servers import PATIENCE, serving_engine, wait_until

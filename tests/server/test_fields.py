@@ -34,7 +34,7 @@ def serving_letters(folder, defaults):
 
 @pytest.fixture(scope="module")
 def letters(tiny):
-    """Its model draws four letters at random, and the server has the defaults `STORED`."""
+    """A server with the defaults `STORED`, whose model draws from four letters at random."""
     with serving_letters(tiny, STORED) as server:
         yield server
 
@@ -123,7 +123,7 @@ def test_every_name_for_a_thinking_budget(toy_server):
     opening, closing = ids_of("<think>"), ids_of("</think>")
 
     def ponder(history):
-        """It thinks for ever, and answers only once its thought is closed."""
+        """A model that reasons for ever, and answers only once its reasoning is closed."""
         turn = ids_of("<|turn|>assistant\n")
         written = list(history[len(history) - history[::-1].index(turn[0]) - 1 + len(turn) :])
         if len(written) < len(opening):

@@ -10,7 +10,7 @@ from support.models import edited_copy
 from support.servers import Server, serving, serving_engine
 
 LONG = [{"role": "user", "content": "abc " * 40}]
-# For each route, a body, and where the reply counts the tokens that were reused.
+# Each route's request body, and the path in its reply to the count of cached tokens.
 ROUTES = {
     "/v1/chat/completions": ({"messages": LONG, "max_tokens": 1}, "usage.prompt_tokens_details.cached_tokens"),
     "/v1/completions": ({"prompt": "abc " * 40, "max_tokens": 1}, "timings.cache_n"),
@@ -23,7 +23,7 @@ RETOLD = {"prompt": "hi", "seed": 1, "temperature": 2, "max_tokens": 200, "ignor
 
 @pytest.fixture(scope="module")
 def clients(tiny):
-    """Two keys of one server, which was asked to guess from earlier answers."""
+    """Clients with two API keys of one server, which drafts from earlier answers."""
     flags = "-m", tiny, "--draft", "none", "--threads", 1, "--shared-lookup", "--api-key", "second"
     with serving(*flags, api_key="first") as first, Server(first.url, "second") as second:
         yield first, second

@@ -4,17 +4,17 @@ import json
 
 import pytest
 
+from support.apis import HELLO
 from support.models import END, byte_tokenizer, write_tiny
 from support.scripts import ToyModel, ids_of, toy_engine
 from support.servers import serving_engine
 
-HELLO = [{"role": "user", "content": "hello"}]
 CODE = "x = 1\n    y = 2\n\n    z\n  w"
 
 
 @pytest.fixture(scope="module")
 def coder(tmp_path_factory):
-    """It fills any middle with `CODE`."""
+    """A server whose model fills any middle with `CODE`."""
     tokenizer, folder = byte_tokenizer(), write_tiny(tmp_path_factory.mktemp("coder"), vocab_size=300)
     tokenizer.add_special_tokens(["<fim_prefix>", "<fim_suffix>", "<fim_middle>"])
     tokenizer.save(str(folder / "tokenizer.json"))

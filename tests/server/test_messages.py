@@ -4,26 +4,31 @@ import pytest
 
 from forecheck import Engine, PromptError
 from support.models import edited_copy
+from support.scripts import ToyModel, ids_of, toy_engine
 from support.servers import serving_engine
 
-SHOWING = "{% for m in messages %}({{ m.reasoning_content }}|{{ m.content }}){% endfor %}"
+TEMPLATE = "{% for m in messages %}({{ m.reasoning_content }}|{{ m.content }}){% endfor %}"
 CHAT, RESPONSES = ("/v1/chat/completions", "messages"), ("/v1/responses", "input")
-NOTE = "[Here the tool gave something other than text, which this model cannot read.]"
-ASKED, TEXT = {"role": "user", "content": "Q"}, {"type": "text", "text": "A"}
+PLACEHOLDER = "[Here the tool gave something other than text, which this model cannot read.]"
+QUESTION, TEXT = {"role": "user", "content": "Q"}, {"type": "text", "text": "A"}
 
 
 @pytest.fixture(scope="module")
 def prompt_of(roomy):
-    engine = Engine(roomy, None, chat_template=SHOWING)
+    """Gives the text that the model reads for a conversation."""
+    histories = []
+    model = ToyModel(lambda history: histories.append(history) or {ids_of("a")[0]: 1.0})
+    engine = toy_engine([roomy], model, chat_template=TEMPLATE)
     with serving_engine(engine) as server:
 
         def ask(route, *messages):
             engine.clear_cache()
-            body = {route[1]: [ASKED, *messages, ASKED], "max_tokens": 1, "stream": False}
+            histories.clear()
+            body = {route[1]: [QUESTION, *messages, QUESTION], "max_tokens": 1, "stream": False}
+            body |= {"options": {"num_predict": 1}} if route[0] == "/api/chat" else {}
             reply = server.http.post(route[0], json=body)
             assert reply.status_code == 200, reply.text
-            (text,) = engine._models.target.kv_cache.idle
-            return b"".join(map(engine.token_bytes, text.tokens)).decode(errors="replace")
+            return engine.decode(histories[-1])
 
         yield ask
 
@@ -42,7 +47,7 @@ def test_a_thinking_part_is_reasoning(prompt_of, route, part):
     assert "(T|A)" in prompt_of(route, {"role": "assistant", "content": [part, TEXT]})
 
 
-def test_so_is_a_thinking_field(prompt_of):
+def test_a_thinking_field_is_reasoning(prompt_of):
     assert "(T|A)" in prompt_of(CHAT, {"role": "assistant", "content": "A", "thinking": "T"})
 
 
@@ -52,8 +57,10 @@ def test_anthropics_text_blocks_are_paragraphs(prompt_of):
 
 def test_a_tools_image_becomes_a_note(prompt_of):
     picture = {"type": "image_url", "image_url": {"url": "data:,"}}
-    assert f"(|A{NOTE})" in prompt_of(CHAT, {"role": "tool", "content": [TEXT, picture]})
-    assert f"(|A{NOTE})" in prompt_of(("/api/chat", "messages"), {"role": "tool", "content": "A", "images": ["AAAA"]})
+    assert f"(|A{PLACEHOLDER})" in prompt_of(CHAT, {"role": "tool", "content": [TEXT, picture]})
+    assert f"(|A{PLACEHOLDER})" in prompt_of(
+        ("/api/chat", "messages"), {"role": "tool", "content": "A", "images": ["AAAA"]}
+    )
 
 
 def test_results_are_shown_in_the_order_of_their_calls(prompt_of):
@@ -69,7 +76,7 @@ def test_results_are_shown_in_the_order_of_their_calls(prompt_of):
         prompt_of(CHAT, *chat),
         prompt_of(("/api/chat", "messages"), *chat),
         prompt_of(RESPONSES, *items),
-        prompt_of(("/v1/messages", "messages"), {"role": "assistant", "content": uses}, ASKED | {"content": blocks}),
+        prompt_of(("/v1/messages", "messages"), {"role": "assistant", "content": uses}, QUESTION | {"content": blocks}),
     ]:
         assert prompt.index("First") < prompt.index("Second")
 
@@ -98,7 +105,7 @@ BOOKKEEPING |= {"images": [], "audio": None, "files": {}, "image": ""}
 
 @pytest.mark.parametrize("key", UNREAD)
 def test_content_that_the_model_would_not_see_is_refused_by_name(server, engine, key):
-    messages = [ASKED | {key: UNREAD[key]}]
+    messages = [QUESTION | {key: UNREAD[key]}]
     with pytest.raises(PromptError, match=f'Message 0 has "{key}"'):
         engine.generate(messages)
     for path, field in CONVERSATIONS:
@@ -115,31 +122,31 @@ def test_content_that_the_model_would_not_see_is_refused_by_name(server, engine,
         ({"content": "", "text": "Q"}, "text"),
     ],
 )
-def test_so_is_such_a_part(server, engine, message, name):
+def test_a_part_that_the_model_would_not_see_is_refused_by_name(server, engine, message, name):
     with pytest.raises(PromptError, match=f'{name}"'):
-        engine.generate([ASKED | message])
-    reply = server.http.post(CHAT[0], json={"messages": [ASKED | message]})
+        engine.generate([QUESTION | message])
+    reply = server.http.post(CHAT[0], json={"messages": [QUESTION | message]})
     assert reply.status_code == 400 and name in reply.json()["error"]["message"]
 
 
-def test_so_are_an_image_that_is_an_object_and_calls_on_a_route_that_has_them_elsewhere(server, engine):
+def test_an_image_object_and_misplaced_tool_calls_are_refused(server, engine):
     with pytest.raises(PromptError, match='"image"'):
-        engine.generate([ASKED | {"image": object()}])
+        engine.generate([QUESTION | {"image": object()}])
     calling = {"role": "assistant", "content": "A", "tool_calls": [{"function": {"name": "f"}}]}
     for path, field in [RESPONSES, ("/v1/messages", "messages")]:
-        assert f"{field}[1].tool_calls" in server.http.post(path, json={field: [ASKED, calling]}).text
+        assert f"{field}[1].tool_calls" in server.http.post(path, json={field: [QUESTION, calling]}).text
 
 
 def test_a_key_that_the_template_shows_is_not_refused(tiny):
     template = "{% for m in messages %}{{ m.content }}{{ m.function_call.name if m.function_call }}{% endfor %}"
     engine = Engine(tiny, None, chat_template=template)
-    assert engine.decode(engine.encode([ASKED | {"function_call": {"name": "f"}}])) == "Qf"
+    assert engine.decode(engine.encode([QUESTION | {"function_call": {"name": "f"}}])) == "Qf"
 
 
 def test_bookkeeping_and_empty_keys_change_nothing(server, engine):
-    assert engine.encode([ASKED | BOOKKEEPING]) == engine.encode([ASKED])
+    assert engine.encode([QUESTION | BOOKKEEPING]) == engine.encode([QUESTION])
     for path, field in CONVERSATIONS:
-        reply = server.http.post(path, json={field: [ASKED | BOOKKEEPING], "max_tokens": 1})
+        reply = server.http.post(path, json={field: [QUESTION | BOOKKEEPING], "max_tokens": 1})
         assert reply.status_code == 200, reply.text
 
 

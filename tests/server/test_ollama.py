@@ -5,9 +5,9 @@ import json
 import ollama
 import pytest
 
+from support.apis import HELLO
 from support.servers import wait_until
 
-HELLO = [{"role": "user", "content": "hello"}]
 SCHEMA = {"type": "object", "properties": {"x": {"enum": [1, 2]}}, "required": ["x"], "additionalProperties": False}
 CALLS = "\n".join(f'<tool_call>\n{{"name": "add", "arguments": {{"x": {x}}}}}\n</tool_call>' for x in (1, 2))
 both_ways = pytest.mark.parametrize("stream", [False, True])

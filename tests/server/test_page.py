@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from selenium.webdriver import Keys
 
-from forecheck.server import markdown
+from forecheck.server.routes.chat_page import markdown
 from support.browsers import browsing
 from support.servers import PATIENCE, serving_engine
 
@@ -56,7 +56,7 @@ def test_a_link_or_an_image_becomes_a_link(server, address):
     "text",
     [
         None,
-        "a" * (markdown.CHARACTERS + 1),
+        "a" * (markdown.MAX_CHARACTERS + 1),
         "> " * 100 + "deep",
         "- " * 100 + "deep",
         "*" * 5000 + "deep" + "*" * 5000,
@@ -70,8 +70,8 @@ def test_text_beyond_a_limit_is_refused_and_never_cut(server, text):
 
 
 def test_text_at_the_limits_is_parsed(server):
-    assert inline(server, "😀" * markdown.CHARACTERS) == ["😀" * markdown.CHARACTERS]
-    assert "deep" in parse(server, "> " * (markdown.DEPTH - 1) + "deep").text
+    assert inline(server, "😀" * markdown.MAX_CHARACTERS) == ["😀" * markdown.MAX_CHARACTERS]
+    assert "deep" in parse(server, "> " * (markdown.MAX_DEPTH - 1) + "deep").text
 
 
 def test_parsing_needs_the_key_and_leaves_the_server_free(engine, monkeypatch):

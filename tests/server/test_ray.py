@@ -68,20 +68,20 @@ def replicas(ray):
 
 
 def metrics(http, *names):
-    """From whichever replica Ray chooses."""
+    """These metrics, from whichever replica Ray chooses."""
     text = http.get("metrics").text
     return [float(re.search(rf"^{name} (\S+)", text, re.M)[1]) for name in names]
 
 
-def of_both(http, name):
-    """Asks often enough to hear from each replica."""
+def metric_of_replicas(http, name):
+    """A metric's values, asked for often enough to hear from each replica."""
     return {value for _ in range(15) for value in metrics(http, name)}
 
 
 def assert_work_stops(http):
-    wait_until(lambda: of_both(http, "forecheck_running") == {0})
-    # It counts finished answers, so none has simply run to the end of its 8,192 tokens of context.
-    assert max(of_both(http, "forecheck_generated_tokens_total")) < 8000
+    wait_until(lambda: metric_of_replicas(http, "forecheck_running") == {0})
+    # The metric counts finished answers, so none has simply run to the end of its 8,192 tokens of context.
+    assert max(metric_of_replicas(http, "forecheck_generated_tokens_total")) < 8000
 
 
 def test_answers_equal_the_librarys_streamed_or_not(client, seeded_text):
@@ -116,7 +116,7 @@ def test_batches_fill_and_departed_clients_empty_them(http):
     with contextlib.ExitStack() as unfinished:
         wait_until(fill)
         assert all(any(line.startswith("data: {") for line in lines) for lines in streams)
-        assert of_both(http, "forecheck_running") == {QUEUE}
+        assert metric_of_replicas(http, "forecheck_running") == {QUEUE}
         refusal = http.post("v1/chat/completions", json=ENDLESS | {"max_tokens": 1})
         assert (refusal.status_code, refusal.json()["error"]["code"]) == (429, "queue_full")
         assert refusal.headers["Retry-After"]

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from forecheck.server import limits
-from forecheck.server.routes.responses.request import Item
+from forecheck.server.routes.responses.request import InputItem
 
 LONG = {"ignore_eos": True}
 PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
@@ -17,7 +17,7 @@ TOOLS = [{"type": "function", "name": "f", "parameters": PARAMETERS, "strict": F
 CALLS = "\n".join(f'<tool_call>\n{{"name": "f", "arguments": {{"x": {x}}}}}\n</tool_call>' for x in (1, 2))
 
 
-def created(server, **fields):
+def create(server, **fields):
     return server.client.responses.create(model="any", **fields)
 
 
@@ -40,7 +40,7 @@ def streamed(server, **fields):
     return response
 
 
-both_ways = pytest.mark.parametrize("get", [created, streamed])
+both_ways = pytest.mark.parametrize("get", [create, streamed])
 
 
 @both_ways
@@ -108,7 +108,7 @@ def test_reasoning_and_calls_come_out_and_go_back_in(server_saying, get):
 
 def test_a_named_tool_is_called(server_saying):
     fields = {"tools": TOOLS, "tool_choice": {"type": "function", "name": "f"}}
-    (call,) = created(server_saying(CALLS), input="hi", parallel_tool_calls=False, **fields).output
+    (call,) = create(server_saying(CALLS), input="hi", parallel_tool_calls=False, **fields).output
     assert (call.name, json.loads(call.arguments)) == ("f", {"x": 1})
 
 
@@ -145,14 +145,14 @@ def test_an_empty_answer_is_an_empty_message(server_saying, get):
 )
 def test_what_cannot_be_served_is_refused_by_name(server, fields, param):
     with pytest.raises(openai.BadRequestError) as caught:
-        created(server, **{"input": "hi"} | fields)
+        create(server, **{"input": "hi"} | fields)
     assert caught.value.param == param
 
 
 def is_same_prompt(server, first, second):
-    """The second is cached up to its last token only if it is the first."""
+    """Whether two requests make one prompt: only then is the second cached up to its last token."""
     server.engine.clear_cache()
-    one, other = (created(server, max_output_tokens=1, **fields).usage for fields in (first, second))
+    one, other = (create(server, max_output_tokens=1, **fields).usage for fields in (first, second))
     return one.input_tokens == other.input_tokens == other.input_tokens_details.cached_tokens + 1
 
 
@@ -212,22 +212,22 @@ def test_stored_items_and_responses_stand_for_themselves(server_saying, get):
     server.client.responses.delete(first.id)
     for gone in (first, get(server, input="hi", store=False)):
         with pytest.raises(openai.BadRequestError, match="not stored, or has been forgotten"):
-            created(server, input="hi", previous_response_id=gone.id)
+            create(server, input="hi", previous_response_id=gone.id)
         with pytest.raises(openai.NotFoundError):
-            created(server, input=[{"type": "item_reference", "id": gone.output[0].id}])
+            create(server, input=[{"type": "item_reference", "id": gone.output[0].id}])
 
 
 def test_the_store_forgets_what_was_used_least_recently(server_saying, monkeypatch):
     monkeypatch.setattr(limits, "STORE_BYTES", 8000)
     server = server_saying("So.")
-    used, unused = (created(server, input="hi") for _ in range(2))
+    used, unused = (create(server, input="hi") for _ in range(2))
     for _ in range(8):
-        created(server, input=[{"role": "user", "content": "hi"}, {"type": "item_reference", "id": used.output[0].id}])
+        create(server, input=[{"role": "user", "content": "hi"}, {"type": "item_reference", "id": used.output[0].id}])
     with pytest.raises(openai.NotFoundError):
         server.client.responses.retrieve(unused.id)
 
 
 def test_a_thought_comes_back_through_a_client_that_stores_nothing(server_saying):
     server = server_saying("<think>Hm é.</think>So.")
-    thought, _ = created(server, input="hi", store=False, include=["reasoning.encrypted_content"]).output
-    assert Item(type="reasoning", encrypted_content=thought.encrypted_content).thought() == "Hm é."
+    thought, _ = create(server, input="hi", store=False, include=["reasoning.encrypted_content"]).output
+    assert InputItem(type="reasoning", encrypted_content=thought.encrypted_content).thought() == "Hm é."

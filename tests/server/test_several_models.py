@@ -12,14 +12,14 @@ import pytest
 
 import forecheck
 from forecheck import Engine, ModelError
-from forecheck.server import models
 from forecheck.server.names import ModelName
 from forecheck.server.served import Served
+from forecheck.server.state.model_pool import ModelPool
+from support.apis import HELLO
 from support.commands import forecheck as run
 from support.models import edited_copy
 from support.servers import serving, serving_engine, wait_until
 
-HELLO = [{"role": "user", "content": "hello"}]
 GREEDY = {"temperature": 0, "max_tokens": 12}
 
 
@@ -39,46 +39,50 @@ def texts(tiny, sibling):
 
 
 @pytest.fixture(scope="module")
-def two(tiny, sibling):
+def two_models(tiny, sibling):
     with serving("-m", tiny, "-m", sibling, "--name", "org/A", "--name", "b", "--threads", 1) as server:
         yield server
 
 
-def test_each_loads_when_it_is_first_asked_to_write(two, texts):
-    assert [(each.id, each.max_model_len) for each in two.client.models.list()] == [("org/A", 512), ("b", 512)]
-    assert [each.model for each in two.ollama.list().models] == ["org/A", "b"]
-    assert two.ollama.show("b").details.family == "llama"
-    assert two.http.get("/props", params={"model": "b"}).json()["model_alias"] == "b"
-    assert loaded(two) == ["org/A"]
-    assert [answer(two, name) for name in ("org/A", "b", "ORG/a:latest")] == [*texts, texts[0]]
-    reply = two.anthropic.messages.create(model="b", messages=HELLO, max_tokens=12, extra_body={"temperature": 0})
+def test_each_loads_when_it_is_first_asked_to_write(two_models, texts):
+    assert [(each.id, each.max_model_len) for each in two_models.client.models.list()] == [("org/A", 512), ("b", 512)]
+    assert [each.model for each in two_models.ollama.list().models] == ["org/A", "b"]
+    assert two_models.ollama.show("b").details.family == "llama"
+    assert two_models.http.get("/props", params={"model": "b"}).json()["model_alias"] == "b"
+    assert loaded(two_models) == ["org/A"]
+    assert [answer(two_models, name) for name in ("org/A", "b", "ORG/a:latest")] == [*texts, texts[0]]
+    reply = two_models.anthropic.messages.create(
+        model="b", messages=HELLO, max_tokens=12, extra_body={"temperature": 0}
+    )
     assert (reply.model, reply.content[0].text) == ("b", texts[1])
-    assert two.http.post("/completion", json={"prompt": "a", "n_predict": 1}).json()["model"] == "org/A"
+    assert two_models.http.post("/completion", json={"prompt": "a", "n_predict": 1}).json()["model"] == "org/A"
 
-    passes = two.metric("passes_total")
+    passes = two_models.metric("passes_total")
     for _ in range(2):
-        assert two.ollama.generate("b", keep_alive=0).done_reason == "unload"
-        assert (loaded(two), two.metric("model_loaded", model="b")) == (["org/A"], 0)
-    assert two.metric("passes_total") == passes
-    assert "Unloaded b" in two.log()
+        assert two_models.ollama.generate("b", keep_alive=0).done_reason == "unload"
+        assert (loaded(two_models), two_models.metric("model_loaded", model="b")) == (["org/A"], 0)
+    assert two_models.metric("passes_total") == passes
+    assert "Unloaded b" in two_models.log()
 
 
-def test_any_other_name_is_a_404_even_if_it_is_a_model_on_this_machine(two, tiny, tiny_of):
+def test_any_other_name_is_a_404_even_if_it_is_a_model_on_this_machine(two_models, tiny, tiny_of):
     for name in ["c", str(tiny), str(tiny_of("qwen2"))]:
         with pytest.raises(openai.NotFoundError, match="has 'org/A', 'b'") as caught:
-            answer(two, name)
+            answer(two_models, name)
         assert caught.value.code == "model_not_found"
     with pytest.raises(anthropic.NotFoundError):
-        two.anthropic.messages.create(model="c", messages=HELLO, max_tokens=1)
+        two_models.anthropic.messages.create(model="c", messages=HELLO, max_tokens=1)
     with pytest.raises(ollama.ResponseError, match="404"):
-        two.ollama.chat("c", HELLO)
-    assert two.http.post("/v1/completions", json={"model": ["b"], "prompt": "a"}).status_code == 404
-    assert two.http.get("/v1/models/c").status_code == 404
+        two_models.ollama.chat("c", HELLO)
+    assert two_models.http.post("/v1/completions", json={"model": ["b"], "prompt": "a"}).status_code == 404
+    assert two_models.http.get("/v1/models/c").status_code == 404
 
 
-def test_a_stored_response_goes_on_with_another_model(two):
-    first = two.client.responses.create(model="org/A", input="hello", max_output_tokens=4)
-    second = two.client.responses.create(model="b", input="more", previous_response_id=first.id, max_output_tokens=4)
+def test_a_stored_response_goes_on_with_another_model(two_models):
+    first = two_models.client.responses.create(model="org/A", input="hello", max_output_tokens=4)
+    second = two_models.client.responses.create(
+        model="b", input="more", previous_response_id=first.id, max_output_tokens=4
+    )
     assert second.usage.input_tokens > first.usage.input_tokens
 
 
@@ -89,8 +93,8 @@ def test_faults_show_at_the_start(tiny, sibling):
 
 
 @pytest.fixture
-def tight(tiny, sibling, tmp_path, monkeypatch):
-    """Starts a server of a, b and c, with memory for so many. `before_load` may hold a load up, or fail it."""
+def low_memory(tiny, sibling, tmp_path, monkeypatch):
+    """Starts a server of models a, b and c, with memory for `room` of them. `before_load` may delay or fail a load."""
     long = edited_copy(tiny, tmp_path, max_position_embeddings=200_000)
     with contextlib.ExitStack() as stack:
 
@@ -104,7 +108,9 @@ def tight(tiny, sibling, tmp_path, monkeypatch):
                 return Served(ModelName(name), forecheck.pull(folder, None), load)
 
             loads, given = [], [served("a", long), served("b", sibling), served("c", tiny)]
-            monkeypatch.setattr(models.Models, "_room", lambda _: 1e12 * (room - sum(bool(s.loaded) for s in given)))
+            monkeypatch.setattr(
+                ModelPool, "_spare_memory", lambda _: 1e12 * (room - sum(bool(s.loaded) for s in given))
+            )
             server = stack.enter_context(serving_engine(given))
             server.loads = loads
             return server
@@ -112,15 +118,15 @@ def tight(tiny, sibling, tmp_path, monkeypatch):
         yield start
 
 
-def test_the_least_recently_used_makes_room(tight):
-    server = tight(2)
+def test_the_least_recently_used_makes_room(low_memory):
+    server = low_memory(2)
     for name, kept in [("a", "a"), ("b", "ab"), ("a", "ab"), ("c", "ac"), ("b", "bc")]:
         answer(server, name)
         assert loaded(server) == list(kept)
 
 
-def test_an_idle_model_goes_before_a_busy_one(tight):
-    server = tight(2)
+def test_an_idle_model_goes_before_a_busy_one(low_memory):
+    server = low_memory(2)
     with server.connect("/v1/completions", {"model": "a", "prompt": "a", "ignore_eos": True, "max_tokens": 190_000}):
         wait_until(lambda: server.metric("running"))
         answer(server, "b")
@@ -128,8 +134,8 @@ def test_an_idle_model_goes_before_a_busy_one(tight):
         assert (loaded(server), server.metric("running")) == (["a", "c"], 1)
 
 
-def test_a_request_in_flight_is_waited_for_and_cannot_starve_the_next(tight, texts):
-    server = tight(1)
+def test_a_request_in_flight_is_waited_for_and_cannot_starve_the_next(low_memory, texts):
+    server = low_memory(1)
     endless = {"model": "a", "messages": HELLO, "stream": True, "extra_body": {"ignore_eos": True}}
     with ThreadPoolExecutor(4) as threads:
         with server.client.chat.completions.create(**endless) as stream:
@@ -144,9 +150,9 @@ def test_a_request_in_flight_is_waited_for_and_cannot_starve_the_next(tight, tex
     assert server.loads == ["a", "b", "a"]
 
 
-def test_a_client_that_leaves_during_a_load_harms_nobody(tight, texts):
+def test_a_client_that_leaves_during_a_load_harms_nobody(low_memory, texts):
     begun, release = threading.Event(), threading.Event()
-    server = tight(1, lambda name: (begun.set(), release.wait(60)))
+    server = low_memory(1, lambda name: (begun.set(), release.wait(60)))
     with server.connect("/v1/completions", {"model": "b", "prompt": "a"}):
         assert begun.wait(60)
         assert server.http.get("/v1/models").status_code == 200
@@ -155,14 +161,14 @@ def test_a_client_that_leaves_during_a_load_harms_nobody(tight, texts):
     assert (answer(server, "c"), loaded(server), server.loads) == (texts[0], ["c"], ["b", "c"])
 
 
-def test_a_failed_load_is_a_503_and_is_tried_again(tight, texts):
+def test_a_failed_load_is_a_503_and_is_tried_again(low_memory, texts):
     faults = [ModelError("It has gone.")]
 
     def fail_once(name):
         if faults:
             raise faults.pop()
 
-    server = tight(1, fail_once)
+    server = low_memory(1, fail_once)
     with pytest.raises(openai.InternalServerError, match=r"503.*Cannot load b: It has gone"):
         answer(server, "b")
     assert answer(server, "b") == texts[1]

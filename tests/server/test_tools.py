@@ -8,13 +8,13 @@ import pydantic
 import pytest
 
 from forecheck import Engine, ToolCallPart
-from forecheck.server.runs import runs_of
+from forecheck.server.output.segments import segments_of
+from support.apis import HELLO
 from support.models import edited_copy
 from support.scripts import ids_of
 from support.servers import serving_engine
 from support.structures import terse
 
-HELLO = [{"role": "user", "content": "hello"}]
 PARAMETERS = {"type": "object", "properties": {"city": {"enum": ["Oslo", "서울"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": PARAMETERS | {"additionalProperties": False}}}]
 CALLS = "\n".join(
@@ -123,7 +123,7 @@ def test_tokens_that_are_ready_together_become_one_event_of_each_kind():
 
     chunks = [chunk(), chunk("", "a"), chunk("c", "b"), chunk(), chunk("d", "", (0, "f", "{"))]
     chunks += [chunk("", "", (0, None, "}"), (1, "g", "")), chunk()]
-    assert [(run.kind, run.text, run.name, len(run.chunks)) for run in runs_of(chunks)] == [
+    assert [(segment.kind, segment.text, segment.name, len(segment.chunks)) for segment in segments_of(chunks)] == [
         ("reasoning", "ab", None, 2),
         ("text", "cd", None, 3),
         ("call", "{}", "f", 0),

@@ -14,7 +14,7 @@ class Answer(NamedTuple):
 
 
 def prompt_of(path):
-    """What the library must be given for the same answer."""
+    """The prompt that the Python library must be given to answer as this route does."""
     return HELLO if path in CHATS else "hello"
 
 

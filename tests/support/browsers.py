@@ -18,7 +18,7 @@ PATIENCE = 60  # seconds, after which a test fails rather than hangs
 QUOTA = 4 << 20  # bytes of IndexedDB, which a test can fill in a moment
 PHONE = {"width": 320, "height": 560}
 
-# Where `make browser` puts it.
+# Where `make browser` installs geckodriver.
 _GECKODRIVER = Path(__file__).parents[2] / ".venv" / "geckodriver" / "bin"
 _CHROMIUM_FLAGS = [
     "--headless",
@@ -31,7 +31,7 @@ _CHROMIUM_FLAGS = [
     "--disable-sync",
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    *(["--no-sandbox"] if os.geteuid() == 0 else []),  # It will not start as root otherwise.
+    *(["--no-sandbox"] if os.geteuid() == 0 else []),  # Chromium will not start as root otherwise.
 ]
 _FIREFOX_PREFERENCES = {
     "network.dns.disabled": True,
@@ -124,16 +124,16 @@ class Browser:
         return self.each(selector, "e.textContent")
 
     def find(self, selector):
-        """The last match."""
+        """The last visible element that matches, once there is one."""
         return eventually(lambda: self.each(selector))[-1]
 
     def sees(self, selector, expected):
-        """A list must be the texts of all matches. A string must be in the text of one."""
+        """Waits for the matches' texts to equal `expected` if it is a list, or for one to contain it."""
         wanted = expected if isinstance(expected, list) else lambda texts: any(expected in text for text in texts)
         eventually(lambda: self.texts(selector), wanted)
 
     def control(self, name):
-        """The last enabled one whose label begins so, in the open dialog if there is one."""
+        """The last enabled control whose label begins with `name`, in the open dialog if there is one."""
         script = """
             const label = (e) => e.ariaLabel ?? (e.labels?.[0] ?? e).textContent.trim();
             const scope = document.querySelector(":modal") ?? document;
@@ -152,7 +152,7 @@ class Browser:
         self.tap_on(self.control(name), times)
 
     def tap_on(self, control, times=1, offset=0):
-        """At the element's centre, or `offset` pixels to the right of it, whatever covers that place."""
+        """Taps the element's centre, or `offset` pixels to the right of it, whatever covers that place."""
         self.run("arguments[0].scrollIntoView({block: 'nearest'})", control)
         actions = ActionBuilder(self.driver, mouse=PointerInput("touch", "finger"), duration=0)
         actions.pointer_action.move_to(control, offset)
@@ -161,7 +161,7 @@ class Browser:
         actions.perform()
 
     def fill(self, name, text):
-        """As if pasted, which is quicker than typing and takes any character."""
+        """Sets a field's text as if pasted, which is quicker than typing and takes any character."""
         script = """
             const [field, text] = arguments;
             field.focus();
@@ -198,6 +198,6 @@ class Browser:
         return text
 
     def limit_storage(self, origin):
-        """Firefox has its limit from the start."""
+        """Limits IndexedDB to `QUOTA` in Chromium. Firefox gets its limit when it starts."""
         if self.driver.name != "firefox":
             self.driver.execute_cdp_cmd("Storage.overrideQuotaForOrigin", {"origin": origin, "quotaSize": QUOTA})

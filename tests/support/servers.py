@@ -38,7 +38,7 @@ def wait_until(condition):
 
 
 class Server(contextlib.AbstractContextManager):
-    """`client` is OpenAI's, and checks each reply against its types. `http` is for all else."""
+    """A running server's clients. `client` is OpenAI's, and checks each reply's types. `http` is for all else."""
 
     def __init__(self, url, api_key=None):
         self.url, self.port, self._api_key = url, int(url.rpartition(":")[2]), api_key
@@ -112,17 +112,34 @@ def app_of(engine, name="tiny", api_key=None, cors_origins=(), max_queue=limits.
 
 
 @contextlib.contextmanager
-def serving_engine(engine, **arguments):
-    """The same server in a thread, for an engine that the test controls."""
-    runner = listening.server_for(app_of(engine, **arguments))
+def serving_app(app, api_key=None, drains=True):
+    """Runs an ASGI application in a thread. If it `drains`, the requests in progress must finish before it stops."""
+    runner = listening.server_for(app)
     with listening.listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=runner.run, args=[[listener]], daemon=True)
         thread.start()
         try:
-            with Server(listening.url_of(listener), arguments.get("api_key")) as server:
+            with Server(listening.url_of(listener), api_key) as server:
                 server.listener = listener
                 yield server
         finally:
-            runner.should_exit = True
+            runner.should_exit, runner.force_exit = True, not drains
             thread.join(PATIENCE)
     assert not thread.is_alive()
+
+
+def serving_engine(engine, **arguments):
+    """The server in a thread of this process, for an engine that the test controls."""
+    return serving_app(app_of(engine, **arguments), arguments.get("api_key"))
+
+
+def spy_on_tokenising(engine, monkeypatch, before):
+    """Calls `before(prompt)` whenever the engine tokenises a prompt. No public name shows that, so this is the seam."""
+    encoder = engine._texts.encoder
+    assert engine._texts.closing_tokens  # Found now, or the first request would tokenise trial prompts for them.
+
+    def prepare(prompt, *arguments, original=encoder.prepare):
+        before(prompt)
+        return original(prompt, *arguments)
+
+    monkeypatch.setattr(encoder, "prepare", prepare)

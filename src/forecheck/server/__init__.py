@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server. It reaches the engine through its public interface."""
+"""The HTTP server, with OpenAI's, Anthropic's, Ollama's and llama-server's APIs. `app.py` puts it together."""

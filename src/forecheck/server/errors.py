@@ -1,4 +1,4 @@
-"""Failures, which have OpenAI's shape unless a protocol has its own."""
+"""The errors that clients see. Their bodies have OpenAI's shape unless a protocol has its own."""
 
 import logging
 import traceback
@@ -9,9 +9,9 @@ from forecheck import ContextLengthError, ModelError, OptionError, PromptError
 
 logger = logging.getLogger("forecheck.server")
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-# The fields that stand for the engine's arguments.
-_FIELDS = {
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# The request fields that can set each argument of the engine, so that an error names the one that the client sent.
+_FIELDS_BY_ARGUMENT = {
     "prompt": ("messages", "input", "prompt"),
     "json_schema": ("json_schema", "response_format", "text"),
     "thinking_budget": ("thinking_budget", "thinking_token_budget", "reasoning_budget_tokens", "reasoning", "thinking"),
@@ -39,7 +39,7 @@ class ApiError(Exception):
         self.overflow = overflow
 
     def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        kind = "server_error" if self.status >= 500 else _ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
@@ -47,24 +47,24 @@ def unsupported(param: str, advice: str = "Leave it out.", what: str | None = No
     return ApiError(f"This server does not support {what or param}. {advice}", param, code="unsupported_parameter")
 
 
-def explain(error: Exception, fields: Collection[str] = ()) -> ApiError:
-    """What to tell the client, whose request had these `fields`."""
+def to_api_error(error: Exception, fields: Collection[str] = ()) -> ApiError:
+    """The error to send to the client for any exception. `fields` are the names in the request's body."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ContextLengthError):
-        # LiteLLM knows an overflow by the first words, and LangChain by "prompt is too long".
+        # LiteLLM recognises a context overflow by the first words, and LangChain by "prompt is too long".
         return ApiError(
             f"This model's maximum context length is {error.context} tokens, the answer included. "
             f"The prompt is too long: it has {'at least ' * error.is_lower_bound}{error.prompt_tokens} tokens.",
-            _field(error.param, fields),
+            _field_name(error.param, fields),
             code="context_length_exceeded",
             overflow=error,
         )
     if isinstance(error, OptionError | PromptError):
-        return ApiError(str(error), _field(error.param, fields))
-    # Its message may quote a prompt, so the log gets only its kind and its place.
-    kind, place = type(error).__name__, "".join(traceback.format_tb(error.__traceback__, -10)).rstrip()
-    logger.error("A request failed with %s:\n%s", kind, place)
+        return ApiError(str(error), _field_name(error.param, fields))
+    # The exception's message may quote a prompt, so the log gets only its type and traceback.
+    kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__, -10)).rstrip()
+    logger.error("A request failed with %s:\n%s", kind, frames)
     if isinstance(error, MemoryError):
         message = "The server ran out of memory. Try again later, or with a shorter prompt."
         return ApiError(message, status=503, code="out_of_memory")
@@ -73,5 +73,5 @@ def explain(error: Exception, fields: Collection[str] = ()) -> ApiError:
     return ApiError(f"The server failed with {kind}. Its log shows where.", status=500)
 
 
-def _field(param: str | None, fields: Collection[str]) -> str | None:
-    return param and next((name for name in _FIELDS.get(param, [param]) if name in fields), None)
+def _field_name(param: str | None, fields: Collection[str]) -> str | None:
+    return param and next((name for name in _FIELDS_BY_ARGUMENT.get(param, [param]) if name in fields), None)

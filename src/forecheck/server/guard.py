@@ -1,4 +1,4 @@
-"""Decides who may use the model."""
+"""Access control: API keys, and for a server without a key, checks of `Origin` and `Host`."""
 
 import hmac
 import ipaddress
@@ -9,21 +9,21 @@ from collections.abc import Sequence
 from starlette.requests import Request
 
 from forecheck import OptionError
-from forecheck.server.clients import Client
 from forecheck.server.errors import ApiError
+from forecheck.server.state.client import Client
 
 KEY_VARIABLE = "FORECHECK_API_KEY"
-# What no site can own: an address, a name without a dot, or one in a domain that is kept for local use.
+# Hosts that no web site can own: an IP address, a name without a dot, or a name in a domain reserved for local use.
 _LOCAL_HOST = re.compile(r"[\d.]+|[\da-f.]*:[\da-f:.]*|[^.]*|.*\.(localhost|local|internal|home\.arpa)")
 
 
 def keys_from_environment() -> list[str]:
-    """The variable's keys are separated by spaces. If it is set but blank, `Guard` refuses it, and is not left open."""
+    """The space-separated keys in `KEY_VARIABLE`. A blank value gives an empty key, which `Guard` refuses."""
     return [] if KEY_VARIABLE not in os.environ else os.environ[KEY_VARIABLE].split() or [""]
 
 
 class Guard:
-    """A dependency of every route but the health check and the page's files. It gives the request's `Client`."""
+    """The FastAPI dependency that admits a request and returns its `Client`. Only `/health` and the page skip it."""
 
     def __init__(
         self, api_keys: Sequence[str] = (), cors_origins: Sequence[str] = (), allowed_hosts: Sequence[str] = ()
@@ -37,22 +37,22 @@ class Guard:
             if not re.fullmatch(r"[\w.-]+(:\d+)?", host, re.ASCII):
                 raise OptionError(f"An allowed host is a name such as llm.example.com, not {host!r}.")
         self.cors_origins = cors_origins
-        self._allowed_hosts = set(map(_name, allowed_hosts))
+        self._allowed_hosts = set(map(_hostname, allowed_hosts))
         self._clients = {key: Client(key) for key in api_keys}
-        self._anyone = None if api_keys else Client(None)
+        self._keyless_client = None if api_keys else Client(None)
 
     async def __call__(self, request: Request) -> Client:
-        if self._anyone is None:
-            return self._key_holder(request)
+        if self._keyless_client is None:
+            return self._authenticate(request)
         self._check_origin(request)
         self._check_host(request.headers.get("host", ""))
-        return self._anyone
+        return self._keyless_client
 
     def is_open_on(self, address: str) -> bool:
         """Whether other machines could use a server that listens on this address, without a key."""
-        return self._anyone is not None and not _is_loopback(address)
+        return self._keyless_client is not None and not _is_loopback(address)
 
-    def _key_holder(self, request: Request) -> Client:
+    def _authenticate(self, request: Request) -> Client:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         for offered in (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")):
             for key, client in self._clients.items():
@@ -66,9 +66,9 @@ class Guard:
         )
 
     def _check_origin(self, request: Request) -> None:
-        """CORS only hides a reply: any web page can still post to loopback, so its request must be refused.
+        """Refuses cross-site requests. CORS only hides the reply: any web page can still post to loopback.
 
-        A page can also point its own name at loopback, and pass as ours. So there, only our usual names count.
+        With DNS rebinding a page can pass as same-origin, so on loopback only local and allowed hosts count.
         """
         origin = request.headers.get("origin", "")
         scheme, _, host = origin.partition("://")
@@ -76,7 +76,7 @@ class Guard:
         if scheme not in ("http", "https", "null") or origin in self.cors_origins or "*" in self.cors_origins:
             return
         address, _ = request.scope.get("server") or ("", 0)
-        name = _name(host)
+        name = _hostname(host)
         is_rebound = _is_loopback(address) and not (_is_loopback(name) or name in ("0.0.0.0", *self._allowed_hosts))
         if is_rebound or host != request.headers.get("host"):
             raise ApiError(
@@ -86,9 +86,9 @@ class Guard:
             )
 
     def _check_host(self, host: str) -> None:
-        """Under DNS rebinding, a site's page reaches this machine as its own origin, and only `Host` shows it."""
-        named = self._allowed_hosts | {_name(origin.partition("://")[2] or origin) for origin in self.cors_origins}
-        if not (_LOCAL_HOST.fullmatch(_name(host)) or named & {_name(host), "*"}):
+        """Refuses DNS rebinding, in which a site's name resolves to this machine and only `Host` gives it away."""
+        named = self._allowed_hosts | {_hostname(origin.partition("://")[2] or origin) for origin in self.cors_origins}
+        if not (_LOCAL_HOST.fullmatch(_hostname(host)) or named & {_hostname(host), "*"}):
             raise ApiError(
                 f"This server does not answer under the name {host!r:.100}. Use its address, "
                 "or start it with --allowed-host or --api-key.",
@@ -97,7 +97,7 @@ class Guard:
             )
 
 
-def _name(host: str) -> str:
+def _hostname(host: str) -> str:
     return re.sub(r":\d+$", "", host).strip("[]").lower()
 
 

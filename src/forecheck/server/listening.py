@@ -1,4 +1,4 @@
-"""Owns the port, and runs the application on it until it is told to stop."""
+"""Opens the listening socket, and runs the application on it with uvicorn until a signal stops it."""
 
 import asyncio
 import contextlib
@@ -21,12 +21,12 @@ from forecheck.server.errors import logger
 _BACKLOG = 2048
 # Longer than clients and proxies keep an idle connection, so that none sends on one just as it is closed.
 _IDLE_SECONDS = 120
-# Each connection is an open file. This is the most that macOS allows.
+# Each connection takes a file descriptor, and macOS allows at most this many.
 _OPEN_FILES = 10240
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Clients can connect from now on, and wait until the application runs."""
+    """Opens the port. Clients can connect at once, and wait in the backlog until the application runs."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host.strip("[]"), port), family=family, backlog=_BACKLOG)
@@ -34,7 +34,7 @@ def listen(host: str, port: int) -> socket.socket:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise OptionError(f"Port {port} is in use. Stop what listens there, or give another --port.") from None
         raise OptionError(f"Cannot listen on {host!r}, port {port}: {error}.") from None
-    # Connections inherit these: a token leaves at once, and Linux drops a client that has stopped reading.
+    # Connections inherit these options: a token is sent at once, and Linux drops a client that has stopped reading.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * limits.STALL_SECONDS))
@@ -46,21 +46,21 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class _Connection(H11Protocol):
-    """uvicorn times only the silence after a reply, so a client that never ends its headers would stay for ever.
+class _HeaderTimeoutProtocol(H11Protocol):
+    """Closes a connection that never finishes its headers. uvicorn times only the silence after a reply.
 
-    It has no setting or hook for that, and the application sees nothing of such a client, so this uses its internals.
+    uvicorn has no setting or hook for this, and the application never sees such a client, so the class uses internals.
     """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._time_silence()
+        self._start_idle_timer()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        self._time_silence()
+        self._start_idle_timer()
 
-    def _time_silence(self) -> None:
+    def _start_idle_timer(self) -> None:
         if not self.timeout_keep_alive_task and (not self.cycle or self.cycle.response_complete):
             self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
 
@@ -68,13 +68,13 @@ class _Connection(H11Protocol):
 def server_for(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        # Named, so that it behaves the same whatever else is installed.
+        # The implementations are named, so that uvicorn behaves the same whatever else is installed.
         loop="asyncio",
-        http=_Connection,
+        http=_HeaderTimeoutProtocol,
         ws="none",
         lifespan="off",
         log_config=None,
-        log_level="error",  # It would warn of each request of Java's client, which offers HTTP/2.
+        log_level="error",  # uvicorn would warn of each request by Java's client, which offers HTTP/2.
         access_log=False,  # A URL may hold a user's text.
         backlog=_BACKLOG,
         timeout_keep_alive=_IDLE_SECONDS,
@@ -83,7 +83,7 @@ def server_for(app: ASGIApp) -> uvicorn.Server:
 
 
 def run(app: ASGIApp, listener: socket.socket) -> None:
-    """On SIGTERM or Ctrl-C it takes no new request, and returns once those in progress are done."""
+    """Serves until SIGTERM or Ctrl-C, then takes no new request and returns once those in progress are done."""
     server, signals = server_for(app), []
 
     def stop(number: int, frame: object) -> None:
@@ -96,8 +96,8 @@ def run(app: ASGIApp, listener: socket.socket) -> None:
 
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
-    _allow_open_files()
-    # A full collection over all that was imported would hold up a pass.
+    _raise_open_file_limit()
+    # A full garbage collection over all imported objects would stall a forward pass.
     gc.freeze()
     # Off the main thread, uvicorn leaves the signals to us.
     with ThreadPoolExecutor(1) as thread:
@@ -106,8 +106,8 @@ def run(app: ASGIApp, listener: socket.socket) -> None:
         raise KeyboardInterrupt
 
 
-def _allow_open_files() -> None:
-    """The usual limit, 256 or 1,024, would shut out every new client before the queue was full."""
+def _raise_open_file_limit() -> None:
+    """Raises the limit on open files. The usual 256 or 1,024 would shut out new clients before the queue was full."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:

@@ -1,4 +1,4 @@
-"""What the server calls its models."""
+"""The names under which the server lists its models."""
 
 import os
 from collections import Counter
@@ -9,18 +9,18 @@ from forecheck import OptionError
 
 
 class ModelName(NamedTuple):
-    shown: str  # in replies
+    shown: str  # the name in replies
     alias: str | None = None  # another name that requests may use: the path that the model was given by
 
     def matches(self, requested: object) -> bool:
-        return isinstance(requested, str) and _folded(requested) in map(_folded, filter(None, self))
+        return isinstance(requested, str) and _normalized(requested) in map(_normalized, filter(None, self))
 
 
 def model_names(sources: Sequence[str], given: Sequence[str]) -> list[ModelName]:
-    """The `given` names, or else the sources'. A path shows only its last part, with a number if that is taken."""
+    """Names each model as `given`, or else after its source. A path gives its last part, numbered if that is taken."""
     if given and len(given) != len(sources):
         raise OptionError(f"Give one --name for each --model, or none. There are {len(given)} and {len(sources)}.")
-    for name, count in Counter(map(_folded, given or sources)).items():
+    for name, count in Counter(map(_normalized, given or sources)).items():
         if count > 1:
             raise OptionError(f"Two models are called {name!r}. Leave one out, or give each its own --name.")
     if given:
@@ -37,11 +37,11 @@ def model_names(sources: Sequence[str], given: Sequence[str]) -> list[ModelName]
 
 
 def _last_part(source: str) -> str:
-    """A Hub id or a name of Ollama's stays whole. `os.path` is used because it never raises, and follows no link."""
+    """A path's last part, or a whole Hub id or Ollama name. `os.path` never raises, and follows no link."""
     path = os.path.abspath(os.path.expanduser(source))  # noqa: PTH100, PTH111
     return os.path.basename(path) if os.path.exists(path) else source  # noqa: PTH110, PTH119
 
 
-def _folded(name: str) -> str:
-    """Ollama's clients add the tag "latest", and ignore letter case."""
+def _normalized(name: str) -> str:
+    """A name for comparing. Ollama's clients add the tag "latest", and ignore letter case."""
     return name.lower().removesuffix(":latest")

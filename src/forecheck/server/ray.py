@@ -26,10 +26,11 @@ _ONGOING_BEYOND_QUEUE = 10_000
 _DRAIN_SECONDS = 600
 # Ray replaces a dead replica only once a check has failed.
 _HEALTH_CHECK_SECONDS = 2
+_ENGINE_ARGUMENTS = {"model", "draft", "weights", "backend", "context", "cache_gb", "kv_cache_dtype", "shared_lookup"}
 
 
 class Arguments(BaseModel):
-    """What `serve run` takes as name=value. Ray converts the strings, and the engine checks its own arguments."""
+    """The name=value arguments of `serve run`. Ray converts the strings, and the engine checks its own arguments."""
 
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
@@ -66,7 +67,7 @@ class Arguments(BaseModel):
     @field_validator("api_key", mode="before")
     @classmethod
     def _split_at_spaces(cls, keys: object) -> object:
-        """A key may hold a comma."""
+        """Keys are separated by spaces, since a key may contain a comma."""
         return keys.split(" ") if isinstance(keys, str) else [] if keys is None else keys
 
     def guard(self) -> Guard:
@@ -101,21 +102,10 @@ class _Replica:
                 f"Ray listens on {host} and there is no key, so anyone who can reach it could use the server. "
                 f"Set {KEY_VARIABLE}, or the argument allow_unauthenticated=true if it is meant to be open."
             )
-        # Asked of Ray, since a config file may override what `app` reserved.
+        # The resources come from Ray, since a config file may override what `app` reserved.
         reserved = ray.get_runtime_context().get_assigned_resources()  # type: ignore[no-untyped-call]
         engine = Engine(
-            **arguments.model_dump(
-                include={
-                    "model",
-                    "draft",
-                    "weights",
-                    "backend",
-                    "context",
-                    "cache_gb",
-                    "kv_cache_dtype",
-                    "shared_lookup",
-                }
-            ),
+            **arguments.model_dump(include=_ENGINE_ARGUMENTS),
             chat_template=read_text(arguments.chat_template, OptionError) if arguments.chat_template else None,
             threads=max(1, int(reserved.get("CPU", 0))),
             device=None if reserved.get("GPU") else "cpu",

@@ -1,18 +1,18 @@
-// One answer on the screen.
+// The view of one answer: its text or its marked tokens, its reasoning and its statistics.
 
 import { speedOf, textOf } from "./answer.js";
-import { codeBlock, patchChildren } from "./blocks.js";
+import { codeBlock, patchChildren } from "./markdown-nodes.js";
 import { find, fromTemplate, setText } from "./elements.js";
-import { facts, speedLabel, waitLabel } from "./figures.js";
-import { Guesses, countsByOrigin } from "./guesses.js";
-import { Prose } from "./prose.js";
+import { speedLabel, statsLabel, waitLabel } from "./labels.js";
+import { TokenView, countsByOrigin } from "./token-view.js";
+import { MarkdownView } from "./markdown-view.js";
 
 // The tokens of one pass arrive together, so a shorter span would read far too fast.
-const LEAST_TIMED_MS = 250;
+const MIN_TIMED_MS = 250;
 
 export class AnswerView {
   card = fromTemplate("answer");
-  #guesses = new Guesses(this.#part(".tokens"));
+  #tokenView = new TokenView(this.#part(".tokens"));
   #prose;
   #turn;
   #first = null;
@@ -23,16 +23,16 @@ export class AnswerView {
     this.#turn = turn;
   }
 
-  update(isWriting) {
+  update(isGenerating) {
     const { answer } = this;
     const text = textOf(answer);
     // After an overflow the turn says why, and there is nothing else to show.
-    this.card.hidden = answer.ending === "overflow" && !isWriting;
-    this.card.ariaBusy = String(isWriting);
+    this.card.hidden = answer.ending === "overflow" && !isGenerating;
+    this.card.ariaBusy = String(isGenerating);
     setText(this.#part("h2"), this.#title());
-    setText(this.#part(".speed"), speedLabel(isWriting ? this.#liveSpeed() : speedOf(answer)));
+    setText(this.#part(".speed"), speedLabel(isGenerating ? this.#liveSpeed() : speedOf(answer)));
     setText(this.#part(".error"), answer.error ?? "");
-    setText(this.#part(".facts"), isWriting ? waitLabel(answer) : facts(answer, this.#turn));
+    setText(this.#part(".facts"), isGenerating ? waitLabel(answer) : statsLabel(answer, this.#turn));
     patchChildren(this.#part(".origins"), countsByOrigin(answer.tokens));
     this.#showReasoning(text === "");
     this.#showText(text);
@@ -48,18 +48,18 @@ export class AnswerView {
     const details = this.#part(".reasoning");
     details.hidden = !this.answer.reasoning;
     patchChildren(this.#part(".reasoning p"), [this.answer.reasoning]);
-    // It folds away when the answer begins. At other times the reader decides.
+    // The reasoning folds away when the answer begins. At other times the reader decides.
     if (isThinking !== this.#isThinking) details.open = this.#isThinking = isThinking;
   }
 
-  /** Only the view that is on show is kept up to date. */
+  /** Updates the Markdown or the marked tokens, whichever is visible. */
   #showText(text) {
     const prose = this.#part(".prose");
     prose.hidden = find("[name=guesses]").checked;
     this.#part(".tokens").hidden = !prose.hidden;
-    if (prose.hidden) this.#guesses.show(this.answer.tokens);
+    if (prose.hidden) this.#tokenView.show(this.answer.tokens);
     else if (this.#turn.schema) patchChildren(prose, text ? [codeBlock(text, "json")] : []);
-    else (this.#prose ??= new Prose(prose)).show(text);
+    else (this.#prose ??= new MarkdownView(prose)).show(text);
   }
 
   #liveSpeed() {
@@ -67,7 +67,7 @@ export class AnswerView {
     if (!now.tokens) return null;
     this.#first ??= now;
     const milliseconds = now.time - this.#first.time;
-    return milliseconds > LEAST_TIMED_MS ? (1000 * (now.tokens - this.#first.tokens)) / milliseconds : null;
+    return milliseconds > MIN_TIMED_MS ? (1000 * (now.tokens - this.#first.tokens)) / milliseconds : null;
   }
 
   #part(selector) {

@@ -1,9 +1,9 @@
-// An answer as plain data, just as it is saved, and how a stream fills it in.
+// An answer as the plain data that is saved, and the code that fills it in from the server's stream.
 
 import { isTooLarge, streamChat } from "./api.js";
-import { allowAsking } from "./key.js";
+import { allowKeyDialog } from "./api-key.js";
 import { contextOf, refreshModels } from "./models.js";
-import { chosenModel } from "./picker.js";
+import { chosenModel } from "./model-picker.js";
 
 export function newAnswer(model) {
   return { model, tokens: [], reasoning: "", ending: null, error: null, culprit: null, context: null, timings: null };
@@ -11,10 +11,9 @@ export function newAnswer(model) {
 
 export const textOf = (answer) => answer.tokens.map(([text]) => text).join("");
 
-/** Whether the server wrote it to an end. */
-export const isWhole = (answer) => ["stop", "length", "context"].includes(answer.ending);
+export const isFinished = (answer) => ["stop", "length", "context"].includes(answer.ending);
 
-/** Tokens per second by the server's clock. It leaves out the prefill, and the first token with it. */
+/** Tokens per second by the server's clock, without the prefill and the first token. */
 export const speedOf = (answer) => answer.timings?.predicted_per_second;
 
 export function contextUsed({ timings }) {
@@ -22,11 +21,11 @@ export function contextUsed({ timings }) {
 }
 
 /**
- * Never fails: the answer's `ending` tells how it went. `onChunk` is called once a chunk has been added.
+ * Streams the answer, and never throws: its `ending` tells how it went. `onChunk` is called after each chunk.
  * The result says whether the request was refused for its size.
  */
-export async function writeAnswer(answer, { body, schema }, signal, onChunk) {
-  allowAsking();
+export async function generateAnswer(answer, { body, schema }, signal, onChunk) {
+  allowKeyDialog();
   try {
     if (!answer.model) {
       await refreshModels(signal);

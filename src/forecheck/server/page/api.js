@@ -1,16 +1,17 @@
-// The server's routes. Every failure is thrown as an Error whose message a person can act on, with the API's `code`
+// Calls the server's routes. Every failure is thrown as an Error that a person can act on, with the API's `code`
 // and the HTTP `status`.
 
-import { currentKey, replaceKey } from "./key.js";
+import { currentKey, replaceKey } from "./api-key.js";
 
-const MARKDOWN_MS = 30_000;
+const PARSE_TIMEOUT_MS = 30_000;
 
 export async function listModels(signal) {
   return (await (await request("v1/models", { signal })).json()).data;
 }
 
 export async function parseMarkdown(text) {
-  return (await (await post("markdown", JSON.stringify({ text }), AbortSignal.timeout(MARKDOWN_MS))).json()).blocks;
+  const response = await post("markdown", JSON.stringify({ text }), AbortSignal.timeout(PARSE_TIMEOUT_MS));
+  return (await response.json()).blocks;
 }
 
 export async function countTokens(model, messages, signal) {
@@ -65,7 +66,7 @@ function failure({ message, code }, status) {
   return Object.assign(new Error(message), { code, status });
 }
 
-/** The whole lines of a response, up to its end or a break in the connection. */
+/** Yields the complete lines of a response, until it ends or the connection breaks. */
 async function* lines(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";

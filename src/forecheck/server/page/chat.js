@@ -1,11 +1,11 @@
-// A conversation, and what can be done to it. It writes one answer at a time, whether or not it is on the screen.
+// A conversation and its actions. A chat generates one answer at a time, whether or not it is on the screen.
 //
 // The turns form a tree. Asking a question again adds a version: another turn with the same parent. The screen shows
 // one path through the tree, and that path is what the model is given.
 
-import { newAnswer, writeAnswer } from "./answer.js";
+import { generateAnswer, newAnswer } from "./answer.js";
 import { VERSION } from "./format.js";
-import { findCulprit } from "./overflow.js";
+import { findOverflowCause } from "./overflow.js";
 import { hasReply, messagesOf, newTurn } from "./turn.js";
 
 const TITLE_LENGTH = 80;
@@ -16,7 +16,7 @@ export function newId() {
 }
 
 /**
- * It sends "change" when an answer begins or ends, "progress" in between, and "select" when another version is shown.
+ * A chat sends "change" when an answer begins or ends, "progress" in between, and "select" when a version is chosen.
  * A `setup` is a model and settings.
  */
 export class Chat extends EventTarget {
@@ -28,13 +28,13 @@ export class Chat extends EventTarget {
   turns = [];
   /** The index of the last turn on the screen. */
   shown = null;
-  /** The answer under way. */
-  writing = null;
+  /** The answer that is being generated, or null. */
+  generating = null;
   isDiscarded = false;
   #controller = null;
 
   get isBusy() {
-    return this.writing !== null;
+    return this.generating !== null;
   }
 
   get record() {
@@ -96,8 +96,8 @@ export class Chat extends EventTarget {
   }
 
   /** Asks the last question again without the older half of its history, and so on until it fits. */
-  async makeRoom(setup) {
-    for (let turn = this.lastTurn; turn && this.canMakeRoom(turn); ) {
+  async dropOldestTurns(setup) {
+    for (let turn = this.lastTurn; turn && this.canDropTurns(turn); ) {
       const history = this.historyOf(turn);
       const start = this.pathTo(turn).indexOf(history[Math.ceil(history.length / 2)] ?? turn);
       turn = await this.askAgain(turn, turn.question, setup, start);
@@ -105,14 +105,14 @@ export class Chat extends EventTarget {
     }
   }
 
-  canMakeRoom(turn) {
+  canDropTurns(turn) {
     return this.historyOf(turn).length > 0 && !["message", "system"].includes(turn.answer.culprit);
   }
 
   async compare(turn) {
     if (this.isBusy) return;
     turn.comparison = newAnswer(turn.answer.model);
-    await this.#write(turn, turn.comparison, "off");
+    await this.#generate(turn, turn.comparison, "off");
   }
 
   stop() {
@@ -124,37 +124,37 @@ export class Chat extends EventTarget {
     this.stop();
   }
 
-  /** Resolves to the turn once it is answered, or to null if another answer is under way. */
+  /** Adds a turn and answers it. Resolves to the turn, or to null if another answer is under way. */
   async #add(turn, index = this.turns.length) {
     if (this.isBusy) return null;
     this.turns[index] = turn;
     this.shown = index;
     if (turn.parent === null) this.title = titleFor(turn.question);
     this.updated = Date.now();
-    await this.#write(turn, turn.answer);
+    await this.#generate(turn, turn.answer);
     return turn;
   }
 
-  /** The oldest turns stay out once they were left out, unless another model may have room for them. */
+  /** How many of the oldest turns to leave out: as many as last time, unless the model has changed. */
   #startAfter(turn, model) {
     const last = this.pathTo(turn).findLast(({ isLeftOut }) => !isLeftOut);
     return last?.answer.model === model ? last.start : 0;
   }
 
-  async #write(turn, answer, speculation) {
+  async #generate(turn, answer, speculation) {
     const body = { ...turn.options, messages: messagesOf(turn, this.historyOf(turn)), speculation };
     const { signal } = (this.#controller = new AbortController());
-    this.#setWriting(answer);
+    this.#setGenerating(answer);
     const onChunk = () => this.dispatchEvent(new Event("progress"));
-    const { isTooLarge } = await writeAnswer(answer, { body, schema: turn.schema }, signal, onChunk);
+    const { isTooLarge } = await generateAnswer(answer, { body, schema: turn.schema }, signal, onChunk);
     // Sending this question along would make every later request too large as well.
     if (isTooLarge && answer === turn.answer) turn.isLeftOut = true;
-    if (answer.ending === "overflow") answer.culprit = await findCulprit(turn, answer.model, signal);
-    this.#setWriting(null);
+    if (answer.ending === "overflow") answer.culprit = await findOverflowCause(turn, answer.model, signal);
+    this.#setGenerating(null);
   }
 
-  #setWriting(answer) {
-    this.writing = answer;
+  #setGenerating(answer) {
+    this.generating = answer;
     this.dispatchEvent(new Event("change"));
   }
 }

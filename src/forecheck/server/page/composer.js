@@ -1,20 +1,20 @@
 // The box for the next message. Each chat has its own unsent text, which other tabs show too.
 
 import { find } from "./elements.js";
-import { draftOf, readNote, watchNotes, writeNote } from "./notes.js";
+import { readNote, unsentNote, watchNotes, writeNote } from "./notes.js";
 
 const message = find("#message");
 const touchScreen = matchMedia("(pointer: coarse)");
 let note = null;
 
-/** `send` is given the text, and returns whether it took it. */
+/** Wires up Send, Stop and Escape. `send` is given the text, and returns whether it took it. */
 export function connectComposer({ send, stop }) {
   find("#composer").addEventListener("submit", (event) => {
     event.preventDefault();
     const sentNote = note;
     if (!message.value.trim() || !send(message.value)) return;
     writeNote(sentNote, "");
-    fill();
+    loadUnsentText();
     focusComposer();
   });
   // Stop has a place of its own beside Send, so that a double click on either never reaches the other.
@@ -27,10 +27,10 @@ export function connectComposer({ send, stop }) {
 }
 
 export function showComposer(chat) {
-  const name = draftOf(chat.turns.length ? chat.id : "new");
+  const name = unsentNote(chat.turns.length ? chat.id : "new");
   if (name !== note) {
     note = name;
-    fill();
+    loadUnsentText();
   }
   const hadFocus = document.activeElement === find(chat.isBusy ? "#send" : "#stop");
   message.disabled = false;
@@ -39,7 +39,7 @@ export function showComposer(chat) {
   if (hadFocus) focusComposer();
 }
 
-/** On a touch screen that would cover the answer with a keyboard. */
+/** Focuses the message box. Does nothing on a touch screen, where the keyboard would cover the answer. */
 export function focusComposer() {
   if (!touchScreen.matches) message.focus();
 }
@@ -53,13 +53,13 @@ export function submitOnEnter(field) {
   });
 }
 
-function fill() {
+function loadUnsentText() {
   message.value = readNote(note);
-  fit();
+  fitHeight();
 }
 
-/** Firefox has no `field-sizing`. */
-function fit() {
+/** Grows the box with its text by hand, since Firefox has no `field-sizing`. */
+function fitHeight() {
   message.style.height = "auto";
   message.style.height = `${message.scrollHeight}px`;
 }
@@ -67,6 +67,6 @@ function fit() {
 submitOnEnter(message);
 message.addEventListener("input", () => {
   writeNote(note, message.value);
-  fit();
+  fitHeight();
 });
-watchNotes((name) => name === note && fill());
+watchNotes((name) => name === note && loadUnsentText());

@@ -1,4 +1,4 @@
-// The chats' records, by id. They are in IndexedDB, for its room and for transactions that hold across tabs.
+// Stores the chats' records by id in IndexedDB, which has room, and transactions that hold across tabs.
 
 const STORE = "chats";
 let opening = null;
@@ -30,11 +30,11 @@ export async function update(id, change) {
 
 export async function remove(id) {
   const attempt = () => transact("readwrite", (store) => store.delete(id));
-  // Even this can need room, and Firefox lends it to the transaction after one that found none.
+  // Even a deletion can need room, and Firefox lends it to the transaction after one that found none.
   await attempt().catch(attempt);
 }
 
-/** For telling other tabs which record has changed. It is null in a Firefox that blocks storage. */
+/** A channel that tells other tabs which record has changed, or null in a Firefox that blocks storage. */
 export function openChannel(onId) {
   try {
     return Object.assign(new BroadcastChannel("forecheck"), { onmessage: ({ data }) => onId(data) });
@@ -43,7 +43,7 @@ export function openChannel(onId) {
   }
 }
 
-/** Waits for the commit, since a full disk shows only then. */
+/** Runs a transaction and waits for its commit, since a full disk shows only then. */
 async function transact(mode, use) {
   const database = await (opening ??= open()).catch((error) => {
     opening = null;
@@ -59,7 +59,7 @@ async function transact(mode, use) {
 
 function open() {
   return new Promise((resolve, reject) => {
-    // With no version, so that a database that a later release has upgraded still opens. Each record has its own.
+    // No version is named, so that a database that a later release has upgraded still opens. Records have versions.
     const request = indexedDB.open("forecheck");
     request.onupgradeneeded = () => request.result.createObjectStore(STORE);
     request.onerror = () => reject(request.error);

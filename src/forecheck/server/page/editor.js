@@ -7,7 +7,7 @@ import { readNote, writeNote } from "./notes.js";
 const field = find("#editor textarea");
 const discard = find("#discard-edit");
 
-/** `note` names the note that keeps the edit. `send` is given the text, and returns whether it took it. */
+/** Opens the dialog. The edit is saved as the note named `note`. `send` is given the text, and says if it took it. */
 export async function editQuestion(question, note, send) {
   const keep = () => {
     discard.hidden = field.value === question;

@@ -1,29 +1,29 @@
-// Nothing on this page is ever parsed as markup: strings become text nodes.
+// DOM helpers. Nothing on this page is ever parsed as HTML: strings become text nodes.
 
 export const find = (selector) => document.querySelector(selector);
 
 export function element(tag, ...children) {
-  const made = document.createElement(tag);
-  made.append(...children);
-  return made;
+  const node = document.createElement(tag);
+  node.append(...children);
+  return node;
 }
 
 export function button(label, onClick) {
-  const made = Object.assign(element("button", label), { type: "button" });
-  made.addEventListener("click", onClick);
-  return made;
+  const node = Object.assign(element("button", label), { type: "button" });
+  node.addEventListener("click", onClick);
+  return node;
 }
 
 export function fromTemplate(name) {
   return find(`#${name}-template`).content.firstElementChild.cloneNode(true);
 }
 
-/** Leaves equal text alone, which keeps a selection, and keeps a screen reader from saying it again. */
+/** Sets a node's text only if it differs, which keeps a selection, and keeps a screen reader from saying it again. */
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
-/** Leaves in place the children that stay, which keeps their focus and their scrolling. */
+/** Sets a node's children without moving those that stay, which keeps their focus and their scrolling. */
 export function setChildren(parent, children) {
   const wanted = new Set(children);
   for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();

@@ -1,15 +1,15 @@
-// The ways out of the page: the clipboard, and a file.
+// Copies text to the clipboard, or saves it as a file.
 
 import { button, element } from "./elements.js";
 
 /** `getText` is called at the click, since the text may still be growing. */
 export function copyButton(getText) {
-  const made = button("Copy", async () => {
-    made.textContent = (await copy(getText())) ? "Copied" : "Could not copy";
-    setTimeout(() => (made.textContent = "Copy"), 2000);
+  const node = button("Copy", async () => {
+    node.textContent = (await copy(getText())) ? "Copied" : "Could not copy";
+    setTimeout(() => (node.textContent = "Copy"), 2000);
   });
-  made.ariaLive = "polite";
-  return made;
+  node.ariaLive = "polite";
+  return node;
 }
 
 async function copy(text) {
@@ -17,7 +17,7 @@ async function copy(text) {
     await navigator.clipboard.writeText(text);
     return true;
   } catch {
-    // A page that came over plain HTTP from another machine has only the older way.
+    // A page that came over plain HTTP from another machine has no Clipboard API.
     const fill = (event) => {
       event.clipboardData.setData("text/plain", text);
       event.preventDefault();

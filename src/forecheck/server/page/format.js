@@ -21,7 +21,7 @@ const isAnswer = shaped({
   context: optional(isNumber),
   timings: optional((timings) => isObject(timings) && Object.values(timings).every(isNumber)),
 });
-const isTurn1 = shaped({
+const isTurnV1 = shaped({
   question: isText,
   system: isText,
   options: isObject,
@@ -29,16 +29,16 @@ const isTurn1 = shaped({
   answer: isAnswer,
   comparison: optional(isAnswer),
 });
-const isChat1 = shaped({ revision: Number.isInteger, title: isText, updated: isNumber, turns: listOf(isTurn1) });
+const isChatV1 = shaped({ revision: Number.isInteger, title: isText, updated: isNumber, turns: listOf(isTurnV1) });
 
 const isIndexBelow = (index, end) => Number.isInteger(index) && index >= 0 && index < end;
 // A parent comes before its turn, so no path through the tree is endless.
-const isTurn2 = ({ parent, schema, isLeftOut }, index) =>
+const isTurnV2 = ({ parent, schema, isLeftOut }, index) =>
   (parent === null || isIndexBelow(parent, index)) && isText(schema) && typeof isLeftOut === "boolean";
-const isChat2 = (chat) => isChat1(chat) && chat.turns.every(isTurn2) && isIndexBelow(chat.shown, chat.turns.length);
+const isChatV2 = (chat) => isChatV1(chat) && chat.turns.every(isTurnV2) && isIndexBelow(chat.shown, chat.turns.length);
 
-/** Each says why a record cannot be read, or gives null if it can. */
-export const flawOfChat = (record) => flawOf(record, [isChat1, isChat2]);
+/** Why a record cannot be read, or null if it can. */
+export const flawOfChat = (record) => flawOf(record, [isChatV1, isChatV2]);
 export const flawOfNote = (record) => flawOf(record, [shaped({ text: isText })]);
 
 /** `checks` has a function for each version, from version 1 on. */
@@ -47,7 +47,7 @@ function flawOf(record, checks) {
   return Number.isInteger(record?.version) && checks[record.version - 1]?.(record) ? null : "damaged";
 }
 
-/** A readable chat in the present version. Only memory changes, so there is no migration that could be interrupted. */
+/** A chat in the current version. Only the copy in memory changes, so no migration can be interrupted. */
 export function upgraded(record) {
   if (record.version === VERSION) return record;
   const shown = record.turns.length ? record.turns.length - 1 : null;
@@ -64,8 +64,7 @@ export function upgraded(record) {
   return { ...record, version: VERSION, turns, shown };
 }
 
-/** Null for text that is not JSON. */
-export function parseJson(text) {
+export function parseJsonOrNull(text) {
   try {
     return JSON.parse(text);
   } catch {

@@ -5,8 +5,8 @@ import "./drawer.js";
 import { editQuestion } from "./editor.js";
 import { find, fromTemplate } from "./elements.js";
 import { hasUnsavedChat, library, loadChats, newChat } from "./library.js";
-import { editOf, hasUnsavedMessage } from "./notes.js";
-import { chosenModel, connectPicker, preferModel, refreshPicker } from "./picker.js";
+import { editNote, hasUnsavedMessage } from "./notes.js";
+import { chosenModel, connectPicker, preferModel, refreshPicker } from "./model-picker.js";
 import { readSettings } from "./settings.js";
 import { showSidebar } from "./sidebar.js";
 import { Transcript } from "./transcript.js";
@@ -17,8 +17,8 @@ let hash = location.hash;
 
 const transcript = new Transcript({
   retry,
-  makeRoom: () => withSetup((setup) => chat.makeRoom(setup)),
-  moveOn: ({ question }) =>
+  dropOldestTurns: () => withSetup((setup) => chat.dropOldestTurns(setup)),
+  askInNewChat: ({ question }) =>
     withSetup((setup) => {
       goTo("");
       return chat.ask(question, setup);
@@ -37,10 +37,10 @@ function compare(turn) {
 }
 
 function edit(turn) {
-  if (!readSettings()) return; // Better now than after the editing.
+  if (!readSettings()) return; // A bad setting is better reported before the editing than after it.
   // While the dialog is open, Back can open another chat, and another tab can change this one or delete it.
   const [edited, index] = [chat, chat.turns.indexOf(turn)];
-  editQuestion(turn.question, editOf(chat.id, index), (question) =>
+  editQuestion(turn.question, editNote(chat.id, index), (question) =>
     withSetup((setup) => {
       if (chat !== edited) goTo(edited.isDiscarded ? "" : edited.id);
       return chat === edited ? chat.askAgain(chat.turns[index], question, setup) : chat.ask(question, setup);
@@ -69,10 +69,10 @@ function withSetup(start) {
 
 function goTo(chatId) {
   history.pushState(null, "", `#${chatId}`);
-  openAddressed();
+  openChatInUrl();
 }
 
-function openAddressed() {
+function openChatInUrl() {
   hash = location.hash;
   chat = library.chats.get(hash.slice(1)) ?? newChat();
   const model = history.state?.model ?? chat.lastTurn?.answer.model;
@@ -94,7 +94,7 @@ function show() {
 
 for (const place of document.querySelectorAll(".legend")) place.append(fromTemplate("legend"));
 find("#open-guide").addEventListener("click", () => find("#guide").showModal());
-// The choice then outlasts a reload, until an answer records it.
+// The chosen model is kept in the history's state, so that it survives a reload until an answer records it.
 find("#model").addEventListener("change", () => history.replaceState({ model: chosenModel() }, ""));
 find("#new-chat").addEventListener("click", focusComposer);
 connectPicker(retryFailure);
@@ -103,6 +103,6 @@ addEventListener("beforeunload", (event) => (hasUnsavedChat() || hasUnsavedMessa
 
 await loadChats();
 library.addEventListener("change", show);
-addEventListener("hashchange", openAddressed);
-openAddressed();
+addEventListener("hashchange", openChatInUrl);
+openChatInUrl();
 refreshPicker();

@@ -1,8 +1,8 @@
-// What the server last said that it serves.
+// The server's list of models, as last fetched.
 
 import { listModels } from "./api.js";
 
-/** It sends "change" with each new list. `contexts` has the names in order. */
+/** Sends "change" with each new list. `contexts` maps each name to its context length, in the server's order. */
 export const models = Object.assign(new EventTarget(), { contexts: new Map() });
 
 export const contextOf = (name) => models.contexts.get(name) ?? null;

@@ -1,17 +1,17 @@
-// Texts that outlast the page: settings, unsent messages and edits, and rescued chats. They are in localStorage, where
-// a write is done at once, so that the last keystroke survives a reload.
+// Notes are named texts in localStorage: settings, unsent messages and edits, and backups of chats. There
+// a write is synchronous, so the last keystroke survives a reload.
 
 import { download } from "./export.js";
-import { NOTE_VERSION, flawOfNote, parseJson } from "./format.js";
-import { notify, storageTrouble, withdraw } from "./notices.js";
+import { NOTE_VERSION, flawOfNote, parseJsonOrNull } from "./format.js";
+import { notify, storageErrorText, withdraw } from "./notices.js";
 
 const PREFIX = "forecheck:";
 const unsaved = new Map();
 
-export const draftOf = (chatId) => `draft:${chatId}`;
-export const editOf = (chatId, turnIndex) => `${draftOf(chatId)}:${turnIndex}`;
+export const unsentNote = (chatId) => `draft:${chatId}`;
+export const editNote = (chatId, turnIndex) => `${unsentNote(chatId)}:${turnIndex}`;
 /** The names of a chat's unsent message and unsent edits. */
-export const draftsOf = (chatId) => [draftOf(chatId), ...listNotes(editOf(chatId, ""))];
+export const unsentNotes = (chatId) => [unsentNote(chatId), ...listNotes(editNote(chatId, ""))];
 
 export const hasUnsavedMessage = () => [...unsaved].some(([name, text]) => name.startsWith("draft:") && text);
 
@@ -55,15 +55,15 @@ function flush() {
       failure = error;
     }
   }
-  if (failure) notify("notes", `${storageTrouble(failure)}, so settings and unsent messages are not being saved.`);
+  if (failure) notify("notes", `${storageErrorText(failure)}, so settings and unsent messages are not being saved.`);
   else withdraw("notes");
 }
 
-/** Gives null for a note that cannot be read, which only the reader may discard. */
+/** A note's stored text, or null if it is unreadable. Only the reader may discard such a note. */
 function stored(name) {
   const raw = localStorage.getItem(PREFIX + name);
   if (raw === null) return "";
-  const record = parseJson(raw);
+  const record = parseJsonOrNull(raw);
   const flaw = flawOfNote(record);
   if (!flaw) return record.text;
   const [kind, subject] = name.split(":");

@@ -4,7 +4,7 @@ import { button, find, fromTemplate } from "./elements.js";
 
 const notices = new Map();
 
-/** `actions` maps labels to functions. A notice that was dismissed stays so until it is withdrawn or changes. */
+/** Shows a notice. `actions` maps labels to functions. A dismissed notice stays away until withdrawn or changed. */
 export function notify(topic, text, actions = {}) {
   if (notices.get(topic)?.text === text) return;
   withdraw(topic);
@@ -21,6 +21,6 @@ export function withdraw(topic) {
   notices.delete(topic);
 }
 
-export function storageTrouble(error) {
+export function storageErrorText(error) {
   return `This browser's storage is ${error?.name === "QuotaExceededError" ? "full" : "blocked or broken"}`;
 }

@@ -4,7 +4,7 @@ import { countTokens, isTooLarge } from "./api.js";
 import { messagesOf } from "./turn.js";
 
 /** Resolves to "message", "system" or "chat", or to null if the server does not say. */
-export async function findCulprit(turn, model, signal) {
+export async function findOverflowCause(turn, model, signal) {
   const fits = async (system) => {
     try {
       const { count, max_model_len } = await countTokens(model, messagesOf({ ...turn, system }), signal);

@@ -1,4 +1,4 @@
-// The settings, which all chats and tabs share. A field's name is its note's, and a number's is the request's too.
+// The settings, which all chats and tabs share. A field's name names its note, and for a number its request field too.
 
 import { find } from "./elements.js";
 import { readNote, watchNotes, writeNote } from "./notes.js";
@@ -36,35 +36,35 @@ function save(field) {
   writeNote(`setting:${field.name}`, field.type === "checkbox" ? (field.checked ? "on" : "off") : field.value);
 }
 
-const clearedOf = (field) => `cleared:${field.name}`;
-const restorable = () => formFields.filter((field) => !field.value && readNote(clearedOf(field)));
+const clearedNote = (field) => `cleared:${field.name}`;
+const restorable = () => formFields.filter((field) => !field.value && readNote(clearedNote(field)));
 
 function clearAll() {
-  for (const field of formFields) if (field.value) writeNote(clearedOf(field), field.value);
+  for (const field of formFields) if (field.value) writeNote(clearedNote(field), field.value);
   form.reset();
   formFields.forEach(save);
-  review();
+  refreshForm();
 }
 
-/** A field that was filled in since keeps its new value. */
+/** Undoes a reset. A field that was filled in since keeps its new value. */
 function restoreCleared() {
   for (const field of restorable()) {
-    field.value = readNote(clearedOf(field));
+    field.value = readNote(clearedNote(field));
     save(field);
-    writeNote(clearedOf(field), "");
+    writeNote(clearedNote(field), "");
   }
   find("#reset-settings").focus();
-  review();
+  refreshForm();
 }
 
-function review() {
+function refreshForm() {
   try {
     if (schema.value.trim()) JSON.parse(schema.value);
     schema.setCustomValidity("");
   } catch (error) {
     schema.setCustomValidity(`This is not valid JSON: ${error.message}`);
   }
-  // A setting from last week would otherwise shape answers unseen.
+  // The count of active settings is shown, or a setting from last week would shape answers unseen.
   find("#open-settings .count").textContent = formFields.filter((field) => field.value).length || "";
   find("#restore-settings").hidden = !restorable().length;
 }
@@ -73,13 +73,13 @@ for (const field of fields) {
   load(field);
   field.addEventListener("input", () => {
     save(field);
-    review();
+    refreshForm();
   });
 }
-review();
+refreshForm();
 watchNotes((name) => {
   fields.filter((field) => name === `setting:${field.name}`).forEach(load);
-  review();
+  refreshForm();
 });
 find("#open-settings").addEventListener("click", () => find("#settings").showModal());
 find("#reset-settings").addEventListener("click", clearAll);

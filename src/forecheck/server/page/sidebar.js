@@ -1,6 +1,6 @@
 // The list of chats, with the newest first.
 
-import { markdownOf } from "./chat-markdown.js";
+import { markdownOf } from "./chat-export.js";
 import { find, fromTemplate, setChildren, setText, showDialog } from "./elements.js";
 import { download } from "./export.js";
 import { deleteChat, library } from "./library.js";
@@ -26,7 +26,7 @@ function matchesSearch(turn) {
   return !sought || hasText(turn, (text) => text.toLowerCase().includes(sought));
 }
 
-/** The search may have found the chat by a version that is not on show. */
+/** Selects the version that matches the search, if the chat was found by one that is not shown. */
 function revealMatch(chat) {
   const match = chat && !chat.path.some(matchesSearch) && chat.turns.findLast(matchesSearch);
   if (match) chat.select(match);
@@ -35,7 +35,7 @@ function revealMatch(chat) {
 function newRow(id) {
   const row = fromTemplate("chat");
   row.querySelector("a").addEventListener("click", () => revealMatch(library.chats.get(id)));
-  row.querySelector(".download").addEventListener("click", () => save(id));
+  row.querySelector(".download").addEventListener("click", () => downloadChat(id));
   row.querySelector(".delete").addEventListener("click", () => confirmDeletion(id));
   return row;
 }
@@ -61,7 +61,7 @@ function stateOf(chat) {
   return chat.isBusy ? "Answering…" : dates.format(chat.updated);
 }
 
-function save(id) {
+function downloadChat(id) {
   const chat = library.chats.get(id);
   if (chat) download(`${chat.title.slice(0, 40)}.md`, markdownOf(chat));
   else download("forecheck-chat.json", JSON.stringify(library.unreadable.get(id).record));

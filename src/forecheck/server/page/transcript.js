@@ -59,11 +59,11 @@ export class Transcript {
     this.#lastTop = main.scrollTop;
   }
 
-  /** At most once a frame, and not at all in a hidden tab. */
+  /** Redraws the growing answer at most once a frame, and not at all in a hidden tab. */
   #onProgress = () => {
     this.#frame ||= requestAnimationFrame(() => {
       this.#frame = 0;
-      for (const view of this.#views.values()) view.updateWriting();
+      for (const view of this.#views.values()) view.updateGenerating();
     });
   };
 }

@@ -1,11 +1,11 @@
 // One version of a turn: the question, its answer, on request the same answer without speculation, and the buttons.
 
 import { AnswerView } from "./answer-view.js";
-import { isWhole, textOf } from "./answer.js";
-import { patchChildren } from "./blocks.js";
+import { isFinished, textOf } from "./answer.js";
+import { patchChildren } from "./markdown-nodes.js";
 import { fromTemplate, setChildren, setText } from "./elements.js";
 import { copyButton } from "./export.js";
-import { fullContext, verdict } from "./figures.js";
+import { comparisonSummary, overflowMessage } from "./labels.js";
 
 export class TurnView {
   article = fromTemplate("turn");
@@ -36,8 +36,8 @@ export class TurnView {
     this.#answers = [answer, comparison].filter(Boolean).map(viewOf);
     const cards = this.#answers.map((view) => view.card);
     setChildren(this.#part(".answers"), cards);
-    for (const view of this.#answers) view.update(view.answer === this.#chat.writing);
-    patchChildren(this.#part(".verdict"), verdict(answer, comparison));
+    for (const view of this.#answers) view.update(view.answer === this.#chat.generating);
+    patchChildren(this.#part(".verdict"), comparisonSummary(answer, comparison));
     this.#part(".left-out").hidden = !this.#turn.isLeftOut;
     this.#showVersions();
     this.#showActions();
@@ -47,9 +47,9 @@ export class TurnView {
     this.#stepButton(direction).focus();
   }
 
-  /** The least that shows a new token. */
-  updateWriting() {
-    this.#answers.find((view) => view.answer === this.#chat.writing)?.update(true);
+  /** Redraws only the answer that is being generated. */
+  updateGenerating() {
+    this.#answers.find((view) => view.answer === this.#chat.generating)?.update(true);
   }
 
   #showVersions() {
@@ -68,19 +68,19 @@ export class TurnView {
 
   #showActions() {
     const { answer, comparison } = this.#turn;
-    const isWriting = answer === this.#chat.writing;
-    const mayMakeRoom = this.#turn === this.#chat.lastTurn && this.#chat.canMakeRoom(this.#turn);
-    const trouble = isWriting ? "" : fullContext(answer);
-    setText(this.#part(".full p"), trouble);
-    this.#part(".full").hidden = !trouble;
-    this.#part(".actions").hidden = isWriting;
+    const isGenerating = answer === this.#chat.generating;
+    const mayDropTurns = this.#turn === this.#chat.lastTurn && this.#chat.canDropTurns(this.#turn);
+    const overflow = isGenerating ? "" : overflowMessage(answer);
+    setText(this.#part(".full p"), overflow);
+    this.#part(".full").hidden = !overflow;
+    this.#part(".actions").hidden = isGenerating;
     this.#copy.hidden = !textOf(answer);
     const offered = {
       retry: true,
       edit: true,
-      compare: isWhole(answer) && !(comparison && isWhole(comparison)),
-      makeRoom: mayMakeRoom,
-      moveOn: mayMakeRoom,
+      compare: isFinished(answer) && !(comparison && isFinished(comparison)),
+      dropOldestTurns: mayDropTurns,
+      askInNewChat: mayDropTurns,
     };
     for (const button of this.article.querySelectorAll("[data-action]")) {
       button.hidden = !offered[button.dataset.action];

@@ -1,6 +1,6 @@
 // A turn is a question and its answer, as plain data. This module turns them into the messages that the model is given.
 
-import { isWhole, newAnswer, textOf } from "./answer.js";
+import { isFinished, newAnswer, textOf } from "./answer.js";
 
 /** `parent` is the index of the turn before this one, and `start` is the number of oldest turns to leave out. */
 export function newTurn(parent, question, { model, system, schema, options }, start) {
@@ -8,8 +8,8 @@ export function newTurn(parent, question, { model, system, schema, options }, st
   return { parent, question, system, schema, options, start, isLeftOut: false, answer, comparison: null };
 }
 
-/** Whether the model has something to say in this turn. A broken or stopped answer counts once it has any text. */
-export const hasReply = ({ answer }) => isWhole(answer) || textOf(answer) !== "";
+/** Whether the turn has an answer to give the model. A broken or stopped answer counts once it has any text. */
+export const hasReply = ({ answer }) => isFinished(answer) || textOf(answer) !== "";
 
 export const hasText = ({ question, answer, comparison }, matches) =>
   matches(question) || [answer, comparison].some((each) => each && (matches(textOf(each)) || matches(each.reasoning)));
@@ -21,10 +21,10 @@ export function messagesOf({ system, question }, history = []) {
   for (const turn of history) {
     questions.push(turn.question);
     if (!hasReply(turn)) continue;
-    messages.push(asked(questions), { role: "assistant", content: textOf(turn.answer) });
+    messages.push(userMessage(questions), { role: "assistant", content: textOf(turn.answer) });
     questions = [];
   }
-  return [...messages, asked([...questions, question])];
+  return [...messages, userMessage([...questions, question])];
 }
 
-const asked = (questions) => ({ role: "user", content: questions.join("\n\n") });
+const userMessage = (questions) => ({ role: "user", content: questions.join("\n\n") });

@@ -1,1 +1,1 @@
-"""What each protocol reads and writes."""
+"""A package for each API that the server speaks, and one for the chat page. `handler.py` has the base class."""

@@ -6,18 +6,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from forecheck.server import limits
-from forecheck.server.body import Json
-from forecheck.server.chat_fields import TemplateFields, Thinking
 from forecheck.server.errors import ApiError
-from forecheck.server.fields import Fields, Integer, Many, Shape, Stop, first_given
-from forecheck.server.hosted import result_text
+from forecheck.server.parsing.body import Json
+from forecheck.server.parsing.chat_fields import TemplateFields, Thinking
+from forecheck.server.parsing.fields import GenerationRequest, first_given
+from forecheck.server.parsing.messages import MEDIA_PLACEHOLDER, MessageBuilder
+from forecheck.server.parsing.types import Integer, JsonModel, ListOf, StopStrings
+from forecheck.server.parsing.vendor_tools import result_text
 from forecheck.server.routes.anthropic.tools import Tool, ToolChoice, tool_options
-from forecheck.server.turns import LEFT_OUT, Turns
 
-# Claude Code's, whose values change from one request to the next. It would spoil the cache from the first line on.
-_HEADER = re.compile(r"\A\s*x-anthropic-billing-header:(?:(?:[ \t]*[\w-]+=[^;\s]*;)+(?![ \t]*[\w-]+=)|[^\n]*)\s*")
-_REQUIRED = {
+# Claude Code starts its system prompt with this header, which changes each time and would defeat prefix caching.
+_BILLING = re.compile(r"\A\s*x-anthropic-billing-header:(?:(?:[ \t]*[\w-]+=[^;\s]*;)+(?![ \t]*[\w-]+=)|[^\n]*)\s*")
+_REQUIRED_FIELDS = {
     "text": ("text",),
     "thinking": ("thinking",),
     "redacted_thinking": (),
@@ -41,7 +41,7 @@ def _as_plain_block(block: object) -> object:
         return block
     if (kind := str(block.get("type"))).endswith("_tool_use"):
         return block | {"type": "tool_use"}
-    if kind == "mcp_tool_result":  # Its content is already that of a plain result.
+    if kind == "mcp_tool_result":  # An MCP result's content is already that of a plain result.
         return block | {"type": "tool_result"}
     if kind.endswith("_tool_result"):
         return block | {"type": "tool_result", "content": result_text(block.get("content") or "")}
@@ -57,11 +57,11 @@ def _is_text(block: Json) -> bool:
 def _only_text(content: object) -> object:
     if not isinstance(content, list):
         return content
-    unread = {"type": "text", "text": LEFT_OUT}
-    return [unread if isinstance(block, dict) and not _is_text(block) else block for block in content]
+    placeholder = {"type": "text", "text": MEDIA_PLACEHOLDER}
+    return [placeholder if isinstance(block, dict) and not _is_text(block) else block for block in content]
 
 
-class Block(Shape):
+class Block(JsonModel):
     type: str
     text: str | None = None
     thinking: str | None = None
@@ -69,7 +69,7 @@ class Block(Shape):
     name: str | None = None
     input: Json | None = None
     tool_use_id: str | None = None
-    content: Annotated[Many["Block"], BeforeValidator(_as_blocks), BeforeValidator(_only_text)] | None = None
+    content: Annotated[ListOf["Block"], BeforeValidator(_as_blocks), BeforeValidator(_only_text)] | None = None
     is_error: bool = False
     source: Any = None
     title: str | None = None
@@ -77,9 +77,9 @@ class Block(Shape):
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if self.type not in _REQUIRED or not _is_text({"type": self.type, "source": self.source}):
+        if self.type not in _REQUIRED_FIELDS or not _is_text({"type": self.type, "source": self.source}):
             raise ValueError("this server reads only text, thinking, tool_use and tool_result blocks")
-        if missing := [name for name in _REQUIRED[self.type] if getattr(self, name) is None]:
+        if missing := [name for name in _REQUIRED_FIELDS[self.type] if getattr(self, name) is None]:
             raise ValueError(f"a {self.type} block needs {' and '.join(missing)}")
         return self
 
@@ -90,92 +90,87 @@ class Block(Shape):
         return f"{self.title}\n{body}" if self.title else body
 
 
-Blocks = Annotated[Many[Block], BeforeValidator(_as_blocks)]
+Blocks = Annotated[ListOf[Block], BeforeValidator(_as_blocks)]
 
 
 def _text_of(blocks: list[Block]) -> str:
     return "\n\n".join(filter(None, (block.as_text() for block in blocks)))
 
 
-class Message(Shape):
+class Message(JsonModel):
     role: Literal["system", "user", "assistant"]
     content: Blocks
 
 
-class OutputFormat(Shape):
+class OutputFormat(JsonModel):
     type: Literal["json_schema"]
     schema_: Json = Field(alias="schema")
 
 
-class OutputConfig(Shape):
+class OutputConfig(JsonModel):
     effort: str | None = None
     format: OutputFormat | None = None
 
 
-class Request(Fields, TemplateFields):
-    messages: Annotated[Many[Message], Field(min_length=1)]
+class MessagesRequest(GenerationRequest, TemplateFields):
+    messages: Annotated[ListOf[Message], Field(min_length=1)]
     system: Blocks = []
     max_tokens: Annotated[Integer, Field(ge=1)] | None = None
-    stop_sequences: Annotated[Many[Stop], Field(max_length=limits.STOPS)] = []
-    tools: Many[Tool] = []
+    stop_sequences: StopStrings = []
+    tools: ListOf[Tool] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
-    context_management: Json = {}  # Its edits only save tokens.
+    context_management: Json = {}  # Accepted and ignored, since its edits only save tokens.
 
-    @property
-    def thinks(self) -> bool:
-        return self.thinking.is_on
-
-    def prompt(self) -> tuple[list[Json], Json]:
-        """The messages, and all the options."""
-        messages, form = self._messages(), self.output_config.format or self.output_format
+    def prompt_and_options(self) -> tuple[list[Json], Json]:
+        messages, output_format = self._messages(), self.output_config.format or self.output_format
         if not messages:
             raise ApiError("messages has no content.", "messages")
         last = messages[-1]
         options = self.options() | tool_options(self.tools, self.tool_choice)
-        if form:
-            options["json_schema"] = form.schema_
+        if output_format:
+            options["json_schema"] = output_format.schema_
         return messages, options | {
             "stop": list(filter(None, self.stop_sequences + self.stop)) or options["stop"],
-            "template_options": self.variables(self.thinks, self.output_config.effort),
+            "template_options": self.template_variables(self.thinking.is_on, self.output_config.effort),
             "thinking_budget": first_given(self.budget(), self.thinking.budget_tokens),
             "continue_final_message": last["role"] == "assistant" and "tool_calls" not in last,
         }
 
     def _messages(self) -> list[Json]:
-        turns = Turns()
-        if system := _HEADER.sub("", _text_of(self.system)):
-            turns.say("system", system)
-        # Anthropic too takes neighbouring messages of one role as one.
-        for role, run in groupby(self.messages, lambda message: message.role):
-            blocks = [block for message in run for block in message.content]
+        builder = MessageBuilder()
+        if system := _BILLING.sub("", _text_of(self.system)):
+            builder.add_text("system", system)
+        # Consecutive messages of one role are merged, as Anthropic does.
+        for role, group in groupby(self.messages, lambda message: message.role):
+            blocks = [block for message in group for block in message.content]
             if role == "assistant":
-                _add_answer(turns, blocks)
+                _add_assistant_turn(builder, blocks)
                 continue
             results = [block for block in blocks if block.type == "tool_result"]
             for result in results:
-                _add_result(turns, result)
+                _add_result(builder, result)
             if (text := _text_of([block for block in blocks if block.type != "tool_result"])) or not results:
-                turns.say(role, text)
-        return turns.messages
+                builder.add_text(role, text)
+        return builder.messages
 
 
-def _add_result(turns: Turns, result: Block) -> None:
-    turns.result(result.tool_use_id or "", "Error: " * result.is_error + result.as_text())
+def _add_result(builder: MessageBuilder, result: Block) -> None:
+    builder.add_tool_result(result.tool_use_id or "", "Error: " * result.is_error + result.as_text())
 
 
-def _add_answer(turns: Turns, blocks: list[Block]) -> None:
+def _add_assistant_turn(builder: MessageBuilder, blocks: list[Block]) -> None:
     separator = ""
     for block in blocks:
         if block.type == "tool_use":
-            turns.call(block.id or "", block.name or "", block.input or {})
+            builder.add_tool_call(block.id or "", block.name or "", block.input or {})
         elif block.type == "tool_result":
-            _add_result(turns, block)
+            _add_result(builder, block)
             separator = ""
         elif block.thinking:
-            turns.think(block.thinking)
+            builder.add_thinking(block.thinking)
         elif text := block.as_text():
-            turns.say("assistant", separator + text)
+            builder.add_text("assistant", separator + text)
             separator = "\n\n"

@@ -1,1 +1,1 @@
-"""The routes of llama-server's own, and those that vLLM shares with it."""
+"""llama-server's native API, and the tokenizer routes that vLLM shares with it."""

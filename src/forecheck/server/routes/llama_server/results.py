@@ -3,20 +3,20 @@
 from collections import Counter
 
 from forecheck import Chunk
-from forecheck.server.body import Json
+from forecheck.server.output.usage import Usage
+from forecheck.server.parsing.body import Json
 from forecheck.server.served import Served
-from forecheck.server.usage import Usage
 
 
-class Results:
-    """It counts the tokens that each answer has sent. A request that `is_silent` only warms the cache."""
+class ResultBuilder:
+    """Builds one request's result objects. A request that `is_prefill_only` warms the cache, and gets no tokens."""
 
-    def __init__(self, served: Served, is_silent: bool) -> None:
-        self._served, self._is_silent = served, is_silent
+    def __init__(self, served: Served, is_prefill_only: bool) -> None:
+        self._served, self._is_prefill_only = served, is_prefill_only
         self._counts: Counter[int] = Counter()
 
-    def part(self, index: int, chunks: list[Chunk]) -> Json:
-        written = [] if self._is_silent else chunks
+    def partial(self, index: int, chunks: list[Chunk]) -> Json:
+        written = [] if self._is_prefill_only else chunks
         self._counts[index] += len(written)
         part = {
             "index": index,
@@ -27,17 +27,17 @@ class Results:
             "tokens_evaluated": chunks[0].prompt_tokens,
         }
         if written and written[0].logprob:
-            part["completion_probabilities"] = self._served.speller.entries_with_ids(written)
+            part["completion_probabilities"] = self._served.formatter.entries_with_ids(written)
         return part
 
-    def whole(self, index: int, chunks: list[Chunk]) -> Json:
-        part = self.part(index, chunks)
-        return self.ending(index, chunks[-1]) | part | {"stop": True}
+    def complete(self, index: int, chunks: list[Chunk]) -> Json:
+        part = self.partial(index, chunks)
+        return self.final(index, chunks[-1]) | part | {"stop": True}
 
-    def ending(self, index: int, last: Chunk) -> Json:
+    def final(self, index: int, last: Chunk) -> Json:
         """A stream's last object has no text, since some clients stop reading when they see it."""
         assert last.stats
-        kind = "limit" if last.finish_reason == "length" or self._is_silent else "word" if last.stop_reason else "eos"
+        is_at_limit = last.finish_reason == "length" or self._is_prefill_only
         return {
             "index": index,
             "content": "",
@@ -45,9 +45,9 @@ class Results:
             "stop": True,
             "tokens_predicted": self._counts[index],
             "tokens_evaluated": last.prompt_tokens,
-            **Usage([last.stats], 1).extras(),
+            **Usage([last.stats], 1).extra_fields(),
             "model": self._served.name,
-            "stop_type": kind,
+            "stop_type": "limit" if is_at_limit else "word" if last.stop_reason else "eos",
             "stopping_word": last.stop_reason or "",
             "truncated": False,
             "tokens_cached": last.prompt_tokens + self._counts[index],

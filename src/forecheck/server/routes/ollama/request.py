@@ -6,20 +6,21 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
 from forecheck import Infill
-from forecheck.server.body import Json
-from forecheck.server.chat_fields import TemplateFields
 from forecheck.server.errors import ApiError, unsupported
-from forecheck.server.fields import BudgetFields, Checked, Fields, Integer, Many, Shape, TopCount, first_given
-from forecheck.server.foreign import MEDIA, Neutral, check_foreign
-from forecheck.server.turns import LEFT_OUT
+from forecheck.server.parsing.body import Json
+from forecheck.server.parsing.chat_fields import TemplateFields
+from forecheck.server.parsing.fields import GenerationRequest, RequestBody, ThinkingBudgetFields, first_given
+from forecheck.server.parsing.messages import MEDIA_PLACEHOLDER
+from forecheck.server.parsing.types import Integer, JsonModel, ListOf, NumLogprobs
+from forecheck.server.parsing.unknown_fields import MEDIA_FIELDS, NoOpValues, check_unknown_fields
 
 _NO_IMAGES = Annotated[list[Any], Field(max_length=0)]
-# Ollama ignores the options that it does not know or has dropped, such as Mirostat. It applies this one.
-_FOREIGN_OPTIONS: Neutral = {"typical_p": (1,)}
+# Ollama ignores options that it does not know or has dropped, such as Mirostat. It applies `typical_p`, and we cannot.
+_UNSUPPORTED_OPTIONS: NoOpValues = {"typical_p": (1,)}
 
 
-class Options(Fields):
-    """Those that say how to load a model, such as `num_ctx`, are ignored."""
+class OllamaOptions(GenerationRequest):
+    """Ollama's `options` field. The options for loading a model, such as `num_ctx`, are ignored."""
 
     num_predict: Integer | None = None
 
@@ -29,21 +30,21 @@ class Options(Fields):
 
 def _known_options(given: object) -> object:
     if isinstance(given, dict):
-        check_foreign(given, Options.model_fields, _FOREIGN_OPTIONS)
+        check_unknown_fields(given, OllamaOptions.model_fields, _UNSUPPORTED_OPTIONS)
     return given
 
 
-class Common(Checked, BudgetFields, TemplateFields):
-    """Ollama ignores any other field, even one of its own options. Clients send several, and rely on that."""
+class OllamaRequest(RequestBody, ThinkingBudgetFields, TemplateFields):
+    """The fields that both routes share. Like Ollama, they ignore any other field, and clients rely on that."""
 
-    foreign: ClassVar[Neutral] = MEDIA
+    unsupported_fields: ClassVar[NoOpValues] = MEDIA_FIELDS
     model: str | None = None
     stream: bool = True
     format: Literal["", "json"] | Json = ""
-    options: Annotated[Options, BeforeValidator(_known_options)] = Options()
+    options: Annotated[OllamaOptions, BeforeValidator(_known_options)] = OllamaOptions()
     think: bool | str | None = None
     logprobs: bool = False
-    top_logprobs: TopCount | None = None
+    top_logprobs: NumLogprobs | None = None
     keep_alive: Any = None
 
     def engine_options(self, is_chat: bool) -> Json:
@@ -53,11 +54,11 @@ class Common(Checked, BudgetFields, TemplateFields):
             options |= {"json_schema": {"type": "object"} if self.format == "json" else self.format}
         if is_chat:
             thinks, effort = (None, self.think) if isinstance(self.think, str) else (self.think, None)
-            options["template_options"] = self.variables(thinks, effort)
+            options["template_options"] = self.template_variables(thinks, effort)
         return options | {"strict_schema": False}
 
 
-class Message(Shape):
+class Message(JsonModel):
     role: Annotated[
         Literal["system", "developer", "user", "assistant", "tool"],
         BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
@@ -65,16 +66,16 @@ class Message(Shape):
     content: str = ""
     thinking: str | None = None
     images: _NO_IMAGES = []
-    tool_calls: Many[Json] = []
+    tool_calls: ListOf[Json] = []
     tool_name: str | None = None
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _without_a_tools_images(cls, given: object) -> object:
+    def _replace_tool_images(cls, given: object) -> object:
         if not isinstance(given, dict) or given.get("role") != "tool" or not given.get("images"):
             return given
-        return given | {"images": [], "content": f"{given.get('content') or ''}{LEFT_OUT}"}
+        return given | {"images": [], "content": f"{given.get('content') or ''}{MEDIA_PLACEHOLDER}"}
 
     def for_engine(self) -> Json:
         given = {"reasoning_content": self.thinking, "name": self.tool_name, "tool_call_id": self.tool_call_id}
@@ -83,20 +84,20 @@ class Message(Shape):
 
 
 def _plain_call(call: Json) -> Json:
-    """Without its `index`, which a template that prints the whole function would show."""
+    """A tool call without its `index`, which a template that prints the whole function would show."""
     if not isinstance(function := call.get("function"), dict):
         return call
     return {"type": "function"} | call | {"function": {key: function.get(key) for key in ("name", "arguments")}}
 
 
 def _without_nulls(value: Any) -> Any:
-    """The Python client writes one for each field of a schema that is not given."""
+    """Drops the nulls that Ollama's Python client writes for each unset field of a tool's schema."""
     return {k: _without_nulls(v) for k, v in value.items() if v is not None} if isinstance(value, dict) else value
 
 
-class ChatRequest(Common):
-    messages: Many[Message] = []
-    tools: Many[Json] = []
+class ChatRequest(OllamaRequest):
+    messages: ListOf[Message] = []
+    tools: ListOf[Json] = []
 
     def prompt_and_options(self) -> tuple[list[Json], Json]:
         """As at Ollama, the answer continues a last message of the assistant's."""
@@ -107,13 +108,13 @@ class ChatRequest(Common):
         return [message.for_engine() for message in self.messages], options
 
 
-class GenerateRequest(Common):
+class GenerateRequest(OllamaRequest):
     prompt: str = ""
     suffix: str = ""
     system: str = ""
     template: str = ""
     raw: bool = False
-    context: Many[int] = []
+    context: ListOf[int] = []
 
     def engine_prompt(self, has_template: bool) -> str | Infill | list[Json]:
         if self.template:
@@ -124,13 +125,13 @@ class GenerateRequest(Common):
             return Infill(self.prompt, self.suffix)
         if self.raw or not (has_template or self.system or self.context):
             return self.prompt
-        earlier = self._earlier()
+        earlier = self._earlier_messages()
         if self.system:
             earlier = [{"role": "system", "content": self.system}, *(m for m in earlier if m["role"] != "system")]
         return [*earlier, {"role": "user", "content": self.prompt}]
 
-    def _earlier(self) -> list[Json]:
-        """Our `context` is the conversation's JSON, byte by byte, so that the template sees all of it again."""
+    def _earlier_messages(self) -> list[Json]:
+        """The earlier messages. Our `context` holds their JSON's bytes, not tokens, so the template sees them again."""
         try:
             return [Message.model_validate(each).for_engine() for each in from_json(bytes(self.context) or b"[]")]
         except (ValueError, TypeError):

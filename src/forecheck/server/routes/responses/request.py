@@ -7,16 +7,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from forecheck.server import limits
-from forecheck.server.body import Json
-from forecheck.server.chat_fields import ChatFields
 from forecheck.server.errors import ApiError
-from forecheck.server.fields import Content, Format, Limit, Many, Said, Shape, text_of, without_media
-from forecheck.server.routes.responses.built_in import as_function_items
-from forecheck.server.routes.responses.tools import INPUT, SEARCH, Tools, function_name
-from forecheck.server.store import Store
-from forecheck.server.turns import Turns
+from forecheck.server.parsing.body import Json
+from forecheck.server.parsing.chat_fields import BaseChatRequest
+from forecheck.server.parsing.fields import ResponseFormat
+from forecheck.server.parsing.messages import BaseMessage, Content, MessageBuilder, text_of, without_media
+from forecheck.server.parsing.types import JsonModel, ListOf, TokenLimit
+from forecheck.server.routes.responses.built_in_tools import as_function_items
+from forecheck.server.routes.responses.tools import CUSTOM_INPUT, TOOL_SEARCH, ToolSet, function_name
+from forecheck.server.state.response_store import ResponseStore
 
-_REQUIRED = {
+_REQUIRED_FIELDS = {
     "message": ("role", "content"),
     "reasoning": (),
     "function_call": ("call_id", "name", "arguments"),
@@ -27,16 +28,16 @@ _REQUIRED = {
     "tool_search_output": (),
     "additional_tools": (),
 }
-# A client that stores nothing sends a thought back only in `encrypted_content`. Ours is no secret from it.
-_THOUGHT_MARK = "forecheck:"
-_FORGOTTEN = "It was not stored, or has been forgotten. Send the whole conversation as input."
+# A client that stores nothing sends reasoning back only in `encrypted_content`. Ours is base64 behind this prefix.
+_ENCRYPTED_PREFIX = "forecheck:"
+_NOT_STORED = "It was not stored, or has been forgotten. Send the whole conversation as input."
 
 
 def as_encrypted(thought: str) -> str:
-    return _THOUGHT_MARK + base64.b64encode(thought.encode()).decode()
+    return _ENCRYPTED_PREFIX + base64.b64encode(thought.encode()).decode()
 
 
-class Item(Said):
+class InputItem(BaseMessage):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     summary: Content | None = None
@@ -47,75 +48,77 @@ class Item(Said):
     arguments: str | Json | None = None
     input: str | None = None
     output: Annotated[Content, BeforeValidator(without_media)] | None = None
-    tools: Many[Json] = []
+    tools: ListOf[Json] = []
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if self.type not in _REQUIRED:
-            raise ValueError(f"its type must be one of {', '.join(_REQUIRED)}, not {self.type!r:.80}")
-        if missing := [name for name in _REQUIRED[self.type] if getattr(self, name) is None]:
+        if self.type not in _REQUIRED_FIELDS:
+            raise ValueError(f"its type must be one of {', '.join(_REQUIRED_FIELDS)}, not {self.type!r:.80}")
+        if missing := [name for name in _REQUIRED_FIELDS[self.type] if getattr(self, name) is None]:
             raise ValueError(f"a {self.type} needs {' and '.join(missing)}")
         return self
 
     def thought(self) -> str:
         text = text_of(self.content)
-        if not text and (self.encrypted_content or "").startswith(_THOUGHT_MARK):
+        if not text and (self.encrypted_content or "").startswith(_ENCRYPTED_PREFIX):
             with contextlib.suppress(ValueError):
-                text = base64.b64decode((self.encrypted_content or "").removeprefix(_THOUGHT_MARK)).decode()
+                text = base64.b64decode((self.encrypted_content or "").removeprefix(_ENCRYPTED_PREFIX)).decode()
         return text or text_of(self.summary)
 
 
-class Text(Shape):
-    format: Format | None = None
-    verbosity: str = "medium"  # A hint, which a local model has no way to take.
+class TextConfig(JsonModel):
+    format: ResponseFormat | None = None
+    verbosity: str = "medium"  # Accepted and ignored: a local model has no such setting.
 
 
-class Request(ChatFields):
-    input: Annotated[Many[Item], Field(min_length=1)]
+class ResponsesRequest(BaseChatRequest):
+    input: Annotated[ListOf[InputItem], Field(min_length=1)]
     instructions: str | None = None
-    max_output_tokens: Limit = None
-    text: Text = Text()
-    include: Many[str] = Field(default_factory=list)
+    max_output_tokens: TokenLimit = None
+    text: TextConfig = TextConfig()
+    include: ListOf[str] = Field(default_factory=list)
     metadata: Json = Field(default_factory=dict)
     store: bool = True
     previous_response_id: Any = None
-    context_management: Any = None  # Compaction only saves tokens.
+    context_management: Any = None  # Accepted and ignored, since compaction only saves tokens.
 
     def token_limit(self) -> int | None:
         return self.max_output_tokens or super().token_limit()
 
-    def all_tools(self) -> Tools:
-        return Tools(self.tools, (tool for item in self.input for tool in item.tools))
+    def all_tools(self) -> ToolSet:
+        return ToolSet(self.tools, (tool for item in self.input for tool in item.tools))
 
-    def options_with(self, tools: Tools) -> Json:
+    def options_with(self, tools: ToolSet) -> Json:
         return {
             **self.options(),
             **self.tool_options(*tools.options(self.tool_choice)),
             **self.schema_options(self.text.format),
-            "logprobs": self.top_count("message.output_text.logprobs" in self.include),
+            "logprobs": self.num_logprobs("message.output_text.logprobs" in self.include),
         }
 
     def messages(self) -> list[Json]:
-        turns = Turns()
+        builder = MessageBuilder()
         if self.instructions:
-            turns.say("system", self.instructions)
+            builder.add_text("system", self.instructions)
         for item in self.input:
-            call_id, name = item.call_id or "", str(function_name(item.name or SEARCH, item.namespace))
+            call_id, name = item.call_id or "", str(function_name(item.name or TOOL_SEARCH, item.namespace))
             if item.type == "message":
-                turns.say(item.role or "", text_of(item.content), item.thoughts)
+                builder.add_text(item.role or "", text_of(item.content), item.thoughts)
             elif item.type == "reasoning":
-                turns.think(item.thought())
+                builder.add_thinking(item.thought())
             elif item.type.endswith("_call"):
-                turns.call(call_id, name, {INPUT: item.input} if item.arguments is None else item.arguments)
+                arguments = {CUSTOM_INPUT: item.input} if item.arguments is None else item.arguments
+                builder.add_tool_call(call_id, name, arguments)
             elif item.type == "tool_search_output":
-                turns.result(call_id, f"Now available: {', '.join(Tools([], item.tools).by_name) or 'nothing new'}.")
+                names = ", ".join(ToolSet([], item.tools).by_name)
+                builder.add_tool_result(call_id, f"Now available: {names or 'nothing new'}.")
             elif item.type != "additional_tools":
-                turns.result(call_id, text_of(item.output))
-        return turns.messages
+                builder.add_tool_result(call_id, text_of(item.output))
+        return builder.messages
 
 
-def whole_input(body: Json, store: Store) -> object:
-    """The request's items, with those that it only names. Anything malformed is left for `Request` to refuse."""
+def resolve_input(body: Json, store: ResponseStore) -> object:
+    """The input items, with references to stored ones resolved. Anything malformed is left for validation to refuse."""
     given, previous = body.get("input"), body.get("previous_response_id")
     items = [{"role": "user", "content": given}] if isinstance(given, str) else [] if previous and not given else given
     if not isinstance(items, list):
@@ -127,18 +130,18 @@ def whole_input(body: Json, store: Store) -> object:
     whole = []
     if previous:
         if not str(previous).startswith("resp_") or (stored := store.get(str(previous))) is None:
-            message = f"Previous response with id {previous!r:.80} not found. {_FORGOTTEN}"
+            message = f"Previous response with id {previous!r:.80} not found. {_NOT_STORED}"
             raise ApiError(message, "previous_response_id", code="previous_response_not_found")
         whole += stored["input"] + stored["response"]["output"]
     for item, key in zip(items, keys, strict=True):
         if key and (key.startswith("resp_") or (item := store.get(key)) is None):
-            raise ApiError(f"Item with id {key!r:.80} not found. {_FORGOTTEN}", "input", status=404, code="not_found")
+            raise ApiError(f"Item with id {key!r:.80} not found. {_NOT_STORED}", "input", status=404, code="not_found")
         whole += as_function_items(item)
     return whole
 
 
 def _is_reference(item: object) -> bool:
-    """Its type may be left out."""
+    """Whether an item only refers to a stored one. Clients may omit the type `item_reference`."""
     if not isinstance(item, dict) or not item.get("id"):
         return False
     return item.get("type") == "item_reference" or (item.get("type") is None and "role" not in item)

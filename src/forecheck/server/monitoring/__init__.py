@@ -1,0 +1,1 @@
+"""Prometheus metrics, the request log, and the middleware that feeds both."""

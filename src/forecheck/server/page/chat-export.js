@@ -1,0 +1,41 @@
+// Exports a chat as Markdown, with every version of every turn, since a download is the way out when storage fails.
+
+import { isFinished, textOf } from "./answer.js";
+
+export function markdownOf(chat) {
+  const { path } = chat;
+  const others = chat.turns.filter((turn) => !path.includes(turn));
+  const sections = [
+    ...path.flatMap((turn) => sectionsOf(chat, turn)),
+    ...others.flatMap((turn) => [`# Not shown: ${positionOf(chat, turn)}`, ...sectionsOf(chat, turn)]),
+  ];
+  return `${sections.join("\n\n")}\n`;
+}
+
+/** Where a turn is in the tree, such as "turn 1, version 2; turn 2". Earlier turns with one version are not named. */
+function positionOf(chat, last) {
+  const steps = chat.pathTo(last).flatMap((turn, depth) => {
+    const versions = chat.versionsOf(turn);
+    if (versions.length > 1) return `turn ${depth + 1}, version ${versions.indexOf(turn) + 1}`;
+    return turn === last ? `turn ${depth + 1}` : [];
+  });
+  return steps.join("; ");
+}
+
+function sectionsOf(chat, { parent, system, question, answer, comparison }) {
+  const isNewSystem = system !== (chat.turns[parent]?.system ?? "");
+  const differs = comparison && !textOf(answer).startsWith(textOf(comparison));
+  return [
+    ...(isNewSystem ? ["## System prompt", system || "(none)"] : []),
+    "## You",
+    question,
+    ...answerSections(answer),
+    ...(differs ? answerSections(comparison, ", speculation off") : []),
+  ];
+}
+
+function answerSections(answer, remark = "") {
+  const heading = `## ${answer.model ?? "Model"}${remark}${isFinished(answer) ? "" : " (unfinished)"}`;
+  const reasoning = answer.reasoning && `> ${answer.reasoning.replaceAll("\n", "\n> ")}`;
+  return [heading, reasoning, textOf(answer)].filter(Boolean);
+}

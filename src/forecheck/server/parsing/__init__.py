@@ -1,0 +1,1 @@
+"""Parses request bodies: the fields, messages and checks that the APIs share."""

@@ -1,0 +1,44 @@
+"""Refuses a conversation of too many messages for the context, before a route spends seconds validating them."""
+
+from itertools import groupby
+from operator import itemgetter
+
+from forecheck import ContextLengthError, PromptError
+from forecheck.server import limits
+from forecheck.server.output.encoding import encode_json
+from forecheck.server.parsing.body import Json
+from forecheck.server.served import Served
+
+# Validating this many messages takes a tenth of a second.
+MANY_MESSAGES = 4096
+
+
+def check_long_conversation(served: Served, body: Json, only_counts: bool) -> None:
+    """Raises if even the bare text of the messages, the shortest prompt that any route could make, is too long.
+
+    A route that `only_counts` tokens accepts a prompt longer than the context, up to `limits.COUNTED_BYTES`.
+    """
+    messages = body.get("messages") or body.get("input")
+    if not isinstance(messages, list) or len(messages) <= MANY_MESSAGES or not served.loaded:
+        return
+    if only_counts and len(encode_json(messages)) <= limits.COUNTED_BYTES:
+        return
+    texts = ((each.get("role") == "assistant", _text_of(each)) for each in messages if isinstance(each, dict))
+    # Some routes merge consecutive messages of one role, and a template may drop most of an answer as reasoning.
+    answer = {"role": "assistant", "content": "a"}
+    shortest = [
+        answer if is_answer else {"role": "user", "content": "\n\n".join(text for _, text in group)}
+        for is_answer, group in groupby(filter(itemgetter(1), texts), itemgetter(0))
+    ]
+    try:
+        served.engine.encode(shortest, must_fit=True)
+    except ContextLengthError as error:
+        raise ContextLengthError(str(error), error.prompt_tokens, error.context, is_lower_bound=True) from None
+    except PromptError:
+        return  # The route reports any other fault in its own terms.
+
+
+def _text_of(message: Json) -> str:
+    content = message.get("content") or message.get("output")
+    parts = content if isinstance(content, list) else [{"text": content}]
+    return "".join(part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str))

@@ -1,0 +1,180 @@
+"""Runs one request, from reading its body to sending its last byte, and cancels it if the client disconnects."""
+
+import asyncio
+import contextlib
+import time
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message, Receive, Scope, Send
+
+from forecheck import Chunk, machine
+from forecheck.server import limits
+from forecheck.server.errors import to_api_error
+from forecheck.server.monitoring.metrics import Metrics
+from forecheck.server.monitoring.request_log import LogEntry, log_entry_of
+from forecheck.server.output.json_blocks import BLOCK_BYTES, json_pieces, next_block
+from forecheck.server.parsing.body import Json, parse_body, read_body
+from forecheck.server.pipeline.answers import AnswerCollector
+from forecheck.server.pipeline.long_conversations import check_long_conversation
+from forecheck.server.routes.handler import ModelNeed, RouteHandler, Stream
+from forecheck.server.served import Served
+from forecheck.server.state.client import Client
+from forecheck.server.state.model_pool import ModelPool
+from forecheck.server.state.queue import AnswerQueue
+
+# A body of this size takes up to a tenth of a second to prepare.
+LARGE_BODY_BYTES = 1 << 16
+KEEP_ALIVE_SECONDS = 1.0
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+
+
+@dataclass(frozen=True)
+class RequestRunner:
+    """The ASGI application behind every POST route of the APIs."""
+
+    client: Client
+    make_handler: Callable[[Served, Json], RouteHandler]
+    only_counts: bool  # whether the route takes a prompt that does not fit the context
+    need: Callable[[Json], ModelNeed]
+    models: ModelPool
+    queue: AnswerQueue
+    metrics: Metrics
+    # One thread prepares all large bodies, so that they take neither all cores and memory nor small requests' threads.
+    large_bodies: Executor
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrival, sent_bytes = time.perf_counter(), 0
+
+        async def send_with_timeout(message: Message) -> None:
+            nonlocal sent_bytes
+            sent_bytes += len(message.get("body", b""))
+            try:
+                async with asyncio.timeout(limits.STALL_SECONDS):
+                    await send(message)
+            except (TimeoutError, OSError):
+                raise ClientDisconnect from None
+
+        with contextlib.suppress(ClientDisconnect):
+            body = await read_body(Request(scope, receive))
+            work = asyncio.create_task(self._answer(body, send_with_timeout, arrival, log_entry_of(scope)))
+            # Nothing is sent while a request waits or is prefilled, so only this shows that the client has left.
+            disconnect = asyncio.create_task(_wait_for_disconnect(receive))
+            try:
+                await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                disconnect.cancel()
+                work.cancel()
+                await asyncio.wait([work])
+                # Large bodies leave much freed memory behind, and so may a cancelled request's unsent answer.
+                if len(body) + sent_bytes > BLOCK_BYTES or work.cancelled():
+                    asyncio.get_running_loop().run_in_executor(None, machine.trim_heap)
+            if not work.cancelled():
+                work.result()
+
+    async def _answer(self, body: bytes, send: Send, arrival: float, log_entry: LogEntry) -> None:
+        fields: list[str] = []
+        executor = self.large_bodies if len(body) > LARGE_BODY_BYTES else None
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, executor)
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                with self.queue.reserve(1):
+                    served, need = self.models.all[0], "description"
+                    if self.models.has_several:
+                        served, need = await in_thread(partial(self._find_model, body))
+                    log_entry.model = served.name
+                    if need == "engine":
+                        await stack.enter_async_context(self.models.loaded(served))
+                    handler, streams = await in_thread(partial(self._prepare, served, body, fields))
+                if need == "unloading":
+                    await self.models.unload_if_idle(served)
+                log_entry.num_choices = handler.num_choices
+                stack.enter_context(self.queue.reserve(handler.num_answers))
+                answers = await stack.enter_async_context(AnswerCollector(streams, self.metrics, arrival, log_entry))
+                if handler.streamed:
+                    reply = [_body_message(await _send_stream(handler, answers, send, fields))]
+                else:
+                    reply = await _send_full_reply(handler, answers, send)
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            # The traceback holds the parsed body in a cycle, which would last until the next garbage collection.
+            traceback.clear_frames(error.__traceback__)
+            raise to_api_error(error, fields) from None
+        # The client may send its next request on receiving these bytes, so its queue places are released first.
+        for message in reply:
+            await send(message)
+
+    def _find_model(self, body: bytes) -> tuple[Served, ModelNeed]:
+        """Finds the request's model. The parsed body is dropped, since bytes take less memory while a model loads."""
+        parsed = parse_body(body)
+        return self.models.find(parsed.get("model") or parsed.get("name")), self.need(parsed)
+
+    def _prepare(self, served: Served, body: bytes, fields: list[str]) -> tuple[RouteHandler, list[Stream]]:
+        """Validates the request and opens its streams. The body's keys go into `fields`, so an error can name one."""
+        parsed = parse_body(body)
+        fields += parsed
+        check_long_conversation(served, parsed, self.only_counts)
+        handler = self.make_handler(served, parsed)
+        return handler, handler.open_streams(self.client.cache_salt(parsed.get("cache_salt")))
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _body_message(data: bytes, has_more: bool = False) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": has_more}
+
+
+async def _send_full_reply(handler: RouteHandler, answers: AnswerCollector, send: Send) -> list[Message]:
+    """Sends a large reply block by block, and returns the last messages unsent. A small one has a content length."""
+    chunks = await answers.take_all()
+    pieces = _reply_pieces(handler, chunks)
+    headers = [(b"content-type", b"application/json")]
+    start = {"type": "http.response.start", "status": 200, "headers": headers}
+    if len(block := await asyncio.to_thread(next_block, pieces)) < BLOCK_BYTES:
+        headers.append((b"content-length", b"%d" % len(block)))
+        return [start, _body_message(block)]
+    await send(start)
+    return [_body_message(await _send_full_blocks(block, pieces, send))]
+
+
+def _reply_pieces(handler: RouteHandler, chunks: Mapping[int, list[Chunk]]) -> Iterator[bytes]:
+    """The reply's JSON. A generator, so that the reply is built in the thread that takes the first piece."""
+    yield from json_pieces(handler.full_reply(chunks))
+
+
+async def _send_full_blocks(block: bytes, pieces: Iterator[bytes], send: Send) -> bytes:
+    """Sends `block` and those that follow it, and returns the last, which is not full, unsent."""
+    while len(block) >= BLOCK_BYTES:
+        await send(_body_message(block, has_more=True))
+        block = await asyncio.to_thread(next_block, pieces)
+    return block
+
+
+async def _send_stream(handler: RouteHandler, answers: AnswerCollector, send: Send, fields: Collection[str]) -> bytes:
+    """Streams the events, all that are ready in one write. Returns the last write's bytes unsent."""
+    headers = [(b"content-type", handler.stream_type), *_STREAM_HEADERS]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    events, sent_at = b"".join(handler.start_events()), time.perf_counter()
+    while not answers.is_done:
+        # Tokens may arrive without making an event, as inside a tool call that is sent whole.
+        if events or time.perf_counter() - sent_at >= 0.9 * KEEP_ALIVE_SECONDS:
+            await send(_body_message(events or handler.keep_alive(), has_more=True))
+            sent_at = time.perf_counter()
+        try:
+            ready = await answers.take(KEEP_ALIVE_SECONDS)
+            pieces = (event for index, chunks in ready.items() for event in handler.chunk_events(index, chunks))
+            block = await asyncio.to_thread(next_block, pieces) if handler.has_slow_events else next_block(pieces)
+            events = await _send_full_blocks(block, pieces, send)
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            return b"".join(handler.error_events(to_api_error(error, fields)))
+    return events

@@ -1,0 +1,26 @@
+"""Serves the chat page's files, which hold no secret and so need no API key."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, Request, Response
+from fastapi.staticfiles import StaticFiles
+
+DIRECTORY = Path(__file__).parents[2] / "page"
+# Symlinks are followed, since some installers link each file of a package from elsewhere.
+_FILES = StaticFiles(directory=DIRECTORY, follow_symlink=True)
+HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+
+page = APIRouter()
+
+
+@page.api_route("/", methods=["GET", "HEAD"])
+@page.api_route("/page/{name}", methods=["GET", "HEAD"])
+async def _file(request: Request) -> Response:
+    response = await _FILES.get_response(request.path_params.get("name", "index.html"), request.scope)
+    response.headers.update(HEADERS)
+    return response

@@ -1,0 +1,136 @@
+"""`/api/chat` and `/api/generate`."""
+
+import re
+import time
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic_core import from_json
+
+from forecheck import Chunk
+from forecheck.server.errors import ApiError
+from forecheck.server.output.encoding import encode_json, json_line, new_id
+from forecheck.server.output.segments import Segment, segments_of
+from forecheck.server.parsing.body import Json
+from forecheck.server.routes.handler import ModelNeed, RouteHandler, check_message_count
+from forecheck.server.routes.ollama.request import ChatRequest, GenerateRequest, OllamaRequest
+from forecheck.server.served import Served
+
+
+def error_body(error: ApiError) -> Json:
+    return {"error": str(error)}
+
+
+def model_need(body: Json) -> ModelNeed:
+    """Recognises `ollama stop`, which asks to unload a model by sending no prompt and a `keep_alive` of 0."""
+    is_empty = not any(body.get(name) for name in ("messages", "prompt", "suffix"))
+    return "unloading" if is_empty and _is_zero(body.get("keep_alive")) else "engine"
+
+
+def _is_zero(duration: object) -> bool:
+    return bool(re.fullmatch(r"0[0.]*[a-z]*", str(duration)))
+
+
+class _OllamaHandler(RouteHandler):
+    """The base of both routes, which stream lines of JSON. A request without a prompt only loads the model."""
+
+    stream_type = b"application/x-ndjson"
+
+    def __init__(self, served: Served, request: OllamaRequest, prompts: list[Any], options: Json) -> None:
+        super().__init__(served, prompts, options, 1, request.stream and bool(prompts))
+        self._request, self._arrival = request, time.perf_counter()
+        self._call: Segment | None = None  # the tool call in progress, held back because calls are sent whole
+
+    @abstractmethod
+    def fields(self, text: str, thought: str, calls: list[Json], is_last: bool) -> Json: ...
+
+    def full_reply(self, answers: Mapping[int, list[Chunk]]) -> Json:
+        if answers:
+            return self._single_line(answers[0])
+        reason = "unload" if _is_zero(self._request.keep_alive) else "load"
+        return self._single_line([]) | {"done": True, "done_reason": reason}
+
+    def chunk_events(self, index: int, chunks: list[Chunk]) -> Iterator[bytes]:
+        """The final line has no text, since some clients read none from it."""
+        yield from map(json_line, self._stream_lines(chunks))
+
+    def keep_alive(self) -> bytes:
+        return json_line(self._single_line([]))
+
+    def error_events(self, error: ApiError) -> list[bytes]:
+        return [json_line(error_body(error))]
+
+    def _stream_lines(self, chunks: list[Chunk]) -> Iterator[Json]:
+        text, thought, calls = self._split_output(chunks)
+        if text or thought or calls or chunks[0].logprob:
+            yield self._line(text, thought, calls, chunks)
+        if chunks[-1].finish_reason:
+            yield self._line("", "", [], [], chunks[-1])
+
+    def _single_line(self, chunks: list[Chunk]) -> Json:
+        return self._line(*self._split_output(chunks), chunks, chunks[-1] if chunks else None)
+
+    def _split_output(self, chunks: list[Chunk]) -> tuple[str, str, list[Json]]:
+        """The text, reasoning and finished tool calls. A truncated call is dropped, since a client would run it."""
+        ended: list[Segment | None] = []
+        for segment in segments_of(chunks):
+            if segment.kind == "call" and self._call and segment.continues(self._call):
+                self._call.text += segment.text
+            elif segment.kind == "call":
+                ended, self._call = [*ended, self._call], segment
+        if chunks and chunks[-1].finish_reason:
+            ended.append(self._call)
+        calls = [call for segment in ended if segment and (call := _parse_call(segment))]
+        return "".join(chunk.text for chunk in chunks), "".join(chunk.reasoning for chunk in chunks), calls
+
+    def _line(self, text: str, thought: str, calls: list[Json], chunks: list[Chunk], last: Chunk | None = None) -> Json:
+        now = datetime.now(UTC).isoformat().replace("+00:00", "Z")
+        line = {"model": self.served.name, "created_at": now, **self.fields(text, thought, calls, bool(last))}
+        if chunks and (entries := self.served.formatter.entries(chunks)):
+            line["logprobs"] = entries
+        if not (last and last.stats):
+            return line | {"done": False}
+        stats, total = last.stats, time.perf_counter() - self._arrival
+        seconds = {"total": total, "load": 0, "prompt_eval": stats.prefill_seconds, "eval": stats.decode_seconds}
+        line |= {f"{name}_duration": max(1, round(value * 1e9)) for name, value in seconds.items()}
+        line |= {"prompt_eval_count": stats.prompt_tokens, "eval_count": stats.generated_tokens}
+        return line | {"done": True, "done_reason": last.finish_reason} | ({"lossy": True} if stats.lossy else {})
+
+
+def _parse_call(segment: Segment) -> Json | None:
+    try:
+        function = {"index": segment.call, "name": segment.name, "arguments": from_json(segment.text)}
+    except ValueError:
+        return None
+    return {"id": new_id("call_"), "function": function}
+
+
+class ChatHandler(_OllamaHandler):
+    def __init__(self, served: Served, body: Json) -> None:
+        check_message_count(served, body.get("messages"))
+        request = ChatRequest.parse(body)
+        messages, options = request.prompt_and_options() if request.messages else ([], {})
+        super().__init__(served, request, [messages] if messages else [], options)
+
+    def fields(self, text: str, thought: str, calls: list[Json], is_last: bool) -> Json:
+        more = {name: value for name, value in [("thinking", thought), ("tool_calls", calls)] if value}
+        return {"message": {"role": "assistant", "content": text, **more}}
+
+
+class GenerateHandler(_OllamaHandler):
+    def __init__(self, served: Served, body: Json) -> None:
+        request = GenerateRequest.parse(body)
+        self._prompt = prompt = request.engine_prompt(served.model_info.chat_template is not None)
+        prompts = [prompt] if request.prompt or request.suffix else []
+        super().__init__(served, request, prompts, request.engine_options(isinstance(prompt, list)))
+        self._texts: list[str] = []
+
+    def fields(self, text: str, thought: str, calls: list[Json], is_last: bool) -> Json:
+        self._texts.append(text)
+        fields: Json = {"response": text, "thinking": thought} if thought else {"response": text}
+        if is_last and isinstance(self._prompt, list):
+            turns = [{"role": each["role"], "content": each["content"]} for each in self._prompt]
+            fields["context"] = list(encode_json([*turns, {"role": "assistant", "content": "".join(self._texts)}]))
+        return fields
