@@ -8,7 +8,7 @@ import pytest
 
 from forecheck.server.state.client import Client
 from support.apis import HELLO
-from support.servers import serving, wait_until
+from support.servers import serving_engine, wait_until
 from support.structures import terse
 
 SCHEMA = {"type": "object", "properties": {"x": {"enum": [1, 2]}}, "required": ["x"], "additionalProperties": False}
@@ -120,8 +120,8 @@ def test_errors_have_anthropics_shape(server):
     assert create(server, [{"role": "user", "content": [result]}], 1).usage.output_tokens == 1
 
 
-def test_the_key_guards_every_protocol(tiny):
-    with serving("--model", tiny, "--threads", 1, api_key="s3cret") as server:
+def test_the_key_guards_every_protocol(engine):
+    with serving_engine(engine, api_key="s3cret") as server:
         assert create(server, max_tokens=1).model == next(iter(server.anthropic.models.list())).display_name
         with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
             server.anthropic.with_options(api_key="wrong").messages.create(model="a", messages=HELLO, max_tokens=1)

@@ -38,7 +38,7 @@ def test_a_failure_of_the_model_is_not_the_clients(toy_server, predict, status, 
     assert server.events("/v1/responses", input="hi")[-1]["response"]["error"]["code"] == "server_error"
 
 
-def test_nor_is_a_broken_template(tiny, tmp_path):
+def test_a_broken_template_is_the_servers_failure(tiny, tmp_path):
     folder = edited_copy(tiny, tmp_path, "tokenizer_config.json", chat_template="{% if %}")
     with serving_engine(toy_engine([folder], ToyModel(None))) as server:
         reply = server.http.post("/v1/chat/completions", json=CHAT)
@@ -54,7 +54,7 @@ def test_a_field_is_named_for_an_error_in_mid_answer(server):
 
 
 def test_a_prompt_that_fits_is_served_however_many_its_bytes(server):
-    """The template leaves the thoughts out."""
+    """The chat template drops earlier reasoning, so this large request makes a short prompt."""
     earlier = {"role": "assistant", "content": "a", "reasoning_content": "hm " * 100_000}
     assert server.http.post("/v1/chat/completions", json=CHAT | {"messages": [earlier]}).status_code == 200
 

@@ -6,16 +6,14 @@ import json
 import os
 import re
 import socket
+import ssl
 import subprocess
 import tempfile
 import threading
 import time
 from pathlib import Path
 
-import anthropic
 import httpx
-import ollama
-import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from forecheck import Engine
@@ -27,6 +25,8 @@ from forecheck.server.served import Served
 from support.commands import FORECHECK
 
 PATIENCE = 120  # seconds, after which a test fails rather than hangs
+# No test uses TLS, but each client would spend 40 ms loading certificates. This context verifies, and trusts none.
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def wait_until(condition):
@@ -43,19 +43,32 @@ class Server(contextlib.AbstractContextManager):
     def __init__(self, url, api_key=None):
         self.url, self.port, self._api_key = url, int(url.rpartition(":")[2]), api_key
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self.http = httpx.Client(base_url=url, headers=headers, timeout=PATIENCE, trust_env=False)
-        self.client = openai.OpenAI(
-            base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0, _strict_response_validation=True
-        )
+        self._open_clients = contextlib.ExitStack()
+        http = httpx.Client(base_url=url, headers=headers, timeout=PATIENCE, trust_env=False, verify=_TLS)
+        self.http = self._open_clients.enter_context(http)
+
+    # The vendors' packages take seconds to import, so each is imported when a test first needs it.
+    @functools.cached_property
+    def client(self):
+        import openai
+
+        return self._vendor_client(openai.OpenAI, f"{self.url}/v1", openai.DefaultHttpxClient(verify=_TLS))
 
     @functools.cached_property
     def anthropic(self):
-        key = self._api_key or "none"
-        return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0, _strict_response_validation=True)
+        import anthropic
+
+        return self._vendor_client(anthropic.Anthropic, self.url, anthropic.DefaultHttpxClient(verify=_TLS))
 
     @functools.cached_property
     def ollama(self):
-        return ollama.Client(self.url, headers=dict(self.http.headers), trust_env=False)
+        import ollama
+
+        return ollama.Client(self.url, headers=dict(self.http.headers), trust_env=False, verify=_TLS)
+
+    def _vendor_client(self, client_type, url, http):
+        settings = {"api_key": self._api_key or "none", "max_retries": 0, "_strict_response_validation": True}
+        return self._open_clients.enter_context(client_type(base_url=url, http_client=http, **settings))
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
@@ -80,8 +93,7 @@ class Server(contextlib.AbstractContextManager):
         return connection
 
     def __exit__(self, *exception):
-        self.http.close()
-        self.client.close()
+        self._open_clients.close()
 
 
 @contextlib.contextmanager
