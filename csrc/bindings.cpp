@@ -1,4 +1,4 @@
-// The Python face of the core. `_core.pyi` documents it.
+// The Python module `_core`, which `_core.pyi` documents.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -57,7 +57,7 @@ std::vector<std::string> kernel_paths() {
 auto formats() {
   const Kernels& kernels = *supported_kernels().front();
   std::vector<std::tuple<std::string, bool, bool, bool>> listed;
-  for (const Format* format = kernels.formats; format < kernels.formats + kernels.format_count; format++)
+  for (const WeightFormat* format = kernels.formats; format < kernels.formats + kernels.format_count; format++)
     listed.emplace_back(format->name, format->convert != nullptr, format->decode != nullptr, format->codebook_size > 0);
   return listed;
 }
@@ -67,7 +67,7 @@ bool fill(Matrix& matrix, int first_row, const Bytes& rows, const std::string& s
   return matrix.fill(first_row, rows.shape(0), rows.shape(1), reinterpret_cast<const std::byte*>(rows.data()), source);
 }
 
-// A header has up to a million, over which Python would take half a second.
+// A GGUF header has up to a million strings, over which Python would take half a second.
 auto read_strings(const Vector<uint8_t>& data, size_t position, size_t count, const char* errors) {
   const auto take = [&](uint64_t size) {
     if (position > data.size() || size > data.size() - position) throw nb::index_error();
@@ -89,7 +89,8 @@ Output new_output(size_t rows, int width, size_t stride) {
   return Output(data, {rows, size_t(width)}, owner, {int64_t(stride), 1});
 }
 
-Output run(Program& program, const std::vector<Program::Request>& batch, int stage, const std::optional<Bytes>& lists) {
+Output run(Program& program, const std::vector<Program::BatchRow>& batch, int stage,
+           const std::optional<Bytes>& lists) {
   const size_t wanted = std::count_if(batch.begin(), batch.end(), [](const auto& row) { return std::get<3>(row); });
   require(!lists || lists->shape(0) == wanted, "each wanted row needs a shortlist");
   Output out = new_output(wanted, program.output_width(stage), program.output_stride(stage));
@@ -107,9 +108,9 @@ auto blocks(Program& program, int64_t sequence) {
     found = program.blocks(sequence);
   }
   std::vector<std::tuple<int, bool, nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>>> views;
-  for (const auto& [page, is_lasting, memory, bytes] : found) {
-    const nb::capsule owner(new Loan(memory), [](void* loan) noexcept { delete static_cast<Loan*>(loan); });
-    views.push_back({page, is_lasting, {memory->data<uint8_t>(), {bytes}, owner}});
+  for (const auto& [page, is_full_attention, memory, bytes] : found) {
+    const nb::capsule owner(new MemoryPin(memory), [](void* pin) noexcept { delete static_cast<MemoryPin*>(pin); });
+    views.push_back({page, is_full_attention, {memory->data<uint8_t>(), {bytes}, owner}});
   }
   return views;
 }
@@ -128,7 +129,7 @@ auto end_trace(ThreadPool& pool) {
   return loops;
 }
 
-// A sampler belongs to no model, and serves PyTorch too, so it finds its own path.
+// A sampler belongs to no model, and serves PyTorch too, so it chooses its own kernel path.
 const Kernels& sampling_kernels() {
   static const std::vector<const Kernels*> supported = supported_kernels();
   if (const char* forced = std::getenv("FORECHECK_ISA"))
@@ -150,7 +151,7 @@ auto noise(uint64_t key, const Vector<int64_t>& ids) {
   return to_numpy(std::move(values));
 }
 
-// The next three are a few calls of NumPy each. But a pass leaves its code out of every cache, and it is large.
+// NumPy could do `softmax`, `best_ids` and `values_at`, but slowly: each pass evicts its large code from the caches.
 auto softmax(const Vector<double>& scores) {
   std::vector<double> weights(scores.size());
   double total = 0;
@@ -189,7 +190,7 @@ NB_MODULE(_core, module) {
   // An engine may well be alive when the interpreter exits.
   nb::set_leak_warnings(false);
 
-  module.attr("LISTED_BLOCK") = kListedBlock;
+  module.attr("LISTED_BLOCK") = kShortlistBlock;
   module.def("kernel_paths", &kernel_paths);
   module.def("formats", &formats);
   module.def("packed_bytes", [](const std::string& path, const std::string& format, int rows, int columns) {
@@ -252,7 +253,7 @@ NB_MODULE(_core, module) {
       .def("expert_linear", &Graph::expert_linear)
       .def("combine", &Graph::combine)
       .def("linear_listed", &Graph::linear_listed)
-      .def("scatter", &Graph::scatter, "x"_a, "places"_a, "width"_a, "routing"_a = nb::none())
+      .def("scatter", &Graph::scatter, "x"_a, "indices"_a, "width"_a, "routing"_a = nb::none())
       .def("concat", &Graph::concat)
       .def("store", &Graph::store, "keys"_a, "values"_a, "head_dim"_a, "window"_a = nb::none(),
            "earlier"_a = nb::none())

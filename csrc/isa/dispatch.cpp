@@ -11,29 +11,19 @@
 
 namespace forecheck {
 
-namespace zen4 {
-extern const Kernels kKernels;
-}
-namespace avx512 {
-extern const Kernels kKernels;
-}
-namespace avxvnni {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace neon {
-extern const Kernels kKernels;
-}
-namespace generic {
-extern const Kernels kKernels;
-}
+// clang-format off: one line for each kernel path.
+namespace zen4 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
+namespace avxvnni { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace neon { extern const Kernels kKernels; }
+namespace generic { extern const Kernels kKernels; }
+// clang-format on
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> paths;
 #if defined(FORECHECK_X86)
-  // Not every compiler has a name for F16C or AVX-VNNI.
+  // CPUID is read directly, since not every compiler's __builtin_cpu_supports knows F16C or AVX-VNNI.
   unsigned eax, ebx, ecx, edx;
   const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   const bool has_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
@@ -49,7 +39,7 @@ std::vector<const Kernels*> supported_kernels() {
 #elif defined(FORECHECK_ARM) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) paths.push_back(&neon::kKernels);
 #elif defined(FORECHECK_ARM) && defined(__ARM_FEATURE_DOTPROD)
-  // Elsewhere, only if the compiler's own baseline has dot products, as on macOS.
+  // Outside Linux, NEON is offered only if the compiler's own baseline has dot products, as on macOS.
   paths.push_back(&neon::kKernels);
 #endif
   paths.push_back(&generic::kKernels);

@@ -8,15 +8,15 @@ constexpr bool kUsesWinograd = false;
 constexpr int kLanes = 4;
 constexpr int kStreams = 1;
 constexpr int kTileVectors = 2;
-constexpr int kQuantTileRows = 4, kNibbleTileRows = 4, kSixBitTileRows = 4;
-constexpr int kUnpackedQuantRows = 3, kUnpackedNibbleRows = 3, kFewestToUnpack = 17;
+constexpr int kQuantTileRows = 4, kFourBitTileRows = 4, kSixBitTileRows = 4;
+constexpr int kUnpackedQuantRows = 3, kUnpackedFourBitRows = 3, kMinRowsToUnpack = 17;
 constexpr int kFloatTileRows = 6;
-constexpr int kAttentionSums = 12;
+constexpr int kAttentionAccumulators = 12;
 
 #include "kernels/vectors.h"
 
-// Rounds twice, everywhere alike: the build forbids the compiler to fuse.
-FORECHECK_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+// The product is rounded before the sum, in every tile alike, since the build forbids the compiler to fuse.
+FORECHECK_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
 FORECHECK_INLINE Words widen(Halves v) { return __builtin_convertvector(v, Words); }
 
 FORECHECK_INLINE Floats from_f16(Halves v) {
@@ -30,9 +30,9 @@ FORECHECK_INLINE Floats from_f16(Halves v) {
 FORECHECK_INLINE Halves to_f16(Floats v) {
   const Words absolute = Words(magnitude(v));
   const Words normal = (absolute - ((127u - 15u) << 23) + 0xfffu + (absolute >> 13 & 1u)) >> 13;
-  // Beside 0.5, a float's last place is worth that of a subnormal half, so the addition rounds it.
+  // Near 0.5, a float's last bit is worth that of a subnormal half, so adding 0.5 does the rounding.
   const Words subnormal = Words(Floats(absolute) + 0.5f) - Words(splat(0.5f));
-  const Words number = Floats(absolute) < 0x1p-14f ? subnormal : lesser(normal, Words(splat(0x7c00)));
+  const Words number = Floats(absolute) < 0x1p-14f ? subnormal : min_of(normal, Words(splat(0x7c00)));
   return __builtin_convertvector((v == v ? number : Words(splat(0x7e00))) | (Words(v) >> 16 & 0x8000u), Halves);
 }
 
@@ -45,8 +45,8 @@ FORECHECK_INLINE void store_bytes(void* target, Ints v) {
   for (int lane = 0; lane < kLanes; lane++) static_cast<int8_t*>(target)[lane] = int8_t(v[lane]);
 }
 
-// Never inlined, since in unrolled tiles its loop would take the compiler minutes.
-__attribute__((noinline)) static Ints look_up(Ints table, Ints v) {
+// Inlining this loop into unrolled tiles would take the compiler minutes.
+__attribute__((noinline)) static Ints lookup_bytes(Ints table, Ints v) {
   Bytes bytes = Bytes(v);
   for (int i = 0; i < 16; i++) bytes[i] = Bytes(table)[bytes[i] & 15];
   return Ints(bytes);
@@ -60,16 +60,16 @@ FORECHECK_INLINE Shorts odd_bytes(Ints v) { return Shorts(v) >> 8; }
 FORECHECK_INLINE Shorts pair_products(Ints a, Ints b) {
   return even_bytes(a) * even_bytes(b) + odd_bytes(a) * odd_bytes(b);
 }
-FORECHECK_INLINE Ints add_pairs(Shorts v) { return half(Ints(v), 0) + half(Ints(v), 1); }
+FORECHECK_INLINE Ints add_pairs(Shorts v) { return pair_half(Ints(v), 0) + pair_half(Ints(v), 1); }
 
-struct ByteDot : WideSums {
-  static constexpr int kZero = 0;
+struct Dot8Bit : Int32Sums {
+  static constexpr int kZeroPoint = 0;
   FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
     return sum + add_pairs(pair_products(weights, inputs));
   }
 };
 
-struct SmallDot : NarrowSums {
+struct DotLowBit : Int16Sums {
   FORECHECK_INLINE UnsignedShorts add(UnsignedShorts partial, Ints weights, Ints inputs) {
     return partial + UnsignedShorts(pair_products(weights, inputs));
   }

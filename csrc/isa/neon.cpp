@@ -11,18 +11,18 @@ constexpr int kLanes = 4;
 constexpr int kStreams = 1;
 // A tile reads whole cache lines, and is as tall as 32 registers allow.
 constexpr int kTileVectors = 4;
-constexpr int kQuantTileRows = 4, kNibbleTileRows = 4, kSixBitTileRows = 4;
-constexpr int kUnpackedQuantRows = 3, kUnpackedNibbleRows = 3, kFewestToUnpack = 17;
+constexpr int kQuantTileRows = 4, kFourBitTileRows = 4, kSixBitTileRows = 4;
+constexpr int kUnpackedQuantRows = 3, kUnpackedFourBitRows = 3, kMinRowsToUnpack = 17;
 constexpr int kFloatTileRows = 6;
-constexpr int kAttentionSums = 24;
+constexpr int kAttentionAccumulators = 24;
 
 #include "kernels/vectors.h"
 
-FORECHECK_INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+FORECHECK_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 FORECHECK_INLINE Words widen(Halves v) { return vmovl_u16(v); }
 FORECHECK_INLINE Floats from_f16(Halves v) { return vcvt_f32_f16(vreinterpret_f16_u16(v)); }
 FORECHECK_INLINE Halves to_f16(Floats v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
-FORECHECK_INLINE Ints look_up(Ints table, Ints v) { return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(v))); }
+FORECHECK_INLINE Ints lookup_bytes(Ints table, Ints v) { return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(v))); }
 FORECHECK_INLINE Words gather(const uint32_t* table, Words indices) { return gather_by_lane(table, indices); }
 FORECHECK_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) { return add_pair_products_by_half(sum, a, b); }
 
@@ -35,14 +35,14 @@ FORECHECK_INLINE void store_bytes(void* target, Ints v) {
   store(target, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
 
-struct ByteDot : WideSums {
-  static constexpr int kZero = 0;
+struct Dot8Bit : Int32Sums {
+  static constexpr int kZeroPoint = 0;
   FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) {
     return vdotq_s32(sum, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(inputs));
   }
 };
 
-using SmallDot = ByteDot;
+using DotLowBit = Dot8Bit;
 
 #include "kernels/table.h"
 

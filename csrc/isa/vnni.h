@@ -1,14 +1,14 @@
-// The dot products of a path with VNNI, which has defined `add_byte_products` and `add_pair_products`.
+// The dot products of a path with VNNI, which must first define `add_byte_products` and `add_pair_products`.
 #pragma once
 
-// The instruction wants unsigned weights.
-struct ByteDot : WideSums {
-  static constexpr int kZero = 128;
+// vpdpbusd takes unsigned weights, hence the zero point.
+struct Dot8Bit : Int32Sums {
+  static constexpr int kZeroPoint = 128;
   FORECHECK_INLINE Ints add(Ints sum, Ints weights, Ints inputs) { return add_byte_products(sum, weights, inputs); }
 };
 
 // Scaling only the low half of a sum takes one instruction, where the whole would take three on Intel's cores.
-struct SmallDot : ByteDot {
+struct DotLowBit : Dot8Bit {
   static constexpr int kScaledProducts = 4;
   FORECHECK_INLINE Ints multiplier(Ints pairs, int which) { return which ? Ints(Words(pairs) >> 16) : pairs & 0xffff; }
   FORECHECK_INLINE Ints add_scaled(Ints sum, Ints partial, Ints multiplier) {

@@ -1,23 +1,23 @@
-// What the two 256-bit paths share. Each includes it inside its own namespace.
+// The primitives of the avx2 and avxvnni paths. Each includes this file inside its own namespace.
 #pragma once
 
 constexpr int kLanes = 8;
-constexpr int kStreams = 4;  // Zen 3 reads four a third faster than one.
+constexpr int kStreams = 4;  // Zen 3 reads four streams a third faster than one.
 // Tiles are as large as 16 registers allow.
 constexpr int kTileVectors = 2;
-constexpr int kQuantTileRows = 4, kNibbleTileRows = 6, kSixBitTileRows = 6;
-constexpr int kUnpackedQuantRows = 3, kUnpackedNibbleRows = 4, kFewestToUnpack = 7;
+constexpr int kQuantTileRows = 4, kFourBitTileRows = 6, kSixBitTileRows = 6;
+constexpr int kUnpackedQuantRows = 3, kUnpackedFourBitRows = 4, kMinRowsToUnpack = 7;
 constexpr int kFloatTileRows = 6;
-constexpr int kAttentionSums = 12;
+constexpr int kAttentionAccumulators = 12;
 
 #include "kernels/vectors.h"
 
-FORECHECK_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+FORECHECK_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 FORECHECK_INLINE Words widen(Halves v) { return Words(_mm256_cvtepu16_epi32(__m128i(v))); }
 FORECHECK_INLINE Ints load_bytes(const void* source) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(source))); }
 FORECHECK_INLINE Floats from_f16(Halves v) { return _mm256_cvtph_ps(__m128i(v)); }
 FORECHECK_INLINE Halves to_f16(Floats v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
-FORECHECK_INLINE Ints look_up(Ints table, Ints v) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(v))); }
+FORECHECK_INLINE Ints lookup_bytes(Ints table, Ints v) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(v))); }
 FORECHECK_INLINE Words gather(const uint32_t* table, Words indices) {
   return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
 }

@@ -1,21 +1,21 @@
-// What the two 512-bit paths share. Each includes it inside its own namespace.
+// The primitives of the avx512 and zen4 paths. Each includes this file inside its own namespace.
 #pragma once
 
 constexpr int kLanes = 16;
-constexpr int kStreams = 1;  // Zen 4 and Zen 5 read more no faster.
+constexpr int kStreams = 1;  // Zen 4 and Zen 5 gain nothing from more streams.
 // Tiles are as large as 32 registers allow.
 constexpr int kTileVectors = 2;
-constexpr int kQuantTileRows = 8, kNibbleTileRows = 8, kSixBitTileRows = 7;
-constexpr int kUnpackedQuantRows = 6, kUnpackedNibbleRows = 6, kFewestToUnpack = 25;
+constexpr int kQuantTileRows = 8, kFourBitTileRows = 8, kSixBitTileRows = 7;
+constexpr int kUnpackedQuantRows = 6, kUnpackedFourBitRows = 6, kMinRowsToUnpack = 25;
 constexpr int kFloatTileRows = 12;
-constexpr int kAttentionSums = 24;
+constexpr int kAttentionAccumulators = 24;
 
 #include "kernels/vectors.h"
 
 // The masked forms, with every lane on, avoid a false warning in the headers of GCC 12.
 constexpr __mmask16 kAll = 0xffff;
 
-FORECHECK_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+FORECHECK_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 FORECHECK_INLINE Words widen(Halves v) { return Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(v))); }
 FORECHECK_INLINE Ints load_bytes(const void* source) {
   return Ints(_mm512_maskz_cvtepi8_epi32(kAll, load<__m128i>(source)));
@@ -23,7 +23,7 @@ FORECHECK_INLINE Ints load_bytes(const void* source) {
 FORECHECK_INLINE Floats from_f16(Halves v) { return _mm512_maskz_cvtph_ps(kAll, __m256i(v)); }
 FORECHECK_INLINE Halves to_f16(Floats v) { return Halves(_mm512_maskz_cvtps_ph(kAll, v, _MM_FROUND_TO_NEAREST_INT)); }
 FORECHECK_INLINE void store_bytes(void* target, Ints v) { store(target, _mm512_maskz_cvtepi32_epi8(kAll, __m512i(v))); }
-FORECHECK_INLINE Ints look_up(Ints table, Ints v) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(v))); }
+FORECHECK_INLINE Ints lookup_bytes(Ints table, Ints v) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(v))); }
 FORECHECK_INLINE Words gather(const uint32_t* table, Words indices) {
   return Words(_mm512_mask_i32gather_epi32(__m512i{}, kAll, __m512i(indices), table, 4));
 }

@@ -1,4 +1,4 @@
-// The same instructions on AMD's Zen 4 and later, where two of the four vector pipes can add and not multiply.
+// AVX-512 with VNNI on AMD's Zen 4 and later, where only two of the four vector pipes can multiply.
 #include <immintrin.h>
 
 #include "kernels/kernels.h"

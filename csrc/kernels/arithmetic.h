@@ -1,83 +1,83 @@
-// Arithmetic built on an instruction set's primitives.
+// Reductions, exp and the float formats, built on an instruction set's primitives.
 #pragma once
 
 constexpr float kInfinity = __builtin_huge_valf();
 
 FORECHECK_INLINE int divide_up(int count, int unit) { return (count + unit - 1) / unit; }
 
-FORECHECK_INLINE Ints lane_numbers() {
+FORECHECK_INLINE Ints lane_indices() {
   Ints numbers;
   for (int lane = 0; lane < kLanes; lane++) numbers[lane] = lane;
   return numbers;
 }
 
-// `v` in the first `count` lanes and `otherwise` in the rest.
-FORECHECK_INLINE Floats first_lanes(Floats v, int count, float otherwise) {
-  return lane_numbers() < count ? v : splat(otherwise);
+// Returns `v` in the first `count` lanes, and `otherwise` in the rest.
+FORECHECK_INLINE Floats mask_tail(Floats v, int count, float otherwise) {
+  return lane_indices() < count ? v : splat(otherwise);
 }
 
-// Combines each lane with the one whose number differs in the bit kSpan.
+// Combines each lane with the lane whose index differs in the bit kSpan.
 template <int kSpan, class Vector, class Combine>
-FORECHECK_INLINE Vector combine_across(Vector v, Combine combine) {
+FORECHECK_INLINE Vector butterfly(Vector v, Combine combine) {
   Vector opposite;
   FORECHECK_UNROLL
   for (int lane = 0; lane < kLanes; lane++) opposite[lane] = v[lane ^ kSpan];
   return combine(v, opposite);
 }
 
-// Combines all lanes, half against half.
+// Combines all lanes in a tree, half against half.
 template <int kSpan = kLanes / 2, class Vector, class Combine>
 FORECHECK_INLINE auto reduce(Vector v, Combine combine) {
-  v = combine_across<kSpan>(v, combine);
+  v = butterfly<kSpan>(v, combine);
   if constexpr (kSpan > 1) return reduce<kSpan / 2>(v, combine);
   return +v[0];
 }
 
-FORECHECK_INLINE float largest_lane(Floats v) {
-  return reduce(v, [](Floats a, Floats b) { return greater(a, b); });
+FORECHECK_INLINE float reduce_max(Floats v) {
+  return reduce(v, [](Floats a, Floats b) { return max_of(a, b); });
 }
 
 template <class Vector>
-FORECHECK_INLINE auto lane_sum(Vector v) {
+FORECHECK_INLINE auto reduce_sum(Vector v) {
   return reduce(v, [](Vector a, Vector b) { return a + b; });
 }
 
-// The sum of `term(i)[lane]` over elements i + lane < count. It runs as 16 strands whatever the
-// vector width, so that instruction sets agree to the bit.
+// Sums `term(i)[lane]` over the elements i + lane < count. There are 16 accumulators at any vector width, so that
+// instruction sets agree to the bit.
 template <class Term>
 FORECHECK_INLINE float ordered_sum(int count, Term term) {
   constexpr int kVectors = 16 / kLanes;
-  Floats strands[kVectors] = {};
+  Floats sums[kVectors] = {};
   int i = 0;
   while (i + 16 <= count) {
     FORECHECK_UNROLL
-    for (int v = 0; v < kVectors; v++, i += kLanes) strands[v] += term(i);
+    for (int v = 0; v < kVectors; v++, i += kLanes) sums[v] += term(i);
   }
-  for (int v = 0; i < count; v++, i += kLanes) strands[v] += first_lanes(term(i), count - i, 0);
+  for (int v = 0; i < count; v++, i += kLanes) sums[v] += mask_tail(term(i), count - i, 0);
   for (int span = kVectors / 2; span > 0; span /= 2)
-    for (int v = 0; v < span; v++) strands[v] += strands[v + span];
-  return lane_sum(strands[0]);
+    for (int v = 0; v < span; v++) sums[v] += sums[v + span];
+  return reduce_sum(sums[0]);
 }
 
-// e^x for x <= 0, within 2 ulp. Zero below e^-69, so that no later product is a slow subnormal.
+// Computes e^x for x <= 0, within 2 ulp. Results below e^-69 become zero, since subnormals slow later products.
 FORECHECK_INLINE Floats exp_negative(Floats x) {
   constexpr float kRounder = 0x1.8p23f, kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
-  const Floats shifted = fused(x, splat(0x1.715476p0f), splat(kRounder)), exponent = shifted - kRounder;
-  const Floats rest = fused(exponent, splat(-kLn2Low), fused(exponent, splat(-kLn2High), x));
+  const Floats shifted = mul_add(x, splat(0x1.715476p0f), splat(kRounder)), exponent = shifted - kRounder;
+  const Floats rest = mul_add(exponent, splat(-kLn2Low), mul_add(exponent, splat(-kLn2High), x));
   constexpr float kTaylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1, 1};
   Floats series = splat(1 / 5040.f);
   FORECHECK_UNROLL
-  for (float coefficient : kTaylor) series = fused(series, rest, splat(coefficient));
+  for (float coefficient : kTaylor) series = mul_add(series, rest, splat(coefficient));
   const Floats power = Floats((Words(shifted) + 127u) << 23);
   return x < -69.f ? Floats{} : series * power;
 }
 
-// To the nearest integer, halves away from zero, as C's roundf.
+// Rounds to the nearest integer, halves away from zero, as C's roundf does.
 FORECHECK_INLINE Ints round_away(Floats v) {
   return truncate(v + Floats((Words(v) & 0x80000000u) | Words(splat(0x1.fffffep-2f))));
 }
 
-// How each float format is held in memory.
+// F32, F16 and BF16 convert between a vector of floats and their format in memory.
 struct F32 {
   using Element = float;
   FORECHECK_INLINE Floats read(const void* source) { return load<Floats>(source); }

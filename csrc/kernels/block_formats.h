@@ -1,67 +1,67 @@
-// GGUF's block formats. Each has kBits-bit codes, of which kZero stands for level 0, in blocks of
-// kSourceBytes. `codes` reads a stored block's 4 codes from `column` of `segment`, one in each byte.
-// A format with `kLevels` has codes that stand for those levels, which it offsets by kZero.
+// GGUF's block formats. A block has kSourceBytes bytes, and a code of kBits bits for each weight. The weight's level,
+// the integer that gets scaled, is `code - kZeroPoint`, or `kLevels[code]` in a format with such a table. `codes` reads
+// the 4 codes from `column` on in one `segment` of a GGUF block, and returns one in each byte.
 #pragma once
 
 template <class Type, class = void>
-constexpr bool kHasLevels = false;
+constexpr bool kHasLevelTable = false;
 template <class Type>
-constexpr bool kHasLevels<Type, std::void_t<decltype(Type::kLevels)>> = true;
+constexpr bool kHasLevelTable<Type, std::void_t<decltype(Type::kLevels)>> = true;
 
-// The width of what a dot product is given.
+// The bits of a weight as the dot product takes it, after any table look-up.
 template <class Type>
 constexpr int kLevelBits = [] {
-  if constexpr (kHasLevels<Type>)
+  if constexpr (kHasLevelTable<Type>)
     return Type::kLevelBits;
   else
     return Type::kBits;
 }();
 
-// The largest value that a dot product is given.
+// The largest weight that the dot product takes, with the zero point added.
 template <class Type>
-constexpr int kLargestLevel = [] {
-  if constexpr (kHasLevels<Type>) {
+constexpr int kMaxLevel = [] {
+  if constexpr (kHasLevelTable<Type>) {
     int largest = 0;
-    for (int level : Type::kLevels) largest = greater(largest, level + Type::kZero);
+    for (int level : Type::kLevels) largest = max_of(largest, level + Type::kZeroPoint);
     return largest;
   } else {
     return (1 << Type::kBits) - 1;
   }
 }();
 
-// `kBits` bits from each of four bytes, starting at bit `shift`.
+// Reads `kBits` bits from each of four bytes, starting at bit `shift`.
 template <int kBits>
 FORECHECK_INLINE uint32_t bit_field(const std::byte* source, int shift) {
   return load<uint32_t>(source) >> shift & kEachByte * ((1u << kBits) - 1);
 }
 
-// Sixteen bytes hold the first columns in their low halves, and the last in their high halves.
+// Reads 16 bytes that hold columns 0 to 15 in their low nibbles, and 16 to 31 in their high ones.
 FORECHECK_INLINE uint32_t folded_nibbles(const std::byte* source, int column) {
   return bit_field<4>(source + column % 16, column / 16 * 4);
 }
 
-// A word of fifth bits, by column, and then the nibbles. The product moves bit i to byte i.
+// Reads a word with each column's fifth bit, followed by the nibbles. The multiplication moves bit i to byte i.
 FORECHECK_INLINE uint32_t five_bit_codes(const std::byte* source, int column) {
   const uint32_t fifths = (load<uint32_t>(source) >> column & 15) * 0x00204081 & kEachByte;
   return folded_nibbles(source + 4, column) | fifths << 4;
 }
 
-// Two segments share 32 bytes.
+// Reads 4-bit codes where two segments share 32 bytes.
 FORECHECK_INLINE uint32_t paired_nibbles(const std::byte* source, int segment, int column) {
   return bit_field<4>(source + segment / 2 * 32 + column, segment % 2 * 4);
 }
 
 struct Q8_0 {
-  static constexpr int kBits = 8, kZero = ByteDot::kZero, kSourceBytes = 34;
+  static constexpr int kBits = 8, kZeroPoint = Dot8Bit::kZeroPoint, kSourceBytes = 34;
   using Scales = HalfScale;
 
   static uint32_t codes(const std::byte* source, int, int column) {
-    return load<uint32_t>(source + 2 + column) ^ kZero * kEachByte;
+    return load<uint32_t>(source + 2 + column) ^ kZeroPoint * kEachByte;
   }
 
   FORECHECK_INLINE float quantise(const Segment& segment, int8_t* levels) {
-    const float scale = segment.largest_magnitude() / 127;
-    quantise_bytes(segment, scale, levels);
+    const float scale = segment.abs_max() / 127;
+    quantise_q8_0(segment, scale, levels);
     return scale;
   }
 
@@ -74,58 +74,58 @@ struct Q8_0 {
 };
 
 // GGUF's rule for Q4_0 and Q5_0: the first value of the largest magnitude becomes level -kZero.
-template <int kZero>
-FORECHECK_INLINE float quantise_around(const Segment& segment, int8_t* levels) {
-  const float largest = segment.largest_magnitude();
+template <int kZeroPoint>
+FORECHECK_INLINE float quantise_symmetric(const Segment& segment, int8_t* levels) {
+  const float largest = segment.abs_max();
   Ints columns = splat(kSegmentColumns - 1);
   for (int v = kSegmentVectors - 1; v >= 0; v--)
-    columns = magnitude(segment.vectors[v]) == largest ? lane_numbers() + v * kLanes : columns;
-  const int first = reduce(columns, [](Ints a, Ints b) { return lesser(a, b); });
-  const float scale = segment.vectors[first / kLanes][first % kLanes] / -kZero, inverse = inverse_or_zero(scale);
+    columns = magnitude(segment.vectors[v]) == largest ? lane_indices() + v * kLanes : columns;
+  const int first = reduce(columns, [](Ints a, Ints b) { return min_of(a, b); });
+  const float scale = segment.vectors[first / kLanes][first % kLanes] / -kZeroPoint, inverse = inverse_or_zero(scale);
   for (int v = 0; v < kSegmentVectors; v++) {
-    const Ints codes = truncate(segment.vectors[v] * inverse + (kZero + 0.5f));
-    store_bytes(levels + v * kLanes, lesser(codes, splat(2 * kZero - 1)) - kZero);
+    const Ints codes = truncate(segment.vectors[v] * inverse + (kZeroPoint + 0.5f));
+    store_bytes(levels + v * kLanes, min_of(codes, splat(2 * kZeroPoint - 1)) - kZeroPoint);
   }
   return scale;
 }
 
 struct Q4_0 {
-  static constexpr int kBits = 4, kZero = 8, kSourceBytes = 18;
+  static constexpr int kBits = 4, kZeroPoint = 8, kSourceBytes = 18;
   using Scales = HalfScale;
 
   static uint32_t codes(const std::byte* source, int, int column) { return folded_nibbles(source + 2, column); }
   FORECHECK_INLINE float quantise(const Segment& segment, int8_t* levels) {
-    return quantise_around<kZero>(segment, levels);
+    return quantise_symmetric<kZeroPoint>(segment, levels);
   }
 };
 
 struct Q4_1 {
-  static constexpr int kBits = 4, kZero = 0, kSourceBytes = 20;
+  static constexpr int kBits = 4, kZeroPoint = 0, kSourceBytes = 20;
   using Scales = HalfScaleAndMinimum;
 
   static uint32_t codes(const std::byte* source, int, int column) { return folded_nibbles(source + 4, column); }
 };
 
 struct Q5_0 {
-  static constexpr int kBits = 5, kZero = 16, kSourceBytes = 22;
+  static constexpr int kBits = 5, kZeroPoint = 16, kSourceBytes = 22;
   using Scales = HalfScale;
 
   static uint32_t codes(const std::byte* source, int, int column) { return five_bit_codes(source + 2, column); }
   FORECHECK_INLINE float quantise(const Segment& segment, int8_t* levels) {
-    return quantise_around<kZero>(segment, levels);
+    return quantise_symmetric<kZeroPoint>(segment, levels);
   }
 };
 
 struct Q5_1 {
-  static constexpr int kBits = 5, kZero = 0, kSourceBytes = 24;
+  static constexpr int kBits = 5, kZeroPoint = 0, kSourceBytes = 24;
   using Scales = HalfScaleAndMinimum;
 
   static uint32_t codes(const std::byte* source, int, int column) { return five_bit_codes(source + 4, column); }
 };
 
 struct Q4_K {
-  static constexpr int kBits = 4, kZero = 0, kSourceBytes = 144;
-  using Scales = Multiples<SixBitLayout>;
+  static constexpr int kBits = 4, kZeroPoint = 0, kSourceBytes = 144;
+  using Scales = KQuantScales<Q4KScaleLayout>;
 
   static uint32_t codes(const std::byte* source, int segment, int column) {
     return paired_nibbles(source + 16, segment, column);
@@ -133,8 +133,8 @@ struct Q4_K {
 };
 
 struct Q5_K {
-  static constexpr int kBits = 5, kZero = 0, kSourceBytes = 176;
-  using Scales = Multiples<SixBitLayout>;
+  static constexpr int kBits = 5, kZeroPoint = 0, kSourceBytes = 176;
+  using Scales = KQuantScales<Q4KScaleLayout>;
 
   static uint32_t codes(const std::byte* source, int segment, int column) {
     return paired_nibbles(source + 48, segment, column) | bit_field<1>(source + 16 + column, segment) << 4;
@@ -142,8 +142,8 @@ struct Q5_K {
 };
 
 struct Q6_K {
-  static constexpr int kBits = 6, kZero = 32, kSourceBytes = 210;
-  using Scales = Multiples<ByteLayout>;
+  static constexpr int kBits = 6, kZeroPoint = 32, kSourceBytes = 210;
+  using Scales = KQuantScales<Q6KScaleLayout>;
 
   // Four segments share 64 bytes of nibbles and 32 of bit pairs.
   static uint32_t codes(const std::byte* source, int segment, int column) {
@@ -153,14 +153,14 @@ struct Q6_K {
   }
 };
 
-// Four segments share 32 bytes.
+// Reads 2-bit codes where four segments share 32 bytes.
 FORECHECK_INLINE uint32_t bit_pairs(const std::byte* source, int segment, int column) {
   return bit_field<2>(source + segment / 4 * 32 + column, segment % 4 * 2);
 }
 
 struct Q2_K {
-  static constexpr int kBits = 2, kZero = 0, kSourceBytes = 84;
-  using Scales = Multiples<NibbleLayout>;
+  static constexpr int kBits = 2, kZeroPoint = 0, kSourceBytes = 84;
+  using Scales = KQuantScales<Q2KScaleLayout>;
 
   static uint32_t codes(const std::byte* source, int segment, int column) {
     return bit_pairs(source + 16, segment, column);
@@ -168,8 +168,8 @@ struct Q2_K {
 };
 
 struct Q3_K {
-  static constexpr int kBits = 3, kZero = 4, kSourceBytes = 110;
-  using Scales = Multiples<SplitLayout>;
+  static constexpr int kBits = 3, kZeroPoint = 4, kSourceBytes = 110;
+  using Scales = KQuantScales<Q3KScaleLayout>;
 
   static uint32_t codes(const std::byte* source, int segment, int column) {
     return bit_pairs(source + 32, segment, column) | bit_field<1>(source + column, segment) << 2;
@@ -177,15 +177,15 @@ struct Q3_K {
 };
 
 struct MXFP4 {
-  static constexpr int kBits = 4, kLevelBits = 5, kZero = 12, kSourceBytes = 17;
+  static constexpr int kBits = 4, kLevelBits = 5, kZeroPoint = 12, kSourceBytes = 17;
   static constexpr int kLevels[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-  using Scales = ExponentScale;
+  using Scales = E8M0Scale;
 
   static uint32_t codes(const std::byte* source, int, int column) { return folded_nibbles(source + 1, column); }
 };
 
 struct IQ4_NL {
-  static constexpr int kBits = 4, kLevelBits = 8, kZero = ByteDot::kZero, kSourceBytes = 18;
+  static constexpr int kBits = 4, kLevelBits = 8, kZeroPoint = Dot8Bit::kZeroPoint, kSourceBytes = 18;
   static constexpr int kLevels[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
   using Scales = HalfScale;
 
@@ -194,7 +194,7 @@ struct IQ4_NL {
 
 struct IQ4_XS : IQ4_NL {
   static constexpr int kSourceBytes = 136;
-  using Scales = SegmentScales;
+  using Scales = IQ4XSScales;
 
   static uint32_t codes(const std::byte* source, int segment, int column) {
     return folded_nibbles(source + 8 + 16 * segment, column);

@@ -1,7 +1,7 @@
-// How a head's keys and values lie in a page, at 16 or 8 bits.
+// The layout of a head's keys and values in a page of the KV cache, at 16 or 8 bits.
 #pragma once
 
-// Whole multiples of a scale, of which each key and each value has its own.
+// The elements of the 8-bit cache. Each key and each value has one scale.
 struct Int8 {
   using Element = int8_t;
   FORECHECK_INLINE Floats read(const void* source) { return to_floats(load_bytes(source)); }
@@ -13,40 +13,40 @@ struct Cache : Stored {
   using Element = typename Stored::Element;
   static constexpr bool kHasScales = sizeof(Element) == 1;
 
-  FORECHECK_INLINE Element* keys(const CachedHead& head, int page) {
+  FORECHECK_INLINE Element* keys(const KvHead& head, int page) {
     return reinterpret_cast<Element*>(head.pages[page] + head.offset);
   }
 
-  FORECHECK_INLINE Element* value(const CachedHead& head, int slot) {
+  FORECHECK_INLINE Element* value(const KvHead& head, int slot) {
     return keys(head, slot / kPageSlots) + (kPageSlots + slot % kPageSlots) * head.padded_dim;
   }
 
-  // That of its value is kPageSlots further on.
-  FORECHECK_INLINE float* key_scale(const CachedHead& head, int slot) {
+  // The scale of the slot's value lies kPageSlots floats after that of its key.
+  FORECHECK_INLINE float* key_scale(const KvHead& head, int slot) {
     return reinterpret_cast<float*>(keys(head, slot / kPageSlots) + 2 * kPageSlots * head.padded_dim) +
            slot % kPageSlots;
   }
 
-  // A NaN is passed on by the scale.
+  // The scale is NaN if an element is not finite, so that rounding cannot hide the fault.
   static float scale_of(const float* x, int dim) {
-    Floats largest = {}, poison = {};
+    Floats largest = {}, nan_check = {};
     for (int d = 0; d < dim; d += kLanes) {
-      const Floats v = first_lanes(load<Floats>(x + d), dim - d, 0);
-      largest = greater(largest, magnitude(v)), poison += v * 0.f;
+      const Floats v = mask_tail(load<Floats>(x + d), dim - d, 0);
+      largest = max_of(largest, magnitude(v)), nan_check += v * 0.f;
     }
-    return largest_lane(largest) / 127 + lane_sum(poison);
+    return reduce_max(largest) / 127 + reduce_sum(nan_check);
   }
 
-  // Halves saturate, since one infinite key would ruin every later token. NaN passes through.
+  // F16 elements saturate, since one infinite key would ruin every later token. NaN passes through.
   FORECHECK_INLINE void round(const float* source, int count, float scale, Element* target) {
-    const Floats v = first_lanes(load<Floats>(source), count, 0);
+    const Floats v = mask_tail(load<Floats>(source), count, 0);
     if constexpr (kHasScales)
       Stored::write(target, scale == scale ? v * inverse_or_zero(scale) : Floats{});
     else
-      Stored::write(target, lesser(splat(65504.f), greater(splat(-65504.f), v)));
+      Stored::write(target, min_of(splat(65504.f), max_of(splat(-65504.f), v)));
   }
 
-  static void put(const CachedHead& head, int slot, const float* new_key, const float* new_value) {
+  static void store_slot(const KvHead& head, int slot, const float* new_key, const float* new_value) {
     Element* const column = keys(head, slot / kPageSlots) + slot % kPageSlots;
     float scales[] = {1, 1};
     if constexpr (kHasScales) {
@@ -61,7 +61,7 @@ struct Cache : Stored {
     }
   }
 
-  static void move(const CachedHead& head, int from, int to) {
+  static void move(const KvHead& head, int from, int to) {
     const Element* source = keys(head, from / kPageSlots) + from % kPageSlots;
     Element* target = keys(head, to / kPageSlots) + to % kPageSlots;
     for (int d = 0; d < head.dim; d++) target[d * kPageSlots] = source[d * kPageSlots];

@@ -1,21 +1,21 @@
-// Products with a block format, where each segment of inputs has a scale of its own, as in GGUF's Q8_0. The sum of each
+// Matmul for the block formats whose inputs have a scale for each segment, as in GGUF's Q8_0. The integer sum of each
 // part of a segment is converted to a float, and then scaled.
 #pragma once
 
 template <class Type, class StripBlock = CodedBlock<Type>>
-struct FloatScaled : Packing<Type, StripBlock> {
+struct FloatScaledQuant : Packing<Type, StripBlock> {
   using Base = Packing<Type, StripBlock>;
   using Scales = typename Type::Scales;
   using Dot = DotFor<Type>;
   using Base::kPartGroups, Base::kSegments;
   static constexpr int kParts = Scales::kParts;
   static constexpr int kRunGroups =
-      Dot::kByQuads ? 2 : run_groups<Type>(Dot::kIsNarrow ? 2 : 0, Type::kZero, kPartGroups);
-  using Runs = RunsFor<Type, kRunGroups, Dot::kByQuads ? 0 : Type::kZero>;
+      Dot::kUsesQuads ? 2 : run_groups<Type>(Dot::kSumsIn16Bits ? 2 : 0, Type::kZeroPoint, kPartGroups);
+  using Runs = RunsFor<Type, kRunGroups, Dot::kUsesQuads ? 0 : Type::kZeroPoint>;
 
   struct PlainInput : Runs::Input {
     float scale;
-    float sums[Scales::kHasMinimum ? kParts : 0];  // what the minimum multiplies
+    float sums[Scales::kHasMinimum ? kParts : 0];  // each part's inputs, summed, for its minimum to multiply
 
     void write(const Segment& segment) {
       const InputLevels wide(segment, scale = input_scale<Type, 1>(&segment));
@@ -26,7 +26,7 @@ struct FloatScaled : Packing<Type, StripBlock> {
   };
 
   struct Input {
-    std::conditional_t<Dot::kByQuads, QuadInput<Type>, PlainInput> segments[kSegments];
+    std::conditional_t<Dot::kUsesQuads, QuadInput<Type>, PlainInput> segments[kSegments];
 
     void write(const Segment* values) {
       for (int s = 0; s < kSegments; s++) segments[s].write(values[s]);
@@ -58,8 +58,8 @@ struct FloatScaled : Packing<Type, StripBlock> {
     Floats minimum(int part, int v) const { return factors[kParts + part][v]; }
   };
 
-  // A block as a product reads it: straight from the matrix, or unpacked once for many tiles.
-  struct InMatrix {
+  // `accumulate` reads a block either from the matrix, through this view, or unpacked once for many tiles.
+  struct PackedView {
     const StripBlock& block;
     const uint32_t* codebook;
 
@@ -72,7 +72,7 @@ struct FloatScaled : Packing<Type, StripBlock> {
   struct Unpacked {
     UnpackedSegment segments[kSegments];
 
-    void write(const InMatrix& source) {
+    void write(const PackedView& source) {
       FORECHECK_UNROLL
       for (int s = 0; s < kSegments; s++) source.with_segment(s, [&](const auto& each) { segments[s].write(each); });
     }
@@ -88,11 +88,11 @@ struct FloatScaled : Packing<Type, StripBlock> {
                                  Floats (&totals)[kRows][kTileVectors]) {
     constexpr int kPartRuns = kPartGroups / kRunGroups;
     Ints sums[kRows][kTileVectors] = {};
-    if constexpr (Dot::kByQuads) for_tile<kRows>([&](int r, int v) { sums[r][v] = splat(input_of(r).start); });
+    if constexpr (Dot::kUsesQuads) for_tile<kRows>([&](int r, int v) { sums[r][v] = splat(input_of(r).start); });
     FORECHECK_UNROLL
     for (int run = part * kPartRuns; run < (part + 1) * kPartRuns; run++)
       Runs::template sum<kRows>(segment.weights, run, input_of, [&](int r, int v, auto partial) {
-        if constexpr (Dot::kByQuads)
+        if constexpr (Dot::kUsesQuads)
           sums[r][v] = Dot::add_scaled(sums[r][v], partial, splat(input_of(r).multiples[run]));
         else
           sums[r][v] = Dot::add_run(sums[r][v], partial);
@@ -103,8 +103,8 @@ struct FloatScaled : Packing<Type, StripBlock> {
       if constexpr (Scales::kHasMinimum) minima[v] = segment.minimum(part, v);
     });
     for_tile<kRows>([&](int r, int v) {
-      totals[r][v] = fused(to_floats(sums[r][v]), scales[v] * input_of(r).scale, totals[r][v]);
-      if constexpr (Scales::kHasMinimum) totals[r][v] = fused(minima[v], splat(input_of(r).sums[part]), totals[r][v]);
+      totals[r][v] = mul_add(to_floats(sums[r][v]), scales[v] * input_of(r).scale, totals[r][v]);
+      if constexpr (Scales::kHasMinimum) totals[r][v] = mul_add(minima[v], splat(input_of(r).sums[part]), totals[r][v]);
     });
   }
 

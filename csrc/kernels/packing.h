@@ -1,10 +1,10 @@
-// How a block format lies in a strip. A 32-bit lane holds a group of 4 consecutive columns of one
-// output, so no sum crosses lanes. A packed block has the values and the size of those it came from.
+// The layout of a block format in a strip. A 32-bit lane holds a group: 4 consecutive columns of one output. So no sum
+// crosses lanes. A packed block has the same values and the same size as the GGUF blocks that it came from.
 #pragma once
 
-constexpr int kGroups = kSegmentColumns / 4;
+constexpr int kSegmentGroups = kSegmentColumns / 4;
 
-// One segment of a strip. Codes of 3 or 5 bits are split into two planes.
+// The codes of one segment of a strip. Codes of 3 or 5 bits are split into a low and a high bit plane.
 template <int kBits>
 struct Codes {
   static constexpr int kLow = kBits == 8 ? 8 : kBits >= 4 ? 4 : 2, kHigh = kBits - kLow;
@@ -16,7 +16,7 @@ struct Codes {
   __attribute__((always_inline)) void write(int row, const Source& codes_from) {
     uint32_t packed[kBits] = {};
     FORECHECK_UNROLL
-    for (int group = 0; group < kGroups; group++) {
+    for (int group = 0; group < kSegmentGroups; group++) {
       const uint32_t codes = codes_from(4 * group);
       packed[group * kLow / 8] |= (codes & kLowMask) << group * kLow % 8;
       if constexpr (kHigh > 0) packed[kLow + group * kHigh / 8] |= (codes >> kLow & kHighMask) << group * kHigh % 8;
@@ -25,7 +25,7 @@ struct Codes {
     for (int word = 0; word < kBits; word++) words[word][row] = packed[word];
   }
 
-  // A group of a row for each lane.
+  // Reads one group's codes, with a lane for each matrix row from `output` on.
   __attribute__((always_inline)) Words read(int output, int group) const {
     Words codes = load<Words>(words[group * kLow / 8] + output) >> group * kLow % 8 & kLowMask;
     if constexpr (kHigh > 0) {
@@ -37,13 +37,13 @@ struct Codes {
   }
 };
 
-// Three words hold four groups of 6-bit codes. The first three groups are the words' low bits. The fourth is an
-// exclusive or of the shifted words, whose spare bits are chosen to make it so. That halves the work of two planes.
+// Three words hold four groups of 6-bit codes. The first three groups are the words' low bits. The fourth is the XOR of
+// the shifted words, whose spare bits are chosen to make it so. That takes half the work of two bit planes.
 template <>
 struct Codes<6> {
   static constexpr uint32_t kMask = 63 * kEachByte;
 
-  uint32_t words[kGroups / 4][3][kStripRows];
+  uint32_t words[kSegmentGroups / 4][3][kStripRows];
 
   template <class Word>
   FORECHECK_INLINE Word fourth(Word a, Word b, Word c) {
@@ -66,7 +66,7 @@ struct Codes<6> {
   }
 };
 
-// A strip's block of a format that stores each weight's code.
+// One block of a strip, in a format that stores a code for each weight and needs no codebook.
 template <class Type>
 struct CodedBlock {
   static constexpr int kCodebookSize = 0;
@@ -83,31 +83,31 @@ struct CodedBlock {
   const Codes<Type::kBits>& codes(int segment, const uint32_t*) const { return segments[segment]; }
 };
 
-// A format's 16 levels, for `look_up`.
+// A format's 16 levels plus its zero point, repeated to fill a vector for `lookup_bytes`.
 template <class Type>
 struct LevelTable {
   uint8_t bytes[4 * kLanes] = {};
 
   constexpr LevelTable() {
-    for (int i = 0; i < 4 * kLanes; i++) bytes[i] = uint8_t(Type::kLevels[i % 16] + Type::kZero);
+    for (int i = 0; i < 4 * kLanes; i++) bytes[i] = uint8_t(Type::kLevels[i % 16] + Type::kZeroPoint);
   }
 };
 
-// What a block format needs apart from its product: packing, unpacking and the sizes of its tiles.
+// The base of both quantised matmuls: a block format's packing, unpacking and tile sizes.
 template <class Type, class StripBlock>
 struct Packing {
   using Block = StripBlock;
   using Scales = typename Type::Scales;
-  static constexpr int kTileRows = kLevelBits<Type> == 4   ? kNibbleTileRows
+  static constexpr int kTileRows = kLevelBits<Type> == 4   ? kFourBitTileRows
                                    : kLevelBits<Type> == 6 ? kSixBitTileRows
                                                            : kQuantTileRows;
-  static constexpr int kUnpackedRows = kLevelBits<Type> == 4 ? kUnpackedNibbleRows : kUnpackedQuantRows;
+  static constexpr int kUnpackedRows = kLevelBits<Type> == 4 ? kUnpackedFourBitRows : kUnpackedQuantRows;
   static constexpr int kSegments = Scales::kSegments, kSourceBytes = Type::kSourceBytes;
-  static constexpr int kPartGroups = kGroups / Scales::kParts;
+  static constexpr int kPartGroups = kSegmentGroups / Scales::kParts;
   static constexpr int kCodebookSize = Block::kCodebookSize;
   static constexpr bool kGainsByUnpacking = Type::kBits < 8;
   static_assert(sizeof(Block) == kStripRows * kSourceBytes);
-  static_assert(Type::kZero == 0 || !Scales::kHasMinimum);
+  static_assert(Type::kZeroPoint == 0 || !Scales::kHasMinimum);
 
   static bool repack(const std::byte* source, Block& block, int row) { return block.write(source, row); }
 
@@ -117,16 +117,16 @@ struct Packing {
     int8_t levels[kSegmentColumns];
     uint8_t codes[kSegmentColumns];
     const Half scale = to_f16(splat(Type::quantise(segment, levels)))[0];
-    for (int c = 0; c < kSegmentColumns; c++) codes[c] = uint8_t(levels[c] + Type::kZero);
+    for (int c = 0; c < kSegmentColumns; c++) codes[c] = uint8_t(levels[c] + Type::kZeroPoint);
     block.segments[0].write(row, [&](int column) { return load<uint32_t>(codes + column); });
     return block.scales.write(reinterpret_cast<const std::byte*>(&scale), row);
   }
 
-  // Offset by kZero.
+  // Returns one group's levels, plus the zero point.
   FORECHECK_INLINE Ints levels(const Codes<Type::kBits>& codes, int output, int group) {
-    if constexpr (kHasLevels<Type>) {
+    if constexpr (kHasLevelTable<Type>) {
       constexpr LevelTable<Type> kTable;
-      return look_up(load<Ints>(kTable.bytes), Ints(codes.read(output, group)));
+      return lookup_bytes(load<Ints>(kTable.bytes), Ints(codes.read(output, group)));
     }
     return Ints(codes.read(output, group));
   }
@@ -134,10 +134,10 @@ struct Packing {
   static void unpack(const Block& block, int segment, int row, const uint32_t* codebook, float* out) {
     const int lane = row % kLanes, output = row - lane;
     const auto& codes = block.codes(segment, codebook);
-    for (int group = 0; group < kGroups; group++, out += 4) {
+    for (int group = 0; group < kSegmentGroups; group++, out += 4) {
       const uint32_t four = levels(codes, output, group)[lane];
       const float scale = block.scales.scale(output, segment, group / kPartGroups)[lane];
-      for (int i = 0; i < 4; i++) out[i] = scale * int8_t((four >> 8 * i) - Type::kZero);
+      for (int i = 0; i < 4; i++) out[i] = scale * int8_t((four >> 8 * i) - Type::kZeroPoint);
       if constexpr (Scales::kHasMinimum)
         for (int i = 0; i < 4; i++) out[i] += block.scales.minimum(output, segment, group / kPartGroups)[lane];
     }

@@ -1,4 +1,4 @@
-// Operations on one row. They may read and write its padding.
+// Kernels that work on one row. They may read and write its padding.
 #pragma once
 
 static void add(const float* a, const float* b, int width, float* out) {
@@ -11,12 +11,12 @@ static void multiply(const float* a, const float* b, int width, float* out) {
 
 static void add_product(const float* a, const float* b, int width, float* out) {
   for (int i = 0; i < width; i += kLanes)
-    store(out + i, fused(load<Floats>(a + i), load<Floats>(b + i), load<Floats>(out + i)));
+    store(out + i, mul_add(load<Floats>(a + i), load<Floats>(b + i), load<Floats>(out + i)));
 }
 
 static void add_scaled(const float* x, float factor, int width, float* out) {
   for (int i = 0; i < width; i += kLanes)
-    store(out + i, fused(load<Floats>(x + i), splat(factor), load<Floats>(out + i)));
+    store(out + i, mul_add(load<Floats>(x + i), splat(factor), load<Floats>(out + i)));
 }
 
 static void affine(const float* x, const float* scale, const float* shift, int width, float* out) {
@@ -64,12 +64,12 @@ static void gate(const float* gate, const float* up, int width, float* out) {
   for (int i = 0; i < width; i += kLanes) store(out + i, kActivation(load<Floats>(gate + i)) * load<Floats>(up + i));
 }
 
-// The order of each comparison lets NaN through.
+// The order of the operands of `min_of` and `max_of` lets NaN through.
 static void clamped_gate(const float* gate, const float* up, float alpha, float limit, int width, float* out) {
   for (int i = 0; i < width; i += kLanes) {
-    const Floats opening = lesser(splat(limit), load<Floats>(gate + i));
-    const Floats value = lesser(splat(limit), greater(splat(-limit), load<Floats>(up + i)));
-    store(out + i, times_sigmoid(opening, opening * alpha) * (value + 1.f));
+    const Floats clamped = min_of(splat(limit), load<Floats>(gate + i));
+    const Floats value = min_of(splat(limit), max_of(splat(-limit), load<Floats>(up + i)));
+    store(out + i, times_sigmoid(clamped, clamped * alpha) * (value + 1.f));
   }
 }
 

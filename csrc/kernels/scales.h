@@ -1,6 +1,6 @@
-// The ways in which GGUF scales a block's levels, each laid out with a lane for each row of a strip.
-// A weight is `scale * level + minimum`. A block has kSegments segments, and a segment kParts scales.
-// `write` takes one row's block as GGUF stores it, and is false if a scale is not finite.
+// The scale layouts of GGUF's blocks, each stored with a lane for each row of a strip. A weight is `scale * level +
+// minimum`. A block has kSegments segments, and a segment has kParts parts with a scale each. `write` takes one row's
+// block as GGUF stores it, and returns false if a scale is not finite.
 #pragma once
 
 constexpr uint32_t kEachByte = 0x01010101;
@@ -31,9 +31,9 @@ struct HalfScaleAndMinimum : HalfScale {
   Floats minimum(int output, int, int) const { return F16::read(minima + output); }
 };
 
-// Some words of each row's block, as they are stored. No field lies across two.
+// kWords words of each row's block, as GGUF stores them. No bit field lies across two words.
 template <int kWords>
-struct Fields {
+struct BitFields {
   uint32_t words[kWords][kStripRows];
 
   void write(const std::byte* source, int row) {
@@ -44,55 +44,55 @@ struct Fields {
     return load<Words>(words[bit / 32] + output) >> bit % 32 & ((1u << bits) - 1);
   }
 
-  // The same field of each of a word's four bytes.
+  // Reads the same bit field from each of a word's four bytes.
   __attribute__((always_inline)) Words read_four(int output, int word, int shift, int bits) const {
     return load<Words>(words[word] + output) >> shift & kEachByte * ((1u << bits) - 1);
   }
 };
 
-// The K formats give each part of a block a multiple of the block's unit. Their `Layout` reads those of four
-// consecutive parts as bytes, and the products take them as pairs of 16 bits: the even bytes, or the odd ones.
-constexpr int pair_number(int part) { return part / 4 * 2 + part % 2; }
+// A K-quant scales each part by a small integer times the super-block's f16 scale. `Layout` reads the integers of four
+// consecutive parts as bytes. The matmul takes them as 16-bit pairs: the even bytes, or the odd ones.
+constexpr int pair_index(int part) { return part / 4 * 2 + part % 2; }
 constexpr int half_of_pair(int part) { return part / 2 % 2; }
 
 template <class Layout>
-struct Multiples : Layout {
+struct KQuantScales : Layout {
   static constexpr int kSegments = 8;
 
   FORECHECK_INLINE Ints pair(Words bytes, int number) {
     const UnsignedShorts both = UnsignedShorts(bytes);
-    if constexpr (Layout::kHasMinimum) return Ints(number % 2 ? both >> 8 : both & 255);  // These are never negative.
+    if constexpr (Layout::kHasMinimum) return Ints(number % 2 ? both >> 8 : both & 255);  // never negative
     return Ints(Shorts(number % 2 ? both : both << 8) >> 8);
   }
 
   Ints scale_pair(int output, int number) const { return pair(this->scale_bytes(output, number / 2), number); }
   Ints minimum_pair(int output, int number) const { return pair(this->minimum_bytes(output, number / 2), number); }
-  Floats scale_unit(int output) const { return F16::read(this->scale_units + output); }
-  Floats minimum_unit(int output) const { return -F16::read(this->minimum_units + output); }
+  Floats super_scale(int output) const { return F16::read(this->super_scales + output); }
+  Floats super_minimum(int output) const { return -F16::read(this->super_minima + output); }
 
   Floats scale(int output, int segment, int part) const {
     const int index = Layout::kParts * segment + part;
-    return scale_unit(output) * to_floats(half(scale_pair(output, pair_number(index)), half_of_pair(index)));
+    return super_scale(output) * to_floats(pair_half(scale_pair(output, pair_index(index)), half_of_pair(index)));
   }
 
   Floats minimum(int output, int segment, int part) const {
     const int index = Layout::kParts * segment + part;
-    return minimum_unit(output) * to_floats(half(minimum_pair(output, pair_number(index)), half_of_pair(index)));
+    return super_minimum(output) * to_floats(pair_half(minimum_pair(output, pair_index(index)), half_of_pair(index)));
   }
 };
 
-// Each segment has 6 bits for its scale, and 6 for its minimum. The first four of each have a byte of their own, and
-// lend its top two bits to the last four.
-struct SixBitLayout {
+// Q4_K and Q5_K: each segment has a 6-bit scale and a 6-bit minimum. The first four of each have a byte of their own,
+// whose top two bits belong to the last four.
+struct Q4KScaleLayout {
   static constexpr int kParts = 1;
   static constexpr bool kHasMinimum = true;
 
-  Half scale_units[kStripRows], minimum_units[kStripRows];
-  Fields<3> fields;
+  Half super_scales[kStripRows], super_minima[kStripRows];
+  BitFields<3> fields;
 
   bool write(const std::byte* source, int row) {
     fields.write(source + 4, row);
-    return copy_finite(scale_units[row], source) && copy_finite(minimum_units[row], source + 2);
+    return copy_finite(super_scales[row], source) && copy_finite(super_minima[row], source + 2);
   }
 
   Words bytes(int output, int word, int four) const {
@@ -105,50 +105,50 @@ struct SixBitLayout {
   Words minimum_bytes(int output, int four) const { return bytes(output, 1, four); }
 };
 
-// Each half of a segment has a signed byte.
-struct ByteLayout {
+// Q6_K: each half of a segment has a signed byte as its scale.
+struct Q6KScaleLayout {
   static constexpr int kParts = 2;
   static constexpr bool kHasMinimum = false;
 
-  Half scale_units[kStripRows];
-  Fields<4> fields;
+  Half super_scales[kStripRows];
+  BitFields<4> fields;
 
   bool write(const std::byte* source, int row) {
     fields.write(source + 192, row);
-    return copy_finite(scale_units[row], source + 208);
+    return copy_finite(super_scales[row], source + 208);
   }
 
   Words scale_bytes(int output, int four) const { return fields.read_four(output, four, 0, 8); }
 };
 
-// Each half of a segment has a byte: 4 bits for its scale, and 4 for its minimum.
-struct NibbleLayout {
+// Q2_K: each half of a segment has a byte, with 4 bits for its scale and 4 for its minimum.
+struct Q2KScaleLayout {
   static constexpr int kParts = 2;
   static constexpr bool kHasMinimum = true;
 
-  Half scale_units[kStripRows], minimum_units[kStripRows];
-  Fields<4> fields;
+  Half super_scales[kStripRows], super_minima[kStripRows];
+  BitFields<4> fields;
 
   bool write(const std::byte* source, int row) {
     fields.write(source, row);
-    return copy_finite(scale_units[row], source + 80) && copy_finite(minimum_units[row], source + 82);
+    return copy_finite(super_scales[row], source + 80) && copy_finite(super_minima[row], source + 82);
   }
 
   Words scale_bytes(int output, int four) const { return fields.read_four(output, four, 0, 4); }
   Words minimum_bytes(int output, int four) const { return fields.read_four(output, four, 4, 4); }
 };
 
-// Each half of a segment has 6 bits, around 32: a nibble in the first 8 bytes, and two more bits in the last 4.
-struct SplitLayout {
+// Q3_K: each half of a segment has a 6-bit scale, offset by 32: a nibble in the first 8 bytes, two bits in the last 4.
+struct Q3KScaleLayout {
   static constexpr int kParts = 2;
   static constexpr bool kHasMinimum = false;
 
-  Half scale_units[kStripRows];
-  Fields<3> fields;
+  Half super_scales[kStripRows];
+  BitFields<3> fields;
 
   bool write(const std::byte* source, int row) {
     fields.write(source + 96, row);
-    return copy_finite(scale_units[row], source + 108);
+    return copy_finite(super_scales[row], source + 108);
   }
 
   Words scale_bytes(int output, int four) const {
@@ -157,29 +157,29 @@ struct SplitLayout {
   }
 };
 
-// Each segment has a 6-bit multiple of the block's unit, around 32: two bits in a first field, and a nibble after it.
-struct SegmentScales {
+// IQ4_XS: each segment has a 6-bit scale, offset by 32: two bits in one field, and a nibble in the next.
+struct IQ4XSScales {
   static constexpr int kSegments = 8, kParts = 1;
   static constexpr bool kHasMinimum = false;
 
-  Half units[kStripRows];
+  Half super_scales[kStripRows];
   uint16_t pairs[kStripRows];
-  Fields<1> nibbles;
+  BitFields<1> nibbles;
 
   bool write(const std::byte* source, int row) {
     pairs[row] = load<uint16_t>(source + 2);
     nibbles.write(source + 4, row);
-    return copy_finite(units[row], source);
+    return copy_finite(super_scales[row], source);
   }
 
   Floats scale(int output, int segment, int) const {
     const Words high = widen(load<Halves>(pairs + output)) >> 2 * segment & 3;
-    return F16::read(units + output) * to_floats(Ints(nibbles.read(output, 4 * segment, 4) | high << 4) - 32);
+    return F16::read(super_scales + output) * to_floats(Ints(nibbles.read(output, 4 * segment, 4) | high << 4) - 32);
   }
 };
 
-// A power of two, for levels that count halves. The smallest, 2^-127, is taken as zero: subnormals would be slow.
-struct ExponentScale {
+// MXFP4: a power of two, halved since kLevels is doubled. 2^-127 is taken as zero, because subnormals would be slow.
+struct E8M0Scale {
   static constexpr int kSegments = 1, kParts = 1;
   static constexpr bool kHasMinimum = false;
 

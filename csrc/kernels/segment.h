@@ -6,17 +6,17 @@ constexpr int kSegmentVectors = kSegmentColumns / kLanes;
 struct Segment {
   Floats vectors[kSegmentVectors];
 
-  float largest_magnitude() const {
+  float abs_max() const {
     Floats largest = magnitude(vectors[0]);
-    for (int v = 1; v < kSegmentVectors; v++) largest = greater(largest, magnitude(vectors[v]));
-    return largest_lane(largest);
+    for (int v = 1; v < kSegmentVectors; v++) largest = max_of(largest, magnitude(vectors[v]));
+    return reduce_max(largest);
   }
 
-  // Zero if all values are finite, and NaN otherwise.
-  float poison() const {
+  // Returns zero if all the values are finite, and NaN otherwise.
+  float nan_check() const {
     Floats zeros = {};
     for (Floats v : vectors) zeros += v * 0.f;
-    return lane_sum(zeros);
+    return reduce_sum(zeros);
   }
 };
 
@@ -38,8 +38,8 @@ FORECHECK_INLINE Segment read_segment(const void* row, int columns, int index) {
 
 FORECHECK_INLINE float inverse_or_zero(float scale) { return __builtin_fabsf(scale) >= 0x1p-126f ? 1 / scale : 0; }
 
-// GGUF's Q8_0 rule.
-FORECHECK_INLINE void quantise_bytes(const Segment& segment, float scale, int8_t* levels) {
+// Quantises a segment by GGUF's rule for Q8_0.
+FORECHECK_INLINE void quantise_q8_0(const Segment& segment, float scale, int8_t* levels) {
   const float inverse = inverse_or_zero(scale);
   for (int v = 0; v < kSegmentVectors; v++) store_bytes(levels + v * kLanes, round_away(segment.vectors[v] * inverse));
 }

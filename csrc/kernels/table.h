@@ -1,4 +1,4 @@
-// The kernel source, which each instruction set includes once inside its own namespace.
+// All the kernels and the table of them. Each instruction set includes this file once, inside its own namespace.
 #pragma once
 
 // clang-format off: each file builds on those above it.
@@ -23,28 +23,28 @@
 // clang-format on
 
 // The runtime and Python know the formats from this list alone.
-constexpr Format kFormats[] = {
-    Matmul<FloatScaled<Q8_0>>::format<kConverted | kRepacked | kDecoded>("q8_0"),
-    Matmul<FloatScaled<Q5_0>>::format<kConverted | kRepacked>("q5_0"),
-    Matmul<FloatScaled<Q4_0>>::format<kConverted | kRepacked>("q4_0"),
-    Matmul<Unquantised<BF16>>::format<kConverted | kDecoded>("bf16"),
-    Matmul<Unquantised<F16>>::format<kConverted | kDecoded>("f16"),
-    Matmul<Unquantised<F32>>::format<kConverted | kDecoded>("f32"),
-    Matmul<FloatScaled<Q4_1>>::format<kRepacked>("q4_1"),
-    Matmul<FloatScaled<Q5_1>>::format<kRepacked>("q5_1"),
-    Matmul<IntegerScaled<Q4_K>>::format<kRepacked>("q4_k"),
-    Matmul<IntegerScaled<Q5_K>>::format<kRepacked>("q5_k"),
-    Matmul<IntegerScaled<Q6_K>>::format<kRepacked>("q6_k"),
-    Matmul<IntegerScaled<Q3_K>>::format<kRepacked>("q3_k"),
-    Matmul<IntegerScaled<Q2_K>>::format<kRepacked>("q2_k"),
-    Matmul<FloatScaled<MXFP4>>::format<kRepacked>("mxfp4"),
-    Matmul<FloatScaled<IQ4_NL>>::format<kRepacked>("iq4_nl"),
-    Matmul<FloatScaled<IQ4_XS>>::format<kRepacked>("iq4_xs"),
-    Matmul<FromCodebook<IQ3_S>>::format<kRepacked>("iq3_s"),
-    Matmul<FromCodebook<IQ3_XXS>>::format<kRepacked>("iq3_xxs"),
-    Matmul<FromCodebook<IQ2_S>>::format<kRepacked>("iq2_s"),
-    Matmul<FromCodebook<IQ2_XS>>::format<kRepacked>("iq2_xs"),
-    Matmul<FromCodebook<IQ2_XXS>>::format<kRepacked>("iq2_xxs"),
+constexpr WeightFormat kFormats[] = {
+    Matmul<FloatScaledQuant<Q8_0>>::format<kCanConvert | kCanRepack | kCanDecode>("q8_0"),
+    Matmul<FloatScaledQuant<Q5_0>>::format<kCanConvert | kCanRepack>("q5_0"),
+    Matmul<FloatScaledQuant<Q4_0>>::format<kCanConvert | kCanRepack>("q4_0"),
+    Matmul<Unquantised<BF16>>::format<kCanConvert | kCanDecode>("bf16"),
+    Matmul<Unquantised<F16>>::format<kCanConvert | kCanDecode>("f16"),
+    Matmul<Unquantised<F32>>::format<kCanConvert | kCanDecode>("f32"),
+    Matmul<FloatScaledQuant<Q4_1>>::format<kCanRepack>("q4_1"),
+    Matmul<FloatScaledQuant<Q5_1>>::format<kCanRepack>("q5_1"),
+    Matmul<KQuant<Q4_K>>::format<kCanRepack>("q4_k"),
+    Matmul<KQuant<Q5_K>>::format<kCanRepack>("q5_k"),
+    Matmul<KQuant<Q6_K>>::format<kCanRepack>("q6_k"),
+    Matmul<KQuant<Q3_K>>::format<kCanRepack>("q3_k"),
+    Matmul<KQuant<Q2_K>>::format<kCanRepack>("q2_k"),
+    Matmul<FloatScaledQuant<MXFP4>>::format<kCanRepack>("mxfp4"),
+    Matmul<FloatScaledQuant<IQ4_NL>>::format<kCanRepack>("iq4_nl"),
+    Matmul<FloatScaledQuant<IQ4_XS>>::format<kCanRepack>("iq4_xs"),
+    Matmul<CodebookQuant<IQ3_S>>::format<kCanRepack>("iq3_s"),
+    Matmul<CodebookQuant<IQ3_XXS>>::format<kCanRepack>("iq3_xxs"),
+    Matmul<CodebookQuant<IQ2_S>>::format<kCanRepack>("iq2_s"),
+    Matmul<CodebookQuant<IQ2_XS>>::format<kCanRepack>("iq2_xs"),
+    Matmul<CodebookQuant<IQ2_XXS>>::format<kCanRepack>("iq2_xxs"),
 };
 
 extern const Kernels kKernels;
@@ -53,7 +53,7 @@ const Kernels kKernels = {
     kStripRows,
     kStreams,
     kFormats,
-    sizeof kFormats / sizeof(Format),
+    sizeof kFormats / sizeof(WeightFormat),
     {Attention<Cache<F16>>::format("f16"), Attention<Cache<Int8>>::format("int8")},
     add,
     multiply,
@@ -73,7 +73,7 @@ const Kernels kKernels = {
     hadamard,
     merge_spans,
     delta_steps,
-    largest,
-    at_least,
+    max_value,
+    indices_at_least,
     sum_exp,
 };

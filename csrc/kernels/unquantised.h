@@ -1,4 +1,4 @@
-// Products with float weights. A vector holds one column of consecutive outputs.
+// Matmul for float weights. A vector holds one column of consecutive outputs.
 #pragma once
 
 template <class Type>
@@ -30,7 +30,7 @@ struct Unquantised {
       stored.vectors[v] = Type::read(values + v * kLanes);
     }
     for (int c = 0; c < kSegmentColumns; c++) block.values[c][row] = values[c];
-    return stored.poison() == 0;
+    return stored.nan_check() == 0;
   }
 
   static void unpack(const Block& block, int, int row, const uint32_t*, float* out) {
@@ -39,20 +39,20 @@ struct Unquantised {
     for (int c = 0; c < kSegmentColumns; c += kLanes) store(out + c, Type::read(values + c));
   }
 
-  struct InMatrix {
+  struct PackedView {
     const Block& block;
     const uint32_t* codebook;
   };
 
   template <int kRows, class Fetch>
-  FORECHECK_INLINE void accumulate(const InMatrix& source, const Input* inputs, Floats (&totals)[kRows][kTileVectors],
+  FORECHECK_INLINE void accumulate(const PackedView& source, const Input* inputs, Floats (&totals)[kRows][kTileVectors],
                                    const Fetch& fetch) {
     fetch();
     _Pragma("GCC unroll 4") for (int c = 0; c < kSegmentColumns; c++) {
       Floats weights[kTileVectors];
       for_tile<1>([&](int, int v) { weights[v] = Type::read(&source.block.values[c][v * kLanes]); });
       for_tile<kRows>(
-          [&](int r, int v) { totals[r][v] = fused(weights[v], splat(inputs[r].values[c]), totals[r][v]); });
+          [&](int r, int v) { totals[r][v] = mul_add(weights[v], splat(inputs[r].values[c]), totals[r][v]); });
     }
   }
 };

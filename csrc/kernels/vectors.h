@@ -1,5 +1,5 @@
-// Vector types in the compiler's own notation. An instruction set defines kLanes, kStreams and its tile sizes,
-// includes this file, and adds the few operations that the notation cannot express.
+// Vector types and helpers, in the vector extensions of GCC and Clang. An instruction set defines kLanes, kStreams and
+// its tile sizes, includes this file, and adds the few operations that the extensions cannot express.
 #pragma once
 
 #define FORECHECK_INLINE static inline __attribute__((always_inline))
@@ -27,7 +27,7 @@ FORECHECK_INLINE void store(void* target, T value) {
   __builtin_memcpy(target, &value, sizeof value);
 }
 
-// The address need not be valid.
+// A prefetch never faults, so the address need not be valid.
 FORECHECK_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2); }
 
 // Subtracting zero keeps the sign of a zero, so it compiles to a bare broadcast.
@@ -35,12 +35,12 @@ FORECHECK_INLINE Floats splat(float value) { return value - Floats{}; }
 FORECHECK_INLINE Ints splat(int32_t value) { return value - Ints{}; }
 
 template <class T>
-FORECHECK_INLINE constexpr T lesser(T a, T b) {
+FORECHECK_INLINE constexpr T min_of(T a, T b) {
   return a < b ? a : b;
 }
 
 template <class T>
-FORECHECK_INLINE constexpr T greater(T a, T b) {
+FORECHECK_INLINE constexpr T max_of(T a, T b) {
   return a > b ? a : b;
 }
 
@@ -50,7 +50,7 @@ FORECHECK_INLINE Floats magnitude(Floats v) { return Floats(Words(v) & 0x7ffffff
 
 // A pair is two signed 16-bit numbers in one lane.
 FORECHECK_INLINE int32_t pair_of(int low, int high) { return int32_t(uint16_t(low) | uint32_t(high) << 16); }
-FORECHECK_INLINE Ints half(Ints pairs, int which) { return (which ? pairs : Ints(Words(pairs) << 16)) >> 16; }
+FORECHECK_INLINE Ints pair_half(Ints pairs, int which) { return (which ? pairs : Ints(Words(pairs) << 16)) >> 16; }
 
 // Calls `body(r, v)` for each of a tile's rows and output vectors.
 template <int kRows, int kVectors = kTileVectors, class Body>
@@ -62,43 +62,43 @@ FORECHECK_INLINE void for_tile(const Body& body) {
   }
 }
 
-// Calls `body` with `value` as a constant, which lies from kLeast to kMost.
+// Calls `body` with `value`, which lies from kLeast to kMost, as a compile-time constant.
 template <int kLeast, int kMost, class Body>
-FORECHECK_INLINE void with_constant(int value, const Body& body) {
+FORECHECK_INLINE void dispatch_constant(int value, const Body& body) {
   if constexpr (kMost > kLeast)
-    if (value < kMost) return with_constant<kLeast, kMost - 1>(value, body);
+    if (value < kMost) return dispatch_constant<kLeast, kMost - 1>(value, body);
   body(std::integral_constant<int, kMost>());
 }
 
-// Besides conversions, an instruction set has `look_up`, which replaces each byte below 16 by that of a table that
-// repeats every 16 bytes, and `gather`. This serves one that has no instruction for the second.
+// Besides conversions, an instruction set supplies `lookup_bytes`, which maps each byte below 16 through a table that
+// repeats every 16 bytes, and `gather`. This function is the fallback where no instruction gathers.
 FORECHECK_INLINE Words gather_by_lane(const uint32_t* table, Words indices) {
   for (int lane = 0; lane < kLanes; lane++) indices[lane] = table[indices[lane]];
   return indices;
 }
 
-// Likewise, `add_pair_products` adds the products of the halves of two pairs to each lane.
+// The fallback for `add_pair_products`, which adds the dot product of two pairs to each lane.
 FORECHECK_INLINE Ints add_pair_products_by_half(Ints sum, Ints a, Ints b) {
-  return sum + half(a, 0) * half(b, 0) + half(a, 1) * half(b, 1);
+  return sum + pair_half(a, 0) * pair_half(b, 0) + pair_half(a, 1) * pair_half(b, 1);
 }
 
-// An instruction set has two dot products, which `add` the products of 4 weights and 4 signed inputs
-// to each lane of a partial sum: ByteDot for 8-bit weights, of which kZero stands for 0, and SmallDot for unsigned
-// weights of up to 7 bits. A partial sum ends in a 32-bit one: as it is with `add_run`, or with `add_scaled` times a
-// `multiplier`, which is made from half of a pair. For that, kScaledProducts of each 4 must add up within 16 bits.
-struct WideSums {
-  using Partial = Ints;
-  static constexpr bool kIsNarrow = false, kByQuads = false;
+// An instruction set has two dot products, whose `add` adds 4 weights times 4 signed inputs to each lane of a partial
+// sum. Dot8Bit takes 8-bit weights offset by its kZeroPoint, and DotLowBit unsigned weights of up to 7 bits. `add_run`
+// adds a partial sum to a 32-bit total. `add_scaled` first scales it by a `multiplier`, made from half of a pair, and
+// needs kScaledProducts of every 4 products to add up within 16 bits. This base is for 32-bit partial sums.
+struct Int32Sums {
+  using PartialSum = Ints;
+  static constexpr bool kSumsIn16Bits = false, kUsesQuads = false;
   static constexpr int kScaledProducts = 0;
   FORECHECK_INLINE Ints add_run(Ints sum, Ints partial) { return sum + partial; }
-  FORECHECK_INLINE Ints multiplier(Ints pairs, int which) { return half(pairs, which); }
+  FORECHECK_INLINE Ints multiplier(Ints pairs, int which) { return pair_half(pairs, which); }
   FORECHECK_INLINE Ints add_scaled(Ints sum, Ints partial, Ints multiplier) { return sum + partial * multiplier; }
 };
 
-// A lane holds two 16-bit sums.
-struct NarrowSums {
-  using Partial = UnsignedShorts;
-  static constexpr bool kIsNarrow = true, kByQuads = false;
+// The base of a dot product whose lanes each hold two 16-bit partial sums.
+struct Int16Sums {
+  using PartialSum = UnsignedShorts;
+  static constexpr bool kSumsIn16Bits = true, kUsesQuads = false;
   static constexpr int kScaledProducts = 2;
 
   FORECHECK_INLINE Ints multiplier(Ints pairs, int which) {

@@ -1,7 +1,7 @@
 // Winograd's inner product (1968), which trades a multiplication for two additions:
 //   w0 x0 + w1 x1 = (w0 + x1) (w1 + x0) - w0 w1 - x0 x1
 // The last two terms are computed once for a weight and once for an input. The sums are integers, so no bit changes.
-// Of every four groups it pairs the first two, which leaves the pipes that add about as busy as those that multiply.
+// Only the first two of every four groups are paired, which keeps the adding and multiplying pipes equally busy.
 #pragma once
 
 template <class Type, int kRunGroups, int kCentre>
@@ -9,14 +9,14 @@ struct WinogradRuns : DirectRuns<Type, kRunGroups, kCentre> {
   using Base = DirectRuns<Type, kRunGroups, kCentre>;
   using Dot = typename Base::Dot;
   using Base::kRuns, Base::sum;
-  // Added to w0 and w1, so that the first factor fits an unsigned byte, and the second a signed one.
-  static constexpr int kFirstOffset = kLargestInput<Type>, kSecondOffset = kLargestInput<Type> - 128;
+  // The offsets are added to w0 and w1, so that the first factor fits an unsigned byte, and the second a signed one.
+  static constexpr int kFirstOffset = kMaxInput<Type>, kSecondOffset = kMaxInput<Type> - 128;
   static_assert(kRunGroups % 4 == 0);
 
   FORECHECK_INLINE Ints add_bytes(Ints a, Ints b) { return Ints(Bytes(a) + Bytes(b)); }
 
   struct Input : Base::Input {
-    int32_t paired_starts[kRuns];  // what cancels x0 x1, the offsets and the centre
+    int32_t paired_starts[kRuns];  // initial sums that cancel x0 x1, the offsets and the centre
 
     __attribute__((always_inline)) void write(const InputLevels& wide) {
       Base::Input::write(wide);
@@ -24,13 +24,13 @@ struct WinogradRuns : DirectRuns<Type, kRunGroups, kCentre> {
       for (int run = 0; run < kRuns; run++)
         paired_starts[run] = -wide.sum<kRunGroups>(run, [](Ints x) {  // A vector is four groups.
           const auto pair = [](Ints x0, Ints x1) { return (x1 + kFirstOffset) * x0 + kSecondOffset * x1; };
-          return (lane_numbers() < 4 ? combine_across<4 % kLanes>(x, pair) : Ints{}) + kCentre * x;
+          return (lane_indices() < 4 ? butterfly<4 % kLanes>(x, pair) : Ints{}) + kCentre * x;
         });
     }
   };
 
   struct Unpacked : Base::Unpacked {
-    Ints starts[kRuns][kTileVectors];  // what cancels w0 w1
+    Ints starts[kRuns][kTileVectors];  // initial sums that cancel w0 w1
 
     template <class Source>
     void write(const Source& source) {
@@ -68,7 +68,7 @@ struct WinogradRuns : DirectRuns<Type, kRunGroups, kCentre> {
   }
 };
 
-// How this path sums a format's runs.
+// Chooses between Winograd's and the plain dot product, for a format on this kernel path.
 template <class Type, int kRunGroups, int kCentre>
-using RunsFor = std::conditional_t<kUsesWinograd && kLeavesRoom<Type>, WinogradRuns<Type, kRunGroups, kCentre>,
+using RunsFor = std::conditional_t<kUsesWinograd && kNeedsHeadroom<Type>, WinogradRuns<Type, kRunGroups, kCentre>,
                                    DirectRuns<Type, kRunGroups, kCentre>>;

@@ -7,27 +7,27 @@
 namespace forecheck {
 
 // The slots that a row attends to, as far back as the layer's window goes.
-enum class View {
+enum class AttentionView {
   kHistory,     // "history": its ancestors and itself
-  kAfterFirst,  // "after_first": the same, but for the text's first token, which follows no hidden state
+  kAfterFirst,  // "after_first": as kHistory, but without the text's first token, which follows no hidden state
   kBlock,       // "block": every slot of its sequence, the later ones too
-  kContext,     // "context": its sequence's context alone. As in transformers, a window then has one slot more
+  kContext,     // "context": only the target's slots. As in transformers, a window then has one slot more
 };
 
-View find_view(const std::string& name);
+AttentionView find_view(const std::string& name);
 
-// The key-value heads that one layer caches. Later layers may read them too.
-struct CachedLayer {
+// The KV heads that one layer caches. Later layers may read them too.
+struct KvLayer {
   const Kernels& kernels;
   const CacheFormat& format;
-  int first_head;  // in the cache's layout
+  int first_head;  // an index into `CacheLayout::heads`
   int heads, head_dim;
   int window;  // how many positions a row sees, its own included
 
-  void store(const Piece& piece, const Value& keys, const Value& values) const;
+  void store(const RowSlice& slice, const Value& keys, const Value& values) const;
   // Threads divide the heads, the queries and the spans of their history.
-  void attend(const Pass& pass, const Value& queries, float scale, const std::vector<float>& sinks, View view,
-              const Value& out, const Maps& epilogue) const;
+  void attend(const Pass& pass, const Value& queries, float scale, const std::vector<float>& sinks, AttentionView view,
+              const Value& out, const FusedOps& epilogue) const;
 };
 
 }  // namespace forecheck

@@ -8,40 +8,39 @@
 
 namespace forecheck {
 
-// Layers that look equally far back. They share pages, so that those can be freed together.
+// Layers with the same window. They share pages, so that their old tokens can be freed together.
 struct LayerGroup {
   int window;             // the slots that a row reads, its own included
   size_t page_bytes = 0;  // for kPageSlots slots
 };
 
-// What a model caches of a sequence, and where.
+// The layout of a sequence's KV cache, recurrent state and cached hidden states.
 struct CacheLayout {
-  // Some bytes of each page of a group.
-  struct Place {
+  // A range of bytes at the same offset in each page of a group.
+  struct PageRegion {
     int group;
     size_t offset;
   };
 
-  // A key-value head of an attention layer.
+  // A KV head of an attention layer.
   struct Head {
-    Place place;
+    PageRegion region;
     int dim, padded_dim;
   };
 
-  // Moves a state on by some slots of one page.
+  // Advances a recurrent state by `count` slots of one page.
   using Advance = std::function<void(const float* inputs, int count, float* state)>;
 
-  // A convolution, or a head of a delta net. Its history is one state, and the inputs of the slots that have come
-  // since.
+  // A convolution, or a head of a delta net. It caches one state, and the inputs of each slot since that state.
   struct Recurrence {
-    Place place;  // [kPageSlots, input_floats]
+    PageRegion region;  // [kPageSlots, input_floats]
     size_t input_floats, state_offset, state_floats;
     Advance advance;
   };
 
-  // A hidden state that a slot's children read.
-  struct Vector {
-    Place place;  // [kPageSlots, width]
+  // A hidden state that is cached with each slot, for a draft head's rows that descend from it.
+  struct HiddenState {
+    PageRegion region;  // [kPageSlots, width]
     int width;
   };
 
@@ -49,7 +48,7 @@ struct CacheLayout {
 
   const CacheFormat& format;
   std::vector<LayerGroup> groups;
-  std::vector<Vector> vectors;
+  std::vector<HiddenState> hidden_states;
   std::vector<Head> heads;
   std::vector<Recurrence> recurrences;
   size_t state_floats = 0;
@@ -60,9 +59,9 @@ struct CacheLayout {
     heads.push_back({reserve(window, bytes), dim, padded_dim});
   }
 
-  int add_vector(int width) {
-    vectors.push_back({reserve(2, sizeof(float) * round_up(width, 16)), width});
-    return int(vectors.size()) - 1;
+  int add_hidden_state(int width) {
+    hidden_states.push_back({reserve(2, sizeof(float) * round_up(width, 16)), width});
+    return int(hidden_states.size()) - 1;
   }
 
   void add_recurrence(size_t input_floats, size_t floats, Advance advance) {
@@ -71,13 +70,13 @@ struct CacheLayout {
   }
 
  private:
-  Place reserve(int window, size_t slot_bytes) {
+  PageRegion reserve(int window, size_t slot_bytes) {
     size_t group = 0;
     while (group < groups.size() && groups[group].window != window) group++;
     if (group == groups.size()) groups.push_back({window});
-    const Place place{int(group), groups[group].page_bytes};
+    const PageRegion region{int(group), groups[group].page_bytes};
     groups[group].page_bytes += kPageSlots * slot_bytes;
-    return place;
+    return region;
   }
 };
 

@@ -19,9 +19,10 @@ void Convolution::operator()(const Pass& pass, const Value& out) const {
     const Sequence& sequence = *pass.rows[r].sequence;
     std::fill_n(pass.at(out, r), width, 0.f);
     for (int tap = taps - 1, slot = pass.rows[r].slot; tap >= 0; tap--) {
-      const bool is_cached = slot >= sequence.floor();
-      const float* input = is_cached ? sequence.inputs(recurrence, slot)
-                                     : sequence.state(recurrence) + (taps - 1 - (sequence.floor() - slot)) * width;
+      const bool is_cached = slot >= sequence.min_restorable_length();
+      const float* input =
+          is_cached ? sequence.inputs(recurrence, slot)
+                    : sequence.state(recurrence) + (taps - 1 - (sequence.min_restorable_length() - slot)) * width;
       kernels.add_product(input, weights.data() + tap * width, x.width, pass.at(out, r));
       slot = is_cached ? sequence.parent(slot) : slot - 1;
     }

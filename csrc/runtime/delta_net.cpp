@@ -7,7 +7,7 @@ namespace forecheck {
 
 namespace {
 
-// Rows of which each is the parent of the next, and the slots between their sequence's state and the first.
+// Consecutive rows, each the parent of the next. `earlier` is the slots between the cached state and the first row.
 struct Chain {
   int first, end;
   std::vector<int> earlier;
@@ -21,8 +21,8 @@ std::vector<Chain> make_chains(const std::vector<Row>& rows) {
       chains.back().end++;
       continue;
     }
-    std::vector<int> earlier(row.trunk - row.sequence->floor());
-    std::iota(earlier.begin(), earlier.end(), row.sequence->floor());
+    std::vector<int> earlier(row.trunk_length - row.sequence->min_restorable_length());
+    std::iota(earlier.begin(), earlier.end(), row.sequence->min_restorable_length());
     earlier.insert(earlier.end(), row.branch.begin(), row.branch.end());
     earlier.pop_back();
     chains.push_back({r, r + 1, std::move(earlier)});
@@ -32,7 +32,7 @@ std::vector<Chain> make_chains(const std::vector<Row>& rows) {
 
 }  // namespace
 
-// It asks nothing, so any query will do.
+// The step has no output, so the key stands in for its query.
 DeltaStep DeltaNet::step(const float* inputs) const {
   const float* key = inputs + padded_dim();
   return {key, inputs, key[key_dim], key[key_dim + 1], key, nullptr};
@@ -53,8 +53,8 @@ void DeltaNet::operator()(const Pass& pass, const Value& out) const {
   pass.scratch.reserve(pass.pool.threads() * stride);
   const int key_heads = keys.width / key_dim;
   const int64_t floats = heads() * state_floats();
-  const Effort effort{floats * int64_t(pass.rows.size()) / 4, floats * 4 * int64_t(chains.size())};
-  pass.pool.for_each(heads(), effort, [&](int head, int thread) {
+  const LoopCost cost{floats * int64_t(pass.rows.size()) / 4, floats * 4 * int64_t(chains.size())};
+  pass.pool.for_each(heads(), cost, [&](int head, int thread) {
     const int recurrence = first_recurrence + head;
     const int key_column = (is_tiled ? head % key_heads : head / (heads() / key_heads)) * key_dim;
     std::byte* const scratch = pass.scratch.data() + thread * stride;
@@ -68,7 +68,7 @@ void DeltaNet::operator()(const Pass& pass, const Value& out) const {
         std::copy_n(pass.at(values, r) + head * value_dim(), value_dim(), inputs);
         float* gates = std::copy_n(pass.at(keys, r) + key_column, key_dim, inputs + padded_dim());
         gates[0] = pass.at(decays, r)[head];
-        gates[1] = pass.at(strengths, r)[head];
+        gates[1] = pass.at(betas, r)[head];
         steps[count] = step(inputs);
         steps[count].query = pass.at(queries, r) + key_column;
         steps[count].out = pass.at(out, r) + head * value_dim();

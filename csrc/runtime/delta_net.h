@@ -4,14 +4,14 @@
 
 namespace forecheck {
 
-// One layer's gated delta rule. A row's state is worked out from its sequence's, by the very steps that
-// later move that one on. So a guess needs no state of its own, and a rejection leaves nothing to undo.
+// One layer's gated delta rule. A row's state is recomputed from its sequence's cached state, by the very steps that
+// later advance that state. So a draft token needs no state of its own, and a rejection leaves nothing to undo.
 struct DeltaNet {
   const Kernels& kernels;
-  Value queries, keys, values, decays, strengths;
+  Value queries, keys, values, decays, betas;
   int key_dim;
-  bool is_tiled;         // whether the heads take the keys in turn, and not in runs
-  int first_recurrence;  // in the cache's layout
+  bool is_tiled;         // whether value head h reads key head h % key_heads, rather than h / group size
+  int first_recurrence;  // an index into `CacheLayout::recurrences`
 
   int heads() const { return decays.width; }
   int value_dim() const { return values.width / heads(); }

@@ -1,4 +1,4 @@
-// The operations that work on each row alone. `graph_mixers.cpp` and `graph_experts.cpp` have the others.
+// Matmuls and row-wise operations. `graph_mixers.cpp` and `graph_experts.cpp` have the others.
 #include "runtime/graph.h"
 
 #include <algorithm>
@@ -23,55 +23,56 @@ Value Graph::value(int number) const {
   return values_[number];
 }
 
-Operation& Graph::record(std::vector<Value> inputs, int width, bool wanted_only, int granule) {
+Operation& Graph::record(std::vector<Value> inputs, int width, bool wanted_only, int granularity) {
   for (const Value& input : inputs)
     require(size_t(input.buffer) >= stages_.back().first, "a value of an earlier stage");
   values_.push_back({int(strides_.size()), 0, width, wanted_only});
-  // The second padding serves a slice that starts anywhere.
+  // The extra kRowPadding lets a kernel overrun a slice that starts at any column.
   strides_.push_back(round_up(width, kRowPadding) + kRowPadding);
-  return operations_.emplace_back(Operation{std::move(inputs), values_.back(), width, granule});
+  return operations_.emplace_back(Operation{std::move(inputs), values_.back(), width, granularity});
 }
 
-int Graph::record_map(std::vector<Value> inputs, int width, bool wanted_only, int granule,
-                      std::function<void(const Piece&)> map) {
+int Graph::record_row_op(std::vector<Value> inputs, int width, bool wanted_only, int granularity,
+                         std::function<void(const RowSlice&)> row_op) {
   for (const Value& input : inputs) require(wanted_only || !input.wanted_only, "a value lacks some rows of another");
-  record(std::move(inputs), width, wanted_only, granule).map = std::move(map);
+  record(std::move(inputs), width, wanted_only, granularity).row_op = std::move(row_op);
   return latest();
 }
 
 int Graph::record_run(std::vector<Value> inputs, int width, bool wanted_only, Run run) {
   record(std::move(inputs), width, wanted_only).run = [run = std::move(run)](const Pass& pass, const Value& result,
-                                                                             const Maps&) { run(pass, result); };
+                                                                             const FusedOps&) { run(pass, result); };
   return latest();
 }
 
 template <class Kernel>
-int Graph::rowwise(const Value& x, int granule, Kernel run) {
-  return record_map({x}, x.width, x.wanted_only, granule,
-                    [x, run = std::move(run)](const Piece& piece) { run(piece.of(x), piece.width, piece.out()); });
+int Graph::rowwise(const Value& x, int granularity, Kernel run) {
+  return record_row_op({x}, x.width, x.wanted_only, granularity, [x, run = std::move(run)](const RowSlice& slice) {
+    run(slice.data(x), slice.width, slice.out());
+  });
 }
 
 int Graph::embed(std::shared_ptr<Matrix> table) {
   require(table != nullptr, "embed needs a matrix");
-  token_limit_ = token_limit_ ? std::min(token_limit_, table->rows()) : table->rows();
-  return record_map({}, table->columns(), false, 0,
-                    [table](const Piece& piece) { table->read_row(piece.row().token, piece.out()); });
+  vocab_size_ = vocab_size_ ? std::min(vocab_size_, table->rows()) : table->rows();
+  return record_row_op({}, table->columns(), false, 0,
+                       [table](const RowSlice& slice) { table->read_row(slice.row().token, slice.out()); });
 }
 
 int Graph::embed_positions(std::shared_ptr<Matrix> table) {
   require(table != nullptr, "embed_positions needs a matrix");
   stages_.back().uses_cache = true;
-  return record_map({}, table->columns(), false, 0, [table](const Piece& piece) {
-    table->read_row(std::min(piece.row().position(), table->rows() - 1), piece.out());
+  return record_row_op({}, table->columns(), false, 0, [table](const RowSlice& slice) {
+    table->read_row(std::min(slice.row().position(), table->rows() - 1), slice.out());
   });
 }
 
-Value Graph::prepare(const Value& x, std::shared_ptr<Matrix> weights) {
+Value Graph::prepare_inputs(const Value& x, std::shared_ptr<Matrix> weights) {
   const int floats = int(divide_up(weights->input_bytes(), sizeof(float)));
-  record_map({x}, floats, x.wanted_only, weights->block_columns(),
-             [x, weights](const Piece& piece) { weights->prepare(piece, x); });
+  record_row_op({x}, floats, x.wanted_only, weights->block_columns(),
+                [x, weights](const RowSlice& slice) { weights->prepare_inputs(slice, x); });
   operations_.back().width = x.width;
-  // It gets no number, since its rows are interleaved and only a product can read it.
+  // Prepared inputs get no value number, since their rows are interleaved and only a matmul can read them.
   values_.pop_back();
   return operations_.back().result;
 }
@@ -79,9 +80,9 @@ Value Graph::prepare(const Value& x, std::shared_ptr<Matrix> weights) {
 int Graph::linear(int x_number, std::shared_ptr<Matrix> weights) {
   const Value x = value(x_number);
   require(weights && weights->columns() == x.width, "linear needs a matrix with a column for each input");
-  const Value inputs = prepare(x, weights);
-  record({inputs}, weights->rows(), x.wanted_only, kRowPadding).plan =
-      [inputs, weights](const Pass& pass, const Value& out, const Maps& epilogue) {
+  const Value inputs = prepare_inputs(x, weights);
+  record({inputs}, weights->rows(), x.wanted_only, kRowPadding).plan_matmul =
+      [inputs, weights](const Pass& pass, const Value& out, const FusedOps& epilogue) {
         return weights->multiply(pass, inputs, out, epilogue);
       };
   return latest();
@@ -91,9 +92,9 @@ int Graph::linear_listed(int x_number, std::shared_ptr<Matrix> weights) {
   const Value x = value(x_number);
   require(weights && weights->columns() == x.width && x.wanted_only,
           "linear_listed needs the wanted rows, and a matrix with a column for each input");
-  const Value inputs = prepare(x, weights);
-  record({inputs}, weights->rows(), true).plan = [inputs, weights](const Pass& pass, const Value& out,
-                                                                   const Maps& none) {
+  const Value inputs = prepare_inputs(x, weights);
+  record({inputs}, weights->rows(), true).plan_matmul = [inputs, weights](const Pass& pass, const Value& out,
+                                                                          const FusedOps& none) {
     return pass.shortlists.flags ? weights->multiply_listed(pass, inputs, out)
                                  : weights->multiply(pass, inputs, out, none);
   };
@@ -104,8 +105,8 @@ int Graph::concat(int a, int b) {
   const Value left = value(a), right = value(b);
   require(left.wanted_only == right.wanted_only && left.width + right.width <= kMaxSize,
           "concat needs the same rows, and gives at most 2^24 columns");
-  return record_map({left, right}, left.width + right.width, left.wanted_only, 0, [=](const Piece& piece) {
-    std::copy_n(piece.of(right), right.width, std::copy_n(piece.of(left), left.width, piece.out()));
+  return record_row_op({left, right}, left.width + right.width, left.wanted_only, 0, [=](const RowSlice& slice) {
+    std::copy_n(slice.data(right), right.width, std::copy_n(slice.data(left), left.width, slice.out()));
   });
 }
 
@@ -121,9 +122,9 @@ int Graph::head_columns(int x_number, int head_dim, int start, int width) {
   require(start >= 0 && width > 0 && head_dim > 0 && width <= head_dim - start && x.width % head_dim == 0,
           "head_columns needs whole heads, and columns that lie inside one");
   const int heads = x.width / head_dim;
-  return record_map({x}, heads * width, x.wanted_only, width, [=](const Piece& piece) {
-    for (int column = 0; column < piece.width; column += width)
-      std::copy_n(piece.whole(x) + (piece.first + column) / width * head_dim + start, width, piece.out() + column);
+  return record_row_op({x}, heads * width, x.wanted_only, width, [=](const RowSlice& slice) {
+    for (int column = 0; column < slice.width; column += width)
+      std::copy_n(slice.row_start(x) + (slice.first + column) / width * head_dim + start, width, slice.out() + column);
   });
 }
 
@@ -133,8 +134,8 @@ template <class Kernel>
 int Graph::elementwise(Kernel kernel, int a_number, int b_number) {
   const Value a = value(a_number), b = value(b_number);
   require(b.width == a.width, "the two values must have one shape");
-  return record_map({a, b}, a.width, a.wanted_only, kRowPadding,
-                    [=](const Piece& piece) { kernel(piece.of(a), piece.of(b), piece.width, piece.out()); });
+  return record_row_op({a, b}, a.width, a.wanted_only, kRowPadding,
+                       [=](const RowSlice& slice) { kernel(slice.data(a), slice.data(b), slice.width, slice.out()); });
 }
 
 int Graph::add(int a, int b) { return elementwise(kernels_.add, a, b); }
@@ -142,10 +143,11 @@ int Graph::add(int a, int b) { return elementwise(kernels_.add, a, b); }
 int Graph::multiply(int a_number, int b_number) {
   const Value a = value(a_number), b = value(b_number);
   if (b.width > 1) return elementwise(kernels_.multiply, a_number, b_number);
-  return record_map({a, b}, a.width, a.wanted_only, kRowPadding, [=, kernel = kernels_.add_scaled](const Piece& piece) {
-    std::fill_n(piece.out(), round_up(piece.width, kRowPadding), 0.f);
-    kernel(piece.of(a), *piece.whole(b), piece.width, piece.out());
-  });
+  return record_row_op({a, b}, a.width, a.wanted_only, kRowPadding,
+                       [=, kernel = kernels_.add_scaled](const RowSlice& slice) {
+                         std::fill_n(slice.out(), round_up(slice.width, kRowPadding), 0.f);
+                         kernel(slice.data(a), *slice.row_start(b), slice.width, slice.out());
+                       });
 }
 
 int Graph::centre(int x) { return rowwise(value(x), 0, kernels_.centre); }
@@ -161,7 +163,7 @@ int Graph::decay(int x, std::vector<float> rates) {
   return rowwise(value(x), 0, [rates](const float* row, int, float* out) {
     for (size_t i = 0; i < rates.size(); i++) {
       const double softplus = std::max(row[i], 0.f) + std::log1p(std::exp(-std::abs(double(row[i]))));
-      // A subnormal one would make every product with the state slow.
+      // A tiny decay becomes zero, since a subnormal would make every product with the state slow.
       out[i] = rates[i] * softplus < -40 ? 0 : float(std::exp(rates[i] * softplus));
     }
   });
@@ -192,8 +194,8 @@ int Graph::affine(int x_number, std::vector<float> scale, std::vector<float> shi
           "affine needs a scale and a shift for each column");
   scale.resize(round_up(x.width, kRowPadding));
   shift.resize(scale.size());
-  return record_map({x}, x.width, x.wanted_only, kRowPadding, [=, kernel = kernels_.affine](const Piece& piece) {
-    kernel(piece.of(x), scale.data() + piece.first, shift.data() + piece.first, piece.width, piece.out());
+  return record_row_op({x}, x.width, x.wanted_only, kRowPadding, [=, kernel = kernels_.affine](const RowSlice& slice) {
+    kernel(slice.data(x), scale.data() + slice.first, shift.data() + slice.first, slice.width, slice.out());
   });
 }
 
@@ -211,13 +213,13 @@ int Graph::angles(std::vector<float> frequencies, float gain, bool fixed) {
   require(!frequencies.empty() && frequencies.size() <= kMaxSize / 2, "angles needs 1 to 2^23 frequencies");
   const int half = int(frequencies.size());
   stages_.back().uses_cache = true;
-  return record_map({}, 2 * half, false, 0, [frequencies, half, gain, fixed](const Piece& piece) {
-    const int position = fixed ? piece.row().sequence->context() : piece.row().position();
+  return record_row_op({}, 2 * half, false, 0, [frequencies, half, gain, fixed](const RowSlice& slice) {
+    const int position = fixed ? slice.row().sequence->target_length() : slice.row().position();
     for (int i = 0; i < half; i++) {
       // The product is rounded to a float, as it was when the model was trained.
       const double angle = float(position) * frequencies[i];
-      piece.out()[i] = float(gain * std::cos(angle));
-      piece.out()[half + i] = float(gain * std::sin(angle));
+      slice.out()[i] = float(gain * std::cos(angle));
+      slice.out()[half + i] = float(gain * std::sin(angle));
     }
   });
 }
@@ -226,14 +228,15 @@ int Graph::rotate(int x_number, int angles_number, int head_dim) {
   const Value x = value(x_number), angles = value(angles_number);
   require(angles.width % 2 == 0 && head_dim >= angles.width && x.width % head_dim == 0,
           "rotate needs whole heads at least as wide as the angles");
-  return record_map({x, angles}, x.width, x.wanted_only, head_dim, [=, kernel = kernels_.rotate](const Piece& piece) {
-    kernel(piece.of(x), piece.whole(angles), angles.width, head_dim, piece.width, piece.out());
-  });
+  return record_row_op(
+      {x, angles}, x.width, x.wanted_only, head_dim, [=, kernel = kernels_.rotate](const RowSlice& slice) {
+        kernel(slice.data(x), slice.row_start(angles), angles.width, head_dim, slice.width, slice.out());
+      });
 }
 
-// A key has a few very large dimensions, which would leave the rest few of its 8 bits. Turning keys and queries alike
-// spreads those out, and changes no score.
-Value Graph::spread(const Value& heads, int head_dim) {
+// A key has a few outlier dimensions, which would leave the rest few of its 8 bits. The same Hadamard transform of keys
+// and queries spreads the outliers over all dimensions, and changes no score.
+Value Graph::hadamard(const Value& heads, int head_dim) {
   if (!layout_.format.has_scales) return heads;
   return value(rowwise(heads, head_dim, [kernel = kernels_.hadamard, head_dim](const float* x, int width, float* out) {
     kernel(x, head_dim & -head_dim, width, out);
@@ -243,8 +246,8 @@ Value Graph::spread(const Value& heads, int head_dim) {
 int Graph::wanted_rows(int x_number) {
   const Value x = value(x_number);
   require(!x.wanted_only, "this value holds only the wanted rows already");
-  return record_map({x}, x.width, true, kRowPadding,
-                    [x](const Piece& piece) { std::copy_n(piece.of(x), piece.width, piece.out()); });
+  return record_row_op({x}, x.width, true, kRowPadding,
+                       [x](const RowSlice& slice) { std::copy_n(slice.data(x), slice.width, slice.out()); });
 }
 
 std::vector<Graph::Stage> Graph::stages(int output_number) const {

@@ -1,4 +1,4 @@
-// The operations of a mixture of experts. A row keeps its experts' results side by side, so any other applies to them.
+// Mixture-of-experts operations. A row keeps its experts' outputs side by side, so any row op applies to them.
 #include <algorithm>
 #include <cmath>
 
@@ -13,14 +13,14 @@ const Routing& Graph::routing(int number, const Value& x) const {
   return routings_.at(number);
 }
 
-int Graph::route(int logits_number, int active, bool renormalise, std::vector<float> scales) {
+int Graph::route(int logits_number, int top_k, bool renormalise, std::vector<float> scales) {
   const Value logits = value(logits_number);
-  require(active > 0 && active <= logits.width && scales.size() == size_t(logits.width),
+  require(top_k > 0 && top_k <= logits.width && scales.size() == size_t(logits.width),
           "route needs a scale for each expert, and chooses from one to all of them");
-  const int result = record_map({logits}, 2 * active, logits.wanted_only, 0, [=](const Piece& piece) {
-    choose_experts(piece.of(logits), scales, active, renormalise, piece.out());
+  const int result = record_row_op({logits}, 2 * top_k, logits.wanted_only, 0, [=](const RowSlice& slice) {
+    choose_experts(slice.data(logits), scales, top_k, renormalise, slice.out());
   });
-  routings_.emplace(result, Routing{logits.width, active, value(result)});
+  routings_.emplace(result, Routing{logits.width, top_k, value(result)});
   return result;
 }
 
@@ -31,16 +31,16 @@ int Graph::expert_linear(int x_number, int routing_number, std::shared_ptr<Matri
               (bias.empty() || bias.size() == size_t(weights->rows())),
           "expert_linear needs as many padded rows for each expert, and a bias for each or for none");
   require(
-      x.width == weights->columns() || x.width == int64_t(routing.active) * round_up(weights->columns(), kRowPadding),
+      x.width == weights->columns() || x.width == int64_t(routing.top_k) * round_up(weights->columns(), kRowPadding),
       "expert_linear needs a matrix with a column for each input");
   const int height = weights->rows() / routing.experts;
   const auto shifts = std::make_shared<const std::vector<float>>(std::move(bias));
-  return record_run({x, routing.choices}, routing.active * height, x.wanted_only,
+  return record_run({x, routing.choices}, routing.top_k * height, x.wanted_only,
                     [=, add = kernels_.add](const Pass& pass, const Value& out) {
                       weights->multiply_experts(pass, routing, x, out);
                       if (shifts->empty()) return;
                       pass.for_rows(out, [&](int row) {
-                        for (int rank = 0; rank < routing.active; rank++) {
+                        for (int rank = 0; rank < routing.top_k; rank++) {
                           float* own = pass.at(out, row) + rank * height;
                           add(own, shifts->data() + routing.expert(pass, row, rank) * height, height, own);
                         }
@@ -51,31 +51,33 @@ int Graph::expert_linear(int x_number, int routing_number, std::shared_ptr<Matri
 int Graph::combine(int x_number, int routing_number, int width) {
   const Value x = value(x_number);
   const Routing routing = this->routing(routing_number, x);
-  require(width > 0 && width <= x.width && x.width == int64_t(routing.active) * round_up(width, kRowPadding),
+  require(width > 0 && width <= x.width && x.width == int64_t(routing.top_k) * round_up(width, kRowPadding),
           "combine needs a padded result for each of a row's experts");
-  return record_map(
-      {x, routing.choices}, width, x.wanted_only, 0, [=, add_scaled = kernels_.add_scaled](const Piece& piece) {
-        const int padded = x.width / routing.active;
-        std::fill_n(piece.out(), padded, 0.f);
-        for (int rank = 0; rank < routing.active; rank++)
-          add_scaled(piece.of(x) + rank * padded, routing.weight(piece.pass, piece.index(), rank), width, piece.out());
-      });
+  return record_row_op({x, routing.choices}, width, x.wanted_only, 0,
+                       [=, add_scaled = kernels_.add_scaled](const RowSlice& slice) {
+                         const int padded = x.width / routing.top_k;
+                         std::fill_n(slice.out(), padded, 0.f);
+                         for (int rank = 0; rank < routing.top_k; rank++)
+                           add_scaled(slice.data(x) + rank * padded, routing.weight(slice.pass, slice.index(), rank),
+                                      width, slice.out());
+                       });
 }
 
-int Graph::scatter(int x_number, std::vector<int> places, int width, std::optional<int> routing_number) {
+int Graph::scatter(int x_number, std::vector<int> indices, int width, std::optional<int> routing_number) {
   const Value x = value(x_number);
   const bool is_routed = routing_number.has_value();
   const Routing routing = is_routed ? this->routing(*routing_number, x) : Routing{1, 1, x};
-  const int height = x.width / routing.active;
-  require(width > 0 && width <= kMaxSize && places.size() == size_t(height) * routing.experts &&
-              std::all_of(places.begin(), places.end(), [=](int place) { return place < width; }),
+  const int height = x.width / routing.top_k;
+  require(width > 0 && width <= kMaxSize && indices.size() == size_t(height) * routing.experts &&
+              std::all_of(indices.begin(), indices.end(), [=](int index) { return index < width; }),
           "scatter needs a place within the width for each column");
-  return record_map({x, routing.choices}, width, x.wanted_only, 0, [=](const Piece& piece) {
-    float* const out = piece.out();
+  return record_row_op({x, routing.choices}, width, x.wanted_only, 0, [=](const RowSlice& slice) {
+    float* const out = slice.out();
     std::fill_n(out, width, -INFINITY);
-    for (int rank = 0; rank < routing.active; rank++) {
-      const int* own = places.data() + size_t(is_routed ? routing.expert(piece.pass, piece.index(), rank) : 0) * height;
-      const float* results = piece.of(x) + rank * height;
+    for (int rank = 0; rank < routing.top_k; rank++) {
+      const int* own =
+          indices.data() + size_t(is_routed ? routing.expert(slice.pass, slice.index(), rank) : 0) * height;
+      const float* results = slice.data(x) + rank * height;
       for (int i = 0; i < height; i++)
         if (own[i] >= 0) out[own[i]] = results[i];
     }

@@ -8,32 +8,32 @@
 
 namespace forecheck {
 
-CachedLayer Graph::add_layer(const Value& keys, const Value& values, int head_dim, std::optional<int> window) {
+KvLayer Graph::add_layer(const Value& keys, const Value& values, int head_dim, std::optional<int> window) {
   require(head_dim > 0 && keys.width == values.width && keys.width % head_dim == 0 && window.value_or(1) > 0,
           "a cached layer needs whole heads, and a positive window");
-  const CachedLayer layer{kernels_, layout_.format,           int(layout_.heads.size()), keys.width / head_dim,
-                          head_dim, window.value_or(kMaxSize)};
+  const KvLayer layer{kernels_, layout_.format,           int(layout_.heads.size()), keys.width / head_dim,
+                      head_dim, window.value_or(kMaxSize)};
   for (int head = 0; head < layer.heads; head++) layout_.add_head(head_dim, layer.window);
   return layer;
 }
 
-int Graph::record_store(const CachedLayer& layer, const Value& keys, const Value& values) {
-  const Value stored = spread(keys, layer.head_dim);
-  record_map({stored, values}, 1, false, layer.head_dim,
-             [=](const Piece& piece) { layer.store(piece, stored, values); });
-  operations_.back().width = keys.width, operations_.back().stores = true;
+int Graph::record_store(const KvLayer& layer, const Value& keys, const Value& values) {
+  const Value stored = hadamard(keys, layer.head_dim);
+  record_row_op({stored, values}, 1, false, layer.head_dim,
+                [=](const RowSlice& slice) { layer.store(slice, stored, values); });
+  operations_.back().width = keys.width, operations_.back().writes_cache = true;
   stages_.back().uses_cache = true;
   cached_layers_.emplace(latest(), layer);
   return latest();
 }
 
-int Graph::record_attend(const CachedLayer& layer, const Value& queries, float scale, std::vector<float> sinks,
-                         View view) {
-  const Value asking = spread(queries, layer.head_dim);
-  record({asking}, queries.width, queries.wanted_only, layer.head_dim).run = [=](const Pass& pass, const Value& out,
-                                                                                 const Maps& epilogue) {
-    layer.attend(pass, asking, scale, sinks, view, out, epilogue);
-  };
+int Graph::record_attend(const KvLayer& layer, const Value& queries, float scale, std::vector<float> sinks,
+                         AttentionView view) {
+  const Value transformed = hadamard(queries, layer.head_dim);
+  record({transformed}, queries.width, queries.wanted_only, layer.head_dim).run =
+      [=](const Pass& pass, const Value& out, const FusedOps& epilogue) {
+        layer.attend(pass, transformed, scale, sinks, view, out, epilogue);
+      };
   stages_.back().uses_cache = true;
   return latest();
 }
@@ -45,9 +45,9 @@ int Graph::attend(int queries_number, int keys_number, int values_number, int he
   require(head_dim > 0 && queries.width % keys.width == 0 && scale > 0,
           "attend needs the same number of query heads for each key head, and a positive scale");
   require(sinks.empty() || sinks.size() == size_t(queries.width / head_dim), "attend needs a sink for each query head");
-  const CachedLayer layer = add_layer(keys, values, head_dim, window);
+  const KvLayer layer = add_layer(keys, values, head_dim, window);
   record_store(layer, keys, values);
-  const int result = record_attend(layer, queries, scale, std::move(sinks), View::kHistory);
+  const int result = record_attend(layer, queries, scale, std::move(sinks), AttentionView::kHistory);
   cached_layers_.emplace(result, layer);
   return result;
 }
@@ -57,7 +57,7 @@ int Graph::store(int keys_number, int values_number, int head_dim, std::optional
   const Value keys = value(keys_number), values = value(values_number);
   require(!keys.wanted_only && !values.wanted_only, "store needs every row of the batch");
   require(!earlier || cached_layers_.count(*earlier), "store needs the result of another, or none");
-  const CachedLayer layer = earlier ? cached_layers_.at(*earlier) : add_layer(keys, values, head_dim, window);
+  const KvLayer layer = earlier ? cached_layers_.at(*earlier) : add_layer(keys, values, head_dim, window);
   require(layer.head_dim == head_dim && keys.width == layer.heads * head_dim && values.width == keys.width,
           "store needs the shape of the earlier one");
   return record_store(layer, keys, values);
@@ -66,7 +66,7 @@ int Graph::store(int keys_number, int values_number, int head_dim, std::optional
 int Graph::attend_shared(int queries_number, int earlier, float scale, std::string view_name) {
   const Value queries = value(queries_number);
   require(cached_layers_.count(earlier), "attend_shared needs the result of an attend or a store");
-  const CachedLayer layer = cached_layers_.at(earlier);
+  const KvLayer layer = cached_layers_.at(earlier);
   require(queries.width % (layer.heads * layer.head_dim) == 0 && scale > 0,
           "attend_shared needs the same number of query heads for each key head, and a positive scale");
   return record_attend(layer, queries, scale, {}, find_view(view_name));
@@ -74,40 +74,40 @@ int Graph::attend_shared(int queries_number, int earlier, float scale, std::stri
 
 int Graph::remember(int x_number, std::optional<int> earlier) {
   const Value x = value(x_number);
-  require(!earlier || (vectors_.count(*earlier) && layout_.vectors[vectors_.at(*earlier)].width == x.width),
+  require(!earlier || (remembered_.count(*earlier) && layout_.hidden_states[remembered_.at(*earlier)].width == x.width),
           "remember needs the result of another as wide, or none");
-  const int index = earlier ? vectors_.at(*earlier) : layout_.add_vector(x.width);
+  const int index = earlier ? remembered_.at(*earlier) : layout_.add_hidden_state(x.width);
   stages_.back().uses_cache = true;
   const int result = record_run({x}, 1, false, [=](const Pass& pass, const Value&) {
-    const auto place = [&](int row) { return pass.rows[row].sequence->vector(index, pass.rows[row].slot); };
+    const auto place = [&](int row) { return pass.rows[row].sequence->hidden_state(index, pass.rows[row].slot); };
     for (size_t row = 0; x.wanted_only && row < pass.rows.size(); row++) std::fill_n(place(int(row)), x.width, 0.f);
-    pass.for_rows(x, [&](int row) { std::copy_n(pass.at(x, row), x.width, place(pass.in_batch(x, row))); });
+    pass.for_rows(x, [&](int row) { std::copy_n(pass.at(x, row), x.width, place(pass.to_batch_row(x, row))); });
   });
-  vectors_.emplace(result, index);
+  remembered_.emplace(result, index);
   return result;
 }
 
 int Graph::recall(int remembered) {
-  require(vectors_.count(remembered), "recall needs the result of a remember");
-  const int index = vectors_.at(remembered);
+  require(remembered_.count(remembered), "recall needs the result of a remember");
+  const int index = remembered_.at(remembered);
   stages_.back().uses_cache = true;
-  return record_map({}, layout_.vectors[index].width, false, kRowPadding, [index](const Piece& piece) {
-    const Sequence& sequence = *piece.row().sequence;
-    if (const int parent = sequence.parent(piece.row().slot); parent == Sequence::kNoParent)
-      std::fill_n(piece.out(), piece.width, 0.f);
+  return record_row_op({}, layout_.hidden_states[index].width, false, kRowPadding, [index](const RowSlice& slice) {
+    const Sequence& sequence = *slice.row().sequence;
+    if (const int parent = sequence.parent(slice.row().slot); parent == Sequence::kNoParent)
+      std::fill_n(slice.out(), slice.width, 0.f);
     else
-      std::copy_n(sequence.vector(index, parent) + piece.first, piece.width, piece.out());
+      std::copy_n(sequence.hidden_state(index, parent) + slice.first, slice.width, slice.out());
   });
 }
 
-int Graph::delta_rule(int queries, int keys, int values, int decays, int strengths, int key_dim, bool is_tiled) {
+int Graph::delta_rule(int queries, int keys, int values, int decays, int betas, int key_dim, bool is_tiled) {
   const DeltaNet net{kernels_,      value(queries), value(keys),
-                     value(values), value(decays),  value(strengths),
+                     value(values), value(decays),  value(betas),
                      key_dim,       is_tiled,       int(layout_.recurrences.size())};
-  const std::vector<Value> inputs = {net.queries, net.keys, net.values, net.decays, net.strengths};
+  const std::vector<Value> inputs = {net.queries, net.keys, net.values, net.decays, net.betas};
   for (const Value& input : inputs) require(!input.wanted_only, "delta_rule needs every row of the batch");
   require(key_dim > 0 && net.keys.width % key_dim == 0 && net.queries.width == net.keys.width &&
-              net.strengths.width == net.heads() && net.values.width % net.heads() == 0 &&
+              net.betas.width == net.heads() && net.values.width % net.heads() == 0 &&
               net.heads() % (net.keys.width / key_dim) == 0,
           "delta_rule needs whole heads, and the same number of them for each key");
   require(net.state_floats() <= size_t(kMaxSize / net.heads()), "a layer's state has at most 2^24 values");

@@ -8,13 +8,14 @@
 namespace forecheck {
 
 constexpr size_t kPage = 4096;
-// A thread claims enough products at a time to repay the claim, and few enough that the threads end together.
-constexpr int64_t kFewestProducts = 1 << 14, kItemsPerThread = 8;
+// A work item has enough multiply-adds to repay claiming it, and few enough that the threads finish together.
+constexpr int64_t kMinItemProducts = 1 << 14, kItemsPerThread = 8;
 constexpr int64_t kProductsPerCycle = 32;
 
-static const Format& find_format(const Kernels& kernels, const std::string& name) {
-  const Format* end = kernels.formats + kernels.format_count;
-  const Format* found = std::find_if(kernels.formats, end, [&](const Format& format) { return name == format.name; });
+static const WeightFormat& find_format(const Kernels& kernels, const std::string& name) {
+  const WeightFormat* end = kernels.formats + kernels.format_count;
+  const WeightFormat* found =
+      std::find_if(kernels.formats, end, [&](const WeightFormat& format) { return name == format.name; });
   require(found != end, "no such weights format");
   return *found;
 }
@@ -22,7 +23,7 @@ static const Format& find_format(const Kernels& kernels, const std::string& name
 size_t Matrix::packed_bytes(const Kernels& kernels, const std::string& format, int rows, int columns) {
   require(rows > 0 && rows <= kMaxSize && columns > 0 && columns <= kMaxSize,
           "a matrix has 1 to 2^24 rows and columns");
-  const Format& layout = find_format(kernels, format);
+  const WeightFormat& layout = find_format(kernels, format);
   return layout.block_bytes * round_up(rows, kernels.strip_rows) * divide_up(columns, layout.block_columns);
 }
 
@@ -35,11 +36,11 @@ Matrix::Matrix(const Kernels& kernels, const std::string& format, int rows, int 
   const size_t bytes = packed_bytes(kernels, format, rows, columns);
   const size_t block_bytes = format_.block_bytes * kernels.strip_rows;
   const size_t blocks = bytes / block_bytes, streams = kernels.streams;
-  // Streams start at different offsets of a page, so that they fall on different sets of the caches.
+  // Streams start at different offsets of a page, so that they fall on different sets of the CPU's caches.
   const size_t stream_bytes = round_up(divide_up(blocks, streams) * block_bytes, kPage) + kPage / streams;
   memory_ = Memory(stream_bytes * streams);
   for (size_t stream = 0; stream < streams; stream++)
-    memory_.fence(stream * stream_bytes, (blocks + streams - 1 - stream) / streams * block_bytes, stream_bytes);
+    memory_.asan_limit(stream * stream_bytes, (blocks + streams - 1 - stream) / streams * block_bytes, stream_bytes);
   packed_ = {memory_.data(), stream_bytes, divide_up(columns, format_.block_columns), codebook_.data()};
 }
 
@@ -50,7 +51,7 @@ void Matrix::set_codebook(const std::vector<int64_t>& entries) {
 
 bool Matrix::fill(int first_row, size_t count, size_t row_bytes, const std::byte* source,
                   const std::string& source_format) {
-  const Format& stored = find_format(kernels_, source_format);
+  const WeightFormat& stored = find_format(kernels_, source_format);
   const bool repacks = &stored == &format_ && stored.repack;
   require(repacks || (format_.convert && stored.decode), "no conversion between these formats");
   require(!stored.repack || columns_ % stored.block_columns == 0, "a source row must be whole blocks");
@@ -69,14 +70,13 @@ void Matrix::read_row(int row, float* out) const { format_.unpack(packed_, row, 
 
 size_t Matrix::input_bytes() const { return format_.input_bytes * packed_.blocks; }
 
-Effort Matrix::effort(int64_t strips, int64_t rows) const {
+LoopCost Matrix::cost(int64_t strips, int64_t rows) const {
   const int64_t outputs = strips * kernels_.strip_rows;
   return {outputs * columns_ * rows / kProductsPerCycle, outputs * packed_.blocks * int64_t(format_.block_bytes)};
 }
 
-// How many units of a product a thread claims at a time.
-static int at_a_time(int64_t units, int64_t unit_products, int threads) {
-  return int(std::max(units / (kItemsPerThread * threads), divide_up(kFewestProducts, unit_products)));
+static int units_per_item(int64_t units, int64_t unit_products, int threads) {
+  return int(std::max(units / (kItemsPerThread * threads), divide_up(kMinItemProducts, unit_products)));
 }
 
 static std::vector<float*> rows_of(const Pass& pass, const Value& value) {
@@ -89,56 +89,56 @@ static std::byte* bytes_of(const Pass& pass, const Value& value) {
   return reinterpret_cast<std::byte*>(pass.at(value, 0));
 }
 
-void Matrix::prepare(const Piece& piece, const Value& x) const {
-  format_.prepare(piece.whole(x), piece.first, piece.first + piece.width,
-                  {bytes_of(piece.pass, piece.result), columns_, piece.index(), piece.pass.count(x)});
+void Matrix::prepare_inputs(const RowSlice& slice, const Value& x) const {
+  format_.prepare_inputs(slice.row_start(x), slice.first, slice.first + slice.width,
+                         {bytes_of(slice.pass, slice.result), columns_, slice.index(), slice.pass.count(x)});
 }
 
-Work Matrix::multiply(const Pass& pass, const Value& inputs, const Value& out, const Maps& epilogue) const {
+ParallelLoop Matrix::multiply(const Pass& pass, const Value& inputs, const Value& out, const FusedOps& epilogue) const {
   const int rows = pass.count(out), height = kernels_.strip_rows, strips = divide_up(rows_, height);
-  // A unit is a strip, or else what one part of the epilogue reads: some strips of each band.
+  // A unit is a strip. With an epilogue, it is the strips that one part reads in each band, such as gate and up.
   const int units = epilogue.parts ? epilogue.parts : strips, unit_strips = epilogue.parts ? kRowPadding / height : 1;
-  const Effort whole = effort(strips, rows);
-  const int together =
-      at_a_time(units, int64_t(strips / units) * height * columns_ * rows, pass.pool.threads_for(whole));
-  return {divide_up(units, together), whole, [=, &pass, &epilogue, outputs = rows_of(pass, out)](int item) {
-            const int first = item * together, end = std::min(units, first + together);
+  const LoopCost total = cost(strips, rows);
+  const int per_item =
+      units_per_item(units, int64_t(strips / units) * height * columns_ * rows, pass.pool.threads_for(total));
+  return {divide_up(units, per_item), total, [=, &pass, &epilogue, outputs = rows_of(pass, out)](int item) {
+            const int first = item * per_item, end = std::min(units, first + per_item);
             for (int band = 0; band < strips; band += units * unit_strips) {
               const int strip = band + first * unit_strips;
               format_.multiply({packed_, strip, band + end * unit_strips, bytes_of(pass, inputs), rows, outputs.data(),
                                 strip * height});
             }
             for (int row = 0; epilogue.parts && row < rows; row++)
-              epilogue.apply(pass, pass.in_batch(out, row), first, end);
+              epilogue.apply(pass, pass.to_batch_row(out, row), first, end);
           }};
 }
 
-Work Matrix::multiply_listed(const Pass& pass, const Value& inputs, const Value& out) const {
+ParallelLoop Matrix::multiply_listed(const Pass& pass, const Value& inputs, const Value& out) const {
   const int rows = pass.count(out), height = kernels_.strip_rows, strips = divide_up(rows_, height);
   const uint8_t* const flags = pass.shortlists.flags;
-  const int blocks = divide_up(rows_, kListedBlock), each = kListedBlock / height;
+  const int blocks = divide_up(rows_, kShortlistBlock), each = kShortlistBlock / height;
   require(pass.shortlists.blocks == size_t(blocks), "a shortlist needs a flag for each block of outputs");
   // A block that any row lists is read once for them all.
   std::vector<uint8_t> is_read(blocks);
   for (int row = 0; row < rows; row++)
     for (int block = 0; block < blocks; block++) is_read[block] |= flags[size_t(row) * blocks + block] != 0;
   const int read = int(std::count(is_read.begin(), is_read.end(), 1));
-  const Effort whole = effort(read * each, rows);
-  const int together = at_a_time(read, int64_t(kListedBlock) * columns_ * rows, pass.pool.threads_for(whole));
-  std::vector<int> starts{0};  // of the items, each of which reads as many blocks
+  const LoopCost total = cost(read * each, rows);
+  const int per_item = units_per_item(read, int64_t(kShortlistBlock) * columns_ * rows, pass.pool.threads_for(total));
+  std::vector<int> starts{0};  // each item's first block, so that all items read equally many
   for (int block = 0, taken = 0; block < blocks; block++)
-    if (((taken += is_read[block]) == together) || block == blocks - 1) starts.push_back(block + 1), taken = 0;
-  return {int(starts.size()) - 1, whole, [=, &pass, outputs = rows_of(pass, out)](int item) {
+    if (((taken += is_read[block]) == per_item) || block == blocks - 1) starts.push_back(block + 1), taken = 0;
+  return {int(starts.size()) - 1, total, [=, &pass, outputs = rows_of(pass, out)](int item) {
             for (int first = starts[item], end; first < starts[item + 1]; first = end + 1) {
               for (end = first; end < starts[item + 1] && is_read[end];) end++;
               if (end > first)
                 format_.multiply({packed_, first * each, std::min(strips, end * each), bytes_of(pass, inputs), rows,
-                                  outputs.data(), first * kListedBlock});
+                                  outputs.data(), first * kShortlistBlock});
             }
             for (int row = 0; row < rows; row++)
               for (int block = starts[item]; block < starts[item + 1]; block++)
                 if (!flags[size_t(row) * blocks + block])
-                  std::fill_n(outputs[row] + block * kListedBlock, kListedBlock, -INFINITY);
+                  std::fill_n(outputs[row] + block * kShortlistBlock, kShortlistBlock, -INFINITY);
           }};
 }
 
@@ -148,30 +148,31 @@ void Matrix::multiply_experts(const Pass& pass, const Routing& routing, const Va
   const bool is_shared = x.width == columns_;
   const size_t bytes = input_bytes();
   pass.scratch.reserve(bytes * (size_t(count) + rows));
-  std::byte *const inputs = pass.scratch.data(), *const alone = inputs + bytes * count;
-  // An input that all of a row's experts read is rounded only once.
+  std::byte *const inputs = pass.scratch.data(), *const prepared = inputs + bytes * count;
+  // An input that all of a row's experts read is quantised only once.
   if (is_shared)
-    pass.for_rows(
-        x, [&](int row) { format_.prepare(pass.at(x, row), 0, columns_, {alone + bytes * row, columns_, 0, 1}); });
+    pass.for_rows(x, [&](int row) {
+      format_.prepare_inputs(pass.at(x, row), 0, columns_, {prepared + bytes * row, columns_, 0, 1});
+    });
   std::vector<float*> outputs(count);
   pass.pool.for_each(count, {int64_t(count) * columns_ / (is_shared ? 8 : 1)}, [&](int i, int) {
     const auto [row, rank, group] = groups.members[i];
     const auto [expert, first, size] = groups.groups[group];
     const InputRow target{inputs + bytes * first, columns_, i - first, size};
     if (is_shared)
-      format_.place(alone + bytes * row, target);
+      format_.copy_inputs(prepared + bytes * row, target);
     else
-      format_.prepare(pass.at(x, row) + rank * (x.width / routing.active), 0, columns_, target);
+      format_.prepare_inputs(pass.at(x, row) + rank * (x.width / routing.top_k), 0, columns_, target);
     outputs[i] = pass.at(out, row) + rank * height;
   });
   const int used = int(groups.groups.size()), strips = height / kernels_.strip_rows;
-  const Effort whole = effort(used * strips, divide_up(count, used));
-  const int together =
-      at_a_time(used * strips, int64_t(kernels_.strip_rows) * columns_ * count / used, pass.pool.threads_for(whole));
-  const int parts = divide_up(strips, together);
-  pass.pool.for_each(used * parts, whole, [&](int item, int) {
+  const LoopCost total = cost(used * strips, divide_up(count, used));
+  const int per_item = units_per_item(used * strips, int64_t(kernels_.strip_rows) * columns_ * count / used,
+                                      pass.pool.threads_for(total));
+  const int parts = divide_up(strips, per_item);
+  pass.pool.for_each(used * parts, total, [&](int item, int) {
     const auto [expert, first, size] = groups.groups[item / parts];
-    const int start = item % parts * together, end = std::min(strips, start + together);
+    const int start = item % parts * per_item, end = std::min(strips, start + per_item);
     format_.multiply({packed_, expert * strips + start, expert * strips + end, inputs + bytes * first, size,
                       outputs.data() + first, start * kernels_.strip_rows});
   });

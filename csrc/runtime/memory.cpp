@@ -29,7 +29,7 @@ bool interleave_memory(const std::vector<int>& nodes) {
     mask[node / kWordBits] |= 1ul << node % kWordBits;
   }
 #ifdef __linux__
-  // The C library has no wrappers for these, and libnuma is seldom installed.
+  // The C library has no wrappers for these system calls, and libnuma is seldom installed.
   constexpr int kDefault = 0, kInterleave = 3;
   int policy = kDefault;
   return syscall(SYS_get_mempolicy, &policy, nullptr, 0ul, nullptr, 0ul) == 0 && policy == kDefault &&
@@ -42,7 +42,7 @@ bool interleave_memory(const std::vector<int>& nodes) {
 
 #ifdef __SANITIZE_ADDRESS__
 
-// AddressSanitizer guards only the heap, so under it the memory comes from there.
+// AddressSanitizer guards only the heap, so sanitized builds allocate there.
 Memory::Memory(size_t bytes) : bytes_(bytes) {
   if (posix_memalign(&start_, sysconf(_SC_PAGESIZE), bytes)) throw std::bad_alloc();
   std::memset(start_, 0, bytes);
@@ -50,7 +50,7 @@ Memory::Memory(size_t bytes) : bytes_(bytes) {
 
 Memory::~Memory() { std::free(start_); }
 
-void Memory::fence(size_t start, size_t used, size_t room) const {
+void Memory::asan_limit(size_t start, size_t used, size_t room) const {
   ASAN_UNPOISON_MEMORY_REGION(data() + start, used);
   ASAN_POISON_MEMORY_REGION(data() + start + used, room - used);
 }
@@ -77,7 +77,7 @@ Memory::~Memory() {
   if (start_) munmap(start_, bytes_);
 }
 
-void Memory::fence(size_t, size_t, size_t) const {}
+void Memory::asan_limit(size_t, size_t, size_t) const {}
 
 #endif
 
@@ -91,7 +91,7 @@ Memory& Memory::operator=(Memory&& other) noexcept {
 
 void Memory::reserve(size_t bytes) {
   if (bytes > bytes_) *this = Memory(bytes);
-  fence(0, bytes, bytes_);
+  asan_limit(0, bytes, bytes_);
 }
 
 }  // namespace forecheck

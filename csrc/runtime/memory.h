@@ -8,11 +8,11 @@
 
 namespace forecheck {
 
-// From now on the pages that this thread touches first are dealt in turn to these NUMA nodes. False if the system
+// Interleaves the pages that this thread touches first, from now on, over these NUMA nodes. Returns false if the system
 // cannot do that, or the user has set a policy.
 bool interleave_memory(const std::vector<int>& nodes);
 
-// Zeroed memory straight from the system, in huge pages where it has them.
+// Zeroed memory straight from the operating system, in huge pages where it has them.
 class Memory {
  public:
   Memory() = default;
@@ -21,32 +21,32 @@ class Memory {
   Memory& operator=(Memory&& other) noexcept;
   ~Memory();
 
-  // Makes room for `bytes`, and only those may be used. The contents are lost if it has to grow.
+  // Makes room for `bytes`, and only that many may be used. The contents are lost if the memory has to grow.
   void reserve(size_t bytes);
   // Tells AddressSanitizer that of the `room` bytes at `start`, only the first `used` may be touched.
-  void fence(size_t start, size_t used, size_t room) const;
+  void asan_limit(size_t start, size_t used, size_t room) const;
 
   template <class T = std::byte>
   T* data() const {
     return static_cast<T*>(start_);
   }
 
-  int loans() const { return loans_; }
+  int pins() const { return pins_; }
 
  private:
-  friend class Loan;
+  friend class MemoryPin;
 
   void* start_ = nullptr;
   size_t bytes_ = 0;
-  std::atomic<int> loans_{0};
+  std::atomic<int> pins_{0};
 };
 
-// Keeps shared memory alive and unchanged for a reader, who is not charged a share of its size.
-class Loan {
+// Keeps shared memory alive and unchanged for a reader, which does not count as a sharer in `Sequence::bytes`.
+class MemoryPin {
  public:
-  explicit Loan(std::shared_ptr<Memory> memory) : memory_(std::move(memory)) { memory_->loans_++; }
-  Loan(const Loan&) = delete;
-  ~Loan() { memory_->loans_--; }
+  explicit MemoryPin(std::shared_ptr<Memory> memory) : memory_(std::move(memory)) { memory_->pins_++; }
+  MemoryPin(const MemoryPin&) = delete;
+  ~MemoryPin() { memory_->pins_--; }
 
  private:
   std::shared_ptr<Memory> memory_;

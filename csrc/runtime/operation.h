@@ -7,56 +7,56 @@
 
 namespace forecheck {
 
-// Some columns of one row.
-struct Piece {
+// Columns [first, first + width) of one row: the unit that a row op works on.
+struct RowSlice {
   const Pass& pass;
   const Value& result;
   int batch_row, first, width;
 
   const Row& row() const { return pass.rows[batch_row]; }
-  int index() const { return pass.in_value(result, batch_row); }
-  float* whole(const Value& value) const { return pass.at(value, pass.in_value(value, batch_row)); }
-  float* of(const Value& value) const { return whole(value) + first; }
-  float* out() const { return of(result); }
+  int index() const { return pass.to_value_row(result, batch_row); }
+  float* row_start(const Value& value) const { return pass.at(value, pass.to_value_row(value, batch_row)); }
+  float* data(const Value& value) const { return row_start(value) + first; }
+  float* out() const { return data(result); }
 };
 
-// Independent items for the threads of a loop.
-struct Work {
+// Independent work items for the thread pool.
+struct ParallelLoop {
   int items = 0;
-  Effort effort;
+  LoopCost cost;
   std::function<void(int item)> run;
 };
 
-struct Maps;
+struct FusedOps;
 
-// A step of a graph, of one of three kinds. The last two apply an epilogue to each part of their result, while it is
-// still in the cache of the thread that made it.
+// A node of the graph, with exactly one of `row_op`, `plan_matmul` and `run`. The last two apply an epilogue of row ops
+// to each part of their result, while it is still in the CPU cache of the thread that made it.
 struct Operation {
   std::vector<Value> inputs;
   Value result;
-  // It can be divided at multiples of `granule` of its `width` columns, which then need only the same columns of the
-  // inputs that are as wide. Without a granule it cannot.
-  int width, granule;
-  bool stores = false;  // whether it is a map that writes to the cache
+  // The `width` columns may be split at multiples of `granularity`, unless that is 0. A part then needs only the same
+  // columns of the inputs that are as wide.
+  int width, granularity;
+  bool writes_cache = false;  // only ever true for a row op
 
-  // A map works on each row alone.
-  std::function<void(const Piece&)> map = {};
-  // A product is one loop, which others may share.
-  std::function<Work(const Pass&, const Value& result, const Maps& epilogue)> plan = {};
-  // Anything else runs its own loops.
-  std::function<void(const Pass&, const Value& result, const Maps& epilogue)> run = {};
+  // A row op works on each row alone.
+  std::function<void(const RowSlice&)> row_op = {};
+  // A matmul is one loop, which other operations may share.
+  std::function<ParallelLoop(const Pass&, const Value& result, const FusedOps& epilogue)> plan_matmul = {};
+  // Any other operation runs its own loops.
+  std::function<void(const Pass&, const Value& result, const FusedOps& epilogue)> run = {};
 };
 
-// Maps that one thread applies in turn to a part of a row, with no barrier between them.
-struct Maps {
+// Row ops that one thread applies in turn to a part of a row, with no barrier between them.
+struct FusedOps {
   std::vector<const Operation*> operations;
-  int parts = 0;  // the most into which they all divide
+  int parts = 0;  // the most parts into which all the operations can split a row
 
-  // To parts [first, end).
+  // Applies the operations to parts [first, end) of a row.
   void apply(const Pass& pass, int batch_row, int first, int end) const {
     for (const Operation* operation : operations)
-      if (const int columns = operation->width / parts; pass.has(operation->result, batch_row))
-        operation->map({pass, operation->result, batch_row, first * columns, (end - first) * columns});
+      if (const int columns = operation->width / parts; pass.has_row(operation->result, batch_row))
+        operation->row_op({pass, operation->result, batch_row, first * columns, (end - first) * columns});
   }
 };
 

@@ -8,7 +8,7 @@
 
 namespace forecheck {
 
-// Some columns of a buffer of floats, with a row for each row of the batch or only for the wanted ones.
+// A tensor of the graph: some columns of a buffer of floats, with every row of the batch or only the wanted ones.
 struct Value {
   int buffer, offset, width;
   bool wanted_only;
@@ -18,22 +18,22 @@ struct Row {
   int token;
   Sequence* sequence;
   int slot;
-  int trunk;  // with `branch`, the slots that this row sees
+  int trunk_length;  // the row sees slots [0, trunk_length), and then those of `branch`
   std::vector<int> branch;
 
-  int position() const { return trunk + int(branch.size()) - 1; }
+  int position() const { return trunk_length + int(branch.size()) - 1; }
 };
 
-// A shortlist is made of blocks of this many consecutive outputs.
-constexpr int kListedBlock = 32;
+// A shortlist names the outputs that a draft head computes, in blocks of this many consecutive ones.
+constexpr int kShortlistBlock = 32;
 
-// For each wanted row, whether each block is on its list.
+// A flag for each wanted row and each block of outputs: whether the block is on the row's shortlist.
 struct Shortlists {
   const uint8_t* flags = nullptr;  // [wanted rows, blocks]
   size_t blocks = 0;
 };
 
-// Everything that an operation may touch while a batch runs.
+// One forward pass: everything that an operation may touch while a batch runs.
 struct Pass {
   struct Buffer {
     float* data;
@@ -54,13 +54,11 @@ struct Pass {
     return buffers[value.buffer].data + row * stride(value) + value.offset;
   }
 
-  // The place in the batch of a value's row.
-  int in_batch(const Value& value, int row) const { return value.wanted_only ? wanted[row] : row; }
-  // The reverse.
-  int in_value(const Value& value, int batch_row) const {
+  int to_batch_row(const Value& value, int row) const { return value.wanted_only ? wanted[row] : row; }
+  int to_value_row(const Value& value, int batch_row) const {
     return value.wanted_only ? wanted_before[batch_row] : batch_row;
   }
-  bool has(const Value& value, int batch_row) const {
+  bool has_row(const Value& value, int batch_row) const {
     return !value.wanted_only || wanted_before[batch_row + 1] > wanted_before[batch_row];
   }
 

@@ -12,13 +12,13 @@ Program::Program(const Graph& graph, int output, std::shared_ptr<ThreadPool> poo
       strides_(graph.strides()),
       stages_(graph.stages(output)),
       layout_(graph.layout()),
-      token_limit_(graph.token_limit()),
+      vocab_size_(graph.vocab_size()),
       pool_(std::move(pool)),
       starts_(strides_.size()) {
   require(pool_ != nullptr, "a program needs a thread pool");
   for (const Graph::Stage& stage : stages_) {
     steps_.push_back(schedule(operations_, stage.first, stage.end));
-    row_floats_.push_back(place_buffers(steps_.back(), stage.output.buffer));
+    row_floats_.push_back(assign_buffer_offsets(steps_.back(), stage.output.buffer));
   }
 }
 
@@ -27,8 +27,8 @@ const Graph::Stage& Program::stage(int number) const {
   return stages_[number];
 }
 
-// A buffer's place is reused after its last read, so that every layer works in the same warm memory.
-size_t Program::place_buffers(const std::vector<Step>& steps, int output) {
+// A buffer's memory is reused after its last read, so that every layer works in the same warm memory.
+size_t Program::assign_buffer_offsets(const std::vector<Step>& steps, int output) {
   std::map<int, size_t> last_use;
   for (size_t i = 0; i < steps.size(); i++)
     for (const Operation* operation : steps[i].operations()) {
@@ -58,27 +58,27 @@ size_t Program::place_buffers(const std::vector<Step>& steps, int output) {
   return total;
 }
 
-void Program::run(const std::vector<Request>& batch, float* out, int number, Shortlists shortlists) {
+void Program::run(const std::vector<BatchRow>& batch, float* out, int number, Shortlists shortlists) {
   require(batch.size() <= kMaxSize, "a batch has at most 2^24 rows");
   const bool uses_cache = stage(number).uses_cache;
-  const std::lock_guard turn(pool_->turn());
+  const std::lock_guard lock(pool_->caller_mutex());
   Pass pass{*pool_, scratch_, {}, {}, {0}, {}, shortlists};
   std::map<int64_t, int> lengths_before;
   try {
-    for (const auto& [token, name, parent, wanted] : batch) {
-      require(token >= 0 && token < token_limit_, "a token id is outside the vocabulary");
+    for (const auto& [token, id, parent, wanted] : batch) {
+      require(token >= 0 && token < vocab_size_, "a token id is outside the vocabulary");
       if (wanted) pass.wanted.push_back(int(pass.rows.size()));
       pass.wanted_before.push_back(int(pass.wanted.size()));
       Row& row = pass.rows.emplace_back(Row{token, nullptr, 0, 0, {}});
       if (!uses_cache) continue;
-      row.sequence = &sequences_.try_emplace(name, layout_).first->second;
-      lengths_before.try_emplace(name, row.sequence->length());
+      row.sequence = &sequences_.try_emplace(id, layout_).first->second;
+      lengths_before.try_emplace(id, row.sequence->length());
       row.slot = row.sequence->append(parent.value_or(Sequence::kNoParent), number > 0);
-      row.trunk = row.sequence->history(row.slot, row.branch);
+      row.trunk_length = row.sequence->history(row.slot, row.branch);
     }
     execute(pass, out, number);
   } catch (...) {
-    for (const auto& [name, length] : lengths_before) trim(name, length, {});
+    for (const auto& [id, length] : lengths_before) trim(id, length, {});
     throw;
   }
 }
@@ -94,20 +94,20 @@ void Program::execute(Pass& pass, float* out, int number) {
 }
 
 void Program::keep(int64_t sequence, int length, const std::vector<int>& branch) {
-  const std::lock_guard turn(pool_->turn());
+  const std::lock_guard lock(pool_->caller_mutex());
   trim(sequence, length, branch);
 }
 
 int Program::release(int64_t sequence, int length) {
-  const std::lock_guard turn(pool_->turn());
+  const std::lock_guard lock(pool_->caller_mutex());
   const auto found = sequences_.find(sequence);
   require(found != sequences_.end(), "the sequence is empty");
   found->second.release(length, *pool_);
-  return found->second.floor();
+  return found->second.min_restorable_length();
 }
 
 void Program::fork(int64_t source, int64_t sequence, int length) {
-  const std::lock_guard turn(pool_->turn());
+  const std::lock_guard lock(pool_->caller_mutex());
   const auto found = sequences_.find(source);
   require(found != sequences_.end(), "the source sequence is empty");
   Sequence prefix(found->second, length);
@@ -116,31 +116,31 @@ void Program::fork(int64_t source, int64_t sequence, int length) {
 }
 
 size_t Program::cache_bytes() {
-  const std::lock_guard turn(pool_->turn());
+  const std::lock_guard lock(pool_->caller_mutex());
   double bytes = 0;
-  for (const auto& [name, sequence] : sequences_) bytes += sequence.bytes();
+  for (const auto& [id, sequence] : sequences_) bytes += sequence.bytes();
   return size_t(std::llround(bytes));
 }
 
 std::vector<Sequence::Block> Program::blocks(int64_t sequence) {
-  const std::lock_guard turn(pool_->turn());
+  const std::lock_guard lock(pool_->caller_mutex());
   const auto found = sequences_.find(sequence);
   require(found != sequences_.end(), "the sequence is empty");
   return found->second.blocks();
 }
 
-void Program::allocate(int64_t sequence, int length, int floor) {
-  const std::lock_guard turn(pool_->turn());
-  Sequence blank(layout_, length, floor);
+void Program::allocate(int64_t sequence, int length, int min_restorable) {
+  const std::lock_guard lock(pool_->caller_mutex());
+  Sequence blank(layout_, length, min_restorable);
   sequences_.erase(sequence);
   sequences_.emplace(sequence, std::move(blank));
 }
 
-void Program::trim(int64_t name, int length, const std::vector<int>& branch) {
+void Program::trim(int64_t id, int length, const std::vector<int>& branch) {
   if (length == 0 && branch.empty())
-    sequences_.erase(name);
+    sequences_.erase(id);
   else
-    sequences_.try_emplace(name, layout_).first->second.keep(length, branch, *pool_);
+    sequences_.try_emplace(id, layout_).first->second.keep(length, branch, *pool_);
 }
 
 }  // namespace forecheck

@@ -6,22 +6,22 @@
 
 namespace forecheck {
 
-// Each row's choice among some experts.
+// The experts that each row has chosen.
 struct Routing {
-  int experts, active;
-  Value choices;  // [rows, 2 * active]: the experts' numbers, the best first, and then their weights
+  int experts, top_k;
+  Value choices;  // [rows, 2 * top_k]: the experts' indices, the best first, and then their weights
 
   int expert(const Pass& pass, int row, int rank) const { return int(pass.at(choices, row)[rank]); }
-  float weight(const Pass& pass, int row, int rank) const { return pass.at(choices, row)[active + rank]; }
+  float weight(const Pass& pass, int row, int rank) const { return pass.at(choices, row)[top_k + rank]; }
 };
 
-// Writes one row of `Routing::choices`. Of equal logits the first wins. There is a scale for each expert.
-void choose_experts(const float* logits, const std::vector<float>& scales, int active, bool renormalise, float* out);
+// Writes one row of `Routing::choices`. Ties go to the lower index. `scales` has an entry for each expert.
+void choose_experts(const float* logits, const std::vector<float>& scales, int top_k, bool renormalise, float* out);
 
-// A pass's rows by expert, so that each expert's weights are read once.
+// A pass's rows grouped by expert, so that each expert's weights are read once.
 struct ExpertGroups {
   struct Group {
-    int expert, first, size;  // in `members`
+    int expert, first, size;  // `first` and `size` give a range of `members`
   };
 
   struct Member {
@@ -30,7 +30,7 @@ struct ExpertGroups {
 
   ExpertGroups(const Pass& pass, const Routing& routing);
 
-  std::vector<Group> groups;  // of the experts that any row has chosen
+  std::vector<Group> groups;  // one for each expert that any row has chosen
   std::vector<Member> members;
 };
 

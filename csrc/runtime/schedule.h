@@ -6,10 +6,10 @@
 
 namespace forecheck {
 
-// An operation with its epilogue, or maps alone.
+// An operation with its epilogue, or row ops alone if `producer` is null.
 struct Task {
-  const Operation* head = nullptr;
-  Maps maps;
+  const Operation* producer = nullptr;
+  FusedOps row_ops;
 };
 
 // Tasks that do not depend on one another, and so need only one barrier. An operation that runs its own loops has a
@@ -21,7 +21,7 @@ struct Step {
   void run(const Pass& pass) const;
 };
 
-// Gives each operation the earliest step that its inputs allow. An operation's buffer has its number.
+// Gives each operation the earliest step that its inputs allow. Operation i must write buffer i.
 std::vector<Step> schedule(const std::vector<Operation>& operations, size_t first, size_t end);
 
 }  // namespace forecheck

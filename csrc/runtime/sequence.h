@@ -16,48 +16,46 @@ class Sequence {
  public:
   static constexpr int kNoParent = -1;
 
-  // Some memory that a sequence holds. While anyone else holds it too, the sequence does not write to it.
+  // A page or the recurrent state. While anyone else holds the memory too, the sequence does not write to it.
   struct Block {
-    int page;         // its number, or -1 for the state
-    bool is_lasting;  // whether every later row reads it
+    int page;                // the page's index, or -1 for the state
+    bool is_full_attention;  // whether every later row reads the page
     std::shared_ptr<Memory> memory;
     size_t bytes;
   };
 
   explicit Sequence(const CacheLayout& layout);
-  // A chain whose blocks are all zeros.
-  Sequence(const CacheLayout& layout, int length, int floor);
-  // Begins with the first `length` slots of the trunk of `source`.
+  // Makes a chain whose blocks are all zeros.
+  Sequence(const CacheLayout& layout, int length, int min_restorable);
+  // Shares the first `length` slots of the trunk of `source`.
   Sequence(const Sequence& source, int length);
 
   int length() const { return int(parents_.size()); }
-  // The shortest prefix that can still be kept, shared or continued. The state is that of this prefix.
-  int floor() const { return floor_; }
-  // The slots that come before any of a draft head's.
-  int context() const { return context_; }
-  // Returns the new slot.
-  int append(int parent, bool is_draft = false);
+  // The shortest prefix that can still be kept, shared or continued. The recurrent state belongs to this prefix.
+  int min_restorable_length() const { return min_restorable_; }
+  // The number of slots that the target model wrote. A draft head's slots come after them.
+  int target_length() const { return target_length_; }
+  int append(int parent, bool is_draft = false);  // returns the new slot
   // Keeps the first `length` slots, and then those of `branch`, which move up to follow them.
   void keep(int length, const std::vector<int>& branch, ThreadPool& pool);
-  // Frees what only prefixes shorter than `length` need, which may raise the floor as far as that.
+  // Frees what only prefixes shorter than `length` need, which may raise `min_restorable_length` that far.
   void release(int length, ThreadPool& pool);
-  // The history of `slot`, itself included: the returned count of trunk slots, and then `branch`.
+  // Finds the ancestors of `slot` and itself. Returns how many lie on the trunk, and puts the others in `branch`.
   int history(int slot, std::vector<int>& branch) const;
   int parent(int slot) const { return parents_[slot]; }
 
-  CachedHead head(int index) const;
-  // The first slot that a head's pages still have.
-  int first_held(int head) const;
-  float* vector(int index, int slot) const;
+  KvHead head(int index) const;
+  int first_cached_slot(int head) const;
+  float* hidden_state(int index, int slot) const;
   float* inputs(int recurrence, int slot) const;
   float* state(int recurrence) const;
-  // Memory that n sequences share counts as 1/n.
+  // The size of the cache, where memory that n sequences share counts as 1/n.
   double bytes() const;
-  // All that a chain needs, in an order that depends only on its length and its floor.
+  // All the memory that a chain needs, in an order that depends only on its length and `min_restorable_length`.
   std::vector<Block> blocks() const;
 
  private:
-  // One group's pages. Those before `first` are freed.
+  // The pages of one `LayerGroup`. Pages before `first` have been freed.
   struct PageTable {
     std::vector<std::shared_ptr<Memory>> pages;
     std::vector<std::byte*> starts;
@@ -66,7 +64,7 @@ class Sequence {
     void truncate(size_t count);
   };
 
-  // The pages of a group that are still read.
+  // The range of a group's pages that later rows can still read.
   std::pair<int, int> live_pages(size_t group) const;
   void make_writable(int slot);
   void move_slots(const std::vector<int>& from, int to, ThreadPool& pool);
@@ -74,9 +72,9 @@ class Sequence {
 
   const CacheLayout& layout_;
   std::vector<int> parents_;
-  int trunk_ = 0, floor_ = 0, context_ = 0;
+  int trunk_length_ = 0, min_restorable_ = 0, target_length_ = 0;
   std::vector<PageTable> tables_;  // by group
-  std::shared_ptr<Memory> state_;  // if any layer is recurrent
+  std::shared_ptr<Memory> state_;  // null unless a layer is recurrent
 };
 
 }  // namespace forecheck

@@ -6,7 +6,7 @@
 
 namespace forecheck {
 
-// No width, vocabulary or count is larger, so that sums and small multiples of them fit an int.
+// The limit on every width, vocabulary and count, so that sums and small multiples of them fit an int.
 constexpr int kMaxSize = 1 << 24;
 
 inline void require(bool condition, const char* message) {

@@ -10,12 +10,12 @@
 namespace forecheck {
 namespace {
 
-// Long enough to span the Python between two passes. After that a worker sleeps.
+// A worker spins long enough to span the Python code between two passes, and then sleeps.
 constexpr std::chrono::microseconds kSpinTime(2000);
 // A thread's share of a loop is at least about a microsecond, which is what a barrier costs.
 constexpr int64_t kCyclesPerThread = 4096, kBytesPerCycle = 8;
 
-// Spins briefly, and then offers the core to any thread that wants it. True once `ready` is.
+// Spins briefly, and then offers the core to any thread that wants it. Returns true as soon as `ready()` is.
 template <class Ready>
 bool spin(const Ready& ready) {
   for (int i = 0; i < 1024; i++) {
@@ -32,7 +32,7 @@ bool spin(const Ready& ready) {
 
 }  // namespace
 
-int ThreadPool::Share::claim(bool from_front) {
+int ThreadPool::WorkQueue::claim(bool from_front) {
   for (uint64_t seen = range.load();;) {
     const uint32_t first = uint32_t(seen), end = uint32_t(seen >> 32);
     if (first >= end) return -1;
@@ -43,9 +43,10 @@ int ThreadPool::Share::claim(bool from_front) {
 
 ThreadPool::ThreadPool(int threads) : threads_(threads), process_(getpid()), workers_(std::make_unique<Workers>()) {
   require(threads >= 1 && threads <= kMaxThreads, "the thread count must be from 1 to 1024");
-  shares_ = std::make_unique<Share[]>(threads);
+  queues_ = std::make_unique<WorkQueue[]>(threads);
   try {
-    for (int thread = 1; thread < threads; thread++) workers_->threads.emplace_back(&ThreadPool::work, this, thread);
+    for (int thread = 1; thread < threads; thread++)
+      workers_->threads.emplace_back(&ThreadPool::run_worker, this, thread);
   } catch (...) {
     stop();
     throw;
@@ -61,11 +62,11 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::stop() {
   stopping_ = true;
-  announce(0);
+  publish_loop(0);
   for (std::thread& worker : workers_->threads) worker.join();
 }
 
-void ThreadPool::announce(int threads) {
+void ThreadPool::publish_loop(int threads) {
   loop_ = ((loop_ >> 16) + 1) << 16 | threads;
   if (sleepers_ > 0 && getpid() == process_) {
     const std::lock_guard lock(workers_->mutex);
@@ -73,45 +74,45 @@ void ThreadPool::announce(int threads) {
   }
 }
 
-int ThreadPool::threads_for(const Effort& effort) const {
-  return int(std::clamp<int64_t>((effort.cycles + effort.bytes / kBytesPerCycle) / kCyclesPerThread, 1, threads()));
+int ThreadPool::threads_for(const LoopCost& cost) const {
+  return int(std::clamp<int64_t>((cost.cycles + cost.bytes / kBytesPerCycle) / kCyclesPerThread, 1, threads()));
 }
 
-void ThreadPool::run(int count, const Effort& effort, const void* body, Call call) {
-  const int threads = std::min(count, threads_for(effort));
+void ThreadPool::run(int count, const LoopCost& cost, const void* body, Call call) {
+  const int threads = std::min(count, threads_for(cost));
   if (threads <= 1) {
     for (int item = 0; item < count; item++) call(body, item, 0);
     return;
   }
-  if (traced_threads_) return trace(count, threads, effort.bytes, body, call);
+  if (traced_threads_) return trace(count, threads, cost.bytes, body, call);
   body_ = body;
   call_ = call;
   unfinished_.store(count, std::memory_order_relaxed);
   for (int thread = 0; thread < threads; thread++) {
     const uint64_t first = uint64_t(count) * thread / threads, end = uint64_t(count) * (thread + 1) / threads;
-    shares_[thread].range.store(first | end << 32, std::memory_order_release);
+    queues_[thread].range.store(first | end << 32, std::memory_order_release);
   }
-  announce(threads);
-  drain(0, threads);
+  publish_loop(threads);
+  run_items(0, threads);
   while (!spin([this] { return unfinished_ == 0; })) {
   }
 }
 
 // The body is read only after a claim, and the caller cannot move on before that item is counted.
 // So a worker that arrives late simply joins the current loop.
-void ThreadPool::drain(int thread, int threads) {
+void ThreadPool::run_items(int thread, int threads) {
   for (int i = 0; i < threads && (i == 0 || unfinished_.load(std::memory_order_relaxed) > 0); i++) {
-    Share& share = shares_[(thread + i) % threads];
+    WorkQueue& queue = queues_[(thread + i) % threads];
     int finished = 0;
-    for (int item; (item = share.claim(i == 0)) >= 0; finished++) call_(body_, item, thread);
-    // Counted at once, so that the loop does not wait while this thread looks through the other shares.
+    for (int item; (item = queue.claim(i == 0)) >= 0; finished++) call_(body_, item, thread);
+    // Finished items are counted at once, so that the loop does not wait while this thread searches other queues.
     if (finished) unfinished_ -= finished;
   }
 }
 
 void ThreadPool::begin_trace(int threads) {
   require(threads >= 1 && threads <= kMaxThreads, "the thread count must be from 1 to 1024");
-  const std::lock_guard turn(turn_);
+  const std::lock_guard lock(caller_mutex_);
   traced_threads_ = threads;
   traced_until_ = std::chrono::steady_clock::now();
 }
@@ -131,26 +132,26 @@ void ThreadPool::trace(int count, int threads, int64_t bytes, const void* body, 
 }
 
 std::vector<TracedLoop> ThreadPool::end_trace() {
-  const std::lock_guard turn(turn_);
-  trace(0, 1, 0, nullptr, nullptr);  // It holds the time since the last loop.
+  const std::lock_guard lock(caller_mutex_);
+  trace(0, 1, 0, nullptr, nullptr);  // An empty loop records the time since the last real one.
   traced_threads_ = 0;
   return std::exchange(trace_, {});
 }
 
-void ThreadPool::work(int thread) {
+void ThreadPool::run_worker(int thread) {
   for (uint64_t seen = 0;;) {
-    const auto has_news = [&] { return loop_ != seen; };
+    const auto has_new_loop = [&] { return loop_ != seen; };
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    while (!spin(has_news)) {
+    while (!spin(has_new_loop)) {
       if (std::chrono::steady_clock::now() < deadline) continue;
       std::unique_lock lock(workers_->mutex);
       sleepers_++;
-      workers_->wake.wait(lock, has_news);
+      workers_->wake.wait(lock, has_new_loop);
       sleepers_--;
     }
     seen = loop_;
     if (stopping_) return;
-    if (const int threads = seen & 0xffff; thread < threads) drain(thread, threads);
+    if (const int threads = seen & 0xffff; thread < threads) run_items(thread, threads);
   }
 }
 

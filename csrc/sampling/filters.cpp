@@ -11,29 +11,30 @@
 namespace forecheck {
 namespace {
 
-// A filter first looks this far below the best, and further only while that gives it too little.
-constexpr double kWidening = 3;
+// A filter first looks this far below the best tempered score, and further only while it finds too few tokens.
+constexpr double kGapStep = 3;
 
-class Shortlist {
+class CandidateSet {
  public:
-  Shortlist(const Kernels& kernels, const float* scores, int size, double temperature)
+  CandidateSet(const Kernels& kernels, const float* scores, int size, double temperature)
       : kernels_(kernels),
         scores_(scores),
         size_(size),
-        best_(kernels.largest(scores, size)),
-        // The floor prevents an overflow, and is too small to alter a pick.
-        coldness_(1 / std::max(temperature, 1e-200)),
+        best_(kernels.max_value(scores, size)),
+        // The lower bound prevents an overflow, and is too small to alter a pick.
+        inv_temperature_(1 / std::max(temperature, 1e-200)),
         ids_(new int32_t[size]) {
     require(std::isfinite(best_), "the best score must be finite");
   }
 
   void take_within(double max_gap) {
-    const float floor = std::nextafter(float(std::max<double>(best_ - max_gap / coldness_, -FLT_MAX)), -FLT_MAX);
-    end_ = begin() + kernels_.at_least(scores_, size_, floor, begin());
+    const float threshold =
+        std::nextafter(float(std::max<double>(best_ - max_gap / inv_temperature_, -FLT_MAX)), -FLT_MAX);
+    end_ = begin() + kernels_.indices_at_least(scores_, size_, threshold, begin());
   }
 
-  // Ties with the last are kept.
-  void take_best(int64_t count, double max_gap) {
+  // Tokens that tie with the k-th are kept too.
+  void take_top_k(int64_t count, double max_gap) {
     widen(max_gap, [&] { return end_ - begin() >= count; });
     if (end_ - begin() <= count) return;
     std::vector<int32_t> ranked(begin(), end_);
@@ -41,22 +42,22 @@ class Shortlist {
     keep_if([last = scores_[ranked[count - 1]], this](int32_t id) { return scores_[id] >= last; });
   }
 
-  void take_nucleus(double share, double max_gap) {
-    const float factor = float(std::clamp<double>(coldness_, FLT_MIN, FLT_MAX));
+  void take_top_p(double share, double max_gap) {
+    const float factor = float(std::clamp<double>(inv_temperature_, FLT_MIN, FLT_MAX));
     const double wanted = share * kernels_.sum_exp(scores_, size_, best_, factor);
-    widen(max_gap, [&] { return weight() >= wanted; });
-    keep_fewest(wanted);
+    widen(max_gap, [&] { return mass() >= wanted; });
+    keep_top_mass(wanted);
   }
 
-  // The fewest best tokens that have the `wanted` weight.
-  void keep_fewest(double wanted) {
+  // Keeps the fewest best tokens whose unnormalised probabilities add up to `wanted`.
+  void keep_top_mass(double wanted) {
     std::vector<int32_t> ranked(begin(), end_);
-    // Halving finds the last one without a sort.
+    // Bisection finds the last token to keep without a sort.
     auto low = ranked.begin(), high = ranked.end();
     while (high - low > 1) {
       const auto middle = low + (high - low) / 2;
       std::nth_element(low, middle, high, is_better());
-      if (const double ahead = weight(&*low, &*middle); ahead >= wanted)
+      if (const double ahead = mass(&*low, &*middle); ahead >= wanted)
         high = middle;
       else
         low = middle, wanted -= ahead;
@@ -64,16 +65,16 @@ class Shortlist {
     if (low != high) keep_if([last = *low, better = is_better()](int32_t id) { return !better(last, id); });
   }
 
-  void keep_above(double floor) {
-    keep_if([&](int32_t id) { return tempered(id) >= floor; });
+  void keep_above(double threshold) {
+    keep_if([&](int32_t id) { return tempered(id) >= threshold; });
   }
 
-  // Most tokens are ruled out by a ceiling on their noise, against the best sum so far.
-  void keep_contenders(uint64_t key, double margin) {
+  // Keeps the tokens within `margin` of the best score plus noise. An upper bound on the noise rules out most cheaply.
+  void keep_near_noisy_max(uint64_t key, double margin) {
     double best = -HUGE_VAL;
     const auto contends = [&](int32_t id) {
       const uint64_t bits = noise_bits(key, id);
-      if (tempered(id) + gumbel_ceiling(bits) < best - margin) return false;
+      if (tempered(id) + gumbel_upper_bound(bits) < best - margin) return false;
       const double sum = tempered(id) + gumbel(bits);
       best = std::max(best, sum);
       return sum >= best - margin;
@@ -82,7 +83,7 @@ class Shortlist {
     keep_if(contends);
   }
 
-  double weight() const { return weight(begin(), end_); }
+  double mass() const { return mass(begin(), end_); }
 
   Candidates candidates() const {
     Candidates result{{begin(), end_}, std::vector<double>(end_ - begin())};
@@ -91,7 +92,7 @@ class Shortlist {
   }
 
  private:
-  // Of equal scores, the lower id is the better.
+  // Orders ids by descending score. Ties go to the lower id.
   struct IsBetter {
     const float* scores;
     bool operator()(int32_t a, int32_t b) const { return scores[a] > scores[b] || (scores[a] == scores[b] && a < b); }
@@ -99,9 +100,9 @@ class Shortlist {
 
   IsBetter is_better() const { return {scores_}; }
   int32_t* begin() const { return ids_.get(); }
-  double tempered(int32_t id) const { return (double(scores_[id]) - best_) * coldness_; }
+  double tempered(int32_t id) const { return (double(scores_[id]) - best_) * inv_temperature_; }
 
-  double weight(const int32_t* first, const int32_t* end) const {
+  double mass(const int32_t* first, const int32_t* end) const {
     double total = 0;
     for (; first != end; first++) total += std::exp(tempered(*first));
     return total;
@@ -109,7 +110,7 @@ class Shortlist {
 
   template <class Enough>
   void widen(double max_gap, const Enough& is_enough) {
-    for (double tried = kWidening;; tried += std::max(kWidening, tried / 4)) {
+    for (double tried = kGapStep;; tried += std::max(kGapStep, tried / 4)) {
       take_within(std::min(tried, max_gap));
       if (tried >= max_gap || is_enough()) return;
     }
@@ -124,7 +125,7 @@ class Shortlist {
   const float* const scores_;
   const int size_;
   const float best_;
-  const double coldness_;
+  const double inv_temperature_;
   const std::unique_ptr<int32_t[]> ids_;
   int32_t* end_ = nullptr;
 };
@@ -136,17 +137,17 @@ Candidates filter(const Kernels& kernels, const float* scores, size_t size, cons
   require(filters.temperature > 0 && filters.max_gap >= 0 && filters.top_k >= 0 && filters.top_p >= 0 &&
               filters.min_p >= 0 && filters.min_p <= 1 && filters.margin >= 0,
           "a filter is out of range");
-  Shortlist list(kernels, scores, int(size), filters.temperature);
+  CandidateSet list(kernels, scores, int(size), filters.temperature);
   if (filters.top_k > 0 && size_t(filters.top_k) < size) {
-    list.take_best(filters.top_k, filters.max_gap);
-    if (filters.top_p < 1) list.keep_fewest(filters.top_p * list.weight());
+    list.take_top_k(filters.top_k, filters.max_gap);
+    if (filters.top_p < 1) list.keep_top_mass(filters.top_p * list.mass());
   } else if (filters.top_p < 1) {
-    list.take_nucleus(filters.top_p, filters.max_gap);
+    list.take_top_p(filters.top_p, filters.max_gap);
   } else {
     list.take_within(std::min(filters.max_gap, -std::log(filters.min_p)));
   }
   if (filters.min_p > 0) list.keep_above(std::log(filters.min_p));
-  if (filters.key) list.keep_contenders(*filters.key, filters.margin);
+  if (filters.key) list.keep_near_noisy_max(*filters.key, filters.margin);
   return list.candidates();
 }
 

@@ -16,7 +16,7 @@ inline uint64_t noise_bits(uint64_t key, uint64_t id) {
 // 52 bits and a half step fit a double exactly, so the uniform value is never 0 or 1.
 inline double gumbel(uint64_t bits) { return -std::log(-std::log((double(bits >> 12) + 0.5) * 0x1p-52)); }
 
-// More than `gumbel(bits)`, without a logarithm: after n leading ones, 1 - u is about 2^-(n + 1) at least.
-inline double gumbel_ceiling(uint64_t bits) { return 0.7 * (__builtin_clzll(~bits | 1) + 1); }
+// Exceeds `gumbel(bits)` and needs no logarithm: after n leading ones, 1 - u is about 2^-(n + 1) at least.
+inline double gumbel_upper_bound(uint64_t bits) { return 0.7 * (__builtin_clzll(~bits | 1) + 1); }
 
 }  // namespace forecheck

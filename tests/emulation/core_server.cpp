@@ -94,9 +94,9 @@ std::function<void()> serve(int (Graph::*method)(Arguments...)) {
   return [method] { write(std::apply(method, read<std::tuple<std::shared_ptr<Graph>, Arguments...>>())); };
 }
 
-void run(std::shared_ptr<Program> program, std::vector<Program::Request> batch, int stage, std::string flags) {
+void run(std::shared_ptr<Program> program, std::vector<Program::BatchRow> batch, int stage, std::string flags) {
   size_t wanted = 0;
-  for (const Program::Request& row : batch) wanted += std::get<3>(row);
+  for (const Program::BatchRow& row : batch) wanted += std::get<3>(row);
   const size_t stride = program->output_stride(stage), width = program->output_width(stage);
   std::vector<float> out(wanted * stride + 1);
   const auto* listed = reinterpret_cast<const uint8_t*>(flags.data());

@@ -17,8 +17,8 @@ import types
 import numpy as np
 
 _server = subprocess.Popen(shlex.split(os.environ["CORE_SERVER"]), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-_turn = threading.Lock()
-_unused = []
+_lock = threading.Lock()
+_dead_handles = []
 
 
 def _encode(value):
@@ -48,13 +48,13 @@ def _exchange(*request):
 
 
 def _call(*request):
-    with _turn:
-        while _unused:
-            _exchange("destroy", _unused.pop())
+    with _lock:
+        while _dead_handles:
+            _exchange("destroy", _dead_handles.pop())
         return _exchange(*request)
 
 
-def _number(*request):
+def _call_for_int(*request):
     return struct.unpack("<q", _call(*request))[0]
 
 
@@ -64,11 +64,11 @@ def _optional(value):
 
 class Remote:
     def __init__(self, *arguments):
-        self.handle = _number(type(self).__name__, *arguments)
+        self.handle = _call_for_int(type(self).__name__, *arguments)
 
     def __del__(self):
         with contextlib.suppress(AttributeError):
-            _unused.append(self.handle)
+            _dead_handles.append(self.handle)
 
 
 class ThreadPool(Remote):
@@ -77,7 +77,7 @@ class ThreadPool(Remote):
 
 class Matrix(Remote):
     def fill(self, first_row, rows, source):
-        return bool(_number("fill", self, first_row, len(rows), rows.tobytes(), source))
+        return bool(_call_for_int("fill", self, first_row, len(rows), rows.tobytes(), source))
 
     def set_codebook(self, entries):
         _call("set_codebook", self, entries)
@@ -88,25 +88,25 @@ class Graph(Remote):
         super().__init__(path, cache_format)
 
     def __getattr__(self, name):
-        return functools.partial(_number, name, self)
+        return functools.partial(_call_for_int, name, self)
 
     def angles(self, frequencies, gain, fixed=False):
-        return _number("angles", self, list(frequencies), gain, fixed)
+        return _call_for_int("angles", self, list(frequencies), gain, fixed)
 
     def attend_shared(self, queries, earlier, scale, view="history"):
-        return _number("attend_shared", self, queries, earlier, scale, view)
+        return _call_for_int("attend_shared", self, queries, earlier, scale, view)
 
     def store(self, keys, values, head_dim, window=None, earlier=None):
-        return _number("store", self, keys, values, head_dim, _optional(window), _optional(earlier))
+        return _call_for_int("store", self, keys, values, head_dim, _optional(window), _optional(earlier))
 
     def remember(self, x, earlier=None):
-        return _number("remember", self, x, _optional(earlier))
+        return _call_for_int("remember", self, x, _optional(earlier))
 
-    def scatter(self, x, places, width, routing=None):
-        return _number("scatter", self, x, list(places), width, _optional(routing))
+    def scatter(self, x, indices, width, routing=None):
+        return _call_for_int("scatter", self, x, list(indices), width, _optional(routing))
 
     def attend(self, queries, keys, values, head_dim, scale, window=None, sinks=()):
-        return _number("attend", self, queries, keys, values, head_dim, scale, _optional(window), list(sinks))
+        return _call_for_int("attend", self, queries, keys, values, head_dim, scale, _optional(window), list(sinks))
 
 
 class Program(Remote):
@@ -119,25 +119,25 @@ class Program(Remote):
         _call("keep", self, sequence, length, list(branch))
 
     def release(self, sequence, length):
-        return _number("release", self, sequence, length)
+        return _call_for_int("release", self, sequence, length)
 
     def fork(self, source, sequence, length):
         _call("fork", self, source, sequence, length)
 
     def cache_bytes(self):
-        return _number("cache_bytes", self)
+        return _call_for_int("cache_bytes", self)
 
 
 def pytest_unconfigure():
     _server.communicate(timeout=10)
 
 
-# What is no part of a model's pass, such as sampling, stays on this machine's own build.
+# Calls outside a model's pass, such as sampling, stay on this machine's own build.
 _spec = importlib.util.spec_from_file_location("_core", os.environ["LOCAL_CORE"])
 _local = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(_local)
 core = sys.modules["forecheck._core"] = types.ModuleType("_core")
 core.__getattr__ = functools.partial(getattr, _local)
 core.kernel_paths = lambda: [os.environ["CORE_SERVER_PATH"]]
-core.packed_bytes = functools.partial(_number, "packed_bytes")
+core.packed_bytes = functools.partial(_call_for_int, "packed_bytes")
 core.ThreadPool, core.Matrix, core.Graph, core.Program = ThreadPool, Matrix, Graph, Program

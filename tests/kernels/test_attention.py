@@ -20,11 +20,11 @@ def attention(path, inputs, heads, kv_heads, dim, threads=2, window=None, sinks=
     return program(path, inputs, operation, threads, cache=cache)
 
 
-def halves(x):
+def rounded_to_f16(x):
     return x.clip(-65504, 65504).astype(np.float16).astype(np.float64)
 
 
-def reference(inputs, heads, kv_heads, dim, window=10**9, sinks=-np.inf, stored=halves):
+def reference(inputs, heads, kv_heads, dim, window=10**9, sinks=-np.inf, stored=rounded_to_f16):
     queries, keys, values = np.split(inputs.reshape(len(inputs), -1, dim), [heads, heads + kv_heads], axis=1)
     keys, values = (stored(x).repeat(heads // kv_heads, axis=1) for x in (keys, values))
     scores = np.einsum("qhd,khd->hqk", queries, keys) * dim**-0.5
@@ -58,14 +58,14 @@ def test_a_sliding_window_matches_float64(path, heads, kv_heads, dim, window):
 @pytest.mark.parametrize("size", [1, 900])
 def test_several_spans_match_float64(path, window, size):
     inputs, sinks = random_inputs(600, 2, 1, 16), [-np.inf, 2.0]
-    inputs[:, :32] *= size  # The queries, and so the scores and their rounding.
+    inputs[:, :32] *= size  # Larger queries give larger scores, and larger rounding errors.
     actual = attention(path, inputs, 2, 1, 16, window=window, sinks=sinks).run(chain(range(600)))
     np.testing.assert_allclose(actual, reference(inputs, 2, 1, 16, window, sinks), rtol=0, atol=1e-5 * size)
 
 
 @every_shape
-def test_8_bits_keep_what_they_can_hold_exactly(path, heads, kv_heads, dim):
-    """That is whole multiples of a 127th of a head's largest value. Keys are held after a Hadamard transform."""
+def test_the_8_bit_cache_keeps_representable_values_exactly(path, heads, kv_heads, dim):
+    """Whole multiples of 1/127 of a head's largest value are exact. Keys are stored after a Hadamard transform."""
     random, size = np.random.default_rng(0), dim & -dim
     levels = random.integers(-127, 128, (150, 2, kv_heads, dim))
     levels[..., 0] = 127
@@ -81,7 +81,7 @@ def test_a_key_with_one_huge_dimension_keeps_the_others_at_8_bits(path):
     inputs[:, 0], inputs[:, 64] = 0, 60
     expected = reference(inputs, 1, 1, 64)
     error = attention(path, inputs, 1, 1, 64, cache="int8").run(chain(range(150))) - expected
-    # Rounded as they are, such keys would give about 12%.
+    # Without the Hadamard transform, the error would be about 12%.
     assert np.linalg.norm(error) < 0.03 * np.linalg.norm(expected)
 
 
@@ -130,12 +130,12 @@ def test_a_dropped_row_leaves_no_trace_even_if_it_was_nan(path, cache):
         normed = graph.rms_norm(doubled, [1.0] * 48, 1e-5)  # infinity times zero, for the last token
         return graph.attend(*(graph.columns(normed, start, 16) for start in (0, 16, 32)), 16, 0.25)
 
-    clean, soiled = (program(path, inputs, operation, cache=cache) for _ in range(2))
-    outputs = soiled.run(chain([0, 2, 2, 2]))
+    clean, poisoned = (program(path, inputs, operation, cache=cache) for _ in range(2))
+    outputs = poisoned.run(chain([0, 2, 2, 2]))
     assert np.isfinite(outputs[0]).all()
     assert np.isnan(outputs[1:]).all()
-    soiled.keep(0, 1, [])
-    assert soiled.run(chain([1], start=1)).tobytes() == clean.run(chain([0, 1]))[1].tobytes()
+    poisoned.keep(0, 1, [])
+    assert poisoned.run(chain([1], start=1)).tobytes() == clean.run(chain([0, 1]))[1].tobytes()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -150,7 +150,7 @@ def test_sequences_that_share_pages_never_see_each_others_writes(path, seed):
         length = min(len(texts[source]), int(random.choice([1, 63, 64, 65, 128, 999])))
         shared.fork(source, name, length)
         texts[name] = texts[source][:length]
-        # Either of the two goes on, after a rollback or not, and keeps the second of two rival guesses.
+        # The source or the fork goes on, perhaps after a rollback, and keeps the second of two sibling draft tokens.
         writer = int(random.choice([source, name]))
         text = texts[writer]
         del text[max(1, len(text) - int(random.choice([0, 3]))) :]
@@ -176,20 +176,22 @@ def test_a_release_frees_old_pages_and_changes_no_bit(path, window):
     for start in range(0, 500, 7):
         end = min(start + 7, 500)
         assert sliding.run(chain(range(start, end), start=start)).tobytes() == expected[start:end].tobytes()
-        floor = sliding.release(0, end)
+        min_restorable = sliding.release(0, end)
         assert sliding.cache_bytes() <= (2 + (window - 1) // 64 + 1) * page_bytes
-        if floor:
-            assert end - 64 < floor <= end
-            sliding.fork(0, 1, floor)
-            assert sliding.run(chain([floor], 1, floor)).tobytes() == expected[floor].tobytes()
+        if min_restorable:
+            assert end - 64 < min_restorable <= end
+            sliding.fork(0, 1, min_restorable)
+            assert (
+                sliding.run(chain([min_restorable], 1, min_restorable)).tobytes() == expected[min_restorable].tobytes()
+            )
             sliding.keep(1, 0, [])
-    for below_the_floor in [
-        lambda: sliding.fork(0, 1, floor - 1),
-        lambda: sliding.keep(0, floor - 1, []),
-        lambda: sliding.run(chain([0], start=floor - 1)),
+    for too_early in [
+        lambda: sliding.fork(0, 1, min_restorable - 1),
+        lambda: sliding.keep(0, min_restorable - 1, []),
+        lambda: sliding.run(chain([0], start=min_restorable - 1)),
     ]:
         with pytest.raises(ValueError, match="sequence"):
-            below_the_floor()
+            too_early()
 
 
 @pytest.mark.parametrize("window", [None, 8])

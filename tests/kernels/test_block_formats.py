@@ -1,4 +1,4 @@
-"""GGUF's ready-made blocks on every kernel path, against the gguf package and float64."""
+"""GGUF's block formats on every kernel path, against the gguf package and float64."""
 
 import gguf
 import numpy as np
@@ -6,14 +6,14 @@ import pytest
 
 from forecheck import _core
 from forecheck.models.weights import READY_MADE_FORMATS
-from support.numbers import awkward, quantised_inputs, rounds_by_quads
-from support.operations import PATHS, apply, chain, matrix, program, ready_made, table_rows
+from support.numbers import edge_case_rows, quantised_inputs, rounds_by_quads
+from support.operations import PATHS, apply, chain, dequantised_rows, gguf_matrix, matrix, program
 
 pytestmark = pytest.mark.parametrize("path", PATHS)
 every_format = pytest.mark.parametrize("name", ["q8_0", "q5_0", "q4_0", *READY_MADE_FORMATS])
 
 # Where a block has its f16 fields. Any other byte may hold anything.
-HALVES = {"q6_k": [208], "q3_k": [108], "q2_k": [80, 82], "mxfp4": []} | {
+F16_OFFSETS = {"q6_k": [208], "q3_k": [108], "q2_k": [80, 82], "mxfp4": []} | {
     name: [0, 2] for name in ("q4_1", "q5_1", "q4_k", "q5_k")
 }
 
@@ -24,7 +24,7 @@ def random_blocks(name, rows, columns):
     block_columns, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(256, size=(rows, columns // block_columns, block_bytes), dtype=np.uint8)
     blocks[:4] = np.array([0xFF, 0x00, 0x80, 0x7F], np.uint8)[:, None, None]
-    for start in HALVES.get(name, [0]):
+    for start in F16_OFFSETS.get(name, [0]):
         halves = random.normal(size=(*blocks.shape[:2], 1)) * 10.0 ** random.integers(-7, 4, (rows, 1, 1))
         blocks[..., start : start + 2] = halves.astype(np.float16).view(np.uint8)
     if name == "mxfp4":
@@ -35,15 +35,18 @@ def random_blocks(name, rows, columns):
 @every_format
 def test_the_stored_values_and_size_are_kept(path, name):
     blocks, values = random_blocks(name, 96, 768)
-    np.testing.assert_array_equal(table_rows(path, ready_made(path, name, blocks, 768), 96), values)
+    np.testing.assert_array_equal(dequantised_rows(path, gguf_matrix(path, name, blocks, 768), 96), values)
     assert _core.packed_bytes(path, name, 96, 768) == blocks.nbytes
 
 
 @every_format
 @pytest.mark.parametrize(("outputs", "columns"), [(5, 256), (70, 1280)])
 def test_product_matches_float64(path, name, outputs, columns):
-    (blocks, values), inputs = random_blocks(name, outputs, columns), awkward(np.random.default_rng(1), 13, columns)
-    actual = apply(path, inputs, lambda graph, x: graph.linear(x, ready_made(path, name, blocks, columns)))
+    (blocks, values), inputs = (
+        random_blocks(name, outputs, columns),
+        edge_case_rows(np.random.default_rng(1), 13, columns),
+    )
+    actual = apply(path, inputs, lambda graph, x: graph.linear(x, gguf_matrix(path, name, blocks, columns)))
 
     seen = quantised_inputs(inputs, path, name)
     # A scaled level and a minimum may cancel, so the rounding follows a block's largest weights.
@@ -56,10 +59,10 @@ def test_product_matches_float64(path, name, outputs, columns):
 @pytest.mark.parametrize(("columns", "sizes"), [(512, range(1, 13)), (2816, [25, 29])], ids=["small", "unpacked"])
 def test_a_row_is_the_same_in_any_batch_and_on_any_vector_path(path, name, columns, sizes):
     random, (blocks, _) = np.random.default_rng(2), random_blocks(name, 70, columns)
-    inputs = awkward(random, max(sizes), columns)
+    inputs = edge_case_rows(random, max(sizes), columns)
 
     def product(path, threads):
-        return program(path, inputs, lambda g, x: g.linear(x, ready_made(path, name, blocks, columns)), threads)
+        return program(path, inputs, lambda g, x: g.linear(x, gguf_matrix(path, name, blocks, columns)), threads)
 
     rounds_its_own_way = path == "generic" or rounds_by_quads(path, name)
     alone, together = product(path if rounds_its_own_way else PATHS[0], 1), product(path, 3)
@@ -73,14 +76,14 @@ def test_a_row_is_the_same_in_any_batch_and_on_any_vector_path(path, name, colum
 def test_an_overflow_in_the_inputs_reaches_only_its_own_row(path, name):
     (blocks, _), inputs = random_blocks(name, 5, 512), np.ones((3, 512))
     inputs[1, 300] = 3e38
-    outputs = apply(path, inputs, lambda g, x: g.linear(g.add(x, x), ready_made(path, name, blocks, 512)))
+    outputs = apply(path, inputs, lambda g, x: g.linear(g.add(x, x), gguf_matrix(path, name, blocks, 512)))
     assert np.isfinite(outputs).tolist() == [[True] * 5, [False] * 5, [True] * 5]
 
 
 @every_format
 @pytest.mark.parametrize("rows", [1, 5, 40])
 def test_inputs_that_threads_round_in_pieces_equal_those_rounded_whole(path, name, rows):
-    """Threads divide the columns of a product's input, and must not cut a block that shares a scale."""
+    """Threads divide the columns of a matmul's input, and must not cut a block that shares a scale."""
     random, (blocks, _) = np.random.default_rng(4), random_blocks(name, 40, 1280)
     inputs, first = random.normal(size=(rows, 256)), matrix(path, "q8_0", random.normal(size=(2560, 256)))
 
@@ -89,7 +92,7 @@ def test_inputs_that_threads_round_in_pieces_equal_those_rounded_whole(path, nam
         return graph.silu_gate(graph.columns(both, 0, 1280), graph.columns(both, 1280, 1280))
 
     def second(graph, x):
-        return graph.linear(x, ready_made(path, name, blocks, 1280))
+        return graph.linear(x, gguf_matrix(path, name, blocks, 1280))
 
     expected = apply(path, apply(path, inputs, gated), second)
     fused = program(path, inputs, lambda graph, x: second(graph, gated(graph, x)), threads=7)
@@ -99,7 +102,7 @@ def test_inputs_that_threads_round_in_pieces_equal_those_rounded_whole(path, nam
 @every_format
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_scale_that_is_not_finite_is_reported(path, name, value):
-    for start in HALVES.get(name, [0]):
+    for start in F16_OFFSETS.get(name, [0]):
         blocks, _ = random_blocks(name, 5, 256)
         blocks[4, start : start + 2] = np.array([value], np.float16).view(np.uint8)
         assert not _core.Matrix(path, name, 5, 256).fill(0, blocks, name)
@@ -108,17 +111,19 @@ def test_a_scale_that_is_not_finite_is_reported(path, name, value):
 def test_the_ends_of_mxfp4s_exponents(path):
     blocks = np.full((3, 17), 0x22, np.uint8)
     blocks[:, 0] = 0, 2, 254
-    assert table_rows(path, ready_made(path, "mxfp4", blocks, 32), 3)[:, 0].tolist() == [0, 2.0**-125, 2.0**127]
+    assert dequantised_rows(path, gguf_matrix(path, "mxfp4", blocks, 32), 3)[:, 0].tolist() == [0, 2.0**-125, 2.0**127]
     blocks[1, 0] = 255
     assert not _core.Matrix(path, "mxfp4", 3, 32).fill(0, blocks, "mxfp4")
 
 
 def test_q8_0_converts_as_its_values_do(path):
-    blocks = gguf.quantize(awkward(np.random.default_rng(3), 30, 96), gguf.GGMLQuantizationType.Q8_0)
+    blocks = gguf.quantize(edge_case_rows(np.random.default_rng(3), 30, 96), gguf.GGMLQuantizationType.Q8_0)
     converted = _core.Matrix(path, "q4_0", len(blocks), 96)
     assert converted.fill(0, blocks, "q8_0")
     expected = matrix(path, "q4_0", gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0))
-    np.testing.assert_array_equal(table_rows(path, converted, len(blocks)), table_rows(path, expected, len(blocks)))
+    np.testing.assert_array_equal(
+        dequantised_rows(path, converted, len(blocks)), dequantised_rows(path, expected, len(blocks))
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
-from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
 
 from support.operations import PATHS, chain, program
 
@@ -14,8 +12,8 @@ pytestmark = [
 TOKENS = 200
 
 
-def parts(shape):
-    """Queries, keys, values, decays and strengths, each [tokens, heads, width]."""
+def random_inputs(shape):
+    """Queries, keys, values, decays and betas, each [tokens, heads, width]."""
     (keys, heads, key_dim, value_dim), random = shape, np.random.default_rng(0)
     directions = random.normal(size=(2, TOKENS, keys, key_dim))
     directions /= np.linalg.norm(directions, axis=-1, keepdims=True)
@@ -24,7 +22,7 @@ def parts(shape):
 
 
 def delta_net(path, shape, threads=2, taps=None):
-    flat = [part.reshape(TOKENS, -1) for part in parts(shape)]
+    flat = [part.reshape(TOKENS, -1) for part in random_inputs(shape)]
     ends = np.cumsum([part.shape[1] for part in flat]).tolist()
 
     def operation(graph, x):
@@ -36,10 +34,13 @@ def delta_net(path, shape, threads=2, taps=None):
 
 
 def test_matches_transformers(path, shape):
-    queries, keys, values, decays, strengths = (torch.from_numpy(part)[None] for part in parts(shape))
+    import torch
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
+
+    queries, keys, values, decays, betas = (torch.from_numpy(part)[None] for part in random_inputs(shape))
     queries, keys = (part.repeat_interleave(shape[1] // shape[0], dim=2) for part in (queries, keys))
     expected, _ = torch_recurrent_gated_delta_rule(
-        queries * shape[2] ** 0.5, keys, values, decays[..., 0].log(), strengths[..., 0], None, False
+        queries * shape[2] ** 0.5, keys, values, decays[..., 0].log(), betas[..., 0], None, False
     )
     actual = delta_net(path, shape).run(chain(range(TOKENS)))
     np.testing.assert_allclose(actual, expected.reshape(TOKENS, -1), rtol=0, atol=1e-5)
@@ -47,6 +48,8 @@ def test_matches_transformers(path, shape):
 
 @pytest.mark.parametrize("count", [2, 4])
 def test_a_convolution_matches_pytorch(path, shape, count):
+    import torch
+
     random, width = np.random.default_rng(2), shape[3]
     inputs, taps = (random.normal(size=size).astype(np.float32) for size in [(TOKENS, width), (width, count)])
     actual = program(path, inputs, lambda graph, x: graph.convolve(x, taps.ravel().tolist())).run(chain(range(TOKENS)))
@@ -54,7 +57,7 @@ def test_a_convolution_matches_pytorch(path, shape, count):
     np.testing.assert_allclose(actual, expected.T[:TOKENS], rtol=0, atol=1e-5)
 
 
-def test_a_copy_at_the_floor_holds_only_the_state(path, shape):
+def test_a_fork_at_the_min_restorable_length_holds_only_the_state(path, shape):
     model = delta_net(path, shape)
     model.run(chain(range(50)))
     model.release(0, 50)
@@ -86,15 +89,15 @@ def test_trees_rejections_and_forks_give_the_bits_of_one_chain(path, shape):
             parent = int(random.integers(max(len(text) - 1, slot - 2), slot))
             branches[slot] = [*branches[parent], slot]
             rows.append((int(random.integers(TOKENS)), name, parent, True))
-        guessed = {slot: [rows[each - len(text)][0] for each in branch] for slot, branch in branches.items()}
+        drafted = {slot: [rows[each - len(text)][0] for each in branch] for slot, branch in branches.items()}
         for slot, output in enumerate(model.run(rows), len(text)):
-            assert output.tobytes() == alone(text + guessed[slot])
+            assert output.tobytes() == alone(text + drafted[slot])
         kept = int(random.choice(list(branches)))
         model.keep(name, len(text), branches[kept])
-        text += guessed[kept]
+        text += drafted[kept]
 
 
-def test_its_memory_does_not_grow_with_the_text(path, shape):
+def test_a_delta_nets_memory_does_not_grow_with_the_text(path, shape):
     model, sizes = delta_net(path, shape), []
     for start in range(0, 1000, 50):
         model.run(chain(range(50), start=start))

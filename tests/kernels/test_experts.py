@@ -7,16 +7,16 @@ from scipy.special import softmax
 from support.operations import PATHS, apply, chain, matrix, program
 
 pytestmark = pytest.mark.parametrize("path", PATHS)
-EXPERTS, ACTIVE, WIDTH, OUTPUTS, PADDED = 7, 3, 50, 40, 64
+EXPERTS, TOP_K, WIDTH, OUTPUTS, PADDED = 7, 3, 50, 40, 64
 RANDOM = np.random.default_rng(0)
 INPUTS = RANDOM.normal(size=(60, WIDTH)).astype(np.float32)
 WEIGHTS = np.pad(RANDOM.normal(size=(EXPERTS, OUTPUTS, WIDTH)), [(0, 0), (0, PADDED - OUTPUTS), (0, 0)])
 BIAS, SCALES = RANDOM.normal(size=(EXPERTS, PADDED)), RANDOM.uniform(0.5, 2, EXPERTS)
-CHOSEN = np.argsort(-INPUTS[:, :EXPERTS], kind="stable")[:, :ACTIVE]
+CHOSEN = np.argsort(-INPUTS[:, :EXPERTS], kind="stable")[:, :TOP_K]
 
 
 def route(graph, x, renormalise=True):
-    return graph.route(graph.columns(x, 0, EXPERTS), ACTIVE, renormalise, SCALES.tolist())
+    return graph.route(graph.columns(x, 0, EXPERTS), TOP_K, renormalise, SCALES.tolist())
 
 
 def products(path, weights_format, bias=()):
@@ -47,10 +47,10 @@ def test_in_any_batch_an_expert_gives_the_bits_of_a_dense_product(path, weights_
         assert sparse.run(chain(rows, sequence=size)).tobytes() == expected[rows].tobytes()
 
 
-def test_of_equal_logits_the_first_win_and_nan_is_passed_on(path):
-    assert apply(path, np.ones((1, WIDTH)), route)[0, :ACTIVE].tolist() == [0, 1, 2]
+def test_routing_breaks_ties_by_index_and_passes_nan_on(path):
+    assert apply(path, np.ones((1, WIDTH)), route)[0, :TOP_K].tolist() == [0, 1, 2]
 
     def poisoned(graph, x):
         return route(graph, graph.affine(x, [1.0] * WIDTH, [0.0] * 6 + [float("nan")] * (WIDTH - 6)))
 
-    assert np.isnan(apply(path, INPUTS, poisoned)[:, ACTIVE:]).all()
+    assert np.isnan(apply(path, INPUTS, poisoned)[:, TOP_K:]).all()

@@ -7,15 +7,15 @@ import torch
 
 from forecheck import _core
 from forecheck.models.weights import FORMATS
-from support.numbers import awkward, quantised_inputs, rounds_by_quads
-from support.operations import PATHS, apply, chain, matrix, program, table_rows
+from support.numbers import edge_case_rows, quantised_inputs, rounds_by_quads
+from support.operations import PATHS, apply, chain, dequantised_rows, matrix, program
 
 pytestmark = [pytest.mark.parametrize("path", PATHS)]
 every_format = pytest.mark.parametrize("weights_format", FORMATS)
 
 
 def stored(values, weights_format):
-    """What a format keeps of float32 values [rows, columns], according to other people's code."""
+    """What a format keeps of float32 values [rows, columns], according to PyTorch or the gguf package."""
     if not weights_format.startswith("q"):
         dtype = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}[weights_format]
         return torch.from_numpy(values).to(dtype).float().numpy()
@@ -27,7 +27,7 @@ def stored(values, weights_format):
 @every_format
 @pytest.mark.parametrize("columns", [32, 45, 256])
 def test_packing_keeps_what_the_format_defines(path, weights_format, columns):
-    values = awkward(np.random.default_rng(0), 70, columns)
+    values = edge_case_rows(np.random.default_rng(0), 70, columns)
     unpacked = apply(path, values, lambda graph, x: x, input_format=weights_format)
     np.testing.assert_array_equal(unpacked, stored(values, weights_format))
 
@@ -38,14 +38,14 @@ def test_every_finite_16_bit_value_is_read_exactly(path, source, dtype):
     values = values[values.isfinite()].reshape(-1, 128)
     packed = _core.Matrix(path, source, *values.shape)
     assert packed.fill(0, values.view(torch.uint8).numpy(), source)
-    np.testing.assert_array_equal(table_rows(path, packed, len(values)), values.float().numpy())
+    np.testing.assert_array_equal(dequantised_rows(path, packed, len(values)), values.float().numpy())
 
 
 @every_format
 @pytest.mark.parametrize(("outputs", "columns"), [(1, 7), (57, 100), (120, 2048)])
 def test_product_matches_float64(path, weights_format, outputs, columns):
     random = np.random.default_rng(1)
-    weights, inputs = awkward(random, outputs, columns), awkward(random, 21, columns)
+    weights, inputs = edge_case_rows(random, outputs, columns), edge_case_rows(random, 21, columns)
     actual = apply(path, inputs, lambda graph, x: graph.linear(x, matrix(path, weights_format, weights)))
 
     kept = stored(weights, weights_format).astype(np.float64)
@@ -57,7 +57,7 @@ def test_product_matches_float64(path, weights_format, outputs, columns):
 
 
 @pytest.mark.parametrize(("degrees_of_freedom", "limit_by_quads"), [(2, 0.5), (5, 0.9), (1000, 1.15)])
-def test_the_error_of_the_inputs_beside_that_of_gguf_q8_0(path, degrees_of_freedom, limit_by_quads):
+def test_input_rounding_error_against_gguf_q8_0(path, degrees_of_freedom, limit_by_quads):
     """Quads are finer on heavy tails, which activations have, and a little coarser on normal values."""
     inputs = np.random.default_rng(3).standard_t(degrees_of_freedom, (200, 256)).astype(np.float32)
     identity = matrix(path, "q8_0", 127 * np.eye(256))
@@ -78,7 +78,7 @@ def test_no_sum_of_the_largest_weights_overflows(path, weight):
 @every_format
 def test_a_row_is_the_same_in_any_batch(path, weights_format):
     random = np.random.default_rng(2)
-    weights, inputs = matrix(path, weights_format, random.normal(size=(100, 200))), awkward(random, 32, 200)
+    weights, inputs = matrix(path, weights_format, random.normal(size=(100, 200))), edge_case_rows(random, 32, 200)
     alone, together = (program(path, inputs, lambda g, x: g.linear(x, weights), threads) for threads in (1, 3))
     expected = np.vstack([alone.run(chain([row], sequence=row)) for row in range(len(inputs))])
     for size in range(1, len(inputs) + 1):

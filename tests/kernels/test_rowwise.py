@@ -1,6 +1,7 @@
+"""Norms, activations and RoPE on every kernel path, against float64."""
+
 import numpy as np
 import pytest
-import torch
 from scipy.special import expit
 
 from support.operations import PATHS, apply, matrix
@@ -8,21 +9,21 @@ from support.operations import PATHS, apply, matrix
 pytestmark = pytest.mark.parametrize("path", PATHS)
 
 
-def rows_of_every_size(width):
+def rows_of_every_scale(width):
     sizes = np.array([0, 1e-20, 1e-4, 1, 30, 200, 1e4, 1e15])[:, None]
     return (np.random.default_rng(0).normal(size=(len(sizes), width)) * sizes).astype(np.float32)
 
 
 @pytest.mark.parametrize("width", [1, 15, 72, 4096])
 def test_rms_norm_of_a_slice(path, width):
-    inputs, weight = rows_of_every_size(width + 9), np.linspace(-2, 3, width, dtype=np.float32)
+    inputs, weight = rows_of_every_scale(width + 9), np.linspace(-2, 3, width, dtype=np.float32)
     actual = apply(path, inputs, lambda graph, x: graph.rms_norm(graph.columns(x, 3, width), weight.tolist(), 1e-5))
     x = inputs[:, 3 : 3 + width].astype(np.float64)
     np.testing.assert_allclose(actual, x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) * weight, rtol=2e-6)
 
 
 def test_silu_gate(path):
-    inputs = rows_of_every_size(2 * 301)
+    inputs = rows_of_every_scale(2 * 301)
     actual = apply(path, inputs, lambda g, x: g.silu_gate(g.columns(x, 0, 301), g.columns(x, 301, 301)))
     gate, up = np.split(inputs.astype(np.float64), 2, axis=1)
     np.testing.assert_allclose(actual, gate * expit(gate) * up, rtol=1e-6, atol=1e-22)
@@ -30,7 +31,7 @@ def test_silu_gate(path):
 
 @pytest.mark.parametrize("dim", [2, 12, 64])
 def test_rms_norm_of_each_head(path, dim):
-    inputs, weight = rows_of_every_size(5 * dim), np.linspace(-2, 3, dim, dtype=np.float32)
+    inputs, weight = rows_of_every_scale(5 * dim), np.linspace(-2, 3, dim, dtype=np.float32)
     actual = apply(path, inputs, lambda graph, x: graph.rms_norm(x, weight.tolist(), 1e-5))
     x = inputs.reshape(-1, dim).astype(np.float64)
     expected = x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) * weight
@@ -39,7 +40,7 @@ def test_rms_norm_of_each_head(path, dim):
 
 @pytest.mark.parametrize("width", [1, 15, 768])
 def test_centre_and_affine(path, width):
-    inputs = rows_of_every_size(width)
+    inputs = rows_of_every_scale(width)
     scale, shift = np.random.default_rng(1).normal(size=(2, width)).astype(np.float32)
     actual = apply(path, inputs, lambda graph, x: graph.affine(x, scale.tolist(), shift.tolist()))
     np.testing.assert_array_equal(actual, inputs * scale + shift)
@@ -48,7 +49,9 @@ def test_centre_and_affine(path, width):
 
 
 def test_gelu(path):
-    inputs = rows_of_every_size(2 * 301)
+    import torch
+
+    inputs = rows_of_every_scale(2 * 301)
     gate, up = np.split(inputs.astype(np.float64), 2, axis=1)
     expected = torch.nn.functional.gelu(torch.from_numpy(gate), approximate="tanh").numpy()
     alone = apply(path, inputs, lambda g, x: g.gelu(g.columns(x, 0, 301)))
@@ -58,13 +61,13 @@ def test_gelu(path):
 
 
 def test_positions_past_the_table_get_its_last_row(path):
-    table = rows_of_every_size(40)
+    table = rows_of_every_scale(40)
     actual = apply(path, np.zeros((11, 1)), lambda graph, x: graph.embed_positions(matrix(path, "f32", table)))
     np.testing.assert_array_equal(actual, table[[*range(8), 7, 7, 7]])
 
 
 def test_add(path):
-    inputs = rows_of_every_size(2 * 37)
+    inputs = rows_of_every_scale(2 * 37)
     actual = apply(path, inputs, lambda graph, x: graph.add(graph.columns(x, 0, 37), graph.columns(x, 37, 37)))
     np.testing.assert_array_equal(actual, inputs[:, :37] + inputs[:, 37:])
 
@@ -117,6 +120,6 @@ RATES = np.linspace(-20, -0.01, 37)
     ids=["silu", "sigmoid", "soft cap", "decay", "product", "scaled rows", "head columns", "clamped gate"],
 )
 def test_against_float64(path, operation, reference):
-    inputs = rows_of_every_size(2 * 37)
+    inputs = rows_of_every_scale(2 * 37)
     actual = apply(path, inputs, lambda g, x: operation(g, g.columns(x, 0, 37), g.columns(x, 37, 37)))
     np.testing.assert_allclose(actual, reference(*np.split(inputs.astype(np.float64), 2, axis=1)), rtol=2e-6, atol=1e-6)

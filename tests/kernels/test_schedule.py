@@ -14,13 +14,13 @@ WIDTHS = 32, 64, 128, 256
 NUMBERS = np.random.default_rng(0).normal(size=(256, 256)).astype(np.float32)
 
 
-def random_steps(chance, matrices):
-    """Functions of a graph and its earlier values. Widths are whole segments, which maps need to become epilogues."""
+def random_steps(rng, matrices):
+    """Functions that each add an operation to a graph. Widths are whole segments, so that row ops can be epilogues."""
 
     def step():
-        kind, name = chance.choice(["q8_0", "q4_0", "f16"]), chance.choice(["add", "multiply", "silu_gate"])
-        width, dim = chance.choice(WIDTHS), chance.choice([16, 32, 64])
-        a, b = (-chance.choice([1, 1, 1, 2, 2, 3, 5]) for _ in range(2))
+        kind, name = rng.choice(["q8_0", "q4_0", "f16"]), rng.choice(["add", "multiply", "silu_gate"])
+        width, dim = rng.choice(WIDTHS), rng.choice([16, 32, 64])
+        a, b = (-rng.choice([1, 1, 1, 2, 2, 3, 5]) for _ in range(2))
 
         def halves(graph, x):
             return [graph.columns(x, start, graph.width(x) // 2) for start in (0, graph.width(x) // 2)]
@@ -28,7 +28,7 @@ def random_steps(chance, matrices):
         def attend(graph, v):
             return graph.attend(v[a], graph.columns(v[b], 0, dim), graph.columns(v[a], 0, dim), dim, 0.1)
 
-        return chance.choice(
+        return rng.choice(
             [
                 *[lambda graph, v: graph.linear(v[a], matrices(kind, width, graph.width(v[a])))] * 4,
                 *[lambda graph, v: getattr(graph, name)(v[a], v[b])] * 3,
@@ -57,7 +57,7 @@ def test_a_random_graph_equals_its_operations_with_a_barrier_after_each(seed):
         for step in random_steps(random.Random(seed), matrices):
             with contextlib.suppress(ValueError):
                 values.append(step(graph, values))
-            if is_fenced:  # Nothing overtakes it, or shares its loop.
+            if is_fenced:  # No operation overtakes a convolution, or shares its loop.
                 graph.convolve(graph.columns(values[-1], 0, 1), [1.0, 1.0])
         result = values[-1]
         for value in values[-4:-1]:

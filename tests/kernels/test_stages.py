@@ -11,8 +11,8 @@ pytestmark = pytest.mark.parametrize("path", PATHS)
 INPUTS = np.random.default_rng(0).standard_normal((200, 16)).astype(np.float16).astype(np.float32)
 
 
-def staged(path, first, second):
-    """`first(graph, x)` caches in the model's pass, and `second(graph, x, that result)` is the head's."""
+def two_stage_program(path, first, second):
+    """`first(graph, x)` records the model's stage, and `second(graph, x, first's result)` the draft head's."""
     graph, table = _core.Graph(path), matrix(path, "f32", INPUTS)
     cached = first(graph, x := graph.embed(table))
     graph.end_stage(graph.wanted_rows(x))
@@ -35,7 +35,7 @@ def test_each_view(path, view, window, seen):
         graph.store(x, x, 16, window, stored)
         return graph.attend_shared(x, stored, 0.1, view)
 
-    model = staged(path, lambda graph, x: graph.store(x, x, 16, window), head)
+    model = two_stage_program(path, lambda graph, x: graph.store(x, x, 16, window), head)
     model.run(chain(range(126)))
     for slot, found in enumerate(model.run(chain(range(126, 130), start=126), 1), 126):
         keys = INPUTS[seen(slot)]
@@ -43,7 +43,7 @@ def test_each_view(path, view, window, seen):
 
 
 def test_a_context_is_read_no_further_back_than_its_pages_go(path):
-    model = staged(
+    model = two_stage_program(
         path,
         lambda graph, x: graph.store(x, x, 16, 3),
         lambda graph, x, kept: graph.attend_shared(x, kept, 1.0, "context"),
@@ -60,7 +60,7 @@ def test_a_row_recalls_its_parent_through_branches_forks_and_steps(path):
         graph.remember(total, kept)
         return total
 
-    model = staged(path, lambda graph, x: graph.remember(x), head)
+    model = two_stage_program(path, lambda graph, x: graph.remember(x), head)
     model.run([*chain(range(63)), (100, 0, 62, True), (101, 0, 62, True), (102, 0, 64, True)])
     model.keep(0, 63, [64, 65])
     model.fork(0, 1, 64)
@@ -75,14 +75,14 @@ def test_a_row_recalls_its_parent_through_branches_forks_and_steps(path):
 
 @pytest.mark.parametrize("weights_format", ["f16", "q8_0", "q5_0"])
 def test_a_shortlist_gives_the_bits_of_the_whole_product(path, weights_format):
-    chance = np.random.default_rng(1)
-    weights = matrix(path, weights_format, chance.standard_normal((1000, 16)))
+    rng = np.random.default_rng(1)
+    weights = matrix(path, weights_format, rng.standard_normal((1000, 16)))
     graph, table = _core.Graph(path), matrix(path, "f32", INPUTS)
     graph.end_stage(graph.wanted_rows(graph.embed(table)))
     model = _core.Program(
         graph, graph.linear_listed(graph.wanted_rows(graph.embed(table)), weights), _core.ThreadPool(2)
     )
-    flags, rows = chance.integers(2, size=(3, 32), dtype=np.uint8), chain(range(3))
+    flags, rows = rng.integers(2, size=(3, 32), dtype=np.uint8), chain(range(3))
     whole = apply(path, INPUTS[:3], lambda graph, x: graph.linear(x, weights))
     np.testing.assert_array_equal(model.run(rows, 1), whole)
     np.testing.assert_array_equal(model.run(rows, 1, flags), np.where(flags.repeat(32, 1)[:, :1000], whole, -np.inf))

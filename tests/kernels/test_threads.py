@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from forecheck import _core
-from support.operations import PATHS, chain, matrix, table_rows
+from support.operations import PATHS, chain, dequantised_rows, matrix
 
 PATH = PATHS[0]
 INPUTS, WEIGHTS = np.random.default_rng(0).normal(size=(2, 256, 256)).astype(np.float32)
@@ -46,5 +46,5 @@ def test_threads_may_fill_neighbouring_rows(weights_format):
     packed = _core.Matrix(PATH, weights_format, *WEIGHTS.shape)
     with ThreadPoolExecutor(6) as executor:
         assert all(executor.map(lambda row: packed.fill(row, WEIGHTS[row, None].view(np.uint8), "f32"), range(256)))
-    expected = table_rows(PATH, matrix(PATH, weights_format, WEIGHTS), 256)
-    np.testing.assert_array_equal(table_rows(PATH, packed, 256), expected)
+    expected = dequantised_rows(PATH, matrix(PATH, weights_format, WEIGHTS), 256)
+    np.testing.assert_array_equal(dequantised_rows(PATH, packed, 256), expected)

@@ -1,13 +1,14 @@
-"""Inputs for the matrix kernels, and what the quantised ones make of them."""
+"""Inputs for the matrix kernels, and a NumPy reference for how the quantised kernels round them."""
 
 import numpy as np
 
 
 def rounds_by_quads(path, weights_format):
+    """Whether the inputs get a step for every four, as `QuadInput` in `kernels/inputs.h` describes."""
     return path == "avx2" and weights_format in ("q8_0", "iq4_nl", "iq4_xs")
 
 
-# A byte must hold an input plus a weight's level, where that has this many bits.
+# The bits of a weight's level, in the formats whose inputs leave headroom for one within a byte.
 _LEVEL_BITS = {"q2": 2, "q3": 3, "q4": 4, "q5": 5, "mxfp4": 5, "iq3_s": 5}
 
 
@@ -32,8 +33,8 @@ def _quad_steps(blocks):
     return np.broadcast_to(np.maximum(*sums), shares.shape).reshape(blocks.shape)
 
 
-def awkward(random, rows, columns):
-    """Random rows of very different sizes, then the patterns that overflow or round badly."""
+def edge_case_rows(random, rows, columns):
+    """Random rows of very different magnitudes, then the patterns that overflow or round badly."""
     values = random.normal(size=(rows, columns)) * 10.0 ** random.integers(-7, 4, (rows, 1))
     signs = (-1.0) ** np.arange(columns)
     halves = np.r_[127, np.arange(columns - 1) % 31 - 15.5]

@@ -15,7 +15,7 @@ def matrix(path, weights_format, values):
     return packed
 
 
-def ready_made(path, weights_format, blocks, columns):
+def gguf_matrix(path, weights_format, blocks, columns):
     """A matrix of GGUF's own blocks [rows, row bytes]."""
     packed = _core.Matrix(path, weights_format, len(blocks), columns)
     if weights_format.startswith(("iq2", "iq3")):
@@ -24,7 +24,7 @@ def ready_made(path, weights_format, blocks, columns):
     return packed
 
 
-def table_rows(path, table, count):
+def dequantised_rows(path, table, count):
     graph = _core.Graph(path)
     return _core.Program(graph, graph.wanted_rows(graph.embed(table)), _core.ThreadPool(1)).run(chain(range(count)))
 
@@ -37,8 +37,10 @@ def program(path, inputs, operation, threads=2, input_format="f32", cache="f16")
 
 
 def chain(tokens, sequence=0, start=0):
+    """Rows for `Program.run` from slot `start` on, each the child of the slot before it."""
     return [(token, sequence, slot - 1 if slot else None, True) for slot, token in enumerate(tokens, start)]
 
 
 def apply(path, inputs, operation, **options):
+    """The result of `operation(graph, x)` for all the rows of `inputs`, as one sequence."""
     return program(path, inputs, operation, **options).run(chain(range(len(inputs))))

@@ -6,7 +6,7 @@
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
 
-// Never inlined, since in unrolled tiles that would take the compiler minutes.
+// Inlining these functions into unrolled tiles would take the compiler minutes.
 #define EMULATED __attribute__((noinline)) inline
 
 // A 512-bit operation as two of 256 bits.
@@ -31,7 +31,7 @@ EMULATED __m256i _mm256_dpbusd_avx_epi32(__m256i sum, __m256i a, __m256i b) {
 EMULATED __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) { return simde_mm512_dpbusd_epi32(sum, a, b); }
 EMULATED __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) { return simde_mm512_fmadd_ps(a, b, c); }
 
-// SIMDe 0.7 lacks these. The kernels never turn a lane off, so the masks are ignored.
+// SIMDe 0.7 lacks the intrinsics below. The kernels never turn a lane off, so the masks are ignored.
 using __mmask16 = simde__mmask16;
 
 EMULATED __m512i _mm512_maskz_cvtepu16_epi32(__mmask16, __m256i v) {
