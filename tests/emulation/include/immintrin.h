@@ -22,6 +22,7 @@ Out in_halves(const Whole& whole, Convert convert) {
 
 #undef _mm256_cvtph_ps
 #undef _mm512_dpbusd_epi32
+#undef _mm512_dpwssd_epi32
 #undef _mm512_fmadd_ps
 
 EMULATED __m256 _mm256_cvtph_ps(__m128i v) { return simde_mm256_cvtph_ps(v); }
@@ -29,6 +30,10 @@ EMULATED __m256i _mm256_dpbusd_avx_epi32(__m256i sum, __m256i a, __m256i b) {
   return simde_mm256_dpbusd_epi32(sum, a, b);
 }
 EMULATED __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) { return simde_mm512_dpbusd_epi32(sum, a, b); }
+EMULATED __m256i _mm256_dpwssd_avx_epi32(__m256i sum, __m256i a, __m256i b) {
+  return simde_mm256_dpwssd_epi32(sum, a, b);
+}
+EMULATED __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) { return simde_mm512_dpwssd_epi32(sum, a, b); }
 EMULATED __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) { return simde_mm512_fmadd_ps(a, b, c); }
 
 // SIMDe 0.7 lacks the intrinsics below. The kernels never turn a lane off, so the masks are ignored.
