@@ -4,17 +4,24 @@ project(core_server LANGUAGES CXX)
 
 set(FORECHECK_WERROR ON CACHE BOOL "")
 add_subdirectory(../../csrc core)
-add_executable(core_server core_server.cpp)
-target_link_libraries(core_server PRIVATE forecheck_core)
+add_library(server OBJECT core_server.cpp)
+target_link_libraries(server PUBLIC forecheck_core)
+target_compile_options(server PRIVATE -O1)
+add_executable(core_server)
+target_link_libraries(core_server PRIVATE server)
 
-if(EMULATED_PATH)
-  # That path's own source, built for the baseline CPU over portable intrinsics.
-  target_sources(core_server PRIVATE ../../csrc/isa/${EMULATED_PATH}.cpp)
-  target_include_directories(core_server SYSTEM PRIVATE include)
-  target_compile_definitions(core_server PRIVATE EMULATED_PATH=${EMULATED_PATH})
-  target_compile_options(core_server PRIVATE -Wno-psabi -O1)
-  # The library's own paths would only take time to build.
-  get_target_property(sources forecheck_core SOURCES)
-  list(FILTER sources EXCLUDE REGEX "isa/")
-  set_target_properties(forecheck_core PROPERTIES SOURCES "${sources}")
+# Only NEON is run from the library. Its other paths need only compile, which is far quicker unoptimised.
+file(GLOB unused_paths ../../csrc/isa/*.cpp)
+if(CMAKE_CROSSCOMPILING)
+  list(FILTER unused_paths EXCLUDE REGEX "/neon.cpp$")
 endif()
+set_property(SOURCE ${unused_paths} TARGET_DIRECTORY forecheck_core APPEND PROPERTY COMPILE_OPTIONS -O0)
+
+# Each of these servers builds one path for the baseline CPU, over portable intrinsics, and shares all other objects.
+foreach(path avxvnni zen4)
+  add_executable(${path}_server emulated_dispatch.cpp ../../csrc/isa/${path}.cpp)
+  target_link_libraries(${path}_server PRIVATE server)
+  target_include_directories(${path}_server SYSTEM PRIVATE include)
+  target_compile_definitions(${path}_server PRIVATE EMULATED_PATH=${path})
+  target_compile_options(${path}_server PRIVATE -Wno-psabi -O1)
+endforeach()

@@ -8,13 +8,6 @@
 
 using namespace forecheck;
 
-#ifdef EMULATED_PATH
-namespace forecheck::EMULATED_PATH {
-extern const Kernels kKernels;
-}
-const Kernels& forecheck::find_kernels(const std::string&) { return EMULATED_PATH::kKernels; }
-#endif
-
 namespace {
 
 std::map<int64_t, std::shared_ptr<void>> objects;
@@ -24,7 +17,7 @@ void read_bytes(void* target, size_t count) {
   if (std::fread(target, 1, count, stdin) != count) std::exit(0);
 }
 
-// A number is 8 bytes. A string or a list follows its length, and an object is its handle.
+// Reads one argument. A number is 8 bytes, a string or a list follows its length, and an object is its handle.
 template <class T>
 struct Wire {
   static T read() {
@@ -77,7 +70,7 @@ struct Wire<std::shared_ptr<T>> {
 
 void write(int64_t number) { reply.append(reinterpret_cast<const char*>(&number), sizeof number); }
 
-void adopt(std::shared_ptr<void> object) {
+void reply_with_handle(std::shared_ptr<void> object) {
   static int64_t count = 0;
   objects[++count] = std::move(object);
   write(count);
@@ -112,9 +105,9 @@ const std::map<string, std::function<void()>> kCalls = {
     {"packed_bytes", serve(+[](string path, string format, int rows, int columns) {
        write(Matrix::packed_bytes(find_kernels(path), format, rows, columns));
      })},
-    {"ThreadPool", serve(+[](int threads) { adopt(std::make_shared<ThreadPool>(threads)); })},
+    {"ThreadPool", serve(+[](int threads) { reply_with_handle(std::make_shared<ThreadPool>(threads)); })},
     {"Matrix", serve(+[](string path, string format, int rows, int columns) {
-       adopt(std::make_shared<Matrix>(find_kernels(path), format, rows, columns));
+       reply_with_handle(std::make_shared<Matrix>(find_kernels(path), format, rows, columns));
      })},
     {"fill", serve(+[](shared_ptr<Matrix> matrix, int first_row, size_t rows, string bytes, string format) {
        const auto* source = reinterpret_cast<const std::byte*>(bytes.data());
@@ -122,7 +115,9 @@ const std::map<string, std::function<void()>> kCalls = {
      })},
     {"set_codebook",
      serve(+[](shared_ptr<Matrix> matrix, std::vector<int64_t> entries) { matrix->set_codebook(entries); })},
-    {"Graph", serve(+[](string path, string format) { adopt(std::make_shared<Graph>(find_kernels(path), format)); })},
+    {"Graph", serve(+[](string path, string format) {
+       reply_with_handle(std::make_shared<Graph>(find_kernels(path), format));
+     })},
     {"embed", serve(&Graph::embed)},
     {"embed_positions", serve(&Graph::embed_positions)},
     {"linear", serve(&Graph::linear)},
@@ -163,7 +158,7 @@ const std::map<string, std::function<void()>> kCalls = {
      })},
     {"wanted_rows", serve(&Graph::wanted_rows)},
     {"Program", serve(+[](shared_ptr<Graph> graph, int output, shared_ptr<ThreadPool> pool) {
-       adopt(std::make_shared<Program>(*graph, output, pool));
+       reply_with_handle(std::make_shared<Program>(*graph, output, pool));
      })},
     {"run", serve(run)},
     {"keep", serve(+[](shared_ptr<Program> program, int64_t sequence, int length, std::vector<int> branch) {

@@ -37,43 +37,49 @@ def run(*command, **variables):
     return finished.stdout
 
 
-def build(folder, **settings):
+def build(folder, target, **settings):
     settings |= {"CMAKE_BUILD_TYPE": "Release", "CMAKE_MAKE_PROGRAM": Path(ninja.BIN_DIR) / "ninja"}
     program = Path(cmake.CMAKE_BIN_DIR) / "cmake"
     run(program, "-S", HERE, "-B", folder, "-G", "Ninja", *(f"-D{key}={value}" for key, value in settings.items()))
-    run(program, "--build", folder)
-    return folder / "core_server"
+    run(program, "--build", folder, "--target", target)
+    return folder / target
 
 
-def run_kernel_tests(path, server):
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "emulation.remote_core", "-rp", *TESTS]
+def run_kernel_tests(path, server, tests=TESTS):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "emulation.remote_core", "-rp", *tests]
     report = run(*command, CORE_SERVER=server, CORE_SERVER_PATH=path, LOCAL_CORE=_core.__file__)
     assert f"test_product_matches_float64[70-1280-q6_k-{path}]" in report
+
+
+@pytest.fixture(scope="module")
+def clang_folder(tmp_path_factory):
+    """One build folder for all of Clang's targets, so that their common objects are compiled once."""
+    return tmp_path_factory.mktemp("clang")
 
 
 @pytest.mark.skipif("neon" in PATHS, reason="the other tests run it on this CPU")
 def test_neon_under_qemu(tmp_path):
     need("g++-aarch64-linux-gnu and qemu-user", "aarch64-linux-gnu-g++", "qemu-aarch64")
     arm = {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": "aarch64", "CMAKE_EXE_LINKER_FLAGS": "-static"}
-    server = build(tmp_path, CMAKE_CXX_COMPILER="aarch64-linux-gnu-g++", **arm)
+    server = build(tmp_path, "core_server", CMAKE_CXX_COMPILER="aarch64-linux-gnu-g++", **arm)
     run_kernel_tests("neon", f"qemu-aarch64 -cpu neoverse-n1 '{server}'")
 
     # A CPU without dot products, such as the Raspberry Pi 4's, must not be offered the path.
     with pytest.raises(AssertionError, match="no such kernel path"):
-        run_kernel_tests("neon", f"qemu-aarch64 -cpu cortex-a72 '{server}'")
+        run_kernel_tests("neon", f"qemu-aarch64 -cpu cortex-a72 '{server}'", ["tests/kernels/test_experts.py"])
 
 
 @pytest.mark.parametrize("path", ["avxvnni", "zen4"])
-def test_vnni_through_emulated_intrinsics(tmp_path, path):
+def test_vnni_through_emulated_intrinsics(clang_folder, path):
     """`zen4` runs all the instructions that `avx512` does."""
     if path in PATHS and not os.environ.get("EMULATE_ALL"):
         pytest.skip("the other tests run it on this CPU")
     need("libsimde-dev and clang", "/usr/include/simde/x86/avx512.h", "clang++")
     # GCC is far slower to compile vectors that are wider than the CPU's.
-    server = build(tmp_path, EMULATED_PATH=path, CMAKE_CXX_COMPILER="clang++")
+    server = build(clang_folder, f"{path}_server", CMAKE_CXX_COMPILER="clang++")
     run_kernel_tests(path, f"'{server}'")
 
 
-def test_clang_has_no_complaint(tmp_path):
+def test_clang_compiles_every_path_without_warnings(clang_folder):
     need("clang", "clang++")
-    assert build(tmp_path, CMAKE_CXX_COMPILER="clang++", CMAKE_CXX_FLAGS_RELEASE="-O0").exists()
+    assert build(clang_folder, "core_server", CMAKE_CXX_COMPILER="clang++").exists()

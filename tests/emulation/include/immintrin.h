@@ -21,11 +21,15 @@ Out in_halves(const Whole& whole, Convert convert) {
 }
 
 #undef _mm256_cvtph_ps
+#undef _mm256_shuffle_epi8
+#undef _mm512_shuffle_epi8
 #undef _mm512_dpbusd_epi32
 #undef _mm512_dpwssd_epi32
 #undef _mm512_fmadd_ps
 
 EMULATED __m256 _mm256_cvtph_ps(__m128i v) { return simde_mm256_cvtph_ps(v); }
+EMULATED __m256i _mm256_shuffle_epi8(__m256i table, __m256i v) { return simde_mm256_shuffle_epi8(table, v); }
+EMULATED __m512i _mm512_shuffle_epi8(__m512i table, __m512i v) { return simde_mm512_shuffle_epi8(table, v); }
 EMULATED __m256i _mm256_dpbusd_avx_epi32(__m256i sum, __m256i a, __m256i b) {
   return simde_mm256_dpbusd_epi32(sum, a, b);
 }
