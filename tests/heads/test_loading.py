@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,6 +12,7 @@ from forecheck import Engine, ModelError, OptionError
 from forecheck.backends.native import NativeRuntime
 from forecheck.cli.terminal import load_line
 from forecheck.models.weights import Weights
+from support.heads import Pair
 from support.models import edited_copy, write_tiny
 
 
@@ -121,6 +123,31 @@ def test_copies_of_the_targets_tables_are_not_loaded(pair_of, tmp_path, monkeypa
     monkeypatch.setattr(Weights, "vocabulary_table", lambda *given: loaded.append(given[1]) or real(*given))
     Engine(pair.model, tmp_path)
     assert [name for name in loaded[2:] if "markov" not in name] == own
+
+
+@pytest.mark.parametrize("name", ["dspark", "eagle3-qwen"])
+def test_shuffled_output_rows_do_not_change_which_tokens_are_shortlisted(tmp_path, proposed, name):
+    size = 20_000  # Large enough for a shortlist.
+    pair, tokens = (
+        Pair(tmp_path, name, vocab_size=size),
+        torch.randperm(size, generator=torch.Generator().manual_seed(0)),
+    )
+    tensors = load_file(pair.draft / "model.safetensors")
+    tensors["lm_head.weight"] = load_file(pair.model / "model.safetensors")["lm_head.weight"].flip(0)
+    shuffled = {
+        key: tensors[key][tokens] for key in tensors.keys() & {"lm_head.weight", "markov_head.markov_w2.weight"}
+    }
+
+    def draft_logits(folder, changes):
+        save_file(tensors | changes, edited_copy(pair.draft, folder) / "model.safetensors")
+        proposed.clear()
+        Engine(pair.model, folder).generate([19_999, 5], temperature=0, speculation=2, max_tokens=4, ignore_eos=True)
+        return np.array([logits for *_, logits in proposed])
+
+    expected = draft_logits(tmp_path / "sorted", {})
+    assert 0.5 < np.isfinite(expected).mean() < 0.9
+    found = draft_logits(tmp_path / "shuffled", shuffled | {"d2t": tokens - torch.arange(size)})
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_a_damaged_target_is_not_blamed_on_its_drafts(pair_of, tmp_path, monkeypatch):

@@ -97,19 +97,26 @@ class Transposed(Tensor):
 
 @dataclass(frozen=True, eq=False)
 class Reordered(Tensor):
-    """Some rows of plain floats, in any order."""
+    """Rows of another tensor, in the given order."""
 
-    stored_rows: int
+    source: Tensor
     order: NDArray[np.intp]
 
     @classmethod
     def of(cls, tensor: Tensor, order: NDArray[np.intp]) -> Self:
         shape = (order.size, tensor.shape[1])
-        return cls(tensor.name, tensor.file, tensor.offset, tensor.format, shape, tensor.rows, order)
+        return cls(tensor.name, tensor.file, tensor.offset, tensor.format, shape, tensor, order)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.source.row_bytes
+
+    def _decode(self, stored: Bytes) -> Floats:
+        return self.source._decode(stored)
 
     def chunks(self) -> Iterator[tuple[int, Bytes]]:
         # Not mapped: the process would be killed if the file were cut short meanwhile.
-        (stored,) = self.file.read(self.name, self.offset, [np.empty((self.stored_rows, self.row_bytes), np.uint8)])
+        (stored,) = self.file.read(self.name, self.offset, [np.empty((self.source.rows, self.row_bytes), np.uint8)])
         step = max(1, _CHUNK_BYTES // self.row_bytes)
         return ((first, stored[self.order[first : first + step]]) for first in range(0, self.rows, step))
 

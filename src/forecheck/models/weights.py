@@ -92,13 +92,10 @@ class Weights:
         """One that is too small to be worth rounding."""
         return self._stack([self._take(f"{layer}.weight", rows, columns)], STORED)
 
-    def vocabulary_table(self, layer: str, rows: int, columns: int) -> Matrix:
-        return self._stack([self._take(f"{layer}.weight", rows, columns)], vocabulary_format(self._format))
-
-    def reordered_table(self, layer: str, rows: int, columns: int, order: NDArray[np.intp]) -> Matrix:
-        """Its rows in this order."""
-        tensor = Reordered.of(self._take(f"{layer}.weight", rows, columns), order)
-        return self._stack([tensor], vocabulary_format(self._format))
+    def vocabulary_table(self, layer: str, rows: int, columns: int, order: NDArray[np.intp] | None = None) -> Matrix:
+        """An embedding or an LM head. `order` lists the stored rows to take, if not all in their own order."""
+        tensor = self._take(f"{layer}.weight", rows, columns)
+        return self._stack([tensor if order is None else Reordered.of(tensor, order)], vocabulary_format(self._format))
 
     def embedding_and_head(
         self, embedding: str, head: str, shape: tuple[int, int], is_tied: bool

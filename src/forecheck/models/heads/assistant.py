@@ -50,11 +50,15 @@ class Assistant(Head):
                 )
         self.remembered, self._clusters = target.hidden_size, 0
         if config.flag("use_ordered_embeddings"):
-            self._clusters, self.takes_shortlist = config.size("num_centroids", 2048), False
+            self._clusters = config.size("num_centroids", 2048)
             if self.outputs % self._clusters:
                 raise checks.refusal("num_centroids", f"a divisor of {self.outputs}", self._clusters)
             key = "centroid_intermediate_top_k"
             self._active = checks.integer(key, config.values.get(key, 32), 1, self._clusters)
+
+    @property
+    def takes_shortlist(self) -> bool:
+        return super().takes_shortlist and not self._clusters
 
     def record_context(self, net: HeadRecorder) -> None:
         net.kept["state"] = net.graph.remember(net.target.states[-1])
@@ -82,7 +86,7 @@ class Assistant(Head):
         places = np.pad(order, [(0, 0), (0, -order.shape[1] % EXPERT_PADDING)], constant_values=-1).ravel()
         centroids = net.weights.exact_table("model.masked_embedding.centroids", self._clusters, self.width)
         routing = graph.route(graph.linear(hidden, centroids), self._active, True, [1.0] * self._clusters)
-        matrix = net.weights.reordered_table(table, self.outputs, self.width, places)
+        matrix = net.weights.vocabulary_table(table, self.outputs, self.width, places)
         return graph.scatter(graph.expert_linear(hidden, routing, matrix, []), places.tolist(), self.outputs, routing)
 
     @classmethod

@@ -96,7 +96,7 @@ class DFlash(Head):
                 for part in ("weight", "bias")
             )
         )
-        net.take_tables(self.target.vocab_size, self.outputs, [self._mask])
+        net.take_tables(self.outputs, order := self.output_order(net), [self._mask])
         hidden = self.backbone.record_layers(net, net.scale(graph.embed(net.tables[0]), self._input_scale))
         logits = self.logits(net, net.scale(self.backbone.norm.record(net, hidden, "model.norm"), self._output_scale))
         logits = self.in_vocabulary(net, graph.soft_cap(logits, self._cap) if self._cap else logits)
@@ -104,10 +104,8 @@ class DFlash(Head):
             return logits
         net.end_stage(logits)
         previous = graph.embed(weights.vocabulary_table(f"{_BIAS}1", self.target.vocab_size, self._rank))
-        bias = graph.linear_listed(
-            net.wanted_rows(previous), weights.vocabulary_table(f"{_BIAS}2", self.outputs, self._rank)
-        )
-        return self.in_vocabulary(net, bias)
+        bias_head = weights.vocabulary_table(f"{_BIAS}2", self.outputs, self._rank, order)
+        return self.in_vocabulary(net, graph.linear_listed(net.wanted_rows(previous), bias_head))
 
     @classmethod
     def gguf_layout(cls, config: Mapping[str, Any]) -> GgufLayout:

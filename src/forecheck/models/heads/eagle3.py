@@ -53,7 +53,7 @@ class Eagle3(Head):
         self._cap = config.positive("final_logit_softcapping") if "final_logit_softcapping" in config else 0
 
     def record_context(self, net: HeadRecorder) -> None:
-        net.take_tables(self.target.vocab_size, self.outputs)
+        net.take_tables(self.outputs, self.output_order(net))
         features = net.features(self.target_layers)
         width = net.graph.width(features)
         if self._norms_features:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forecheck import checks
 from forecheck.checkpoints.gguf.layout import GgufLayout
@@ -37,15 +38,9 @@ class Head(ABC):
         self.name, self.target = config.model, target
         self.backbone = configure(backbone, config.values, config.model)
         self.width = self.backbone.hidden_size
-        # The tokens that it scores, and whether a shortlist would make that cheaper.
-        self.outputs = checks.integer(
-            "draft_vocab_size",
-            config.values.get("draft_vocab_size", self.backbone.vocab_size),
-            1,
-            self.backbone.vocab_size,
-        )
-        self.takes_shortlist = self.outputs == target.vocab_size
-        self.require_same("the vocabulary's size", self.backbone.vocab_size, target.vocab_size)
+        key, vocab_size = "draft_vocab_size", self.backbone.vocab_size
+        self.outputs = checks.integer(key, config.values.get(key, vocab_size), 1, vocab_size)  # tokens that it scores
+        self.require_same("the vocabulary's size", vocab_size, target.vocab_size)
 
     @classmethod
     @abstractmethod
@@ -63,6 +58,11 @@ class Head(ABC):
     @abstractmethod
     def record(self, net: HeadRecorder) -> int:
         """Its own stages. Each gives [wanted rows, the target's vocabulary]."""
+
+    @property
+    def takes_shortlist(self) -> bool:
+        """Whether row i of the LM head scores token i, so that a shortlist of token ids can select rows."""
+        return self.outputs == self.target.vocab_size
 
     @property
     def attentions(self) -> list[Attention]:
@@ -111,18 +111,24 @@ class Head(ABC):
     def logits(self, net: HeadRecorder, hidden: int) -> int:
         return net.graph.linear_listed(net.wanted_rows(hidden), net.tables[1])
 
+    def output_order(self, net: HeadRecorder) -> NDArray[np.intp] | None:
+        """The row order that sorts a shuffled full vocabulary by token id, as a shortlist needs. Otherwise None."""
+        if self.outputs < self.target.vocab_size or not ("d2t" in net.weights or "model.d2t" in net.weights):
+            return None
+        order = np.argsort(self._draft_to_target(net))
+        return None if np.array_equal(order, np.arange(self.outputs)) else order
+
     def in_vocabulary(self, net: HeadRecorder, logits: int) -> int:
-        """`d2t` gives each output's token: in GGUF by its id, and otherwise by how much greater that is."""
+        """Scatters the logits of a reduced draft vocabulary to the target's token ids."""
         size = self.target.vocab_size
-        if self.outputs == size and "model.d2t" not in net.weights and "d2t" not in net.weights:
-            return logits
+        return logits if self.outputs == size else net.graph.scatter(logits, self._draft_to_target(net).tolist(), size)
+
+    def _draft_to_target(self, net: HeadRecorder) -> NDArray[np.intp]:
+        """The token id of each output. GGUF's `d2t` stores the ids, and safetensors' each id minus its index."""
         if "d2t" in net.weights:
             ids = net.weights.ids("d2t", self.outputs)
         else:
             ids = net.weights.ids("model.d2t", self.outputs) + np.arange(self.outputs)
-        if np.array_equal(ids, np.arange(size)):
-            return logits
-        if ids.min() < 0 or ids.max() >= size or np.unique(ids).size < ids.size:
+        if ids.min() < 0 or ids.max() >= self.target.vocab_size or np.unique(ids).size < ids.size:
             raise ModelError(f"In {self.name}, d2t does not list distinct tokens of the vocabulary.")
-        self.takes_shortlist = False
-        return net.graph.scatter(logits, ids.tolist(), size)
+        return ids

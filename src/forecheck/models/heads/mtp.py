@@ -34,7 +34,7 @@ class Mtp(Head):
         self.target_layers, self.remembered = [len(target.layers) + 1], self.width
 
     def record_context(self, net: HeadRecorder) -> None:
-        net.take_tables(self.outputs, self.outputs)
+        net.take_tables(self.outputs, None)
         net.kept["state"] = net.graph.remember(net.features(self.target_layers))
         normed = self.backbone.norm.record(net, self._input(net), "model.layers.0.input_layernorm")
         net.store(self.attentions[0], normed, 0, "after_first")

@@ -1,6 +1,6 @@
 """Records a draft head into its target's graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,6 @@ from forecheck.models.layers import Attention
 from forecheck.models.recorder import Recorder
 from forecheck.models.weights import Weights
 
-_EMBEDDING, _OUTPUT = "model.embed_tokens", "lm_head"
 # Two roundings of one row agree at least this well, at 3 bits and more.
 _SAME_COSINE = 0.97
 _COMPARED_ROWS = 32
@@ -54,18 +53,22 @@ class HeadRecorder(Recorder):
             joined = self.graph.concat(joined, state)
         return joined
 
-    def take_tables(self, vocab_size: int, outputs: int, special_rows: Sequence[int] = ()) -> None:
-        """The target's serve where the head has none of its own, or only copies."""
-        own: list[Matrix] = []
-        places: Mapping[str, int] = {_EMBEDDING: vocab_size, _OUTPUT: outputs}
-        for (name, rows), shared in zip(places.items(), self.target.tables, strict=True):
-            tensor, could_share = self.weights.find(f"{name}.weight"), (rows, self.width) == shared.shape
-            if could_share and (tensor is None or self._is_copy(tensor, shared, special_rows)):
-                self.weights.ignore(f"{name}.weight")
-                own.append(shared)
-            else:
-                own.append(self.weights.vocabulary_table(name, rows, self.width))
-        self.tables = own[0], own[1]
+    def take_tables(self, outputs: int, order: NDArray[np.intp] | None, special_rows: Sequence[int] = ()) -> None:
+        """Sets `tables`, sharing the target's if the head lacks its own or has a copy. `order` is of LM head rows."""
+        embedding, lm_head = self.target.tables
+        self.tables = (
+            self._table("model.embed_tokens", embedding.shape[0], None, embedding, special_rows),
+            self._table("lm_head", outputs, order, lm_head, special_rows),
+        )
+
+    def _table(
+        self, name: str, rows: int, order: NDArray[np.intp] | None, shared: Matrix, special_rows: Sequence[int]
+    ) -> Matrix:
+        tensor, could_share = self.weights.find(f"{name}.weight"), order is None and (rows, self.width) == shared.shape
+        if could_share and (tensor is None or self._is_copy(tensor, shared, special_rows)):
+            self.weights.ignore(f"{name}.weight")
+            return shared
+        return self.weights.vocabulary_table(name, rows, self.width, order)
 
     def _is_copy(self, tensor: Tensor, shared: Matrix, special_rows: Sequence[int]) -> bool:
         """By a sample of the rows, and up to rounding."""
