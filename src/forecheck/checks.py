@@ -16,14 +16,14 @@ Choice = TypeVar("Choice", bound=str)
 
 
 def refusal(name: str, allowed: str, value: object) -> OptionError:
-    """`name` is an argument's, or a phrase for a part of one."""
+    """The error for a value that is not allowed. `name` is the argument's name, or a phrase for a part of it."""
     message = f"{name} must be {allowed}, not {reprlib.repr(value)}."
     return OptionError(message, param=name if name.isidentifier() else None)
 
 
 @contextmanager
 def argument(name: str) -> Iterator[None]:
-    """Whatever is refused inside the block is this argument's fault."""
+    """Sets `param` to `name` on any ForecheckError that is raised inside the block."""
     try:
         yield
     except ForecheckError as error:
@@ -32,12 +32,12 @@ def argument(name: str) -> Iterator[None]:
 
 
 def is_integer(value: object) -> TypeGuard[int]:
-    """NumPy's integers count, and booleans do not."""
+    """Whether the value is a Python or NumPy integer, but not a boolean."""
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def is_whole(value: object) -> TypeGuard[int | float]:
-    """20.0 counts too, since many JSON writers and sliders know only one kind of number."""
+    """Whether the value is an integer or a float such as 20.0, since many JSON writers have only one number type."""
     return is_integer(value) or (isinstance(value, float | np.floating) and float(value).is_integer())
 
 
@@ -48,7 +48,7 @@ def integer(name: str, value: object, low: float = -math.inf, high: float = math
 
 
 def number(name: str, value: object, low: float, high: float, *, above_low: bool = False) -> float:
-    """NaN fails the comparison, so it is refused too."""
+    """Checks that the value is a number from `low` to `high`, and not NaN. `above_low` excludes `low` itself."""
     if isinstance(value, Real) and not isinstance(value, bool):
         try:
             converted = float(value)
@@ -75,7 +75,7 @@ def choice(name: str, value: object, choices: Collection[Choice]) -> Choice:
 
 @dataclass(frozen=True)
 class Option:
-    """Annotates a number or a switch in `Options`. Its check, its flag and its request field follow from that."""
+    """Annotates a number or boolean in `Options`. Its validation, CLI flag and request field are derived from this."""
 
     help: str
     default: float | None = None

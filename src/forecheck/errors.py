@@ -20,7 +20,7 @@ class UnsupportedModelError(ModelError):
 
 
 class CacheMemoryError(ModelError, MemoryError):
-    """A pass found no memory. Freeing cached text may let it through."""
+    """A forward pass could not allocate KV cache memory. Evicting cached sequences may let it succeed."""
 
 
 class OptionError(ForecheckError, ValueError):
@@ -40,4 +40,4 @@ class ContextLengthError(PromptError):
         super().__init__(message)
         self.prompt_tokens = prompt_tokens
         self.context = context
-        self.is_lower_bound = is_lower_bound  # whether `prompt_tokens` counts only a part
+        self.is_lower_bound = is_lower_bound  # whether `prompt_tokens` counts only a part of the prompt

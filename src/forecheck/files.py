@@ -1,4 +1,4 @@
-"""Reads text as people save it, and says what is wrong with it."""
+"""Reads text files in the encodings that editors use, and explains encoding and JSON errors."""
 
 import io
 import re
@@ -39,17 +39,17 @@ def read_text(path: Path, error: type[ForecheckError] = PromptError) -> str:
 
 
 def with_line_feeds(text: str) -> str:
-    """Every line ending becomes a line feed, also where `cat` has left the mark of a second file behind it."""
+    """Turns every line ending into a line feed, and drops the byte-order marks of files joined by `cat`."""
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
 
 
 def without_lone_surrogates(text: str) -> str:
-    """For JSON text. A client that cuts a string between the halves of a character writes one half as an escape."""
+    """Replaces unpaired surrogate escapes in JSON text by U+FFFD. Truncating a UTF-16 string leaves them."""
     return _SURROGATE_ESCAPE.sub(lambda found: found[1] or "\ufffd", text)
 
 
 def without_repeats(name: Path | str, error: type[ForecheckError], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """An object from its keys and values. `dict` would keep the last value of a repeated key and drop the others."""
+    """A JSON `object_pairs_hook` that refuses a key with two different values, where `dict` would keep the last."""
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found and found[key] != value:
@@ -64,11 +64,11 @@ def json_fault(name: Path | str, cause: JSONDecodeError) -> str:
     if reason.startswith("Expecting"):
         found = cause.doc[cause.pos : cause.pos + 20].partition("\n")[0]
         reason += f", but found {found!r}" if found else ", but the file ends"
-    return trailing_comma(name, cause) or f"{_place(name, cause.doc, cause.pos)}, is not JSON: {reason}."
+    return trailing_comma(name, cause) or f"{_location(name, cause.doc, cause.pos)}, is not JSON: {reason}."
 
 
 def trailing_comma(name: Path | str, cause: JSONDecodeError) -> str | None:
-    """The message, if that is the fault. Before Python 3.13 the parser blames the bracket after the comma."""
+    """The error message if a trailing comma is the cause. Before Python 3.13 the parser blames the bracket after it."""
     before, rest = cause.doc[: cause.pos].rstrip(), cause.doc[cause.pos :].rstrip()
     if "trailing comma" in cause.msg or (cause.msg == "Extra data" and rest == ","):
         comma = cause.pos
@@ -76,9 +76,9 @@ def trailing_comma(name: Path | str, cause: JSONDecodeError) -> str | None:
         comma = len(before) - 1
     else:
         return None
-    return f"{_place(name, cause.doc, comma)}, has a trailing comma, which JSON does not allow. Remove it."
+    return f"{_location(name, cause.doc, comma)}, has a trailing comma, which JSON does not allow. Remove it."
 
 
-def _place(name: Path | str, text: str, position: int) -> str:
+def _location(name: Path | str, text: str, position: int) -> str:
     line, column = text.count("\n", 0, position) + 1, position - text.rfind("\n", 0, position)
     return f"{name}, line {line}, column {column}"

@@ -13,12 +13,12 @@ from pathlib import Path
 import psutil
 
 _ROOT = Path("/")
-# Of the fastest core's speed. A slower one holds a pass up by its last item for about as long as it saves.
-_SLOWEST_USEFUL = 0.4
+# A core below this share of the fastest core's speed goes unused: waiting for its last work item costs what it saves.
+_MIN_RELATIVE_SPEED = 0.4
 
 
 def default_threads(root: Path = _ROOT) -> int:
-    """One for each fast core that the affinity mask allows, within the CPU quota.
+    """One thread for each fast core that the affinity mask allows, within the CPU quota.
 
     A core's second hardware thread adds no memory bandwidth. A quota is rounded down, because
     a thread beyond it gets the whole process paused in the middle of a pass.
@@ -28,7 +28,7 @@ def default_threads(root: Path = _ROOT) -> int:
 
 
 def numa_nodes(root: Path = _ROOT) -> list[int]:
-    """Those with a core that this process may use."""
+    """The NUMA nodes that have a core which this process may use."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     links = (link for cpu in cpus for link in (root / f"sys/devices/system/cpu/cpu{cpu}").glob("node[0-9]*"))
     return sorted({int(link.name.removeprefix("node")) for link in links})
@@ -49,7 +49,7 @@ def mappable_memory() -> float:
 
 
 def release_free_memory() -> None:
-    """Collects garbage first, which stops every thread for tens of milliseconds."""
+    """Collects garbage, which stops every thread for tens of milliseconds, and then trims the heap."""
     gc.collect()
     trim_heap()
 
@@ -67,12 +67,12 @@ def _allowed_cores(root: Path) -> int:
     # Intel's low-power cores lie outside the last cache, and are far from memory.
     cpus = [cpu for cpu in cpus if (cpu / "cache/index3").exists()] or cpus
     speeds = {cpu: int(_read(cpu / "cpu_capacity") or 1024) for cpu in cpus}
-    least = _SLOWEST_USEFUL * max(speeds.values())
+    least = _MIN_RELATIVE_SPEED * max(speeds.values())
     return len({_read(cpu / "topology/thread_siblings_list") or cpu for cpu in cpus if speeds[cpu] >= least})
 
 
 def _performance_cores() -> int:
-    """Of Apple silicon, whose efficiency cores have about a third of their speed. Elsewhere 0."""
+    """The number of performance cores on Apple silicon, or else 0. Its efficiency cores are a third as fast."""
     if sys.platform != "darwin":
         return 0
     count = subprocess.run(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True).stdout
@@ -97,7 +97,7 @@ def _memory_headrooms(root: Path) -> Iterator[int]:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and its ancestors, any of which may set a limit. Version 1 or 2."""
+    """The folders of this process's cgroup (v1 or v2) and its ancestors, any of which may set a limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,1 +1,1 @@
-"""Hub ids, folders and GGUF files in; one description of a model out."""
+"""Finds, downloads and reads a model's files: safetensors folders, GGUF files, Hub repositories and Ollama's store."""

@@ -1,4 +1,4 @@
-"""Refuses a model that comes with an adapter, such as a LoRA. Without it the base model would answer."""
+"""Refuses a model that comes with an adapter, such as a LoRA. Otherwise the base model would silently answer."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from forecheck.checkpoints.names import HubName
 from forecheck.errors import ModelError
 
 _CONFIG = "adapter_config.json"
-# PEFT's two formats, and MLX's.
+# An adapter's weights, as PEFT (two formats) and MLX name them.
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 
 MERGE_REMEDY = "Merge it into its base model, as PEFT's merge_and_unload() does, and name the merged folder."
@@ -21,7 +21,7 @@ def download_config(name: HubName) -> Path | None:
 
 
 def refuse_adapter(name: str, folder: Path) -> None:
-    """A config with no weights of its own is left over from a merge, unless the folder may be incomplete."""
+    """Raises if the folder holds an adapter. Outside the Hub's cache, a config alone is taken as a merge's leftover."""
     if not (folder / _CONFIG).is_file():
         return
     refusal = f"{name} holds an adapter ({_CONFIG}), which Forecheck cannot apply. {MERGE_REMEDY}"

@@ -18,19 +18,19 @@ _log = logging.getLogger("forecheck")
 
 
 def has_checksum(metadata: HfFileMetadata) -> bool:
-    """The Hub's ETag is always one. A mirror's may be anything."""
+    """Whether the ETag is a hash of the content. That is always so on the Hub, but not on every mirror."""
     is_hash = re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", metadata.etag or "")
     return bool(is_hash and re.fullmatch("[0-9a-f]{40}", metadata.commit_hash or ""))
 
 
-def fetch_blob(repository: str, file: str, metadata: HfFileMetadata, rechecks: Callable[[Path], bool]) -> None:
+def fetch_blob(repository: str, file: str, metadata: HfFileMetadata, should_recheck: Callable[[Path], bool]) -> None:
     """Puts checked content where `hf_hub_download` looks for it. That call then links it into the snapshot.
 
-    A blob that is already there is checked only if `rechecks` says so.
+    A blob that is already there is checked only if `should_recheck` says so.
     """
-    checksum, folder = str(metadata.etag), _folder(repository)
+    checksum, folder = str(metadata.etag), _repo_cache_folder(repository)
     blob, lock = folder / "blobs" / checksum, folder.parent / ".locks" / folder.name / f"{checksum}.lock"
-    if blob.exists() and (not rechecks(blob) or _matches(blob, checksum)):
+    if blob.exists() and (not should_recheck(blob) or _matches_checksum(blob, checksum)):
         return
     is_repair, partial = blob.exists(), blob.with_suffix(".incomplete")
     if is_repair:
@@ -40,10 +40,10 @@ def fetch_blob(repository: str, file: str, metadata: HfFileMetadata, rechecks: C
     with WeakFileLock(lock):
         if blob.exists() and not is_repair:
             return
-        # What an earlier try left may be wrong, as after a loss of power, and is then worth one more.
+        # A resumed partial file may be corrupt, as after a power loss, so a mismatch then earns one fresh download.
         for _ in range(2 if partial.exists() else 1):
-            _complete(hf_hub_url(repository, file, revision=metadata.commit_hash), file, partial, metadata)
-            if _matches(partial, checksum):
+            _download_rest(hf_hub_url(repository, file, revision=metadata.commit_hash), file, partial, metadata)
+            if _matches_checksum(partial, checksum):
                 partial.replace(blob)
                 return
             partial.unlink()
@@ -51,8 +51,8 @@ def fetch_blob(repository: str, file: str, metadata: HfFileMetadata, rechecks: C
 
 
 def record_commit(name: HubName, commit: str) -> None:
-    """Notes what a branch or tag points to, by which the cache is searched offline."""
-    reference = _folder(name.repository) / "refs" / (revision := name.revision or "main")
+    """Records the commit that a branch or tag points to, so that its files can be found in the cache offline."""
+    reference = _repo_cache_folder(name.repository) / "refs" / (revision := name.revision or "main")
     if revision != commit and not (reference.is_file() and reference.read_text() == commit):
         reference.parent.mkdir(parents=True, exist_ok=True)
         unfinished = reference.with_name(f"{uuid.uuid4().hex}.tmp")
@@ -60,14 +60,14 @@ def record_commit(name: HubName, commit: str) -> None:
         unfinished.replace(reference)
 
 
-def _folder(repository: str) -> Path:
+def _repo_cache_folder(repository: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repository, repo_type="model")
 
 
-def _complete(url: str, name: str, partial: Path, metadata: HfFileMetadata) -> None:
+def _download_rest(url: str, name: str, partial: Path, metadata: HfFileMetadata) -> None:
     size, headers = metadata.size, build_hf_headers()
     if (size or 0) > constants.MAX_HTTP_DOWNLOAD_SIZE and (xet := metadata.xet_file_data):
-        # The Hub serves so large a file only by its Xet protocol, which starts anew.
+        # The Hub serves so large a file only by its Xet protocol, which cannot resume.
         partial.unlink(missing_ok=True)
         xet_get(
             incomplete_path=partial, xet_file_data=xet, headers=headers, expected_size=size, displayed_filename=name
@@ -78,8 +78,8 @@ def _complete(url: str, name: str, partial: Path, metadata: HfFileMetadata) -> N
             http_get(url, file, resume_size=file.tell(), headers=headers, expected_size=size, displayed_filename=name)
 
 
-def _matches(path: Path, checksum: str) -> bool:
-    """A large file's checksum is its SHA-256. A small one's is its Git hash, or on some mirrors its plain SHA-1."""
+def _matches_checksum(path: Path, checksum: str) -> bool:
+    """Compares with the SHA-256 of a large file, or with a small file's Git hash or, for some mirrors, plain SHA-1."""
     git_header = b"blob %d\0" % path.stat().st_size
     for digest in [hashlib.sha256()] if len(checksum) == 64 else [hashlib.sha1(git_header), hashlib.sha1()]:
         with path.open("rb") as file:

@@ -13,13 +13,13 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "begin_suppress_tokens": ([],),
     "constraints": ([],),
     "dola_layers": (),
-    "encoder_no_repeat_ngram_size": (0,),  # Without an encoder, these two apply to the prompt.
+    "encoder_no_repeat_ngram_size": (0,),  # Without an encoder, both `encoder_` keys apply to the prompt.
     "encoder_repetition_penalty": (1,),
     "exponential_decay_length_penalty": (),
     "force_words_ids": ([],),
     "forced_bos_token_id": (),
     "guidance_scale": (1,),
-    "min_length": (0, 1),  # It counts the prompt, which has at least one token.
+    "min_length": (0, 1),  # The length includes the prompt, which has at least one token.
     "min_new_tokens": (0,),
     "no_repeat_ngram_size": (0,),
     "num_beams": (1,),
@@ -45,7 +45,7 @@ def generation_sampling(config: Mapping[str, Any], end_tokens: Collection[int]) 
 
     words, suppressed = unsupported.get("bad_words_ids"), defaults.get("suppress_tokens", [])
     if isinstance(words, list) and isinstance(suppressed, list):
-        # A word of one token is simply never written, except that transformers never bans an end token this way.
+        # A bad word of one token is the same as a suppressed token, except that transformers exempts end tokens.
         tokens = [word[0] for word in words if isinstance(word, list) and len(word) == 1 and isinstance(word[0], int)]
         defaults["suppress_tokens"] = suppressed + [token for token in tokens if token not in end_tokens]
         if len(tokens) == len(words):

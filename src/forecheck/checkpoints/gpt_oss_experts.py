@@ -1,4 +1,4 @@
-"""The experts in gpt-oss's safetensors files, whose gates and ups alternate, in MXFP4 or as transposed floats."""
+"""Splits gpt-oss's stacked experts, whose gate and up rows are interleaved, stored as MXFP4 or transposed floats."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ from forecheck.checkpoints.weights_file import Bytes
 _NAME = re.compile(r"(.+\.experts)\.(down|gate_up)_proj(|_bias|_blocks|_scales)")
 
 
-class _Raw(Tensor):
+class _RawBytes(Tensor):
     @property
     def row_bytes(self) -> int:
         return self.shape[-1]
@@ -28,36 +28,36 @@ class _Derived(Tensor):
         return True
 
 
-class _EveryOther(_Derived):
-    """The source's even outputs for a gate, and its odd ones for an up."""
+class _GateOrUp(_Derived):
+    """One half of an interleaved gate_up_proj: the even rows for gate_proj, or the odd rows for up_proj."""
 
     def chunks(self) -> Iterator[tuple[int, Bytes]]:
-        outputs = _whole(self.source).reshape(self.shape[0], 2, -1)[:, int(".up_proj." in self.name)]
+        outputs = _read_all(self.source).reshape(self.shape[0], 2, -1)[:, int(".up_proj." in self.name)]
         yield 0, np.ascontiguousarray(outputs).reshape(self.rows, -1)
 
 
 @dataclass(frozen=True)
 class _Mxfp4(_Derived):
-    """Gives GGUF's blocks: an exponent, then bytes that hold columns i and i + 16, where the file has neighbours."""
+    """Repacks MXFP4 as GGUF blocks: an exponent, then bytes that pair columns i and i + 16 instead of adjacent ones."""
 
     exponents: Tensor
 
     def chunks(self) -> Iterator[tuple[int, Bytes]]:
-        codes = _whole(self.source).reshape(-1, 2, 8)  # [blocks, halves, pairs of columns]
+        codes = _read_all(self.source).reshape(-1, 2, 8)  # [blocks, halves, pairs of columns]
         blocks = np.empty((len(codes), 17), np.uint8)
-        blocks[:, 0] = _whole(self.exponents).ravel()
+        blocks[:, 0] = _read_all(self.exponents).ravel()
         blocks[:, 1::2] = codes[:, 0] & 15 | codes[:, 1] << 4
         blocks[:, 2::2] = codes[:, 0] >> 4 | codes[:, 1] & 0xF0
         yield 0, blocks.reshape(self.rows, -1)
 
 
-def by_expert(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+def split_experts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     by_name = {tensor.name: tensor for tensor in tensors}
     for tensor in by_name.values():
         if not (found := _NAME.fullmatch(tensor.name)):
             yield tensor
             continue
-        for index, whole in enumerate(_pieces(tensor, found[3], by_name)):
+        for index, whole in enumerate(_expert_slices(tensor, found[3], by_name)):
             name = f"{found[1]}.{index}.{{}}_proj.{'bias' if found[3] == '_bias' else 'weight'}"
             if found[2] == "down":
                 yield replace(whole, name=name.format("down"))
@@ -66,10 +66,10 @@ def by_expert(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
                 raise damaged(tensor.path, f"{tensor.name} has the shape {tensor.shape}")
             shape = (whole.shape[0] // 2, *whole.shape[1:])
             for part in ("gate", "up"):
-                yield _EveryOther(name.format(part), whole.file, whole.offset, whole.format, shape, whole)
+                yield _GateOrUp(name.format(part), whole.file, whole.offset, whole.format, shape, whole)
 
 
-def _pieces(tensor: Tensor, kind: str, by_name: dict[str, Tensor]) -> list[Tensor]:
+def _expert_slices(tensor: Tensor, kind: str, by_name: dict[str, Tensor]) -> list[Tensor]:
     name, file, shape = tensor.name, tensor.file, tensor.shape
     if kind == "_scales":
         return []
@@ -79,11 +79,11 @@ def _pieces(tensor: Tensor, kind: str, by_name: dict[str, Tensor]) -> list[Tenso
     experts = range(shape[0])
     if kind != "_blocks":
         stored = tensor if kind else Transposed(name, file, tensor.offset, tensor.format, shape)
-        return [stored.piece(name, index, *shape[:0:-1]) for index in experts]
+        return [stored.slice_at(name, index, *shape[:0:-1]) for index in experts]
     scales = by_name.get(name.removesuffix(kind) + "_scales")
     if not scales or scales.format != "u8" or (*scales.shape, 16) != shape:
         raise damaged(file.path, f"{name} has no scales of its shape")
-    codes, exponents = (_Raw(name, each.file, each.offset, "u8", each.shape) for each in (tensor, scales))
+    codes, exponents = (_RawBytes(name, each.file, each.offset, "u8", each.shape) for each in (tensor, scales))
     _, rows, blocks, _ = shape
     return [
         _Mxfp4(
@@ -92,12 +92,12 @@ def _pieces(tensor: Tensor, kind: str, by_name: dict[str, Tensor]) -> list[Tenso
             tensor.offset,
             "mxfp4",
             (rows, 32 * blocks),
-            codes.piece(name, i, rows, 16 * blocks),
-            exponents.piece(name, i, rows, blocks),
+            codes.slice_at(name, i, rows, 16 * blocks),
+            exponents.slice_at(name, i, rows, blocks),
         )
         for i in experts
     ]
 
 
-def _whole(tensor: Tensor) -> Bytes:
+def _read_all(tensor: Tensor) -> Bytes:
     return np.concatenate([rows.copy() for _, rows in tensor.chunks()])

@@ -1,4 +1,4 @@
-"""Single requests to the Hugging Face Hub. Its library is slow to import, and local models do not need it."""
+"""Requests to the Hugging Face Hub, and its cache. `huggingface_hub` is imported late, as it is slow to import."""
 
 import errno
 import logging
@@ -37,13 +37,13 @@ def cached_repositories() -> dict[str, Path]:
 
 
 def cached_spelling(repository: str) -> str:
-    """The Hub ignores letter case and its cache does not, so another spelling would download everything again."""
+    """The repository's name in the letter case that is cached. The Hub ignores case, but its cache does not."""
     same = [each for each in cached_repositories() if each.lower() == repository.lower()]
     return repository if repository in same or not same else same[0]
 
 
 def cached_files(name: HubName) -> dict[str, Path]:
-    """Of one revision, by their names in the repository."""
+    """The cached files of one revision, keyed by their names in the repository."""
     if re.search(r"--|\.\.|[-.](/|$)|\.git$", name.repository):
         raise ModelError(f"There is no folder {name.repository!r}, and it is no valid Hub id.")
     if folder := cached_repositories().get(name.repository):
@@ -54,7 +54,7 @@ def cached_files(name: HubName) -> dict[str, Path]:
 
 
 def earlier_commits(repository: str) -> list[str]:
-    """The cached ones that no branch or tag names, the latest first."""
+    """The cached commits that no branch or tag points to, the latest first."""
     if folder := cached_repositories().get(repository):
         with suppress(OSError, ValueError):
             named = {path.read_text() for path in files_under(folder / "refs").values()}
@@ -68,17 +68,17 @@ def files_under(snapshot: Path) -> dict[str, Path]:
 
 
 def is_snapshot(folder: Path) -> bool:
-    """Whether it is a revision in the Hub's cache, which may hold only some of a repository's files."""
+    """Whether the folder is a revision in the Hub's cache, which may hold only some of a repository's files."""
     return folder.parent.name == "snapshots" and folder.parent.parent.name.startswith(_FOLDER_PREFIX)
 
 
 def is_repaired_by_pull(file: str, content: Path) -> bool:
-    """Whether a cached file is replaced if it fails its checksum. People edit a config there on purpose."""
+    """Whether `pull` replaces this cached file if it fails its checksum. A config may have been edited on purpose."""
     return is_weights_name(file) or ends_in_zeros(content)
 
 
 def download(name: HubName, file: str) -> Path | None:
-    """None if the repository has no such file. It runs on this thread, so that Ctrl-C stops it at once."""
+    """Fetches a file into the cache, or returns None if there is none. Uses no other thread, so Ctrl-C acts at once."""
     cached = cached_files(name).get(file)
     is_pinned = re.fullmatch("[0-9a-f]{40}", name.revision or "")  # A commit's files never change.
     if cached and is_pinned and not is_repaired_by_pull(file, cached):
@@ -86,7 +86,7 @@ def download(name: HubName, file: str) -> Path | None:
     try:
         metadata = file_metadata(name, file)
     except ModelError as failure:
-        if cached and _status(failure.__cause__ or failure) is None:  # The machine is offline.
+        if cached and _http_status(failure.__cause__ or failure) is None:  # The machine is offline.
             return cached
         raise
     if not metadata:
@@ -99,9 +99,9 @@ def download(name: HubName, file: str) -> Path | None:
             raise
         except Exception as cause:  # The HTTP client's errors share no base with the Hub's own.
             # The library's transfers retry a rate limit and a lost connection, but not a server's error.
-            if _status(cause) not in _SERVER_ERRORS or (seconds := next(waits, None)) is None:
+            if (status := _http_status(cause)) not in _SERVER_ERRORS or (seconds := next(waits, None)) is None:
                 raise download_failure(name, cause) from cause
-            _log.warning("Downloading %s failed with HTTP %d. Trying again in %d s.", file, _status(cause), seconds)
+            _log.warning("Downloading %s failed with HTTP %d. Trying again in %d s.", file, status, seconds)
             time.sleep(seconds)
 
 
@@ -113,14 +113,14 @@ def _fetch(name: HubName, file: str, metadata: "HfFileMetadata") -> Path:
     if not blobs.has_checksum(metadata):
         return Path(hf_hub_download(name.repository, file, revision=name.revision))
     blobs.fetch_blob(name.repository, file, metadata, partial(is_repaired_by_pull, file))
-    # By its commit: if the branch had moved since, the library would fetch other content, unchecked.
+    # Ask by commit: if the branch had moved since, the library would fetch other content, unchecked.
     path = hf_hub_download(name.repository, file, revision=metadata.commit_hash)
     blobs.record_commit(name, str(metadata.commit_hash))
     return Path(path)
 
 
 def is_reachable(repository: str) -> bool:
-    """By one request. A download would try again for half a minute."""
+    """Probes the repository with a single request. A failing download would retry for half a minute."""
     from huggingface_hub import file_exists
 
     try:
@@ -139,7 +139,7 @@ def file_metadata(name: HubName, file: str) -> "HfFileMetadata | None":
             return get_hf_file_metadata(url)
         except Exception as cause:
             # A machine that is offline, and has the file, should not wait for retries.
-            status = _status(cause)
+            status = _http_status(cause)
             is_final = file in cached_files(name) if status is None else status not in _TRANSIENT_STATUSES
             if is_final:
                 raise
@@ -147,7 +147,7 @@ def file_metadata(name: HubName, file: str) -> "HfFileMetadata | None":
     except Exception as cause:
         # A mirror may answer 404 without saying what is missing.
         is_other = isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
-        if _status(cause) == 404 and not is_other:
+        if _http_status(cause) == 404 and not is_other:
             return None
         raise download_failure(name, cause) from cause
 
@@ -158,7 +158,7 @@ def list_files(name: HubName) -> list[str]:
     try:
         return list_repo_files(name.repository, revision=name.revision)
     except Exception as cause:
-        if _status(cause) == 404 and type(cause).__name__ == "HfHubHTTPError":
+        if _http_status(cause) == 404 and type(cause).__name__ == "HfHubHTTPError":
             message = f"The Hub, or its mirror, lists no files for {name}. Check it, or write a file's whole name."
             raise ModelError(message) from cause
         raise download_failure(name, cause) from cause
@@ -168,20 +168,20 @@ def download_failure(name: HubName, error: BaseException) -> ModelError:
     from huggingface_hub import errors
 
     repository = name.repository
-    if unsaved := saving_failure(repository, error):
-        return unsaved
-    error = _first_failure(error)
-    status, said = _status(error), _server_reason(error)
+    if disk_error := saving_failure(repository, error):
+        return disk_error
+    error = _request_failure(error)
+    status, detail = _http_status(error), _server_reason(error)
     if isinstance(error, errors.GatedRepoError):
         return ModelError(
             f"{repository} is gated. Accept its licence at https://huggingface.co/{repository}, "
-            f"then run `hf auth login` or set HF_TOKEN.{said}"
+            f"then run `hf auth login` or set HF_TOKEN.{detail}"
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return ModelError(f"{repository} has no branch, tag or commit {name.revision or 'main'!r}.")
     # For a model that does not exist, the Hub speaks of a wrong password, which would mislead.
-    if status in (401, 403) and said and not isinstance(error, errors.RepositoryNotFoundError):
-        return ModelError(f"Access to {repository} was refused (HTTP {status}).{said}")
+    if status in (401, 403) and detail and not isinstance(error, errors.RepositoryNotFoundError):
+        return ModelError(f"Access to {repository} was refused (HTTP {status}).{detail}")
     if status in (401, 403, 404):
         return ModelError(
             f"{repository} is no folder, and the Hub has no such model open to you "
@@ -189,7 +189,7 @@ def download_failure(name: HubName, error: BaseException) -> ModelError:
         )
     if status in _TRANSIENT_STATUSES:
         remedy = "Try again later" + ", or run `hf auth login` for a higher rate limit" * (status == 429)
-        return ModelError(f"Downloading {repository} failed with HTTP {status}, even after retries. {remedy}.{said}")
+        return ModelError(f"Downloading {repository} failed with HTTP {status}, even after retries. {remedy}.{detail}")
     reason = str(error).strip().partition("\n")[0][:160].rstrip(".") or type(error).__name__
     return ModelError(
         f"{repository} is no folder, and downloading it failed ({reason}). "
@@ -198,7 +198,7 @@ def download_failure(name: HubName, error: BaseException) -> ModelError:
 
 
 def saving_failure(repository: str, error: BaseException) -> ModelError | None:
-    """None unless this machine's disk is at fault."""
+    """The error to report if a download failed because of the local disk, or else None."""
     from huggingface_hub import constants
 
     if (reason := _disk_fault(error)) is None:
@@ -222,7 +222,7 @@ def _disk_fault(error: BaseException) -> str | None:
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
-    """The error, then each that led to it. A chain may be a ring."""
+    """Yields the error and then its chain of causes, which may contain a cycle."""
     seen: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in seen:
@@ -231,20 +231,20 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
         link = link.__cause__ or link.__context__
 
 
-def _first_failure(error: BaseException) -> BaseException:
-    """After a failed request the library tries its cache, and reports that miss instead."""
+def _request_failure(error: BaseException) -> BaseException:
+    """The request's own error, which `huggingface_hub` hides behind the cache miss that followed it."""
     from huggingface_hub import errors
 
     return (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
 
 
 def _server_reason(error: BaseException) -> str:
-    """The Hub's own explanation as a sentence to append, without any characters that would steer a terminal."""
+    """The Hub's own explanation as a sentence to append, stripped of terminal control characters."""
     text = "".join(each if each.isprintable() else " " for each in getattr(error, "server_message", None) or "")
     return f" The Hub says: {' '.join(text.split()):.400}" if text.strip() else ""
 
 
-def _status(error: BaseException) -> int | None:
+def _http_status(error: BaseException) -> int | None:
     from huggingface_hub import errors
 
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None

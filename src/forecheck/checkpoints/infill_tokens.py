@@ -1,4 +1,4 @@
-"""The tokens with which code models fill in the middle of a file. Files tell them only by their spelling."""
+"""The fill-in-the-middle (FIM) tokens of code models, which can be recognised only by their text."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ _PADDING = ("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "▁<EOT>")
 
 
 class InfillTokens(NamedTuple):
-    """Each comes before what it names. A model may lack the last two."""
+    """The marker that precedes each part of a FIM prompt. `repository` and `file` are empty if the model lacks them."""
 
     prefix: str
     suffix: str
@@ -36,7 +36,7 @@ def infill_tokens(tokenizer: Tokenizer) -> InfillTokens | None:
 
 
 def file_end_tokens(tokenizer: Tokenizer) -> frozenset[int]:
-    """After one of these, a model would go on into another file."""
-    # The plainer spellings also occur in vocabularies that only inherited them.
+    """The FIM tokens that must end generation, because the model would continue with another file after them."""
+    # The spellings without "|" also occur in vocabularies that merely inherited them, so they count only with FIM.
     spellings = [each for each in (*_REPOSITORY, *_FILE, *_PADDING) if "|" in each or infill_tokens(tokenizer)]
     return frozenset(token for token in map(tokenizer.token_to_id, spellings) if token is not None)

@@ -1,4 +1,4 @@
-"""Reads the names that people paste for a model: paths, and the Hub's ids, tags and addresses."""
+"""Parses model names as users give them: local paths, and the Hub's ids, tags and URLs."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _NAME = re.compile(rf"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@({_REVISION}))?(?::(.+))?", 
 class HubName(NamedTuple):
     repository: str
     revision: str | None = None
-    choice: str | None = None  # among its GGUF files: a file, a folder that ends in "/", or a tag such as Q4_K_M
+    choice: str | None = None  # selects a GGUF file: its name, a folder that ends in "/", or a tag such as Q4_K_M
 
     def __str__(self) -> str:
         return self.repository + f"@{self.revision}" * bool(self.revision) + f":{self.choice}" * bool(self.choice)
@@ -43,20 +43,20 @@ def is_local(name: str) -> bool:
 
 
 def hub_name(name: str) -> HubName | None:
-    """None if it has not the form of one."""
+    """Parses a Hub id or URL. Returns None if `name` has neither form."""
     short = name[host.end() :] if (host := _HOST.match(name)) else name
     if "://" in short or not (found := _NAME.fullmatch(short)):
-        return _from_address(name, "hf.co/" + short if host else name) if host or "://" in name else None
+        return _from_url(name, "hf.co/" + short if host else name) if host or "://" in name else None
     repository, revision, choice = found.groups()
     if choice and not revision and not is_gguf_name(choice) and (end := re.search(f"@({_REVISION})$", choice)):
         revision, choice = end[1], choice[: end.start()]
     if choice and "/" not in repository:
         return None
     # Ollama adds this tag to a name that has none.
-    return _plain(repository, revision, None if (choice or "").lower() == "latest" else choice)
+    return _normalised(repository, revision, None if (choice or "").lower() == "latest" else choice)
 
 
-def _from_address(name: str, address: str) -> HubName:
+def _from_url(name: str, address: str) -> HubName:
     from huggingface_hub import constants, parse_hf_uri
 
     try:
@@ -71,8 +71,8 @@ def _from_address(name: str, address: str) -> HubName:
             "From anywhere else, download the model first, and name its file or folder."
         )
     is_folder = path and "/tree/" in address
-    return _plain(found.id, found.revision, path if is_gguf_name(path) else f"{path}/" if is_folder else None)
+    return _normalised(found.id, found.revision, path if is_gguf_name(path) else f"{path}/" if is_folder else None)
 
 
-def _plain(repository: str, revision: str | None, choice: str | None) -> HubName:
+def _normalised(repository: str, revision: str | None, choice: str | None) -> HubName:
     return HubName(repository, None if revision == "main" else revision, choice)

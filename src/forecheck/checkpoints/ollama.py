@@ -17,8 +17,8 @@ from forecheck.files import read_text
 
 _HOST, _NAMESPACE, _TAG = "registry.ollama.ai", "library", "latest"
 _NAME = re.compile(r"(?:(?:(?:https?://)?(\w[\w.:-]*)/)?(\w[\w-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
-_SAME_HOSTS = {"ollama.com": _HOST, "huggingface.co": "hf.co"}
-# The user's own, and that of the service that Ollama's installer sets up on Linux.
+_HOST_ALIASES = {"ollama.com": _HOST, "huggingface.co": "hf.co"}
+# The user's own store, and that of the system service which Ollama's installer sets up on Linux.
 _STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
 _OPTIONS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")}
 _OPTIONS |= {"repeat_penalty": "repetition_penalty", "repeat_last_n": "repetition_window"}
@@ -26,7 +26,7 @@ _OPTIONS |= {"num_predict": "max_tokens", "seed": "seed", "stop": "stop"}
 # The one sampler that Ollama applies and Forecheck lacks, with the values that turn it off. Ollama has dropped
 # Mirostat and `tfs_z`, and ignores them in the models that still store them.
 _UNSUPPORTED = {"typical_p": (0, 1)}
-# Ollama's templates are in Go's language. These are known by their markers.
+# Ollama's chat templates are Go templates. A marker in one identifies the equivalent built-in template.
 _TEMPLATES = {
     "<|im_sep|>": "phi4",
     "<|im_start|>": "chatml",
@@ -43,7 +43,7 @@ class OllamaModel:
     manifest: Path  # STORE/manifests/HOST/NAMESPACE/MODEL/TAG
 
     def __str__(self) -> str:
-        """As `ollama list` has it."""
+        """The model's name as `ollama list` shows it."""
         return "{}/{}/{}:{}".format(*self.manifest.parts[-4:]).removeprefix(f"{_HOST}/").removeprefix(f"{_NAMESPACE}/")
 
     def weights(self) -> Path:
@@ -56,7 +56,7 @@ class OllamaModel:
         return path
 
     def sampling(self) -> StoredSampling:
-        """Its parameters, under the engine's names. Those on how to load a model, such as `num_ctx`, are left out."""
+        """The model's sampling parameters under the engine's names. Load parameters, such as `num_ctx`, are ignored."""
         stored = self._json("params", dict)
         options = {ours: stored[theirs] for theirs, ours in _OPTIONS.items() if stored.get(theirs) is not None}
         for name, unset in [("max_tokens", (0, -1, -2)), ("seed", (-1, -2, 2**32 - 1))]:
@@ -65,7 +65,7 @@ class OllamaModel:
         return StoredSampling(options, active_settings(stored, _UNSUPPORTED))
 
     def messages(self) -> list[dict[str, str]]:
-        """Its system message, and any others that open each conversation."""
+        """The model's system message, and any other messages that open each conversation."""
         system, stored = self._text("system"), self._json("messages", list)
         if not all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in stored):
             raise self._damaged("one of its messages has no role")
@@ -73,7 +73,7 @@ class OllamaModel:
         return [{"role": "system", "content": system}, *turns] if system else turns
 
     def template_name(self) -> str | None:
-        """For a file that has no template of its own."""
+        """The built-in chat template that matches Ollama's Go template, for a GGUF file that has no template."""
         template = self._text("template")
         name = next((name for marker, name in _TEMPLATES.items() if marker in template), None)
         if not name and re.search(r"\.(Messages|System)", template):
@@ -82,7 +82,7 @@ class OllamaModel:
 
     @cached_property
     def _layers(self) -> dict[str, Path]:
-        """By the last word of their media type."""
+        """The blobs that the manifest lists, keyed by the last word of their media type, such as "model"."""
         try:
             layers = json.loads(read_text(self.manifest, ModelError))["layers"] or []
             digests = {layer["mediaType"].rpartition(".")[2]: layer["digest"] for layer in layers}
@@ -113,14 +113,15 @@ def stored_models() -> Iterator[OllamaModel]:
 
 
 def find(name: str, any_tag: bool = False) -> list[OllamaModel]:
-    """In any letter case, as Ollama does."""
+    """The stored models with this name, ignoring letter case as Ollama does."""
     if not (found := _NAME.fullmatch(name.lower())):
         return []
     host, namespace, model, tag = found.groups()
-    wanted = (_SAME_HOSTS.get(host, host or _HOST), namespace or _NAMESPACE, model, tag or _TAG)[: 3 if any_tag else 4]
+    parts = (_HOST_ALIASES.get(host, host or _HOST), namespace or _NAMESPACE, model, tag or _TAG)
+    wanted = parts[:3] if any_tag else parts
 
     def key(path: Path) -> tuple[str, ...]:
         host, *rest = map(str.lower, path.parts[-4:])
-        return (_SAME_HOSTS.get(host, host), *rest)[: len(wanted)]
+        return (_HOST_ALIASES.get(host, host), *rest)[: len(wanted)]
 
     return [each for each in stored_models() if key(each.manifest) == wanted]

@@ -1,4 +1,4 @@
-"""Decides what a name means. Whatever is on this machine comes before a download."""
+"""Resolves a model name to a path, a Hub repository or an Ollama model. Local files are preferred to a download."""
 
 import re
 
@@ -7,7 +7,7 @@ from forecheck.checkpoints.names import HubName, hub_name, is_gguf_name, is_loca
 from forecheck.checkpoints.ollama import OllamaModel
 from forecheck.errors import ModelError
 
-# A path is a string. A Hub name has no choice, or else a file's whole name.
+# A string is a local path. A resolved `HubName.choice` is None or a file's full name, never a tag.
 Resolved = str | HubName | OllamaModel
 
 
@@ -43,7 +43,7 @@ def _in_cache(name: HubName) -> HubName | None:
 
 
 def _on_hub(name: HubName, cached: HubName | None) -> HubName:
-    """What is `cached` under another revision is only for when the Hub cannot say."""
+    """Resolves by the Hub's file listing. A `cached` match of another revision is used only if the listing fails."""
     try:
         listed = hub.list_files(name)
     except ModelError:
@@ -52,7 +52,7 @@ def _on_hub(name: HubName, cached: HubName | None) -> HubName:
         return cached or name  # A mirror may list nothing, and a download says best what is wrong.
     chosen, whole = _choose(name, listed), name._replace(choice=None)
     if not chosen and name.choice:
-        remedy = gguf_choice.advice(f"{whole}:", listed) or f"It has none, so try {whole}."
+        remedy = gguf_choice.suggest_files(f"{whole}:", listed) or f"It has none, so try {whole}."
         raise ModelError(f"{whole} has no GGUF file {name.choice!r}. {remedy}")
     is_current = cached and cached.revision == name.revision and cached.choice in listed
     return cached if cached and is_current and chosen and chosen.choice else chosen or name

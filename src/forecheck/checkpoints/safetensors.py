@@ -15,19 +15,19 @@ from forecheck.checkpoints.zero_runs import Extent
 MISMATCH_REMEDY = "Check that config.json and the weights belong together."
 
 # A load asks for a model's tensors several times, and the headers are read only once.
-_listed: WeakKeyDictionary[Source, list[Tensor]] = WeakKeyDictionary()
+_cached: WeakKeyDictionary[Source, list[Tensor]] = WeakKeyDictionary()
 
 
 def read_weights(source: Source) -> list[Tensor]:
-    """Of all its shards, which are downloaded if need be."""
-    if source not in _listed:
-        _listed[source] = [tensor for path in source.weight_files() for tensor in _read_header(path, source.versions)]
-    return _listed[source]
+    """Lists the tensors of all the model's shards, which are downloaded if need be."""
+    if source not in _cached:
+        _cached[source] = [tensor for path in source.weight_files() for tensor in _read_header(path, source.versions)]
+    return _cached[source]
 
 
 def _read_header(path: Path, versions: FileVersions) -> list[Tensor]:
     with versions.open(path) as stream:
-        # The library checks the header against the file. It gives no offsets, and NumPy no bf16.
+        # The library checks the header against the file. Reading is done here, as it gives no offsets and no bf16.
         try:
             with safe_open(path, "numpy", backend="pread"):
                 header_bytes = int.from_bytes(stream.read(8), "little")

@@ -15,8 +15,8 @@ SAMPLERS: dict[str, dict[str, float]] = {
 }
 _ALIASES = {"nucleus": "topp", "temp": "temperature"}
 _LETTERS = {"e": "penalties", "k": "topk", "p": "topp", "m": "minp", "t": "temperature", "i": "infill"}
-# Pairs that keep other tokens in this order than in the engine's. Top-k and min-p keep the same in either.
-_REVERSED = {("topk", "penalties"), ("topp", "penalties"), ("minp", "penalties"), ("topp", "topk"), ("minp", "topp")}
+# Sampler pairs that, in this order, give another result than in the engine's order. Top-k and min-p commute.
+_BAD_PAIRS = {("topk", "penalties"), ("topp", "penalties"), ("minp", "penalties"), ("topp", "topk"), ("minp", "topp")}
 
 
 def from_names(names: Iterable[str]) -> list[str]:
@@ -50,7 +50,7 @@ def is_supported(options: Mapping[str, Any], order: list[str]) -> bool:
     subtracts = options.get("presence_penalty") or options.get("frequency_penalty")
     if subtracts and ("temperature", "penalties") in pairs:
         return False
-    return pairs.isdisjoint(_REVERSED) and not pairs >= {("topp", "temperature"), ("temperature", "minp")}
+    return pairs.isdisjoint(_BAD_PAIRS) and not pairs >= {("topp", "temperature"), ("temperature", "minp")}
 
 
 def _active(options: Mapping[str, Any], order: list[str]) -> list[str]:

@@ -42,14 +42,14 @@ class Source:
     """
 
     def __init__(self, name: str | HubName, needs_tokenizer: Callable[[dict[str, Any]], bool] = lambda _: True) -> None:
-        """`needs_tokenizer` tells that from its config."""
+        """`needs_tokenizer` says, given config.json, whether tokenizer files are required. A draft head has none."""
         self.name, self._on_hub, self.versions = str(name), None, FileVersions()
         if isinstance(name, HubName):
             self.folder = _hub_folder(name, needs_tokenizer)
             self._on_hub = name._replace(revision=self.folder.name)
         else:
             self.folder = _local_folder(name)
-        # All are pinned before any is read, so that the settings, the tokenizer and the weights are one model's.
+        # Every file's version is pinned before any is read, so that config, tokenizer and weights belong together.
         for file in [*_REQUIRED, *_OPTIONAL]:
             self.versions.pin(self.folder / file)
             _refuse_zero_ending(self.folder / file)
@@ -84,15 +84,14 @@ class Source:
         return [self.require(name) for name in names]
 
     def _refuse_gguf_folder(self) -> None:
-        """Such a folder may hold any models, so the choice is the user's."""
-        if choices := gguf_choice.advice(
-            self.name.rstrip("/") + "/", (path.name for path in self.folder.glob("*.gguf"))
-        ):
+        """Asks the user to name one GGUF file, since a folder of them may hold unrelated models."""
+        files = (path.name for path in self.folder.glob("*.gguf"))
+        if choices := gguf_choice.suggest_files(self.name.rstrip("/") + "/", files):
             raise ModelError(f"{self.name} holds GGUF files. {choices}")
 
 
 class GgufSource:
-    """A GGUF file. One that is in the Hub's cache needs no network."""
+    """A GGUF file on disk, in Ollama's store or on the Hub. A file in the Hub's cache is used without the network."""
 
     def __init__(self, name: Resolved) -> None:
         self.name, self._on_hub, self._is_new = str(name), name if isinstance(name, HubName) else None, False
@@ -100,14 +99,14 @@ class GgufSource:
             self.path = hub.cached_files(name).get(str(name.choice)) or self._download(name)
         else:
             self.path = name.weights() if isinstance(name, OllamaModel) else local_path(name)
-        if not _exists(self.path.is_file):
+        if not _false_on_os_error(self.path.is_file):
             raise ModelError(f"There is no file {name!r}. For a file on the Hub, write owner/repository:file.gguf.")
         self.versions = FileVersions()
         for file in gguf_choice.shards_of(self.path.name):
             self.versions.pin(self.path.with_name(file))
 
     def _download(self, name: HubName) -> Path:
-        """Only a file's header tells what it needs exactly, but that is never less than its size."""
+        """Downloads the file unless its size, a lower bound on the memory that it needs, exceeds what is available."""
         shards = (hub.file_metadata(name, file) for file in gguf_choice.shards_of(str(name.choice)))
         size, available = sum(each.size or 0 for each in shards if each), machine.available_memory()
         if size > available:
@@ -119,11 +118,11 @@ class GgufSource:
         return download_gguf(name)
 
     def new_neighbours(self) -> list[str]:
-        """Only a download lists them, so that a cached model needs no network."""
+        """The repository's GGUF files, listed only after a download, so that a cached model needs no network."""
         return neighbours(self._on_hub) if self._on_hub and self._is_new else []
 
     def shard(self, file: str) -> Path:
-        """A file beside the named one, and from the same revision."""
+        """The path of another shard, which is downloaded from the same revision if need be."""
         path = self.path.with_name(file)
         if self._on_hub and not path.is_file():
             *folders, _ = str(self._on_hub.choice).split("/")
@@ -147,14 +146,14 @@ def neighbours(name: HubName) -> list[str]:
     return []
 
 
-def names_gguf(name: Resolved) -> bool:
-    """A file is also known by its first bytes, since some programs name theirs by a hash."""
+def is_gguf_model(name: Resolved) -> bool:
+    """Whether `name` means a GGUF file. The magic bytes count too, since some programs name files by their hash."""
     if not isinstance(name, str):
         return isinstance(name, OllamaModel) or name.names_file
     path = local_path(name)
-    if _exists(path.is_file):
-        return is_gguf_name(name) or _exists(lambda: _starts_with(path, GGUF_MAGIC))
-    return not _exists(path.is_dir) and is_gguf_name(name)
+    if _false_on_os_error(path.is_file):
+        return is_gguf_name(name) or _false_on_os_error(lambda: _starts_with(path, GGUF_MAGIC))
+    return not _false_on_os_error(path.is_dir) and is_gguf_name(name)
 
 
 def damaged(path: Path, reason: object) -> ModelError:
@@ -185,7 +184,7 @@ def _starts_with(path: Path, start: bytes) -> bool:
         return file.read(len(start)) == start
 
 
-def _exists(test: Callable[[], bool]) -> bool:
+def _false_on_os_error(test: Callable[[], bool]) -> bool:
     try:
         return test()
     except OSError:  # A name too long for a path, or a folder that may not be searched.
@@ -199,7 +198,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path, ModelError))
     except (ValueError, RecursionError) as cause:
-        if isinstance(cause, json.JSONDecodeError) and not _is_cut_short(cause):
+        if isinstance(cause, json.JSONDecodeError) and not _is_truncated(cause):
             raise ModelError(json_fault(path, cause)) from None
         raise damaged(path, cause) from None
     if not isinstance(content, dict):
@@ -207,8 +206,8 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _is_cut_short(cause: json.JSONDecodeError) -> bool:
-    """A fault in an object that goes on to its end is more likely a slip of the hand than of a download."""
+def _is_truncated(cause: json.JSONDecodeError) -> bool:
+    """Whether a JSON error looks like truncation. If a closing brace follows it, a typo is more likely."""
     if cause.msg == "Extra data":
         return False
     return cause.msg.startswith("Unterminated string") or "}" not in cause.doc[cause.pos :]
@@ -232,9 +231,9 @@ def _weight_names(folder: Path) -> list[str]:
 
 def _local_folder(name: str) -> Path:
     folder = local_path(name)
-    if _exists(folder.is_file):
+    if _false_on_os_error(folder.is_file):
         raise ModelError(f"{name} is a file, but not GGUF. Name the folder that holds config.json, or a GGUF file.")
-    if not _exists(folder.is_dir):
+    if not _false_on_os_error(folder.is_dir):
         raise ModelError(f"There is no folder {name!r}, and it is not a Hub id such as owner/model.")
     return folder
 
@@ -246,7 +245,7 @@ def _hub_folder(name: HubName, needs_tokenizer: Callable[[dict[str, Any]], bool]
     cached = config.parent if config else None
     if cached and not _has_files(cached, [*_REQUIRED, *_weight_names(cached)]):
         cached = None
-    if cached and (_lacks_no_settings(cached) or not hub.is_reachable(name.repository)):
+    if cached and (_has_all_settings(cached) or not hub.is_reachable(name.repository)):
         return cached
     try:
         return download_settings(name)
@@ -254,13 +253,13 @@ def _hub_folder(name: HubName, needs_tokenizer: Callable[[dict[str, Any]], bool]
         if not cached:
             raise
         # Working offline is usual. A full disk is not, and may have cost the model its chat template.
-        if unsaved := hub.saving_failure(name.repository, failure.__cause__ or failure):
-            _log.warning("Using only the files that were cached. %s", unsaved)
+        if disk_error := hub.saving_failure(name.repository, failure.__cause__ or failure):
+            _log.warning("Using only the files that were cached. %s", disk_error)
         return cached
 
 
 def download_settings(name: HubName) -> Path:
-    """File by file, all from one commit. A snapshot would need a listing, which some mirrors cannot give."""
+    """Downloads the config and tokenizer files from one commit, one by one, since some mirrors cannot list files."""
     config = hub.download(name, "config.json")
     if adapter := adapters.download_config(name._replace(revision=config.parent.name) if config else name):
         return adapter.parent  # `Source` refuses it.
@@ -273,8 +272,8 @@ def download_settings(name: HubName) -> Path:
     return config.parent
 
 
-def _lacks_no_settings(folder: Path) -> bool:
-    """Another program may have cached only some of a model's files. In doubt, the Hub is asked."""
+def _has_all_settings(folder: Path) -> bool:
+    """Whether the chat template and configs are all cached. Another program may have fetched only some of them."""
     settings = _read_json(folder / "tokenizer_config.json")
     has_template = "chat_template" in settings or _has_files(folder, ["chat_template.jinja"])
     return bool(settings) and has_template and _has_files(folder, ["generation_config.json"])

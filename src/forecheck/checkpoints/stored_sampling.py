@@ -21,7 +21,7 @@ def active_settings(stored: Mapping[str, Any], neutral: Mapping[str, Collection[
 
 
 def refuse_unsupported(model: str, unsupported: Mapping[str, Any]) -> None:
-    """Leaving a stored sampler out changes the answers, so the user has to name each one that may be left out."""
+    """Raises unless the user has named each unsupported sampler as one to skip, since skipping changes the output."""
     skipped = os.environ.get(_SKIP_VARIABLE, "").replace(",", " ").split()
     if refused := [f"{key} to {reprlib.repr(value)}" for key, value in unsupported.items() if key not in skipped]:
         raise ModelError(

@@ -1,7 +1,7 @@
 """Reads tensors a few rows at a time, so that loading never holds a second copy of a model.
 
 Whatever the file, tensors have transformers' names and conventions, a matrix is [outputs, inputs], and each expert has
-its own.
+separate tensors.
 """
 
 import re
@@ -23,13 +23,13 @@ _EXPERTS = re.compile(r"(.+\.experts)\.(gate|up|down|gate_up)_proj(?:\.(weight|b
 MAX_EXPERTS = 4096
 _ID_TYPES = {"i32": "<i4", "i64": "<i8"}
 _ITEM_BYTES = {"bf16": 2, "f16": 2, "f32": 4}
-# Small enough to be packed while it is still in the core's cache.
+# Small enough to be packed while it is still in the CPU's cache.
 _CHUNK_BYTES = 1 << 19
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """Plain rows of floats. Subclasses read the other ways in which files store a tensor."""
+    """A tensor in a file, stored as plain rows of floats. Subclasses read the other layouts."""
 
     name: str
     file: WeightsFile
@@ -53,17 +53,17 @@ class Tensor:
     def row_bytes(self) -> int:
         return self.shape[-1] * _ITEM_BYTES[self.format]
 
-    def piece(self, name: str, index: int, *shape: int) -> Self:
-        """Of the consecutive pieces of this shape that it consists of."""
+    def slice_at(self, name: str, index: int, *shape: int) -> Self:
+        """Views the tensor as consecutive slices of this shape, and returns the slice at `index`."""
         first = replace(self, name=name, shape=shape)
         return replace(first, offset=self.offset + index * first.rows * first.row_bytes)
 
     def chunks(self) -> Iterator[tuple[int, Bytes]]:
-        """Each first row's number, with stored bytes [rows, row bytes] that the next chunk may overwrite."""
+        """Yields each chunk's first row index and raw bytes [rows, row bytes]. The next chunk may reuse the buffer."""
         return self._read(rows_together=1)
 
     def float_chunks(self) -> Iterator[tuple[int, Floats]]:
-        """The same rows, decoded [rows, columns]."""
+        """Like `chunks`, but decoded to float32 [rows, columns]."""
         for first, stored in self.chunks():
             yield first, self._decode(stored)
 
@@ -87,7 +87,7 @@ class Tensor:
 
 
 class Transposed(Tensor):
-    """Stored as [inputs, outputs], so every row needs the whole tensor."""
+    """A matrix stored as [inputs, outputs], which has to be read whole to be transposed."""
 
     def chunks(self) -> Iterator[tuple[int, Bytes]]:
         ((_, whole),) = self._read(rows_together=self.rows)
@@ -115,7 +115,7 @@ class Reordered(Tensor):
         return self.source._decode(stored)
 
     def chunks(self) -> Iterator[tuple[int, Bytes]]:
-        # Not mapped: the process would be killed if the file were cut short meanwhile.
+        # Read rather than mmap, which would kill the process with SIGBUS if the file were truncated meanwhile.
         (stored,) = self.file.read(self.name, self.offset, [np.empty((self.source.rows, self.row_bytes), np.uint8)])
         step = max(1, _CHUNK_BYTES // self.row_bytes)
         return ((first, stored[self.order[first : first + step]]) for first in range(0, self.rows, step))
@@ -126,7 +126,7 @@ class Tensors:
 
     def __init__(self, model: str, tensors: Iterable[Tensor], mismatch_remedy: str) -> None:
         self._model = model
-        self._by_name = {piece.name: piece for tensor in tensors for piece in _by_expert(tensor)}
+        self._by_name = {piece.name: piece for tensor in tensors for piece in _split_experts(tensor)}
         self._remedy = mismatch_remedy
 
     def __contains__(self, name: str) -> bool:
@@ -140,7 +140,7 @@ class Tensors:
         return list(dict.fromkeys(tensor.file for tensor in self))
 
     def require_unchanged(self) -> None:
-        """Call it once all are read. It raises ModelError if any of the model's files has changed since opening."""
+        """Raises ModelError if any of the model's files has changed since it was opened. Call after the last read."""
         for versions in {file.versions for file in self.files}:
             versions.require_unchanged()
 
@@ -155,14 +155,14 @@ class Tensors:
         pairs = zip(first.chunks(), second.chunks(), strict=True)
         return not all(np.array_equal(ours, theirs) for (_, ours), (_, theirs) in pairs)
 
-    def refuse_others(self, used: Collection[str]) -> None:
-        """A weight that the architecture has no use for means that the model is not what it seems."""
+    def refuse_unused(self, used: Collection[str]) -> None:
+        """Raises for a weight that the architecture never asked for, since the config then does not match the files."""
         for name in sorted(self._by_name.keys() - used):
             if name.endswith((".weight", ".bias")):
                 raise ModelError(f"{self._model} has a tensor {name} that its config does not call for. {self._remedy}")
 
     def ids(self, name: str, count: int) -> NDArray[np.intp]:
-        """A list of whole numbers."""
+        """Reads an integer tensor of `count` entries, such as token ids."""
         tensor = self._by_name.get(name)
         if tensor is None or tensor.format not in _ID_TYPES or tensor.shape != (count,):
             raise ModelError(f"{self._model} lacks a tensor {name} of {count} whole numbers. {self._remedy}")
@@ -181,8 +181,8 @@ class Tensors:
         return tensor if tensor.shape == shape else replace(tensor, shape=shape)
 
 
-def _by_expert(tensor: Tensor) -> Iterator[Tensor]:
-    """Files stack a layer's experts, and some put each one's gate and up in one matrix."""
+def _split_experts(tensor: Tensor) -> Iterator[Tensor]:
+    """Splits a layer's stacked experts, and any fused gate_up_proj, into a tensor per expert and projection."""
     found = _EXPERTS.fullmatch(tensor.name)
     if not (found and tensor.decodable and len(tensor.shape) > 1 and tensor.shape[0] <= MAX_EXPERTS):
         yield tensor
@@ -192,4 +192,4 @@ def _by_expert(tensor: Tensor) -> Iterator[Tensor]:
         raise damaged(tensor.path, f"{tensor.name} has the shape {tensor.shape}")
     for index in range(count * len(parts)):
         name = f"{found[1]}.{index // len(parts)}.{parts[index % len(parts)]}_proj.{found[3] or 'weight'}"
-        yield tensor.piece(name, index, rows // len(parts), *columns)
+        yield tensor.slice_at(name, index, rows // len(parts), *columns)

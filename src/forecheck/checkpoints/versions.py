@@ -24,13 +24,13 @@ class FileVersions:
         return self._first_seen[path]
 
     def pin(self, path: Path) -> None:
-        """Records the file's version, unless it has one. A file that is yet to be downloaded is pinned when opened."""
+        """Records the file's version on first sight. A file that is yet to be downloaded is pinned when opened."""
         with suppress(OSError):
             self._first_seen.setdefault(path, _version(path.stat()))
 
     @contextmanager
     def open(self, path: Path) -> Iterator[BufferedReader]:
-        """Raises ModelError on leaving, unless all that was read came from the pinned version."""
+        """Opens a file, and raises ModelError on exit unless everything read came from the pinned version."""
         self.pin(path)
         try:
             with path.open("rb") as file:
@@ -43,7 +43,7 @@ class FileVersions:
             raise
 
     def require_unchanged(self) -> None:
-        """Call it after the last read. Each shard may be whole in itself, and still belong to another model."""
+        """Raises if any pinned file has changed. Call after the last read: an intact shard may be another model's."""
         for path in list(self._first_seen):
             try:
                 current = _version(path.stat())
@@ -59,5 +59,5 @@ class FileVersions:
 
 
 def _version(stat: os.stat_result) -> Version:
-    """The inode tells a file that was renamed into place. The change time tells a rewrite, and cannot be set back."""
+    """A file's identity. The inode reveals a rename into place, and ctime, which cannot be set back, a rewrite."""
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

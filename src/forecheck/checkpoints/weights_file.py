@@ -9,31 +9,30 @@ from numpy.typing import NDArray
 
 from forecheck.checkpoints.source import damaged, unfinished
 from forecheck.checkpoints.versions import FileVersions
-from forecheck.checkpoints.zero_runs import Extent, spoilt_tensors, zero_run
+from forecheck.checkpoints.zero_runs import Extent, damaged_tensors, zero_run
 
 Bytes = NDArray[np.uint8]
 
 # The shortest hole that is looked for. Downloaders' pieces are larger, and a few dead rows are smaller.
 _MIN_HOLE_BYTES = 64 << 10
 _ZERO_SAMPLE = bytes(32)
-# Few, since each may cost a seek before the file is in the page cache.
+# Opening takes few samples, since each may cost a disk seek.
 _SAMPLES_ON_OPENING = 16
 
 
 class WeightsFile:
     """One safetensors or GGUF file, whose header has given the `extents` of its weights.
 
-    Its end and a few samples are checked for zeros at once. The rest is sampled as it is read, which costs no I/O.
+    Opening checks the end and a few samples for zeros. The rest is sampled as it is read, which costs no extra I/O.
     """
 
     def __init__(self, path: Path, versions: FileVersions, extents: Sequence[Extent]) -> None:
         self.path, self.versions, self._extents = path, versions, extents
-        self._data = range(
-            min((each.start for each in extents), default=0), max((each.end for each in extents), default=0)
-        )
+        starts, ends = [each.start for each in extents], [each.end for each in extents]
+        self._data = range(min(starts, default=0), max(ends, default=0))
         # Every hole holds a whole sample. A very small file has smaller holes.
         self._stride = max(len(_ZERO_SAMPLE), min(_MIN_HOLE_BYTES, len(self._data) // 128) // 2)
-        self._sound_strides: set[int] = set()  # within runs of zeros that have been examined
+        self._cleared_strides: set[int] = set()  # strides inside runs of zeros that were found harmless
         if len(self._data) > _SAMPLES_ON_OPENING * len(_ZERO_SAMPLE):
             self._sample([self._data.stop - len(_ZERO_SAMPLE), *self._data[:: len(self._data) // _SAMPLES_ON_OPENING]])
 
@@ -46,28 +45,28 @@ class WeightsFile:
                     raise damaged(self.path, f"it ends inside {name}")
                 for place in range(0, len(data), self._stride):
                     if data[place : place + len(_ZERO_SAMPLE)] == _ZERO_SAMPLE:
-                        self._examine(file.fileno(), offset + place)
+                        self._check_zero_run(file.fileno(), offset + place)
                 offset += len(data)
                 yield buffer
 
     def refuse_holes(self) -> None:
-        """For a file that another library has just read, so that the samples come from the page cache."""
+        """Samples the whole file for holes. Cheap just after another library has read the file into the page cache."""
         self._sample(self._data[:: self._stride])
 
     def _sample(self, offsets: Iterable[int]) -> None:
         with self.versions.open(self.path) as file:
             for offset in offsets:
                 if os.pread(file.fileno(), len(_ZERO_SAMPLE), offset) == _ZERO_SAMPLE:
-                    self._examine(file.fileno(), offset)
+                    self._check_zero_run(file.fileno(), offset)
 
-    def _examine(self, descriptor: int, offset: int) -> None:
+    def _check_zero_run(self, descriptor: int, offset: int) -> None:
         """Raises ModelError unless the model may have the zeros that were found at `offset`."""
-        if offset // self._stride in self._sound_strides:
+        if offset // self._stride in self._cleared_strides:
             return
         run = zero_run(descriptor, offset)
         ends_file = run.stop >= self._data.stop
         if ends_file or len(run) >= 2 * self._stride:
-            if spoilt := next(spoilt_tensors(descriptor, run, self._extents, ends_file), None):
+            if tensor := next(damaged_tensors(descriptor, run, self._extents, ends_file), None):
                 place = f"its last {len(run):,} bytes" if ends_file else f"{len(run):,} bytes from offset {run.start:,}"
-                raise unfinished(self.path, f"{place} are zeros, which {spoilt.name!r:.80} cannot have")
-            self._sound_strides.update(range(run.start // self._stride + 1, run.stop // self._stride))
+                raise unfinished(self.path, f"{place} are zeros, which {tensor.name!r:.80} cannot have")
+            self._cleared_strides.update(range(run.start // self._stride + 1, run.stop // self._stride))

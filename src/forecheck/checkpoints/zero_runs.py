@@ -1,6 +1,6 @@
 """Tells the zeros that an unfinished download leaves in a file from those that a model may have.
 
-Many downloaders create a file at its full size and fill it in pieces, so a missing piece reads as zeros. Sound models
+Many downloaders create a file at its full size and fill it in pieces, so a missing piece reads as zeros. Valid models
 have zeros too: biases, Gemma's norms, padding rows, unused experts, and the output projections of added layers. But
 those are whole rows or tensors, whereas a download stops at any byte.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 # The matrices that are never wholly zero in a working model, by their names in safetensors and in GGUF.
-_ESSENTIAL = re.compile(
+_NEVER_ZERO = re.compile(
     r"(model\.|language_model\.|transformer\.)*"
     r"(embed_tokens|wte|lm_head|layers\.\d+\.(self_attn\.q_proj|mlp\.(gate|up)_proj))\.weight"
     r"|(token_embd|output|blk\.\d+\.(attn_q|attn_qkv|ffn_gate|ffn_up))\.weight"
@@ -22,9 +22,9 @@ _ESSENTIAL = re.compile(
 _NORM = re.compile(r".*(norm|ln_\w+)\.weight")
 # A vocabulary is padded to a round size, with up to about a thousand rows.
 _MAX_PADDING_ROWS = 4096
-# Dense weights have fewer zero bytes than this in succession.
+# Dense weights never have this many consecutive zero bytes.
 _MIN_CUT_BYTES = 8
-# How much is read beside a run to tell whether zeros are usual there, and the least that tells anything.
+# How many bytes beside a run are read to judge whether zeros are usual there, and the fewest that allow a judgement.
 _CONTEXT_BYTES, _MIN_CONTEXT_BYTES = 16 << 10, 64
 _BLOCK = bytes(32 << 10)
 
@@ -39,12 +39,12 @@ class Extent(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """A stack of experts has two axes that count rows."""
+        """The size of one row. In a stack of experts, the first two axes both count rows."""
         return (self.end - self.start) // math.prod(self.shape[: min(2, len(self.shape) - 1)])
 
 
 def ends_in_zeros(text_file: Path) -> bool:
-    """No text ends in eight zero bytes, not even in UTF-32. False for a file that cannot be read."""
+    """Whether a file ends in eight zero bytes, which no text does, even in UTF-32. False if it cannot be read."""
     with suppress(OSError):
         if text_file.is_file():
             with text_file.open("rb") as file:
@@ -64,15 +64,14 @@ def zero_run(descriptor: int, position: int) -> range:
     return range(start - len(block) + len(block.rstrip(b"\0")), stop)
 
 
-def spoilt_tensors(descriptor: int, run: range, extents: Iterable[Extent], ends_file: bool) -> Iterator[Extent]:
-    """Those of the tensors that cannot rightly have this run of zeros."""
+def damaged_tensors(descriptor: int, run: range, extents: Iterable[Extent], ends_file: bool) -> Iterator[Extent]:
+    """The tensors in which this run of zeros must be damage."""
     for extent in extents:
         if (covered := min(run.stop, extent.end) - max(run.start, extent.start)) <= 0:
             continue
-        is_empty = covered == extent.end - extent.start or (
-            ends_file and covered > _MAX_PADDING_ROWS * extent.row_bytes
-        )
-        if (is_empty and _ESSENTIAL.fullmatch(extent.name)) or _cuts_row(descriptor, run, extent):
+        exceeds_padding = ends_file and covered > _MAX_PADDING_ROWS * extent.row_bytes
+        is_empty = covered == extent.end - extent.start or exceeds_padding
+        if (is_empty and _NEVER_ZERO.fullmatch(extent.name)) or _cuts_row(descriptor, run, extent):
             yield extent
 
 

@@ -1,1 +1,1 @@
-"""The architectures that run natively, and a checkpoint as the engine sees it."""
+"""The native backend's model architectures and draft heads, and `Checkpoint`, which describes a model's files."""

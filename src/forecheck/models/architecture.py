@@ -1,4 +1,4 @@
-"""What an architecture's file says: how its files name things, what its settings mean, and its pass."""
+"""The base class of model architectures: tensor names, config parsing and the forward pass."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -17,7 +17,7 @@ from forecheck.models.recorder import Recorder
 
 
 class KnownDraft(NamedTuple):
-    """A small model's Hub ids and size."""
+    """A family's small draft model: the Hub ids of its chat and base versions, and its parameter count."""
 
     chat: str
     base: str
@@ -25,43 +25,43 @@ class KnownDraft(NamedTuple):
 
 
 class Architecture(ABC):
-    """An instance is one model's shape. A setting that would change the arithmetic is never ignored."""
+    """One model's layer structure, parsed from its config. A setting that changes the math is applied or refused."""
 
     model_type: ClassVar[str]
-    # The type of a checkpoint that holds this as its `text_config`, beside towers that text does not pass through.
+    # The `model_type` of a multimodal checkpoint that holds this architecture as its `text_config`.
     multimodal_type: ClassVar[str | None] = None
-    defaults: ClassVar[Mapping[str, Any]]  # what transformers assumes of a key that a config leaves out
-    implements: ClassVar[tuple[str, ...]] = ()  # those of the `FIXED` settings that it reads itself
+    defaults: ClassVar[Mapping[str, Any]]  # transformers' values for keys that a config leaves out
+    implements: ClassVar[tuple[str, ...]] = ()  # the keys of `FIXED_SETTINGS` that this class handles itself
     gguf: ClassVar[GgufLayout]
-    ships_head: ClassVar[bool] = False  # whether it is published with an MTP block
-    # A family is known by a token and its id, so that folders and fine-tunes are too.
+    ships_head: ClassVar[bool] = False  # whether checkpoints come with a multi-token prediction (MTP) head
+    # Draft models, keyed by a token and its id that identify the family's tokenizer, even in a fine-tune.
     siblings: ClassVar[Mapping[tuple[str, int], KnownDraft]] = {}
 
-    context: int
+    context: int  # the longest sequence, in tokens
     hidden_size: int
     layers: list[Layer]
     embedding_scale = 1.0
-    mxfp4_parameters = 0  # those that its safetensors store so
+    mxfp4_parameters = 0  # how many parameters the safetensors store as MXFP4
 
     def __init__(self, config: Config) -> None:
         self.vocab_size = config.size("vocab_size")
-        self.tied_head = config.flag("tie_word_embeddings")
+        self.tied_embeddings = config.flag("tie_word_embeddings")
 
     @abstractmethod
     def record(self, net: Recorder) -> int:
-        """Records one pass, and returns its logits [wanted rows, vocabulary].
+        """Adds the forward pass to the graph, and returns the logits [wanted rows, vocabulary].
 
-        It sets the recorder's `tables`, and exposes its `states`.
+        Implementations set `net.tables` and call `net.add_hidden_state`, since draft heads read both.
         """
 
     @classmethod
     @abstractmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        """The settings as config.json would have them. Keys that are left unread are refused, unless they are off."""
+        """Translates GGUF keys to a config.json. The caller refuses any key left unread that is not turned off."""
 
     @classmethod
     def restate_gguf(cls, metadata: Metadata) -> Metadata:
-        """Another converter's file, as llama.cpp's would have written it."""
+        """Rewrites another converter's metadata to follow llama.cpp's conventions."""
         return metadata
 
     @classmethod
@@ -70,56 +70,56 @@ class Architecture(ABC):
         return tensors
 
     @property
-    def caching_layers(self) -> int:
+    def num_kv_layers(self) -> int:
         return len(self.layers)
 
     @property
     def vocabulary_parameters(self) -> int:
-        return self.vocab_size * self.hidden_size * (1 if self.tied_head else 2)
+        return self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
 
     @property
     def parameters(self) -> int:
-        parts = (count * part.parameters(self.hidden_size) for layer, count in self._counts.items() for part in layer)
-        return self.vocabulary_parameters + sum(parts)
+        parts = ((part, count) for layer, count in self._layer_counts.items() for part in layer)
+        return self.vocabulary_parameters + sum(count * part.parameters(self.hidden_size) for part, count in parts)
 
     @property
     def active_parameters(self) -> int:
-        """Those that one row reads. Of the vocabulary's, that is the head."""
-        resting = self.expert_parameters(lambda part: part.total - part.active)
-        return self.parameters - resting - self.vocabulary_parameters + self.vocab_size * self.hidden_size
+        """The parameters that one token reads: all but the embeddings and the experts that it is not routed to."""
+        inactive = self.expert_parameters(lambda part: part.num_experts - part.top_k)
+        return self.parameters - inactive - self.vocabulary_parameters + self.vocab_size * self.hidden_size
 
     @property
     def has_experts(self) -> bool:
-        return any(isinstance(part, MixtureOfExperts) for _, part in self._counts)
+        return any(isinstance(part, MixtureOfExperts) for _, part in self._layer_counts)
 
     @property
     def layer_groups(self) -> list[LayerGroup]:
-        """One for each window."""
+        """The layers' cache needs, summed for each attention window."""
         groups: dict[int | None, LayerGroup] = {}
-        for layer, count in self._counts.items():
-            own = layer.mixer.cache
-            total = groups.get(own.window, LayerGroup())
-            groups[own.window] = LayerGroup(
-                total.bytes_per_token + count * own.bytes_per_token,
-                own.window,
-                total.state_bytes + count * own.state_bytes,
-                total.int8_saving + count * own.int8_saving,
+        for layer, count in self._layer_counts.items():
+            cache = layer.mixer.cache
+            total = groups.get(cache.window, LayerGroup())
+            groups[cache.window] = LayerGroup(
+                total.bytes_per_token + count * cache.bytes_per_token,
+                cache.window,
+                total.state_bytes + count * cache.state_bytes,
+                total.int8_saving + count * cache.int8_saving,
             )
         return list(groups.values())
 
-    def expert_parameters(self, each_layer: Callable[[MixtureOfExperts], int]) -> int:
-        """Of so many experts in each layer that has any."""
+    def expert_parameters(self, experts_per_layer: Callable[[MixtureOfExperts], int]) -> int:
+        """The parameter count of `experts_per_layer` experts from every mixture-of-experts layer."""
         return sum(
-            count * each_layer(part) * part.expert_parameters(self.hidden_size)
-            for (_, part), count in self._counts.items()
+            count * experts_per_layer(part) * part.parameters_per_expert(self.hidden_size)
+            for (_, part), count in self._layer_counts.items()
             if isinstance(part, MixtureOfExperts)
         )
 
     @cached_property
-    def _counts(self) -> Counter[Layer]:
-        """Layers that are alike count together, so that a corrupt config with millions is soon refused."""
+    def _layer_counts(self) -> Counter[Layer]:
+        """How often each distinct layer occurs. Summing over these is quick even if a corrupt config has millions."""
         return Counter(self.layers)
 
-    def live_rows(self, net: Recorder, hidden: int, index: int) -> int:
-        """Only the wanted rows go on after the last mixer that caches anything, unless a draft head reads more."""
-        return net.wanted_rows(hidden) if index >= max(self.caching_layers - 1, net.whole_states) else hidden
+    def drop_unneeded_rows(self, net: Recorder, hidden: int, index: int) -> int:
+        """Keeps only the rows that need logits after the last layer with a cache, unless a draft head reads more."""
+        return net.wanted_rows(hidden) if index >= max(self.num_kv_layers - 1, net.last_full_state) else hidden

@@ -17,7 +17,7 @@ from forecheck.checkpoints.infill_tokens import file_end_tokens
 from forecheck.checkpoints.names import HubName
 from forecheck.checkpoints.resolve import Resolved, resolve
 from forecheck.checkpoints.safetensors import MISMATCH_REMEDY, read_weights
-from forecheck.checkpoints.source import TOOL_TEMPLATE, GgufSource, Source, damaged, names_gguf
+from forecheck.checkpoints.source import TOOL_TEMPLATE, GgufSource, Source, damaged, is_gguf_model
 from forecheck.checkpoints.tensors import Tensors
 from forecheck.errors import ModelError, UnsupportedModelError
 from forecheck.files import read_text
@@ -36,22 +36,22 @@ class Checkpoint:
     gguf_format: str | None  # such as "q4_k_m", for a GGUF file
     tokenizer: tokenizers.Tokenizer
     chat_template: str | None
-    named_tokens: dict[str, str]  # "bos_token" and the like, to their spellings
+    named_tokens: dict[str, str]  # the text of "bos_token", "eos_token" and the like
     end_tokens: frozenset[int]
     sampling_defaults: dict[str, Any]
     tensors: Callable[[], Tensors]  # downloads the weights if need be, so call it after every cheaper check
     unsupported_sampling: Mapping[str, Any] = field(default_factory=dict)  # stored keys that Forecheck cannot apply
-    tool_template: str | None = None  # that replaces `chat_template` where there are tools
-    opening_messages: Sequence[Mapping[str, str]] = ()  # of every conversation, such as a system message
-    lacks_weights: Callable[[], bool] = lambda: False  # whether `tensors` would download them
-    # What opens any head inside it. To tell, it may download the weights.
+    tool_template: str | None = None  # replaces `chat_template` for requests with tools
+    opening_messages: Sequence[Mapping[str, str]] = ()  # put before every chat, such as a system message
+    lacks_weights: Callable[[], bool] = lambda: False  # whether calling `tensors` would start a download
+    # Returns a function that opens the checkpoint's built-in MTP head, or None. May download the weights.
     own_head: Callable[[], Callable[[], HeadFiles] | None] = lambda: None
-    # The other GGUF files of its repository, if this one has only just been downloaded.
+    # Lists the GGUF files of the model's Hub repository, but only if the model has just been downloaded.
     new_neighbours: Callable[[], list[str]] = list
 
     @cached_property
     def architecture(self) -> Architecture:
-        """Raises UnsupportedModelError for a sound model that only another backend could run."""
+        """Raises UnsupportedModelError for a valid model that only another backend could run."""
         try:
             return parse_config(self.raw_config, self.name)
         except UnsupportedModelError as cause:
@@ -69,7 +69,7 @@ def open_checkpoint(name: Resolved) -> Checkpoint:
 def open_draft(name: Resolved) -> Checkpoint | HeadFiles:
     found = resolve(name) if isinstance(name, str) else name
     if not isinstance(found, ollama.OllamaModel):
-        return _open_gguf(GgufSource(found)) if names_gguf(found) else _open_folder(found)
+        return _open_gguf(GgufSource(found)) if is_gguf_model(found) else _open_folder(found)
     if isinstance(opened := _open_gguf(GgufSource(found), found), HeadFiles):
         return opened
     return replace(
@@ -80,7 +80,7 @@ def open_draft(name: Resolved) -> Checkpoint | HeadFiles:
 
 
 def _open_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = None) -> Checkpoint | HeadFiles:
-    # These import the `gguf` package, which folders do not need.
+    # Imported late, because these modules import the `gguf` package, which safetensors models do not need.
     from forecheck.checkpoints.gguf import shards, tensors, vocabulary
 
     name, header = source.name, shards.first_shard(source)
@@ -88,26 +88,25 @@ def _open_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = Non
         return files.head_in_gguf(name, kind, header.metadata, shards.stored_tensors(source, header))
     # The first shard is enough to refuse most models, so the others are fetched last.
     by_name: dict[str, type[Architecture]] = {}
-    for each in ARCHITECTURES:  # Of those that share a name, the first reads the file.
+    for each in ARCHITECTURES:  # If several share a GGUF name, the first one reads the file.
         by_name.setdefault(each.gguf.architecture, each)
     architecture = by_name[architecture_name(header.metadata, by_name)]
     layout, metadata = architecture.gguf, architecture.restate_gguf(header.metadata)
-    words = vocabulary.Vocabulary(metadata)
-    tokenizer = words.tokenizer()
-    stored = {
-        key: each for key, each in shards.stored_tensors(source, header).items() if not key.startswith(layout.towers)
-    }
+    vocab = vocabulary.Vocabulary(metadata)
+    tokenizer = vocab.tokenizer()
+    stored = shards.stored_tensors(source, header)
+    stored = {key: each for key, each in stored.items() if not key.startswith(layout.skipped_prefixes)}
     has_mtp = architecture.ships_head and any(key.endswith(".nextn.eh_proj.weight") for key in stored)
     open_head = partial(files.head_in_gguf, name, Mtp, metadata, stored)
     if has_mtp and "blk.0.attn_norm.weight" not in stored:
         return open_head()
     keys = GgufSettings(metadata, layout.architecture, stored)
-    raw_config: dict[str, Any] = {"vocab_size": words.size, "tie_word_embeddings": "output.weight" not in stored}
+    raw_config: dict[str, Any] = {"vocab_size": vocab.size, "tie_word_embeddings": "output.weight" not in stored}
     raw_config |= architecture.from_gguf(keys)
     keys.refuse_unread()
     head_dim = raw_config.get("head_dim", 0)
     raw_config["rope_divisors"] = tensors.rope_divisors(stored, raw_config.get("global_head_dim", head_dim))
-    # Any blocks after the model's own predict further tokens.
+    # Blocks past the model's own layers belong to its MTP head.
     extra = tuple(f"blk.{index}." for index in range(raw_config.get("num_hidden_layers", keys.layers), keys.layers))
     stored = {key: each for key, each in stored.items() if not key.startswith(extra)}
     weights = tensors.translate(name, layout, stored, head_dim)
@@ -118,10 +117,10 @@ def _open_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = Non
         raw_config=raw_config,
         gguf_format=tensors.format_label(metadata, stored),
         tokenizer=tokenizer,
-        chat_template=words.chat_template,
+        chat_template=vocab.chat_template,
         tool_template=metadata.get("tokenizer.chat_template.tool_use", str, "") or None,
-        named_tokens=words.named_tokens,
-        end_tokens=words.end_tokens | file_end_tokens(tokenizer) | infill_end_tokens(metadata, words.size),
+        named_tokens=vocab.named_tokens,
+        end_tokens=vocab.end_tokens | file_end_tokens(tokenizer) | infill_end_tokens(metadata, vocab.size),
         sampling_defaults=sampling.defaults,
         unsupported_sampling=sampling.unsupported,
         tensors=lambda: weights,
@@ -142,8 +141,8 @@ def _open_folder(name: str | HubName) -> Checkpoint | HeadFiles:
 
     # Chat models often name their end-of-turn token in only one of the three places.
     end_tokens = [tokenizer.token_to_id(named_tokens["eos_token"])] if "eos_token" in named_tokens else []
-    for place in (raw_config, raw_config.get("text_config"), generation):
-        listed = place.get("eos_token_id") if isinstance(place, dict) else None
+    for section in (raw_config, raw_config.get("text_config"), generation):
+        listed = section.get("eos_token_id") if isinstance(section, dict) else None
         end_tokens += listed if isinstance(listed, list) else [listed]
 
     end_ids = file_end_tokens(tokenizer).union(filter(checks.is_integer, end_tokens))
@@ -178,9 +177,9 @@ def _read_tokenizer(source: Source) -> tokenizers.Tokenizer:
     try:
         tokenizer = tokenizers.Tokenizer.from_str(text)
     except Exception as cause:  # The library raises nothing narrower.
-        source.json(path.name)  # It tells a slip in the syntax from a file that was cut short.
+        source.json(path.name)  # Raises a more exact error for a JSON syntax mistake or a truncated file.
         raise damaged(path, cause) from None
-    # Some files keep these from training, and would cut or pad a prompt in silence.
+    # Some files keep truncation or padding from training, which would silently change a prompt.
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer

@@ -9,7 +9,7 @@ from forecheck.errors import UnsupportedModelError
 MAX_SIZE = 1 << 22
 TANH_GELU = ["gelu_pytorch_tanh", "gelu_new", "gelu_fast"]
 # Settings that any architecture may have, and that are implemented with these values only.
-FIXED: dict[str, list[object]] = {
+FIXED_SETTINGS: dict[str, list[object]] = {
     "quantization_config": [],
     "per_layer_config": [{}],
     "is_causal": [True],
@@ -23,7 +23,7 @@ FIXED: dict[str, list[object]] = {
 
 
 class Config:
-    """A null is the same as a key that is left out."""
+    """Typed, validated access to a config's values. A null counts as a missing key."""
 
     def __init__(self, values: Mapping[str, Any], model: str) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
@@ -63,7 +63,7 @@ class Config:
         return listed
 
     def require(self, allowed: Mapping[str, list[Any]]) -> None:
-        """Refuses each of these keys that has any other value."""
+        """Refuses the model if it sets one of these keys to an unlisted value. An empty list forbids the key."""
         for key, values in allowed.items():
             if key in self.values and self.values[key] not in values:
                 raise self._unsupported(key, self.values[key])

@@ -1,4 +1,4 @@
-"""The parts that layers are made of. A layer chooses its mixer and its feed-forward part separately."""
+"""The building blocks of a layer: norms, attention and MLPs. `width` is the hidden size throughout."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -9,12 +9,12 @@ from forecheck.models.rope import Rope
 
 
 class LayerGroup(NamedTuple):
-    """What some layers cache of a text. One that reads an earlier layer's keys and values adds nothing."""
+    """The cache needs of layers that have one window. A layer that shares another's keys and values adds nothing."""
 
     bytes_per_token: int = 0
-    window: int | None = None  # the tokens that a row reads, its own included, if not all
-    state_bytes: int = 0  # of a recurrent layer, whose window is 1
-    int8_saving: int = 0  # the bytes per token that 8-bit keys and values take less
+    window: int | None = None  # how many tokens a token attends to, itself included; None for all
+    state_bytes: int = 0  # the size of the recurrent state, for layers whose window is 1
+    int8_saving: int = 0  # the bytes per token saved by storing keys and values as int8
 
     def stored_as(self, kv_cache_dtype: str) -> "LayerGroup":
         saving = self.int8_saving if kv_cache_dtype == "int8" else 0
@@ -22,20 +22,20 @@ class LayerGroup(NamedTuple):
 
 
 class FeedForward(Protocol):
-    """It works on each row alone."""
+    """A block that transforms each token independently, such as an MLP or a mixture of experts."""
 
     def parameters(self, width: int) -> int: ...
 
     def record(self, net: Recorder, x: int, name: str) -> int:
-        """From and to [rows, width], with the tensors under `name`."""
+        """Adds the block to the graph, mapping [rows, width] to [rows, width]. `name` is its tensors' prefix."""
 
 
 class Mixer(FeedForward, Protocol):
-    """It reads a row's history, from what it has cached."""
+    """A block that mixes in earlier tokens from its cache: attention, a delta net or a convolution."""
 
     @property
     def module(self) -> str:
-        """The name that its tensors have within a layer."""
+        """The block's tensor prefix within a layer, such as "self_attn"."""
 
     @property
     def cache(self) -> LayerGroup: ...
@@ -52,9 +52,9 @@ class RmsNorm:
     offset: float = 0.0  # added to the stored weights
 
     def record(self, net: Recorder, x: int, name: str, width: int | None = None) -> int:
-        """Of the whole row, or of each head of this `width`."""
+        """Normalises the whole row or, if `width` is given, each head of that width."""
         weight = [self.offset + value for value in net.weights.vector(f"{name}.weight", width or net.width)]
-        # The last norm often ends its file, and only the architecture knows whether stored zeros mean a gain of 0 or 1.
+        # An unfinished download often zeroes the final norm. Only here is it known whether stored zeros mean 0 or 1.
         if name == "model.norm" and not any(weight) and (tensor := net.weights.find(f"{name}.weight")):
             raise unfinished(tensor.path, f"{tensor.name} is all zeros")
         return net.graph.rms_norm(x, weight, self.epsilon)
@@ -66,7 +66,7 @@ class Attention:
     kv_heads: int
     head_dim: int
     scale: float
-    window: int | None = None  # the positions that a token sees, its own included
+    window: int | None = None  # the sliding window in tokens, the current one included
     rope: Rope | None = None
     qk_norm: RmsNorm | None = None
     qkv_bias: bool = False
@@ -76,7 +76,7 @@ class Attention:
 
     @property
     def cache(self) -> LayerGroup:
-        """A head has a multiple of 16 dimensions. At 8 bits a key and a value each have a scale of 32."""
+        """KV cache sizes in f16, with heads padded to a multiple of 16. In int8, each vector has an f32 scale."""
         padded = self.head_dim + -self.head_dim % 16
         return LayerGroup(4 * self.kv_heads * padded, self.window, int8_saving=2 * self.kv_heads * (padded - 4))
 
@@ -88,26 +88,26 @@ class Attention:
         return self.output(net, self.attend(net, name, queries, keys, values), name)
 
     def project(self, net: Recorder, x: int, name: str, **counts: int) -> list[int]:
-        """Each is [rows, count * head_dim]."""
+        """Applies the projections named in `counts` (q, k or v). Each result is [rows, count * head_dim]."""
         outputs = {f"{name}.{part}_proj": count * self.head_dim for part, count in counts.items()}
         return net.project(x, net.graph.width(x), outputs, self.qkv_bias)
 
-    def keys_and_values(self, net: Recorder, x: int, name: str) -> list[int]:
-        """Before `place`."""
+    def project_kv(self, net: Recorder, x: int, name: str) -> list[int]:
+        """The keys and values, before `norm_and_rope`."""
         return self.project(net, x, name, k=self.kv_heads, v=self.kv_heads)
 
     def attend(self, net: Recorder, name: str, queries: int, keys: int, values: int) -> int:
-        queries, keys = self.place(net, queries, f"{name}.q_norm"), self.place(net, keys, f"{name}.k_norm")
+        queries = self.norm_and_rope(net, queries, f"{name}.q_norm")
+        keys = self.norm_and_rope(net, keys, f"{name}.k_norm")
         sinks = net.weights.vector(f"{name}.sinks", self.heads) if self.has_sinks else []
         return net.attend(name, (queries, keys, values), self.head_dim, self.scale, self.window, sinks)
 
-    def place(self, net: Recorder, heads: int, norm: str) -> int:
-        """Gives queries or keys their norm and their position."""
+    def norm_and_rope(self, net: Recorder, heads: int, norm: str) -> int:
         if self.qk_norm:
             heads = self.qk_norm.record(net, heads, norm, self.head_dim)
         if not (rope := self.rope):
             return heads
-        return net.rotate(heads, rope.frequencies, rope.gain, self.head_dim)
+        return net.rotate(heads, rope.frequencies, rope.attention_factor, self.head_dim)
 
     def output(self, net: Recorder, mixed: int, name: str) -> int:
         return net.linear(mixed, self.heads * self.head_dim, f"{name}.o_proj", net.width, self.output_bias)
@@ -115,21 +115,21 @@ class Attention:
 
 @dataclass(frozen=True, eq=False)
 class GatedMlp:
-    inner: int
+    ffn_size: int
     activation: Literal["silu", "gelu"] = "silu"
     bias: bool = False
 
     def parameters(self, width: int) -> int:
-        return 3 * self.inner * width
+        return 3 * self.ffn_size * width
 
     def record(self, net: Recorder, x: int, name: str) -> int:
-        outputs = {f"{name}.gate_proj": self.inner, f"{name}.up_proj": self.inner}
-        gate, up = net.project(x, net.width, outputs, self.bias)  # [rows, inner]
+        outputs = {f"{name}.gate_proj": self.ffn_size, f"{name}.up_proj": self.ffn_size}
+        gate, up = net.project(x, net.width, outputs, self.bias)  # [rows, ffn_size]
         gated = net.graph.silu_gate(gate, up) if self.activation == "silu" else net.graph.gelu_gate(gate, up)
-        return net.linear(gated, self.inner, f"{name}.down_proj", net.width, self.bias)
+        return net.linear(gated, self.ffn_size, f"{name}.down_proj", net.width, self.bias)
 
 
-def convolution_cache(width: int, taps: int) -> LayerGroup:
-    """Its state is its last few inputs, in float32."""
+def convolution_cache(width: int, kernel_size: int) -> LayerGroup:
+    """Cache sizes of a causal convolution, whose state is its last `kernel_size - 1` inputs in float32."""
     input_bytes = 4 * (width + -width % 32)
-    return LayerGroup(input_bytes, 1, (taps - 1) * input_bytes)
+    return LayerGroup(input_bytes, 1, (kernel_size - 1) * input_bytes)

@@ -1,4 +1,4 @@
-"""Records a pass into a graph. An `int` named for an array is a value of that graph."""
+"""Builds a forward pass as a compute graph for the core. An `int` such as `x` or `hidden` is a node of that graph."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,43 +7,43 @@ from forecheck.models.weights import Weights
 
 
 class Recorder:
-    tables: tuple[Matrix, Matrix]  # the embedding and the output matrix
-    fixes_positions = False  # whether every row has the position that follows the context
+    tables: tuple[Matrix, Matrix]  # the embedding and the LM head
+    has_constant_position = False  # whether RoPE gives every row the first position after the cached tokens
 
-    def __init__(self, graph: Graph, weights: Weights, width: int, whole_states: int = 0) -> None:
-        """The `states` up to the number `whole_states` get every row, since a draft head reads them."""
+    def __init__(self, graph: Graph, weights: Weights, width: int, last_full_state: int = 0) -> None:
+        """`hidden_states` up to the index `last_full_state` are computed for every row, for a draft head to read."""
         self.graph = graph
         self.weights = weights
-        self.width = width  # of the hidden state
-        self.kept: dict[str, int] = {}  # values that one layer makes, and later ones read
-        self.states: list[int] = []  # each layer's input, and then the final norm's input and output
-        self.whole_states = whole_states
-        self._is_narrowed = False
+        self.width = width  # the hidden size
+        self.shared: dict[str, int] = {}  # graph nodes that one layer makes and later ones read
+        self.hidden_states: list[int] = []  # each layer's input, and then the final norm's input and output
+        self.last_full_state = last_full_state
+        self._has_dropped_rows = False
         self._angles: dict[tuple[tuple[float, ...], float], int] = {}
 
-    def expose(self, hidden: int) -> int:
-        self.states.append(hidden)
+    def add_hidden_state(self, hidden: int) -> int:
+        self.hidden_states.append(hidden)
         return hidden
 
     def wanted_rows(self, x: int) -> int:
-        """Drops the other rows, the first time."""
-        was_narrowed, self._is_narrowed = self._is_narrowed, True
-        return x if was_narrowed else self.graph.wanted_rows(x)
+        """Keeps only the rows whose logits are wanted. Calls after the first change nothing."""
+        had_dropped, self._has_dropped_rows = self._has_dropped_rows, True
+        return x if had_dropped else self.graph.wanted_rows(x)
 
     def attend(
         self, name: str, parts: Sequence[int], head_dim: int, scale: float, window: int | None, sinks: list[float]
     ) -> int:
-        """`parts` are the queries, keys and values of the layer with this name."""
+        """Caches the keys and values of the layer `name`, and attends. `parts` is (queries, keys, values)."""
         queries, keys, values = parts
         return self.graph.attend(queries, keys, values, head_dim, scale, window, sinks)
 
     def attend_shared(self, queries: int, kind: str, scale: float) -> int:
-        return self.graph.attend_shared(queries, self.kept[kind], scale)
+        return self.graph.attend_shared(queries, self.shared[kind], scale)
 
     def project(self, x: int, width: int, outputs: Mapping[str, int], bias: bool) -> list[int]:
-        """Applies each named linear layer to `x` [rows, width]. Those of one format share a product."""
+        """Applies each named linear layer to `x` [rows, width]. Layers of one format are fused into one matmul."""
         results = []
-        for matrix, members in self.weights.stacks(outputs, width):
+        for matrix, members in self.weights.fused_matrices(outputs, width):
             stacked, start = self.graph.linear(x, matrix), 0
             if bias:
                 shift = [value for name in members for value in self.weights.vector(f"{name}.bias", outputs[name])]
@@ -60,11 +60,11 @@ class Recorder:
         width = width or self.width
         return x if factor == 1 else self.graph.affine(x, [factor] * width, [0.0] * width)
 
-    def shift(self, x: int, name: str, width: int) -> int:
+    def add_bias(self, x: int, name: str, width: int) -> int:
         return self.graph.affine(x, [1.0] * width, self.weights.vector(name, width))
 
     def rotate(self, heads: int, frequencies: tuple[float, ...], gain: float, head_dim: int) -> int:
-        """The angles are computed once in a pass, however many layers share them."""
+        """Applies RoPE. The angles are computed once per pass, however many layers share them."""
         if (frequencies, gain) not in self._angles:
-            self._angles[frequencies, gain] = self.graph.angles(frequencies, gain, self.fixes_positions)
+            self._angles[frequencies, gain] = self.graph.angles(frequencies, gain, self.has_constant_position)
         return self.graph.rotate(heads, self._angles[frequencies, gain], head_dim)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: how fast each pair of a head's dimensions turns."""
+"""Rotary position embeddings (RoPE): the frequency of each pair of a head's dimensions, after any scaling."""
 
 import math
 from typing import NamedTuple
@@ -11,26 +11,26 @@ from forecheck.models.config import Config
 
 
 class Rope(NamedTuple):
-    frequencies: tuple[float, ...]  # [dimensions that turn / 2], in radians for each position
-    gain: float  # on queries and keys alike
-    context: int  # the positions that it is meant for
+    frequencies: tuple[float, ...]  # [rotated dimensions / 2], in radians per position
+    attention_factor: float  # multiplies both queries and keys
+    context: int  # the longest sequence that the scaling supports
 
 
 def parse_rope(config: Config, head_dim: int, context: int) -> Rope:
-    """The rope's own settings have been laid over `config`."""
+    """Reads the RoPE settings, which the caller has merged into the top level of `config`."""
     kind = config.values.get("rope_type", config.values.get("type", "default"))
     config.require({"rope_interleaved": [False]} | ({} if kind == "proportional" else {"partial_rotary_factor": [1]}))
     settings, positive = config.values, config.positive
     theta = checks.number("rope_theta", settings.get("rope_theta", 10000.0), 1, 1e30, above_low=True)
     pairs = np.arange(head_dim // 2)
     frequencies, gain = theta ** (-2 * pairs / head_dim), 1.0
-    # The scaled types stretch slow waves by `factor`, keep fast ones, and blend those between.
+    # llama3 and yarn divide the low frequencies by `factor`, keep the high ones, and interpolate in between.
     match kind:
         case "default":
             pass
         case "linear":
             frequencies /= positive("factor")
-        case "proportional":  # The slow waves stand still.
+        case "proportional":  # The lowest frequencies become zero.
             frequencies *= (pairs < config.fraction("partial_rotary_factor", 1) * head_dim // 2) / positive("factor", 1)
         case "llama3":
             low, high = positive("low_freq_factor"), positive("high_freq_factor")
@@ -40,9 +40,9 @@ def parse_rope(config: Config, head_dim: int, context: int) -> Rope:
         case "yarn" if not {"mscale", "mscale_all_dim"} <= settings.keys():
             trained = positive("original_max_position_embeddings", context)
             factor = positive("factor", context / trained)
-            # Qwen's recipe for long texts adds the scaling, and leaves the stated context alone.
+            # Qwen's instructions for long contexts add the scaling without raising max_position_embeddings.
             context = max(context, int(trained * factor))
-            # The pairs that turn this often within the trained context.
+            # The indices of the pairs that rotate beta_fast and beta_slow times within the trained context.
             fast, slow = (
                 head_dim / 2 * math.log(trained / (2 * math.pi * turns), theta)
                 for turns in (positive("beta_fast", 32), positive("beta_slow", 1))

@@ -13,29 +13,29 @@ from forecheck._core import Matrix, formats, interleave_memory
 from forecheck.checkpoints.tensors import Reordered, Tensor, Tensors
 from forecheck.errors import ModelError
 
-# What any weights can be converted to, and what only comes ready-made from a GGUF file.
+# The formats that weights can be quantised to on load, and those that can only be read from a GGUF file.
 FORMATS = tuple(name for name, is_converted, *_ in formats() if is_converted)
 READY_MADE_FORMATS = tuple(name for name, is_converted, *_ in formats() if not is_converted)
-# The core converts from these itself.
+# The formats that the core decodes itself. Any other is decoded to f32 in Python first.
 _SOURCE_FORMATS = tuple(name for name, _, is_decoded, _ in formats() if is_decoded)
 _CODEBOOK_FORMATS = tuple(name for name, *_, has_codebook in formats() if has_codebook)
-# Each expert's rows are padded to a multiple of this.
+# Each expert's rows are padded to a multiple of this number.
 EXPERT_PADDING = 32
 # At 4 bits a small draft is wrong so much more often that its quicker steps do not make up for it.
 DRAFT_FORMAT = "q5_0"
-# In place of a format: each tensor keeps its own.
+# A pseudo-format: each tensor keeps the format that its file has.
 STORED = "stored"
 
 
 def vocabulary_format(weights_format: str) -> str:
-    """The embedding and the head lose too much at 4 or 5 bits, for the little that it saves."""
+    """The format for the embedding and the LM head, which lose too much at 4 or 5 bits for the little saved."""
     return "q8_0" if weights_format in ("q4_0", "q5_0") else weights_format
 
 
 def packed_format(tensor: Tensor, weights_format: str) -> str:
-    """A stored type without kernels has fewer bits than q8_0, which therefore loses next to nothing.
+    """The format in which a tensor runs. MXFP4 is always kept, since its model was trained in it.
 
-    MXFP4 always stays, since a model that has it was trained so.
+    A stored type without kernels becomes q8_0, which has more bits and so loses next to nothing.
     """
     if weights_format != STORED and tensor.format != "mxfp4":
         return weights_format
@@ -45,7 +45,7 @@ def packed_format(tensor: Tensor, weights_format: str) -> str:
 class Weights:
     """Hands out empty matrices while an architecture is recorded, and fills them all afterwards.
 
-    So a missing or misshapen tensor is found before any time is spent.
+    A missing or misshapen tensor is thus reported before the slow part of loading begins.
     """
 
     def __init__(self, tensors: Tensors, kernel_path: str, weights_format: str) -> None:
@@ -64,8 +64,7 @@ class Weights:
     def find(self, name: str) -> Tensor | None:
         return self._tensors.find(name)
 
-    def source(self, matrix: Matrix) -> Tensor:
-        """The first tensor that it is filled from."""
+    def first_tensor_of(self, matrix: Matrix) -> Tensor:
         return next(tensor for own, *_, tensor in self._unfilled if own is matrix)
 
     def ids(self, name: str, count: int) -> NDArray[np.intp]:
@@ -75,21 +74,21 @@ class Weights:
         self._used.update(names)
 
     def experts(self, layers: Sequence[str], rows: int, columns: int, bias: bool) -> tuple[Matrix, list[float]]:
-        """One linear layer of each expert, as `Graph.expert_linear` takes them."""
+        """Stacks the same linear layer of every expert, with the biases, for `Graph.expert_linear`."""
         padding = -rows % EXPERT_PADDING
         matrix = self._stack([self._take(f"{layer}.weight", rows, columns) for layer in layers], self._format, padding)
         biases = (self.vector(f"{layer}.bias", rows) + [0.0] * padding for layer in layers if bias)
         return matrix, list(itertools.chain.from_iterable(biases))
 
-    def stacks(self, rows_by_layer: Mapping[str, int], columns: int) -> Iterator[tuple[Matrix, list[str]]]:
-        """The layers' weights in order, with neighbours of one format in one matrix, and whose they are."""
+    def fused_matrices(self, rows_by_layer: Mapping[str, int], columns: int) -> Iterator[tuple[Matrix, list[str]]]:
+        """Fuses consecutive layers of one format into a matrix. Yields each matrix with its layers' names."""
         tensors = {layer: self._take(f"{layer}.weight", rows, columns) for layer, rows in rows_by_layer.items()}
         for _, run in itertools.groupby(tensors, lambda layer: packed_format(tensors[layer], self._format)):
             layers = list(run)
             yield self._stack([tensors[layer] for layer in layers], self._format), layers
 
-    def exact_table(self, layer: str, rows: int, columns: int) -> Matrix:
-        """One that is too small to be worth rounding."""
+    def unquantised_matrix(self, layer: str, rows: int, columns: int) -> Matrix:
+        """A matrix in its stored format, for one that is too small to be worth quantising."""
         return self._stack([self._take(f"{layer}.weight", rows, columns)], STORED)
 
     def vocabulary_table(self, layer: str, rows: int, columns: int, order: NDArray[np.intp] | None = None) -> Matrix:
@@ -100,7 +99,7 @@ class Weights:
     def embedding_and_head(
         self, embedding: str, head: str, shape: tuple[int, int], is_tied: bool
     ) -> tuple[Matrix, Matrix]:
-        """As in transformers, a stored head of its own overrules a config that says that the two are tied."""
+        """The embedding and the LM head. As in transformers, a distinct stored head overrides `is_tied`."""
         table = self.vocabulary_table(embedding, *shape)
         if is_tied and not self._tensors.differs(f"{head}.weight", f"{embedding}.weight"):
             self.ignore(f"{head}.weight")
@@ -108,8 +107,8 @@ class Weights:
         return table, self.vocabulary_table(head, *shape)
 
     def fill(self, threads: int) -> None:
-        self._tensors.refuse_others(self._used)
-        # Any thread may read any weight, so every node's memory should serve its share of each matrix.
+        self._tensors.refuse_unused(self._used)
+        # Any thread may read any weight, so every NUMA node's memory should serve its share of each matrix.
         nodes = machine.numa_nodes()
         executor = ThreadPoolExecutor(threads, initializer=lambda: len(nodes) > 1 and interleave_memory(nodes))
         try:
@@ -128,7 +127,7 @@ class Weights:
         packed_as, heights = packed_format(tensors[0], weights_format), [each.shape[0] + padding for each in tensors]
         matrix = Matrix(self._kernel_path, packed_as, sum(heights), tensors[0].shape[1])
         if packed_as in _CODEBOOK_FORMATS:
-            from forecheck.checkpoints.gguf.tensors import codebook  # It imports the `gguf` package.
+            from forecheck.checkpoints.gguf.tensors import codebook  # Late, to spare importing `gguf`.
 
             matrix.set_codebook(codebook(packed_as))
         for tensor, first_row in zip(tensors, itertools.accumulate(heights, initial=0), strict=False):

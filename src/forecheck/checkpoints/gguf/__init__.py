@@ -1,1 +1,1 @@
-"""GGUF files, described in the terms of a Hugging Face folder."""
+"""Reads GGUF files, and translates their metadata, tokenizer and tensors to Hugging Face conventions."""

@@ -1,4 +1,4 @@
-"""Byte-level BPE. A file holds the merges, and only the name of the rules that first split a text into words."""
+"""Builds a byte-level BPE tokenizer. GGUF stores the merges but only names the pre-tokenizer, whose rules are here."""
 
 from typing import Any, NamedTuple
 
@@ -9,11 +9,11 @@ from forecheck.checkpoints.source import damaged
 from forecheck.errors import ModelError
 
 
-class _Rules(NamedTuple):
-    patterns: tuple[str, ...]  # each splits the pieces that the one before left
-    whole_words: bool = False  # a word that is a token is taken without merging
-    composes: bool = False  # the text is put in Unicode's form NFC, unless the file says
-    adds_bos: bool = False  # unless the file says
+class _PreTokenizer(NamedTuple):
+    patterns: tuple[str, ...]  # regular expressions that split the text, applied in turn
+    ignore_merges: bool = False  # whether a word that is itself a token skips the merges
+    nfc: bool = False  # whether text is normalised to NFC, if the file does not say
+    adds_bos: bool = False  # whether a BOS token is added, if the file does not say
 
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -50,31 +50,31 @@ _DEEPSEEK_LETTERS = (
 )
 
 _RULES_BY_NAMES = {
-    "gpt-2 phi-2 a.x-4.0 mellum trillion granite-docling": _Rules((_GPT2,)),
-    "smollm starcoder refact minerva-7b": _Rules((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": _Rules((_LLAMA3,), whole_words=True, adds_bos=True),
-    "dbrx smaug-bpe": _Rules((_LLAMA3,)),
-    "qwen2 deepseek-r1-qwen": _Rules((_QWEN2,), composes=True),
-    "qwen35": _Rules((_QWEN35,), composes=True),
-    "mpt olmo": _Rules((_GPT2,), composes=True),
-    "command-r": _Rules((_DIGIT, _GPT2), composes=True),
-    "falcon": _Rules((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
-    "megrez kormo": _Rules((_QWEN2,)),
-    "tekken pixtral": _Rules((_TEKKEN,), whole_words=True, adds_bos=True),
-    "gpt-4o": _Rules((_GPT4O,)),
-    "seed-coder": _Rules((_SEED_CODER,)),
-    "minicpm5": _Rules((_DIGITS, _MINICPM5), whole_words=True),
-    "viking": _Rules((_VIKING, _DIGIT)),
-    "deepseek-coder": _Rules((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_ASIAN, _DIGIT)),
-    "deepseek-llm": _Rules((r"[\r\n]", _DEEPSEEK_LETTERS, _DEEPSEEK_SIGNS, r"\s+$", _DEEPSEEK_ASIAN, _NUMBER)),
+    "gpt-2 phi-2 a.x-4.0 mellum trillion granite-docling": _PreTokenizer((_GPT2,)),
+    "smollm starcoder refact minerva-7b": _PreTokenizer((_DIGIT, _GPT2)),
+    "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": _PreTokenizer((_LLAMA3,), ignore_merges=True, adds_bos=True),
+    "dbrx smaug-bpe": _PreTokenizer((_LLAMA3,)),
+    "qwen2 deepseek-r1-qwen": _PreTokenizer((_QWEN2,), nfc=True),
+    "qwen35": _PreTokenizer((_QWEN35,), nfc=True),
+    "mpt olmo": _PreTokenizer((_GPT2,), nfc=True),
+    "command-r": _PreTokenizer((_DIGIT, _GPT2), nfc=True),
+    "falcon": _PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "megrez kormo": _PreTokenizer((_QWEN2,)),
+    "tekken pixtral": _PreTokenizer((_TEKKEN,), ignore_merges=True, adds_bos=True),
+    "gpt-4o": _PreTokenizer((_GPT4O,)),
+    "seed-coder": _PreTokenizer((_SEED_CODER,)),
+    "minicpm5": _PreTokenizer((_DIGITS, _MINICPM5), ignore_merges=True),
+    "viking": _PreTokenizer((_VIKING, _DIGIT)),
+    "deepseek-coder": _PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_ASIAN, _DIGIT)),
+    "deepseek-llm": _PreTokenizer((r"[\r\n]", _DEEPSEEK_LETTERS, _DEEPSEEK_SIGNS, r"\s+$", _DEEPSEEK_ASIAN, _NUMBER)),
 }
 _RULES = {name: rules for names, rules in _RULES_BY_NAMES.items() for name in names.split()}
-# Older files, and some from Ollama's converter, name no rules. These vocabularies are known by a token and its id.
+# Older files, and some from Ollama's converter, name no pre-tokenizer. A token and its id identify these ones.
 _NAMES_BY_MARKER = {("<|eot_id|>", 128009): "llama-bpe", ("<|im_end|>", 151645): "qwen2", ("<repo_name>", 3): "smollm"}
 
 
 def build(metadata: Metadata, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
-    """The tokenizer, and whether its family puts a start token before a text."""
+    """The tokenizer, and whether its family adds a BOS token by default."""
     name = metadata.get("tokenizer.ggml.pre", str, "default")
     if name == "default":
         name = next((known for (spelling, i), known in _NAMES_BY_MARKER.items() if ids.get(spelling) == i), name)
@@ -85,8 +85,8 @@ def build(metadata: Metadata, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
     if (rules := _RULES.get(name)) is None:
         raise ModelError(f"{metadata.path} has the unknown pre-tokenizer {name!r:.40}. Use the model's safetensors.")
     metadata.require_neutral("tokenizer.ggml.metaspace.prepend_scheme", "never")
-    tokenizer = Tokenizer(with_stored_merges(metadata, ids, ignore_merges=rules.whole_words))
-    if metadata.get("tokenizer.ggml.normalizer.nfc", bool, rules.composes):
+    tokenizer = Tokenizer(bpe_with_stored_merges(metadata, ids, ignore_merges=rules.ignore_merges))
+    if metadata.get("tokenizer.ggml.normalizer.nfc", bool, rules.nfc):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -95,7 +95,7 @@ def build(metadata: Metadata, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
     return tokenizer, rules.adds_bos
 
 
-def with_stored_merges(metadata: Metadata, ids: dict[str, int], **options: Any) -> models.BPE:
+def bpe_with_stored_merges(metadata: Metadata, ids: dict[str, int], **options: Any) -> models.BPE:
     merges = metadata.strings("tokenizer.ggml.merges")
     # The library checks that each merge makes a token, but panics on one that is longer than them all.
     if max(map(len, merges), default=0) > max(map(len, ids), default=0) + 1:

@@ -23,13 +23,13 @@ from forecheck.errors import ModelError
 
 # Several times what a vocabulary of 262,144 tokens and its merges need.
 _MAX_HEADER_BYTES = 64 << 20
-# A token or a merge with its length usually takes less. It tells how far to read ahead for a list of strings.
+# The read-ahead for each entry in a list of strings. A token or a merge, with its length, usually takes less.
 _USUAL_STRING_BYTES = 24
 _MAX_STRINGS = 1 << 21
 _MAX_ENTRIES = 1 << 16
 _MAX_DIMENSIONS = 4
 _VERSIONS = (2, 3)
-_REMARKS = ("general.", "quantize.")
+_FREE_TEXT_PREFIXES = ("general.", "quantize.")
 
 
 class StoredTensor(NamedTuple):
@@ -51,10 +51,10 @@ class Header:
 
 
 def read_header(path: Path, versions: FileVersions | None = None) -> Header:
-    """`versions` are those of all the model's files, if it has others."""
+    """Reads a file's metadata and tensor list. The shards of one model share their `versions`."""
     versions = versions or FileVersions()
     with versions.open(path) as stream:
-        _check_start(path, stream.read(8))
+        _check_magic_and_version(path, stream.read(8))
         metadata, placed = _Parser(path, stream).header()
     file = WeightsFile(path, versions, [extent for extent, _ in placed])
     return Header(metadata, [StoredTensor(each.name, file, each.start, kind, each.shape) for each, kind in placed])
@@ -65,7 +65,7 @@ def _stored_bytes(kind: GGMLQuantizationType, shape: tuple[int, ...]) -> int:
     return math.prod(shape) // block_values * block_bytes
 
 
-def _check_start(path: Path, start: bytes) -> None:
+def _check_magic_and_version(path: Path, start: bytes) -> None:
     if len(start) < 8 or not start.startswith(GGUF_MAGIC):
         raise damaged(path, "it does not begin as a GGUF file does")
     if int.from_bytes(start[4:], "big") in _VERSIONS:
@@ -78,7 +78,7 @@ _Entry = tuple[Extent, GGMLQuantizationType]
 
 
 class _Parser:
-    """It reads the file as it goes. With a mapping, a file that is cut short meanwhile would kill the process."""
+    """Parses a header by plain reads. With mmap, a file truncated meanwhile would kill the process with SIGBUS."""
 
     def __init__(self, path: Path, stream: BinaryIO) -> None:
         self._path = path
@@ -86,7 +86,7 @@ class _Parser:
         self._file_bytes = os.fstat(stream.fileno()).st_size
         self._limit = min(self._file_bytes, _MAX_HEADER_BYTES)
         self._position = stream.tell()
-        self._data = bytearray(self._position)  # the file so far, but for its start, which has been checked
+        self._data = bytearray(self._position)  # the bytes read so far, with zeros for the magic and version
         self._strings_left = _MAX_STRINGS
 
     def header(self) -> tuple[Metadata, list[_Entry]]:
@@ -101,10 +101,10 @@ class _Parser:
         alignment = metadata.get("general.alignment", int, GGUF_DEFAULT_ALIGNMENT)
         if alignment < 1 or alignment.bit_count() != 1:
             raise metadata.refusal("general.alignment", "a power of two")
-        return metadata, self._placed(tensors, alignment)
+        return metadata, self._with_file_offsets(tensors, alignment)
 
-    def _placed(self, tensors: list[_Entry], alignment: int) -> list[_Entry]:
-        """With offsets from the start of the file."""
+    def _with_file_offsets(self, tensors: list[_Entry], alignment: int) -> list[_Entry]:
+        """Checks the tensors' alignment and bounds, and makes their offsets relative to the start of the file."""
         start = end = self._position + -self._position % alignment
         for extent, _ in sorted(tensors, key=lambda entry: entry[0].start):
             if extent.start % alignment or start + extent.start < end:
@@ -134,7 +134,7 @@ class _Parser:
         kind, count = self._unpack("IQ") if is_list else (kind, 1)
         if kind == GGUFValueType.STRING:
             # The quantiser records file names in the system's own encoding, and may cut them inside a character.
-            strings = self._strings(count, "replace" if key.startswith(_REMARKS) else "strict")
+            strings = self._strings(count, "replace" if key.startswith(_FREE_TEXT_PREFIXES) else "strict")
             return strings if is_list else strings[0]
         if kind not in GGUFReader.gguf_scalar_to_np:
             raise damaged(self._path, f"{key!r:.80} is a nested list or has an unknown type")
@@ -191,7 +191,7 @@ class _Parser:
             raise self._overrun()
 
     def _read_to(self, end: int) -> bool:
-        """Whether it read any more, which it does not past the end of the file or the limit on a header."""
+        """Reads up to `end`, within the file and the header limit. Returns whether any bytes were added."""
         more = self._stream.read(max(0, min(end, self._limit) - len(self._data)))
         self._data += more
         return bool(more)

@@ -1,4 +1,4 @@
-"""How an architecture's tensors lie in a GGUF file."""
+"""How an architecture's tensors are named and arranged in a GGUF file."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 class GgufLayout(NamedTuple):
     architecture: str  # as in `general.architecture`
-    # To those of transformers, with N for a layer's number. `part:.suffix` is for one tensor, and gives its whole name.
+    # GGUF names to transformers' names, with N for the layer. A key `part:.suffix` maps one tensor to its full name.
     names: Mapping[str, str]
-    interleaves_rope: bool = False  # whether Q and K have side by side the two outputs that rope turns together
-    norms_add_one: bool = False  # whether a norm is the whole gain, where transformers has its difference from 1
-    towers: tuple[str, ...] = ()  # how the names of tensors begin that text does not pass through
+    interleaves_rope: bool = False  # whether Q and K are permuted so that each RoPE pair is adjacent
+    norms_add_one: bool = False  # whether norm weights are stored as transformers' values plus 1
+    skipped_prefixes: tuple[str, ...] = ()  # name prefixes of tensors that are not loaded, such as a vision encoder's

@@ -23,7 +23,7 @@ class Metadata:
         self.values = values
 
     def get(self, key: str, kind: type[Scalar], default: Scalar | None = None) -> Scalar:
-        """Without a default, the key is required."""
+        """The key's value, which must be of type `kind`. Without a default, the key is required."""
         value = self.values.get(key, default)
         if type(value) is not kind and not (kind is float and type(value) is int):
             raise self.refusal(key, _KIND_NAMES[kind])
@@ -41,7 +41,7 @@ class Metadata:
         return value
 
     def require_neutral(self, key: str, *neutral: int | float | str) -> None:
-        """Refuses a key that is there with any other value. A list may hold only those values."""
+        """Refuses the file if it sets `key`, or any entry of a list there, to a value that is not in `neutral`."""
         if (value := self.values.get(key)) is None:
             return
         if not (np.isin(value, neutral).all() if isinstance(value, np.ndarray) else value in neutral):

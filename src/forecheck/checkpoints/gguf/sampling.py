@@ -27,7 +27,7 @@ def gguf_sampling(metadata: Metadata, ollama_model: OllamaModel | None) -> Store
         stored = {ours: _PREFIX + theirs for theirs, ours in keys.items() if _PREFIX + theirs in metadata.values}
         options |= {ours: metadata.get(key, kind) for ours, key in stored.items()}
     parameters = ollama_model.sampling() if ollama_model else StoredSampling({}, {})
-    options = _in_our_ranges(options | parameters.defaults)
+    options = _in_engine_ranges(options | parameters.defaults)
     unsupported = dict(parameters.unsupported)
 
     sequence = metadata.values.get(_PREFIX + "sequence")
@@ -50,10 +50,10 @@ def gguf_sampling(metadata: Metadata, ollama_model: OllamaModel | None) -> Store
     return StoredSampling(options, unsupported)
 
 
-def _in_our_ranges(stored: Mapping[str, Any]) -> dict[str, Any]:
+def _in_engine_ranges(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Restates llama.cpp's ways to say "none" and "no limit". The engine's own checks refuse any other bad value."""
     options = dict(stored)
-    if options["repetition_window"] == 0:  # A window of no tokens, whereas the engine's 0 is the whole text.
+    if options["repetition_window"] == 0:  # To llama.cpp, 0 turns penalties off. To the engine, it means no limit.
         options = {name: value for name, value in options.items() if name not in SAMPLERS["penalties"]}
         options["repetition_window"] = _LLAMA_CPP_DEFAULTS["repetition_window"]
     for name in ("repetition_window", "top_k", "temperature"):

@@ -1,4 +1,4 @@
-"""SentencePiece's BPE, as in Llama 2, Mistral and Gemma. A file has each token's score, or for Gemma 4 the merges."""
+"""Builds a SentencePiece BPE tokenizer (Llama 2, Mistral, Gemma) from GGUF's token scores, or Gemma 4's merges."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ from gguf import TokenType
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from forecheck.checkpoints.gguf.byte_level import with_stored_merges
+from forecheck.checkpoints.gguf.byte_level import bpe_with_stored_merges
 from forecheck.checkpoints.gguf.metadata import Metadata
 from forecheck.checkpoints.source import damaged
 
 SPACE = "▁"
-# Finding a token's merges takes the square of its length. Gemma's vocabulary needs a sixth of this.
+# A limit on the sum of squared token lengths, which is the cost of finding the merges. Gemma needs a sixth of it.
 _MAX_WORK = 1 << 26
 
 
@@ -21,7 +21,7 @@ def build(
 ) -> Tokenizer:
     options: dict[str, Any] = {"unk_token": unknown, "fuse_unk": True, "byte_fallback": True}
     if has_merges:
-        tokenizer = Tokenizer(with_stored_merges(metadata, ids, **options))
+        tokenizer = Tokenizer(bpe_with_stored_merges(metadata, ids, **options))
     else:
         tokenizer = Tokenizer(models.BPE(ids, _merges(metadata, ids, types), **options))
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -86,6 +86,6 @@ def _scores(metadata: Metadata, spellings: list[str], types: NDArray[Any]) -> ND
         scores = -np.array(
             [i if spelling.strip(SPACE) else len(spellings) for i, spelling in enumerate(spellings)], float
         )
-    # SentencePiece takes these before it joins anything. The converter overwrites their scores.
+    # SentencePiece matches user-defined tokens before any merge. The converter overwrites their scores.
     scores[types == TokenType.USER_DEFINED] = np.inf
     return scores

@@ -1,6 +1,6 @@
-"""The settings in a GGUF file's metadata.
+"""Reads the architecture's hyperparameters from a GGUF file's metadata.
 
-A setting of the architecture that is left over may change the arithmetic, so it is refused unless it is known not to.
+A key that no code has read might change the math, so the file is refused unless the key is known to be harmless.
 """
 
 import math
@@ -12,11 +12,11 @@ import numpy as np
 from forecheck.checkpoints.gguf.metadata import Metadata, Scalar
 from forecheck.errors import ModelError
 
-if TYPE_CHECKING:  # It imports the `gguf` package, which folders do not need.
+if TYPE_CHECKING:  # The module imports the `gguf` package, which safetensors models do not need.
     from forecheck.checkpoints.gguf.header import StoredTensor
 
-# The tensors and the tokenizer say the same, or these have no bearing on the logits of these architectures.
-_REMARKS = {
+# Keys that may go unread: they repeat what the tensors or the tokenizer say, or do not affect the logits.
+_HARMLESS_KEYS = {
     "vocab_size",
     "embedding_length_out",
     "tensor_data_layout",
@@ -61,20 +61,20 @@ _NEUTRAL_VALUES: dict[str, tuple[int | str, ...]] = {
 }
 _YARN_KEYS = {"attention_factor": "yarn_attn_factor", "beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
 _MAX_SIZE = 1 << 24
-_MOST_BLOCKS = 4096  # of a model whose file holds only its draft head
+_MAX_BLOCKS = 4096  # the limit on `block_count` in a file that holds only a draft head
 
 
 class GgufSettings:
-    """The keys under the architecture's name. It remembers which of them nobody has asked for."""
+    """The keys under the architecture's name. Tracks which keys have not been read."""
 
     def __init__(
-        self, metadata: Metadata, architecture: str, tensors: Mapping[str, "StoredTensor"], is_whole: bool = True
+        self, metadata: Metadata, architecture: str, tensors: Mapping[str, "StoredTensor"], is_full_model: bool = True
     ) -> None:
         self.tensors = tensors
         self._metadata = metadata
         self._prefix = f"{architecture}."
         self._unread = {key.removeprefix(self._prefix) for key in metadata.values if key.startswith(self._prefix)}
-        self.layers = self.size("block_count", limit=len(tensors) if is_whole else _MOST_BLOCKS)
+        self.layers = self.size("block_count", limit=len(tensors) if is_full_model else _MAX_BLOCKS)
 
     def __contains__(self, key: str) -> bool:
         return self._prefix + key in self._metadata.values
@@ -91,14 +91,14 @@ class GgufSettings:
         return size
 
     def flags(self, key: str) -> list[bool] | None:
-        """One for each layer, if the key is a list."""
+        """A boolean for each layer, or None if the key is not a list."""
         if not self._is_list(key):
             return None
         self._unread.discard(key)
         return list(map(bool, self._metadata.numbers(self._prefix + key, self.layers)))
 
     def by_layer(self, key: str) -> list[int]:
-        """A number that may differ from layer to layer."""
+        """An integer for each layer, from either a list or a single value."""
         if not self._is_list(key):
             return [self.get(key, int)] * self.layers
         self._unread.discard(key)
@@ -110,12 +110,11 @@ class GgufSettings:
             raise self._metadata.refusal(self._prefix + key, "a list of numbers")
         return list(map(int, self._metadata.numbers(self._prefix + key, len(value))))
 
-    def token(self, name: str) -> int:
-        """The id of a named one."""
+    def special_token_id(self, name: str) -> int:
         return self._metadata.get(f"tokenizer.ggml.{name}_token_id", int)
 
-    def assume(self, key: str, value: int | bool) -> None:
-        """Later reads find this value, in place of one that the architecture has dealt with."""
+    def override(self, key: str, value: int | bool) -> None:
+        """Makes later reads of `key` return `value`, for a key that a subclass has already handled."""
         self._metadata = Metadata(self._metadata.path, {**self._metadata.values, self._prefix + key: value})
 
     def rope_theta(self) -> float:
@@ -132,21 +131,19 @@ class GgufSettings:
             return None
         scaling: dict[str, Any] = {"rope_type": kind, "factor": factor}
         if kind == "yarn":
-            scaling["original_max_position_embeddings"] = (
-                self.get("rope.scaling.original_context_length", int, 0) or context
-            )
+            trained = self.get("rope.scaling.original_context_length", int, 0)
+            scaling["original_max_position_embeddings"] = trained or context
             scaling["truncate"] = self.get("rope.scaling.yarn_truncate", bool, True)
             keys = {ours: f"rope.scaling.{theirs}" for ours, theirs in _YARN_KEYS.items()}
             scaling |= {ours: self.get(key, float) for ours, key in keys.items() if key in self}
-            # The converter puts vLLM's `attn_factor` under the same key. DeepSeek's Qwen3 cancels the default so.
-            if factor > 1 and math.isclose(
-                scaling.get("attention_factor", 0) * (1 + math.log(factor) / 10), 1, rel_tol=1e-6
-            ):
+            # The converter puts vLLM's `attn_factor` under the same key. DeepSeek's Qwen3 sets 1 / default.
+            stored = scaling.get("attention_factor", 0)
+            if factor > 1 and math.isclose(stored * (1 + math.log(factor) / 10), 1, rel_tol=1e-6):
                 scaling["attention_factor"] = 1.0
         return scaling
 
     def window_with_same_rope(self) -> int:
-        """0 for none. It is for an architecture whose sliding layers have no rope of their own."""
+        """The sliding window, or 0. Refuses a file that gives the sliding layers a different RoPE base."""
         if window := self.get("attention.sliding_window", int, 0):
             self.require_neutral("rope.freq_base_swa", self.rope_theta())
         self.ignore("rope.freq_base_swa")
@@ -160,7 +157,7 @@ class GgufSettings:
         self._unread = {key for key in self._unread if not key.startswith(start)}
 
     def refuse_unread(self) -> None:
-        for key in sorted(self._unread - _REMARKS):
+        for key in sorted(self._unread - _HARMLESS_KEYS):
             self.require_neutral(key, *_NEUTRAL_VALUES.get(key, ()))
 
     def unsupported(self, key: str) -> ModelError:
@@ -181,7 +178,7 @@ def architecture_name(metadata: Metadata, known: Collection[str]) -> str:
             f"{metadata.path} has the architecture {name!r:.40}, and GGUF files run only as {', '.join(known)}. "
             "Use one of those, or this model's safetensors with the PyTorch backend."
         )
-    # Such a file has the usual tensors, but they expect rotated inputs.
+    # A file with this key has the usual tensors, but they expect Hadamard-rotated inputs.
     metadata.require_neutral("prism.hadamard.version")
     return name
 

@@ -1,4 +1,4 @@
-"""Gathers a model that is split over several files. The first holds the metadata."""
+"""Gathers a model that is split over several files. The first shard holds the metadata."""
 
 import re
 

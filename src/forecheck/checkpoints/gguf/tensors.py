@@ -19,13 +19,13 @@ from forecheck.errors import ModelError
 
 # A setting stored as a tensor, which belongs in the config.
 _ROPE_DIVISORS = "rope_freqs.weight"
-_TOKEN_IDS = "d2t"  # of a head's outputs; the one tensor of whole numbers
+_TOKEN_IDS = "d2t"  # the token id of each of a draft head's outputs, and the only integer tensor
 
 _STORED_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<part>[\w.]+?)(?P<kind>\.weight|\.bias|\.scale|)")
 
 
-class _Blocks(Tensor):
-    """Rows in any type that the `gguf` package decodes."""
+class _GgmlTensor(Tensor):
+    """A tensor in any GGML type that the `gguf` package decodes."""
 
     @property
     def decodable(self) -> bool:
@@ -46,8 +46,8 @@ class _Blocks(Tensor):
 
 
 @dataclass(frozen=True)
-class _Interleaved(_Blocks):
-    """Moves whole stored rows, so that nothing is rounded."""
+class _RopePermuted(_GgmlTensor):
+    """A Q or K tensor whose RoPE permutation is undone by moving stored rows, so that nothing is requantised."""
 
     head_dim: int
 
@@ -58,7 +58,7 @@ class _Interleaved(_Blocks):
             yield first, pairs.swapaxes(1, 2).reshape(stored.shape)
 
 
-class _PlusOne(_Blocks):
+class _NormStoredPlusOne(_GgmlTensor):
     def _decode(self, stored: Bytes) -> Floats:
         return super()._decode(stored) - np.float32(1)
 
@@ -78,9 +78,9 @@ def translate(model: str, layout: GgufLayout, stored: Mapping[str, StoredTensor]
             continue
         fields = (name, tensor.file, tensor.offset, _format(tensor), tensor.shape)
         if layout.interleaves_rope and re.search(r"\.[qk]_proj\.", name):
-            tensors.append(_Interleaved(*fields, head_dim))
+            tensors.append(_RopePermuted(*fields, head_dim))
         else:
-            tensors.append((_PlusOne if layout.norms_add_one and "norm" in name else _Blocks)(*fields))
+            tensors.append((_NormStoredPlusOne if layout.norms_add_one and "norm" in name else _GgmlTensor)(*fields))
     return Tensors(model, tensors, "Download or convert the model again.")
 
 
@@ -89,7 +89,7 @@ def rope_divisors(stored: Mapping[str, StoredTensor], head_dim: int) -> list[flo
         return None
     if tensor.shape != (head_dim // 2,):
         raise damaged(tensor.file.path, f"{_ROPE_DIVISORS} has the shape {tensor.shape}")
-    return _Blocks(tensor.name, tensor.file, tensor.offset, _format(tensor), tensor.shape).vector()
+    return _GgmlTensor(tensor.name, tensor.file, tensor.offset, _format(tensor), tensor.shape).vector()
 
 
 @functools.cache

@@ -29,10 +29,10 @@ _END_SPELLINGS = (
     "<end_of_utterance>",
     "<｜end▁of▁sentence｜>",  # noqa: RUF001
 )
-# These count only as control tokens: to Qwen and Gemma, `</s>` is HTML.
+# Spellings that end generation only if they are control tokens: to Qwen and Gemma, `</s>` is HTML.
 _AMBIGUOUS_END_SPELLINGS = ("</s>", "<eos>", "<EOT>", "▁<EOT>")
 _TURN_START_SPELLINGS = ("<|im_start|>", "<start_of_turn>")
-# Each would change the text that the model reads. The last is a list.
+# Normalisers that are not implemented, with the values that turn them off.
 _NEUTRAL_VALUES = {
     "normalizer.lowercase": [False],
     "normalizer.strip_accents": [False],
@@ -67,11 +67,11 @@ class Vocabulary:
         if self._is_sentencepiece:
             self._restore_spaces()
 
-        named = {name: self._token(key) for name, key in _NAMED_KEYS.items()}
+        named = {name: self._special_token_id(key) for name, key in _NAMED_KEYS.items()}
         self.named_tokens = {f"{name}_token": self._spellings[i] for name, i in named.items() if i is not None}
         self.chat_template = metadata.get("tokenizer.chat_template", str, "") or None
         self.end_tokens = self._end_tokens()
-        # Some files give these the type of ordinary text, and a template's output would be split into pieces.
+        # Some files type these markers as normal tokens, and they would then be split into pieces in a prompt.
         markers = (named["bos"], *map(self._ids.get, _TURN_START_SPELLINGS), *self.end_tokens)
         self._types[[i for i in markers if i is not None]] = TokenType.CONTROL
 
@@ -92,10 +92,10 @@ class Vocabulary:
         return tokenizer
 
     def _added_tokens(self) -> list[AddedToken]:
-        """Phi-3 is also published as a Llama. Its markers take the spaces after them, which only its name tells."""
+        """The special and user-defined tokens. Phi-3's strip the spaces after them, which only its name reveals."""
         name = str(self._metadata.values.get("general.name")).lower()
         is_phi3 = self._is_sentencepiece and ("phi-3" in name or "phi3" in name)
-        plain = set(self._of_type(TokenType.USER_DEFINED))
+        plain = set(self._ids_of_type(TokenType.USER_DEFINED))
         return [
             AddedToken(
                 self._spellings[i],
@@ -103,39 +103,39 @@ class Vocabulary:
                 special=i not in plain,
                 rstrip=is_phi3 and self._spellings[i] not in _PHI3_KEEPS_SPACES_AFTER,
             )
-            for i in self._of_type(TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+            for i in self._ids_of_type(TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         ]
 
     def _drop_padding(self) -> None:
-        """The converter invents a token for each spare row of the embedding."""
+        """Removes the tokens that llama.cpp's converter invents for the spare rows of the embedding."""
         while self._spellings and _PADDING.fullmatch(self._spellings[-1]):
             self._spellings.pop()
         self._types = self._types[: len(self._spellings)]
 
     def _restore_spaces(self) -> None:
-        """The converter spells an added token, such as Gemma's runs of spaces, with spaces for their mark."""
-        for i in self._of_type(TokenType.USER_DEFINED):
+        """Puts "▁" back in added tokens, such as Gemma's runs of spaces, where the converter wrote plain spaces."""
+        for i in self._ids_of_type(TokenType.USER_DEFINED):
             if (marked := self._spellings[i].replace(" ", sentencepiece.SPACE)) not in self._ids:
                 self._ids[marked] = self._ids.pop(self._spellings[i])
                 self._spellings[i] = marked
 
     def _end_tokens(self) -> frozenset[int]:
-        control = set(self._of_type(TokenType.CONTROL))
-        found = [self._token(key) for key in ("eos", "eot", "eom")] + list(map(self._ids.get, _END_SPELLINGS))
+        control = set(self._ids_of_type(TokenType.CONTROL))
+        found = [*map(self._special_token_id, ("eos", "eot", "eom")), *map(self._ids.get, _END_SPELLINGS)]
         found += [i for i in map(self._ids.get, _AMBIGUOUS_END_SPELLINGS) if i in control]
         found += [self._ids.get("<eos>")] if self._is_gemma4 else []  # Some of its files type that as text.
-        # Ollama's converter does keep them all.
+        # Ollama's converter lists all the end tokens.
         if isinstance(listed := self._metadata.values.get("tokenizer.ggml.eos_token_ids"), np.ndarray):
             found += map(int, np.intersect1d(listed, np.arange(len(self._spellings))))
-        # To gpt-oss that ends only one message of an answer.
+        # In gpt-oss, <|end|> ends only one message of an answer, so generation goes on.
         inner = self._ids.get("<|end|>") if {"<|return|>", "<|call|>"} <= self._ids.keys() else None
         return frozenset(i for i in found if i is not None and i != inner)
 
-    def _token(self, name: str) -> int | None:
-        """An id outside the vocabulary stands for none: converters have written both -1 and 2**32 - 1."""
+    def _special_token_id(self, name: str) -> int | None:
+        """A special token's id, or None if it is outside the vocabulary: converters write -1 or 2**32 - 1 for none."""
         default = _SENTENCEPIECE_IDS.get(name, -1) if self._is_sentencepiece else -1
         token = self._metadata.get(f"tokenizer.ggml.{name}_token_id", int, default)
         return token if 0 <= token < len(self._spellings) else None
 
-    def _of_type(self, *types: TokenType) -> list[int]:
+    def _ids_of_type(self, *types: TokenType) -> list[int]:
         return list(map(int, np.flatnonzero(np.isin(self._types, types))))

@@ -1,4 +1,4 @@
-"""A file for each architecture, and the list of them."""
+"""The registry of architectures, each of which has a module in this package."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,9 +22,9 @@ from forecheck.models.architectures import (
     qwen3_moe,
     smollm3,
 )
-from forecheck.models.config import FIXED, Config
+from forecheck.models.config import FIXED_SETTINGS, Config
 
-_Kind = TypeVar("_Kind", bound=Architecture)
+_Architecture = TypeVar("_Architecture", bound=Architecture)
 
 ARCHITECTURES: tuple[type[Architecture], ...] = (
     llama.Llama,
@@ -47,7 +47,7 @@ ARCHITECTURES: tuple[type[Architecture], ...] = (
 
 
 def find_architecture(raw: Mapping[str, Any]) -> type[Architecture] | None:
-    """For a config.json. One of a multimodal type must hold the language model's."""
+    """The architecture that a config.json names, or None. A multimodal config must have a `text_config`."""
     kind, has_text = raw.get("model_type"), isinstance(raw.get("text_config"), dict)
     found = (each for each in ARCHITECTURES if kind == each.model_type or (has_text and kind == each.multimodal_type))
     return next(found, None) if isinstance(kind, str) else None
@@ -60,18 +60,18 @@ def parse_config(raw: Mapping[str, Any], name: str) -> Architecture:
             f"{name} has the architecture {raw.get('model_type')!r:.60}, and the native backend has {known}."
         )
     text = {} if raw["model_type"] == architecture.model_type else raw["text_config"]
-    with reading_config(name):
+    with reporting_bad_config(name):
         return configure(architecture, {**raw, **text}, name)
 
 
-def configure(architecture: type[_Kind], values: Mapping[str, Any], name: str) -> _Kind:
+def configure(architecture: type[_Architecture], values: Mapping[str, Any], name: str) -> _Architecture:
     config = Config({**architecture.defaults, **values}, name)
-    config.require({key: values for key, values in FIXED.items() if key not in architecture.implements})
+    config.require({key: values for key, values in FIXED_SETTINGS.items() if key not in architecture.implements})
     return architecture(config)
 
 
 @contextmanager
-def reading_config(name: str) -> Iterator[None]:
+def reporting_bad_config(name: str) -> Iterator[None]:
     try:
         yield
     except OptionError as cause:

@@ -1,4 +1,4 @@
-"""Gemma 3's text model: Llama with GELU, norms on the heads and after each block, and mostly sliding layers."""
+"""Gemma 3's text model: Llama with GELU, QK norms, a norm after each block, and mostly sliding-window layers."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ import numpy as np
 from forecheck.checkpoints.gguf.layout import GgufLayout
 from forecheck.checkpoints.gguf.metadata import Metadata, Value
 from forecheck.checkpoints.gguf.settings import GgufSettings
-from forecheck.checkpoints.naming import text_model
+from forecheck.checkpoints.tensor_names import text_model
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.models.architecture import KnownDraft
 from forecheck.models.architectures.llama import FULL, GGUF_NAMES, SLIDING, Llama, layer_types
@@ -24,7 +24,7 @@ GEMMA_NAMES = GGUF_NAMES | {
     "blk.N.post_ffw_norm": "model.layers.N.post_feedforward_layernorm",
 }
 # GGUF files record neither the period of the full layers nor the query scale, which differs in the 27B.
-_PERIOD, _LAYERS_OF_27B = 6, 62
+_FULL_LAYER_PERIOD, _LAYERS_OF_27B = 6, 62
 
 
 class Gemma3(Llama):
@@ -40,7 +40,7 @@ class Gemma3(Llama):
         "sliding_window": 4096,
         "rope_theta": 1e6,
     }
-    gguf = GgufLayout("gemma3", GEMMA_NAMES, norms_add_one=True, towers=("v.", "mm."))
+    gguf = GgufLayout("gemma3", GEMMA_NAMES, norms_add_one=True, skipped_prefixes=("v.", "mm."))
     siblings: ClassVar = {("<end_of_turn>", 106): KnownDraft("google/gemma-3-270m-it", "google/gemma-3-270m", 268e6)}
     norm_offset = 1.0
 
@@ -49,7 +49,7 @@ class Gemma3(Llama):
         self.embedding_scale = self.hidden_size**0.5
 
     def sliding_layers(self, config: Config, count: int) -> list[bool]:
-        period = config.size("sliding_window_pattern", _PERIOD)
+        period = config.size("sliding_window_pattern", _FULL_LAYER_PERIOD)
         return [(index + 1) % period != 0 for index in range(count)]
 
     def attention(self, config: Config, is_sliding: bool) -> Attention:
@@ -57,7 +57,7 @@ class Gemma3(Llama):
         return replace(super().attention(config, is_sliding), scale=scale, qk_norm=self.norm)
 
     def rope_settings(self, config: Config, is_sliding: bool) -> dict[str, Any]:
-        """The sliding layers have a rope of their own, which is never scaled."""
+        """The sliding-window layers have their own RoPE base, and are never scaled."""
         scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
         if is_sliding:
             return {"rope_theta": config.values.get("rope_local_base_freq", 1e4)} | parameters.section(SLIDING).values
@@ -69,8 +69,8 @@ class Gemma3(Llama):
 
     def record_layer(self, net: Recorder, hidden: int, normed: int, name: str, index: int) -> int:
         (mixer, feed_forward), norm = self.layers[index], self.norm.record
-        mixed = mixer.record(net, normed, f"{name}.self_attn")
-        hidden = self.live_rows(net, net.graph.add(hidden, norm(net, mixed, f"{name}.post_attention_layernorm")), index)
+        mixed = norm(net, mixer.record(net, normed, f"{name}.self_attn"), f"{name}.post_attention_layernorm")
+        hidden = self.drop_unneeded_rows(net, net.graph.add(hidden, mixed), index)
         fed = feed_forward.record(net, norm(net, hidden, f"{name}.pre_feedforward_layernorm"), f"{name}.mlp")
         return net.graph.add(hidden, norm(net, fed, f"{name}.post_feedforward_layernorm"))
 
@@ -81,28 +81,26 @@ class Gemma3(Llama):
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
         config = super().from_gguf(keys)
-        is_27b = keys.layers == _LAYERS_OF_27B
+        is_27b, width = keys.layers == _LAYERS_OF_27B, config["hidden_size"]
         # The tokenizer has a token for images, for which the embedding may have no row.
         if embedding := keys.tensors.get("token_embd.weight"):
             config["vocab_size"] = embedding.shape[0]
         return config | {
-            "query_pre_attn_scalar": config["hidden_size"] // config["num_attention_heads"]
-            if is_27b
-            else config["head_dim"],
+            "query_pre_attn_scalar": width // config["num_attention_heads"] if is_27b else config["head_dim"],
             "final_logit_softcapping": keys.get("final_logit_softcapping", float, 0.0) or None,
         }
 
     @classmethod
     def windows_from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
         local_rope = {"rope_local_base_freq": keys.get("rope.freq_base_swa", float, 10000.0)}
-        return local_rope | layer_types(keys, keys.get("attention.sliding_window", int, 0), _PERIOD)
+        return local_rope | layer_types(keys, keys.get("attention.sliding_window", int, 0), _FULL_LAYER_PERIOD)
 
     @classmethod
     def restate_gguf(cls, metadata: Metadata) -> Metadata:
         return _from_ollama(metadata)
 
 
-# What follows is for Ollama's files.
+# The rest of this module translates GGUF files from Ollama's converter.
 _VISION_KEYS = ("gemma3.vision.", "gemma3.mm.")
 _GLOBAL_BASE, _LOCAL_BASE = "gemma3.rope.global.freq_base", "gemma3.rope.local.freq_base"
 _RENAMED = {_GLOBAL_BASE: "gemma3.rope.freq_base", _LOCAL_BASE: "gemma3.rope.freq_base_swa"}
@@ -111,9 +109,9 @@ _OLLAMA_DEFAULTS: dict[str, Value] = {
     "gemma3.rope.freq_base": 1e6,
     "tokenizer.ggml.add_space_prefix": False,
 }
-_STRETCHED_ROPE: dict[str, Value] = {"gemma3.rope.scaling.type": "linear", "gemma3.rope.scaling.factor": 8.0}
-_ADDED = re.compile(r"<.+>|▁{2,}|\n+|\t+")
-# Gemma has no turn for the system, whose text leads the user's.
+_LINEAR_ROPE_SCALING: dict[str, Value] = {"gemma3.rope.scaling.type": "linear", "gemma3.rope.scaling.factor": 8.0}
+_ADDED_TOKEN = re.compile(r"<.+>|▁{2,}|\n+|\t+")
+# Gemma has no system role, so a system message is put at the start of the user's turn.
 _CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "{% if loop.first or loop.previtem.role != 'system' %}"
@@ -128,26 +126,26 @@ def _from_ollama(metadata: Metadata) -> Metadata:
     values = {_RENAMED.get(key, key): value for key, value in stored.items() if not key.startswith(_VISION_KEYS)}
     defaults = dict(_OLLAMA_DEFAULTS)
     if _LOCAL_BASE in stored or "gemma3.rope.freq_base" not in stored:
-        # Only Ollama writes the rope so, and it keeps the template in another file.
+        # Only Ollama writes the RoPE keys this way, and it keeps the chat template in a separate file.
         defaults["tokenizer.chat_template"] = _CHAT_TEMPLATE
         if "tokenizer.ggml.scores" in stored:
-            values["tokenizer.ggml.token_type"] = _restored_types(metadata)
-        # Every size with a vision tower has this rope, and Ollama records none for them.
+            values["tokenizer.ggml.token_type"] = _restored_token_types(metadata)
+        # Every size with a vision tower has this RoPE scaling, which Ollama does not record.
         if "gemma3.vision.block_count" in stored and "gemma3.rope.freq_base" not in values:
-            defaults |= _STRETCHED_ROPE
-    # Ollama's first converter wrote Gemma 2's cap for a model that has none.
+            defaults |= _LINEAR_ROPE_SCALING
+    # Ollama's first converter wrote Gemma 2's logit soft cap for a model that has none.
     if _GLOBAL_BASE in stored and metadata.get("gemma3.final_logit_softcapping", float, 0.0) == 30:
         del values["gemma3.final_logit_softcapping"]
     return Metadata(metadata.path, defaults | values)
 
 
-def _restored_types(metadata: Metadata) -> Value:
-    """Ollama types the added tokens as ordinary, though no merges lead to `<table>`, say. They have no score."""
-    from gguf import TokenType  # Folders do not need this package.
+def _restored_token_types(metadata: Metadata) -> Value:
+    """Marks added tokens, such as `<table>`, as user-defined. Ollama stores them as normal tokens with a score of 0."""
+    from gguf import TokenType  # Imported late, since safetensors models do not need it.
 
     spellings = metadata.strings("tokenizer.ggml.tokens")
     types, scores = (metadata.numbers(f"tokenizer.ggml.{key}", len(spellings)) for key in ("token_type", "scores"))
     unscored = np.flatnonzero((types == TokenType.NORMAL) & (scores == 0)).tolist()
     types = types.copy()
-    types[[i for i in unscored if _ADDED.fullmatch(spellings[i])]] = TokenType.USER_DEFINED
+    types[[i for i in unscored if _ADDED_TOKEN.fullmatch(spellings[i])]] = TokenType.USER_DEFINED
     return types

@@ -1,4 +1,4 @@
-"""Gemma 4's text model. It may have embeddings for each layer, shared keys and values, V from K, and experts."""
+"""Gemma 4's text model, with optional per-layer embeddings, KV sharing, values taken from the keys, and experts."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from forecheck import checks
 from forecheck.checkpoints.gguf.layout import GgufLayout
 from forecheck.checkpoints.gguf.settings import GgufSettings
-from forecheck.checkpoints.naming import text_model
+from forecheck.checkpoints.tensor_names import text_model
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.errors import ModelError
 from forecheck.models import experts
@@ -37,39 +37,38 @@ _GGUF_NAMES = {
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
-_ROPES = {
+_DEFAULT_ROPES = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
-_LAYER_KEYS = ("head_dim", "num_key_value_heads")
+_HEAD_SIZE_KEYS = ("head_dim", "num_key_value_heads")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Attention(Attention):
     qk_norm: RmsNorm
-    is_shared: bool  # whether it reads the keys and values of the last layer of its kind that has any
-    has_values: bool  # If not, they are the keys before their norm.
+    is_shared: bool  # whether the layer reuses the KV cache of the last unshared layer with the same window
+    has_values: bool  # whether there is a v_proj; without one, the values are the keys before their norm
 
     @property
     def cache(self) -> LayerGroup:
         return LayerGroup(0, self.window) if self.is_shared else super().cache
 
     def parameters(self, width: int) -> int:
-        return (
-            (2 * self.heads + (0 if self.is_shared else self.kv_heads * (1 + self.has_values))) * self.head_dim * width
-        )
+        kv_heads = 0 if self.is_shared else self.kv_heads * (1 + self.has_values)
+        return (2 * self.heads + kv_heads) * self.head_dim * width
 
     def record(self, net: Recorder, x: int, name: str) -> int:
         kind = f"attention within {self.window}"
         if self.is_shared:
             net.weights.ignore(*(f"{name}.{part}.weight" for part in ("k_proj", "v_proj", "k_norm")))
-            queries = self.place(net, self.project(net, x, name, q=self.heads)[0], f"{name}.q_norm")
+            queries = self.norm_and_rope(net, self.project(net, x, name, q=self.heads)[0], f"{name}.q_norm")
             return self.output(net, net.attend_shared(queries, kind, self.scale), name)
         queries, keys, values = self._project(net, x, name, q=self.heads)
-        net.kept[kind] = self.attend(net, name, queries, keys, values)
-        return self.output(net, net.kept[kind], name)
+        net.shared[kind] = self.attend(net, name, queries, keys, values)
+        return self.output(net, net.shared[kind], name)
 
-    def keys_and_values(self, net: Recorder, x: int, name: str) -> list[int]:
+    def project_kv(self, net: Recorder, x: int, name: str) -> list[int]:
         return self._project(net, x, name)
 
     def _project(self, net: Recorder, x: int, name: str, **counts: int) -> list[int]:
@@ -79,7 +78,7 @@ class _Attention(Attention):
 
 @dataclass(frozen=True, eq=False)
 class _Mlp:
-    """Unlike other feed-forward parts it takes the layer's hidden state and name, and applies its own norms."""
+    """An MLP with its input norm. Unlike other feed-forward blocks, it takes the layer's residual and tensor prefix."""
 
     mlp: GatedMlp
     norm: RmsNorm
@@ -102,9 +101,10 @@ class _MlpAndExperts(experts.MixtureOfExperts):
         norm, vector = self.dense.norm, net.weights.vector
         dense = norm.record(net, self.dense.record(net, x, name), f"{name}.post_feedforward_layernorm_1")
         gains = [gain * net.width**-0.5 for gain in vector(f"{name}.router.scale", net.width)]
-        scales = vector(f"{name}.router.per_expert_scale", self.total)
+        scales = vector(f"{name}.router.per_expert_scale", self.num_experts)
         routing = self.route(net, net.graph.rms_norm(x, gains, norm.epsilon), f"{name}.router.proj", scales)
-        mixed = self.mix(net, norm.record(net, x, f"{name}.pre_feedforward_layernorm_2"), routing, f"{name}.experts")
+        normed = norm.record(net, x, f"{name}.pre_feedforward_layernorm_2")
+        mixed = self.run_experts(net, normed, routing, f"{name}.experts")
         return net.graph.add(dense, norm.record(net, mixed, f"{name}.post_feedforward_layernorm_2"))
 
     def activate(self, net: Recorder, gate: int, up: int) -> int:
@@ -120,13 +120,13 @@ class Gemma4(Llama):
         "max_position_embeddings": 131072,
         "tie_word_embeddings": True,
         "sliding_window": 512,
-        "rope_parameters": _ROPES,
+        "rope_parameters": _DEFAULT_ROPES,
         "hidden_size_per_layer_input": 256,
     }
     implements = ("per_layer_config", "use_bidirectional_attention", "final_logit_softcapping")
     gguf = GgufLayout("gemma4", _GGUF_NAMES)
     siblings: ClassVar = {}
-    has_cache = True  # If not, every layer reads another model's.
+    has_cache = True  # False for the assistant head, whose layers all read the target's KV cache.
 
     def __init__(self, config: Config) -> None:
         config.require({"use_bidirectional_attention": ["vision", False], "hidden_activation": TANH_GELU})
@@ -136,29 +136,29 @@ class Gemma4(Llama):
             self._first_shared = count - checks.integer(key, config.values.get(key, 0), 0, count - 1)
         super().__init__(config)
         self.embedding_scale = self.hidden_size**0.5
-        self._cap = config.positive("final_logit_softcapping") if "final_logit_softcapping" in config else None
+        self._soft_cap = config.positive("final_logit_softcapping") if "final_logit_softcapping" in config else None
         key = "hidden_size_per_layer_input"
-        self._input_width = checks.integer(key, config.values.get(key, 0), 0, MAX_SIZE // count)
-        self._input_rows = config.size("vocab_size_per_layer_input", self.vocab_size) if self._input_width else 0
-        if self._input_width and self._input_rows < self.vocab_size:
+        self._per_layer_dim = checks.integer(key, config.values.get(key, 0), 0, MAX_SIZE // count)
+        self._per_layer_vocab = config.size("vocab_size_per_layer_input", self.vocab_size) if self._per_layer_dim else 0
+        if self._per_layer_dim and self._per_layer_vocab < self.vocab_size:
             config.require({"vocab_size_per_layer_input": []})
 
     @property
-    def caching_layers(self) -> int:
+    def num_kv_layers(self) -> int:
         return self._first_shared
 
     @property
     def vocabulary_parameters(self) -> int:
-        return super().vocabulary_parameters + self._input_rows * len(self.layers) * self._input_width
+        return super().vocabulary_parameters + self._per_layer_vocab * len(self.layers) * self._per_layer_dim
 
     @property
     def parameters(self) -> int:
-        return super().parameters + 3 * len(self.layers) * self._input_width * self.hidden_size
+        return super().parameters + 3 * len(self.layers) * self._per_layer_dim * self.hidden_size
 
     def mixers(self, config: Config, count: int) -> Sequence[Mixer]:
         @functools.cache
         def attention(is_sliding: bool, is_shared: bool, *sizes: int) -> _Attention:
-            plain = self.attention(config | dict(zip(_LAYER_KEYS, sizes, strict=True)), is_sliding)
+            plain = self.attention(config | dict(zip(_HEAD_SIZE_KEYS, sizes, strict=True)), is_sliding)
             has_values = is_sliding or not config.flag("attention_k_eq_v")
             fields = vars(replace(plain, scale=1.0, qk_norm=self.norm))
             return _Attention(**fields, is_shared=is_shared, has_values=has_values)
@@ -172,9 +172,8 @@ class Gemma4(Llama):
         ]
         sources = {each.window: each.head_dim for each in mixers[: self._first_shared]}
         if sources and any(sources.get(each.window) != each.head_dim for each in mixers[self._first_shared :]):
-            raise checks.refusal(
-                "num_kv_shared_layers", "few enough to leave a layer of each kind", count - self._first_shared
-            )
+            shared = count - self._first_shared
+            raise checks.refusal("num_kv_shared_layers", "few enough to leave a layer of each kind", shared)
         return mixers
 
     def rope_settings(self, config: Config, is_sliding: bool) -> dict[str, Any]:
@@ -189,40 +188,37 @@ class Gemma4(Llama):
             dense = _Mlp(GatedMlp(factor * config.size("intermediate_size"), "gelu"), self.norm)
             if not config.flag("enable_moe_block"):
                 return dense
-            return _MlpAndExperts(*experts.read_shape(config, "moe_intermediate_size", "top_k_experts"), dense=dense)
+            return _MlpAndExperts(*experts.read_sizes(config, "moe_intermediate_size", "top_k_experts"), dense=dense)
 
-        return [part(1)] * self._first_shared + [part(1 + config.flag("use_double_wide_mlp"))] * (
-            count - self._first_shared
-        )
+        unshared, shared = part(1), part(1 + config.flag("use_double_wide_mlp"))
+        return [unshared] * self._first_shared + [shared] * (count - self._first_shared)
 
     def record(self, net: Recorder) -> int:
         logits = super().record(net)
-        return net.graph.soft_cap(logits, self._cap) if self._cap else logits
+        return net.graph.soft_cap(logits, self._soft_cap) if self._soft_cap else logits
 
     def record_layer(self, net: Recorder, hidden: int, normed: int, name: str, index: int) -> int:
-        (mixer, feed_forward), norm, graph, width = self.layers[index], self.norm.record, net.graph, self._input_width
+        (mixer, feed_forward), norm, graph, width = self.layers[index], self.norm.record, net.graph, self._per_layer_dim
         if width and not index:
-            net.kept["layer inputs"] = self._layer_inputs(net, hidden)
-        mixed = mixer.record(net, normed, f"{name}.self_attn")
-        hidden = self.live_rows(net, graph.add(hidden, norm(net, mixed, f"{name}.post_attention_layernorm")), index)
-        hidden = graph.add(
-            hidden, norm(net, feed_forward.record(net, hidden, name), f"{name}.post_feedforward_layernorm")
-        )
+            net.shared["layer inputs"] = self._per_layer_inputs(net, hidden)
+        mixed = norm(net, mixer.record(net, normed, f"{name}.self_attn"), f"{name}.post_attention_layernorm")
+        hidden = self.drop_unneeded_rows(net, graph.add(hidden, mixed), index)
+        fed = feed_forward.record(net, hidden, name)
+        hidden = graph.add(hidden, norm(net, fed, f"{name}.post_feedforward_layernorm"))
         if width:
             gate = net.linear(hidden, net.width, f"{name}.per_layer_input_gate", width)
-            gated = graph.gelu_gate(gate, graph.columns(net.kept["layer inputs"], index * width, width))
+            gated = graph.gelu_gate(gate, graph.columns(net.shared["layer inputs"], index * width, width))
             added = net.linear(gated, width, f"{name}.per_layer_projection", net.width)
             hidden = graph.add(hidden, norm(net, added, f"{name}.post_per_layer_input_norm"))
         scalar = f"{name}.layer_scalar"
         return net.scale(hidden, net.weights.vector(scalar, 1)[0]) if scalar in net.weights else hidden
 
-    def _layer_inputs(self, net: Recorder, embedded: int) -> int:
-        """[rows, layers * their inputs' width]"""
-        width, total = self._input_width, self._input_width * len(self.layers)
-        table = net.weights.vocabulary_table("model.embed_tokens_per_layer", self._input_rows, total)
-        projected = net.scale(
-            net.linear(embedded, net.width, "model.per_layer_model_projection", total), net.width**-0.5, total
-        )
+    def _per_layer_inputs(self, net: Recorder, embedded: int) -> int:
+        """The per-layer embeddings of all layers, side by side: [rows, layers * hidden_size_per_layer_input]."""
+        width, total = self._per_layer_dim, self._per_layer_dim * len(self.layers)
+        table = net.weights.vocabulary_table("model.embed_tokens_per_layer", self._per_layer_vocab, total)
+        projected = net.linear(embedded, net.width, "model.per_layer_model_projection", total)
+        projected = net.scale(projected, net.width**-0.5, total)
         normed = self.norm.record(net, projected, "model.per_layer_projection_norm", width)
         return net.scale(net.graph.add(normed, net.scale(net.graph.embed(table), width**0.5, total)), 0.5**0.5, total)
 
@@ -232,7 +228,7 @@ class Gemma4(Llama):
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        """The full layers' rope is a plain one, with divisors that stop its slow waves."""
+        """GGUF stores the full layers' proportional RoPE as plain RoPE, with huge divisors for the low frequencies."""
         if "rope_freqs.weight" not in keys.tensors:
             raise ModelError(
                 "This Gemma 4 file lacks the tensor rope_freqs.weight. Download or convert the model again."
@@ -243,9 +239,9 @@ class Gemma4(Llama):
         full_dim, sliding_dim = keys.size("attention.key_length"), keys.size("attention.key_length_swa")
         for key in ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"):
             keys.require_neutral(key, sliding_dim)
-            keys.assume(key, full_dim)
-        keys.assume("feed_forward_length", inners[0])
-        keys.assume("attention.head_count_kv", kv_heads[0])
+            keys.override(key, full_dim)
+        keys.override("feed_forward_length", inners[0])
+        keys.override("attention.head_count_kv", kv_heads[0])
         config = super().from_gguf(keys) | windows
         if has_experts := keys.get("expert_count", int, 0) > 0:
             config |= {"num_experts": keys.size("expert_count"), "top_k_experts": keys.size("expert_used_count")}
@@ -255,7 +251,7 @@ class Gemma4(Llama):
             "global_head_dim": full_dim,
             "rope_scaling": None,
             "per_layer_config": {
-                str(i): dict(zip(_LAYER_KEYS, (sliding_dim if slide else full_dim, heads), strict=True))
+                str(i): dict(zip(_HEAD_SIZE_KEYS, (sliding_dim if slide else full_dim, heads), strict=True))
                 for i, (slide, heads) in layers
             },
             "rope_parameters": {
@@ -271,10 +267,6 @@ class Gemma4(Llama):
             "moe_intermediate_size": keys.get("expert_feed_forward_length", int, 0),
         }
 
-    @classmethod
-    def windows_from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        return {}
-
 
 class Gemma4Unified(Gemma4):
     model_type, multimodal_type = "gemma4_unified_text", "gemma4_unified"
@@ -285,8 +277,8 @@ class Gemma4Unified(Gemma4):
 
 
 def _head_sizes(config: Config, slides: Sequence[bool]) -> list[tuple[int, ...]]:
-    """Each layer's `_LAYER_KEYS`. Published configs name those of the full layers, and transformers lists them."""
-    head_dim, kv_heads = usual = tuple(map(config.size, _LAYER_KEYS))
+    """Each layer's head size and KV head count, from `per_layer_config` or else the published `global_` keys."""
+    head_dim, kv_heads = usual = tuple(map(config.size, _HEAD_SIZE_KEYS))
     if "per_layer_config" not in config:
         own_heads = config.size("num_global_key_value_heads", kv_heads) if config.flag("attention_k_eq_v") else kv_heads
         full = (config.size("global_head_dim"), own_heads)
@@ -294,9 +286,8 @@ def _head_sizes(config: Config, slides: Sequence[bool]) -> list[tuple[int, ...]]
     sizes, listed = [usual] * len(slides), config.section("per_layer_config")
     for key in listed.values:
         own = listed.section(key)
-        own.require({name: [] for name in own.values if name not in _LAYER_KEYS})
-        index = checks.integer(
-            "A layer in per_layer_config", int(key) if key.isdecimal() and len(key) < 9 else key, 0, len(slides) - 1
-        )
+        own.require({name: [] for name in own.values if name not in _HEAD_SIZE_KEYS})
+        number = int(key) if key.isdecimal() and len(key) < 9 else key
+        index = checks.integer("A layer in per_layer_config", number, 0, len(slides) - 1)
         sizes[index] = own.size("head_dim", head_dim), own.size("num_key_value_heads", kv_heads)
     return sizes

@@ -1,4 +1,4 @@
-"""GPT-2: learnt positions, layer norms, and a bias on everything."""
+"""GPT-2: learnt position embeddings, LayerNorm, and a bias on everything."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ _GGUF_NAMES = {
     "blk.N.ffn_up": "h.N.mlp.c_fc",
     "blk.N.ffn_down": "h.N.mlp.c_proj",
 }
-_MASKS = (".attn.bias", ".attn.masked_bias")
+_CAUSAL_MASKS = (".attn.bias", ".attn.masked_bias")
 _CONV1D = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
 
 
@@ -40,14 +40,14 @@ class _FusedAttention(Attention):
 
 @dataclass(frozen=True)
 class _Mlp:
-    inner: int
+    ffn_size: int
 
     def parameters(self, width: int) -> int:
-        return 2 * self.inner * width
+        return 2 * self.ffn_size * width
 
     def record(self, net: Recorder, x: int, name: str) -> int:
-        (wide,) = net.project(x, net.width, {f"{name}.c_fc": self.inner}, bias=True)
-        return net.project(net.graph.gelu(wide), self.inner, {f"{name}.c_proj": net.width}, bias=True)[0]
+        (wide,) = net.project(x, net.width, {f"{name}.c_fc": self.ffn_size}, bias=True)
+        return net.project(net.graph.gelu(wide), self.ffn_size, {f"{name}.c_proj": net.width}, bias=True)[0]
 
 
 class GPT2(Architecture):
@@ -71,15 +71,16 @@ class GPT2(Architecture):
 
     def record(self, net: Recorder) -> int:
         graph, shape = net.graph, (self.vocab_size, self.hidden_size)
-        embedding, head = net.tables = net.weights.embedding_and_head("wte", "lm_head", shape, self.tied_head)
-        positions = net.weights.exact_table("wpe", self.context, self.hidden_size)
+        embedding, head = net.tables = net.weights.embedding_and_head("wte", "lm_head", shape, self.tied_embeddings)
+        positions = net.weights.unquantised_matrix("wpe", self.context, self.hidden_size)
         hidden = graph.add(graph.embed(embedding), graph.embed_positions(positions))  # [rows, width]
         for index, (attention, mlp) in enumerate(self.layers):
-            name, hidden = f"h.{index}", net.expose(hidden)
+            name, hidden = f"h.{index}", net.add_hidden_state(hidden)
             hidden = graph.add(hidden, attention.record(net, self._norm(net, hidden, f"{name}.ln_1"), f"{name}.attn"))
-            hidden = self.live_rows(net, hidden, index)
+            hidden = self.drop_unneeded_rows(net, hidden, index)
             hidden = graph.add(hidden, mlp.record(net, self._norm(net, hidden, f"{name}.ln_2"), f"{name}.mlp"))
-        return graph.linear(net.wanted_rows(net.expose(self._norm(net, net.expose(hidden), "ln_f"))), head)
+        normed = self._norm(net, net.add_hidden_state(hidden), "ln_f")
+        return graph.linear(net.wanted_rows(net.add_hidden_state(normed)), head)
 
     def _norm(self, net: Recorder, x: int, name: str) -> int:
         normed = net.graph.rms_norm(net.graph.centre(x), [1.0] * net.width, self._epsilon)
@@ -92,7 +93,7 @@ class GPT2(Architecture):
             name = tensor.name.removeprefix("transformer.")
             if name.endswith(_CONV1D):
                 yield Transposed(name, tensor.file, tensor.offset, tensor.format, tensor.shape[::-1])
-            elif not name.endswith(_MASKS):
+            elif not name.endswith(_CAUSAL_MASKS):
                 yield replace(tensor, name=name)
 
     @classmethod

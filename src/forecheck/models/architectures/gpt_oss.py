@@ -1,4 +1,4 @@
-"""gpt-oss: experts with biases and a clamped gate, a sink for each head, and a short window in every other layer."""
+"""gpt-oss: experts with biases and a clamped gate, attention sinks, and a sliding window in every other layer."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from forecheck.checkpoints.gguf.layout import GgufLayout
 from forecheck.checkpoints.gguf.settings import GgufSettings
-from forecheck.checkpoints.gpt_oss_experts import by_expert
-from forecheck.checkpoints.naming import renamed
+from forecheck.checkpoints.gpt_oss_experts import split_experts
+from forecheck.checkpoints.tensor_names import renamed
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.models import experts
 from forecheck.models.architectures.llama import GGUF_NAMES, Llama, layer_types
@@ -55,7 +55,7 @@ class GptOss(Llama):
         super().__init__(config)
         if "quantization_config" in config:
             config.section("quantization_config").require({"quant_method": ["mxfp4"]})
-            self.mxfp4_parameters = self.expert_parameters(lambda part: part.total)
+            self.mxfp4_parameters = self.expert_parameters(lambda part: part.num_experts)
 
     def sliding_layers(self, config: Config, count: int) -> list[bool]:
         return [index % 2 == 0 for index in range(count)]
@@ -65,18 +65,18 @@ class GptOss(Llama):
 
     def feed_forward(self, config: Config) -> FeedForward:
         alpha, limit = config.positive("swiglu_alpha", 1.702), config.positive("swiglu_limit", 7)
-        return _ClampedExperts(*experts.read_shape(config, "intermediate_size"), bias=True, alpha=alpha, limit=limit)
+        return _ClampedExperts(*experts.read_sizes(config, "intermediate_size"), bias=True, alpha=alpha, limit=limit)
 
     @classmethod
     def restate_safetensors(cls, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
-        return by_expert(renamed(tensors, {"mlp.router": "mlp.gate"}))
+        return split_experts(renamed(tensors, {"mlp.router": "mlp.gate"}))
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        keys.assume("feed_forward_length", keys.size("expert_feed_forward_length"))
-        # The files that were published first do not say so.
-        keys.assume("rope.scaling.yarn_truncate", keys.get("rope.scaling.yarn_truncate", bool, False))
-        return super().from_gguf(keys) | experts.gguf_counts(keys) | {"rope_parameters": None}
+        keys.override("feed_forward_length", keys.size("expert_feed_forward_length"))
+        # gpt-oss does not truncate YaRN's range, but the earliest GGUF files lack the key.
+        keys.override("rope.scaling.yarn_truncate", keys.get("rope.scaling.yarn_truncate", bool, False))
+        return super().from_gguf(keys) | experts.counts_from_gguf(keys) | {"rope_parameters": None}
 
     @classmethod
     def windows_from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Granite without experts: Llama with four scales of its own."""
+"""Granite without experts: Llama with multipliers on the embedding, attention, residuals and logits."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -29,14 +29,10 @@ class Granite(Llama):
         # For Granite, false means a model without rope.
         keys.require_neutral("rope.scaling.finetuned", True)
         config = super().from_gguf(keys)
-        # A scale of 0 is the usual one.
+        # In GGUF, a scale of 0 means the default.
         return config | {
             "attention_multiplier": keys.get("attention.scale", float, 0.0) or config["head_dim"] ** -0.5,
             "embedding_multiplier": keys.get("embedding_scale", float, 0.0) or 1,
             "residual_multiplier": keys.get("residual_scale", float, 0.0) or 1,
             "logits_scaling": keys.get("logit_scale", float),
         }
-
-    @classmethod
-    def windows_from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        return {}

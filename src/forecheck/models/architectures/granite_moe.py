@@ -1,11 +1,11 @@
-"""Granite with experts."""
+"""Granite with a mixture of experts in place of the MLP."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from forecheck.checkpoints.gguf.layout import GgufLayout
 from forecheck.checkpoints.gguf.settings import GgufSettings
-from forecheck.checkpoints.naming import renamed
+from forecheck.checkpoints.tensor_names import renamed
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.models import experts
 from forecheck.models.architectures.granite import Granite
@@ -13,7 +13,7 @@ from forecheck.models.architectures.llama import GGUF_NAMES
 from forecheck.models.config import Config
 from forecheck.models.layers import FeedForward
 
-# As published, and then as transformers has them in memory.
+# Tensor names to rewrite: the first three are in published files, and the last two in transformers' own modules.
 _NAMES = {
     "block_sparse_moe.input_linear": "mlp.experts.gate_up_proj",
     "block_sparse_moe.output_linear": "mlp.experts.down_proj",
@@ -30,7 +30,7 @@ class GraniteMoe(Granite):
 
     def feed_forward(self, config: Config) -> FeedForward:
         config.require({"hidden_act": ["silu"]})
-        return experts.MixtureOfExperts(*experts.read_shape(config, "intermediate_size"))
+        return experts.MixtureOfExperts(*experts.read_sizes(config, "intermediate_size"))
 
     @classmethod
     def restate_safetensors(cls, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
@@ -38,4 +38,4 @@ class GraniteMoe(Granite):
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        return super().from_gguf(keys) | experts.gguf_counts(keys)
+        return super().from_gguf(keys) | experts.counts_from_gguf(keys)

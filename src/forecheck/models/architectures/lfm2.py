@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from forecheck import checks
 from forecheck.checkpoints.gguf.layout import GgufLayout
 from forecheck.checkpoints.gguf.settings import GgufSettings
-from forecheck.checkpoints.naming import renamed, text_model
+from forecheck.checkpoints.tensor_names import renamed, text_model
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.models.architectures.llama import FULL, GGUF_NAMES, Llama
 from forecheck.models.config import Config
@@ -20,7 +20,7 @@ _GGUF_NAMES = {
     **{f"blk.N.shortconv.{part}": f"model.layers.N.conv.{part}" for part in ("in_proj", "conv", "out_proj")},
     "token_embd_norm": "model.norm",
 }
-_AS_IN_LLAMA = {
+_TO_LLAMA_NAMES = {
     "embedding_norm": "norm",
     "operator_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
@@ -35,7 +35,7 @@ _AS_IN_LLAMA = {
 
 @dataclass(frozen=True, eq=False)
 class _ShortConvolution:
-    taps: int
+    kernel_size: int
     bias: bool
     cache: LayerGroup
     module = "conv"
@@ -47,11 +47,10 @@ class _ShortConvolution:
         graph, width = net.graph, net.width
         projected = net.linear(x, width, f"{name}.in_proj", 3 * width, self.bias)
         before, after, inputs = (graph.columns(projected, part * width, width) for part in range(3))
-        mixed = graph.convolve(
-            graph.multiply(before, inputs), net.weights.vector(f"{name}.conv.weight", width, self.taps)
-        )
+        kernel = net.weights.vector(f"{name}.conv.weight", width, self.kernel_size)
+        mixed = graph.convolve(graph.multiply(before, inputs), kernel)
         if self.bias:
-            mixed = net.shift(mixed, f"{name}.conv.bias", width)
+            mixed = net.add_bias(mixed, f"{name}.conv.bias", width)
         return net.linear(graph.multiply(after, mixed), width, f"{name}.out_proj", width, self.bias)
 
 
@@ -73,8 +72,8 @@ class Lfm2(Llama):
 
     def mixers(self, config: Config, count: int) -> Sequence[Mixer]:
         attention = replace(self.attention(config | {"attention_bias": False}, is_sliding=False), qk_norm=self.norm)
-        taps = checks.integer("conv_L_cache", config.values.get("conv_L_cache", 3), 2, 64)
-        convolution = _ShortConvolution(taps, config.flag("conv_bias"), convolution_cache(self.hidden_size, taps))
+        size = checks.integer("conv_L_cache", config.values.get("conv_L_cache", 3), 2, 64)
+        convolution = _ShortConvolution(size, config.flag("conv_bias"), convolution_cache(self.hidden_size, size))
         if kinds := config.by_layer("layer_types", count, [FULL, _CONV]):
             return [convolution if kind == _CONV else attention for kind in kinds]
         if not isinstance(full := config.values.get("full_attn_idxs", range(count)), list | range):
@@ -93,13 +92,13 @@ class Lfm2(Llama):
 
     @classmethod
     def restate_safetensors(cls, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
-        return renamed(text_model(tensors), _AS_IN_LLAMA)
+        return renamed(text_model(tensors), _TO_LLAMA_NAMES)
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        """A layer without key-value heads is a convolution."""
+        """In GGUF, a layer with zero KV heads is a convolution."""
         kv_heads = keys.by_layer("attention.head_count_kv")
-        keys.assume("attention.head_count_kv", max(kv_heads))
+        keys.override("attention.head_count_kv", max(kv_heads))
         config = super().from_gguf(keys)
         return config | {
             "norm_eps": config["rms_norm_eps"],
@@ -108,7 +107,3 @@ class Lfm2(Llama):
             "conv_bias": any(name.endswith("shortconv.conv.bias") for name in keys.tensors),
             "block_auto_adjust_ff_dim": False,
         }
-
-    @classmethod
-    def windows_from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        return {}

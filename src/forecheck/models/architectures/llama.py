@@ -1,4 +1,4 @@
-"""Llama, in steps that its descendants override."""
+"""Llama, split into small methods so that similar architectures can override what differs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -39,7 +39,7 @@ class Llama(Architecture):
         ("<|eot_id|>", 128009): KnownDraft("meta-llama/Llama-3.2-1B-Instruct", "meta-llama/Llama-3.2-1B", 1.24e9),
     }
     norm_offset = 0.0
-    # Of what each block adds to the hidden state, and of the logits.
+    # Multipliers on each block's output before the residual add, and on the logits.
     residual_scale = logit_scale = 1.0
 
     def __init__(self, config: Config) -> None:
@@ -66,17 +66,15 @@ class Llama(Architecture):
         return [by_kind[is_sliding] for is_sliding in slides]
 
     def sliding_layers(self, config: Config, count: int) -> list[bool]:
-        """For a config that has a window, and does not list its layers."""
+        """Which layers use the sliding window, when the config has a window but no `layer_types`."""
         if config.size("sliding_window") < self.context:
             config.require({"sliding_window": []})
         return [False] * count
 
     def attention(self, config: Config, is_sliding: bool) -> Attention:
         heads = config.size("num_attention_heads")
-        kv_heads, head_dim = (
-            config.size("num_key_value_heads", heads),
-            config.size("head_dim", self.hidden_size // heads),
-        )
+        kv_heads = config.size("num_key_value_heads", heads)
+        head_dim = config.size("head_dim", self.hidden_size // heads)
         if heads % kv_heads:
             raise checks.refusal("num_key_value_heads", f"a divisor of {heads}", kv_heads)
         if head_dim % 2 or head_dim * heads > MAX_SIZE:
@@ -89,7 +87,7 @@ class Llama(Architecture):
         return parse_rope(settings, head_dim, self.context)
 
     def rope_settings(self, config: Config, is_sliding: bool) -> dict[str, Any]:
-        """transformers 5 moved them into `rope_parameters`."""
+        """The RoPE settings, which transformers 5 moved from `rope_scaling` to `rope_parameters`."""
         scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
         return scaling.values or parameters.values
 
@@ -102,24 +100,24 @@ class Llama(Architecture):
 
     def record(self, net: Recorder) -> int:
         shape = self.vocab_size, self.hidden_size
-        net.tables = net.weights.embedding_and_head("model.embed_tokens", "lm_head", shape, self.tied_head)
+        net.tables = net.weights.embedding_and_head("model.embed_tokens", "lm_head", shape, self.tied_embeddings)
         hidden = net.scale(net.graph.embed(net.tables[0]), self.embedding_scale)  # [rows, width]
-        hidden = net.expose(self.record_layers(net, hidden))
-        hidden = net.wanted_rows(net.expose(self.norm.record(net, hidden, "model.norm")))
-        # The head is linear, and its input is far narrower than the logits.
+        hidden = net.add_hidden_state(self.record_layers(net, hidden))
+        hidden = net.wanted_rows(net.add_hidden_state(self.norm.record(net, hidden, "model.norm")))
+        # Scaling the LM head's input equals scaling the logits, and is far cheaper.
         return net.graph.linear(net.scale(hidden, self.logit_scale), net.tables[1])
 
     def record_layers(self, net: Recorder, hidden: int) -> int:
         for index in range(len(self.layers)):
             name = f"model.layers.{index}"
-            normed = self.norm.record(net, net.expose(hidden), f"{name}.input_layernorm")
+            normed = self.norm.record(net, net.add_hidden_state(hidden), f"{name}.input_layernorm")
             hidden = self.record_layer(net, hidden, normed, name, index)
         return hidden
 
     def record_layer(self, net: Recorder, hidden: int, normed: int, name: str, index: int) -> int:
         (mixer, feed_forward), norm = self.layers[index], self.norm.record
         mixed = mixer.record(net, normed, f"{name}.{mixer.module}")
-        hidden = self.live_rows(net, net.graph.add(hidden, net.scale(mixed, self.residual_scale)), index)
+        hidden = self.drop_unneeded_rows(net, net.graph.add(hidden, net.scale(mixed, self.residual_scale)), index)
         fed = feed_forward.record(net, norm(net, hidden, f"{name}.post_attention_layernorm"), f"{name}.mlp")
         return net.graph.add(hidden, net.scale(fed, self.residual_scale))
 
@@ -150,12 +148,12 @@ class Llama(Architecture):
     @classmethod
     def windows_from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
         # Mistral is stored as Llama, from which it differs by the window alone.
-        window = keys.window_with_same_rope()
+        window = keys.window_with_same_rope() if cls.gguf.architecture == "llama" else 0
         return {"model_type": "mistral", "sliding_window": window} if window else {}
 
 
 def layer_types(keys: GgufSettings, window: int, default_period: int = 0) -> dict[str, Any]:
-    """A file lists its sliding layers, or gives the period of those that are not."""
+    """The config's window and layer types. GGUF either flags each sliding layer or gives the full layers' period."""
     if (slides := keys.flags("attention.sliding_window_pattern")) is None:
         period = keys.get("attention.sliding_window_pattern", int, default_period)
         slides = [period == 0 or (index + 1) % period != 0 for index in range(keys.layers)]

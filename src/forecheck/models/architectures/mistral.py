@@ -1,4 +1,4 @@
-"""Mistral: Llama with a sliding window, and without biases. Its GGUF files are Llama's."""
+"""Mistral: Llama with a sliding window, and without biases. GGUF stores it under the architecture "llama", too."""
 
 from typing import ClassVar
 

@@ -14,7 +14,7 @@ from forecheck.models.layers import Attention, FeedForward
 
 
 class Qwen(Llama):
-    """What the generations share: a window, if it is switched on, for the layers from some depth on."""
+    """The base of Qwen2 and Qwen3, which have an optional sliding window from layer `max_window_layers` on."""
 
     defaults: ClassVar[Mapping[str, Any]] = {
         "max_position_embeddings": 32768,

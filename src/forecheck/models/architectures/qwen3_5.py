@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from forecheck import checks
 from forecheck.checkpoints.gguf.layout import GgufLayout
 from forecheck.checkpoints.gguf.settings import GgufSettings
-from forecheck.checkpoints.naming import MTP, text_model
+from forecheck.checkpoints.tensor_names import MTP_PREFIX, text_model
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.models import experts
 from forecheck.models.architecture import KnownDraft
@@ -43,7 +43,7 @@ _GGUF_NAMES = {
 
 
 class _GatedAttention(Attention):
-    """Each query head has its output's gate beside it."""
+    """Attention with a sigmoid gate on its output. q_proj yields each head's query followed by its gate."""
 
     def parameters(self, width: int) -> int:
         return super().parameters(width) + self.heads * self.head_dim * width
@@ -66,7 +66,7 @@ class _WithSharedExpert(experts.MixtureOfExperts):
 
     def record(self, net: Recorder, x: int, name: str) -> int:
         graph, shared = net.graph, self.shared.record(net, x, f"{name}.shared_expert")
-        gate = graph.linear(x, net.weights.exact_table(f"{name}.shared_expert_gate", 1, net.width))  # [rows, 1]
+        gate = graph.linear(x, net.weights.unquantised_matrix(f"{name}.shared_expert_gate", 1, net.width))  # [rows, 1]
         return graph.add(super().record(net, x, name), graph.multiply(shared, graph.sigmoid(gate)))
 
 
@@ -101,11 +101,11 @@ class Qwen35(Llama):
         return [by_kind[kinds[index] if kinds else _LINEAR if (index + 1) % period else FULL] for index in range(count)]
 
     def rope(self, settings: Config, head_dim: int) -> Rope:
-        """A text has the same position on each axis of the multimodal rope, which is then the plain one."""
-        turned = int(head_dim * settings.fraction("partial_rotary_factor"))
-        if not turned or turned % 2:
-            raise checks.refusal("partial_rotary_factor", "a share of whole pairs", turned / head_dim)
-        return super().rope(settings | {"partial_rotary_factor": 1}, turned)
+        """Plain RoPE on a part of each head. Multimodal RoPE reduces to that, as text has one position on all axes."""
+        rotary_dim = int(head_dim * settings.fraction("partial_rotary_factor"))
+        if not rotary_dim or rotary_dim % 2:
+            raise checks.refusal("partial_rotary_factor", "a share of whole pairs", rotary_dim / head_dim)
+        return super().rope(settings | {"partial_rotary_factor": 1}, rotary_dim)
 
     def _delta_net(self, config: Config) -> DeltaNet:
         key_heads, heads, key_dim, value_dim = (
@@ -114,27 +114,26 @@ class Qwen35(Llama):
         )
         if heads % key_heads or heads * key_dim * (value_dim + 32) > MAX_SIZE:
             raise checks.refusal("linear_num_value_heads", f"a small multiple of {key_heads}", heads)
-        taps = checks.integer("linear_conv_kernel_dim", config.values.get("linear_conv_kernel_dim"), 2, 64)
-        return DeltaNet(
-            key_heads, heads, key_dim, value_dim, taps, RmsNorm(self.norm.epsilon), config.flag("gguf_conventions")
-        )
+        kernel_size = checks.integer("linear_conv_kernel_dim", config.values.get("linear_conv_kernel_dim"), 2, 64)
+        norm, is_tiled = RmsNorm(self.norm.epsilon), config.flag("gguf_conventions")
+        return DeltaNet(key_heads, heads, key_dim, value_dim, kernel_size, norm, is_tiled)
 
     @classmethod
     def restate_safetensors(cls, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
-        return (tensor for tensor in text_model(tensors) if not MTP.match(tensor.name))
+        return (tensor for tensor in text_model(tensors) if not MTP_PREFIX.match(tensor.name))
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        """A file's norms are the whole gain, and its value heads are tiled."""
-        head_dim, turned = keys.size("attention.key_length"), keys.size("rope.dimension_count")
-        keys.assume("rope.dimension_count", head_dim)
+        """Also sets `gguf_conventions`: GGUF's norm weights include the added 1, and its value heads are tiled."""
+        head_dim, rotary_dim = keys.size("attention.key_length"), keys.size("rope.dimension_count")
+        keys.override("rope.dimension_count", head_dim)
         keys.ignore("rope.dimension_sections")
         layers, heads = keys.layers - keys.get("nextn_predict_layers", int, 0), keys.size("ssm.time_step_rank")
         flags = keys.flags("attention.recurrent_layers")
         return super().from_gguf(keys) | {
             "gguf_conventions": True,
             "num_hidden_layers": layers,
-            "partial_rotary_factor": turned / head_dim,
+            "partial_rotary_factor": rotary_dim / head_dim,
             "layer_types": [_LINEAR if flag else FULL for flag in flags[:layers]] if flags else None,
             "full_attention_interval": keys.size("full_attention_interval", 4),
             "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
@@ -145,10 +144,6 @@ class Qwen35(Llama):
             "attention_bias": any(name.endswith("attn_q.bias") for name in keys.tensors),
         }
 
-    @classmethod
-    def windows_from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        return {}
-
 
 class Qwen35Moe(Qwen35):
     model_type, multimodal_type = "qwen3_5_moe_text", "qwen3_5_moe"
@@ -157,13 +152,13 @@ class Qwen35Moe(Qwen35):
 
     def feed_forward(self, config: Config) -> FeedForward:
         shared = GatedMlp(config.size("shared_expert_intermediate_size"))
-        return _WithSharedExpert(*experts.read_shape(config, "moe_intermediate_size"), shared=shared)
+        return _WithSharedExpert(*experts.read_sizes(config, "moe_intermediate_size"), shared=shared)
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        keys.assume("feed_forward_length", inner := keys.size("expert_feed_forward_length"))
+        keys.override("feed_forward_length", inner := keys.size("expert_feed_forward_length"))
         sizes = {
             "moe_intermediate_size": inner,
             "shared_expert_intermediate_size": keys.size("expert_shared_feed_forward_length"),
         }
-        return super().from_gguf(keys) | experts.gguf_counts(keys) | sizes
+        return super().from_gguf(keys) | experts.counts_from_gguf(keys) | sizes

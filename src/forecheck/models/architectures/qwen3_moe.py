@@ -31,12 +31,12 @@ class Qwen3Moe(Qwen3):
     def feed_forwards(self, config: Config, count: int) -> Sequence[FeedForward]:
         if not isinstance(listed := config.values.get("mlp_only_layers", []), list):
             raise checks.refusal("mlp_only_layers", "a list", listed)
-        shape, step = experts.read_shape(config, "moe_intermediate_size"), config.size("decoder_sparse_step", 1)
+        shape, step = experts.read_sizes(config, "moe_intermediate_size"), config.size("decoder_sparse_step", 1)
         dense, sparse = self.feed_forward(config), experts.MixtureOfExperts(*shape, config.flag("norm_topk_prob"))
         return [dense if index in listed or (index + 1) % step else sparse for index in range(count)]
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        """A file does not say whether the experts' weights are renormalised. In every published model they are."""
+        """GGUF does not record `norm_topk_prob`, which is true in every published model."""
         sparse = {"moe_intermediate_size": keys.size("expert_feed_forward_length"), "norm_topk_prob": True}
-        return super().from_gguf(keys) | experts.gguf_counts(keys) | sparse
+        return super().from_gguf(keys) | experts.counts_from_gguf(keys) | sparse

@@ -31,11 +31,11 @@ class SmolLM3(Llama):
 
     @classmethod
     def windows_from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        """Published files record neither a window nor the layers without rope, which are then every fourth."""
+        """Published GGUF files record neither a window nor the layers without RoPE, which default to every fourth."""
         return {"no_rope_layers": keys.flags("attention.rope_pattern")}
 
 
 def _has_rope(config: Config, count: int) -> list[bool]:
-    """In spite of its name, `no_rope_layers` has a 1 for each layer that has one."""
+    """In spite of its name, `no_rope_layers` has a 1 for each layer that does use RoPE."""
     period = config.size("no_rope_layer_interval", 4)
     return config.by_layer("no_rope_layers", count, [0, 1]) or [(index + 1) % period != 0 for index in range(count)]

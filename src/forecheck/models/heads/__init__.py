@@ -1,1 +1,1 @@
-"""Draft heads: small networks that guess from the target's hidden states. A file for each kind."""
+"""Draft heads: small networks that draft tokens from the target model's hidden states. One module per kind."""

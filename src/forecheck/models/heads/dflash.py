@@ -1,7 +1,7 @@
-"""DFlash and DSpark: one pass over the last token and some mask tokens guesses a whole block.
+"""DFlash and DSpark: one pass over the last token and some mask tokens drafts a whole block.
 
 Several of the target's layers are projected straight into each layer's keys and values. DSpark adds a low-rank bias
-from the previous token. Its predicted acceptance goes unused, since a tree needs each alternative's chance.
+from the previous token. Its predicted acceptance goes unused, since a tree needs a probability for each branch.
 """
 
 from collections.abc import Mapping
@@ -18,17 +18,17 @@ from forecheck.models.config import Config
 from forecheck.models.heads.head import Head
 from forecheck.models.heads.recorder import HeadRecorder
 
-_BIAS = "model.markov_head.markov_w"
+_MARKOV_PREFIX = "model.markov_head.markov_w"
 _GGUF_NAMES = {
     "fc": "model.fc",
     "enc.output_norm": "model.hidden_norm",
-    "markov_w1": f"{_BIAS}1",
-    "markov_w2": f"{_BIAS}2",
+    "markov_w1": f"{_MARKOV_PREFIX}1",
+    "markov_w2": f"{_MARKOV_PREFIX}2",
     "conf_proj": "model.confidence_head.proj",
     "d2t:": "d2t",
 }
-# The settings of later variants.
-_FIXED: dict[str, list[Any]] = {
+# Settings of later DFlash variants, with the only values that are implemented.
+_FIXED_SETTINGS: dict[str, list[Any]] = {
     "markov_head_type": ["vanilla"],
     "projector_type": ["dspark"],
     "attention_mode": ["gqa"],
@@ -38,7 +38,7 @@ _FIXED: dict[str, list[Any]] = {
     "conv_kernel_size": [],
     "selector_rank": [],
 }
-_MOST_ROWS = 64
+_MAX_BLOCK_SIZE = 64
 
 
 class DFlash(Head):
@@ -46,42 +46,41 @@ class DFlash(Head):
     gguf = GgufLayout("dflash", {**Qwen3.gguf.names, **_GGUF_NAMES})
 
     def __init__(self, config: Config, target: Architecture) -> None:
-        config.require(_FIXED)
+        config.require(_FIXED_SETTINGS)
         if config.flag("use_swa"):
             windows = [SLIDING] * config.size("num_hidden_layers")
             config |= {"layer_types": windows, "sliding_window": config.values.get("swa_window_size")}
         backbone = Gemma4 if _is_gemma(config.values) else Qwen3
         super().__init__(config | {"is_causal": None, "final_logit_softcapping": None}, target, backbone)
         self.require_same("the hidden size", config.size("target_hidden_size", self.width), target.hidden_size)
-        # The `speculators` package counts a layer's input, where the others count its output.
+        # The `speculators` package numbers a hidden state by the layer that it enters, and others by the one it leaves.
         counts_inputs = "aux_hidden_state_layer_ids" in config
         key = "aux_hidden_state_layer_ids" if counts_inputs else "target_layer_ids"
-        self.target_layers = self.read_layers(config, key, not counts_inputs)
-        self._rank = checks.integer("markov_rank", config.values.get("markov_rank", 0), 0, 1 << 16)
-        self.kind, self.has_bias = "DSpark" if self._rank else "DFlash", self._rank > 0
-        size = checks.integer("block_size", config.values.get("block_size", 16), 2, _MOST_ROWS)
-        self._mask = checks.integer("mask_token_id", config.values.get("mask_token_id"), 0, target.vocab_size - 1)
-        # Either each row guesses the next token, or each mask its own.
+        self.target_layers = self.read_target_layers(config, key, not counts_inputs)
+        self._bias_rank = checks.integer("markov_rank", config.values.get("markov_rank", 0), 0, 1 << 16)
+        self.kind, self.has_bias = "DSpark" if self._bias_rank else "DFlash", self._bias_rank > 0
+        size = checks.integer("block_size", config.values.get("block_size", 16), 2, _MAX_BLOCK_SIZE)
+        self._mask_token = checks.integer("mask_token_id", config.values.get("mask_token_id"), 0, target.vocab_size - 1)
+        # Either each row predicts the next token, or each mask token predicts the token at its own position.
         names = f"{config.values.get('architectures')} {config.values.get('projector_type')}"
-        guesses_next = "dspark" in names.lower() and not counts_inputs
-        self.block, self.guesses = (
-            [None, *[self._mask] * (size - 1)],
-            size - 1 + config.flag("sample_from_anchor", guesses_next),
-        )
+        predicts_next = "dspark" in names.lower() and not counts_inputs
+        self.block = [None, *[self._mask_token] * (size - 1)]
+        self.guesses = size - 1 + config.flag("sample_from_anchor", predicts_next)
         # Unless the config says, a sliding layer is causal and a full one is not.
         causal = [config.flag(key) for key in ("is_causal", "causal") if key in config]
         slides_causally = not config.flag("sliding_window_non_causal")
         self._causal = [causal[0] if causal else slides_causally and bool(own.window) for own in self.attentions]
         self._input_scale = config.positive("input_embedding_scale", target.embedding_scale)
         self._output_scale = config.positive("output_multiplier", 1)
-        self._cap = config.positive("final_logit_softcapping") if config.values.get("final_logit_softcapping") else 0
+        key = "final_logit_softcapping"
+        self._soft_cap = config.positive(key) if config.values.get(key) else 0
 
     @property
     def own_tables(self) -> int:
-        return super().own_tables + self._rank * (self.outputs + self.target.vocab_size)
+        return super().own_tables + self._bias_rank * (self.outputs + self.target.vocab_size)
 
     def record_context(self, net: HeadRecorder) -> None:
-        features = net.features(self.target_layers)
+        features = net.concat_target_states(self.target_layers)
         projected = net.linear(features, net.graph.width(features), "model.fc", self.width)
         normed = self.backbone.norm.record(net, projected, "model.hidden_norm")
         for layer, (attention, is_causal) in enumerate(zip(self.attentions, self._causal, strict=True)):
@@ -89,23 +88,18 @@ class DFlash(Head):
 
     def record(self, net: HeadRecorder) -> int:
         graph, weights = net.graph, net.weights
-        weights.ignore(
-            *(
-                f"model.{name}.{part}"
-                for name in ("confidence_head.proj", "confidence_proj")
-                for part in ("weight", "bias")
-            )
-        )
-        net.take_tables(self.outputs, order := self.output_order(net), [self._mask])
+        for unused in ("model.confidence_head.proj", "model.confidence_proj"):
+            weights.ignore(f"{unused}.weight", f"{unused}.bias")
+        net.load_or_share_tables(self.outputs, order := self.output_order(net), [self._mask_token])
         hidden = self.backbone.record_layers(net, net.scale(graph.embed(net.tables[0]), self._input_scale))
         logits = self.logits(net, net.scale(self.backbone.norm.record(net, hidden, "model.norm"), self._output_scale))
-        logits = self.in_vocabulary(net, graph.soft_cap(logits, self._cap) if self._cap else logits)
+        logits = self.to_target_vocabulary(net, graph.soft_cap(logits, self._soft_cap) if self._soft_cap else logits)
         if not self.has_bias:
             return logits
         net.end_stage(logits)
-        previous = graph.embed(weights.vocabulary_table(f"{_BIAS}1", self.target.vocab_size, self._rank))
-        bias_head = weights.vocabulary_table(f"{_BIAS}2", self.outputs, self._rank, order)
-        return self.in_vocabulary(net, graph.linear_listed(net.wanted_rows(previous), bias_head))
+        previous = graph.embed(weights.vocabulary_table(f"{_MARKOV_PREFIX}1", self.target.vocab_size, self._bias_rank))
+        bias_head = weights.vocabulary_table(f"{_MARKOV_PREFIX}2", self.outputs, self._bias_rank, order)
+        return self.to_target_vocabulary(net, graph.linear_listed(net.wanted_rows(previous), bias_head))
 
     @classmethod
     def gguf_layout(cls, config: Mapping[str, Any]) -> GgufLayout:
@@ -113,7 +107,7 @@ class DFlash(Head):
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        # The multimodal rope is the plain one for text.
+        # Multimodal RoPE equals plain RoPE when the input is text.
         keys.ignore("rope.dimension_sections")
         keys.ignore("has_confidence_head")
         config, bias = Qwen3.from_gguf(keys), keys.tensors.get("markov_w1.weight")
@@ -130,7 +124,7 @@ class DFlash(Head):
         return config | {
             "aux_hidden_state_layer_ids": keys.numbers("target_layers"),
             "block_size": keys.size("block_size", 16),
-            "mask_token_id": keys.token("mask"),
+            "mask_token_id": keys.special_token_id("mask"),
             "markov_rank": bias.shape[-1] if bias else 0,
             "sample_from_anchor": keys.get("sample_from_anchor", bool, bias is not None),
             "is_causal": keys.get("attention.causal", bool) if "attention.causal" in keys else None,

@@ -1,4 +1,4 @@
-"""EAGLE-3: one layer over a token and the state that led to it, made from several of the target's layers."""
+"""EAGLE-3: one layer whose input is a token and the previous hidden state, fused from several target layers."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ _GGUF_NAMES = {
     "d2t:": "d2t",
 }
 _BACKBONES = {"llama": Llama, "mistral": Mistral, "qwen3": Qwen3, "gemma4_text": Gemma4, "gemma4_unified_text": Gemma4}
-_FIXED: dict[str, list[Any]] = {
+_FIXED_SETTINGS: dict[str, list[Any]] = {
     "model_type": list(_BACKBONES),
     "num_hidden_layers": [1],
     "use_aux_hidden_state": [True],
@@ -37,42 +37,43 @@ class Eagle3(Head):
     gguf = Llama.gguf._replace(architecture="eagle3", names={**Llama.gguf.names, **_GGUF_NAMES})
 
     def __init__(self, config: Config, target: Architecture) -> None:
-        config.require(_FIXED)
+        config.require(_FIXED_SETTINGS)
         super().__init__(config, target, _BACKBONES[config.values.get("model_type", "llama")])
         self.require_same("the hidden size", config.size("target_hidden_size", self.width), target.hidden_size)
         count, nested = len(target.layers), config.section("eagle_config").values.get(_LAYERS_KEY)
         if "target_layer_ids" in config:
-            self.target_layers = self.read_layers(config, "target_layer_ids", 1)
+            self.target_layers = self.read_target_layers(config, "target_layer_ids", 1)
         else:
-            # SpecForge counts a layer's output, where the others count its input. As SGLang, tell by the first.
+            # SpecForge numbers layers' outputs, and others their inputs. As in SGLang, a first id of 1 means SpecForge.
             counts_outputs = isinstance(nested, list) and nested[:1] == [1]
             listed = config.values.get(_LAYERS_KEY) or [2, count // 2, max(count - 3, 0)]
-            self.target_layers = self.read_layers(config | {_LAYERS_KEY: listed}, _LAYERS_KEY, counts_outputs)
-        self.remembered = self.width
-        self._norms_residual, self._norms_features = config.flag("norm_before_residual"), config.flag("norm_before_fc")
-        self._cap = config.positive("final_logit_softcapping") if "final_logit_softcapping" in config else 0
+            self.target_layers = self.read_target_layers(config | {_LAYERS_KEY: listed}, _LAYERS_KEY, counts_outputs)
+        self.state_width = self.width
+        self._norm_before_residual = config.flag("norm_before_residual")
+        self._norm_before_fc = config.flag("norm_before_fc")
+        self._soft_cap = config.positive("final_logit_softcapping") if "final_logit_softcapping" in config else 0
 
     def record_context(self, net: HeadRecorder) -> None:
-        net.take_tables(self.outputs, self.output_order(net))
-        features = net.features(self.target_layers)
+        net.load_or_share_tables(self.outputs, self.output_order(net))
+        features = net.concat_target_states(self.target_layers)
         width = net.graph.width(features)
-        if self._norms_features:
+        if self._norm_before_fc:
             features = self.backbone.norm.record(net, features, "model.input_norm", width)
-        net.kept["state"] = net.graph.remember(net.linear(features, width, "model.fc", self.width))
+        net.shared["state"] = net.graph.remember(net.linear(features, width, "model.fc", self.width))
         net.store(self.attentions[0], self._inputs(net)[1], 0, "after_first")
 
     def record(self, net: HeadRecorder) -> int:
         hidden = self.backbone.record_layer(net, *self._inputs(net), _LAYER, 0)
-        net.graph.remember(hidden, net.kept["state"])
+        net.graph.remember(hidden, net.shared["state"])
         logits = self.logits(net, self.backbone.norm.record(net, hidden, "model.norm"))
-        return self.in_vocabulary(net, net.graph.soft_cap(logits, self._cap) if self._cap else logits)
+        return self.to_target_vocabulary(net, net.graph.soft_cap(logits, self._soft_cap) if self._soft_cap else logits)
 
     def _inputs(self, net: HeadRecorder) -> tuple[int, int]:
         """The residual [rows, width], and attention's input [rows, 2 * width]."""
-        norm, state = self.backbone.norm.record, net.graph.recall(net.kept["state"])
+        norm, state = self.backbone.norm.record, net.graph.recall(net.shared["state"])
         embedded = net.scale(net.graph.embed(net.tables[0]), self.backbone.embedding_scale)
         token, normed = norm(net, embedded, f"{_LAYER}.input_layernorm"), norm(net, state, f"{_LAYER}.hidden_norm")
-        return normed if self._norms_residual else state, net.graph.concat(token, normed)
+        return normed if self._norm_before_residual else state, net.graph.concat(token, normed)
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:

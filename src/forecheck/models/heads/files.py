@@ -1,4 +1,4 @@
-"""Tells a draft head's files from a model's, and reads them."""
+"""Recognises a draft head's files, as opposed to a whole model's, and reads them."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from forecheck.checkpoints.gguf.metadata import Metadata
 from forecheck.checkpoints.gguf.settings import GgufSettings
-from forecheck.checkpoints.naming import MTP
 from forecheck.checkpoints.safetensors import MISMATCH_REMEDY, read_weights
 from forecheck.checkpoints.source import Source
+from forecheck.checkpoints.tensor_names import MTP_PREFIX
 from forecheck.checkpoints.tensors import Tensor, Tensors
 from forecheck.errors import ModelError, UnsupportedModelError
 from forecheck.models.architecture import Architecture
-from forecheck.models.architectures import reading_config
+from forecheck.models.architectures import reporting_bad_config
 from forecheck.models.config import Config
 from forecheck.models.heads.assistant import Assistant
 from forecheck.models.heads.dflash import DFlash
@@ -21,29 +21,29 @@ from forecheck.models.heads.eagle3 import Eagle3
 from forecheck.models.heads.head import Head
 from forecheck.models.heads.mtp import Mtp
 
-if TYPE_CHECKING:  # It imports the `gguf` package, which folders do not need.
+if TYPE_CHECKING:  # The module imports the `gguf` package, which safetensors models do not need.
     from forecheck.checkpoints.gguf.header import StoredTensor
 
-Kind = type[Assistant | DFlash | Eagle3 | Mtp]
+HeadClass = type[Assistant | DFlash | Eagle3 | Mtp]
 
-GGUF_KINDS: dict[str, Kind] = {kind.gguf.architecture: kind for kind in (Assistant, DFlash, Eagle3)}
-# Trainers nest some of the settings, each in its own place.
+GGUF_KINDS: dict[str, HeadClass] = {kind.gguf.architecture: kind for kind in (Assistant, DFlash, Eagle3)}
+# The config sections in which the various training libraries nest a head's settings.
 _SECTIONS = ("text_config", "transformer_layer_config", "dflash_config", "eagle_config")
 
 
 @dataclass(frozen=True)
 class HeadFiles:
     name: str
-    kind: Kind
+    kind: HeadClass
     raw_config: Mapping[str, Any]
     gguf_format: str | None
-    tensors: Callable[[], Tensors]  # downloads them if need be
+    tensors: Callable[[], Tensors]  # downloads the weights if need be
     lacks_weights: Callable[[], bool] = lambda: False
 
     def head_of(self, target: Architecture) -> Head:
-        """Raises ModelError unless it fits."""
+        """Builds the head for `target`. Raises ModelError if the head was made for another model."""
         config = Config(self.raw_config, self.name)
-        with reading_config(self.name):
+        with reporting_bad_config(self.name):
             for section in list(map(config.section, _SECTIONS)):
                 config |= section.values
             try:
@@ -52,8 +52,8 @@ class HeadFiles:
                 raise ModelError(str(cause)) from None
 
 
-def head_kind(config: Mapping[str, Any]) -> Kind | None:
-    """For a config.json. Most heads have the `model_type` of the layers that they are made of."""
+def head_kind(config: Mapping[str, Any]) -> HeadClass | None:
+    """The kind of head that a config.json describes, or None. Most heads' `model_type` is only that of their layers."""
     names = " ".join(str(config.get(key)) for key in ("architectures", "model_type", "speculators_model_type")).lower()
     if re.search("gemma4_(unified_)?assistant", names):
         return Assistant
@@ -62,34 +62,30 @@ def head_kind(config: Mapping[str, Any]) -> Kind | None:
     return Eagle3 if "eagle3" in names or "draft_vocab_size" in config else None
 
 
-def head_in_folder(source: Source, kind: Kind, config: Mapping[str, Any]) -> HeadFiles:
-    def tensors() -> Tensors:
-        return Tensors(source.name, _renamed(read_weights(source)), MISMATCH_REMEDY)
-
-    return HeadFiles(source.name, kind, config, None, tensors, source.lacks_weights)
+def head_in_folder(source: Source, kind: HeadClass, config: Mapping[str, Any]) -> HeadFiles:
+    name = source.name
+    return HeadFiles(name, kind, config, None, lambda: _head_tensors(name, read_weights(source)), source.lacks_weights)
 
 
 def mtp_in_folder(source: Source, config: Mapping[str, Any]) -> Callable[[], HeadFiles] | None:
-    """As `Checkpoint.own_head`."""
-    stored = read_weights(source)
-    if not (own := [replace(tensor, name=MTP.sub("", tensor.name)) for tensor in stored if MTP.match(tensor.name)]):
-        return None
-    return lambda: HeadFiles(
-        source.name, Mtp, config, None, lambda: Tensors(source.name, _renamed(own), MISMATCH_REMEDY)
-    )
+    """A function that opens the MTP head inside a model's safetensors, or None if they hold none."""
+    stored = [tensor for tensor in read_weights(source) if MTP_PREFIX.match(tensor.name)]
+    own = [replace(tensor, name=MTP_PREFIX.sub("", tensor.name)) for tensor in stored]
+    head = HeadFiles(source.name, Mtp, config, None, lambda: _head_tensors(source.name, own))
+    return (lambda: head) if own else None
 
 
-def head_in_gguf(name: str, kind: Kind, metadata: Metadata, stored: Mapping[str, "StoredTensor"]) -> HeadFiles:
+def head_in_gguf(name: str, kind: HeadClass, metadata: Metadata, stored: Mapping[str, "StoredTensor"]) -> HeadFiles:
     from forecheck.checkpoints.gguf import tensors
 
-    keys = GgufSettings(metadata, metadata.get("general.architecture", str), stored, is_whole=False)
+    keys = GgufSettings(metadata, metadata.get("general.architecture", str), stored, is_full_model=False)
     config = {"vocab_size": len(metadata.strings("tokenizer.ggml.tokens"))} | kind.from_gguf(keys)
     keys.refuse_unread()
     head_dim, layout = config["head_dim"], kind.gguf_layout(config)
     config["rope_divisors"] = tensors.rope_divisors(stored, config.get("global_head_dim", head_dim))
     if "d2t" in stored:
         config["draft_vocab_size"] = stored["d2t"].shape[0]
-    own = {key: each for key, each in stored.items() if not key.startswith(layout.towers)}
+    own = {key: each for key, each in stored.items() if not key.startswith(layout.skipped_prefixes)}
     if kind is Mtp:
         block = f"blk.{config['num_hidden_layers']}."
         own = {
@@ -99,9 +95,11 @@ def head_in_gguf(name: str, kind: Kind, metadata: Metadata, stored: Mapping[str,
     return HeadFiles(name, kind, config, tensors.format_label(metadata, stored), lambda: weights)
 
 
-def _renamed(tensors: Iterable[Tensor]) -> Iterable[Tensor]:
-    """As a model's. The `speculators` package also saves parts of the target, for training."""
-    for tensor in tensors:
+def _head_tensors(model: str, stored: Iterable[Tensor]) -> Tensors:
+    """Gives a head's tensors a model's names, and drops the parts of the target that `speculators` saves with them."""
+    tensors = []
+    for tensor in stored:
         name = re.sub(r"^midlayer\.", "layers.0.", tensor.name.removeprefix("model."))
         if not name.startswith("verifier_"):
-            yield replace(tensor, name=name if name.startswith("lm_head.") else f"model.{name}")
+            tensors.append(replace(tensor, name=name if name.startswith("lm_head.") else f"model.{name}"))
+    return Tensors(model, tensors, MISMATCH_REMEDY)

@@ -1,4 +1,4 @@
-"""What a kind of draft head says: how its files look, whether it fits a target, and its passes."""
+"""The base class of draft heads: tensor names, the check against a target, and the forward passes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -18,34 +18,34 @@ from forecheck.models.config import Config
 from forecheck.models.heads.recorder import HeadRecorder
 from forecheck.models.layers import Attention, LayerGroup
 
-# The stages of a program. The first is the target's pass.
+# The head's stages in the target's program, each of which runs separately. Stage 0 is the target's own pass.
 DRAFT_STAGE, BIAS_STAGE = 1, 2
 
 
 class Head(ABC):
-    """It caches in the target's own pass and pages, so it is never behind, whatever the cache has been through."""
+    """A draft head. Its cache is written in the target's pass and lives in the target's pages, so it never lags."""
 
-    kind: str  # as users know it
+    kind: str  # the name shown to users, such as "EAGLE-3"
     gguf: ClassVar[GgufLayout]
-    target_layers: Sequence[int]  # the `Recorder.states` that it reads for every token
-    may_copy_tables: ClassVar[bool] = False  # whether its files may hold the target's
-    remembered = 0  # the width of the hidden state that it keeps for each token
-    block: Sequence[int | None] = ()  # of a head that guesses a block in one pass: its tokens, with None for the root
-    guesses = 0  # from that block's last rows
-    has_bias = False  # whether a further stage gives what the previous token adds to a block's logits
+    target_layers: Sequence[int]  # the indices of the `Recorder.hidden_states` read for every token
+    may_copy_tables: ClassVar[bool] = False  # whether the files may hold copies of the target's embedding and LM head
+    state_width = 0  # the width of the hidden state that is cached for each token
+    block: Sequence[int | None] = ()  # the input tokens of a head that drafts a block per pass; None is the last token
+    guesses = 0  # how many draft tokens a block gives, from its last rows
+    has_bias = False  # whether `BIAS_STAGE` adds a bias from the previous token to a block's logits
 
     def __init__(self, config: Config, target: Architecture, backbone: type[Llama]) -> None:
         self.name, self.target = config.model, target
         self.backbone = configure(backbone, config.values, config.model)
         self.width = self.backbone.hidden_size
         key, vocab_size = "draft_vocab_size", self.backbone.vocab_size
-        self.outputs = checks.integer(key, config.values.get(key, vocab_size), 1, vocab_size)  # tokens that it scores
+        self.outputs = checks.integer(key, config.values.get(key, vocab_size), 1, vocab_size)  # the LM head's rows
         self.require_same("the vocabulary's size", vocab_size, target.vocab_size)
 
     @classmethod
     @abstractmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        """As `Architecture.from_gguf`."""
+        """Translates GGUF keys to a config.json, like `Architecture.from_gguf`."""
 
     @classmethod
     def gguf_layout(cls, config: Mapping[str, Any]) -> GgufLayout:
@@ -53,11 +53,11 @@ class Head(ABC):
 
     @abstractmethod
     def record_context(self, net: HeadRecorder) -> None:
-        """What the target's pass caches for it."""
+        """Adds the operations that fill the head's cache to the target's pass."""
 
     @abstractmethod
     def record(self, net: HeadRecorder) -> int:
-        """Its own stages. Each gives [wanted rows, the target's vocabulary]."""
+        """Adds the head's stages to the graph. Each outputs [wanted rows, the target's vocabulary]."""
 
     @property
     def takes_shortlist(self) -> bool:
@@ -70,24 +70,25 @@ class Head(ABC):
 
     @property
     def parameters(self) -> int:
-        """But for any table that the target may share with it."""
+        """The head's parameter count, without any embedding or LM head that it can share with the target."""
         inputs = max(2, len(self.target_layers)) * self.target.hidden_size * self.width
         return self.backbone.parameters - self.backbone.vocabulary_parameters + inputs + self.own_tables
 
     @property
     def active_parameters(self) -> int:
-        """Those of its layers that one row reads."""
+        """The parameters of the head's layers that one token reads, without the LM head."""
         return self.backbone.active_parameters - self.backbone.vocab_size * self.width
 
     @property
     def own_tables(self) -> int:
+        """The parameter count of the vocabulary-sized matrices that cannot be shared with the target."""
         shares_output = (self.outputs, self.width) == (self.target.vocab_size, self.target.hidden_size)
         return 0 if shares_output else self.outputs * self.width
 
     @property
     def layer_groups(self) -> list[LayerGroup]:
-        """Under a target that can be cut back anywhere, it too keeps every token."""
-        own = [*self.backbone.layer_groups, LayerGroup(4 * self.remembered, 2)]
+        """The head's cache needs. If the target keeps every token, so does the head, so both can rewind anywhere."""
+        own = [*self.backbone.layer_groups, LayerGroup(4 * self.state_width, 2)]
         frees_pages = any(group.window for group in self.target.layer_groups)
         return [group if frees_pages else group._replace(window=None) for group in own if group.bytes_per_token]
 
@@ -97,8 +98,8 @@ class Head(ABC):
                 f"{self.name} is a draft head for another model. It needs {what} to be {expected}, not {found}."
             )
 
-    def read_layers(self, config: Config, key: str, offset: int) -> list[int]:
-        """As `Recorder.states`, from a list whose numbers are lower by `offset`."""
+    def read_target_layers(self, config: Config, key: str, offset: int) -> list[int]:
+        """Reads the config's list of target layers, and adds `offset` to get indices of `Recorder.hidden_states`."""
         count, listed = len(self.target.layers), config.values.get(key)
         if not (isinstance(listed, list) and 0 < len(listed) <= 64):
             raise checks.refusal(key, "a list of up to 64 layers", listed)
@@ -118,7 +119,7 @@ class Head(ABC):
         order = np.argsort(self._draft_to_target(net))
         return None if np.array_equal(order, np.arange(self.outputs)) else order
 
-    def in_vocabulary(self, net: HeadRecorder, logits: int) -> int:
+    def to_target_vocabulary(self, net: HeadRecorder, logits: int) -> int:
         """Scatters the logits of a reduced draft vocabulary to the target's token ids."""
         size = self.target.vocab_size
         return logits if self.outputs == size else net.graph.scatter(logits, self._draft_to_target(net).tolist(), size)

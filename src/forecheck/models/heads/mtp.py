@@ -1,4 +1,4 @@
-"""Qwen3.5's block for multi-token prediction: one more layer, over a token and the hidden state that led to it."""
+"""Qwen3.5's multi-token prediction (MTP) head: one layer whose input is a token and the previous hidden state."""
 
 from typing import Any
 
@@ -31,23 +31,23 @@ class Mtp(Head):
         self.require_same("the architecture", backbone.model_type, target.model_type)
         self.require_same("the hidden size", self.width, target.hidden_size)
         self.require_same("the number of layers", config.size("num_hidden_layers"), len(target.layers))
-        self.target_layers, self.remembered = [len(target.layers) + 1], self.width
+        self.target_layers, self.state_width = [len(target.layers) + 1], self.width
 
     def record_context(self, net: HeadRecorder) -> None:
-        net.take_tables(self.outputs, None)
-        net.kept["state"] = net.graph.remember(net.features(self.target_layers))
+        net.load_or_share_tables(self.outputs, None)
+        net.shared["state"] = net.graph.remember(net.concat_target_states(self.target_layers))
         normed = self.backbone.norm.record(net, self._input(net), "model.layers.0.input_layernorm")
         net.store(self.attentions[0], normed, 0, "after_first")
 
     def record(self, net: HeadRecorder) -> int:
         hidden = self.backbone.norm.record(net, self.backbone.record_layers(net, self._input(net)), "model.norm")
-        net.graph.remember(hidden, net.kept["state"])
+        net.graph.remember(hidden, net.shared["state"])
         return self.logits(net, hidden)
 
     def _input(self, net: HeadRecorder) -> int:
         norm, graph = self.backbone.norm.record, net.graph
         token = norm(net, graph.embed(net.tables[0]), "model.pre_fc_norm_embedding")
-        state = norm(net, graph.recall(net.kept["state"]), "model.pre_fc_norm_hidden")
+        state = norm(net, graph.recall(net.shared["state"]), "model.pre_fc_norm_hidden")
         return net.linear(graph.concat(token, state), 2 * self.width, "model.fc", self.width)
 
     @classmethod

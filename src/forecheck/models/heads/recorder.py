@@ -11,49 +11,50 @@ from forecheck.models.layers import Attention
 from forecheck.models.recorder import Recorder
 from forecheck.models.weights import Weights
 
-# Two roundings of one row agree at least this well, at 3 bits and more.
-_SAME_COSINE = 0.97
+# Two quantisations of one row, at 3 bits or more, have at least this cosine similarity.
+_MIN_COPY_COSINE = 0.97
 _COMPARED_ROWS = 32
 
 
 class HeadRecorder(Recorder):
-    """The head's layers cache in the target's pass, and attend in stages of their own."""
+    """A recorder for a head, whose layers write their cache in the target's pass and attend in the head's stages."""
 
     def __init__(self, target: Recorder, weights: Weights, width: int, is_exact: bool) -> None:
         super().__init__(target.graph, weights, width)
         self.target = target
-        self.kept = dict(target.kept)
-        self.views: dict[str, str] = {}  # by the name of an attention part; see `View` in the core
+        self.shared = dict(target.shared)
+        self.views: dict[str, str] = {}  # which cached tokens each attention layer sees; see `View` in the core
         self._is_exact = is_exact
 
     def end_stage(self, output: int) -> None:
         self.graph.end_stage(output)
-        self._angles, self._is_narrowed = {}, False
+        self._angles, self._has_dropped_rows = {}, False
 
     def store(self, attention: Attention, x: int, layer: int, view: str) -> None:
         name = f"model.layers.{layer}.self_attn"
-        keys, values = attention.keys_and_values(self, x, name)
-        keys = attention.place(self, keys, f"{name}.k_norm")
-        self.kept[name], self.views[name] = self.graph.store(keys, values, attention.head_dim, attention.window), view
+        keys, values = attention.project_kv(self, x, name)
+        keys = attention.norm_and_rope(self, keys, f"{name}.k_norm")
+        self.shared[name], self.views[name] = self.graph.store(keys, values, attention.head_dim, attention.window), view
 
     def attend(
         self, name: str, parts: Sequence[int], head_dim: int, scale: float, window: int | None, sinks: list[float]
     ) -> int:
         queries, keys, values = parts
-        self.graph.store(keys, values, head_dim, window, self.kept[name])
-        return self.graph.attend_shared(queries, self.kept[name], scale, self.views[name])
+        self.graph.store(keys, values, head_dim, window, self.shared[name])
+        return self.graph.attend_shared(queries, self.shared[name], scale, self.views[name])
 
     def attend_shared(self, queries: int, kind: str, scale: float) -> int:
-        return self.graph.attend_shared(queries, self.kept[kind], scale, "context")
+        return self.graph.attend_shared(queries, self.shared[kind], scale, "context")
 
-    def features(self, layers: Sequence[int]) -> int:
-        """The target's states side by side."""
-        joined, *others = (self.target.states[layer] for layer in layers)
+    def concat_target_states(self, layers: Sequence[int]) -> int:
+        joined, *others = (self.target.hidden_states[layer] for layer in layers)
         for state in others:
             joined = self.graph.concat(joined, state)
         return joined
 
-    def take_tables(self, outputs: int, order: NDArray[np.intp] | None, special_rows: Sequence[int] = ()) -> None:
+    def load_or_share_tables(
+        self, outputs: int, order: NDArray[np.intp] | None, special_rows: Sequence[int] = ()
+    ) -> None:
         """Sets `tables`, sharing the target's if the head lacks its own or has a copy. `order` is of LM head rows."""
         embedding, lm_head = self.target.tables
         self.tables = (
@@ -71,15 +72,15 @@ class HeadRecorder(Recorder):
         return self.weights.vocabulary_table(name, rows, self.width, order)
 
     def _is_copy(self, tensor: Tensor, shared: Matrix, special_rows: Sequence[int]) -> bool:
-        """By a sample of the rows, and up to rounding."""
-        original = self.target.weights.source(shared)
+        """Whether `tensor` equals the target's matrix up to quantisation, judged by a sample of rows."""
+        original = self.target.weights.first_tensor_of(shared)
         if self._is_exact or not tensor.decodable or tensor.shape != shared.shape:
             return False
         rows = [*range(0, tensor.rows, max(1, tensor.rows // _COMPARED_ROWS)), *special_rows]
         ours, theirs = _rows(tensor, rows), _rows(original, rows)  # [rows, width]
         squares = np.maximum((ours**2).sum(1), (theirs**2).sum(1))
-        return bool(((ours * theirs).sum(1) >= _SAME_COSINE * squares).all())
+        return bool(((ours * theirs).sum(1) >= _MIN_COPY_COSINE * squares).all())
 
 
 def _rows(tensor: Tensor, rows: Sequence[int]) -> NDArray[np.float64]:
-    return np.array([tensor.piece(tensor.name, row, tensor.shape[1]).vector() for row in rows])
+    return np.array([tensor.slice_at(tensor.name, row, tensor.shape[1]).vector() for row in rows])
