@@ -1,4 +1,4 @@
-"""Bytes become text."""
+"""Decoding text files: encodings, byte-order marks and line endings."""
 
 import io
 

@@ -78,8 +78,8 @@ def test_real_affinity(tiny):
     assert subprocess.check_output([sys.executable, "-c", program, tiny]) == b"1 False\n"
 
 
-def limited(flag, megabytes, *command):
-    """Without BLAS's threads, whose stacks would make the limits depend on the machine."""
+def run_under_ulimit(flag, megabytes, *command):
+    """Runs a command under `ulimit`, without BLAS's threads, whose stacks would make the limits machine-dependent."""
     script = f'ulimit {flag} {1000 * megabytes} && OPENBLAS_NUM_THREADS=1 exec "$@"'
     return subprocess.run(["bash", "-c", script, "bash", *command], capture_output=True, text=True, timeout=300)
 
@@ -88,13 +88,17 @@ def limited(flag, megabytes, *command):
     ("flag", "megabytes", "status"), [("-v", 120, 2), ("-v", 280, 2), ("-v", 420, 2), ("-d", 250, 2), ("-v", 2000, 0)]
 )
 def test_the_command_under_a_limit_on_address_space(real_engine, flag, megabytes, status):
-    done = limited(flag, megabytes, FORECHECK, "generate", "-m", SMALL, "--threads", "1", "--max-tokens", "2", "hi")
+    done = run_under_ulimit(
+        flag, megabytes, FORECHECK, "generate", "-m", SMALL, "--threads", "1", "--max-tokens", "2", "hi"
+    )
     assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr
     assert ("ulimit" in done.stderr) == bool(status)
 
 
 def test_the_library_under_a_limit_on_address_space(real_engine):
     program = "import sys, forecheck; print(forecheck.Engine(sys.argv[1], None, threads=1).status.cache_budget_bytes)"
-    refused, loaded = (limited("-v", megabytes, sys.executable, "-c", program, SMALL) for megabytes in (420, 1000))
+    refused, loaded = (
+        run_under_ulimit("-v", megabytes, sys.executable, "-c", program, SMALL) for megabytes in (420, 1000)
+    )
     assert refused.stderr.splitlines()[-1].startswith("forecheck.errors.ModelError: The model does not fit")
     assert 0 < int(loaded.stdout) < 250e6

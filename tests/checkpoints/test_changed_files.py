@@ -57,7 +57,7 @@ def releases(tmp_path_factory):
 
 @pytest.fixture
 def prepare(releases, tmp_path):
-    """Gives a copy of the first model, and the second's and the copy's last file of weights."""
+    """Copies the first model. Returns the copy, the second model's last weights file, and the copy's."""
 
     def prepare(kind):
         name = KINDS[kind].partition("/")[0]

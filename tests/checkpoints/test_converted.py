@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from converted.record import CASES, HERE, TEXT, errors, our_logprobs
+from converted.record import CASES, HERE, TEXT, logprob_errors, our_logprobs
 from forecheck import Engine
 from support.scripts import fix_costs, outcome
 
@@ -13,7 +13,7 @@ from support.scripts import fix_costs, outcome
 def test_tokens_and_logprobs_are_those_of_llama_cpp(name):
     path, recorded = HERE / f"{name}.gguf", json.loads((HERE / f"{name}.json").read_text())
     assert Engine(path, None).encode(TEXT)[: len(recorded["tokens"])] == recorded["tokens"]
-    assert errors(our_logprobs(path, recorded["tokens"]), recorded["logprobs"]).max() < 0.03
+    assert logprob_errors(our_logprobs(path, recorded["tokens"]), recorded["logprobs"]).max() < 0.03
 
 
 @pytest.mark.parametrize(("target", "draft"), list(zip(CASES, [*list(CASES)[1:], "granitemoe"], strict=True)))

@@ -19,9 +19,9 @@ from support.models import VOCAB_SIZE, edited_copy, write_tiny
 from support.operations import PATHS, chain
 from support.scripts import fix_costs, ids_of, outcome
 
-# Those that our own writer knows. `test_converted.py` has the others.
+# The architectures that `write_gguf` can write. `test_converted.py` has the others.
 ARCHITECTURES = ["llama", "mistral", "qwen2", "qwen3", "gemma3_text", "smollm3", "granite", "gpt2"]
-# Seven matrices to a layer and nine types, so that those of one product seldom share a type.
+# Seven matrices to a layer and nine types, so that the matrices of one fused matmul seldom share a type.
 MIXED = " ".join(["q8_0", "q5_0", "q4_0", "f16", "q4_1", "q5_1", "q4_k", "q5_k", "q6_k"])
 PROMPT = ids_of("hello world, said the owl to the cat; hello world, said the cat")
 SEEDED = {"temperature": 0.9, "seed": 7, "max_tokens": 40, "ignore_eos": True, "logprobs": 5}
@@ -210,7 +210,7 @@ def test_tensors_keep_their_values_under_transformers_names(wide, path, monkeypa
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_mixed_types_in_one_file(wide, path, architecture):
-    """What is left is the rounding of each product's inputs to 8 bits."""
+    """The remaining error comes from quantising each matmul's inputs to 8 bits."""
     write_gguf(wide[architecture], path, MIXED)
     assert logit_error(path, rounded_reference(wide[architecture], MIXED)) < 0.04
 

@@ -21,8 +21,8 @@ YARN = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
 
 
 @pytest.fixture(scope="module")
-def sound(tmp_path_factory):
-    folder = write_tiny(tmp_path_factory.mktemp("sound"), hidden_size=32, num_attention_heads=2, intermediate_size=32)
+def valid_file(tmp_path_factory):
+    folder = write_tiny(tmp_path_factory.mktemp("valid"), hidden_size=32, num_attention_heads=2, intermediate_size=32)
     path = write_gguf(folder, folder / "model.gguf", "q8_0 f16")
     return path.read_bytes(), gguf.GGUFReader(path).data_offset
 
@@ -41,7 +41,7 @@ def refusal(path):
 
 
 def overwrite(after, skip, layout, *values):
-    """Damage to the field that lies `skip` bytes past the first `after`."""
+    """A function that damages the field that lies `skip` bytes past the first `after`."""
 
     def damage(data):
         spoiled = bytearray(data)
@@ -87,13 +87,13 @@ def overwrite(after, skip, layout, *values):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_damage(sound, path, damage, cause):
-    path.write_bytes(damage(sound[0]))
+def test_damage(valid_file, path, damage, cause):
+    path.write_bytes(damage(valid_file[0]))
     assert re.search(cause, refusal(path))
 
 
-def test_a_file_cut_anywhere(sound, path):
-    data, header_bytes = sound
+def test_a_file_cut_anywhere(valid_file, path):
+    data, header_bytes = valid_file
     for length in [*range(100), *range(100, header_bytes, 13), *range(header_bytes, len(data), 997)]:
         path.write_bytes(data[:length])
         with pytest.raises(ModelError, match="truncated"):
@@ -117,8 +117,8 @@ def test_a_length_that_a_large_file_could_hold(path, field):
         tracemalloc.stop()
 
 
-def test_random_damage_raises_nothing_else(sound, path, capfd):
-    data, header_bytes = sound
+def test_random_damage_raises_nothing_else(valid_file, path, capfd):
+    data, header_bytes = valid_file
     generator, survivors = random.Random(0), 0
     # The vocabulary is most of the header, so half of the damage goes to what precedes and follows it.
     around = [*range(data.index(b"ggml.tokens") + 40), *range(data.index(b"ggml.merges"), header_bytes)]

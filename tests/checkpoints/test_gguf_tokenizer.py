@@ -24,7 +24,7 @@ from support.gguf_files import tokenizer_metadata, write_gguf
 from support.models import END, OTHER_END, SMALL, SPECIALS, VOCAB_SIZE, write_tiny
 from support.sentencepiece import sentencepiece_tokenizer
 
-# Mistral's own, from tekken.json.
+# Mistral's pre-tokenizer pattern, from tekken.json.
 TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?"
     r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
@@ -270,7 +270,7 @@ def test_gemma_has_runs_of_spaces_as_added_tokens(rebuild, scored_pieces):
 
 
 def test_ollamas_gemma(tiny_of, scored_pieces, tmp_path):
-    """Its added tokens are typed as ordinary, and it has neither a template nor a key for the leading space."""
+    """Ollama's file types added tokens as normal, and has neither a template nor a key for the leading space."""
     runs = [piece for piece in scored_pieces if piece.startswith("▁▁")]
     added = [*runs, "<think>", "<start_of_turn>", "<end_of_turn>"]
     scores = scored_pieces | dict.fromkeys(added, 0.0)

@@ -20,10 +20,10 @@ from support.heads import Pair
 def test_only_the_needed_files_are_fetched_and_only_once(hub, is_mirror):
     """A mirror may list nothing, and not say what is missing."""
     hub.is_mirror = is_mirror
-    assert hub.generate("owner/open").returncode == 0
+    assert hub.generate("owner/open", own_process=True).returncode == 0
     assert hub.fetched == hub.model.keys()
     hub.requests = 0
-    assert hub.generate("owner/open").returncode == 0
+    assert hub.generate("owner/open", own_process=True).returncode == 0
     assert hub.requests == 0
 
 

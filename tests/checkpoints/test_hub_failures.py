@@ -67,7 +67,7 @@ def test_a_rate_limit_does_not_pass_an_old_revision_off_as_the_latest(hub, waits
 @pytest.mark.parametrize("is_mirror", [False, True])
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json"])
 def test_a_small_file_is_checked_too(hub, waits, tmp_path, file, is_mirror):
-    hub.spoilt, hub.is_mirror = {file}, is_mirror
+    hub.garbled, hub.is_mirror = {file}, is_mirror
     with pytest.raises(ModelError, match=f"{file} of owner/open does not match its checksum"):
         Engine("owner/open", None)
     assert_only_right_bytes_are_kept(hub, tmp_path)

@@ -1,4 +1,4 @@
-"""The names that people paste."""
+"""Model names as users paste them: Hub ids, URLs, tags and revisions."""
 
 import pytest
 
@@ -80,8 +80,8 @@ def test_which_file_a_tag_takes(choice, file):
 
 
 @pytest.fixture
-def sizes(hub, tmp_path):
-    """Each file is of another type, so that the load line shows which was read."""
+def tagged_hub(hub, tmp_path):
+    """A repository whose GGUF files each have a different type, so that the load line shows which was read."""
     types = {"Owl-Q4_0.gguf": "bf16", "Owl-Q8_0.gguf": "f32", "Owl-F16.gguf": "f16"}
     hub.files = {
         name: write_gguf(tmp_path / "model", tmp_path / name, kind).read_bytes() for name, kind in types.items()
@@ -90,40 +90,42 @@ def sizes(hub, tmp_path):
     return hub
 
 
-def test_a_tag_is_fetched_once_under_any_spelling(sizes):
-    assert "owner/open:Owl-F16.gguf: f16 weights" in sizes.generate("hf.co/owner/open:f16").stderr
-    assert sizes.fetched == {"Owl-F16.gguf"}
-    sizes.requests = 0
+def test_a_tag_is_fetched_once_under_any_spelling(tagged_hub):
+    assert "owner/open:Owl-F16.gguf: f16 weights" in tagged_hub.generate("hf.co/owner/open:f16").stderr
+    assert tagged_hub.fetched == {"Owl-F16.gguf"}
+    tagged_hub.requests = 0
     for name in ["OWNER/Open:F16", " https://huggingface.co/owner/open/blob/main/owl-f16.gguf "]:
-        assert "owner/open:Owl-F16.gguf: f16 weights" in sizes.generate(name).stderr
-    assert sizes.requests == 0
+        assert "owner/open:Owl-F16.gguf: f16 weights" in tagged_hub.generate(name).stderr
+    assert tagged_hub.requests == 0
 
 
-def test_no_tag_takes_the_default_or_what_is_cached(sizes):
-    assert "owner/open-GGUF:Owl-Q4_0.gguf:" in sizes.generate("owner/open-GGUF").stderr
-    sizes.requests = 0
-    assert "owner/open-GGUF:Owl-Q4_0.gguf:" in sizes.generate("owner/open-GGUF").stderr
-    assert sizes.requests == 0
-    sizes.generate("owner/open:F16")
+def test_no_tag_takes_the_default_or_what_is_cached(tagged_hub):
+    assert "owner/open-GGUF:Owl-Q4_0.gguf:" in tagged_hub.generate("owner/open-GGUF").stderr
+    tagged_hub.requests = 0
+    assert "owner/open-GGUF:Owl-Q4_0.gguf:" in tagged_hub.generate("owner/open-GGUF").stderr
+    assert tagged_hub.requests == 0
+    tagged_hub.generate("owner/open:F16")
     for offline in "01":
-        assert "owner/open:Owl-F16.gguf:" in sizes.generate("owner/open", HF_HUB_OFFLINE=offline).stderr
+        assert "owner/open:Owl-F16.gguf:" in tagged_hub.generate("owner/open", HF_HUB_OFFLINE=offline).stderr
 
 
-def test_safetensors_come_before_a_cached_gguf_file(sizes):
-    sizes.files |= sizes.model
-    assert sizes.generate("owner/open:F16").returncode == 0
-    assert "owner/open: q8_0 weights" in sizes.generate("owner/open").stderr
+def test_safetensors_come_before_a_cached_gguf_file(tagged_hub):
+    tagged_hub.files |= tagged_hub.model
+    assert tagged_hub.generate("owner/open:F16").returncode == 0
+    assert "owner/open: q8_0 weights" in tagged_hub.generate("owner/open").stderr
 
 
-def test_a_revision_is_kept_apart_from_main(sizes):
-    sizes.branches = {"old": {"Owl-Q8_0.gguf": sizes.files["Owl-F16.gguf"]}, "refs/pr/1": sizes.model}
+def test_a_revision_is_kept_apart_from_main(tagged_hub):
+    tagged_hub.branches = {"old": {"Owl-Q8_0.gguf": tagged_hub.files["Owl-F16.gguf"]}, "refs/pr/1": tagged_hub.model}
     for offline in "01":
-        assert "open@old:Owl-Q8_0.gguf: f16" in sizes.generate("owner/open:Q8_0@old", HF_HUB_OFFLINE=offline).stderr
-        assert "open@refs/pr/1: q8_0" in sizes.generate("owner/open@refs/pr/1", HF_HUB_OFFLINE=offline).stderr
-    assert "open:Owl-Q8_0.gguf: f32" in sizes.generate("owner/open:Q8_0").stderr
+        assert (
+            "open@old:Owl-Q8_0.gguf: f16" in tagged_hub.generate("owner/open:Q8_0@old", HF_HUB_OFFLINE=offline).stderr
+        )
+        assert "open@refs/pr/1: q8_0" in tagged_hub.generate("owner/open@refs/pr/1", HF_HUB_OFFLINE=offline).stderr
+    assert "open:Owl-Q8_0.gguf: f32" in tagged_hub.generate("owner/open:Q8_0").stderr
 
 
-def test_a_mirror_that_lists_nothing_needs_the_whole_name(sizes):
-    sizes.is_mirror = True
-    assert "write a file's whole name" in sizes.generate("owner/open:F16").stderr
-    assert sizes.generate("owner/open:Owl-F16.gguf").returncode == 0
+def test_a_mirror_that_lists_nothing_needs_the_whole_name(tagged_hub):
+    tagged_hub.is_mirror = True
+    assert "write a file's whole name" in tagged_hub.generate("owner/open:F16").stderr
+    assert tagged_hub.generate("owner/open:Owl-F16.gguf").returncode == 0

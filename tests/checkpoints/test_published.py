@@ -17,7 +17,7 @@ FILES = {each["name"]: each["gguf"] for each in PUBLISHED if "gguf" in each}
 
 
 def from_file(name):
-    """No tensors are listed, so whatever is told by them is left out."""
+    """Parses a published file's metadata. Its tensors are not recorded, so settings inferred from them are off."""
     values = {key: np.array(value) if isinstance(value, list) else value for key, value in FILES[name].items()}
     architecture = next(each for each in ARCHITECTURES if each.gguf.architecture == values["general.architecture"])
     keys = GgufSettings(
@@ -62,6 +62,6 @@ def test_a_file_and_its_config_describe_one_model(file, config):
     first, second = from_file(file), parse_config(CONFIGS[config]["config"], config)
     assert first.parameters - first.vocabulary_parameters == second.parameters - second.vocabulary_parameters
     assert first.layer_groups == second.layer_groups
-    # Gemma's file says which waves stand still in a tensor.
+    # Only the first four layers are compared: Gemma's full layers take their RoPE divisors from a tensor.
     for ours, theirs in zip(first.layers[:4], second.layers, strict=False):
         assert getattr(ours.mixer, "rope", None) == getattr(theirs.mixer, "rope", None)

@@ -78,23 +78,11 @@ def add_tokenizer(folder, name):
 
 
 def run_converter(source, folder, path, *flags):
-    run(
-        sys.executable,
-        "-c",
-        _CONVERT,
-        source,
-        folder,
-        "--outtype",
-        "f16",
-        "--outfile",
-        path,
-        "--model-name",
-        path.stem,
-        *flags,
-    )
+    options = ["--outtype", "f16", "--outfile", path, "--model-name", path.stem]
+    run(sys.executable, "-c", _CONVERT, source, folder, *options, *flags)
 
 
-def peer_logprobs(programs, path, folder):
+def llama_cpp_logprobs(programs, path, folder):
     """llama.cpp's tokens of the first chunk, and logprobs [positions, vocabulary] from that chunk's middle on."""
     (folder / "text").write_text(TEXT, "utf-8")
     saved = folder / "logits"
@@ -112,11 +100,11 @@ def our_logprobs(path, tokens):
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
-def best(logprobs):
+def top_logprobs(logprobs):
     return [{int(i): round(float(row[i]), 3) for i in np.argsort(-row)[:3]} for row in logprobs]
 
 
-def errors(ours, theirs):
+def logprob_errors(ours, theirs):
     return np.abs([row[int(i)] - logprob for row, own in zip(ours, theirs, strict=True) for i, logprob in own.items()])
 
 
@@ -141,16 +129,20 @@ def main(source, programs, names):
         with tempfile.TemporaryDirectory() as scratch:
             folder, path = Path(scratch), HERE / f"{name}.gguf"
             convert(source, name, 32, folder / "tiny", path)
-            tokens, logprobs = peer_logprobs(programs, path, folder)
-            path.with_suffix(".json").write_text(json.dumps({"tokens": tokens, "logprobs": best(logprobs)}) + "\n")
-            report = [f"f16 {errors(our_logprobs(path, tokens), best(logprobs)).max():.3f} at worst"]
+            tokens, logprobs = llama_cpp_logprobs(programs, path, folder)
+            path.with_suffix(".json").write_text(
+                json.dumps({"tokens": tokens, "logprobs": top_logprobs(logprobs)}) + "\n"
+            )
+            report = [f"f16 {logprob_errors(our_logprobs(path, tokens), top_logprobs(logprobs)).max():.3f} at worst"]
             convert(source, name, 256, folder / "wide", folder / "wide.gguf")
             for kind in ("Q4_K_M", "Q2_K", "IQ4_XS", "IQ3_S"):
                 run(programs / "llama-quantize", folder / "wide.gguf", path := folder / f"{kind}.gguf", kind, 1)
-                # The same values as floats, so that the peer's own rounding is left out.
+                # The same values as floats, so that llama.cpp's own rounding is left out.
                 run(programs / "llama-quantize", "--allow-requantize", path, folder / "floats.gguf", "F32", 1)
-                tokens, logprobs = peer_logprobs(programs, folder / "floats.gguf", folder)
-                report.append(f"{kind} {np.median(errors(our_logprobs(path, tokens), best(logprobs))):.3f}")
+                tokens, logprobs = llama_cpp_logprobs(programs, folder / "floats.gguf", folder)
+                report.append(
+                    f"{kind} {np.median(logprob_errors(our_logprobs(path, tokens), top_logprobs(logprobs))):.3f}"
+                )
             print(name, *report, sep=", ", flush=True)
     check_vocabularies(source)
 

@@ -1,4 +1,4 @@
-"""Puts tiny random heads and their targets through llama.cpp's converter, and keeps them with its guesses.
+"""Puts tiny random heads and their targets through llama.cpp's converter, and saves them with its draft tokens.
 
 From `tests`:
 
@@ -18,14 +18,13 @@ from pathlib import Path
 import httpx
 
 from converted import record
-from support.heads import Pair
 
 HERE = Path(__file__).parent / "heads"
 PROMPT, PASSES = [0, *range(20, 260, 3)], 5
 _SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4}
 # llama.cpp's assistant sees two tokens fewer of a full window than transformers' does.
 _GEMMA = record.CASES["gemma4-edge"][1] | {"vocab_size": 272, "vocab_size_per_layer_input": 272, "sliding_window": 128}
-# The target's settings, llama.cpp's name for the kind of head, and its guesses for each pass.
+# The target's settings, llama.cpp's name for the kind of head, and the draft length.
 CASES = {
     "mtp": (record.CASES["qwen35"][1], "mtp", 3),
     "mtp-experts": (record.CASES["qwen35moe"][1], "mtp", 3),
@@ -36,8 +35,8 @@ CASES = {
 }
 
 
-def peer_guesses(programs, log, *flags):
-    """Each guess with its probability among the best ten."""
+def llama_cpp_drafts(programs, log, *flags):
+    """Each token that llama-server drafts, with its probability among the top ten."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [programs / "llama-server", "--port", port, "-t", 1, "-c", 256, "-np", 1, "-fa", "off", "-v", *flags]
@@ -57,6 +56,8 @@ def peer_guesses(programs, log, *flags):
 
 
 def main(source, programs, names):
+    from support.heads import Pair  # Imported late, so that reading `CASES` does not import torch.
+
     HERE.mkdir(exist_ok=True)
     for name in names or CASES:
         (settings, kind, length), model, head = CASES[name], HERE / f"{name}.target.gguf", HERE / f"{name}.gguf"
@@ -69,7 +70,7 @@ def main(source, programs, names):
             flags = ["--mtp"] if pair.draft == pair.model else ["--target-model-dir", pair.model]
             record.run_converter(source, pair.draft, head, *flags)
             flags = ["-m", model, "-md", head, "--spec-type", f"draft-{kind}", "--spec-draft-n-max", length]
-            guesses = peer_guesses(programs, Path(scratch) / "log", *flags, "--spec-draft-p-min", 0)
+            guesses = llama_cpp_drafts(programs, Path(scratch) / "log", *flags, "--spec-draft-p-min", 0)
         head.with_suffix(".json").write_text(json.dumps(guesses[: PASSES * length]) + "\n")
         print(name, len(guesses), "guesses", flush=True)
 

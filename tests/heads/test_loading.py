@@ -117,7 +117,7 @@ def test_a_head_is_no_model_and_needs_the_native_backend(pair_of):
 def test_copies_of_the_targets_tables_are_not_loaded(pair_of, tmp_path, monkeypatch, changed_row, own):
     pair, loaded, real = pair_of("dspark"), [], Weights.vocabulary_table
     tensors = load_file(edited_copy(pair.draft, tmp_path) / "model.safetensors")
-    if changed_row:  # That of the mask token.
+    if changed_row:  # Row 9 is the mask token's.
         tensors["embed_tokens.weight"][changed_row] *= 2
     save_file({name: tensor.bfloat16() for name, tensor in tensors.items()}, tmp_path / "model.safetensors")
     monkeypatch.setattr(Weights, "vocabulary_table", lambda *given: loaded.append(given[1]) or real(*given))

@@ -12,13 +12,13 @@ OPTIONS = {"temperature": 0, "ignore_eos": True, "logprobs": 1}
 every_head = pytest.mark.parametrize("name", HEADS)
 
 
-def assert_as_reference(pair, text, places):
-    assert places
-    for length, guesses, logits in places:
+def assert_as_reference(pair, text, proposals):
+    assert proposals
+    for length, guesses, logits in proposals:
         np.testing.assert_allclose(
             logits, pair.logits(text[:length], guesses), atol=0.06, err_msg=f"{length} {guesses}"
         )
-    places.clear()
+    proposals.clear()
 
 
 @every_head

@@ -1,4 +1,4 @@
-"""A target and heads that have really learnt something."""
+"""Trains a tiny target and heads on a toy language, and checks that the heads' drafts are then accepted."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ FIRST, SIZE, STEPS = 20, 5, (1, 2)
 
 
 def sentence(step, start, length):
-    """It goes round some tokens by the step that its first token names, so no token tells the next."""
+    """Tokens that cycle by the step that the first token names, so that no single token predicts the next."""
     return [10 + step, *(FIRST + (start + step * index) % SIZE for index in range(length - 1))]
 
 
@@ -30,7 +30,7 @@ def train(parameters, steps, loss):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # More would only spin.
+    torch.set_num_threads(1)  # More threads would only spin on so small a model.
     torch.manual_seed(0)
     folder = write_tiny(tmp_path_factory.mktemp("trained"), "qwen3")
     target = heads.AutoModelForCausalLM.from_pretrained(folder)

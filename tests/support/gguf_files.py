@@ -6,14 +6,10 @@ import zlib
 
 import gguf
 import numpy as np
-import torch
 from gguf import GGMLQuantizationType, GGUFValueType, TokenType
-from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
-# The package cannot quantise to these, so they get random blocks. Each f16 scale's offset, and its relative size.
+# `gguf` cannot quantise to these types, so they get random blocks. Each maps a scale's offset to its relative size.
 RANDOM_BLOCK_SCALES = {
     "q2_k": {80: 1, 82: 1.5},
     "q3_k": {108: 1},
@@ -33,10 +29,12 @@ SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "rep
 
 
 def write_gguf(folder, path, types="f32", *, metadata=(), tensors=(), tensors_per_shard=0, **writer_options):
-    """Returns the first file. `types` is one tensor type, or several for the matrices to take in turn.
+    """Returns the first shard's path. `types` is one tensor type, or several for the matrices to take in turn.
 
     `metadata` and `tensors` add to the converter's own, or replace them, or with None remove them.
     """
+    from transformers import AutoConfig
+
     config = AutoConfig.from_pretrained(folder)
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     values = {f"{architecture}.{key}": value for key, value in _settings(config).items()}
@@ -62,6 +60,9 @@ def write_gguf(folder, path, types="f32", *, metadata=(), tensors=(), tensors_pe
 
 def rounded_reference(folder, types):
     """transformers' model, with the values that `write_gguf` stores for these types."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for name, (kind, stored) in _quantised_weights(folder, types).items():
         values = torch.tensor(gguf.dequantize(stored, _type(kind)))
@@ -70,7 +71,7 @@ def rounded_reference(folder, types):
 
 
 def tokenizer_metadata(tokenizer, size=0, pre="gpt-2"):
-    """The keys for the content of a tokenizer.json, padded to `size` tokens."""
+    """The GGUF keys for the content of a tokenizer.json, padded to `size` tokens."""
     model, is_sentencepiece = tokenizer["model"], tokenizer["model"].get("byte_fallback")
     entries = {
         i: (spelling, TokenType.BYTE if re.fullmatch("<0x..>", spelling) else TokenType.NORMAL)
@@ -156,6 +157,8 @@ def _tensors(folder, config, architecture, types):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     tensors = {}
     if architecture == "llama" and config.rope_parameters["rope_type"] == "llama3":
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
         plain = config.rope_parameters["rope_theta"] ** (-np.arange(0, config.head_dim, 2) / config.head_dim)
         tensors["rope_freqs.weight"] = ("f32", np.float32(plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0].numpy()))
     for name, (kind, stored) in _quantised_weights(folder, types).items():
@@ -171,6 +174,8 @@ def _tensors(folder, config, architecture, types):
 
 def _quantised_weights(folder, types):
     """Each weight's type and stored rows. Vectors, positions and rows that fill no whole blocks stay floats."""
+    from safetensors.torch import load_file
+
     types, weights, matrices = types.split(), {}, 0
     files = sorted(folder.glob("*.safetensors"))
     for name, tensor in sorted(item for file in files for item in load_file(file).items()):
@@ -185,7 +190,7 @@ def _quantised_weights(folder, types):
 
 
 def _random_blocks(values, kind):
-    """As widely spread as `values`."""
+    """Random quantised blocks that decode to the same standard deviation as `values`."""
     shape = gguf.quant_shape_to_byte_shape(values.shape, kind)
     stored = np.random.default_rng(zlib.crc32(values)).integers(256, size=shape, dtype=np.uint8)
     halves = stored.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]).view(np.float16)

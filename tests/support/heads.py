@@ -1,7 +1,7 @@
 """Tiny draft heads in PyTorch, made of transformers' layers, and saved as their trainers save them.
 
-Each is called with its target, a text whose last token is the root, and some guesses. It gives the logits [vocabulary]
-of the next guess, worked out from scratch with no cache.
+Each is called with its target, the accepted tokens (`text`) and the draft tokens so far (`guesses`). It returns the
+logits [vocabulary] of the next draft token, computed from scratch with no cache.
 """
 
 import copy
@@ -19,20 +19,20 @@ from support.models import randomise, write_tiny
 MASK = 9
 
 
-def _states(target, text):
-    """Of all but the root: each layer's input, and then the final norm's input and output."""
+def _hidden_states(target, text):
+    """The target's states for all but the last token: each layer's input, then the final norm's input and output."""
     inputs = []
     with target.model.norm.register_forward_pre_hook(lambda norm, given: inputs.extend(given)):
         *layers, normed = target.model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
     return [*layers, *inputs, normed]
 
 
-def _mask(allowed):
+def _attention_mask(allowed):
     return torch.where(allowed, 0.0, -torch.inf)[None, None]
 
 
-def _layers(kind, target, count, **settings):
-    """A model without its embedding."""
+def _backbone(kind, target, count, **settings):
+    """A small transformers model without an embedding, to serve as a head's layers."""
     sizes = {name: getattr(target.config, name) for name in ("hidden_size", "vocab_size")}
     shape = {"intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
     config = AutoConfig.for_model(kind, **sizes | shape | {"num_hidden_layers": count, "pad_token_id": None} | settings)
@@ -48,8 +48,8 @@ def _save(folder, tensors, config):
     return folder
 
 
-class _OwnOutput(nn.Module):
-    """Scores every other token, or else uses the target's output matrix."""
+class _HeadWithOutput(nn.Module):
+    """A head that either has a reduced LM head, for the odd token ids, or uses the target's LM head."""
 
     def __init__(self, target, is_reduced):
         super().__init__()
@@ -78,12 +78,14 @@ class Mtp(nn.Module):
         self.layer = MtpLayer(config, type(model.layers[0]), type(model.norm), 0)
 
     def forward(self, target, text, guesses):
-        states = _states(target, text)[-1]
+        states = _hidden_states(target, text)[-1]
         for count in range(len(guesses) + 1):
             embedded = target.model.embed_tokens(torch.tensor([text[1:] + guesses[:count]]))
             positions = torch.arange(1, len(text) + count)
             angles = target.model.rotary_emb(embedded, positions.expand(3, 1, -1))
-            hidden = self.layer(embedded, states, angles, _mask(positions[:, None] >= positions), None, None)[:, -1:]
+            hidden = self.layer(embedded, states, angles, _attention_mask(positions[:, None] >= positions), None, None)[
+                :, -1:
+            ]
             states = torch.cat([states, hidden], 1)
         return target.lm_head(hidden[0, 0])
 
@@ -127,13 +129,13 @@ class Assistant(nn.Module):
         return folder
 
 
-class DFlash(_OwnOutput):
+class DFlash(_HeadWithOutput):
     def __init__(self, target, trainer, rank=0, **settings):
         super().__init__(target, is_reduced=trainer == "speculators")
         width, self.trainer, self.rank, self.block_size = target.config.hidden_size, trainer, rank, 5
         self.layers, self.model = (
             [0, min(target.config.num_hidden_layers - 1, 2)],
-            _layers("qwen3", target, 2, **settings),
+            _backbone("qwen3", target, 2, **settings),
         )
         self.fc, self.hidden_norm = nn.Linear(2 * width, width, bias=False), copy.deepcopy(self.model.norm)
         if rank:
@@ -142,7 +144,7 @@ class DFlash(_OwnOutput):
             self.confidence_head = nn.ModuleDict({"proj": nn.Linear(width + rank, 1)})
 
     def forward(self, target, text, guesses):
-        states, model, cache, start = _states(target, text), self.model, DynamicCache(), len(text) - 1
+        states, model, cache, start = _hidden_states(target, text), self.model, DynamicCache(), len(text) - 1
         context = self.hidden_norm(self.fc(torch.cat([states[layer + 1] for layer in self.layers], -1)))
         hidden = target.model.embed_tokens(torch.tensor([[text[-1], *[MASK] * (self.block_size - 1)]]))
         positions = torch.arange(start + self.block_size)
@@ -154,7 +156,9 @@ class DFlash(_OwnOutput):
             keys, _ = apply_rotary_pos_emb(keys, keys, cos[:, :start], sin[:, :start], unsqueeze_dim=2)
             cache.update(keys.transpose(1, 2), values.transpose(1, 2), index)
             allowed = (back >= 0) & (back < own.sliding_window) if own.sliding_window else back == back
-            hidden = layer(hidden, _mask(allowed), None, cache, position_embeddings=(cos[:, start:], sin[:, start:]))
+            hidden = layer(
+                hidden, _attention_mask(allowed), None, cache, position_embeddings=(cos[:, start:], sin[:, start:])
+            )
         row = model.norm(hidden)[0, len(guesses) + (self.trainer != "deepspec")]
         previous = torch.tensor([text[-1], *guesses][-1])
         return self.logits(
@@ -180,12 +184,12 @@ class DFlash(_OwnOutput):
         return _save(folder, tensors, own | {"transformer_layer_config": layers})
 
 
-class Eagle3(_OwnOutput):
+class Eagle3(_HeadWithOutput):
     def __init__(self, target, trainer):
         super().__init__(target, is_reduced=trainer != "deepspec")
         width, count, self.trainer = target.config.hidden_size, target.config.num_hidden_layers, trainer
         self.layers = [2, count // 2, count - 3] if trainer == "specforge" else [1, count // 2, count - 1]
-        self.model = _layers("qwen3" if trainer == "deepspec" else "llama", target, 1)
+        self.model = _backbone("qwen3" if trainer == "deepspec" else "llama", target, 1)
         layer, self.fc = self.model.layers[0], nn.Linear(3 * width, width, bias=False)
         layer.hidden_norm = copy.deepcopy(self.model.norm)
         for name in ("q_proj", "k_proj", "v_proj"):
@@ -194,7 +198,7 @@ class Eagle3(_OwnOutput):
         self.input_norm = nn.RMSNorm(3 * width, 1e-6) if trainer == "speculators" else nn.Identity()
 
     def forward(self, target, text, guesses):
-        (layer,), read = self.model.layers, _states(target, text)
+        (layer,), read = self.model.layers, _hidden_states(target, text)
         states = self.fc(self.input_norm(torch.cat([read[index] for index in self.layers], -1)))
         for count in range(len(guesses) + 1):
             embedded = target.model.embed_tokens(torch.tensor([text[1:] + guesses[:count]]))
@@ -203,7 +207,7 @@ class Eagle3(_OwnOutput):
                 torch.cat([layer.input_layernorm(embedded), normed], -1),
                 self.model.rotary_emb(states, positions[None]),
             )
-            mixed, _ = layer.self_attn(both, angles, _mask(positions[:, None] >= positions))
+            mixed, _ = layer.self_attn(both, angles, _attention_mask(positions[:, None] >= positions))
             hidden = ((normed if self.trainer == "speculators" else states) + mixed)[:, -1:]
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
             states = torch.cat([states, hidden], 1)
@@ -243,7 +247,7 @@ HEADS = {
 
 
 class Pair:
-    """A random target and head, with their folders."""
+    """A random target and head: `target` and `head` in PyTorch, saved in the folders `model` and `draft`."""
 
     def __init__(self, folder, name, **settings):
         architecture, own, kind, head_settings = HEADS[name]

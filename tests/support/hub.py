@@ -2,15 +2,22 @@
 
 import contextlib
 import hashlib
+import io
 import json
+import logging
 import os
 import re
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from forecheck.cli import main, terminal
 
 _UNWANTED = ["pytorch_model.bin", "modeling_llama.py", "consolidated.safetensors", "onnx/config.json", "README.md"]
 
@@ -19,15 +26,15 @@ def commit_of(files):
     return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
 
 
-def _tag(name, data, is_mirror):
-    """Large files are known by their SHA-256, and the rest by Git's hash, or on a mirror by their SHA-1."""
+def _etag(name, data, is_mirror):
+    """A file's ETag: SHA-256 for weights, and for other files Git's hash or, on a mirror, SHA-1."""
     if name.endswith((".gguf", ".safetensors")):
         return hashlib.sha256(data).hexdigest()
     return hashlib.sha1(data if is_mirror else b"blob %d\0" % len(data) + data).hexdigest()
 
 
 class _Handler(BaseHTTPRequestHandler):
-    """Has owner/open and owner/gated, in any letter case. `files` are those of main, and `branches` has the others."""
+    """Serves owner/open and owner/gated, in any letter case. `hub.files` is main, and `hub.branches` the rest."""
 
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
@@ -53,7 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
         if name not in files:
             return self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound"})
         hub.fetched.add(name)
-        headers = {"X-Repo-Commit": commit_of(files), "ETag": _tag(name, files[name], hub.is_mirror)}
+        headers = {"X-Repo-Commit": commit_of(files), "ETag": _etag(name, files[name], hub.is_mirror)}
         return self.send_file(name, files[name], headers)
 
     do_HEAD = do_GET
@@ -66,7 +73,7 @@ class _Handler(BaseHTTPRequestHandler):
         if is_weights:
             hub.sent.append((name, start))
             data = bytes(len(data)) if hub.corrupts else data
-        if name in hub.spoilt:
+        if name in hub.garbled:
             data = data[::-1]
         self.answer(206 if start else 200, data[start:], headers, hub.stalls_at if is_weights else None)
 
@@ -94,15 +101,16 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.model = {path.name: path.read_bytes() for path in folder.iterdir()}
         self.files, self.branches = self.model | dict.fromkeys(_UNWANTED, b"unwanted"), {}
-        self.fetched, self.sent = set(), []
-        self.spoilt = set()  # the files whose content arrives wrong
+        self.fetched = set()  # the names of the files that were asked for
+        self.sent = []  # each transfer of weights, as its file name and first byte
+        self.garbled = set()  # the files whose content arrives wrong
         self.failures = []  # each answers one request: a pattern for "METHOD /path", a status, and any headers
         self.stalled, self.closing = threading.Event(), threading.Event()
         self.variables = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(home)}
         self.variables |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
 
     def connect(self, monkeypatch):
-        """Points this process's client here. Returns the list that takes the client's waits, which pass at once."""
+        """Points this process's client here. Its sleeps are skipped, and their lengths go in the returned list."""
         endpoint, waits = self.variables["HF_ENDPOINT"], []
         settings = {"ENDPOINT": endpoint, "HF_HUB_CACHE": f"{self.variables['HF_HOME']}/hub", "HF_HUB_OFFLINE": False}
         settings["HUGGINGFACE_CO_URL_TEMPLATE"] = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
@@ -129,8 +137,27 @@ class Hub(ThreadingHTTPServer):
         assert "Traceback" not in messages, messages
         return subprocess.CompletedProcess(process.args, process.returncode, output, messages)
 
-    def generate(self, model, **variables):
-        return self.run("generate", "hi", "--model", model, "--max-tokens", "2", "--json", **variables)
+    def run_in_process(self, *arguments, offline=False):
+        """Like `run`, without the second that a new interpreter takes to start."""
+        output, messages = io.StringIO(), io.StringIO()
+        with pytest.MonkeyPatch.context() as patch, Path(os.devnull).open() as no_input:
+            self.connect(patch)
+            patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+            patch.setattr(terminal, "WARNING_HANDLER", terminal.WarningHandler())
+            patch.setattr(logging.getLogger("forecheck"), "handlers", [])
+            for name, value in {"argv": ["forecheck", *arguments], "stdout": output, "stderr": messages}.items():
+                patch.setattr(sys, name, value)
+            patch.setattr(sys, "stdin", no_input)
+            with pytest.raises(SystemExit) as exited:
+                main.run()
+        return subprocess.CompletedProcess(arguments, exited.value.code, output.getvalue(), messages.getvalue())
+
+    def generate(self, model, own_process=False, **variables):
+        """Runs `forecheck generate`, in a process of its own on request or if the settings need one."""
+        arguments = ["generate", "hi", "--model", model, "--max-tokens", "2", "--json"]
+        if own_process or variables.keys() - {"HF_HUB_OFFLINE"}:
+            return self.run(*arguments, **variables)
+        return self.run_in_process(*arguments, offline=variables.get("HF_HUB_OFFLINE") == "1")
 
 
 @contextlib.contextmanager
