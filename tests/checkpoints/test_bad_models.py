@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from forecheck import Engine, ModelError, machine
+from support import internals
 from support.models import SMALL, edited_copy, write_tiny
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"
@@ -160,13 +161,13 @@ def test_a_draft_with_two_ids_swapped_is_translated(tiny, copy):
     vocabulary = content["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (copy / "tokenizer.json").write_text(json.dumps(content))
-    assert Engine(tiny, copy)._models.draft.translator.to_target(vocabulary["a"]) == vocabulary["b"]
+    assert internals.models(Engine(tiny, copy)).draft.translator.to_target(vocabulary["a"]) == vocabulary["b"]
 
 
 def test_a_draft_may_rename_a_reserved_token(tiny, copy):
     path = copy / "tokenizer.json"
     path.write_bytes(path.read_bytes().replace(b"<|other_end|>", b"<|reserved|>"))
-    assert Engine(tiny, copy)._models.draft.translator is None
+    assert internals.models(Engine(tiny, copy)).draft.translator is None
 
 
 def test_a_model_that_cannot_fit(monkeypatch):
