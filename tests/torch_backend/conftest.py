@@ -3,7 +3,7 @@ import functools
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from forecheck import Engine
 from forecheck.backends.torch import devices
@@ -89,6 +89,11 @@ def torch_engine(shared_torch_engine):
     return shared_torch_engine
 
 
+def leaves_of(values):
+    """Flattens nested lists and tuples. This runs for every call of PyTorch, and `tree_leaves` is far slower."""
+    return [leaf for value in values for leaf in (leaves_of(value) if isinstance(value, list | tuple) else [value])]
+
+
 class PretendGpu(TorchFunctionMode):
     """Computes on the CPU, but marks the tensors that would be on a GPU.
 
@@ -108,7 +113,7 @@ class PretendGpu(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__, kwargs or {}
-        leaves = tree_leaves((args, kwargs))
+        leaves = leaves_of([*args, *kwargs.values()])
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         has_gpu_input = any(map(self.is_on_gpu, tensors))
         if name == "pin_memory":
@@ -130,7 +135,8 @@ class PretendGpu(TorchFunctionMode):
         ):
             self.wait("blocking upload")
 
-        args, kwargs = tree_map(lambda leaf: "cpu" if self.is_gpu_device(leaf) else leaf, (args, kwargs))
+        if targets_gpu:
+            args, kwargs = tree_map(lambda leaf: "cpu" if self.is_gpu_device(leaf) else leaf, (args, kwargs))
         try:
             result = function(*args, **kwargs)
         except IndexError:
@@ -140,7 +146,7 @@ class PretendGpu(TorchFunctionMode):
         if name == "cpu" or (name == "to" and targets_gpu and not has_gpu_input):
             result = result.clone()
         if name != "cpu" and (has_gpu_input or targets_gpu):
-            for leaf in tree_leaves(result):
+            for leaf in leaves_of([result]):
                 if isinstance(leaf, torch.Tensor):
                     assert leaf.dtype not in (torch.float64, torch.uint64), f"{name} gives {leaf.dtype}"
                     leaf.is_pretending = True
