@@ -37,8 +37,8 @@ def scripted(chance: float, longest: int, vocab_size: int) -> Iterator[None]:
         real_output(sampler, logits, place)
         if not place.path:  # Evenly spread, so that a short run has the right mean.
             luck = (luck + _GOLDEN) % 1
-        stands = place.guesses and len(place.path) < longest and luck < chance ** (len(place.path) + 1)
-        return SamplerOutput(place.guesses[0] if stands else tokens.randrange(vocab_size), None)
+        stands = place.draft_tokens and len(place.path) < longest and luck < chance ** (len(place.path) + 1)
+        return SamplerOutput(place.draft_tokens[0] if stands else tokens.randrange(vocab_size), None)
 
     def proposal(sampler: HostSampler, logits: Any, place: SamplingInput) -> Proposal:
         real_proposal(sampler, logits, place)

@@ -1,4 +1,4 @@
-"""`draft="auto"`."""
+"""Which draft model `draft="auto"` chooses, and what it says when there is none."""
 
 from types import SimpleNamespace
 
@@ -9,12 +9,13 @@ from forecheck.checkpoints.source import Source
 from forecheck.drafting import known_drafts
 from forecheck.models.architecture import KnownDraft
 from forecheck.models.architectures.llama import Llama
+from support import internals
 from support.models import SMALL, edited_copy
 
 QWEN, LLAMA = {"<|im_end|>": 151645}, {"<|eot_id|>": 128009}
 
 
-def picks(architecture, vocabulary, parameters, template="x"):
+def drafts_for(architecture, vocabulary, parameters, template="x"):
     target = SimpleNamespace(tokenizer=SimpleNamespace(token_to_id=vocabulary.get), chat_template=template)
     return known_drafts.known_drafts(target, SimpleNamespace(model_type=architecture, active_parameters=parameters))
 
@@ -35,28 +36,28 @@ def picks(architecture, vocabulary, parameters, template="x"):
     ],
 )
 def test_a_sibling_that_pays_comes_before_the_general_draft(architecture, vocabulary, parameters, siblings):
-    assert picks(architecture, vocabulary, parameters) == [*siblings, SMALL]
+    assert drafts_for(architecture, vocabulary, parameters) == [*siblings, SMALL]
 
 
 def test_a_base_model_gets_a_base_draft():
-    assert picks("llama", LLAMA, 8e9, None) == ["meta-llama/Llama-3.2-1B", "HuggingFaceTB/SmolLM2-135M"]
+    assert drafts_for("llama", LLAMA, 8e9, None) == ["meta-llama/Llama-3.2-1B", "HuggingFaceTB/SmolLM2-135M"]
 
 
 def test_a_small_model_gets_none():
     with pytest.raises(ModelError, match="so small"):
-        picks("llama", {}, 360e6)
+        drafts_for("llama", {}, 360e6)
 
 
 @pytest.fixture
-def family(monkeypatch):
+def set_family_draft(monkeypatch):
     def name_draft(folder):
         monkeypatch.setattr(Llama, "siblings", {("<|turn|>", 1): KnownDraft(str(folder), "", 1)})
 
     return name_draft
 
 
-def test_a_known_family_gets_its_draft(tiny, sibling, family):
-    family(sibling)
+def test_a_known_family_gets_its_draft(tiny, sibling, set_family_draft):
+    set_family_draft(sibling)
     info = Engine(tiny).info
     assert (info.draft, info.draft_note) == (str(sibling), None)
 
@@ -69,16 +70,16 @@ def test_a_model_too_small_for_a_draft_uses_lookup_without_a_warning(tiny, caplo
     assert engine.generate(list(range(268)), speculation=3, max_tokens=9, ignore_eos=True).stats.drafted > 0
 
 
-def test_a_draft_that_is_refused_or_missing_gives_its_reason(tiny, sibling, family, tmp_path, caplog):
-    family(tmp_path / "absent")
+def test_a_draft_that_is_refused_or_missing_gives_its_reason(tiny, sibling, set_family_draft, tmp_path, caplog):
+    set_family_draft(tmp_path / "absent")
     assert "no folder" in (note := Engine(tiny).info.draft_note)
     assert caplog.messages == [f"Drafting by lookup alone. {note}"]
-    family(edited_copy(sibling, tmp_path, num_hidden_layers=5))
+    set_family_draft(edited_copy(sibling, tmp_path, num_hidden_layers=5))
     assert "lacks the tensor" in Engine(tiny).info.draft_note
 
 
-def test_a_draft_that_does_not_fit_is_left_out(tiny, sibling, family, tmp_path, monkeypatch):
-    family(edited_copy(sibling, tmp_path, num_hidden_layers=100_000))
+def test_a_draft_that_does_not_fit_is_left_out(tiny, sibling, set_family_draft, tmp_path, monkeypatch):
+    set_family_draft(edited_copy(sibling, tmp_path, num_hidden_layers=100_000))
     monkeypatch.setattr(machine, "available_memory", lambda: 10**9)
     info = Engine(tiny).info
     assert (info.draft, info.context) == (None, 512)
@@ -86,9 +87,9 @@ def test_a_draft_that_does_not_fit_is_left_out(tiny, sibling, family, tmp_path, 
 
 
 def test_the_general_draft_stands_in_for_a_sibling_that_cannot_be_had(
-    tiny, foreign, family, tmp_path, monkeypatch, caplog
+    tiny, foreign, set_family_draft, tmp_path, monkeypatch, caplog
 ):
-    family(tmp_path / "absent")
+    set_family_draft(tmp_path / "absent")
     monkeypatch.setattr(known_drafts, "GENERAL", KnownDraft(str(foreign), "", 1))
     info = Engine(tiny).info
     assert (info.draft, info.draft_note) == (str(foreign), None)
@@ -96,20 +97,20 @@ def test_the_general_draft_stands_in_for_a_sibling_that_cannot_be_had(
     assert "no folder" in caplog.text
 
 
-def test_only_a_first_download_says_its_size(tiny, family, monkeypatch, caplog):
-    family(SMALL)
-    whole = Engine(SMALL, None)._checkpoint.path
+def test_only_a_first_download_says_its_size(tiny, set_family_draft, monkeypatch, caplog):
+    set_family_draft(SMALL)
+    folder = internals.models(Engine(SMALL, None)).checkpoint.path
     assert Engine(tiny).info.draft == SMALL
     assert "Downloading" not in caplog.text
 
     monkeypatch.setattr(Source, "lacks_weights", lambda source: True)
     Engine(tiny)
-    megabytes = round((whole / "model.safetensors").stat().st_size / 1e6, -1)
+    megabytes = round((folder / "model.safetensors").stat().st_size / 1e6, -1)
     assert f"Downloading the draft {SMALL}, about {megabytes:.0f} MB" in caplog.text
 
 
-def test_a_draft_that_the_caches_budget_has_no_room_for_is_left_out(tiny, sibling, family):
-    family(sibling)
+def test_a_draft_that_the_caches_budget_has_no_room_for_is_left_out(tiny, sibling, set_family_draft):
+    set_family_draft(sibling)
     info = Engine(tiny, context=400, cache_gb=0.00025).info
     assert info.draft is None
     assert "cache_gb is too small" in info.draft_note

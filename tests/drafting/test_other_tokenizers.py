@@ -1,4 +1,4 @@
-"""A draft whose tokenizer is not the target's."""
+"""Drafting with a model whose tokenizer is not the target's."""
 
 import functools
 
@@ -51,9 +51,11 @@ def size_of(name):
 
 
 def reciter(name, text):
-    """It knows the text only as its own tokenizer splits it, and is lost after any other tokens."""
+    """A toy model that knows the text only as its own tokenizer splits it, and is lost after any other tokens."""
     ids = tuple(tokenizer_of(name).encode(text).ids)
-    model = ToyModel(lambda read: {ids[len(read)] if len(read) < len(ids) and read == ids[: len(read)] else 4: 1})
+    model = ToyModel(
+        lambda history: {ids[len(history)] if len(history) < len(ids) and history == ids[: len(history)] else 4: 1}
+    )
     model.vocab_size = size_of(name)
     return model
 
@@ -80,7 +82,7 @@ def folder_of(tiny, tmp_path_factory):
     ],
 )
 def test_a_draft_that_knows_the_text_is_right_across_boundaries(folder_of, target, draft, flawless):
-    """Not across all: a longer text may split an earlier word anew, and a word's beginning may be no token."""
+    """Only `flawless` texts have no miss: more text may split a word anew, and a word's start may be no token."""
     toys = reciter(target, ""), reciter(draft, "")
     engine = toy_engine([folder_of(target), folder_of(draft)], *toys)
     for kind, text in TEXTS.items():
@@ -92,7 +94,7 @@ def test_a_draft_that_knows_the_text_is_right_across_boundaries(folder_of, targe
         result = engine.generate("Say", temperature=0, max_tokens=count, ignore_eos=True, speculation=4)
         assert whole.startswith("Say" + result.text)
         assert result.stats.accepted == result.stats.drafted or kind not in flawless
-        # The SentencePiece one knows little but single letters.
+        # The SentencePiece tokenizer knows little but single letters.
         assert count / result.stats.target_passes > (2 if draft == "sentencepiece" else 3.3)
 
 
@@ -104,7 +106,9 @@ def test_the_work_of_a_pass_does_not_grow_with_the_text(folder_of, monkeypatch):
     next(chunks)
     toys[1].passes.clear()
     real = FragmentTokenizer._tokenise
-    monkeypatch.setattr(FragmentTokenizer, "_tokenise", lambda own, data: lengths.append(len(data)) or real(own, data))
+    monkeypatch.setattr(
+        FragmentTokenizer, "_tokenise", lambda self, data: lengths.append(len(data)) or real(self, data)
+    )
     assert list(chunks)[-1].stats.accepted > 90
     assert 0 < max(lengths) < 64
     assert max(toys[1].passes) < 16

@@ -13,8 +13,8 @@ LENGTH = 400
 TEXT = random.Random(0).choices(range(10, 260), k=LENGTH + 1)
 
 
-def guessing(is_right, confidence=0.9):
-    """A draft for TEXT. Where `is_right(position)` fails, its second choice is wrong too."""
+def toy_draft(is_right, confidence=0.9):
+    """A draft model for TEXT. Where `is_right(position)` is false, its second choice is wrong too."""
 
     def predict(history):
         token = TEXT[len(history) % len(TEXT)]
@@ -24,7 +24,7 @@ def guessing(is_right, confidence=0.9):
 
 
 def speedup(toy, draft, row=0.03, draft_cost=0.05, length=LENGTH, **options):
-    """By the made-up costs. Also the chunks."""
+    """The speedup over plain decoding by the made-up costs, and the generated chunks."""
     target = reciting(TEXT)
     engine = fix_costs(toy(target, draft), row, draft_cost)
     chunks = list(engine.stream(TEXT[:1], temperature=0, max_tokens=length, **options))
@@ -36,8 +36,8 @@ def speedup(toy, draft, row=0.03, draft_cost=0.05, length=LENGTH, **options):
 
 @pytest.mark.parametrize(("rate", "length", "published"), [(0.7, 3, 2.53), (0.8, 5, 3.69), (0.9, 10, 6.86)])
 def test_tokens_per_pass_follow_the_paper(toy, rate, length, published):
-    chance, engine = random.Random(1), toy(reciting(TEXT))
-    drafter = Replay(TEXT * 2, lambda position, offset: chance.random() >= rate)
+    rng, engine = random.Random(1), toy(reciting(TEXT))
+    drafter = Replay(TEXT * 2, lambda position, offset: rng.random() >= rate)
     options = {"temperature": 0, "speculation": length, "drafter": drafter}
     runs = [engine.generate(TEXT[:1], **options).stats for _ in range(40)]
     measured = sum(run.generated_tokens - 1 for run in runs) / sum(run.target_passes for run in runs)
@@ -49,14 +49,14 @@ def test_tokens_per_pass_follow_the_paper(toy, rate, length, published):
 @pytest.mark.parametrize("row", [0.01, 0.05, 0.3, 1.0])
 @pytest.mark.parametrize("draft_cost", [0.05, 0.1, 0.2, 1.0])
 def test_a_draft_that_is_always_wrong_costs_little(toy, row, draft_cost, length):
-    assert speedup(toy, guessing(lambda position: False), row, draft_cost, length)[0] > 0.95
+    assert speedup(toy, toy_draft(lambda position: False), row, draft_cost, length)[0] > 0.95
     assert speedup(toy, None, row, length=length, drafter=Replay(TEXT, lambda position, offset: True))[0] > 0.95
 
 
 @pytest.mark.parametrize("kind", ["model", "drafter"])
 def test_drafting_resumes_when_the_text_turns_predictable(toy, kind):
     if kind == "model":
-        _, chunks = speedup(toy, guessing(lambda position: position > 200), row=0.1, draft_cost=0.1)
+        _, chunks = speedup(toy, toy_draft(lambda position: position > 200), row=0.1, draft_cost=0.1)
     else:
         _, chunks = speedup(toy, None, row=0.1, drafter=Replay(TEXT, lambda position, offset: position <= 200))
     assert sum(bool(chunk.discarded) for chunk in chunks[100:200]) < 35
@@ -65,9 +65,9 @@ def test_drafting_resumes_when_the_text_turns_predictable(toy, kind):
 
 @pytest.mark.parametrize(("row", "draft_cost"), [(0.02, 0.05), (0.2, 0.1)])
 def test_auto_beats_every_fixed_length_when_the_draft_knows_its_own_doubt(toy, row, draft_cost):
-    chance = random.Random(2)
-    confidences = chance.choices([0.97, 0.55], weights=[2, 1], k=len(TEXT))
-    right = [chance.random() < confidence for confidence in confidences]
+    rng = random.Random(2)
+    confidences = rng.choices([0.97, 0.55], weights=[2, 1], k=len(TEXT))
+    right = [rng.random() < confidence for confidence in confidences]
 
     def predict(history):
         position = len(history) % len(TEXT)
@@ -78,18 +78,18 @@ def test_auto_beats_every_fixed_length_when_the_draft_knows_its_own_doubt(toy, r
     assert speedup(toy, ToyModel(predict), row, draft_cost)[0] > max(fixed)
 
 
-def test_a_second_choice_is_checked_beside_the_first(toy):
+def test_a_second_choice_is_verified_beside_the_first(toy):
     draft = ToyModel(lambda history: {5: 0.55, TEXT[len(history) % len(TEXT)]: 0.45})
     assert speedup(toy, draft)[1][-1].stats.target_passes < LENGTH / 2
 
 
 def test_cheaper_rows_buy_larger_trees(toy):
-    runs = [speedup(toy, guessing(lambda position: position % 5, 0.7), row)[1][-1].stats for row in (0.01, 0.1, 0.4)]
+    runs = [speedup(toy, toy_draft(lambda position: position % 5, 0.7), row)[1][-1].stats for row in (0.01, 0.1, 0.4)]
     sizes = [run.drafted / run.target_passes for run in runs]
     assert sizes[0] > sizes[1] > sizes[2] > 0
 
 
-def test_one_tree_holds_guesses_of_every_source(toy):
+def test_one_tree_holds_draft_tokens_of_every_source(toy):
     text = ids_of("?abcdefgh-abcdefgh-0123456789-ABCDEFGH")
     draft = ToyModel(lambda history: {text[len(history) % len(text)]: 1.0} if len(history) > 28 else {5: 0.5, 6: 0.5})
     chunks = fix_costs(toy(reciting(text), draft)).stream("?", temperature=0, max_tokens=37, prediction="0123456789")
@@ -115,24 +115,24 @@ def test_loading_runs_no_pass(toy):
     assert target.passes == draft.passes == []
 
 
-def test_a_short_bad_patch_does_not_end_the_drafting_where_rows_are_dear(toy):
-    _, chunks = speedup(toy, guessing(lambda position: not 100 < position < 110), row=0.25, draft_cost=0.15)
+def test_a_short_bad_patch_does_not_end_the_drafting_where_rows_are_expensive(toy):
+    _, chunks = speedup(toy, toy_draft(lambda position: not 100 < position < 110), row=0.25, draft_cost=0.15)
     assert sum(chunk.origin == "model" for chunk in chunks[200:]) > 100
 
 
-def test_every_place_that_was_drawn_at_is_checked(toy, monkeypatch):
-    """The rejection rule's exactness rests on this, and the bias without it is too small to sample."""
-    drawn_at = []
+def test_every_node_with_a_draw_is_verified(toy, monkeypatch):
+    """The rejection rule is exact only if this holds, and the bias otherwise is too small to find by sampling."""
+    was_verified = []
 
-    def finish(self, selected, real=DraftTree.finish):
-        chosen, tree = real(self, selected), list(self.root.children.values())
-        for guess in tree:
-            tree.extend(guess.children.values())
-        drawn_at.extend(guess in chosen for guess in tree if guess.draw)
-        return chosen
+    def finalize(self, selected, real=DraftTree.finalize):
+        verified, tree = real(self, selected), list(self.root.children.values())
+        for node in tree:
+            tree.extend(node.children.values())
+        was_verified.extend(node in verified for node in tree if node.draw)
+        return verified
 
-    monkeypatch.setattr(DraftTree, "finish", finish)
+    monkeypatch.setattr(DraftTree, "finalize", finalize)
     target, draft = ToyModel(lambda history: {9: 0.5, 10: 0.5}), ToyModel(lambda history: {9: 0.8, 10: 0.2})
     fix_costs(toy(target, draft), row=0.15, draft=0.01).generate([9], accept="rejection", seed=0)
-    assert len(drawn_at) > 100
-    assert all(drawn_at)
+    assert len(was_verified) > 100
+    assert all(was_verified)

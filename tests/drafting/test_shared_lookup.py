@@ -1,4 +1,4 @@
-"""LookupProposer in the answers to earlier requests."""
+"""Lookup in the answers to earlier requests."""
 
 import random
 import tracemalloc
@@ -18,62 +18,64 @@ GREEDY = {"temperature": 0, "max_tokens": len(SECRET)}
 FIRST, SECOND = [201], [202]
 
 
-def writing(texts):
-    """What it writes depends on the prompt's one token. It would take any other token under the lossy rule."""
-    return ToyModel(lambda read: dict.fromkeys(range(10, 200), 0.5) | {texts[read[0]][min(len(read), 60) - 1]: 1})
+def toy_target(texts):
+    """A target that writes `texts[prompt token]`. The lossy rule would accept any other token from it too."""
+    return ToyModel(
+        lambda history: dict.fromkeys(range(10, 200), 0.5) | {texts[history[0]][min(len(history), 60) - 1]: 1}
+    )
 
 
 @pytest.fixture
-def echo(toy):
-    return lambda **arguments: fix_costs(toy(writing({201: SECRET, 202: SECRET}), **arguments))
+def echoing_engine(toy):
+    return lambda **arguments: fix_costs(toy(toy_target({201: SECRET, 202: SECRET}), **arguments))
 
 
-def test_a_later_request_is_drafted_from_an_earlier_answer(echo):
-    engine = echo()
+def test_a_later_request_is_drafted_from_an_earlier_answer(echoing_engine):
+    engine = echoing_engine()
     assert engine.generate(FIRST, **GREEDY).stats.accepted == 0
     chunks = list(engine.stream(SECOND, **GREEDY))
     assert [chunk.token_id for chunk in chunks] == SECRET
     assert sum(chunk.origin == "lookup" for chunk in chunks) == chunks[-1].stats.accepted > 45
 
 
-@pytest.mark.parametrize("way", [{"speculation": 4}, {"accept": "threshold", "threshold": 0.1}])
-def test_it_runs_only_under_auto_and_an_exact_rule(echo, way):
-    engine = echo()
+@pytest.mark.parametrize("options", [{"speculation": 4}, {"accept": "threshold", "threshold": 0.1}])
+def test_shared_lookup_runs_only_under_auto_and_an_exact_rule(echoing_engine, options):
+    engine = echoing_engine()
     engine.generate(FIRST, **GREEDY)
-    assert engine.generate(SECOND, **GREEDY, **way).stats.drafted == 0
+    assert engine.generate(SECOND, **GREEDY, **options).stats.drafted == 0
 
 
-def test_it_can_be_switched_off_and_emptied(echo):
-    off, cleared = echo(shared_lookup=False), echo()
+def test_shared_lookup_can_be_switched_off_and_emptied(echoing_engine):
+    off, cleared = echoing_engine(shared_lookup=False), echoing_engine()
     for engine in (off, cleared):
         engine.generate(FIRST, **GREEDY)
     cleared.clear_cache()
     assert [engine.generate(SECOND, **GREEDY).stats.drafted for engine in (off, cleared)] == [0, 0]
     with pytest.raises(OptionError, match="shared_lookup"):
-        echo(shared_lookup="no")
+        echoing_engine(shared_lookup="no")
 
 
-def test_a_prompt_is_not_indexed(echo):
-    engine = echo()
+def test_a_prompt_is_not_indexed(echoing_engine):
+    engine = echoing_engine()
     engine.generate(FIRST + SECRET, max_tokens=1)
     assert engine.generate(SECOND, **GREEDY).stats.drafted == 0
 
 
 @pytest.mark.parametrize("has_draft", [False, True])
-def test_wrong_guesses_do_not_show_another_clients_text(toy, has_draft):
-    draft = ToyModel(lambda read: {205: 0.4, 206: 0.3, read[-1] + 1: 0.3}) if has_draft else None
-    engine = fix_costs(toy(writing({201: SECRET, 202: SECRET[:30] + ids_of("abc" * 10)}), draft), row=0)
+def test_discarded_tokens_do_not_show_another_clients_text(toy, has_draft):
+    draft = ToyModel(lambda history: {205: 0.4, 206: 0.3, history[-1] + 1: 0.3}) if has_draft else None
+    engine = fix_costs(toy(toy_target({201: SECRET, 202: SECRET[:30] + ids_of("abc" * 10)}), draft), row=0)
     engine.generate(FIRST, **GREEDY)
     chunks = list(engine.stream(SECOND, **GREEDY))
     assert chunks[-1].stats.drafted > chunks[-1].stats.accepted + 10
     assert chunks[30].discarded == ()
 
 
-def test_nor_do_those_of_a_prediction_or_a_translated_draft_that_agree_with_it(tiny, foreign):
+def test_a_prediction_or_translated_draft_that_agrees_with_another_clients_text_does_not_show_it(tiny, foreign):
     def discarded(secret):
         texts = {201: ids_of("qwertyuiop" + secret * 60), 202: ids_of("qwertyuiop" + "Z" * 60)}
-        draft = ToyModel(lambda read: dict.fromkeys(ids_of("h") + ids_of("e") + ids_of("o") + ids_of("r"), 0.25))
-        engine = fix_costs(toy_engine((tiny, foreign), writing(texts), draft))
+        draft = ToyModel(lambda history: dict.fromkeys(ids_of("h") + ids_of("e") + ids_of("o") + ids_of("r"), 0.25))
+        engine = fix_costs(toy_engine((tiny, foreign), toy_target(texts), draft))
         engine.generate(FIRST, **GREEDY)
         return [chunk.discarded for chunk in engine.stream(SECOND, prediction="qwertyuiopKLMNOP", **GREEDY)][:11]
 
@@ -84,21 +86,21 @@ def indexed(answers):
     index = AnswerIndex()
     for answer in answers:
         index.add(answer)
-    while index._indexed < index._end:
-        index.catch_up()
+    for _ in range(sum(map(len, answers)) + len(answers)):  # Each call indexes at least one token.
+        index.index_some()
     return index
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.text("abc", max_size=14), max_size=3), st.text("abc", min_size=1, max_size=8))
-def test_it_finds_what_a_string_search_does(answers, text):
+def test_the_index_finds_what_a_string_search_does(answers, text):
     index = indexed([list(answer.encode()) for answer in answers])
-    places, match = index.find(list(text.encode()), 0)
+    positions, match = index.find(list(text.encode()), 0)
     lengths = [length for length in range(3, len(text) + 1) if any(text[-length:] in answer for answer in answers)]
     assert match == max(lengths, default=0)
     if match:
-        guess = bytes(index.continuation(places, 5)).decode()
-        assert any(text[-match:] + guess in answer for answer in answers)
+        drafted = bytes(index.continuation(positions, 5)).decode()
+        assert any(text[-match:] + drafted in answer for answer in answers)
 
 
 def test_the_commonest_continuation_wins():
@@ -113,7 +115,7 @@ def test_the_oldest_answers_make_room(monkeypatch):
     tracemalloc.start()
     for answer in answers[20:]:
         index.add(answer)
-        index.catch_up()
+        index.index_some()
     grown, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert grown < 20_000
@@ -123,5 +125,5 @@ def test_the_oldest_answers_make_room(monkeypatch):
 def test_a_long_answer_is_indexed_bit_by_bit():
     index = AnswerIndex()
     index.add(range(100_000))
-    index.catch_up()
+    index.index_some()
     assert [index.find(list(range(start, start + 5)), 0)[1] for start in (10, 1000)] == [5, 0]

@@ -13,12 +13,12 @@ def pair_of(tmp_path_factory):
 
 @pytest.fixture
 def proposed(monkeypatch):
-    """Each place that a head has read: its position, the guesses that led there, and its logits."""
-    places, real = [], HostSampler._proposal
+    """Records each node that a head expands: the text's length, the draft tokens down to the node, and the logits."""
+    expanded, real = [], HostSampler._proposal
 
-    def proposal(sampler, logits, place):
-        places.append((place.position - len(place.path), list(place.path), logits.copy()))
-        return real(sampler, logits, place)
+    def proposal(sampler, logits, row_input):
+        expanded.append((row_input.position - len(row_input.path), list(row_input.path), logits.copy()))
+        return real(sampler, logits, row_input)
 
     monkeypatch.setattr(HostSampler, "_proposal", proposal)
-    return places
+    return expanded

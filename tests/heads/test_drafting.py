@@ -1,5 +1,6 @@
-"""Heads in the loop. The hunt crosses them with grammars, predictions and eviction."""
+"""Draft heads in the decode loop. `support/hunt.py` also crosses them with grammars, predictions and eviction."""
 
+import functools
 import itertools
 from collections import Counter
 
@@ -10,12 +11,13 @@ from scipy.stats import chisquare
 from forecheck import Engine
 from forecheck.drafting.shortlist import Shortlist
 from forecheck.sampling.host import HostSampler
+from support import internals
 from support.heads import Pair
 from support.scripts import fix_costs
 
 KINDS = ["mtp", "assistant", "dspark", "eagle3"]
 PROMPTS = [list(range(10, 150)), list(range(200, 170, -1)), [7]]
-FEW = dict.fromkeys([21, 23, 25], 100)
+BIAS = dict.fromkeys([21, 23, 25], 100)  # a logit bias that leaves only these tokens
 
 
 def trace(chunks):
@@ -23,31 +25,31 @@ def trace(chunks):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_a_fixed_chain_is_the_same_in_company_and_after_losing_the_cache(pair_of, name):
+def test_a_fixed_chain_is_the_same_in_a_batch_and_after_losing_the_cache(pair_of, name):
     engine = Engine(pair_of(name).model, pair_of(name).draft)
     options = {"speculation": 3, "accept": "rejection", "seed": 3, "max_tokens": 24, "ignore_eos": True}
     alone = [trace(engine.stream(prompt, **options)) for prompt in PROMPTS]
-    assert all(any(discarded for _, discarded in own) for own in alone)
+    assert all(any(discarded for _, discarded in steps) for steps in alone)
     streams, together = [engine.stream(prompt, **options) for prompt in PROMPTS], []
     for count in range(24):
         if count == 9:  # From here on only one runs at a time, and the others are evicted.
-            object.__setattr__(engine._models, "cache_budget", 1)
+            internals.set_cache_budget(engine, 1)
         together.append(trace(map(next, streams)))
     assert engine.status.preemptions
-    assert [list(own) for own in zip(*together, strict=True)] == alone
+    assert [list(steps) for steps in zip(*together, strict=True)] == alone
 
 
 @pytest.mark.parametrize(("name", "speculation"), [("mtp", 2), ("dspark", "auto")])
 def test_rejection_keeps_the_distribution(pair_of, name, speculation):
     engine = fix_costs(Engine(pair_of(name).model, pair_of(name).draft), row=0.01, draft=0.001)
-    options, prompt = {"logit_bias": FEW, "temperature": 3, "max_tokens": 4, "ignore_eos": True}, [5, 6]
+    options, prompt = {"logit_bias": BIAS, "temperature": 3, "max_tokens": 4, "ignore_eos": True}, [5, 6]
 
     def probability(answer):
-        weights = [
-            {token: np.exp(logprob(prompt + list(answer[:length]), token) / 3) for token in FEW} for length in range(3)
-        ]
-        return np.prod([own[token] / sum(own.values()) for own, token in zip(weights, answer, strict=True)])
+        texts = [(*prompt, *answer[:length]) for length in range(3)]
+        weights = [{token: np.exp(logprob(text, token) / 3) for token in BIAS} for text in texts]
+        return np.prod([weight[token] / sum(weight.values()) for weight, token in zip(weights, answer, strict=True)])
 
+    @functools.cache
     def logprob(text, token):
         return engine.generate([*text, token], max_tokens=1, prompt_logprobs=0).prompt_logprobs[-1].logprob
 
@@ -57,8 +59,8 @@ def test_rejection_keeps_the_distribution(pair_of, name, speculation):
     ]
     accepted = sum(sum(run.stats.accepted_by.get("model", ())) for run in runs)
     assert 300 < accepted < sum(sum(run.stats.drafted_by.get("model", ())) for run in runs)
-    answers, counts = list(itertools.product(FEW, repeat=3)), Counter(tuple(run.token_ids[:3]) for run in runs)
-    assert chisquare([counts[each] for each in answers], [1200 * probability(each) for each in answers]).pvalue > 1e-3
+    answers, counts = list(itertools.product(BIAS, repeat=3)), Counter(tuple(run.token_ids[:3]) for run in runs)
+    assert chisquare([counts[key] for key in answers], [1200 * probability(key) for key in answers]).pvalue > 1e-3
 
 
 @pytest.mark.parametrize("name", ["mtp", "assistant", "dspark"])
@@ -66,9 +68,9 @@ def test_a_large_vocabulary_is_scored_by_a_shortlist_of_each_requests_own(tmp_pa
     size = {"vocab_size": 70_001} | ({"hidden_size_per_layer_input": 0} if name == "assistant" else {})
     pair, seen, real = Pair(tmp_path, name, **size), {}, HostSampler._proposal
 
-    def proposal(sampler, logits, place):
-        seen.setdefault(place.position, logits.copy())
-        return real(sampler, logits, place)
+    def proposal(sampler, logits, row_input):
+        seen.setdefault(row_input.position, logits.copy())
+        return real(sampler, logits, row_input)
 
     monkeypatch.setattr(HostSampler, "_proposal", proposal)
     prompts, options = [[60_000, 5, 69_999], [7] * 9], {"temperature": 0, "speculation": 1, "max_tokens": 3}
@@ -103,14 +105,14 @@ def test_the_assistant_resumes_alike_from_anothers_prompt(pair_of):
     older, stream = engine.stream([7], **options), engine.stream(PROMPTS[1], **options)
     next(older)
     start = trace(itertools.islice(stream, 4))
-    object.__setattr__(engine._models, "cache_budget", 1)
+    internals.set_cache_budget(engine, 1)
     list(older)
     assert engine.status.preemptions
-    target, text = engine._models.target.kv_cache, [*PROMPTS[1], *(token for token, _ in alone)]
-    object.__setattr__(engine._models, "cache_budget", 1 << 30)
-    target.clear()
-    target.check_out(other := target.new_sequence(), [1])
-    target.backend.run(other.rows(text, wants_logits=True))
+    kv_cache, text = internals.kv_cache(engine), [*PROMPTS[1], *(token for token, _ in alone)]
+    internals.set_cache_budget(engine, 1 << 30)
+    kv_cache.clear()
+    kv_cache.check_out(other := kv_cache.new_sequence(), [1])
+    kv_cache.backend.run(other.rows(text, wants_logits=True))
     other.extend(text)
-    target.check_in(other)
+    kv_cache.check_in(other)
     assert start + trace(stream) == alone

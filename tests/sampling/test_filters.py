@@ -38,13 +38,13 @@ samplings = st.builds(
 
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(samplings, tokens, tokens, tokens, st.integers(0, 1000))
-def test_the_distribution_is_that_of_transformers(sampling, prompt, answer, guessed, seed):
+def test_the_distribution_is_that_of_transformers(sampling, prompt, answer, path, seed):
     logits = (np.random.default_rng(seed).normal(size=SIZE) * 3).astype(np.float32)
     penalties, untouched = Penalties(sampling, prompt, SIZE), logits.copy()
     for token in answer:
         penalties.record(token)
-    actual = filtered(penalties.apply(logits, guessed), sampling).probabilities_of(np.arange(SIZE))
-    np.testing.assert_allclose(actual, reference_distribution(logits, prompt, answer + guessed, sampling), atol=1e-4)
+    actual = filtered(penalties.apply(logits, path), sampling).probabilities_of(np.arange(SIZE))
+    np.testing.assert_allclose(actual, reference_distribution(logits, prompt, answer + path, sampling), atol=1e-4)
     np.testing.assert_array_equal(logits, untouched)
 
 
@@ -57,7 +57,7 @@ def test_match_picks_the_best_of_the_whole_distribution_plus_noise(sampling, see
 
 
 def sorted_nucleus(logits, sampling):
-    """By the definition: a full sort, in float64."""
+    """The ids that top-k and top-p keep, by their definition: a full sort, in float64."""
     ranked = np.argsort(-logits, kind="stable")
     ranked = ranked[logits[ranked] >= logits[ranked[sampling.top_k - 1]]]
     totals = special.softmax(logits[ranked].astype(float) / sampling.temperature).cumsum()

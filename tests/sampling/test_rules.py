@@ -3,14 +3,12 @@
 The planner's costs are fixed, so that every run is the same and no test can fail by chance.
 """
 
-import dataclasses
-
 import numpy as np
 import pytest
 
 from forecheck import Engine
-from forecheck.sampling.device.sampler import DeviceSampler
 from forecheck.sampling.settings import SamplingParams
+from support import internals
 from support.models import MEDIUM, OTHER_MERGES, SMALL, byte_tokenizer
 from support.scripts import Replay, ToyModel, fix_costs, ids_of, outcome, toy_engine
 from support.statistics import fit, joint_distribution
@@ -22,30 +20,30 @@ LOSSY = {"accept": "threshold", "threshold": 0.1}
 
 
 def markov(seed):
-    """Three symbols, whose chances depend on the last two."""
+    """A toy model of three symbols, whose probabilities depend on the last two."""
     table = np.random.default_rng(seed).dirichlet([3, 3, 3], size=(3, 3))
     return ToyModel(lambda history: dict(zip((A, B, C), table[history[-2] - A, history[-1] - A], strict=True)))
 
 
 def p_value(engine, prompt, sampling, samples, length, **options):
-    """Of the first `length` tokens. One more is written, so that each but the first can be a guess."""
+    """How well the first `length` tokens fit the target. One more is generated, since the last is never drafted."""
     options |= vars(sampling) | {"max_tokens": length + 1, "ignore_eos": True}
     results = [engine.generate(prompt, seed=seed, **options) for seed in range(samples)]
     accepted, drafted = (sum(getattr(result.stats, name) for result in results) for name in ("accepted", "drafted"))
     assert accepted > samples / 4
     assert accepted < drafted or results[0].stats.lossy
 
-    text = engine._models.target.kv_cache.new_sequence()
+    cache = internals.kv_cache(engine).new_sequence()
 
     def logits_after(tokens):
-        return text.backend.run(text.rows(tokens, wants_logits=True))[0]
+        return cache.backend.run(cache.rows(tokens, wants_logits=True))[0]
 
     joint = joint_distribution(logits_after, prompt, length, sampling)
     return fit([tuple(result.token_ids[:length]) for result in results], joint)
 
 
 LLAMA_CPP_SWITCHES = {"temperature_last": True, "penalties_share_window": True}
-SCENES = {
+SCENARIOS = {
     "planner": (SamplingParams(), True, {"prediction": "abcabc"}),
     "planner, top-k": (SamplingParams(temperature=0.7, top_k=2), True, {}),
     "planner, top-p and min-p": (SamplingParams(temperature=1.3, top_p=0.8, min_p=0.3), True, {}),
@@ -65,10 +63,10 @@ SCENES = {
 }
 
 
-@pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("rule", [{"accept": "match"}, {"accept": "rejection"}, LOSSY], ids=lambda rule: rule["accept"])
-def test_toy_models(toy, scene, rule):
-    sampling, has_draft, options = SCENES[scene]
+def test_toy_models(toy, scenario, rule):
+    sampling, has_draft, options = SCENARIOS[scenario]
     engine = fix_costs(toy(markov(1), markov(2) if has_draft else None))
     if rule is LOSSY:
         assert p_value(engine, PROMPT, sampling, 1500, 4, **options, **rule) < MISFITS
@@ -76,28 +74,32 @@ def test_toy_models(toy, scene, rule):
         assert p_value(engine, PROMPT, sampling, 1500, 4, **options, **rule) > FITS
 
 
-@pytest.mark.parametrize("scene", ["planner, penalties", "chain"])
+@pytest.mark.parametrize("scenario", ["planner, penalties", "chain"])
 @pytest.mark.parametrize("rule", [{"accept": "match"}, {"accept": "rejection"}, LOSSY], ids=lambda rule: rule["accept"])
-def test_a_draft_with_another_tokenizer(tiny, foreign, scene, rule):
-    """Some of its tokens are two or three of the target's."""
+def test_a_draft_with_another_tokenizer(tiny, foreign, scenario, rule):
+    """Some of the draft model's tokens are two or three of the target's."""
     tokens = [byte_tokenizer(OTHER_MERGES).token_to_id(spelling) for spelling in ("a", "b", "c", "ab", "abc", "cc")]
-    draft = ToyModel(lambda read: dict(zip(tokens, np.random.default_rng(read[-2:]).dirichlet([2] * 6), strict=True)))
-    (sampling, _, options), engine = SCENES[scene], fix_costs(toy_engine((tiny, foreign), markov(1), draft))
+    draft = ToyModel(
+        lambda history: dict(zip(tokens, np.random.default_rng(history[-2:]).dirichlet([2] * 6), strict=True))
+    )
+    (sampling, _, options), engine = SCENARIOS[scenario], fix_costs(toy_engine((tiny, foreign), markov(1), draft))
     p = p_value(engine, PROMPT, sampling, 1000, 4, **options, **rule)
     assert p < MISFITS if rule is LOSSY else p > FITS
 
 
 def test_a_draft_with_another_tokenizer_borrows_the_targets_noise(tiny, foreign):
-    """The two agree on a flat distribution, so only the noise can tell the draft what comes."""
-    toys = [ToyModel(lambda read: dict.fromkeys(ids_of("fgijkm"), 1 / 6)) for _ in range(2)]
+    """Both models have the same flat distribution, so only the noise can tell the draft model what comes."""
+    toys = [ToyModel(lambda history: dict.fromkeys(ids_of("fgijkm"), 1 / 6)) for _ in range(2)]
     stats = toy_engine((tiny, foreign), *toys).generate("fg", seed=0, speculation=3, max_tokens=100).stats
     assert stats.accepted == stats.drafted > 70
 
 
 def test_rejection_with_the_sampler_of_a_gpu(toy):
-    """Under the other rules it gives the tokens of NumPy's, which the PyTorch tests check."""
+    """Under the other rules `DeviceSampler` gives `HostSampler`'s tokens, as the PyTorch tests check."""
+    from forecheck.sampling.device.sampler import DeviceSampler  # It imports torch.
+
     engine = fix_costs(toy(markov(1), markov(2)))
-    engine._loaded = dataclasses.replace(engine._models, sampler=DeviceSampler), engine._texts
+    internals.set_sampler(engine, DeviceSampler)
     sampling = SamplingParams(top_p=0.9, frequency_penalty=0.5)
     assert p_value(engine, PROMPT, sampling, 1500, 4, prediction="abcabc", accept="rejection") > FITS
 
@@ -114,13 +116,13 @@ def test_a_real_pair(real_pair, rule):
 
 
 @pytest.mark.parametrize("row_cost", [0.03, 0.3])
-@pytest.mark.parametrize("way", [{}, {"speculation": 1}, {"speculation": 1, "drafter": Replay([A] * 600)}])
-def test_a_lopsided_draft_leaves_a_fair_coin_fair(toy, way, row_cost):
-    """Judging a greedy guess as if it were drawn would give 0.556. Pruning by the drawn token skews it too."""
+@pytest.mark.parametrize("options", [{}, {"speculation": 1}, {"speculation": 1, "drafter": Replay([A] * 600)}])
+def test_a_lopsided_draft_leaves_a_fair_coin_fair(toy, options, row_cost):
+    """Judging a greedy draft token as if it were drawn would give 0.556. Pruning by the drawn token skews it too."""
     engine = toy(ToyModel(lambda history: {A: 0.5, B: 0.5}), ToyModel(lambda history: {A: 0.9, B: 0.1}))
     fix_costs(engine, row_cost)
     text = "".join(
-        engine.generate("a", accept="rejection", seed=seed, max_tokens=100, **way).text for seed in range(80)
+        engine.generate("a", accept="rejection", seed=seed, max_tokens=100, **options).text for seed in range(80)
     )
     assert text.count("a") / 8000 == pytest.approx(0.5, abs=0.017)
 

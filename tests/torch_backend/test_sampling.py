@@ -1,4 +1,4 @@
-"""The device's sampler, run on the CPU, against the NumPy one and the exact distributions."""
+"""`DeviceSampler`, run on the CPU, against `HostSampler` and the exact distributions."""
 
 import numpy as np
 import pytest
@@ -14,12 +14,12 @@ from forecheck.sampling.device.sampler import DeviceSampler
 from forecheck.sampling.host import HostSampler
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import MatchRule, RejectionRule, ThresholdRule
-from forecheck.sampling.sampler import CHOICES, SamplingInput
+from forecheck.sampling.sampler import NUM_TOP_CHOICES, SamplingInput
 from forecheck.sampling.settings import SamplingParams
 from support.statistics import fit, reference_distribution
 
 SIZE, PROMPT = 300, [1, 2, 2, 7]
-QUESTIONS = [
+ROW_INPUTS = [
     SamplingInput(9, [], [3, 0, 8]),
     SamplingInput(10, [3], [5]),
     SamplingInput(10, [0], []),
@@ -46,8 +46,8 @@ def samplings(*temperatures):
 
 
 def random_logits(seed, size=SIZE):
-    """The tokens that are guessed and penalised are among the likely ones."""
-    logits = np.random.default_rng(seed).normal(size=(len(QUESTIONS), size)) * 2
+    """Logits in which the tokens that are drafted and penalised are among the likely ones."""
+    logits = np.random.default_rng(seed).normal(size=(len(ROW_INPUTS), size)) * 2
     logits[:, :10] += 4
     return logits.astype(np.float32)
 
@@ -71,7 +71,7 @@ def test_the_noise_is_the_hosts():
 @examples
 @given(samplings(0.05, 0.7, 4.0), st.integers(0, 1000))
 def test_the_distribution_is_that_of_transformers(sampling, seed):
-    logits, paths = random_logits(seed), [row_input.path for row_input in QUESTIONS]
+    logits, paths = random_logits(seed), [row_input.path for row_input in ROW_INPUTS]
     actual = filtered(penalised(torch.from_numpy(logits), penalties_after(sampling), paths), sampling).softmax(1)
     expected = [
         reference_distribution(row, PROMPT, [2, 5, *path], sampling)
@@ -88,13 +88,13 @@ def test_the_distribution_is_that_of_transformers(sampling, seed):
     st.sampled_from([None, 0, 3]),
     st.integers(0, 1000),
 )
-def test_verdicts_are_the_hosts(sampling, threshold, logprobs, seed):
+def test_sampled_tokens_are_the_hosts(sampling, threshold, logprobs, seed):
     rule = ThresholdRule(sampling, seed, threshold) if threshold else MatchRule(sampling, seed)
     host, device = (
-        sampler(penalties_after(sampling), rule, logprobs).verify(random_logits(seed), QUESTIONS)
+        sampler(penalties_after(sampling), rule, logprobs).verify(random_logits(seed), ROW_INPUTS)
         for sampler in (HostSampler, DeviceSampler)
     )
-    for row in range(len(QUESTIONS)):
+    for row in range(len(ROW_INPUTS)):
         expected, actual = host(row), device(row)
         assert actual.token == expected.token
         assert (actual.logprob is None) == (logprobs is None)
@@ -108,12 +108,12 @@ def test_verdicts_are_the_hosts(sampling, threshold, logprobs, seed):
 def test_proposals_are_the_hosts_where_the_planner_looks(sampling, draft_size, seed):
     host, device = (
         sampler(penalties_after(sampling), MatchRule(sampling, seed), None).propose(
-            random_logits(seed, draft_size), QUESTIONS
+            random_logits(seed, draft_size), ROW_INPUTS
         )
         for sampler in (HostSampler, DeviceSampler)
     )
-    for row_input, expected, actual in zip(QUESTIONS, host, device, strict=True):
-        wanted = [*expected.ids[np.argsort(-expected.confidences)[:CHOICES]].tolist(), *row_input.guesses]
+    for row_input, expected, actual in zip(ROW_INPUTS, host, device, strict=True):
+        wanted = [*expected.ids[np.argsort(-expected.confidences)[:NUM_TOP_CHOICES]].tolist(), *row_input.draft_tokens]
         np.testing.assert_allclose(values_at(*actual[:2], wanted), values_at(*expected[:2], wanted), atol=1e-4)
         assert set(actual.ids) <= set(expected.ids)
 
@@ -140,7 +140,7 @@ def test_rejection_gives_the_target_and_keeps_the_overlap(sampling, has_draws):
         row_inputs = [row_inputs[0]._replace(draw=proposal.draw) for proposal in proposals]
     output_at = sampler.verify(np.tile(logits[0], (count, 1)), row_inputs)
     tokens = [output_at(row).token for row in range(count)]
-    assert fit(tokens, {token: chance for token, chance in enumerate(target) if chance}) > 1e-3
+    assert fit(tokens, {token: prob for token, prob in enumerate(target) if prob}) > 1e-3
     if has_draws:
         kept = np.mean([token == row_input.draw.token for token, row_input in zip(tokens, row_inputs, strict=True)])
         assert kept == pytest.approx(np.minimum(target, draft).sum(), abs=0.02)
@@ -152,5 +152,5 @@ def test_a_row_that_is_not_finite_spoils_no_other(poison, rule):
     logits, sampling = random_logits(0), SamplingParams(top_p=0.9)
     logits[1, 17] = poison
     sampler = DeviceSampler(penalties_after(sampling), rule(sampling, 0), 2)
-    for answers in (map(sampler.verify(logits, QUESTIONS), range(4)), sampler.propose(logits, QUESTIONS)):
-        assert [answer is None for answer in answers] == [False, True, False, False]
+    for outputs in (map(sampler.verify(logits, ROW_INPUTS), range(4)), sampler.propose(logits, ROW_INPUTS)):
+        assert [answer is None for answer in outputs] == [False, True, False, False]

@@ -1,1 +1,1 @@
-"""Guesses at what the target will write. Drafters propose, and never decide."""
+"""Proposes draft tokens, and chooses those that the target verifies. Nothing here decides what is accepted."""

@@ -1,4 +1,4 @@
-"""How likely a guess is to be right: what its source claims, corrected by counting how such claims turned out."""
+"""Estimates how likely a draft token is to be accepted: its proposer's prior, corrected by counting outcomes."""
 
 import math
 from bisect import bisect
@@ -8,112 +8,112 @@ from dataclasses import dataclass
 
 from forecheck.drafting.draft_token import DraftToken
 
-# Of claimed chance. They narrow towards 1, where a small error makes a long chain look safe.
-_BAND_EDGES = (0.2, 0.4, 0.6, 0.8, 0.88, 0.92, 0.96)
-_CLAIM_WEIGHT = 6  # how many outcomes it takes to outweigh a source's claim
-_LUCK = 0.3  # the square of the surplus that is put down to luck, for each try
-# A client's counts fade with each outcome. A request's fade with each token, so that it forgives a bad patch.
-_CLIENT_FADING, _REQUEST_FADING = 0.995, 0.93
-# The draft model's choices are also counted whatever their confidence, to tell whether it is worth running.
-_FIRST_CHOICES, _FIRST_CLAIM = "first choices", 0.6
-_OTHER_CHOICES, _OTHER_CLAIM = "other choices", 0.1
-_SPREAD = 16
-_POOR = 0.4  # a chance for a first choice
-_CEILING = 0.995
+# Outcomes are counted in bins of the prior. Bins narrow towards 1, where a small error makes a long chain look safe.
+_PRIOR_BIN_EDGES = (0.2, 0.4, 0.6, 0.8, 0.88, 0.92, 0.96)
+_PRIOR_WEIGHT = 6  # how many outcomes it takes to outweigh a prior
+_NOISE_VARIANCE = 0.3  # of one trial's outcome: a surplus within this variance is put down to noise
+# A client's counts decay with each outcome. A request's decay with each token, so that a bad patch is forgiven.
+_CLIENT_DECAY, _REQUEST_DECAY = 0.995, 0.93
+# The draft model's choices are also counted regardless of confidence, to tell whether the model is worth running.
+_TOP_CHOICE, _TOP_CHOICE_PRIOR = "top choice", 0.6
+_OTHER_CHOICE, _OTHER_CHOICE_PRIOR = "other choice", 0.1
+_NUM_RECENT_PROBS = 16
+_POOR_ACCEPT_PROB = 0.4
+_MAX_PROB = 0.995
 
 
 @dataclass(slots=True)
-class _Count:
-    tries: float = 0.0
-    surplus: float = 0.0  # the hits beyond those that were claimed
-    position: int = 0  # in the answer, of the last try
+class _Outcomes:
+    trials: float = 0.0
+    surplus: float = 0.0  # acceptances beyond those that the priors predicted
+    position: int = 0  # the answer's length at the last trial
 
-    def add(self, surplus: float, fading: float) -> None:
-        self.tries, self.surplus = fading * self.tries + 1, fading * self.surplus + surplus
+    def add(self, surplus: float, decay: float) -> None:
+        self.trials, self.surplus = decay * self.trials + 1, decay * self.surplus + surplus
 
 
-class AcceptanceCounts(defaultdict[Hashable, _Count]):
-    """By kind of guess. There are few kinds, and none names a token."""
+class AcceptanceCounts(defaultdict[Hashable, _Outcomes]):
+    """Outcomes by kind of draft token. There are few kinds, and no kind holds a token id."""
 
     def __init__(self) -> None:
-        super().__init__(_Count)
-        self.first_chances = deque([0.3, 0.6, 0.9], _SPREAD)  # those of the draft model's latest first choices
+        super().__init__(_Outcomes)
+        self.recent_probs = deque([0.3, 0.6, 0.9], _NUM_RECENT_PROBS)  # of the draft model's top choices
 
 
 class AcceptanceEstimator:
-    """One request's. It goes by its client's counts, except where its own recent ones differ by more than luck."""
+    """Estimates for one request from its client's counts, unless its own recent ones differ by more than noise."""
 
     def __init__(self, client: AcceptanceCounts) -> None:
-        self._client, self._own = client, AcceptanceCounts()
+        self._client, self._request = client, AcceptanceCounts()
         self._position = 0
-        self.was_right = True  # the draft model's last first choice in this request, if it has made one
+        self.last_accepted = True  # whether the draft model's latest top choice here was accepted
 
-    def first_choice(self) -> float:
-        """The chance that the draft model's first choice will be right, at a place that it has yet to read.
+    def top_choice_prob(self) -> float:
+        """The probability that the draft model's top choice is accepted, at a node that it has not expanded yet.
 
-        It gets the benefit of the doubt, since a model that is not run cannot mend a record that was bad luck.
+        One standard error is added, since a model that is never run cannot mend an unlucky record.
         """
-        chance = self._corrected(_FIRST_CHOICES, _FIRST_CLAIM)
-        variance = chance * (1 - chance) / (self._client[_FIRST_CHOICES].tries + _CLAIM_WEIGHT)
-        return min(chance + math.sqrt(variance), _CEILING)
+        prob = self._calibrated(_TOP_CHOICE, _TOP_CHOICE_PRIOR)
+        variance = prob * (1 - prob) / (self._client[_TOP_CHOICE].trials + _PRIOR_WEIGHT)
+        return min(prob + math.sqrt(variance), _MAX_PROB)
 
-    def outlook(self, branches: bool) -> list[tuple[float, float]]:
-        """The chances that the draft model's choices may turn out to have at a new place, each with its probability.
+    def forecast(self, can_branch: bool) -> list[tuple[float, float]]:
+        """The accept probabilities that the children of an unexpanded node may turn out to have, each with a weight.
 
-        They vary as they have lately, which matters since a row is bought only once the chance is known.
+        The spread is that of recent top choices. It matters because only the likelier children will get a row.
         """
-        latest = self._client.first_chances
-        hits = [self.first_choice(), self._corrected(_OTHER_CHOICES, _OTHER_CLAIM)][: 1 + branches]
-        scale, weight = len(latest) / sum(latest), 1 / len(latest)
-        return [(min(hit * scale * chance, 1), weight) for hit in hits for chance in latest]
+        recent = self._client.recent_probs
+        means = [self.top_choice_prob(), self._calibrated(_OTHER_CHOICE, _OTHER_CHOICE_PRIOR)][: 1 + can_branch]
+        scale, weight = len(recent) / sum(recent), 1 / len(recent)
+        return [(min(mean * scale * prob, 1), weight) for mean in means for prob in recent]
 
-    def is_poor(self) -> bool:
-        """Whether the draft model is seldom right."""
-        return self.first_choice() < _POOR
+    def has_poor_record(self) -> bool:
+        """Whether the draft model's top choice is seldom accepted."""
+        return self.top_choice_prob() < _POOR_ACCEPT_PROB
 
     def accept_probs(self, parent: DraftToken) -> list[float]:
-        """One for each child of `parent`. At most one child is right, so their sum stays below 1."""
+        """The accept probability of each child of `parent`. At most one is accepted, so the sum stays below 1."""
         is_forced = parent.grammar_state == "forced"
-        probs = [1.0 if is_forced else self._corrected(*_claim(child)) for child in parent.children.values()]
-        return [prob * (_CEILING / total) for prob in probs] if (total := sum(probs)) > _CEILING else probs
+        probs = [1.0 if is_forced else self._calibrated(*_kind_and_prior(node)) for node in parent.children.values()]
+        return [prob * (_MAX_PROB / total) for prob in probs] if (total := sum(probs)) > _MAX_PROB else probs
 
     def learn(self, parent: DraftToken, token: int) -> None:
-        """`token` followed `parent`. That settles every child, the unchecked ones too."""
+        """Counts that the target chose `token` after `parent`. That settles every child, even those with no row."""
         self._position += 1
-        if parent.grammar_state == "forced":  # Being right there says nothing of a drafter.
+        if parent.grammar_state == "forced":  # A forced token says nothing about a proposer.
             return
         for child in parent.children.values():
-            self._count(*_claim(child), child.token == token)
-        if parent.favourite is not None:
-            self.count_first_choice(parent.favourite == token)
-            self._client.first_chances.append(parent.children[parent.favourite].accept_prob)
-            other = None if parent.favourite == token else parent.children.get(token)
-            self._count(_OTHER_CHOICES, _OTHER_CLAIM, other is not None and other.origin == "model")
+            self._count(*_kind_and_prior(child), child.token == token)
+        if parent.top_choice is not None:
+            self.count_top_choice(parent.top_choice == token)
+            self._client.recent_probs.append(parent.children[parent.top_choice].accept_prob)
+            other = None if parent.top_choice == token else parent.children.get(token)
+            self._count(_OTHER_CHOICE, _OTHER_CHOICE_PRIOR, other is not None and other.origin == "model")
 
-    def count_first_choice(self, was_right: bool) -> None:
-        self.was_right = was_right
-        self._count(_FIRST_CHOICES, _FIRST_CLAIM, was_right)
+    def count_top_choice(self, was_accepted: bool) -> None:
+        self.last_accepted = was_accepted
+        self._count(_TOP_CHOICE, _TOP_CHOICE_PRIOR, was_accepted)
 
-    def _count(self, kind: Hashable, claim: float, was_right: bool) -> None:
-        own = self._own[kind]
-        own.add(was_right - claim, _REQUEST_FADING ** (self._position - own.position))
-        own.position = self._position
-        self._client[kind].add(was_right - claim, _CLIENT_FADING)
+    def _count(self, kind: Hashable, prior: float, was_accepted: bool) -> None:
+        request = self._request[kind]
+        request.add(was_accepted - prior, _REQUEST_DECAY ** (self._position - request.position))
+        request.position = self._position
+        self._client[kind].add(was_accepted - prior, _CLIENT_DECAY)
 
-    def _corrected(self, kind: Hashable, claim: float) -> float:
-        client, own = self._client[kind], self._own[kind]
-        usual = client.surplus / (client.tries + _CLAIM_WEIGHT)
-        fading = _REQUEST_FADING ** (self._position - own.position)
-        tries, unusual = fading * own.tries, fading * (own.surplus - usual * own.tries)
-        chance = claim + usual
-        if unusual**2 > _LUCK * tries:  # James and Stein's shrinkage
-            chance += (unusual - _LUCK * tries / unusual) / (tries + 2)
-        return min(max(chance, 1 - _CEILING), _CEILING)
+    def _calibrated(self, kind: Hashable, prior: float) -> float:
+        client, request = self._client[kind], self._request[kind]
+        client_bias = client.surplus / (client.trials + _PRIOR_WEIGHT)
+        decay = _REQUEST_DECAY ** (self._position - request.position)
+        trials, deviation = decay * request.trials, decay * (request.surplus - client_bias * request.trials)
+        prob = prior + client_bias
+        if deviation**2 > _NOISE_VARIANCE * trials:  # James-Stein shrinkage towards the client's estimate
+            prob += (deviation - _NOISE_VARIANCE * trials / deviation) / (trials + 2)
+        return min(max(prob, 1 - _MAX_PROB), _MAX_PROB)
 
 
-def _claim(guess: DraftToken) -> tuple[Hashable, float]:
-    """A guess's kind, and the chance that its source claims for it."""
-    assert guess.source
-    claim = guess.source.claim(guess)
-    is_favourite = None if guess.confidence is None else guess.token == guess.parent.favourite
-    return (type(guess.source), is_favourite, guess.parent.draw is None, bisect(_BAND_EDGES, claim)), claim
+def _kind_and_prior(node: DraftToken) -> tuple[Hashable, float]:
+    """The kind under which a draft token's outcome is counted, and its proposer's prior for it."""
+    assert node.source
+    prior = node.source.accept_prior(node)
+    is_top_choice = None if node.confidence is None else node.token == node.parent.top_choice
+    return (type(node.source), is_top_choice, node.parent.draw is None, bisect(_PRIOR_BIN_EDGES, prior)), prior

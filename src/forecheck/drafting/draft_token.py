@@ -1,4 +1,4 @@
-"""One guessed token, and the evidence for it."""
+"""A node of a draft tree: one draft token, and the evidence that the target will accept it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,67 +11,66 @@ Origin = Literal["target", "model", "lookup", "prediction", "drafter", "grammar"
 
 
 class Source(Protocol):
-    """What a tree knows of whoever proposed a guess."""
+    """The part of a proposer that a draft tree needs."""
 
     origin: Origin
-    is_private: bool  # whether its guesses may be another client's text, which a reply must not show
+    is_private: bool  # whether its draft tokens may be another client's text, which a reply must not show
 
-    def claim(self, guess: "DraftToken") -> float:
-        """The chance that it is right, before any outcome has been counted."""
+    def accept_prior(self, node: "DraftToken") -> float:
+        """The probability that the target accepts `node` after its parent, before calibration by past outcomes."""
 
 
 @dataclass(eq=False, slots=True)
 class DraftToken:
-    """A node of a draft tree. The root is the last token of the text. Only `DraftTree` writes to these fields."""
+    """A node of a draft tree, whose root is the request's last token. Only `DraftTree` writes to these fields."""
 
     token: int
     origin: Origin = "target"
-    path: tuple["DraftToken", ...] = ()  # its ancestors, the root first
-    source: Source | None = None  # none for the root, and for what a grammar forces
+    ancestors: tuple["DraftToken", ...] = ()  # the root first
+    source: Source | None = None  # None for the root, and for a token that a grammar forces
     children: dict[int, "DraftToken"] = field(default_factory=dict)
-    draw: Draw | None = None  # the child that was sampled, if one was
-    row: int | None = None  # among the logits of the target's pass, if it is checked
-    is_private: bool = False  # whether a private source guessed it, first or not
+    draw: Draw | None = None  # the child that the draft model sampled, under the rejection rule
+    row: int | None = None  # its index in the tree's logits, if the target verifies it; 0 for the root
+    is_private: bool = False  # whether any private source proposed it
     grammar_state: Literal["unasked", "free", "forced", "none"] = "unasked"  # what a grammar allows after it
 
-    # The evidence for it, and what the planner makes of that.
-    match: int | None = None  # for a copied token: how long a match led to it
-    confidence: float | None = None  # the draft model's, if that has read the parent
-    favourite: int | None = None  # the draft model's first choice of child
-    accept_prob: float = 1.0  # of being right, if its parent is
-    path_probability: float = 1.0  # the chance that it and all its ancestors are right
+    # The proposers' evidence for this token, and the estimates that follow from it.
+    match_length: int | None = None  # of the n-gram match that led to this token, if it was copied
+    confidence: float | None = None  # the draft model's probability for this token, if it expanded the parent
+    top_choice: int | None = None  # the token that the draft model ranks first after this one
+    accept_prob: float = 1.0  # given that the parent is accepted
+    path_prob: float = 1.0  # the probability that this token and all its ancestors are accepted
 
     @property
     def depth(self) -> int:
-        return len(self.path)
+        return len(self.ancestors)
 
     @property
     def parent(self) -> "DraftToken":
-        return self.path[-1]
+        return self.ancestors[-1]
 
     def branch(self) -> list["DraftToken"]:
-        """The guesses from below the root down to this one."""
-        return [*self.path, self][1:]
+        """The nodes from the root's child down to this one."""
+        return [*self.ancestors, self][1:]
 
-    def tokens(self) -> list[int]:
-        """Those of its branch."""
-        return [step.token for step in self.branch()]
+    def branch_tokens(self) -> list[int]:
+        return [node.token for node in self.branch()]
 
-    def sampling_input(self, length: int, guesses: Iterable["DraftToken"]) -> SamplingInput:
-        """What follows this guess, in a tree that follows `length` certain tokens? `guesses` are among its children."""
-        return SamplingInput(length + self.depth, self.tokens(), [guess.token for guess in guesses], self.draw)
+    def sampling_input(self, length: int, children: Iterable["DraftToken"]) -> SamplingInput:
+        """A sampler's input for the token after this node. `length` is the text's length, root included."""
+        return SamplingInput(length + self.depth, self.branch_tokens(), [child.token for child in children], self.draw)
 
-    def checked_children(self) -> list["DraftToken"]:
-        """The likeliest first."""
+    def verified_children(self) -> list["DraftToken"]:
+        """The children that have a row in the target's pass, likeliest first."""
         return sorted((child for child in self.children.values() if child.row), key=lambda child: -child.accept_prob)
 
-    def shown_chain(self) -> list["DraftToken"]:
-        """Its likeliest checked descendants. None beside a private guess, which may have shaped its siblings too."""
-        if any(child.is_private for child in self.children.values()):
+    def discarded_chain(self) -> list["DraftToken"]:
+        """The likeliest verified chain below this node, for `Chunk.discarded`. It never shows a private token."""
+        if any(child.is_private for child in self.children.values()):  # It may have shaped its siblings.
             return []
-        return [best[0], *best[0].shown_chain()] if (best := self.checked_children()) else []
+        return [best[0], *best[0].discarded_chain()] if (best := self.verified_children()) else []
 
 
 def outcomes(root: DraftToken, accepted: Sequence[DraftToken], last_token: int) -> Iterable[tuple[DraftToken, int]]:
-    """Each place on the accepted branch, with the token that the target wrote after it."""
-    return zip([root, *accepted], [*(guess.token for guess in accepted), last_token], strict=True)
+    """Each node of the accepted branch, from the root on, with the token that the target chose after it."""
+    return zip([root, *accepted], [*(node.token for node in accepted), last_token], strict=True)

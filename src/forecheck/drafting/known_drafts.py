@@ -1,4 +1,4 @@
-"""Picks the small models and the heads that may draft for a target."""
+"""The published draft models and heads that `draft="auto"` may choose for a target."""
 
 from forecheck.backends.protocol import ModelShape
 from forecheck.errors import ModelError
@@ -6,11 +6,11 @@ from forecheck.models.architecture import KnownDraft
 from forecheck.models.architectures import find_architecture
 from forecheck.models.checkpoint import Checkpoint
 
-# It drafts for any family, and is open and not gated.
+# The fallback draft model for any family. It is open and not gated.
 GENERAL = KnownDraft("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M", 135e6)
-# A draft with more than this share of the parameters that a row of the target reads costs more than it saves.
-_LARGEST_SHARE = 0.2
-# For chat models, by their architecture in GGUF, width, layers and context. Later releases differ only in the last.
+# A draft model with more than this share of the target's active parameters costs more than it saves.
+_MAX_PARAMETER_SHARE = 0.2
+# Heads of chat models, by (GGUF architecture, width, layers, context). Later releases differ only in the context.
 _HEADS = {
     ("gemma4", 1536, 35, 131072): "google/gemma-4-E2B-it-assistant",
     ("gemma4", 2560, 42, 131072): "google/gemma-4-E4B-it-assistant",
@@ -30,18 +30,18 @@ _HEADS = {
 
 
 def known_head(target: Checkpoint) -> str | None:
-    """Its Hub id."""
+    """The Hub id of the head that was trained for a chat model of this shape, if there is one."""
     shape = target.architecture
     found = _HEADS.get((shape.gguf.architecture, shape.hidden_size, len(shape.layers), shape.context))
     return found if target.chat_template else None
 
 
 def known_drafts(target: Checkpoint, shape: ModelShape) -> list[str]:
-    """Their Hub ids: any sibling, and then the general one. The error says why there is none."""
+    """Hub ids of draft models: any of the target's family, then `GENERAL`. Raises ModelError if all are too large."""
     architecture = find_architecture({"model_type": shape.model_type})
     family = architecture.siblings.items() if architecture else ()
     siblings = [draft for (spelling, token), draft in family if target.tokenizer.token_to_id(spelling) == token]
-    largest = _LARGEST_SHARE * shape.active_parameters
-    if not (small := [each for each in [*siblings, GENERAL] if each.parameters <= largest]):
+    largest = _MAX_PARAMETER_SHARE * shape.active_parameters
+    if not (small := [draft for draft in [*siblings, GENERAL] if draft.parameters <= largest]):
         raise ModelError("This model is so small that no known draft would pay.")
     return list(dict.fromkeys(draft.chat if target.chat_template else draft.base for draft in small))

@@ -1,4 +1,4 @@
-"""Runs the requests' proposers, whatever their kinds, and decides which guesses are checked."""
+"""Runs every request's proposers through one interface, and returns the draft tokens that the target is to verify."""
 
 import functools
 from collections import defaultdict
@@ -10,55 +10,56 @@ from forecheck.drafting.budget import RowBudget
 from forecheck.drafting.draft_token import DraftToken
 from forecheck.drafting.ledger import Account, Ledger
 from forecheck.drafting.proposers.base import Proposer, TargetOutput
-from forecheck.drafting.tree import MOST_GUESSES, DraftTree, FixedChain
+from forecheck.drafting.tree import MAX_DRAFT_TOKENS, DraftTree, FixedChain
 from forecheck.drafting.tree_constraint import TreeConstraint
 
-_MOST_SALTS = 256
+_MAX_SALTS = 256
 
-_Part = TypeVar("_Part")
+_Value = TypeVar("_Value")
 
 
 class ClientStats:
-    """What a client's requests have taught the planner. It tells of their text, so no other client may gain by it."""
+    """What the planner has learnt from one client. It shows how predictable their text is, so it is not shared."""
 
     def __init__(self) -> None:
         self.counts, self.account = AcceptanceCounts(), Account()
 
 
 class ClientStatsBySalt:
-    """One for each `cache_salt`. Past the limit, that of the least recently used salt is dropped."""
+    """The stats of each `cache_salt`. Beyond `_MAX_SALTS`, the least recently used are dropped."""
 
     def __init__(self) -> None:
-        self.for_salt = functools.lru_cache(_MOST_SALTS)(lambda salt: ClientStats())
+        self.for_salt = functools.lru_cache(_MAX_SALTS)(lambda salt: ClientStats())
 
     def clear(self) -> None:
         self.for_salt.cache_clear()
 
 
 class Planner:
-    """One request's proposers, and what it has learnt of them. With a `chain_length` of 0 it is plain decoding."""
+    """One request's proposers, acceptance estimates and ledger. A `chain_length` of 0 means plain decoding."""
 
     def __init__(
         self,
         proposers: Sequence[Proposer],
         constraint: TreeConstraint,
         chain_length: int | None,
-        branches: bool,
-        experience: ClientStats,
+        can_branch: bool,
+        client_stats: ClientStats,
     ) -> None:
         self.proposers = proposers
-        self.chain_length = chain_length  # None to tune itself
+        self.chain_length = chain_length  # None for `speculation="auto"`
         self.uses_target_state = any(proposer.uses_target_state for proposer in proposers)
-        self.ledger = Ledger(experience.account)
+        self.ledger = Ledger(client_stats.account)
         self._constraint = constraint
-        self._branches = branches
-        self._acceptance = AcceptanceEstimator(experience.counts)
+        self._can_branch = can_branch
+        self._acceptance = AcceptanceEstimator(client_stats.counts)
 
-    def new_tree(self, tokens: Sequence[int], root: DraftToken, depth: int) -> DraftTree:
+    def new_tree(self, tokens: Sequence[int], root: DraftToken, max_depth: int) -> DraftTree:
         if self.chain_length is None:
-            return DraftTree(tokens, root, min(depth, MOST_GUESSES), self._constraint, self._acceptance, self._branches)
-        least_match = max((proposer.min_ngram_match for proposer in self.proposers), default=0)
-        return FixedChain(tokens, root, min(depth, self.chain_length), self._constraint, least_match)
+            max_depth = min(max_depth, MAX_DRAFT_TOKENS)
+            return DraftTree(tokens, root, max_depth, self._constraint, self._acceptance, self._can_branch)
+        min_match = max((proposer.min_ngram_match for proposer in self.proposers), default=0)
+        return FixedChain(tokens, root, min(max_depth, self.chain_length), self._constraint, min_match)
 
     def extend(self, new_tokens: Sequence[int]) -> None:
         for proposer in self.proposers:
@@ -74,22 +75,24 @@ class Planner:
             proposer.finish(output_tokens)
 
 
-def read(readings: Mapping[Planner, TargetOutput]) -> None:
-    for kind, own in _by_kind(readings.items()):
-        kind.read(own)
+def observe(outputs: Mapping[Planner, TargetOutput]) -> None:
+    """Shows each request's proposers its part of the target's pass."""
+    for proposer_class, batch in _by_class(outputs.items()):
+        proposer_class.observe(batch)
 
 
 def propose(trees: Mapping[Planner, DraftTree], budget: RowBudget) -> list[list[DraftToken]]:
-    """The guesses to check in each tree."""
-    for kind, own in _by_kind((planner, tree) for planner, tree in trees.items() if tree.depth):
-        kind.propose(own, budget)
-    selected, _ = budget.selected()
-    return [tree.finish(selected) for tree in trees.values()]
+    """Grows the trees, and returns the draft tokens to verify in each."""
+    for proposer_class, batch in _by_class((planner, tree) for planner, tree in trees.items() if tree.max_depth):
+        proposer_class.propose(batch, budget)
+    selected, _ = budget.select()
+    return [tree.finalize(selected) for tree in trees.values()]
 
 
-def _by_kind(parts: Iterable[tuple[Planner, _Part]]) -> list[tuple[type[Proposer], dict[Proposer, _Part]]]:
-    kinds: defaultdict[type[Proposer], dict[Proposer, _Part]] = defaultdict(dict)
-    for planner, part in parts:
+def _by_class(pairs: Iterable[tuple[Planner, _Value]]) -> list[tuple[type[Proposer], dict[Proposer, _Value]]]:
+    """Groups the requests' proposers by class, in `propose_order`, so that each class can batch its work."""
+    groups: defaultdict[type[Proposer], dict[Proposer, _Value]] = defaultdict(dict)
+    for planner, value in pairs:
         for proposer in planner.proposers:
-            kinds[type(proposer)][proposer] = part
-    return sorted(kinds.items(), key=lambda item: item[0].rank)
+            groups[type(proposer)][proposer] = value
+    return sorted(groups.items(), key=lambda item: item[0].propose_order)

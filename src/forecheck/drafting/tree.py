@@ -1,4 +1,4 @@
-"""One request's guesses for one pass, as proposers add to them."""
+"""The tree of one request's draft tokens for one pass."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -8,15 +8,15 @@ from forecheck.drafting.acceptance import AcceptanceCounts, AcceptanceEstimator
 from forecheck.drafting.draft_token import DraftToken, Origin, Source, outcomes
 from forecheck.drafting.tree_constraint import TreeConstraint
 from forecheck.sampling.rules import Proposal
-from forecheck.sampling.sampler import CHOICES
+from forecheck.sampling.sampler import NUM_TOP_CHOICES
 
-MOST_GUESSES = MAX_ROWS - 1
-# In tokens. Even where the kernels give a row for nothing, Python does not.
-LOWEST_PRICE = 0.03
+MAX_DRAFT_TOKENS = MAX_ROWS - 1
+# The lowest price of a row, in tokens. Even a row that is free in the kernels takes some time in Python.
+MIN_ROW_PRICE = 0.03
 
 
 class DraftTree:
-    """Equal guesses merge, and each has a path probability, by which it competes for a row."""
+    """Merges the proposers' draft tokens, and gives each a path probability, by which it competes for a row."""
 
     is_fixed = False
 
@@ -24,164 +24,165 @@ class DraftTree:
         self,
         tokens: Sequence[int],
         root: DraftToken,
-        depth: int,
+        max_depth: int,
         constraint: TreeConstraint,
         acceptance: AcceptanceEstimator,
-        branches: bool,
+        can_branch: bool,
     ) -> None:
         self.tokens = tokens  # the prompt and the answer so far, lent to the proposers for this step
         self.root = root
-        self.guesses = [root]  # parents come before children
-        self.depth = depth  # how far it may grow
-        self.branches = branches  # whether the target checks more than one branch in a pass
+        self.nodes = [root]  # parents come before children
+        self.max_depth = max_depth
+        self.can_branch = can_branch  # whether the target can verify more than one branch in a pass
         self.constraint = constraint
         self.acceptance = acceptance
-        self.min_path_probability = LOWEST_PRICE  # the path probability below which a guess has no hope of a row
+        self.min_path_prob = MIN_ROW_PRICE  # a node below this has no hope of a row
         self._credits: list[tuple[Iterable[int], Origin]] = []
         self._add_forced(root)
-        self.forced = len(self.guesses) - 1  # the tokens that a grammar puts right after the root
+        self.num_forced = len(self.nodes) - 1  # tokens that a grammar forces right after the root
 
-    def add_chain(self, tokens: Iterable[int], match: int, source: Source) -> None:
-        """Adds a run below the root, as far as it is legal and likely. `match` tokens of the text led to it."""
-        for length, guess in enumerate(self._descend(tokens, source), match):
-            guess.match = max(length, guess.match or 0)
-            guess.is_private |= source.is_private
-            self._rate(guess)
-            if guess.path_probability < self.min_path_probability:
+    def add_chain(self, tokens: Iterable[int], match_length: int, source: Source) -> None:
+        """Adds a chain below the root, as far as it is legal and likely. `match_length` tokens of text led to it."""
+        for length, node in enumerate(self._descend(tokens, source), match_length):
+            node.match_length = max(length, node.match_length or 0)
+            node.is_private |= source.is_private
+            self._estimate(node)
+            if node.path_prob < self.min_path_prob:
                 break
-            self._add_forced(guess)
-        self._update_path_probabilities()
+            self._add_forced(node)
+        self._update_path_probs()
 
-    def add_choices(self, place: DraftToken, proposal: Proposal, source: Source) -> None:
-        """Adds the best of what a model expects after `place`, and rates the guesses already there by it."""
+    def add_proposal(self, node: DraftToken, proposal: Proposal, source: Source) -> None:
+        """Adds a draft model's best choices below `node`, and rates the existing children by its confidence."""
         ids, confidences, draw = proposal
-        choices = [draw.token] if draw else _core.best_ids(ids, confidences, CHOICES)
-        place.favourite, place.draw = choices[0], draw
-        tokens = [*place.children, *(token for token in choices if token not in place.children)]
+        choices = [draw.token] if draw else _core.best_ids(ids, confidences, NUM_TOP_CHOICES)
+        node.top_choice, node.draw = choices[0], draw
+        tokens = [*node.children, *(token for token in choices if token not in node.children)]
         for token, confidence in zip(tokens, _core.values_at(ids, confidences, tokens), strict=True):
-            if token in place.children:
-                place.children[token].confidence = confidence
-            elif token == place.favourite or confidence * place.path_probability >= self.min_path_probability / 2:
-                self._child(place, token, source).confidence = confidence
-        self._rate_children(place)
-        self._update_path_probabilities()
-        for child in place.children.values():
-            if child.path_probability >= self.min_path_probability:
+            if token in node.children:
+                node.children[token].confidence = confidence
+            elif token == node.top_choice or confidence * node.path_prob >= self.min_path_prob / 2:
+                self._get_or_add_child(node, token, source).confidence = confidence
+        self._estimate_children(node)
+        self._update_path_probs()
+        for child in node.children.values():
+            if child.path_prob >= self.min_path_prob:
                 self._add_forced(child)
 
     def credit(self, tokens: Iterable[int], origin: Origin) -> None:
-        """Gives `origin` the credit for those of its `tokens` that get checked, whoever adds them."""
+        """Attributes this chain's tokens to `origin` in the stats, whichever proposer added them."""
         self._credits.append((tokens, origin))
 
-    def finish(self, selected: Iterable[DraftToken]) -> list[DraftToken]:
-        """The guesses to check, parents first. `selected` are those of any request that are worth a row."""
+    def finalize(self, selected: Iterable[DraftToken]) -> list[DraftToken]:
+        """Assigns rows, and returns the nodes to verify, parents first. `selected` may hold other trees' nodes too."""
         for tokens, origin in self._credits:
-            guess = self.root
+            node = self.root
             for token in tokens:
-                if token not in guess.children:
+                if token not in node.children:
                     break
-                guess = guess.children[token]
-                guess.origin = origin
-        checked = self._checked(selected)
-        for row, node in enumerate(checked, 1):
+                node = node.children[token]
+                node.origin = origin
+        verified = self._nodes_to_verify(selected)
+        for row, node in enumerate(verified, 1):
             node.row = row
-        return checked
+        return verified
 
     def learn(self, accepted: Sequence[DraftToken], last_token: int) -> None:
         for parent, token in outcomes(self.root, accepted, last_token):
             self.acceptance.learn(parent, token)
 
-    def _checked(self, selected: Iterable[DraftToken]) -> list[DraftToken]:
-        wanted = [guess for guess in selected if guess.path[0] is self.root][:MOST_GUESSES]
-        # The rejection rule is exact only if no draw can escape its judgement.
-        wanted += [guess for guess in self.guesses if guess.draw]
-        return list(_likeliest_first(self.root, {step for guess in wanted for step in guess.branch()}))
+    def _nodes_to_verify(self, selected: Iterable[DraftToken]) -> list[DraftToken]:
+        wanted = [node for node in selected if node.ancestors[0] is self.root][:MAX_DRAFT_TOKENS]
+        # The rejection rule is exact only if every draw is judged, and a draw is judged from its parent's row.
+        wanted += [node for node in self.nodes if node.draw]
+        return list(_likeliest_first(self.root, {node for tip in wanted for node in tip.branch()}))
 
     def _descend(self, tokens: Iterable[int], source: Source) -> Iterator[DraftToken]:
-        """The guesses along `tokens`, added if need be, for as long as the grammar agrees."""
+        """Yields the nodes along `tokens`, adding those that are missing, until the constraint forbids one."""
         tip = self.root
         for token in tokens:
             if token not in tip.children and not self.constraint.admits(tip, token):
                 return
-            yield (tip := self._child(tip, token, source))
+            yield (tip := self._get_or_add_child(tip, token, source))
 
-    def _child(self, parent: DraftToken, token: int, source: Source | None) -> DraftToken:
-        """The child with this token. A new one comes from `source`, or else from the grammar."""
+    def _get_or_add_child(self, parent: DraftToken, token: int, source: Source | None) -> DraftToken:
+        """The child with this token, added if need be. A `source` of None means that the grammar forces it."""
         if token not in parent.children:
             origin = source.origin if source else "grammar"
-            parent.children[token] = DraftToken(token, origin, (*parent.path, parent), source)
-            self.guesses.append(parent.children[token])
+            parent.children[token] = DraftToken(token, origin, (*parent.ancestors, parent), source)
+            self.nodes.append(parent.children[token])
         return parent.children[token]
 
     def _add_forced(self, node: DraftToken) -> None:
         """Adds the tokens that the grammar forces after a new node."""
-        while self.constraint.has_grammar and node.grammar_state == "unasked" and node.depth < self.depth:
+        while self.constraint.has_grammar and node.grammar_state == "unasked" and node.depth < self.max_depth:
             forced = self.constraint.forced_after(node)
             node.grammar_state = "none" if forced is None else "free"
-            for token in (forced or [])[: self.depth - node.depth]:
+            for token in (forced or [])[: self.max_depth - node.depth]:
                 node.grammar_state = "forced"
-                node = self._child(node, token, None)
-                self._rate(node)
+                node = self._get_or_add_child(node, token, None)
+                self._estimate(node)
 
-    def _rate_children(self, parent: DraftToken) -> None:
+    def _estimate_children(self, parent: DraftToken) -> None:
         for child, prob in zip(parent.children.values(), self.acceptance.accept_probs(parent), strict=True):
             child.accept_prob = prob
 
-    def _rate(self, guess: DraftToken) -> None:
-        self._rate_children(guess.parent)
-        guess.path_probability = guess.parent.path_probability * guess.accept_prob
+    def _estimate(self, node: DraftToken) -> None:
+        self._estimate_children(node.parent)
+        node.path_prob = node.parent.path_prob * node.accept_prob
 
-    def _update_path_probabilities(self) -> None:
-        """If the target takes only chains, a guess that has a likelier sibling is never checked."""
-        for guess in self.guesses[1:]:
-            parent = guess.path[-1]
-            counts = self.branches or guess is max(parent.children.values(), key=lambda child: child.accept_prob)
-            guess.path_probability = parent.path_probability * guess.accept_prob if counts else 0.0
+    def _update_path_probs(self) -> None:
+        """Recomputes every `path_prob`. Without branching, a node that has a likelier sibling gets 0."""
+        for node in self.nodes[1:]:
+            parent = node.parent
+            is_eligible = self.can_branch or node is max(parent.children.values(), key=lambda child: child.accept_prob)
+            node.path_prob = parent.path_prob * node.accept_prob if is_eligible else 0.0
 
 
 class FixedChain(DraftTree):
-    """One chain from one source, all of which is checked, whatever the clock and the load.
+    """The draft of `speculation=N`: one chain from one proposer, all verified, whatever the timings and the load.
 
-    Of the runs on offer it takes the one with the longest match, if that is at least `least_match`.
+    Of the chains that proposers offer, the one with the longest match wins, if that is at least `min_match`.
     """
 
     is_fixed = True
 
     def __init__(
-        self, tokens: Sequence[int], root: DraftToken, depth: int, constraint: TreeConstraint, least_match: int
+        self, tokens: Sequence[int], root: DraftToken, max_depth: int, constraint: TreeConstraint, min_match: int
     ) -> None:
-        super().__init__(tokens, root, depth, constraint, AcceptanceEstimator(AcceptanceCounts()), branches=False)
-        self._least_match = least_match
+        super().__init__(tokens, root, max_depth, constraint, AcceptanceEstimator(AcceptanceCounts()), can_branch=False)
+        self._min_match = min_match
 
-    def add_chain(self, tokens: Iterable[int], match: int, source: Source) -> None:
-        chain, tip = self.guesses.copy(), self.root
-        for tip in self._descend(tokens, source) if match >= self._least_match else ():
+    def add_chain(self, tokens: Iterable[int], match_length: int, source: Source) -> None:
+        chain, tip = self.nodes.copy(), self.root
+        for tip in self._descend(tokens, source) if match_length >= self._min_match else ():
             self._add_forced(tip)
-        if tip.depth > self.forced:
-            self._least_match = match + 1
-        self._end_at(tip if tip.depth > self.forced else chain[-1])
+        if tip.depth > self.num_forced:
+            self._min_match = match_length + 1
+        self._end_at(tip if tip.depth > self.num_forced else chain[-1])
 
-    def add_choices(self, place: DraftToken, proposal: Proposal, source: Source) -> None:
-        ids, confidences, place.draw = proposal
-        if place.grammar_state != "forced" and place in self.guesses:
-            token = place.draw.token if place.draw else int(ids[confidences.argmax()])
-            self._end_at(self._child(place, token, source))
+    def add_proposal(self, node: DraftToken, proposal: Proposal, source: Source) -> None:
+        ids, confidences, node.draw = proposal
+        if node.grammar_state != "forced" and node in self.nodes:
+            token = node.draw.token if node.draw else int(ids[confidences.argmax()])
+            self._end_at(self._get_or_add_child(node, token, source))
 
     def learn(self, accepted: Sequence[DraftToken], last_token: int) -> None:
-        """It has no chances to correct."""
+        """A fixed chain uses no estimates, so outcomes are not counted."""
 
-    def _checked(self, selected: Iterable[DraftToken]) -> list[DraftToken]:
-        return self.guesses[1:]
+    def _nodes_to_verify(self, selected: Iterable[DraftToken]) -> list[DraftToken]:
+        return self.nodes[1:]
 
     def _end_at(self, tip: DraftToken) -> None:
+        """Makes the chain run to `tip`, and on through any tokens that the grammar forces."""
         self._add_forced(tip)
         while tip.grammar_state == "forced":
             (tip,) = tip.children.values()
-        self.guesses[1:] = tip.branch()
+        self.nodes[1:] = tip.branch()
 
 
 def _likeliest_first(parent: DraftToken, chosen: set[DraftToken]) -> Iterator[DraftToken]:
-    """Depth first, so that the likeliest branch is cached where it will stay."""
+    """Orders the `chosen` nodes depth first, so that the likeliest branch need not move in the KV cache if accepted."""
     for child in sorted(filter(chosen.__contains__, parent.children.values()), key=lambda child: -child.accept_prob):
         yield child
         yield from _likeliest_first(child, chosen)

@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 from forecheck import _core
 from forecheck.sampling.settings import SamplingParams
 
-# A token this far below the best cannot win whatever its noise, which spans less than 41.
-_HOPELESS = 42.0
-# Dividing by it cannot overflow, and it is too small to alter a pick.
+# A token this far below the best cannot be sampled, since the Gumbel noise spans less than 41.
+_MAX_WINNING_GAP = 42.0
+# Dividing by this temperature cannot overflow, and it is too small to alter which token is sampled.
 _LOWEST_TEMPERATURE = 1e-200
 
 
 class Candidates(NamedTuple):
-    """The tokens that may be picked. Each one's probability is proportional to `exp(score)`."""
+    """The tokens that may be sampled. Each token's probability is proportional to `exp(score)`."""
 
     ids: NDArray[np.intp]  # ascending
     scores: NDArray[np.float64]  # at most 0
@@ -26,26 +26,26 @@ class Candidates(NamedTuple):
         return weights
 
     def probabilities_of(self, ids: NDArray[np.intp]) -> NDArray[np.float64]:
-        """Zero for an id that is no candidate."""
-        places = np.minimum(self.ids.searchsorted(ids), self.ids.size - 1)
-        return np.where(self.ids[places] == ids, self.probabilities()[places], 0.0)
+        """The probability of each of `ids`, which is 0 for an id that was filtered out."""
+        indexes = np.minimum(self.ids.searchsorted(ids), self.ids.size - 1)
+        return np.where(self.ids[indexes] == ids, self.probabilities()[indexes], 0.0)
 
 
 def within(scores: NDArray[np.float32], temperature: float, max_gap: float) -> Candidates:
-    """The tokens whose score, over a positive temperature, is at most `max_gap` below the best."""
+    """The tokens whose score, divided by a positive temperature, is at most `max_gap` below the best."""
     return Candidates(*_core.candidates(scores, temperature, max_gap))
 
 
 def filtered(
     scores: NDArray[np.float32],
     sampling: SamplingParams,
-    max_gap: float = _HOPELESS,
+    max_gap: float = _MAX_WINNING_GAP,
     key: int | None = None,
     margin: float = 0,
 ) -> Candidates:
-    """The distribution that `sampling` makes of one row's scores [vocabulary].
+    """The distribution that the temperature and the filters make of one row's scores [vocabulary].
 
-    With the `key` of a stream of noise, only the tokens that come within `margin` of winning under it.
+    With the `key` of a stream of Gumbel noise, only tokens within `margin` of the best noisy score are kept.
     """
     if sampling.temperature == 0:
         return Candidates(np.array([scores.argmax()]), np.zeros(1))

@@ -1,4 +1,4 @@
-"""Reads logits that lie in the CPU's memory: row by row, and only the rows that are asked for."""
+"""The sampler for logits in the CPU's memory. It is lazy, so rows off the accepted branch cost nothing."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -39,18 +39,18 @@ class HostSampler:
 
     def _output(self, logits: Logits, row_input: SamplingInput) -> SamplerOutput | None:
         scores = self._scores(logits, row_input.path)
-        if not is_sound(scores):
+        if not has_finite_max(scores):
             return None
-        token = self._rule.choose(scores, row_input.position, row_input.guesses, row_input.draw)
+        token = self._rule.choose(scores, row_input.position, row_input.draft_tokens, row_input.draw)
         return SamplerOutput(token, None if self._logprobs is None else token_logprob(logits, token, self._logprobs))
 
     def _proposal(self, logits: Logits, row_input: SamplingInput) -> Proposal | None:
         scores = self._scores(_resized(logits, self._penalties.vocab_size), row_input.path)
-        return self._rule.propose(scores, row_input.position) if is_sound(scores) else None
+        return self._rule.propose(scores, row_input.position) if has_finite_max(scores) else None
 
 
-def is_sound(scores: Logits) -> bool:
-    """`argmax` finds a NaN as `max` does, and sooner."""
+def has_finite_max(scores: Logits) -> bool:
+    """Whether the best score is finite and no score is NaN. `argmax` finds a NaN as `max` does, and is faster."""
     return math.isfinite(scores[scores.argmax()])
 
 

@@ -1,6 +1,6 @@
 """Gumbel noise that is a pure function of seed, position and token id.
 
-So it is the same for a draft and its target, and however many rows were checked on the way.
+A draft model and its target therefore add the same noise, and a sample does not depend on how many rows were verified.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""What the loop and the draft model ask of the logits of a pass, wherever those lie."""
+"""The interface through which the decode loop and the proposers sample from logits, on the CPU or on a GPU."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
@@ -9,16 +9,16 @@ from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Draw, Proposal, Rule
 from forecheck.text.structured.constraint import Constraint
 
-# How many of a draft model's best choices are worth knowing.
-CHOICES = 4
+# How many of a draft model's best choices are added below one node.
+NUM_TOP_CHOICES = 4
 
 
 class SamplingInput(NamedTuple):
-    """Which token comes at one place of a tree? One row of logits answers it."""
+    """What a sampler needs, beside one row of logits, to choose the token after one node of a draft tree."""
 
-    position: int
-    path: Sequence[int]  # the guesses that lead here from the certain tokens
-    guesses: Sequence[int]  # at this place, likeliest first
+    position: int  # of the token to choose, counted from the start of the prompt
+    path: Sequence[int]  # the draft tokens from below the root down to the node
+    draft_tokens: Sequence[int]  # the node's children; for `verify`, the likeliest first
     draw: Draw | None = None
 
 
@@ -28,9 +28,9 @@ class SamplerOutput(NamedTuple):
 
 
 class Sampler(Protocol):
-    """Serves one request. Its methods take logits [rows, vocabulary], and answer None to a row that is not finite.
+    """Samples for one request. The methods take logits [rows, vocabulary], and give None for a non-finite row.
 
-    They return once the pass that computes the logits is over, so a clock around the two times that pass.
+    Each method waits for the pass that computes the logits, so a clock around both calls times that pass on a GPU too.
     """
 
     def __init__(
@@ -38,10 +38,10 @@ class Sampler(Protocol):
     ) -> None: ...
 
     def verify(self, logits: PassLogits, row_inputs: Sequence[SamplingInput]) -> Callable[[int], SamplerOutput | None]:
-        """The target's tokens, by row. Ask for each at most once, and before the penalties record anything more."""
+        """A function from a row to the target's token. Call it once a row at most, before the penalties record more."""
 
     def propose(self, logits: PassLogits, row_inputs: Sequence[SamplingInput]) -> Iterable[Proposal | None]:
-        """A draft model's proposals. Its vocabulary may be padded differently from the target's."""
+        """A proposal for each row of a draft model's logits, whose vocabulary may be padded unlike the target's."""
 
     def fetch(self, logits: PassLogits) -> Logits:
-        """Brings whole rows to the CPU."""
+        """Copies whole rows of logits to the CPU."""

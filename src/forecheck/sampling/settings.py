@@ -1,4 +1,4 @@
-"""How one request turns logits into a distribution."""
+"""The sampling options of a request, and their validation."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -53,7 +53,7 @@ def check_sampling(options: Mapping[str, Any], vocab_size: int) -> SamplingParam
     settings = checks.declared(SamplingOptions, options)
     settings |= {name: checks.boolean(name, options.get(name, False)) for name in _SWITCHES}
     if "samplers" in options:
-        settings = _under_samplers(settings, options["samplers"])
+        settings = _apply_samplers_option(settings, options["samplers"])
     # Only a model's own settings have `suppress_tokens`.
     if not isinstance(suppressed := options.get("suppress_tokens", []), list):
         raise checks.refusal("suppress_tokens", "a list of token ids", suppressed)
@@ -64,12 +64,12 @@ def check_sampling(options: Mapping[str, Any], vocab_size: int) -> SamplingParam
 
 
 @checks.argument("samplers")
-def _under_samplers(settings: dict[str, Any], given: object) -> dict[str, Any]:
-    """`given` is llama.cpp's list of the samplers to use, by their names or as a string of their letters."""
+def _apply_samplers_option(settings: dict[str, Any], given: object) -> dict[str, Any]:
+    """Applies llama.cpp's `samplers` option: a list of the samplers to use, or a string of their letters."""
     if not isinstance(given, str | list | tuple) or not all(isinstance(name, str) for name in given):
         raise checks.refusal("samplers", "a list of names, such as ['top_k', 'temperature']", given)
     order = sampler_order.from_letters(given) if isinstance(given, str) else sampler_order.from_names(given)
-    # Editors list `infill` in place of the temperature. Forecheck lacks it, and without either it would sample wildly.
+    # Editors list `infill` in place of the temperature. Forecheck has no such sampler, so it keeps the temperature.
     if "infill" in order and "temperature" not in order:
         order.append("temperature")
     settings = sampler_order.under_order(settings, order)
@@ -88,8 +88,8 @@ def _check_bias(given: object, vocab_size: int) -> dict[int, float]:
     biases = {}
     for key, value in given.items():
         # JSON has no integer keys.
-        spelled = isinstance(key, str) and key.isdecimal() and len(key) < 20
-        token = checks.integer("A token id in logit_bias", int(key) if spelled else key, 0, vocab_size - 1)
+        is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 20
+        token = checks.integer("A token id in logit_bias", int(key) if is_digits else key, 0, vocab_size - 1)
         biases[token] = checks.number(f"logit_bias[{token}]", value, -math.inf, 1e9)
     if sum(bias < -1e30 for bias in biases.values()) == vocab_size:
         raise OptionError("logit_bias bans every token. Leave at least one.")

@@ -1,1 +1,1 @@
-"""The sources of guesses, one in each file, behind the interface in `base.py`."""
+"""The sources of draft tokens, one in each file, behind the interface in `base.py`."""

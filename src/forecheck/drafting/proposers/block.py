@@ -1,4 +1,4 @@
-"""Drafting with a head that guesses a whole block in one pass."""
+"""Drafting with a head that predicts a whole block of positions in one pass, as DFlash and DSpark do."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,65 +8,63 @@ from forecheck.backends.protocol import Logits, Row
 from forecheck.drafting.budget import RowBudget
 from forecheck.drafting.draft_token import DraftToken
 from forecheck.drafting.proposers.head import HeadProposer
-from forecheck.drafting.proposers.stepping import Step, expected_gain
-from forecheck.drafting.tree import LOWEST_PRICE, DraftTree
+from forecheck.drafting.proposers.stepping import DraftStep, expected_gain
+from forecheck.drafting.tree import MIN_ROW_PRICE, DraftTree
 from forecheck.models.heads.head import BIAS_STAGE, DRAFT_STAGE
 
 
 class BlockProposer(HeadProposer):
-    """A block is bought as one row. The tree then grows from it for next to nothing, below any guess of any source."""
+    """Pays for a block as one step. Its logits then expand any proposer's node, at almost no further cost."""
 
-    _budget: RowBudget  # of the pass in hand
+    _budget: RowBudget  # of the current step
 
     @classmethod
-    def expand(cls, places: Mapping[Self, Sequence[DraftToken]]) -> None:
-        blocks = [proposer._block() for proposer in places]
-        logits = cls._run(
-            DRAFT_STAGE, [row for block in blocks for row in block], {each: each._depth for each in places}
-        )
-        for proposer in places:
+    def expand(cls, batch: Mapping[Self, Sequence[DraftToken]]) -> None:
+        rows = [row for proposer in batch for row in proposer._block_rows()]
+        logits = cls._run(DRAFT_STAGE, rows, {proposer: proposer._depth_limit for proposer in batch})
+        for proposer in batch:
             proposer._grow(logits[proposer])
 
-    def deepest(self) -> int:
+    def max_draft_depth(self) -> int:
         return self._loaded.head.guesses
 
     def _begin(self, tree: DraftTree, budget: RowBudget) -> None:
         super()._begin(tree, budget)
         self._budget = budget
 
-    def _is_ready(self, guess: DraftToken) -> bool:
-        return not self.has_read(guess)
+    def _is_runnable(self, node: DraftToken) -> bool:
+        return not self.is_expanded(node)
 
-    def _next_step(self, price: float) -> Step | None:
-        if self.has_read(self._tree.root) or not super()._next_step(price):
+    def _next_step(self, price: float) -> DraftStep | None:
+        if self.is_expanded(self._tree.root) or not super()._next_step(price):
             return None
         if self._tree.is_fixed:
-            return Step([self._tree.root], math.inf)
-        # By depth: the chance that no other source has the right guess.
-        missing = [1.0] * (self._tree.depth + 1)
-        for guess in self._tree.guesses:
-            missing[guess.depth] -= guess.path_probability
-        hit = self._tree.acceptance.first_choice()
-        reached = [hit ** (depth - 1) * missing[depth] for depth in range(1, self._depth + 1)]
-        return Step([self._tree.root], sum(expected_gain(each, self._outlook, price) for each in reached))
+            return DraftStep([self._tree.root], math.inf)
+        # By depth: the probability that no other proposer has the right token.
+        missing = [1.0] * (self._tree.max_depth + 1)
+        for node in self._tree.nodes:
+            missing[node.depth] -= node.path_prob
+        accept_prob = self._tree.acceptance.top_choice_prob()
+        path_probs = [accept_prob ** (depth - 1) * missing[depth] for depth in range(1, self._depth_limit + 1)]
+        return DraftStep([self._tree.root], sum(expected_gain(prob, self._forecast, price) for prob in path_probs))
 
-    def _block(self) -> list[Row]:
-        """It is always whole, as in training, since each row sees the later ones."""
+    def _block_rows(self) -> list[Row]:
+        """The head's input rows. The block is always whole, as in training, since each row attends to later ones."""
         head = self._loaded.head
         rows = self._cache.rows([self._tree.root.token if token is None else token for token in head.block], False)
         first = len(rows) - head.guesses
-        return [row._replace(wants_logits=first <= index < first + self._depth) for index, row in enumerate(rows)]
+        return [row._replace(wants_logits=first <= index < first + self._depth_limit) for index, row in enumerate(rows)]
 
-    def _grow(self, by_depth: Logits) -> None:
-        """`by_depth` is [depth, vocabulary]."""
-        places = self._tree.guesses[:1]
-        while places:
-            logits = by_depth[[guess.depth for guess in places]]
+    def _grow(self, block_logits: Logits) -> None:
+        """Expands the tree from the block's logits [depth, vocabulary], for as long as that pays."""
+        nodes = self._tree.nodes[:1]
+        while nodes:
+            logits = block_logits[[node.depth for node in nodes]]
             if self._loaded.head.has_bias:
-                rows = [Row(guess.token, self._cache.sequence, None, True) for guess in places]
+                rows = [Row(node.token, self._cache.sequence, None, True) for node in nodes]
                 logits += self._run(BIAS_STAGE, rows, {self: len(rows)})[self]
-            for guess, proposal in zip(places, self._proposals(logits, places), strict=True):
-                self._slots[guess] = 0
-                self.add_children(guess, proposal)
+            for node, proposal in zip(nodes, self._proposals(logits, nodes), strict=True):
+                self._slots[node] = 0
+                self.add_children(node, proposal)
             step = super()._next_step(self._budget.next_price())
-            places = step.places if step and step.gain > LOWEST_PRICE else []
+            nodes = step.nodes if step and step.gain > MIN_ROW_PRICE else []

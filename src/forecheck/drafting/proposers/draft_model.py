@@ -1,4 +1,4 @@
-"""Drafting with a small model. Unless a subclass translates, it reads the target's tokens as they are."""
+"""Drafting with a separate small model that shares the target's tokenizer. `translated.py` handles the others."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,98 +15,98 @@ from forecheck.sampling.sampler import Sampler
 
 
 class DraftModelProposer(SteppingProposer):
-    """Keeps a draft model's cache in step with one request."""
+    """Keeps a draft model's KV cache in step with one request, and expands the request's tree with the model."""
 
     def __init__(
         self,
         prompt: list[int],
-        end: int,
+        max_length: int,
         model: ModelRunner,
         context: int,
         sampler: Sampler,
         boundaries: ReuseBoundaries | None,
     ) -> None:
-        super().__init__(end, model.costs, model.supports_trees)
-        self._text = prompt  # what the draft model is to read: a list of its own, which `extend` lengthens
+        super().__init__(max_length, model.costs, model.supports_trees)
+        self._text = prompt  # in the draft model's tokens; a list of its own, which `extend` lengthens
         self._kv_cache = model.kv_cache
         self._cache = model.kv_cache.new_sequence(boundaries)
         self._context = context
         self._sampler = sampler
-        self._slots: dict[DraftToken, int] = {}
+        self._slots: dict[DraftToken, int] = {}  # where each expanded node is in the draft model's cache
 
     @classmethod
-    def expand(cls, places: Mapping[Self, Sequence[DraftToken]]) -> None:
-        parts = [proposer._rows(guesses) for proposer, guesses in places.items()]
-        rows, first, proposals = [row for _, own in parts for row in own], next(iter(places)), []
-        bounds = pairwise(accumulate(map(len, places.values()), initial=0))
-        logits = first._cache.backend.run(rows)  # [places, vocabulary]
-        for (proposer, guesses), (start, end) in zip(places.items(), bounds, strict=True):
-            proposals.append(proposer._sampler.propose(logits[start:end], proposer._sampling_inputs(guesses)))
-        for (proposer, guesses), (pending, _), own in zip(places.items(), parts, proposals, strict=True):
+    def expand(cls, batch: Mapping[Self, Sequence[DraftToken]]) -> None:
+        parts = [proposer._rows(nodes) for proposer, nodes in batch.items()]
+        rows, first, proposals = [row for _, part in parts for row in part], next(iter(batch)), []
+        bounds = pairwise(accumulate(map(len, batch.values()), initial=0))
+        logits = first._cache.backend.run(rows)  # [nodes, vocabulary]
+        for (proposer, nodes), (start, end) in zip(batch.items(), bounds, strict=True):
+            proposals.append(proposer._sampler.propose(logits[start:end], proposer._sampling_inputs(nodes)))
+        for (proposer, nodes), (pending, _), results in zip(batch.items(), parts, proposals, strict=True):
             proposer._cache.extend(pending)
-            for guess, proposal in zip(guesses, list(own), strict=True):
-                proposer.add_children(guess, proposal)
+            for node, proposal in zip(nodes, list(results), strict=True):
+                proposer.add_children(node, proposal)
 
     def extend(self, new_tokens: Sequence[int]) -> None:
         self._text += new_tokens
 
     def commit(self, root: DraftToken, accepted: Sequence[DraftToken], last_token: int) -> None:
-        self._keep(accepted)
+        self._keep_branch(accepted)
 
     def allocation(self) -> Allocation:
-        return Allocation(self._kv_cache, self._cache, self._length(), self._reusable)
+        return Allocation(self._kv_cache, self._cache, self._window_length(), self._reusable_prefix)
 
     def num_computed_tokens(self) -> int:
         return len(self._cache.tokens)
 
     def num_uncomputed_tokens(self) -> int:
-        return self._length() - len(self._cache.tokens)
+        return self._window_length() - len(self._cache.tokens)
 
-    def catch_up(self, count: int) -> None:
-        unread, cache = self._unread_tokens()[:count], self._cache
-        for start in range(0, len(unread), cache.spec.prefill_rows):
-            chunk = unread[start : start + cache.spec.prefill_rows]
+    def prefill(self, count: int) -> None:
+        tokens, cache = self._uncomputed_tokens()[:count], self._cache
+        for start in range(0, len(tokens), cache.spec.prefill_rows):
+            chunk = tokens[start : start + cache.spec.prefill_rows]
             cache.backend.run(cache.rows(chunk, wants_logits=False))
             cache.extend(chunk)
 
-    def deepest(self) -> int:
-        """Past its context it may have no positions."""
-        return self._context - self._length() + 1
+    def max_draft_depth(self) -> int:
+        """Drafts stay within the model's context, since it may have no position embeddings beyond."""
+        return self._context - self._window_length() + 1
 
-    def has_read(self, guess: DraftToken) -> bool:
-        return guess in self._slots
+    def is_expanded(self, node: DraftToken) -> bool:
+        return node in self._slots
 
-    def _keep(self, accepted: Sequence[DraftToken]) -> None:
-        """Keeps what the model has read of the accepted guesses, and forgets the rest of the tree."""
-        if read := [guess for guess in accepted if guess in self._slots]:
-            tokens = self._readable([guess.token for guess in read])
-            self._cache.keep_branch(tokens, [self._slots[guess] for guess in read])
+    def _keep_branch(self, accepted: Sequence[DraftToken]) -> None:
+        """Keeps the expanded nodes of the accepted branch in the cache, and drops the rest of the tree."""
+        if expanded := [node for node in accepted if node in self._slots]:
+            tokens = self._in_vocabulary([node.token for node in expanded])
+            self._cache.keep_branch(tokens, [self._slots[node] for node in expanded])
         self._slots = {}
 
-    def _rows(self, guesses: Sequence[DraftToken]) -> tuple[list[int], list[Row]]:
-        """The certain tokens that must be read too, and the rows for those and the guesses."""
+    def _rows(self, nodes: Sequence[DraftToken]) -> tuple[list[int], list[Row]]:
+        """The uncomputed tokens that go in this pass too, and the rows for those tokens and for `nodes`."""
         cache, pending, rows = self._cache, [], []
-        if not guesses[0].depth:
-            pending = self._pending()
+        if not nodes[0].depth:
+            pending = self._pending_tokens()
             rows = cache.rows(pending, wants_logits=True)
-            self._slots = {guesses[0]: len(cache.tokens) + len(pending) - 1}
-        for guess in guesses[1:] if pending else guesses:
-            self._slots[guess] = len(cache.tokens) + len(pending) + len(self._slots) - 1
-            (token,) = self._readable([guess.token])
-            rows.append(Row(token, cache.sequence, self._slots[guess.parent], True))
+            self._slots = {nodes[0]: len(cache.tokens) + len(pending) - 1}
+        for node in nodes[1:] if pending else nodes:
+            self._slots[node] = len(cache.tokens) + len(pending) + len(self._slots) - 1
+            (token,) = self._in_vocabulary([node.token])
+            rows.append(Row(token, cache.sequence, self._slots[node.parent], True))
         return pending, rows
 
-    def _pending(self) -> list[int]:
-        """The unread tokens that go in one pass with a tree's root. Many would be read by themselves first."""
+    def _pending_tokens(self) -> list[int]:
+        """The uncomputed tokens to run in one pass with the root. A long backlog is prefilled first."""
         if self.num_uncomputed_tokens() > max(1, self._cache.spec.prefill_rows // 4):
-            self.catch_up(self.num_uncomputed_tokens() - 1)
-        return self._unread_tokens()
+            self.prefill(self.num_uncomputed_tokens() - 1)
+        return self._uncomputed_tokens()
 
-    def _length(self) -> int:
-        """What its cache would hold if it had read every token.
+    def _window_length(self) -> int:
+        """The cache's length once every token is computed. Slides the window if the text has outgrown the context.
 
-        Past its context the model drops half of it and rereads the rest, so the cost per token stays constant. It does
-        so at fixed places, so that the next turn finds the same text in the cache.
+        The window drops half the context and recomputes the rest, so the cost per token stays constant. It moves at
+        fixed offsets, so that the next turn of a chat finds the same text in the prefix cache.
         """
         if len(self._text) - self._cache.offset > self._context:
             half = self._context // 2
@@ -114,13 +114,13 @@ class DraftModelProposer(SteppingProposer):
             self._cache.clear()
         return len(self._text) - self._cache.offset
 
-    def _reusable(self) -> list[int]:
-        return self._readable(self._text[-self._length() : -1])
+    def _reusable_prefix(self) -> list[int]:
+        return self._in_vocabulary(self._text[-self._window_length() : -1])
 
-    def _unread_tokens(self) -> list[int]:
-        return self._readable(self._text[len(self._text) - self.num_uncomputed_tokens() :])
+    def _uncomputed_tokens(self) -> list[int]:
+        return self._in_vocabulary(self._text[len(self._text) - self.num_uncomputed_tokens() :])
 
-    def _readable(self, tokens: Sequence[int]) -> list[int]:
-        """Any id will do for one that only the target's padded vocabulary has."""
+    def _in_vocabulary(self, tokens: Sequence[int]) -> list[int]:
+        """Replaces ids that only the target's padded vocabulary has. Any id will do, since this is only a draft."""
         size = self._cache.backend.vocab_size
         return [token if token < size else 0 for token in tokens]

@@ -1,4 +1,4 @@
-"""Drafting with a head, which finds all that it needs in the target's cache."""
+"""Drafting with a head: a small network that reads the target's hidden states, and uses the target's KV cache."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
@@ -22,89 +22,87 @@ from forecheck.sampling.sampler import Sampler
 
 class LoadedHead(NamedTuple):
     head: Head
-    backend: NativeBackend  # the target's
+    backend: NativeBackend  # the target's backend, whose graph holds the head
     costs: CostModel
     has_shortlist: bool
 
 
 class HeadProposer(SteppingProposer):
-    """For a head that guesses token by token, each from the state that it made for the one before."""
+    """Steps a head token by token, as for MTP and EAGLE. Each row starts from the hidden state of its parent."""
 
     uses_target_state = True
 
-    def __init__(self, end: int, loaded: LoadedHead, cache: SequenceCache, sampler: Sampler) -> None:
-        """`cache` is the request's text in the target."""
-        super().__init__(end, loaded.costs, supports_trees=True)
+    def __init__(self, max_length: int, loaded: LoadedHead, cache: SequenceCache, sampler: Sampler) -> None:
+        """`cache` is the request's sequence in the target's KV cache."""
+        super().__init__(max_length, loaded.costs, supports_trees=True)
         self._loaded = loaded
         self._cache = cache
         self._sampler = sampler
-        # A batch holds thousands of requests at once, so one has a list only from its first token to its end.
+        # A batch may queue thousands of requests, so a shortlist exists only from a request's first token to its end.
         self._shortlist: Shortlist | None = None
         self._slots: dict[DraftToken, int] = {}
-        self._checked: Logits | None = None  # the target's logits, until they are committed
+        self._target_logits: Logits | None = None  # from the last pass, until the accepted rows are known
 
     @classmethod
-    def read(cls, readings: Mapping[Self, TargetOutput]) -> None:
-        for proposer, reading in readings.items():
-            if proposer._loaded.has_shortlist and len(reading.logits):
-                proposer._shortlist = proposer._shortlist or Shortlist(reading.logits.shape[1])
-                proposer._checked = np.asarray(reading.logits)
+    def observe(cls, outputs: Mapping[Self, TargetOutput]) -> None:
+        for proposer, output in outputs.items():
+            if proposer._loaded.has_shortlist and len(output.logits):
+                proposer._shortlist = proposer._shortlist or Shortlist(output.logits.shape[1])
+                proposer._target_logits = np.asarray(output.logits)
 
     @classmethod
-    def expand(cls, places: Mapping[Self, Sequence[DraftToken]]) -> None:
-        # A row starts from its parent's result, so tokens that a grammar forces take a pass each.
-        while ready := {
-            proposer: own for proposer in places if (own := list(filter(proposer._is_ready, places[proposer])))
-        }:
-            rows = [proposer._row(guess) for proposer, own in ready.items() for guess in own]
-            logits = cls._run(DRAFT_STAGE, rows, {proposer: len(own) for proposer, own in ready.items()})
-            proposals = {proposer: proposer._proposals(logits[proposer], own) for proposer, own in ready.items()}
-            for proposer, own in ready.items():
-                for guess, proposal in zip(own, proposals[proposer], strict=True):
-                    proposer.add_children(guess, proposal)
+    def expand(cls, batch: Mapping[Self, Sequence[DraftToken]]) -> None:
+        # A row needs its parent's hidden state, so tokens that a grammar forces take a pass each.
+        while ready := {head: nodes for head in batch if (nodes := list(filter(head._is_runnable, batch[head])))}:
+            rows = [proposer._row(node) for proposer, nodes in ready.items() for node in nodes]
+            logits = cls._run(DRAFT_STAGE, rows, {proposer: len(nodes) for proposer, nodes in ready.items()})
+            proposals = {proposer: proposer._proposals(logits[proposer], nodes) for proposer, nodes in ready.items()}
+            for proposer, nodes in ready.items():
+                for node, proposal in zip(nodes, proposals[proposer], strict=True):
+                    proposer.add_children(node, proposal)
 
     def commit(self, root: DraftToken, accepted: Sequence[DraftToken], last_token: int) -> None:
-        self._update_shortlist([guess.row or 0 for guess in (root, *accepted)])
+        self._update_shortlist([node.row or 0 for node in (root, *accepted)])
 
     def finish(self, output_tokens: Sequence[int]) -> None:
-        self._shortlist = self._checked = None
+        self._shortlist = self._target_logits = None
 
-    def has_read(self, guess: DraftToken) -> bool:
-        return guess in self._slots
+    def is_expanded(self, node: DraftToken) -> bool:
+        return node in self._slots
 
-    def deepest(self) -> int:
-        return self._end
+    def max_draft_depth(self) -> int:
+        return self._max_length
 
     @classmethod
-    def _run(cls, stage: int, rows: Sequence[Row], wanted: Mapping[Self, int]) -> dict[Self, Logits]:
-        """The logits of each one's `wanted` rows."""
-        counts = list(wanted.values())
-        flags = [each._shortlist.flags(each._tree.tokens) for each in wanted if each._shortlist]
+    def _run(cls, stage: int, rows: Sequence[Row], num_rows: Mapping[Self, int]) -> dict[Self, Logits]:
+        """Runs one stage of the head, and splits the logits among the proposers by their `num_rows`."""
+        counts = list(num_rows.values())
+        flags = [head._shortlist.flags(head._tree.tokens) for head in num_rows if head._shortlist]
         shortlists = np.repeat(flags, counts, axis=0) if flags else None
-        logits = next(iter(wanted))._loaded.backend.run_head(stage, rows, shortlists)
-        return dict(zip(wanted, np.split(logits, np.cumsum(counts)[:-1]), strict=True))
+        logits = next(iter(num_rows))._loaded.backend.run_head(stage, rows, shortlists)
+        return dict(zip(num_rows, np.split(logits, np.cumsum(counts)[:-1]), strict=True))
 
     def _begin(self, tree: DraftTree, budget: RowBudget) -> None:
         super()._begin(tree, budget)
         self._slots = {}
-        self._update_shortlist([0])  # The prompt's pass has no commit.
+        self._update_shortlist([0])  # The last pass of a prefill has no commit.
 
     def _update_shortlist(self, rows: list[int]) -> None:
-        if self._shortlist and self._checked is not None:
-            self._shortlist.update(self._checked, rows)
-        self._checked = None
+        if self._shortlist and self._target_logits is not None:
+            self._shortlist.update(self._target_logits, rows)
+        self._target_logits = None
 
-    def _is_open(self, guess: DraftToken) -> bool:
-        return super()._is_open(guess) and (self._tree.is_fixed or self._is_ready(guess))
+    def _can_expand(self, node: DraftToken) -> bool:
+        return super()._can_expand(node) and (self._tree.is_fixed or self._is_runnable(node))
 
-    def _is_ready(self, guess: DraftToken) -> bool:
-        return not self.has_read(guess) and (not guess.depth or self.has_read(guess.parent))
+    def _is_runnable(self, node: DraftToken) -> bool:
+        return not self.is_expanded(node) and (not node.depth or self.is_expanded(node.parent))
 
-    def _row(self, guess: DraftToken) -> Row:
-        self._slots[guess] = len(self._cache.tokens) + len(self._slots)
-        if not guess.depth:
-            return self._cache.rows([guess.token], wants_logits=True)[0]
-        return Row(guess.token, self._cache.sequence, self._slots[guess.parent], True)
+    def _row(self, node: DraftToken) -> Row:
+        self._slots[node] = len(self._cache.tokens) + len(self._slots)
+        if not node.depth:
+            return self._cache.rows([node.token], wants_logits=True)[0]
+        return Row(node.token, self._cache.sequence, self._slots[node.parent], True)
 
-    def _proposals(self, logits: Logits, places: Sequence[DraftToken]) -> list[Proposal | None]:
-        return list(self._sampler.propose(logits, self._sampling_inputs(places)))
+    def _proposals(self, logits: Logits, nodes: Sequence[DraftToken]) -> list[Proposal | None]:
+        return list(self._sampler.propose(logits, self._sampling_inputs(nodes)))

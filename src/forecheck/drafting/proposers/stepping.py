@@ -1,4 +1,7 @@
-"""Proposers that grow a tree step by step, with one pass of their own model for all the requests at each step."""
+"""The base of proposers that run a model. Each draft step is one pass of that model, batched over the requests.
+
+To expand a node is to run the model on it, and add the model's best choices as its children.
+"""
 
 import math
 import time
@@ -7,189 +10,187 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 from forecheck.backends.costs import CostModel, CostTable
-from forecheck.drafting.budget import DEAR_PRICE, RowBudget
+from forecheck.drafting.budget import MAX_DRAFT_PRICE, RowBudget
 from forecheck.drafting.draft_token import DraftToken, Origin
 from forecheck.drafting.proposers.base import Proposer, TargetOutput
 from forecheck.drafting.tree import DraftTree
 from forecheck.sampling.rules import Proposal
 from forecheck.sampling.sampler import SamplingInput
 
-# How many places of one tree a step reads.
-_PLACES = 6
-# A further place must be expected to gain this share of the price of a row of the target.
-_PLACE_SHARE = 0.2
-# A step is worth more than the guesses that it finds, since it opens the way to the next step. That does not hold for
-# several requests, each of which counts on the same few cheap rows.
+# The most nodes of one tree that a draft step expands.
+_MAX_NODES_PER_STEP = 6
+# Each node after the best must be expected to gain this share of the price of a row of the target.
+_MIN_GAIN_SHARE = 0.2
+# A draft step is worth more than the tokens that it finds, since it opens the way to the next step. That does not
+# hold for several requests, each of which counts on the same few cheap rows.
 _FIRST_OPTIMISM, _LATER_OPTIMISM = 1.5, 1.25
-# Catching up must pay for itself within this many passes, or before the answer's limit.
-_HORIZON = 64
-# A model is this far behind in most passes, so that much catching up is no investment.
+# Prefilling a backlog must pay for itself within this many passes, or before the answer's limit.
+_PAYBACK_PASSES = 64
+# A draft model is this many tokens behind in most passes, so that lag is a running cost, and is not amortised.
 _USUAL_LAG = 2
 
 
-class Step(NamedTuple):
-    """What one request would have the model read next."""
+class DraftStep(NamedTuple):
+    """The nodes that one request would have the model expand next."""
 
-    places: list[DraftToken]
-    gain: float  # the tokens that it is expected to find, beyond the price of their rows
+    nodes: list[DraftToken]
+    gain: float  # the tokens that their children are expected to add, beyond the price of their rows
 
 
-def expected_gain(reach: float, outlook: Sequence[tuple[float, float]], price: float) -> float:
-    """The tokens beyond their rows' price that a place may give, if it is reached with this probability."""
-    return sum([weight * (reach * chance - price) for chance, weight in outlook if reach * chance > price])
+def expected_gain(path_prob: float, forecast: Sequence[tuple[float, float]], price: float) -> float:
+    """The tokens that a node's children may add beyond their rows' price, if the node is reached with `path_prob`."""
+    return sum([weight * (path_prob * prob - price) for prob, weight in forecast if path_prob * prob > price])
 
 
 class SteppingProposer(Proposer):
-    """It decides where to read, and whether that pays. A subclass does the reading."""
+    """Decides which nodes to expand, and whether that pays. A subclass runs the model."""
 
     origin: Origin = "model"
-    rank = 3
-    min_ngram_match = 2  # A prediction with less has lost its place.
-    lookahead = 0  # how far past its end a fixed chain must be read
-    _tree: DraftTree  # of the pass in hand
+    propose_order = 3
+    min_ngram_match = 2  # A prediction with a shorter match has lost its position.
+    lookahead = 0  # how many tokens past its end a fixed chain must be expanded
+    _tree: DraftTree  # of the current step
 
-    def __init__(self, end: int, costs: CostModel, supports_trees: bool) -> None:
+    def __init__(self, max_length: int, costs: CostModel, supports_trees: bool) -> None:
         self.costs = costs
-        self._end = end  # the most tokens that the request's prompt and answer can have
+        self._max_length = max_length  # of the prompt and the answer together
         self._supports_trees = supports_trees
-        self._outlook: list[tuple[float, float]] = []
-        self._depth = 0  # how far it may take the tree
+        self._forecast: list[tuple[float, float]] = []
+        self._depth_limit = 0  # how deep it may still grow the current tree
         self._idle_seconds = 0.0  # since the model last ran
 
     @classmethod
     @abstractmethod
-    def expand(cls, places: Mapping[Self, Sequence[DraftToken]]) -> None:
-        """Reads the places in one pass, and calls `add_children` for each. Parents come before children."""
+    def expand(cls, batch: Mapping[Self, Sequence[DraftToken]]) -> None:
+        """Runs the model on the nodes in one pass, and calls `add_children` for each. Parents come before children."""
 
     @abstractmethod
-    def has_read(self, guess: DraftToken) -> bool: ...
+    def is_expanded(self, node: DraftToken) -> bool: ...
 
     @abstractmethod
-    def deepest(self) -> int:
-        """How far ahead it can guess."""
+    def max_draft_depth(self) -> int:
+        """How many tokens ahead the model can draft."""
 
     def num_computed_tokens(self) -> int:
         return 0
 
-    def catch_up(self, count: int) -> None:
+    def prefill(self, count: int) -> None:
         """Prefills up to `count` uncomputed tokens. A head has no cache of its own, so it is never behind."""
 
     @classmethod
-    def read(cls, readings: Mapping[Self, TargetOutput]) -> None:
-        for proposer, reading in readings.items():
-            if count := min(reading.draft_prefill_budget, proposer.num_uncomputed_tokens()):
-                proposer._timed_catch_up(count)
+    def observe(cls, outputs: Mapping[Self, TargetOutput]) -> None:
+        for proposer, output in outputs.items():
+            if count := min(output.draft_prefill_budget, proposer.num_uncomputed_tokens()):
+                proposer._timed_prefill(count)
 
     @classmethod
     def propose(cls, trees: Mapping[Self, DraftTree], budget: RowBudget) -> None:
         for proposer, tree in trees.items():
             proposer._begin(tree, budget)
         costs, contexts, is_repeat = next(iter(trees)).costs, [len(tree.tokens) for tree in trees.values()], False
-        while places := cls._places_to_read(list(trees), budget, table := costs.table(contexts, is_repeat)):
-            rows = {proposer: len(own) + proposer._behind() for proposer, own in places.items()}
+        while batch := cls._plan_step(list(trees), budget, table := costs.table(contexts, is_repeat)):
+            rows = {proposer: len(nodes) + proposer._lag() for proposer, nodes in batch.items()}
             total, started, is_repeat = sum(rows.values()), time.perf_counter(), True
-            cls.expand(places)
+            cls.expand(batch)
             seconds = table.record(total, time.perf_counter() - started)
-            for proposer, own in rows.items():
-                budget.spend(proposer._tree, seconds * own / total)
+            for proposer, count in rows.items():
+                budget.spend(proposer._tree, seconds * count / total)
 
-    def add_children(self, place: DraftToken, proposal: Proposal | None) -> None:
-        """Takes what the model expects after a place, which is None if its output is not finite."""
+    def add_children(self, node: DraftToken, proposal: Proposal | None) -> None:
+        """Adds the model's choices below `node`. A `proposal` of None means that its logits were not finite."""
         if not proposal:
-            self._tree.acceptance.count_first_choice(False)
-        elif place.depth < self._tree.depth:
-            self._tree.add_choices(place, proposal, self)
+            self._tree.acceptance.count_top_choice(False)
+        elif node.depth < self._tree.max_depth:
+            self._tree.add_proposal(node, proposal, self)
 
-    def _sampling_inputs(self, places: Sequence[DraftToken]) -> list[SamplingInput]:
-        return [guess.sampling_input(len(self._tree.tokens), guess.children.values()) for guess in places]
+    def _sampling_inputs(self, nodes: Sequence[DraftToken]) -> list[SamplingInput]:
+        return [node.sampling_input(len(self._tree.tokens), node.children.values()) for node in nodes]
 
     def _begin(self, tree: DraftTree, budget: RowBudget) -> None:
-        self._tree, self._depth = tree, min(tree.depth, self.deepest())
-        if tree.is_fixed:  # Another source may have taken it.
-            self._depth = 0 if len(tree.guesses) > tree.forced + 1 else self._depth + self.lookahead
+        self._tree, self._depth_limit = tree, min(tree.max_depth, self.max_draft_depth())
+        if tree.is_fixed:  # An earlier proposer may have filled the chain.
+            self._depth_limit = 0 if len(tree.nodes) > tree.num_forced + 1 else self._depth_limit + self.lookahead
         else:
-            self._outlook = tree.acceptance.outlook(tree.branches)
-        self._idle_seconds += budget.seconds_each
+            self._forecast = tree.acceptance.forecast(tree.can_branch)
+        self._idle_seconds += budget.plain_seconds
 
-    def _is_open(self, guess: DraftToken) -> bool:
-        return guess.depth < self._depth and not self._tree.constraint.is_last(guess) and not self.has_read(guess)
+    def _can_expand(self, node: DraftToken) -> bool:
+        return node.depth < self._depth_limit and not self._tree.constraint.is_last(node) and not self.is_expanded(node)
 
-    def _next_step(self, price: float) -> Step | None:
-        """`price` is that of a row for a new guess."""
+    def _next_step(self, price: float) -> DraftStep | None:
+        """The nodes that are most worth expanding, if a new draft token's row costs `price`."""
         tree = self._tree
         if tree.is_fixed:
-            places = [guess for guess in tree.guesses if not self.has_read(guess)]
-            return Step(places, math.inf) if self._is_open(tree.guesses[-1]) else None
+            nodes = [node for node in tree.nodes if not self.is_expanded(node)]
+            return DraftStep(nodes, math.inf) if self._can_expand(tree.nodes[-1]) else None
         gains = {}
-        for guess in tree.guesses if price <= DEAR_PRICE else ():
-            if guess.path_probability > price and self._is_open(guess):
-                unexplained = 1 - sum(child.accept_prob for child in guess.children.values())
-                gains[guess] = expected_gain(guess.path_probability * unexplained, self._outlook, price)
+        for node in tree.nodes if price <= MAX_DRAFT_PRICE else ():
+            if node.path_prob > price and self._can_expand(node):
+                uncovered = 1 - sum(child.accept_prob for child in node.children.values())
+                gains[node] = expected_gain(node.path_prob * uncovered, self._forecast, price)
         if not gains:
             return None
-        best = sorted(gains, key=gains.__getitem__, reverse=True)[: _PLACES if self._supports_trees else 1]
-        best = best[:1] + [guess for guess in best[1:] if gains[guess] > _PLACE_SHARE * price]
-        # The model can read a guess only after its ancestors.
-        needed = {step for guess in best for step in (*guess.path, guess)}
-        places = [guess for guess in gains if guess in needed]
-        return Step(places, sum(gains[guess] for guess in places))
+        best = sorted(gains, key=gains.__getitem__, reverse=True)[: _MAX_NODES_PER_STEP if self._supports_trees else 1]
+        best = best[:1] + [node for node in best[1:] if gains[node] > _MIN_GAIN_SHARE * price]
+        # The model can expand a node only after its ancestors.
+        needed = {node for tip in best for node in (*tip.ancestors, tip)}
+        nodes = [node for node in gains if node in needed]
+        return DraftStep(nodes, sum(gains[node] for node in nodes))
 
     @classmethod
-    def _places_to_read(
-        cls, proposers: list[Self], budget: RowBudget, table: CostTable
-    ) -> dict[Self, list[DraftToken]]:
-        """Each request must pay for its own rows, and together they must pay for the step."""
+    def _plan_step(cls, proposers: list[Self], budget: RowBudget, table: CostTable) -> dict[Self, list[DraftToken]]:
+        """The nodes of the next draft step. Each request must pay for its rows, and together they pay for the pass."""
         price = budget.next_price()
         steps = {proposer: step for proposer in proposers if (step := proposer._next_step(price))}
-        surpluses = {proposer: proposer._surplus(step, len(steps), budget, table) for proposer, step in steps.items()}
-        surpluses = {proposer: surplus for proposer, surplus in surpluses.items() if surplus > 0}
-        is_bought = bool(surpluses) and sum(surpluses.values()) > budget.rate * table.seconds(len(surpluses))
+        gains = {proposer: proposer._net_gain(step, len(steps), budget, table) for proposer, step in steps.items()}
+        gains = {proposer: gain for proposer, gain in gains.items() if gain > 0}
+        pays = bool(gains) and sum(gains.values()) > budget.tokens_per_second * table.seconds(len(gains))
         return {
-            proposer: places
+            proposer: nodes
             for proposer, step in steps.items()
-            if (places := proposer._take(step, is_bought and proposer in surpluses, budget, table))
+            if (nodes := proposer._nodes_to_expand(step, pays and proposer in gains, budget, table))
         }
 
-    def _surplus(self, step: Step, sharers: int, budget: RowBudget, table: CostTable) -> float:
-        """A step's gain beyond the price of its further rows in the model, or 0 if the ledger cannot cover it."""
+    def _net_gain(self, step: DraftStep, batch_size: int, budget: RowBudget, table: CostTable) -> float:
+        """A step's gain beyond the price of its extra rows in the draft model, or 0 if the ledger cannot cover it."""
         if self._tree.is_fixed:
             return step.gain
-        rows, behind, first_row = len(step.places), self._behind(), table.seconds(1)
-        if behind > _USUAL_LAG and self._tree.acceptance.is_poor():  # Only a probe may catch up then.
+        rows, lag, first_row = len(step.nodes), self._lag(), table.seconds(1)
+        if lag > _USUAL_LAG and self._tree.acceptance.has_poor_record():  # Then only a probe may prefill the backlog.
             return 0.0
-        drafting = table.seconds(rows + behind) - first_row + first_row / sharers
-        if not budget.can_afford(self._tree, step.places[0].depth + 1, drafting):
+        draft_seconds = table.seconds(rows + lag) - first_row + first_row / batch_size
+        if not budget.can_afford(self._tree, step.nodes[0].depth + 1, draft_seconds):
             return 0.0
-        passes_left = min((self._end - len(self._tree.tokens) + 1) // 2, _HORIZON)
-        rows += min(behind, _USUAL_LAG) + behind // passes_left
-        optimism = (_LATER_OPTIMISM if step.places[0].depth else _FIRST_OPTIMISM) if sharers == 1 else 1
-        return optimism * step.gain - budget.rate * (table.seconds(rows) - first_row)
+        passes_left = min((self._max_length - len(self._tree.tokens) + 1) // 2, _PAYBACK_PASSES)
+        rows += min(lag, _USUAL_LAG) + lag // passes_left
+        optimism = (_LATER_OPTIMISM if step.nodes[0].depth else _FIRST_OPTIMISM) if batch_size == 1 else 1
+        return optimism * step.gain - budget.tokens_per_second * (table.seconds(rows) - first_row)
 
-    def _take(self, step: Step, is_bought: bool, budget: RowBudget, table: CostTable) -> list[DraftToken]:
-        """The places to read: those of a step that is bought, or the root as a probe, or no more in this pass."""
+    def _nodes_to_expand(self, step: DraftStep, pays: bool, budget: RowBudget, table: CostTable) -> list[DraftToken]:
+        """The nodes to expand: those of a step that pays, or the root as a probe, or none until the next pass."""
         tree = self._tree
         if tree.is_fixed:
-            return step.places
-        if is_bought and budget.is_shared and self.num_uncomputed_tokens() > (chunk := self.costs.spec.prefill_rows):
-            budget.spend(tree, self._timed_catch_up(chunk))  # All at once would stall the other requests.
-        elif is_bought or self._may_probe(budget, table):
+            return step.nodes
+        if pays and budget.is_batched and self.num_uncomputed_tokens() > (chunk := self.costs.spec.prefill_rows):
+            budget.spend(tree, self._timed_prefill(chunk))  # The whole backlog would stall the other requests.
+        elif pays or self._may_probe(budget, table):
             self._idle_seconds = 0.0
-            return step.places if is_bought else [tree.root]
-        self._depth = 0
+            return step.nodes if pays else [tree.root]
+        self._depth_limit = 0
         return []
 
     def _may_probe(self, budget: RowBudget, table: CostTable) -> bool:
-        tree = self._tree
-        # A poor record is tested at the start of each request, and for as long as the model is then right.
-        idle_seconds = math.inf if tree.acceptance.was_right and tree.acceptance.is_poor() else self._idle_seconds
-        return not self.has_read(tree.root) and budget.may_probe(tree, table.seconds(1 + self._behind()), idle_seconds)
+        tree, acceptance = self._tree, self._tree.acceptance
+        # A model with a poor record is probed at the start of each request, and for as long as it is then right.
+        idle_seconds = math.inf if acceptance.last_accepted and acceptance.has_poor_record() else self._idle_seconds
+        return not self.is_expanded(tree.root) and budget.may_probe(tree, table.seconds(1 + self._lag()), idle_seconds)
 
-    def _behind(self) -> int:
-        """The tokens that it must read before a tree's root."""
+    def _lag(self) -> int:
+        """How many tokens the model must compute before it reaches the tree's root."""
         return max(0, self.num_uncomputed_tokens() - 1)
 
-    def _timed_catch_up(self, count: int) -> float:
-        """Returns the seconds that it takes."""
+    def _timed_prefill(self, count: int) -> float:
+        """Prefills `count` tokens, and returns the seconds that it took."""
         table, started = self.costs.table([self.num_computed_tokens()]), time.perf_counter()
-        self.catch_up(count)
+        self.prefill(count)
         return table.record(count, time.perf_counter() - started)

@@ -1,11 +1,11 @@
 """Drafting with a small model that has another tokenizer.
 
-The tree is in the target's tokens. To read a guess, the model reads the text up to there in its own tokens, and its
-candidates are translated back. The two may disagree on where the last token ends:
+The tree is in the target's tokens. To expand a node, the model reads the text up to there in its own tokens, and its
+candidates are translated back. The two tokenizers may disagree on where the last token ends:
 
-- The text may end inside one of the draft's tokens. So its longer tokens compete with the last one that it read.
-- A guess may be only the beginning of the target's token. So a candidate that would merge with it takes its share of
-  that guess's probability to a new sibling.
+- The text may end inside one of the draft model's tokens. So its longer tokens compete with the last one that it read.
+- A node may be only the beginning of the target's token. So a candidate that would merge with the node moves its share
+  of the node's probability to a new sibling.
 """
 
 import math
@@ -22,7 +22,7 @@ from forecheck.backends.runner import ModelRunner
 from forecheck.drafting.draft_token import DraftToken
 from forecheck.drafting.proposers.draft_model import DraftModelProposer
 from forecheck.sampling.filters import filtered
-from forecheck.sampling.host import HostSampler, is_sound
+from forecheck.sampling.host import HostSampler, has_finite_max
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import GREEDY_MAX_GAP, MatchRule, Rule
 from forecheck.sampling.sampler import Sampler
@@ -30,12 +30,12 @@ from forecheck.sampling.settings import SamplingParams
 from forecheck.text.structured.constraint import Constraint
 from forecheck.text.translation import OPEN_TARGET_TOKENS, Tokens, Translator
 
-_CANDIDATES = SamplingParams(temperature=1, top_k=48)
-# Only a candidate this likely is worth tokenising in its context.
-_LIKELY = 0.03
-_LONGER_TOKENS = 6
+_CANDIDATE_FILTER = SamplingParams(temperature=1, top_k=48)
+# Only a candidate this likely is worth tokenising again in its context.
+_MIN_RETOKENISED_PROB = 0.03
+_MAX_LONGER_TOKENS = 6
 
-_Beliefs = defaultdict[int, float]  # the probabilities of the target's tokens at one place
+_TargetProbs = defaultdict[int, float]  # the translated probabilities of the target's tokens after one node
 
 
 class TranslatedProposer(DraftModelProposer):
@@ -44,7 +44,7 @@ class TranslatedProposer(DraftModelProposer):
     def __init__(
         self,
         prompt: list[int],
-        end: int,
+        max_length: int,
         model: ModelRunner,
         context: int,
         sampler: Sampler,
@@ -54,134 +54,128 @@ class TranslatedProposer(DraftModelProposer):
         rule: Rule,
         grammar: Constraint | None,
     ) -> None:
-        """`prompt` and `boundaries` are in the draft's tokens. The list `prompt` becomes this proposer's text."""
-        super().__init__(prompt, end, model, context, sampler, boundaries)
+        """`prompt` and `boundaries` are in the draft model's tokens. The list `prompt` becomes this proposer's text."""
+        super().__init__(prompt, max_length, model, context, sampler, boundaries)
         self._translator = translator
-        # Only tokens that can no longer change count as its text, and so stay in the cache.
-        closed, self._open = translator.split(tuple(prompt))
-        del self._text[len(closed) :]
-        # Beliefs get the target's noise. A guess is not drawn from them, so for `rejection` it is a fixed one.
-        self._guesser = HostSampler(
-            penalties,
-            rule if isinstance(rule, MatchRule) else MatchRule(SamplingParams(temperature=0), 0),
-            None,
-            grammar,
-        )
+        # The text's last few tokens may merge with what follows, so they stay out of `_text` and the cache.
+        settled, self._unsettled = translator.split(tuple(prompt))
+        del self._text[len(settled) :]
+        # Translated probabilities get the target's noise. Nothing is drawn, so `rejection` sees fixed proposals.
+        match_rule = rule if isinstance(rule, MatchRule) else MatchRule(SamplingParams(temperature=0), 0)
+        self._host_sampler = HostSampler(penalties, match_rule, None, grammar)
         self._vocab_size = penalties.vocab_size
         self._forget_tree()
 
     @classmethod
-    def expand(cls, places: Mapping[Self, Sequence[DraftToken]]) -> None:
-        parts = [proposer._new_rows(guesses) for proposer, guesses in places.items()]
-        first, logits = next(iter(places)), iter(())
-        if rows := [row for _, own, _ in parts for row in own]:
-            logits = iter(first._sampler.fetch(first._cache.backend.run(rows)))  # [new endings, its vocabulary]
-        for (proposer, guesses), (pending, _, endings) in zip(places.items(), parts, strict=True):
+    def expand(cls, batch: Mapping[Self, Sequence[DraftToken]]) -> None:
+        parts = [proposer._new_rows(nodes) for proposer, nodes in batch.items()]
+        first, logits = next(iter(batch)), iter(())
+        if rows := [row for _, part, _ in parts for row in part]:
+            logits = iter(first._sampler.fetch(first._cache.backend.run(rows)))  # [new suffixes, draft vocabulary]
+        for (proposer, nodes), (pending, _, suffixes) in zip(batch.items(), parts, strict=True):
             proposer._cache.extend(pending)
-            proposer._logits.update(zip(endings, logits, strict=False))
-            for guess in guesses:
-                proposer._translate(guess)
+            proposer._logits.update(zip(suffixes, logits, strict=False))
+            for node in nodes:
+                proposer._translate(node)
 
     def extend(self, new_tokens: Sequence[int]) -> None:
         for token in new_tokens:
-            closed, self._open = self._translator.split(self._translator.extend(self._open, token))
-            self._text += closed
+            settled, self._unsettled = self._translator.split(self._translator.extend(self._unsettled, token))
+            self._text += settled
 
-    def has_read(self, guess: DraftToken) -> bool:
-        return guess in self._endings
+    def is_expanded(self, node: DraftToken) -> bool:
+        return node in self._suffixes
 
-    def deepest(self) -> int:
-        """That depends on the guesses, so `_new_rows` sees to it."""
+    def max_draft_depth(self) -> int:
+        """No limit here: how many nodes fit depends on their tokenisation, so `_new_rows` enforces the context."""
         return sys.maxsize
 
-    def _keep(self, accepted: Sequence[DraftToken]) -> None:
-        unread = tuple(self._text[self._cache.offset + len(self._cache.tokens) :][: len(self._ending_slots)])
-        read = [unread[:length] for length in range(1, len(unread) + 1) if unread[:length] in self._logits]
-        if read:
-            self._cache.keep_branch(read[-1], [self._ending_slots[ending] for ending in read])
+    def _keep_branch(self, accepted: Sequence[DraftToken]) -> None:
+        tail = tuple(self._text[self._cache.offset + len(self._cache.tokens) :][: len(self._suffix_slots)])
+        if computed := [tail[:length] for length in range(1, len(tail) + 1) if tail[:length] in self._logits]:
+            self._cache.keep_branch(computed[-1], [self._suffix_slots[suffix] for suffix in computed])
         self._forget_tree()
 
     def _forget_tree(self) -> None:
-        # An ending is a run of the draft's tokens after its text.
-        self._endings: dict[DraftToken, Tokens] = {}
-        self._ending_slots: dict[Tokens, int] = {}
+        # A suffix is the draft model's tokens after `_text`, for the text up to some node. Nodes may share one.
+        self._suffixes: dict[DraftToken, Tokens] = {}
+        self._suffix_slots: dict[Tokens, int] = {}
         self._logits: dict[Tokens, Logits] = {}
-        self._beliefs: dict[DraftToken, _Beliefs] = {}
+        self._target_probs: dict[DraftToken, _TargetProbs] = {}
 
-    def _new_rows(self, guesses: Sequence[DraftToken]) -> tuple[list[int], list[Row], list[Tokens]]:
-        """The tokens of the text that must be read too, the rows for those and the guesses, and the new endings."""
-        cache, pending, rows, endings = self._cache, [], [], []
-        if not guesses[0].depth:
+    def _new_rows(self, nodes: Sequence[DraftToken]) -> tuple[list[int], list[Row], list[Tokens]]:
+        """The uncomputed tokens that go in this pass too, the rows for those and for `nodes`, and the new suffixes."""
+        cache, pending, rows, suffixes = self._cache, [], [], []
+        if not nodes[0].depth:
             self._forget_tree()
-            rows = cache.rows(pending := self._pending(), wants_logits=False)
-        slots, length = self._ending_slots, len(cache.tokens) + len(pending)
-        for guess in guesses:
-            ending = self._translator.extend(self._endings[guess.parent], guess.token) if guess.depth else self._open
-            self._endings[guess] = ending
-            # Past its context the model may have no positions.
-            for start in (ending[:count] for count in range(1, min(len(ending), self._context - length) + 1)):
-                if start not in slots:
-                    rows.append(
-                        Row(start[-1], cache.sequence, slots.get(start[:-1], length - 1 if length else None), True)
-                    )
-                    slots[start] = length + len(slots)
-                    endings.append(start)
-        return pending, rows, endings
+            rows = cache.rows(pending := self._pending_tokens(), wants_logits=False)
+        slots, length = self._suffix_slots, len(cache.tokens) + len(pending)
+        for node in nodes:
+            suffix = self._translator.extend(self._suffixes[node.parent], node.token) if node.depth else self._unsettled
+            self._suffixes[node] = suffix
+            # The model may have no position embeddings beyond its context.
+            for prefix in (suffix[:count] for count in range(1, min(len(suffix), self._context - length) + 1)):
+                if prefix not in slots:
+                    parent = slots.get(prefix[:-1], length - 1 if length else None)
+                    rows.append(Row(prefix[-1], cache.sequence, parent, True))
+                    slots[prefix] = length + len(slots)
+                    suffixes.append(prefix)
+        return pending, rows, suffixes
 
-    def _translate(self, place: DraftToken) -> None:
-        """Works out the beliefs at a place, and corrects those above it."""
-        beliefs = self._beliefs[place] = defaultdict(float)
-        if (logits := self._logits.get(self._endings[place])) is None:
+    def _translate(self, node: DraftToken) -> None:
+        """Turns the model's logits after `node` into children of it, and corrects its ancestors' probabilities."""
+        probs = self._target_probs[node] = defaultdict(float)
+        if (logits := self._logits.get(self._suffixes[node])) is None:
             return
-        if not is_sound(logits):
-            self.add_children(place, None)
+        if not has_finite_max(logits):
+            self.add_children(node, None)
             return
-        translator, text = self._translator, [self._tree.root.token, *place.tokens()][-OPEN_TARGET_TOKENS:]
-        for token, weight in self._inside_longer_tokens(self._endings[place], text):
-            beliefs[token] += weight
-        candidates, left, highest = filtered(logits, _CANDIDATES, GREEDY_MAX_GAP), 1 + sum(beliefs.values()), 0
-        for candidate, probability in zip(candidates.ids.tolist(), candidates.probabilities().tolist(), strict=True):
+        translator, text = self._translator, [self._tree.root.token, *node.branch_tokens()][-OPEN_TARGET_TOKENS:]
+        for token, weight in self._inside_longer_tokens(self._suffixes[node], text):
+            probs[token] += weight
+        candidates = filtered(logits, _CANDIDATE_FILTER, GREEDY_MAX_GAP)
+        remaining, max_changed = 1 + sum(probs.values()), 0
+        for candidate, prob in zip(candidates.ids.tolist(), candidates.probabilities().tolist(), strict=True):
             changed, new = 0, translator.to_target(candidate)
-            if new is not None and probability >= _LIKELY:
+            if new is not None and prob >= _MIN_RETOKENISED_PROB:
                 changed, new = translator.attach(text, translator.draft.bytes_of(candidate))
             if new is not None and not changed:
-                beliefs[new] += probability
-            elif new is not None and changed <= place.depth:  # The target has ruled out any change to the root.
-                self._move(place, changed, new, probability / left)
-                left, highest = left - probability, max(highest, changed)
-        for guess in (*place.path[place.depth - highest :], place):
-            self._propose(guess, float(logits[candidates.ids].max()))
+                probs[new] += prob
+            elif new is not None and changed <= node.depth:  # The root is the target's own token, and cannot change.
+                self._move_prob(node, changed, new, prob / remaining)
+                remaining, max_changed = remaining - prob, max(max_changed, changed)
+        for affected in (*node.ancestors[node.depth - max_changed :], node):
+            self._add_translated(affected, float(logits[candidates.ids].max()))
 
-    def _inside_longer_tokens(self, ending: Tokens, text: Sequence[int]) -> Iterator[tuple[int, float]]:
-        """The target's next tokens if the draft's last token goes on, and their odds against its ending."""
-        translator, last = self._translator, ending[-1]
-        if (logits := self._logits.get(ending[:-1])) is None or not math.isfinite(logits[last]):
+    def _inside_longer_tokens(self, suffix: Tokens, text: Sequence[int]) -> Iterator[tuple[int, float]]:
+        """The target's next tokens if the draft model's last token is part of a longer one, and the odds of each."""
+        translator, last = self._translator, suffix[-1]
+        if (logits := self._logits.get(suffix[:-1])) is None or not math.isfinite(logits[last]):
             return
         longer = translator.longer_tokens(last)
-        longer = longer[logits[longer] > logits[last] + math.log(_LIKELY)]
-        for token in longer[np.argsort(-logits[longer])[:_LONGER_TOKENS]].tolist():
-            changed, new = translator.attach(
-                text, translator.draft.bytes_of(token)[len(translator.draft.bytes_of(last)) :]
-            )
-            # One that merges was a candidate at the place above, and has been counted there.
+        longer = longer[logits[longer] > logits[last] + math.log(_MIN_RETOKENISED_PROB)]
+        for token in longer[np.argsort(-logits[longer])[:_MAX_LONGER_TOKENS]].tolist():
+            rest = translator.draft.bytes_of(token)[len(translator.draft.bytes_of(last)) :]
+            changed, new = translator.attach(text, rest)
+            # A token that merges with the text was a candidate after the parent, and has been counted there.
             if new is not None and not changed:
                 yield new, math.exp(min(logits[token] - logits[last], 20))
 
-    def _move(self, guess: DraftToken, changed: int, token: int, share: float) -> None:
-        """For this `share` of a guess's probability, `token` stands in place of the last `changed` on its branch."""
+    def _move_prob(self, node: DraftToken, changed: int, token: int, share: float) -> None:
+        """Moves a `share` of a node's probability to `token`, which replaces the last `changed` nodes of its branch."""
         for _ in range(changed):
-            beliefs = self._beliefs[guess.parent]
-            moved = beliefs[guess.token] * min(share, 1)
-            share = moved and moved / sum(beliefs.values())
-            beliefs[guess.token] -= moved
-            guess = guess.parent
-        beliefs[token] += moved
+            probs = self._target_probs[node.parent]
+            moved = probs[node.token] * min(share, 1)
+            share = moved and moved / sum(probs.values())
+            probs[node.token] -= moved
+            node = node.parent
+        probs[token] += moved
 
-    def _propose(self, place: DraftToken, best_logit: float) -> None:
-        """The beliefs become logits of the usual size, on which the repetition penalty depends."""
-        beliefs = {token: belief for token, belief in self._beliefs[place].items() if belief > 0}
+    def _add_translated(self, node: DraftToken, best_logit: float) -> None:
+        """Adds a node's children. Logits are shifted to the model's scale, on which the repetition penalty depends."""
+        probs = {token: prob for token, prob in self._target_probs[node].items() if prob > 0}
         logits = np.full((1, self._vocab_size), -np.inf, np.float32)
-        logits[0, list(beliefs)] = np.log(list(beliefs.values())) + best_logit
-        (proposal,) = self._guesser.propose(logits, [place.sampling_input(len(self._tree.tokens), ())])
+        logits[0, list(probs)] = np.log(list(probs.values())) + best_logit
+        (proposal,) = self._host_sampler.propose(logits, [node.sampling_input(len(self._tree.tokens), ())])
         if proposal:
-            self.add_children(place, proposal)
+            self.add_children(node, proposal)

@@ -1,1 +1,1 @@
-"""The one decode loop, and the state of a request in it."""
+"""The decode loop, and the state of a request in it."""

@@ -1,4 +1,4 @@
-"""Follows an answer's text, and decides where it ends."""
+"""Turns generated tokens into text, reasoning and tool calls, and decides where the answer ends."""
 
 from collections.abc import Collection
 
@@ -12,7 +12,7 @@ from forecheck.text.structured.validation import check_answer
 
 
 class Answer:
-    """It takes one token at a time, so it cannot tell how many of them a pass produced."""
+    """One request's output. It takes one token at a time, so stops and limits cannot depend on speculation."""
 
     def __init__(
         self,
@@ -22,16 +22,16 @@ class Answer:
         end_tokens: Collection[int],
         limit: int,
         structure: Structure,
-        budget: ThinkingBudget | None,
+        thinking_budget: ThinkingBudget | None,
     ) -> None:
         self._detokenizer = detokenizer
         self._parser = parser
         self._stops = stops
         self._end_tokens = end_tokens
         self._structure = structure
-        self._budget = budget
-        # The pieces of an answer under `json_schema`, unless it is made of calls.
-        self._value: list[str] | None = None if structure.json_schema is None else []
+        self._thinking_budget = thinking_budget
+        # The text so far, kept to validate it against `json_schema`. None without a schema, or after a tool call.
+        self._json_pieces: list[str] | None = None if structure.json_schema is None else []
         self.length = 0
         self.limit = limit
         self.finish_reason: FinishReason | None = None
@@ -40,20 +40,20 @@ class Answer:
     def stop_reason(self) -> str | None:
         return self._stops.found
 
-    def dictated_token(self) -> int | None:
-        """The token that must come next, if a thought has used up its budget."""
-        if not (self._budget and self._budget.is_spent and self._parser.is_thinking):
+    def forced_token(self) -> int | None:
+        """The token that must come next to close the thinking, once the thinking budget is spent."""
+        if not (self._thinking_budget and self._thinking_budget.is_spent and self._parser.is_thinking):
             return None
-        return self._budget.closing_token(self._detokenizer.is_inside_character)
+        return self._thinking_budget.closing_token(self._detokenizer.is_inside_character)
 
     def push(self, token: int, is_complete: bool) -> Piece:
-        """What this token releases. `is_complete` says that a grammar allows no more.
+        """Adds a token, and returns the output that it releases. `is_complete` says that a grammar allows no more.
 
         Raises OptionError if the token ends an answer that breaks its schema.
         """
         self.length += 1
-        if self._budget and self._parser.is_thinking:
-            self._budget.count(token)
+        if self._thinking_budget and self._parser.is_thinking:
+            self._thinking_budget.count(token)
         is_end = token in self._end_tokens
         is_last = is_end or is_complete or self.length == self.limit
         text = "" if is_end else self._detokenizer.push(token)
@@ -66,13 +66,13 @@ class Answer:
             self.finish_reason = "stop" if is_end or is_complete or self._stops.found else "length"
         if is_last or piece.tool_calls:
             piece.text += self._stops.flush()
-        self._check_value(piece, is_whole=is_end or is_complete)
+        self._validate_json(piece, is_whole=is_end or is_complete)
         return piece
 
-    def _check_value(self, piece: Piece, is_whole: bool) -> None:
+    def _validate_json(self, piece: Piece, is_whole: bool) -> None:
         if piece.tool_calls:
-            self._value = None
-        if self._value is not None:
-            self._value.append(piece.text)
+            self._json_pieces = None
+        if self._json_pieces is not None:
+            self._json_pieces.append(piece.text)
             if is_whole and not self._stops.found:
-                check_answer(self._structure, "".join(self._value))
+                check_answer(self._structure, "".join(self._json_pieces))

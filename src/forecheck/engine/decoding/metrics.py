@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from forecheck.drafting.draft_token import DraftToken, Origin
 from forecheck.engine.results import Stats
 
-_Counts = dict[Origin, list[int]]  # by position in the draft
+_Counts = dict[Origin, list[int]]  # by depth in the draft tree
 
 
 @dataclass
@@ -24,20 +24,20 @@ class RequestMetrics:
     first_token_at: float | None = None
 
     def start(self, cached_tokens: int, now: float) -> None:
-        """A request that resumes after a wait has started already."""
+        """Records the first admission only, so that resuming after a preemption changes nothing."""
         if self.started_at is None:
             self.started_at, self.cached_tokens = now, cached_tokens
 
-    def count_pass(self, checked: Iterable[DraftToken]) -> None:
+    def count_pass(self, verified: Iterable[DraftToken]) -> None:
         self.target_passes += 1
-        for guess in checked:
-            _count(self.drafted, guess)
+        for node in verified:
+            _count(self.drafted, node)
 
-    def count_token(self, guess: DraftToken | None) -> None:
+    def count_token(self, node: DraftToken | None) -> None:
         if self.first_token_at is None:
             self.first_token_at = time.perf_counter()
-        if guess:
-            _count(self.accepted, guess)
+        if node:
+            _count(self.accepted, node)
 
     def stats(self, generated_tokens: int) -> Stats:
         assert self.started_at is not None and self.first_token_at is not None
@@ -58,7 +58,7 @@ class RequestMetrics:
         )
 
 
-def _count(counts: _Counts, guess: DraftToken) -> None:
-    by_position = counts.setdefault(guess.origin, [])
-    by_position += [0] * (guess.depth - len(by_position))
-    by_position[guess.depth - 1] += 1
+def _count(counts: _Counts, node: DraftToken) -> None:
+    by_position = counts.setdefault(node.origin, [])
+    by_position += [0] * (node.depth - len(by_position))
+    by_position[node.depth - 1] += 1

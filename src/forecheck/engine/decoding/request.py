@@ -1,4 +1,4 @@
-"""The state of one answer in progress."""
+"""The state of one request in the decode loop."""
 
 from dataclasses import dataclass, field
 
@@ -18,17 +18,17 @@ from forecheck.text.structured.constraint import Constraint
 @dataclass(eq=False)
 class Request:
     tokens: list[int]  # the prompt, and then the answer so far
-    cache: SequenceCache  # the target's, which is empty while the request waits
+    cache: SequenceCache  # its sequence in the target's KV cache, which is empty while the request waits
     planner: Planner
     penalties: Penalties
     grammar: Constraint | None
     sampler: Sampler
     answer: Answer
     metrics: RequestMetrics
-    num_prompt_logprobs: int | None  # how many best tokens to list with the prompt's logprobs, if those are wanted
-    num_logprobs: int | None  # the same for the answer's logprobs
+    num_prompt_logprobs: int | None  # how many top tokens to list for each prompt token; None for no logprobs
+    num_logprobs: int | None  # how many top tokens to list for each generated token; None for no logprobs
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)  # written, and not yet handed over
+    chunks: list[Chunk] = field(default_factory=list)  # generated, and not yet handed to the caller
     error: BaseException | None = None
 
     @property
@@ -47,27 +47,27 @@ class Request:
         return self.tokens[self.metrics.prompt_tokens :]
 
     def reusable(self) -> list[int]:
-        """The leading tokens whose logits are not needed, so that a cache may stand in for reading them."""
+        """The leading tokens whose logits are not needed, so that the prefix cache may supply them."""
         if self.needs_prompt_logprobs:
             return self.tokens[: len(self.prompt_logprobs)]
-        # Another text may have skipped the last layers at the root's parent, which Gemma's assistant reads.
-        rereads_parent = self.answer.length and self.planner.uses_target_state and not self.cache.spec.is_recurrent
-        return self.tokens[: -2 if rereads_parent else -1]
+        # Another request may have skipped the last layers at the root's parent, whose state Gemma's assistant reads.
+        recomputes_parent = self.answer.length and self.planner.uses_target_state and not self.cache.spec.is_recurrent
+        return self.tokens[: -2 if recomputes_parent else -1]
 
-    def dictated_token(self) -> int | None:
-        """The token that must come next whatever the model prefers. It waits for a place where a grammar admits it."""
-        token = self.answer.dictated_token()
-        return token if token is None or not self.grammar or self.grammar.admits(self._unrecorded(), token) else None
+    def forced_token(self) -> int | None:
+        """The token that the thinking budget forces next, if any. It is put off until a grammar admits it."""
+        token = self.answer.forced_token()
+        return token if token is None or not self.grammar or self.grammar.admits(self._new_tokens(), token) else None
 
-    def write(self, output: SamplerOutput, place: DraftToken) -> DraftToken | None:
-        """Adds the target's token after a place of the tree. Returns the checked guess that foresaw it, if any."""
+    def write(self, output: SamplerOutput, node: DraftToken) -> DraftToken | None:
+        """Appends the target's token after `node`, and queues its chunk. Returns the child that it accepts, if any."""
         token = output.token
-        guess = next((child for child in place.checked_children() if child.token == token), None)
-        discarded = [] if guess else place.shown_chain()
+        accepted = next((child for child in node.verified_children() if child.token == token), None)
+        discarded = [] if accepted else node.discarded_chain()
         prompt_logprobs = self.prompt_logprobs if self.needs_prompt_logprobs else None
-        self.metrics.count_token(guess)
+        self.metrics.count_token(accepted)
         self.tokens.append(token)
-        piece = self.answer.push(token, self.grammar is not None and self.grammar.is_complete(self._unrecorded()))
+        piece = self.answer.push(token, self.grammar is not None and self.grammar.is_complete(self._new_tokens()))
         if self.answer.finish_reason and (boundaries := self.cache.boundaries):
             # The next turn's template may spell the end of this answer with another token than the model did.
             boundaries.ends.add(len(self.tokens) - (token in boundaries.closing_tokens))
@@ -77,8 +77,8 @@ class Request:
                 reasoning=piece.reasoning,
                 tool_calls=tuple(piece.tool_calls),
                 token_id=token,
-                origin=guess.origin if guess else "target",
-                discarded=tuple(wrong.token for wrong in discarded),
+                origin=accepted.origin if accepted else "target",
+                discarded=tuple(rejected.token for rejected in discarded),
                 logprob=output.logprob,
                 prompt_logprobs=prompt_logprobs,
                 prompt_tokens=self.metrics.prompt_tokens,
@@ -88,11 +88,11 @@ class Request:
                 stats=self.metrics.stats(self.answer.length) if self.answer.finish_reason else None,
             )
         )
-        return guess
+        return accepted
 
     def record_new_tokens(self) -> None:
-        """Tells the penalties, the grammar and the proposers of the tokens that this step has written."""
-        new_tokens = self._unrecorded()
+        """Passes this step's new tokens to the penalties, the grammar and the proposers."""
+        new_tokens = self._new_tokens()
         for token in new_tokens:
             self.penalties.record(token)
             if self.grammar:
@@ -100,19 +100,19 @@ class Request:
         self.planner.extend(new_tokens)
 
     def check_grammar(self) -> None:
-        """Raises if it is the grammar that leaves no token to write next."""
+        """Raises OptionError if the grammar leaves no token to generate next."""
         if not (constraint := self.grammar):
             return
-        allowed, place = constraint.allowed(self._unrecorded()), f"after {self.answer.length} tokens of the answer"
+        allowed, where = constraint.allowed(self._new_tokens()), f"after {self.answer.length} tokens of the answer"
         source = "the option grammar" if constraint.option == "grammar" else "json_schema or tools"
         if not allowed.any():
-            message = f"The grammar of {source} failed {place}: {constraint.failure}"
+            message = f"The grammar of {source} failed {where}: {constraint.failure}"
             raise OptionError(message, param=constraint.option)
-        if allowed[self.penalties.banned].sum() == allowed.sum():
+        if allowed[self.penalties.banned_ids].sum() == allowed.sum():
             raise OptionError(
-                f"logit_bias bans every token that the grammar of {source} allows {place}.", param="logit_bias"
+                f"logit_bias bans every token that the grammar of {source} allows {where}.", param="logit_bias"
             )
 
-    def _unrecorded(self) -> list[int]:
-        """What this pass has written so far."""
+    def _new_tokens(self) -> list[int]:
+        """The tokens that this step has appended so far."""
         return self.tokens[len(self.cache.tokens) :]

@@ -1,4 +1,4 @@
-"""Puts requests together from their prompts and settings."""
+"""Builds requests from prompts and settings, before they reach the engine's worker thread."""
 
 import secrets
 from array import array
@@ -37,41 +37,43 @@ from forecheck.text.structured.markup import Dialect
 from forecheck.text.structured.parser import AnswerParser
 
 
-class Prepared(NamedTuple):
-    """What the answers to one prompt share."""
+class PreparedPrompt(NamedTuple):
+    """A tokenised prompt and its compiled grammar, which the `n` requests for that prompt share."""
 
     tokens: list[int]
     dialect: Dialect
-    constraint: Constraint | None  # to be copied
-    draft_tokens: list[int]  # for a draft with another tokenizer
+    constraint: Constraint | None  # each request takes a copy
+    draft_prompt: list[int]  # the prompt in the tokens of a draft model with another tokenizer
 
 
 class RequestBuilder:
-    """Serves one call, and does once what its answers share. It touches no backend, so any thread may use it."""
+    """Builds one call's requests, doing their shared work once. It touches no backend, so any thread may use it."""
 
-    def __init__(self, models: Models, texts: TextProcessor, settings: Settings) -> None:
-        self._models, self._texts, self._settings = models, texts, settings
+    def __init__(self, models: Models, processor: TextProcessor, settings: Settings) -> None:
+        self._models, self._text_processor, self._settings = models, processor, settings
         self._end_tokens = _end_tokens(models.checkpoint, settings)
         self._uses_draft = settings.chain_length != 0 and settings.drafter is None
         self._constraints: dict[Dialect, Constraint | None] = {}
-        self._expected = array("i")  # the prediction's tokens
+        self._predicted = array("i")
         with fork_guard.busy():
-            self._closing_tokens, self._draft_closing_tokens = texts.closing_tokens if settings.cache_salt else ((), ())
+            self._closing_tokens, self._draft_closing_tokens = (
+                processor.closing_tokens if settings.cache_salt else ((), ())
+            )
 
-    def prepare(self, prompts: Iterable[Prompt]) -> list[Prepared]:
-        """All that is slow, or that may refuse a prompt."""
-        if isinstance(prompts, list | tuple):  # Anything else may yield one object again, changed.
+    def prepare(self, prompts: Iterable[Prompt]) -> list[PreparedPrompt]:
+        """Does everything that is slow or that may refuse a prompt: templates, tokenisation and grammars."""
+        if isinstance(prompts, list | tuple):  # An iterator may yield the same object again, modified.
             distinct = {id(prompt): prompt for prompt in prompts}
             by_id = {key: self._prepare(prompt) for key, prompt in distinct.items()}
             prepared = [by_id[id(prompt)] for prompt in prompts]
         else:
             prepared = list(map(self._prepare, prompts))
         if self._settings.prediction and self._settings.chain_length != 0:
-            self._read_prediction()
+            self._encode_prediction()
         return prepared
 
-    def open(self, prepared: Prepared, choice: int = 0) -> Request:
-        """The choices' seeds lie so far apart that no two calls share one."""
+    def open(self, prepared: PreparedPrompt, choice: int = 0) -> Request:
+        """Builds request number `choice` for a prompt. Choices' seeds are 2^64 apart, so no two calls share one."""
         models, settings = self._models, self._settings
         tokens, constraint = prepared.tokens.copy(), prepared.constraint and prepared.constraint.copy()
         penalties = Penalties(settings.sampling, tokens, models.info.vocab_size)
@@ -82,43 +84,33 @@ class RequestBuilder:
         model: Proposer | None = None
         boundaries = self._boundaries(tokens, self._closing_tokens)
         draft, head, cache = models.draft, models.head, models.target.kv_cache.new_sequence(boundaries)
-        # Neither the first token nor the last is ever guessed.
-        is_drafted = self._uses_draft and answer.limit > 2
-        if head and is_drafted:
-            kind = BlockProposer if head.head.block else HeadProposer
-            model = kind(len(tokens) + answer.limit, head, cache, sampler)
-        elif draft and is_drafted:
+        # Neither the first token nor the last is ever drafted.
+        uses_draft = self._uses_draft and answer.limit > 2
+        if head and uses_draft:
+            proposer_class = BlockProposer if head.head.block else HeadProposer
+            model = proposer_class(len(tokens) + answer.limit, head, cache, sampler)
+        elif draft and uses_draft:
             common = len(tokens) + answer.limit, draft.runner, draft.context, sampler
             if draft.translator:
-                prompt = prepared.draft_tokens.copy()
-                own_boundaries = self._boundaries(prompt, self._draft_closing_tokens)
+                prompt = prepared.draft_prompt.copy()
+                draft_boundaries = self._boundaries(prompt, self._draft_closing_tokens)
                 model = TranslatedProposer(
-                    prompt, *common, own_boundaries, draft.translator, penalties, rule, constraint
+                    prompt, *common, draft_boundaries, draft.translator, penalties, rule, constraint
                 )
             else:
                 model = DraftModelProposer(tokens.copy(), *common, boundaries)
         proposers = self._proposers(len(tokens), model)
         tree_constraint = TreeConstraint(constraint, self._end_tokens)
-        experience = models.client_stats.for_salt(settings.cache_salt)
-        planner = Planner(proposers, tree_constraint, settings.chain_length, models.target.supports_trees, experience)
+        stats = models.client_stats.for_salt(settings.cache_salt)
+        planner = Planner(proposers, tree_constraint, settings.chain_length, models.target.supports_trees, stats)
         metrics = RequestMetrics(len(tokens), lossy=isinstance(rule, ThresholdRule))
-        return Request(
-            tokens,
-            cache,
-            planner,
-            penalties,
-            constraint,
-            sampler,
-            answer,
-            metrics,
-            settings.prompt_logprobs,
-            settings.logprobs,
-        )
+        num_logprobs = settings.prompt_logprobs, settings.logprobs
+        return Request(tokens, cache, planner, penalties, constraint, sampler, answer, metrics, *num_logprobs)
 
     def _answer(self, prompt: list[int], dialect: Dialect, limit: int) -> Answer:
-        settings, texts, budget = self._settings, self._texts, self._settings.thinking_budget
-        tags = texts.spelled_tags(settings.structure, dialect)
-        silent = {i: text for i, text in texts.bytes.specials.items() if i not in tags} if settings.stops else {}
+        settings, processor, budget = self._settings, self._text_processor, self._settings.thinking_budget
+        tags = processor.spelled_tags(settings.structure, dialect)
+        silent = {i: tag for i, tag in processor.bytes.specials.items() if i not in tags} if settings.stops else {}
         return Answer(
             Detokenizer(self._models.checkpoint.tokenizer, prompt, tags),
             AnswerParser(settings.structure, dialect),
@@ -126,25 +118,25 @@ class RequestBuilder:
             self._end_tokens,
             limit,
             settings.structure,
-            None if budget is None else ThinkingBudget(budget, texts.thought_closing(dialect)),
+            None if budget is None else ThinkingBudget(budget, processor.thought_closing(dialect)),
         )
 
     @fork_guard.busy()
-    def _prepare(self, prompt: Prompt) -> Prepared:
+    def _prepare(self, prompt: Prompt) -> PreparedPrompt:
         structure = self._settings.structure
-        tokens, dialect = self._texts.encoder.prepare(prompt, structure, self._models.info.context)
-        dialect = self._texts.answer_dialect(dialect)
+        tokens, dialect = self._text_processor.encoder.prepare(prompt, structure, self._models.info.context)
+        dialect = self._text_processor.answer_dialect(dialect)
         if dialect not in self._constraints:
-            self._constraints[dialect] = self._texts.constraint(structure, dialect, self._end_tokens)
-        prompts = self._texts.draft_prompts
-        draft_tokens = prompts.encode(prompt, structure, tokens) if prompts and self._uses_draft else []
-        return Prepared(tokens, dialect, self._constraints[dialect], draft_tokens)
+            self._constraints[dialect] = self._text_processor.constraint(structure, dialect, self._end_tokens)
+        prompts = self._text_processor.draft_prompts
+        draft_prompt = prompts.encode(prompt, structure, tokens) if prompts and self._uses_draft else []
+        return PreparedPrompt(tokens, dialect, self._constraints[dialect], draft_prompt)
 
     @fork_guard.busy()
-    def _read_prediction(self) -> None:
+    def _encode_prediction(self) -> None:
         vocab_size = self._models.info.vocab_size
         for ids in encode_in_pieces(self._models.checkpoint.tokenizer, self._settings.prediction):
-            self._expected.extend(token for token in ids if token < vocab_size)
+            self._predicted.extend(token for token in ids if token < vocab_size)
 
     def _boundaries(self, prompt: list[int], closing_tokens: Container[int]) -> ReuseBoundaries | None:
         salt = self._settings.cache_salt
@@ -154,19 +146,19 @@ class RequestBuilder:
         models, length, drafter = self._models, self._settings.chain_length, self._settings.drafter
         if length == 0:
             return []
-        proposers: list[Proposer] = [PredictionProposer(prompt_length, self._expected)] if self._expected else []
+        proposers: list[Proposer] = [PredictionProposer(prompt_length, self._predicted)] if self._predicted else []
         if drafter is not None:
             return [*proposers, UserProposer(drafter, models.info.vocab_size)]
         if length is not None:
             return [*proposers, model or LookupProposer()]
-        # The lossy rule would let another client's text into this answer.
+        # The lossy rule could accept another client's text into this answer.
         if models.answers and self._settings.threshold is None:
             proposers.append(SharedLookupProposer(models.answers, self._settings.cache_salt))
         return [*proposers, LookupProposer(), *filter(None, [model])]
 
 
 def _end_tokens(checkpoint: Checkpoint, settings: Settings) -> set[int]:
-    """A special token has no text, so a stop string that spells one is matched by its id."""
+    """The ids that end an answer. A special token has no text, so a stop string that spells one is matched by id."""
     added = checkpoint.tokenizer.get_added_tokens_decoder() if settings.stops else {}
     spelled = {i for i, token in added.items() if token.special and token.content in settings.stops}
     return spelled if settings.ignore_eos else spelled | checkpoint.end_tokens
@@ -175,7 +167,7 @@ def _end_tokens(checkpoint: Checkpoint, settings: Settings) -> set[int]:
 def _rule(settings: Settings, seed: int) -> Rule:
     if settings.threshold is not None:
         return ThresholdRule(settings.sampling, seed, settings.threshold)
-    # At temperature 0 the two exact rules are one.
+    # At temperature 0 the two exact rules are the same.
     if settings.accept == "rejection" and settings.sampling.temperature > 0:
         return RejectionRule(settings.sampling, seed)
     return MatchRule(settings.sampling, seed)

@@ -1,4 +1,4 @@
-"""What an engine works out from its tokenizer once, for all its requests."""
+"""What an engine derives from its tokenizer once for all requests: prompt encoders, tags and grammar compilers."""
 
 import threading
 from collections.abc import Collection
@@ -65,7 +65,7 @@ class TextProcessor:
     def constraint(self, structure: Structure, dialect: Dialect, end_tokens: Collection[int]) -> Constraint | None:
         if not structure.needs_grammar:
             return None
-        from forecheck.text.structured.compiler import Compiler  # It imports llguidance.
+        from forecheck.text.structured.compiler import Compiler  # Importing llguidance is slow.
 
         with self._lock, checks.argument(structure.grammar_option):
             if dialect.markup not in self._compilers:

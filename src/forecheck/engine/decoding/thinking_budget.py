@@ -1,29 +1,29 @@
-"""Closes a thought that has used up its budget."""
+"""Forces the closing tag of a model's thinking once the thinking has used up its budget of tokens."""
 
 from collections.abc import Sequence
 
-# The most tokens that can be needed to finish a character.
+# The most tokens that it can take to finish a UTF-8 character.
 _CHARACTER_TOKENS = 3
 
 
 class ThinkingBudget:
-    """The budget sees one written token at a time, so what it dictates cannot depend on speculation."""
+    """Sees one generated token at a time, so the tokens that it forces cannot depend on speculation."""
 
     def __init__(self, budget: int, closing: Sequence[int]) -> None:
         self._left = budget
         self._closing = closing
-        self._written = 0  # how many tokens of the closing the thought ends with
+        self._matched = 0  # how many tokens of the closing tag have been generated
 
     @property
     def is_spent(self) -> bool:
         return self._left <= 0
 
     def count(self, token: int) -> None:
-        """Counts a token that is written inside a thought."""
+        """Counts a token that was generated inside the thinking."""
         self._left -= 1
-        self._written = self._written + 1 if token == self._closing[self._written] else int(token == self._closing[0])
-        self._written %= len(self._closing)
+        self._matched = self._matched + 1 if token == self._closing[self._matched] else int(token == self._closing[0])
+        self._matched %= len(self._closing)
 
     def closing_token(self, is_inside_character: bool) -> int | None:
-        """The next token of the closing, once the budget is spent. None while a character must be finished first."""
-        return None if is_inside_character and self._left > -_CHARACTER_TOKENS else self._closing[self._written]
+        """The closing tag's next token, once the budget is spent. None while a character must be finished first."""
+        return None if is_inside_character and self._left > -_CHARACTER_TOKENS else self._closing[self._matched]

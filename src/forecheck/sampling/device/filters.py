@@ -11,36 +11,35 @@ from forecheck.backends.torch.devices import upload
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.settings import SamplingParams
 
-# It keeps float32 from dividing by zero, and is too small to alter a pick.
+# This floor keeps float32 from dividing by zero, and is too small to alter which token is sampled.
 LOWEST_TEMPERATURE = 1e-30
 
 
 def penalised(logits: Tensor, penalties: Penalties, paths: Sequence[Sequence[int]]) -> Tensor:
-    """Each row follows the recorded tokens and then its own path."""
-    if not penalties.penalises and not penalties.biased.size:
+    """Applies biases and penalties. Each row follows the recorded tokens, and then its own path of draft tokens."""
+    if not penalties.has_penalties and not penalties.biased_ids.size:
         return logits
     scores, device, sampling = logits.clone(memory_format=torch.contiguous_format), logits.device, penalties.sampling
-    if penalties.biased.size:
-        scores[:, upload(penalties.biased, device)] += upload(penalties.biases, device)
-    if penalties.penalises:
-        ids, uses, factors = zip(*map(penalties.uses, paths), strict=True)
-        places = upload(np.concatenate([row * scores.shape[1] + own for row, own in enumerate(ids)]), device)
-        counts = upload(np.concatenate(uses, dtype=np.float32), device)
-        chosen, penalty = scores.view(-1)[places], upload(np.concatenate(factors), device)
+    if penalties.biased_ids.size:
+        scores[:, upload(penalties.biased_ids, device)] += upload(penalties.biases, device)
+    if penalties.has_penalties:
+        ids, row_counts, factors = zip(*map(penalties.occurrences, paths), strict=True)
+        indexes = upload(np.concatenate([row * scores.shape[1] + row_ids for row, row_ids in enumerate(ids)]), device)
+        counts = upload(np.concatenate(row_counts, dtype=np.float32), device)
+        chosen, penalty = scores.view(-1)[indexes], upload(np.concatenate(factors), device)
         chosen = torch.where(chosen > 0, chosen / penalty, chosen * penalty)
-        scores.view(-1)[places] = (
-            chosen - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
-        )
+        chosen = chosen - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+        scores.view(-1)[indexes] = chosen
     return scores
 
 
 def within(scores: Tensor, temperature: float, max_gap: float = math.inf) -> Tensor:
-    """Scores over a positive temperature, the best of a row being 0, down to `max_gap` below it."""
+    """Scores divided by a positive temperature, with each row's best at 0, and -inf beyond `max_gap` below it."""
     return _at_least((scores - scores.amax(1, keepdim=True)) / max(temperature, LOWEST_TEMPERATURE), -max_gap)
 
 
 def filtered(scores: Tensor, sampling: SamplingParams, max_gap: float = math.inf) -> Tensor:
-    """The distributions that `sampling`, at a positive temperature, makes of the scores."""
+    """The log-weights that a positive temperature and the filters make of the scores."""
     if not sampling.filters_untempered:
         return _truncated(within(scores, sampling.temperature, max_gap), sampling)
     kept = _truncated(within(scores, 1, max_gap * max(sampling.temperature, 1)), sampling)

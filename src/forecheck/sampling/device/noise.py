@@ -31,5 +31,5 @@ def _signed(bits: int) -> int:
 
 
 def _shifted(bits: Tensor, shift: int) -> Tensor:
-    """To the right, without the copies of the sign."""
+    """A logical right shift. PyTorch's `>>` on int64 copies the sign bit."""
     return (bits >> shift) & ((1 << 64 - shift) - 1)

@@ -1,4 +1,4 @@
-"""Reads logits where they lie. Every row is worked out, and one transfer brings back a few numbers for each."""
+"""The sampler for logits on a GPU. It samples every row there, and one transfer brings back a few numbers for each."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +15,7 @@ from forecheck.sampling.device.filters import penalised
 from forecheck.sampling.logprobs import TokenLogprob
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Draw, Proposal, Rule
-from forecheck.sampling.sampler import CHOICES, SamplerOutput, SamplingInput
+from forecheck.sampling.sampler import NUM_TOP_CHOICES, SamplerOutput, SamplingInput
 from forecheck.text.structured.constraint import Constraint
 
 
@@ -46,8 +46,8 @@ class DeviceSampler:
             logits = torch.nn.functional.pad(logits, (0, size - logits.shape[1]), value=-math.inf)
         scores, is_finite = self._scores(logits, row_inputs)
         confidences, drawn = rules.propose(self._rule, scores, row_inputs)
-        choices = confidences.topk(min(CHOICES, size)).indices if drawn is None else drawn
-        ids = torch.cat([choices, rules.guessed_ids(row_inputs, logits.device).clamp(min=0)], 1)
+        choices = confidences.topk(min(NUM_TOP_CHOICES, size)).indices if drawn is None else drawn
+        ids = torch.cat([choices, rules.draft_token_ids(row_inputs, logits.device).clamp(min=0)], 1)
         rows = _fetch(is_finite, ids, confidences.gather(1, ids))
         return [
             _proposal(*found, None if drawn is None else confidences[row]) if found else None
@@ -59,7 +59,7 @@ class DeviceSampler:
         return torch.as_tensor(logits).cpu().numpy()
 
     def _scores(self, logits: Tensor, row_inputs: Sequence[SamplingInput]) -> tuple[Tensor, Tensor]:
-        """Also whether each row is finite [rows, 1]. One that is not becomes zeros, which are safe to go on with."""
+        """The masked and penalised scores, and whether each row is finite [rows, 1]. A non-finite row becomes zeros."""
         paths = [row_input.path for row_input in row_inputs]
         if self._grammar:
             allowed = upload(np.stack([self._grammar.allowed(path) for path in paths]), logits.device)
@@ -75,14 +75,14 @@ class DeviceSampler:
 
 
 def _fetch(is_finite: Tensor, ids: Tensor, values: Tensor) -> list[tuple[NDArray[np.intp], NDArray[np.float64]] | None]:
-    """The one wait for the device. Each finite row's ids and their values. Float32 holds ids up to 2^24 exactly."""
+    """Copies each finite row's ids and values to the CPU in one transfer. Float32 holds ids up to 2^24 exactly."""
     table = torch.cat([is_finite.float(), ids.float(), values.float()], 1).cpu().numpy().astype(np.float64)
     end = 1 + ids.shape[1]
     return [(row[1:end].astype(np.intp), row[end:]) if row[0] else None for row in table]
 
 
 def _proposal(ids: NDArray[np.intp], confidences: NDArray[np.float64], drawn_from: Tensor | None) -> Proposal:
-    """If a token was drawn, it is the first of `ids`."""
+    """Builds one row's proposal. If a token was drawn, it is the first of `ids`."""
     draw = None if drawn_from is None else Draw(int(ids[0]), drawn_from)
-    possible, places = np.unique(ids[confidences > 0], return_index=True)
-    return Proposal(possible, confidences[confidences > 0][places], draw)
+    possible, indexes = np.unique(ids[confidences > 0], return_index=True)
+    return Proposal(possible, confidences[confidences > 0][indexes], draw)
