@@ -176,4 +176,4 @@ class Engine:
             raise PromptError(f"A batch is a list of prompts, not {type(prompts).__name__}.")
         builder = RequestBuilder(self._models, self._texts, self._check(options))
         self._scheduler.check_process()
-        return [partial(builder.open, prepared, i) for prepared in builder.prepare(prompts) for i in range(n)]
+        return [partial(builder.build, prepared, i) for prepared in builder.prepare(prompts) for i in range(n)]

@@ -72,7 +72,7 @@ class RequestBuilder:
             self._encode_prediction()
         return prepared
 
-    def open(self, prepared: PreparedPrompt, choice: int = 0) -> Request:
+    def build(self, prepared: PreparedPrompt, choice: int = 0) -> Request:
         """Builds request number `choice` for a prompt. Choices' seeds are 2^64 apart, so no two calls share one."""
         models, settings = self._models, self._settings
         tokens, constraint = prepared.tokens.copy(), prepared.constraint and prepared.constraint.copy()
