@@ -27,6 +27,7 @@ _HEADS = {
     ("gpt-oss", 2880, 36, 131072): "z-lab/gpt-oss-120b-DFlash",
     ("llama", 4096, 32, 131072): "RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3",
 }
+TOO_SMALL_FOR_A_DRAFT = "This model is so small that no known draft would pay."
 
 
 def known_head(target: Checkpoint) -> str | None:
@@ -43,5 +44,5 @@ def known_drafts(target: Checkpoint, shape: ModelShape) -> list[str]:
     siblings = [draft for (spelling, token), draft in family if target.tokenizer.token_to_id(spelling) == token]
     largest = _MAX_PARAMETER_SHARE * shape.active_parameters
     if not (small := [draft for draft in [*siblings, GENERAL] if draft.parameters <= largest]):
-        raise ModelError("This model is so small that no known draft would pay.")
+        raise ModelError(TOO_SMALL_FOR_A_DRAFT)
     return list(dict.fromkeys(draft.chat if target.chat_template else draft.base for draft in small))

@@ -16,8 +16,9 @@ from forecheck.engine.loading.loader import Loader
 from forecheck.engine.loading.memory_plan import ModelFootprint, needed_memory
 from forecheck.engine.loading.models import (
     ModelName,
+    check_context,
     check_name,
-    check_target,
+    check_sampling_defaults,
     first_usable_draft,
     is_auto_draft,
     models_and_head,
@@ -66,10 +67,11 @@ def pull(
         *models_and_head(target, named_draft), backend, None, weights, 1, context, CacheOptions()
     ).platform
     loader, shape = Loader(platform, target, None, None, False), platform.shape_of(target)
-    check_target(target, shape, context)
+    check_context(target, shape, context)
     footprints = [_fetch_weights(loader, files) for files in (target, named_draft) if files]
     found, reasons = first_usable_draft(loader, partial(_fetch_weights, loader)) if is_auto else (None, [])
     footprints += [found] if found else []
+    check_sampling_defaults(target, shape)  # This comes last, so that a refused model is still complete and listed.
     encoder = prompt_encoder(target, shape.vocab_size)
     return PulledModel(
         model=target.name,

@@ -16,6 +16,7 @@ from forecheck.backends.protocol import ModelShape
 from forecheck.backends.runner import ModelRunner
 from forecheck.checkpoints.stored_sampling import refuse_unsupported
 from forecheck.drafting.answer_index import AnswerIndexes
+from forecheck.drafting.known_drafts import TOO_SMALL_FOR_A_DRAFT
 from forecheck.drafting.planner import ClientStatsBySalt
 from forecheck.drafting.proposers.head import LoadedHead
 from forecheck.engine.loading.backend_choice import BackendChoice, choose_platform, gpu_failure_note
@@ -97,7 +98,8 @@ def load_models(
     named_draft = None if draft is None or is_auto else open_draft(check_name("draft", draft))
     models, head = models_and_head(target, named_draft)
     choice = choose_platform(models, head, backend, device, weights, threads, context, cache, budget)
-    check_target(target, choice.platform.shape_of(target), context)
+    check_sampling_defaults(target, shape := choice.platform.shape_of(target))
+    check_context(target, shape, context)
 
     def load(platform: Platform) -> tuple[LoadResult, list[str]]:
         loader = Loader(platform, target, context, budget, is_auto)
@@ -124,7 +126,7 @@ def load_models(
         draft_head=loaded_head.head.kind if loaded_head else None,
         draft_note=None if draft_footprint else " ".join(reasons) or None,
     )
-    if any("no known draft would pay" not in reason for reason in reasons):  # A draft was wanted, and failed.
+    if set(reasons) - {TOO_SMALL_FOR_A_DRAFT}:  # A draft was wanted, and failed.
         _log.warning("Drafting %s. %s", f"with {info.draft}" if info.draft else "by lookup alone", " ".join(reasons))
     _log.info("Loaded %s", info)
     sharing = platform.supports_batching, platform.supports_page_sharing
@@ -191,10 +193,12 @@ def models_and_head(
     return ([target, draft], None) if isinstance(draft, Checkpoint) else ([target], draft)
 
 
-def check_target(checkpoint: Checkpoint, shape: ModelShape, context: int | None) -> None:
-    """Refuses a `context` beyond the model's own, and stored sampling settings that cannot be followed."""
+def check_context(checkpoint: Checkpoint, shape: ModelShape, context: int | None) -> None:
     if context is not None:
         checks.integer(f"For {checkpoint.name}, context", context, 2, shape.context)
+
+
+def check_sampling_defaults(checkpoint: Checkpoint, shape: ModelShape) -> None:
     refuse_unsupported(checkpoint.name, checkpoint.unsupported_sampling)
     try:
         check_options({}, checkpoint.sampling_defaults, shape.vocab_size)
