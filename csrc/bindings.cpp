@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -196,6 +197,13 @@ NB_MODULE(_core, module) {
   module.def("packed_bytes", [](const std::string& path, const std::string& format, int rows, int columns) {
     return Matrix::packed_bytes(find_kernels(path), format, rows, columns);
   });
+  module.attr("PAGE_TOKENS") = kPageSlots;
+  module.def("kv_head_bytes", [](const std::string& format, size_t dim) {
+    return kv_head_bytes(find_cache_format(*supported_kernels()[0], format), dim);
+  });
+  module.def("hidden_state_bytes", &hidden_state_bytes);
+  module.def("convolution_bytes", &convolution_bytes);
+  module.def("delta_head_bytes", &delta_head_bytes);
   module.def("candidates", &candidates, "scores"_a, "temperature"_a, "max_gap"_a, "top_k"_a = 0, "top_p"_a = 1.0,
              "min_p"_a = 0.0, "key"_a = nb::none(), "margin"_a = 0.0);
   module.def("gumbel", &noise);

@@ -107,7 +107,7 @@ void KvLayer::attend(const Pass& pass, const Value& queries, float scale, const 
   for (int r = 0; r < pass.count(queries); r++)
     histories.push_back(history_of(pass.rows[pass.to_batch_row(queries, r)], *this, view));
   const std::vector<Tile> tiles = make_tiles(pass, queries, histories, group);
-  const size_t stride = sizeof(SpanResult) + sizeof(float) * round_up(head_dim, 16);
+  const size_t stride = sizeof(SpanResult) + sizeof(float) * round_up<size_t>(head_dim, kHeadPadding);
 
   // Calls `body(row, head, partial)` for each query of a unit. `partial` is its result for the first span that it sees.
   const auto each_query = [&](const HeadTile& unit, const auto& body) {

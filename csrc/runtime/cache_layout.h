@@ -3,8 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "kernels/kernels.h"
-#include "runtime/support.h"
+#include "runtime/cache_sizes.h"
 
 namespace forecheck {
 
@@ -54,18 +53,17 @@ struct CacheLayout {
   size_t state_floats = 0;
 
   void add_head(int dim, int window) {
-    const int padded_dim = round_up(dim, 16);
-    const size_t bytes = 2 * (size_t(format.element_bytes) * padded_dim + format.has_scales * sizeof(float));
-    heads.push_back({reserve(window, bytes), dim, padded_dim});
+    heads.push_back({reserve(window, kv_head_bytes(format, dim)), dim, round_up<int>(dim, kHeadPadding)});
   }
 
   int add_hidden_state(int width) {
-    hidden_states.push_back({reserve(2, sizeof(float) * round_up(width, 16)), width});
+    hidden_states.push_back({reserve(2, hidden_state_bytes(width)), width});
     return int(hidden_states.size()) - 1;
   }
 
-  void add_recurrence(size_t input_floats, size_t floats, Advance advance) {
-    recurrences.push_back({reserve(1, sizeof(float) * input_floats), input_floats, state_floats, floats, advance});
+  void add_recurrence(RecurrentBytes bytes, Advance advance) {
+    const size_t input_floats = bytes.first / kFloatBytes, floats = bytes.second / kFloatBytes;
+    recurrences.push_back({reserve(1, bytes.first), input_floats, state_floats, floats, advance});
     state_floats += floats;
   }
 

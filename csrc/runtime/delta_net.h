@@ -16,9 +16,9 @@ struct DeltaNet {
   int heads() const { return decays.width; }
   int value_dim() const { return values.width / heads(); }
   int padded_dim() const { return round_up(value_dim(), kSegmentColumns); }
-  // A slot's inputs to one head are its value, padded, and then its key, decay and strength.
-  size_t input_floats() const { return padded_dim() + key_dim + 2; }
-  size_t state_floats() const { return size_t(key_dim) * padded_dim(); }
+  RecurrentBytes head_bytes() const { return delta_head_bytes(key_dim, value_dim()); }
+  size_t input_floats() const { return head_bytes().first / kFloatBytes; }
+  size_t state_floats() const { return head_bytes().second / kFloatBytes; }
   DeltaStep step(const float* inputs) const;
   void advance(const float* inputs, int count, float* state) const;
   void operator()(const Pass& pass, const Value& out) const;

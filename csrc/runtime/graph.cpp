@@ -8,7 +8,7 @@
 
 namespace forecheck {
 
-static const CacheFormat& find_cache_format(const Kernels& kernels, const std::string& name) {
+const CacheFormat& find_cache_format(const Kernels& kernels, const std::string& name) {
   const auto found = std::find_if(std::begin(kernels.cache_formats), std::end(kernels.cache_formats),
                                   [&](const CacheFormat& format) { return name == format.name; });
   require(found != std::end(kernels.cache_formats), "no such cache format");

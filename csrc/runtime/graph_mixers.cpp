@@ -112,7 +112,7 @@ int Graph::delta_rule(int queries, int keys, int values, int decays, int betas, 
           "delta_rule needs whole heads, and the same number of them for each key");
   require(net.state_floats() <= size_t(kMaxSize / net.heads()), "a layer's state has at most 2^24 values");
   for (int head = 0; head < net.heads(); head++)
-    layout_.add_recurrence(net.input_floats(), net.state_floats(),
+    layout_.add_recurrence(net.head_bytes(),
                            [net](const float* slots, int count, float* state) { net.advance(slots, count, state); });
   stages_.back().uses_cache = true;
   return record_run(inputs, net.values.width, false, net);
@@ -126,7 +126,7 @@ int Graph::convolve(int x_number, std::vector<float> weights) {
   const auto convolution = std::make_shared<Convolution>(
       Convolution{kernels_, x, int(taps), std::vector<float>(taps * padded), int(layout_.recurrences.size())});
   for (size_t i = 0; i < weights.size(); i++) convolution->weights[i % taps * padded + i / taps] = weights[i];
-  layout_.add_recurrence(padded, (taps - 1) * padded, [convolution](const float* inputs, int count, float* state) {
+  layout_.add_recurrence(convolution_bytes(x.width, taps), [convolution](const float* inputs, int count, float* state) {
     convolution->advance(inputs, count, state);
   });
   stages_.back().uses_cache = true;

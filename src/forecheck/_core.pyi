@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+PAGE_TOKENS: int  # the slots in a page of the KV cache (vLLM's block size)
 LISTED_BLOCK: int
 
 def kernel_paths() -> list[str]:
@@ -14,6 +15,10 @@ def formats() -> list[tuple[str, bool, bool, bool]]:
     """For each weight format: its name, can be converted to, can be converted from, has a codebook."""
 
 def packed_bytes(path: str, format: str, rows: int, columns: int, /) -> int: ...
+def kv_head_bytes(format: str, dim: int, /) -> int: ...
+def hidden_state_bytes(width: int, /) -> int: ...
+def convolution_bytes(width: int, taps: int, /) -> tuple[int, int]: ...
+def delta_head_bytes(key_dim: int, value_dim: int, /) -> tuple[int, int]: ...
 def candidates(
     scores: NDArray[np.float32],
     temperature: float,

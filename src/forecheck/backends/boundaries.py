@@ -8,7 +8,7 @@ ends only at a boundary, and a guess must be right all the way to the next one b
 from collections.abc import Container
 from dataclasses import dataclass
 
-from forecheck.backends.cache_spec import PAGE_TOKENS
+from forecheck._core import PAGE_TOKENS
 
 
 def shared_length(first: list[int], second: list[int]) -> int:

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from forecheck._core import PAGE_TOKENS
 from forecheck.models.layers import LayerGroup
 
 # The prefill chunk on a CPU: enough rows to amortise reading the weights, and few enough to stay in the CPU's cache.
 PREFILL_ROWS = 128
-# The page size of the native KV cache (vLLM's block size).
-PAGE_TOKENS = 64
 # Tokens that a sequence may hold beyond its length: a draft, a partly filled page, and a copy of a shared page.
 HEADROOM_TOKENS = 192
 # Sliding layers keep this many tokens beyond their window, since the next prompt may differ shortly before the end.

@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
+from forecheck._core import PAGE_TOKENS
 from forecheck.backends.boundaries import ReuseBoundaries
-from forecheck.backends.cache_spec import PAGE_TOKENS, CacheSpec
+from forecheck.backends.cache_spec import CacheSpec
 from forecheck.backends.conversation import ConversationTurn
 from forecheck.backends.prompt_cache import PromptCache
 from forecheck.backends.protocol import Backend

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from forecheck import _core
-from forecheck.backends.cache_spec import PAGE_TOKENS, CacheSpec
+from forecheck._core import PAGE_TOKENS
+from forecheck.backends.cache_spec import CacheSpec
 from forecheck.backends.disk_store import Blocks, DiskStore
 from forecheck.backends.native import NativeBackend
 from forecheck.backends.sequence_cache import SequenceCache

@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Sequence
 
+from forecheck._core import PAGE_TOKENS
 from forecheck.backends.boundaries import ReuseBoundaries, shared_length
-from forecheck.backends.cache_spec import PAGE_TOKENS, CacheSpec
+from forecheck.backends.cache_spec import CacheSpec
 from forecheck.backends.conversation import ConversationTurn
 from forecheck.backends.protocol import Backend, Row
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from forecheck import _core
 from forecheck.models.layers import LayerGroup, RmsNorm, convolution_cache
 from forecheck.models.recorder import Recorder
 
@@ -22,10 +23,8 @@ class DeltaNet:
 
     @property
     def cache(self) -> LayerGroup:
-        """Cache sizes in float32. A head keeps each token's value, key and two gates until they enter its state."""
         convolution = convolution_cache(self._conv_dim, self.kernel_size)
-        padded = self.value_dim + -self.value_dim % 32
-        per_token, state = 4 * self.heads * (padded + self.key_dim + 2), 4 * self.heads * self.key_dim * padded
+        per_token, state = (self.heads * size for size in _core.delta_head_bytes(self.key_dim, self.value_dim))
         return LayerGroup(convolution.bytes_per_token + per_token, 1, convolution.state_bytes + state)
 
     def parameters(self, width: int) -> int:

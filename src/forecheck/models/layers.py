@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from forecheck import _core
 from forecheck.checkpoints.source import unfinished
 from forecheck.models.recorder import Recorder
 from forecheck.models.rope import Rope
@@ -76,9 +77,8 @@ class Attention:
 
     @property
     def cache(self) -> LayerGroup:
-        """KV cache sizes in f16, with heads padded to a multiple of 16. In int8, each vector has an f32 scale."""
-        padded = self.head_dim + -self.head_dim % 16
-        return LayerGroup(4 * self.kv_heads * padded, self.window, int8_saving=2 * self.kv_heads * (padded - 4))
+        f16, int8 = (self.kv_heads * _core.kv_head_bytes(dtype, self.head_dim) for dtype in ("f16", "int8"))
+        return LayerGroup(f16, self.window, int8_saving=f16 - int8)
 
     def parameters(self, width: int) -> int:
         return 2 * (self.heads + self.kv_heads) * self.head_dim * width
@@ -130,6 +130,5 @@ class GatedMlp:
 
 
 def convolution_cache(width: int, kernel_size: int) -> LayerGroup:
-    """Cache sizes of a causal convolution, whose state is its last `kernel_size - 1` inputs in float32."""
-    input_bytes = 4 * (width + -width % 32)
-    return LayerGroup(input_bytes, 1, (kernel_size - 1) * input_bytes)
+    input_bytes, state_bytes = _core.convolution_bytes(width, kernel_size)
+    return LayerGroup(input_bytes, 1, state_bytes)

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from forecheck._core import PAGE_TOKENS
 from forecheck.backends.boundaries import shared_length
-from forecheck.backends.cache_spec import PAGE_TOKENS
 from forecheck.backends.kv_cache import Allocation
 from forecheck.engine.decoding.request import Request
 from forecheck.engine.loading.models import Models

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from forecheck import checks
+from forecheck import _core, checks
 from forecheck.checkpoints.gguf.layout import GgufLayout
 from forecheck.checkpoints.gguf.settings import GgufSettings
 from forecheck.errors import ModelError
@@ -88,7 +88,7 @@ class Head(ABC):
     @property
     def layer_groups(self) -> list[LayerGroup]:
         """The head's cache needs. If the target keeps every token, so does the head, so both can rewind anywhere."""
-        own = [*self.backbone.layer_groups, LayerGroup(4 * self.state_width, 2)]
+        own = [*self.backbone.layer_groups, LayerGroup(_core.hidden_state_bytes(self.state_width), 2)]
         frees_pages = any(group.window for group in self.target.layer_groups)
         return [group if frees_pages else group._replace(window=None) for group in own if group.bytes_per_token]
 
