@@ -32,23 +32,24 @@ _KEPT_LOGITS = 32
 
 
 class Machine(NamedTuple):
-    """Milliseconds for passes of `_ROWS` rows. The draft's and the prefill's are estimates."""
+    """Milliseconds for passes of `_ROWS` rows. Those of prefill, and the draft's past two rows, are estimates."""
 
     target: Sequence[float]
-    draft: Sequence[float] = (4, 4.6, 5.3, 6, 7.6, 8.6, 9.4, 16, 125)
-    cold_draft: float = 2  # more for the draft's first pass after the target's, which has emptied the CPU's caches
-    step: float = 1  # more for each pass of the target
+    draft: Sequence[float] = (3, 3.6, 4.3, 5.1, 7.6, 8.6, 9.4, 16, 125)
+    cold_draft: float = 0.7  # more for the draft's first pass after the target's, which has emptied the CPU's caches
+    step: float = 0.7  # more for each pass of the target
 
 
 MACHINES = {
     # The targets' passes were measured on two Zen 3 cores.
-    "3B, Q4_K_M": Machine((51, 62, 71, 88, 123, 152, 164, 293, 2300), cold_draft=5),
-    "1.7B, Q4_K_M": Machine((27, 36, 42, 51, 70, 87, 94, 170, 1350)),
-    "1.7B, Q8_0": Machine((60, 63, 63, 64, 73, 82, 89, 169, 1350)),
-    "experts": Machine((10, 14, 17, 19, 25, 28, 30, 52, 400)),
+    "3B, Q4_K_M": Machine((52, 53, 59, 72, 99, 122, 137, 253, 1700), cold_draft=2),
+    "1.7B, Q4_K_M": Machine((29, 30, 34, 40, 56, 69, 76, 142, 980)),
+    "1.7B, Q4_K_M, quick memory": Machine((22, 26, 34, 40, 56, 69, 76, 142, 980)),
+    "1.7B, Q8_0": Machine((48, 49, 49, 51, 68, 76, 85, 167, 1300)),
+    "experts": Machine((7.3, 11, 14, 16, 22, 25, 28, 49, 300)),
     # Not measured. The 1.7B at Q4_K_M: the 3-norm of reading 1.06 GB and a quarter of two cores' arithmetic.
     "8 cores, 60 GB/s": Machine(
-        (17.7, 17.9, 18.4, 19.3, 22.3, 24.3, 26.5, 43.5, 340), (2, 2.1, 2.2, 2.3, 2.6, 2.8, 3, 4.6, 32), 1
+        (17.7, 17.9, 18.2, 18.7, 20.2, 22, 23.1, 36.9, 245), (2, 2.1, 2.2, 2.3, 2.6, 2.8, 3, 4.6, 32)
     ),
 }
 
