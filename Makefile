@@ -8,21 +8,27 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 GECKO := .venv/geckodriver
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 # Python sources are linked into the environment, so only these call for a new install.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test test-engine test-hardware test-oldest hunt sanitize wheel hardware emulators browser simulator clean
+.PHONY: run check lint test test-engine test-hardware test-oldest hunt sanitize wheel hardware emulators browser simulator clean
 
 run: .venv/.installed
 	@$(BIN)/forecheck generate --model "$(MODEL)" --temperature 0 --max-tokens 256 "$$PROMPT"
 
-test: test-engine test-hardware
-
-test-engine: .venv/.installed-for-tests emulators browser
+lint: .venv/.installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+check: lint
+	HF_HUB_OFFLINE=1 $(PYTEST) @tests/quick.txt
+
+test: test-engine test-hardware
+
+test-engine: lint emulators browser
+	$(PYTEST)
 
 hunt: .venv/.installed-for-tests
 	HUNT_COMPARISONS=20000 $(BIN)/pytest -q --capture=no tests/engine/test_hunt.py

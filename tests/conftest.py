@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import signal
 
@@ -16,6 +17,12 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["OLLAMA_MODELS"] = os.devnull
 # A shell's background job ignores Ctrl-C, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Closing an engine collects garbage, which would otherwise walk all the objects of torch and of pytest."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -21,10 +21,10 @@ import psutil
 
 from forecheck import Engine
 from forecheck.server import listening
+from forecheck.server.access_control import AccessControl
 from forecheck.server.app import create_app
-from forecheck.server.guard import Guard
-from forecheck.server.names import ModelName
-from forecheck.server.served import Served
+from forecheck.server.state.model_names import ModelName
+from forecheck.server.state.served_model import ServedModel
 
 ROUNDS, WARM_ROUNDS = 10, 3
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -151,7 +151,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     engine = Engine(arguments.model, arguments.draft, context=512, cache_gb=arguments.cache_gb)
-    server = listening.server_for(create_app([Served.around(engine, ModelName("soaked"))], Guard()))
+    server = listening.server_for(create_app([ServedModel.from_engine(engine, ModelName("soaked"))], AccessControl()))
     with listening.listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()

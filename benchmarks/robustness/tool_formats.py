@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from forecheck import ForecheckError
 from forecheck.text.chat.encoder import ChatEncoder
-from forecheck.text.structured.compiler import Compiler
+from forecheck.text.structured.compiler import GrammarCompiler
 from forecheck.text.structured.markup import TAG
 from forecheck.text.structured.parser import AnswerParser
 from forecheck.text.structured.settings import check_structure
@@ -123,12 +123,14 @@ class Trial:
     def reads_back(self) -> bool:
         """A call as the template writes it passes the grammar, and is parsed token by token."""
         detection = self.encoder._with_tools.detection
-        markup, dialect = detection.markup, self.encoder.encode([ASKED], self.structure, None)[1]
+        markup, answer_format = detection.markup, self.encoder.encode([ASKED], self.structure, None)[1]
         text = detection._written(ARGUMENTS).replace("probetoola", "edit_all")
         text = text if detection.writes_calls else markup.calls.write([("edit_all", ARGUMENTS)])
-        text = markup.thought[1] + text if dialect.thinking == "open" else text
-        constraint = Compiler(self.tokenizer, self.tokenizer.get_vocab_size(), ()).compile(self.structure, dialect, [0])
-        parser, parts = AnswerParser(self.structure, dialect), []
+        text = markup.thought[1] + text if answer_format.thinking == "open" else text
+        constraint = GrammarCompiler(self.tokenizer, self.tokenizer.get_vocab_size(), ()).compile(
+            self.structure, answer_format, [0]
+        )
+        parser, parts = AnswerParser(self.structure, answer_format), []
         for token in [*self.tokenizer.encode(text).ids, 0]:
             if not constraint.admits([], token):
                 return False

@@ -15,7 +15,7 @@ from forecheck.errors import ForecheckError, OptionError
 Choice = TypeVar("Choice", bound=str)
 
 
-def refusal(name: str, allowed: str, value: object) -> OptionError:
+def invalid_value(name: str, allowed: str, value: object) -> OptionError:
     """The error for a value that is not allowed. `name` is the argument's name, or a phrase for a part of it."""
     message = f"{name} must be {allowed}, not {reprlib.repr(value)}."
     return OptionError(message, param=name if name.isidentifier() else None)
@@ -43,7 +43,7 @@ def is_whole(value: object) -> TypeGuard[int | float]:
 
 def integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
     if not is_whole(value) or not low <= value <= high:
-        raise refusal(name, "a whole number" + _describe_range(low, high), value)
+        raise invalid_value(name, "a whole number" + _describe_range(low, high), value)
     return int(value)
 
 
@@ -57,12 +57,12 @@ def number(name: str, value: object, low: float, high: float, *, above_low: bool
         if low <= converted <= high and not (above_low and converted == low):
             return converted
     allowed = f" above {low:g} and at most {high:g}" if above_low else _describe_range(low, high)
-    raise refusal(name, "a number" + allowed, value)
+    raise invalid_value(name, "a number" + allowed, value)
 
 
 def boolean(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise refusal(name, "true or false", value)
+        raise invalid_value(name, "true or false", value)
     return bool(value)
 
 
@@ -70,7 +70,7 @@ def choice(name: str, value: object, choices: Collection[Choice]) -> Choice:
     for option in choices:
         if isinstance(value, str) and value == option:
             return option
-    raise refusal(name, "one of " + ", ".join(choices), value)
+    raise invalid_value(name, "one of " + ", ".join(choices), value)
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Option:
         return number(name, value, self.low, self.high, above_low=self.above_low)
 
 
-def declared(options: type, given: Mapping[str, object]) -> dict[str, Any]:
+def declared_options(options: type, given: Mapping[str, object]) -> dict[str, Any]:
     """The checked value, or else the default, of each key of a `TypedDict` that has an `Option`."""
     keys = {name: get_args(hint) for name, hint in options.__annotations__.items() if hasattr(hint, "__metadata__")}
     return {

@@ -48,7 +48,9 @@ def without_lone_surrogates(text: str) -> str:
     return _SURROGATE_ESCAPE.sub(lambda found: found[1] or "\ufffd", text)
 
 
-def without_repeats(name: Path | str, error: type[ForecheckError], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def reject_duplicate_keys(
+    name: Path | str, error: type[ForecheckError], pairs: list[tuple[str, Any]]
+) -> dict[str, Any]:
     """A JSON `object_pairs_hook` that refuses a key with two different values, where `dict` would keep the last."""
     found: dict[str, Any] = {}
     for key, value in pairs:
@@ -58,7 +60,7 @@ def without_repeats(name: Path | str, error: type[ForecheckError], pairs: list[t
     return found
 
 
-def json_fault(name: Path | str, cause: JSONDecodeError) -> str:
+def describe_json_error(name: Path | str, cause: JSONDecodeError) -> str:
     reason = cause.msg.removesuffix(" at").removesuffix(" starting")
     # The parser says only what it wanted, which does not point to a comment, say, or a Markdown fence.
     if reason.startswith("Expecting"):

@@ -12,7 +12,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.tokenization_utils_base import generate_merges
 
 from forecheck import Engine, ModelError
-from forecheck.checkpoints.names import HubName
+from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.source import Source
 from forecheck.models.checkpoint import open_checkpoint
 from forecheck.text.chat.encoder import ChatEncoder

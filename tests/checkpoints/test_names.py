@@ -4,7 +4,7 @@ import pytest
 
 from forecheck import Engine, ModelError
 from forecheck.checkpoints.gguf_choice import matching
-from forecheck.checkpoints.names import hub_name
+from forecheck.checkpoints.model_names import hub_name
 from support.gguf_files import write_gguf
 
 # Laid out as the two largest publishers of GGUF files lay out theirs.

@@ -9,7 +9,7 @@ import pytest
 import forecheck
 from forecheck import Engine, ModelError
 from forecheck.checkpoints import hub
-from forecheck.checkpoints.names import HubName
+from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.resolve import resolve
 from support.gguf_files import write_gguf
 from support.models import edited_copy

@@ -9,7 +9,8 @@ import pytest
 from forecheck.backends.costs import CostModel
 from forecheck.bench.verify import SAMPLES, verify
 from forecheck.sampling import rules
-from forecheck.text.structured.constraint import Constraint
+from forecheck.text.structured.constraint import GrammarConstraint
+from support import internals
 from support.commands import forecheck
 from support.models import SMALL
 from support.scripts import LinearCosts, ids_of, reciting
@@ -62,7 +63,7 @@ def test_noise_that_depends_on_the_draft_is_caught(engine, monkeypatch):
 
 
 def test_one_wrong_bit_in_a_checked_row_is_caught(engine, monkeypatch):
-    backend = engine._models.target.backend
+    backend = internals.target(engine).backend
 
     def run(rows, exact=backend.run):
         logits = exact(rows)
@@ -74,11 +75,11 @@ def test_one_wrong_bit_in_a_checked_row_is_caught(engine, monkeypatch):
 
 
 def test_a_mask_that_depends_on_the_guesses_is_caught(engine, monkeypatch):
-    def narrower(self, path, exact=Constraint.allowed):
+    def narrower(self, path, exact=GrammarConstraint.allowed):
         mask = exact(self, path)
         return mask & (mask.cumsum() > mask.sum() // 2) if path else mask
 
-    monkeypatch.setattr(Constraint, "allowed", narrower)
+    monkeypatch.setattr(GrammarConstraint, "token_mask", narrower)
     assert failed_checks(engine) == {"equality under a schema"}
 
 

@@ -103,7 +103,7 @@ def test_only_a_first_download_says_its_size(tiny, set_family_draft, monkeypatch
     assert Engine(tiny).info.draft == SMALL
     assert "Downloading" not in caplog.text
 
-    monkeypatch.setattr(Source, "lacks_weights", lambda source: True)
+    monkeypatch.setattr(Source, "needs_download", lambda source: True)
     Engine(tiny)
     megabytes = round((folder / "model.safetensors").stat().st_size / 1e6, -1)
     assert f"Downloading the draft {SMALL}, about {megabytes:.0f} MB" in caplog.text

@@ -13,8 +13,8 @@ from forecheck.backends.cache_spec import HEADROOM_TOKENS
 from forecheck.engine.scheduling import admission
 from forecheck.text.chat.encoder import ChatEncoder
 from forecheck.text.chat.template import ChatTemplate
-from forecheck.text.structured.compiler import Compiler
-from forecheck.text.structured.settings import Structure
+from forecheck.text.structured.compiler import GrammarCompiler
+from forecheck.text.structured.settings import StructureOptions
 from support import internals
 from support.models import byte_tokenizer, edited_copy, write_tiny
 from support.scripts import outcome
@@ -89,7 +89,7 @@ def test_many_messages_that_fit_once_their_thoughts_are_dropped_are_not_refused(
     )
     asked, answer = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a", "thinking": "t" * 99}
     encoder = ChatEncoder(byte_tokenizer(), template, {})
-    assert len(encoder.encode([asked, *[answer] * 5000, asked], Structure(), 5003)[0]) == 5002
+    assert len(encoder.encode([asked, *[answer] * 5000, asked], StructureOptions(), 5003)[0]) == 5002
 
 
 def test_a_prompt_that_is_too_long_can_still_be_encoded(engine):
@@ -98,7 +98,7 @@ def test_a_prompt_that_is_too_long_can_still_be_encoded(engine):
 
 def test_what_answers_share_is_prepared_once(engine, tokenised):
     options = OPTIONS | {"prediction": "hello " * 50, "json_schema": SCHEMA, "temperature": 2}
-    with mock.patch.object(Compiler, "compile", autospec=True, side_effect=Compiler.compile) as compiling:
+    with mock.patch.object(GrammarCompiler, "compile", autospec=True, side_effect=GrammarCompiler.compile) as compiling:
         results = read_all(engine.astream_batch(["hello", "a world"], 3, **options))
     assert (tokenised, compiling.call_count) == ([5, 7, 300], 1)
     alone = [

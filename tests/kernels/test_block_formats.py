@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from forecheck import _core
-from forecheck.models.weights import READY_MADE_FORMATS
+from forecheck.models.weights import PREQUANTISED_FORMATS
 from support.numbers import edge_case_rows, quantised_inputs, rounds_by_quads
 from support.operations import PATHS, apply, chain, dequantised_rows, gguf_matrix, matrix, program
 
 pytestmark = pytest.mark.parametrize("path", PATHS)
-every_format = pytest.mark.parametrize("name", ["q8_0", "q5_0", "q4_0", *READY_MADE_FORMATS])
+every_format = pytest.mark.parametrize("name", ["q8_0", "q5_0", "q4_0", *PREQUANTISED_FORMATS])
 
 # Where a block has its f16 fields. Any other byte may hold anything.
 F16_OFFSETS = {"q6_k": [208], "q3_k": [108], "q2_k": [80, 82], "mxfp4": []} | {

@@ -5,11 +5,11 @@ import pytest
 from fastapi import Depends, FastAPI, Response
 from fastapi.testclient import TestClient
 
+from forecheck.server.access_control import AccessControl
 from forecheck.server.app import create_app
 from forecheck.server.errors import ApiError
-from forecheck.server.guard import Guard
-from forecheck.server.names import ModelName
-from forecheck.server.served import Served
+from forecheck.server.state.model_names import ModelName
+from forecheck.server.state.served_model import ServedModel
 from support.commands import forecheck
 from support.servers import app_of, serving, serving_engine
 
@@ -86,7 +86,7 @@ def test_only_health_and_the_page_answer_under_a_foreign_name(engine):
 )
 def test_a_guarded_get_checks_the_host(host, api_key, origins, is_allowed):
     app = FastAPI(exception_handlers={ApiError: lambda request, error: Response(status_code=error.status)})
-    app.get("/", dependencies=[Depends(Guard([api_key] if api_key else [], origins, ["llm.example"]))])(
+    app.get("/", dependencies=[Depends(AccessControl([api_key] if api_key else [], origins, ["llm.example"]))])(
         lambda: "private"
     )
     reply = TestClient(app).get("/", headers={"Host": host, "X-Api-Key": "s3cret"})
@@ -104,7 +104,7 @@ def test_an_open_server_must_be_asked_for(flags, is_refused):
 
 
 def test_the_page_works_through_a_proxy_whose_name_is_allowed(engine):
-    app = create_app([Served.around(engine, ModelName("m"))], Guard(allowed_hosts=["llm.example"]))
+    app = create_app([ServedModel.from_engine(engine, ModelName("m"))], AccessControl(allowed_hosts=["llm.example"]))
     proxy = TestClient(app, "http://127.0.0.1", headers={"Host": "llm.example"})
     origins = ["https://llm.example", "https://site.example"]
     assert [proxy.post("/v1/completions", json=BODY, headers={"Origin": each}).status_code for each in origins] == [

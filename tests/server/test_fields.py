@@ -11,8 +11,8 @@ from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
-from forecheck.server.names import ModelName
-from forecheck.server.served import Served
+from forecheck.server.state.model_names import ModelName
+from forecheck.server.state.served_model import ServedModel
 from support.apis import CHATS, COMPLETIONS, HELLO, ask, objects_of, prompt_of
 from support.models import END
 from support.scripts import ToyModel, ids_of, toy_engine
@@ -27,7 +27,7 @@ EVERY_WAY = list(itertools.product(CHATS + COMPLETIONS, [False, True]))
 @contextlib.contextmanager
 def serving_letters(folder, defaults):
     engine = toy_engine([folder], ToyModel(lambda history: LETTERS))
-    with serving_engine([Served.around(engine, ModelName("letters"), defaults)]) as server:
+    with serving_engine([ServedModel.from_engine(engine, ModelName("letters"), defaults)]) as server:
         server.engine = engine
         yield server
 

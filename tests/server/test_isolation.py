@@ -4,8 +4,8 @@ import openai
 import pytest
 
 from forecheck import ModelError, pull
-from forecheck.server.names import ModelName, model_names
-from forecheck.server.served import Served
+from forecheck.server.state.model_names import ModelName, model_names
+from forecheck.server.state.served_model import ServedModel
 from support.models import edited_copy
 from support.servers import Server, serving, serving_engine
 
@@ -125,7 +125,7 @@ def test_nor_does_a_failure_to_load(tiny, fault, told, caplog):
     def load():
         raise ModelError(fault.format(tiny))
 
-    with serving_engine([Served(ModelName(name), pull(tiny, None), load) for name in "ab"]) as server:
+    with serving_engine([ServedModel(ModelName(name), pull(tiny, None), load) for name in "ab"]) as server:
         reply = server.http.post("/v1/completions", json={"model": "b", "prompt": "a"})
     assert (reply.status_code, told in reply.text, "/" in reply.text) == (503, True, False)
     assert fault.format(tiny) in caplog.text

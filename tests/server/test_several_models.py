@@ -12,9 +12,9 @@ import pytest
 
 import forecheck
 from forecheck import Engine, ModelError
-from forecheck.server.names import ModelName
-from forecheck.server.served import Served
+from forecheck.server.state.model_names import ModelName
 from forecheck.server.state.model_pool import ModelPool
+from forecheck.server.state.served_model import ServedModel
 from support.apis import HELLO
 from support.commands import forecheck as run
 from support.models import edited_copy
@@ -105,7 +105,7 @@ def low_memory(tiny, sibling, tmp_path, monkeypatch):
                     loads.append(name)
                     return Engine(folder, None, threads=1)
 
-                return Served(ModelName(name), forecheck.pull(folder, None), load)
+                return ServedModel(ModelName(name), forecheck.pull(folder, None), load)
 
             loads, given = [], [served("a", long), served("b", sibling), served("c", tiny)]
             monkeypatch.setattr(

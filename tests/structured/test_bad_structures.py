@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from forecheck import OptionError
-from forecheck.text.structured.compiler import Compiler
+from forecheck.text.structured.compiler import GrammarCompiler
 from support.structures import QUESTION, TOOLS, named, tool
 
 
@@ -89,4 +89,4 @@ def test_a_tokenizer_that_puts_spaces_between_tokens():
     tokenizer = Tokenizer(models.WordPiece({"a": 0, "##b": 1}, unk_token="a"))
     tokenizer.decoder = decoders.WordPiece()
     with pytest.raises(OptionError, match="byte-level BPE or SentencePiece"):
-        Compiler(tokenizer, 2, set())
+        GrammarCompiler(tokenizer, 2, set())

@@ -9,10 +9,10 @@ from markdown_it import MarkdownIt
 
 from forecheck import Result
 from forecheck.text.chat.encoder import ChatEncoder
-from forecheck.text.structured.compiler import Compiler
+from forecheck.text.structured.call_triggers import CallTrigger
+from forecheck.text.structured.compiler import GrammarCompiler
 from forecheck.text.structured.markdown_code import open_tail
-from forecheck.text.structured.markup import Dialect
-from forecheck.text.structured.openings import CallTrigger
+from forecheck.text.structured.markup import AnswerFormat
 from forecheck.text.structured.parser import AnswerParser
 from forecheck.text.structured.settings import check_structure
 from support import templates
@@ -56,8 +56,10 @@ TAGGED = [family for family in TWO_CALLS if family != "llama"]
 def compiled(family, thinking):
     tokenizer = byte_tokenizer()
     (markup,) = ChatEncoder(tokenizer, TEMPLATES[family], {}).markups
-    dialect = Dialect(thinking, markup)
-    return dialect, Compiler(tokenizer, tokenizer.get_vocab_size(), range(4)).compile(STRUCTURE, dialect, {END})
+    answer_format = AnswerFormat(thinking, markup)
+    return answer_format, GrammarCompiler(tokenizer, tokenizer.get_vocab_size(), range(4)).compile(
+        STRUCTURE, answer_format, {END}
+    )
 
 
 @functools.cache

@@ -9,10 +9,11 @@ from llguidance import LLMatcher, LLParserLimits
 
 from forecheck import Engine
 from forecheck.text.structured import compiler as compiling
-from forecheck.text.structured.compiler import Compiler
+from forecheck.text.structured.compiler import GrammarCompiler
 from forecheck.text.structured.grammar import answer_grammar
-from forecheck.text.structured.markup import LLAMA, Dialect, Markup
+from forecheck.text.structured.markup import LLAMA, AnswerFormat, Markup
 from forecheck.text.structured.settings import check_structure
+from support import internals
 from support.models import END, SMALL
 from support.structures import BRANCHING_SCHEMAS, BRANCHING_TOOLS, json_tokenizer, with_tags
 
@@ -20,17 +21,17 @@ TOKENIZER = with_tags("added", json_tokenizer)
 SIZE = TOKENIZER.get_vocab_size()
 # The tokens that advance a JSON text's structure, unlike the hundreds that only lengthen a string.
 STRUCTURAL_TOKENS = [i for i in range(SIZE) if i >= 260 or TOKENIZER.decode([i]) in '"{}[],:1anp']
-GRAMMARS = [({"json_schema": schema}, Dialect()) for schema in BRANCHING_SCHEMAS]
+GRAMMARS = [({"json_schema": schema}, AnswerFormat()) for schema in BRANCHING_SCHEMAS]
 GRAMMARS += [
-    ({"tools": BRANCHING_TOOLS, "tool_choice": "required"}, Dialect("open")),
-    ({"tools": BRANCHING_TOOLS}, Dialect("optional")),
-    ({"tools": BRANCHING_TOOLS, "json_schema": BRANCHING_SCHEMAS[0]}, Dialect("never", Markup(LLAMA))),
+    ({"tools": BRANCHING_TOOLS, "tool_choice": "required"}, AnswerFormat("open")),
+    ({"tools": BRANCHING_TOOLS}, AnswerFormat("optional")),
+    ({"tools": BRANCHING_TOOLS, "json_schema": BRANCHING_SCHEMAS[0]}, AnswerFormat("never", Markup(LLAMA))),
 ]
 
 
 @pytest.fixture(scope="module")
 def compiler():
-    return Compiler(TOKENIZER, SIZE, range(4))
+    return GrammarCompiler(TOKENIZER, SIZE, range(4))
 
 
 class FreshMatcher:
@@ -52,11 +53,11 @@ class FreshMatcher:
 @pytest.mark.parametrize("ends", [[END], []], ids=["ends", "ends ignored"])
 @pytest.mark.parametrize("number", range(len(GRAMMARS)))
 def test_after_any_walk_over_a_tree_every_answer_is_a_fresh_matchers(compiler, number, ends):
-    (options, dialect), rng = GRAMMARS[number], random.Random(number)
+    (options, answer_format), rng = GRAMMARS[number], random.Random(number)
     structure = check_structure(options)
-    grammar, shared = answer_grammar(structure, dialect), compiler.compile(structure, dialect, ends)
+    grammar, shared = answer_grammar(structure, answer_format), compiler.compile(structure, answer_format, ends)
     fresh = functools.cache(lambda *text: FreshMatcher(compiler, grammar, list(text), ends))
-    unused_usual = LLMatcher(compiler._tokenizer, answer_grammar(structure, dialect, is_loose=False), log_level=0)
+    unused_usual = LLMatcher(compiler._tokenizer, answer_grammar(structure, answer_format, is_loose=False), log_level=0)
 
     @functools.cache
     def forced(*text):
@@ -80,12 +81,12 @@ def test_after_any_walk_over_a_tree_every_answer_is_a_fresh_matchers(compiler, n
                     case 0:
                         assert constraint.admits(path, token) == expected.admits(token), (answer, path)
                     case 1:
-                        assert constraint.forced(path) == forced(*answer, *path), (answer, path)
+                        assert constraint.forced_tokens(path) == forced(*answer, *path), (answer, path)
                     case 2:
                         assert constraint.is_complete(path) == expected.is_complete, (answer, path)
                     case _:
                         constraint._masks.clear()
-                        assert np.array_equal(constraint.allowed(path), expected.allowed), (answer, path)
+                        assert np.array_equal(constraint.token_mask(path), expected.allowed), (answer, path)
             for token in rng.choice(tree):
                 answer.append(token)
                 constraint.record(token)
@@ -94,10 +95,10 @@ def test_after_any_walk_over_a_tree_every_answer_is_a_fresh_matchers(compiler, n
 
 def test_a_key_does_not_get_the_mask_of_a_list_item(real_engine):
     structure = check_structure({"json_schema": BRANCHING_SCHEMAS[1]})
-    used, fresh = (real_engine._texts.constraint(structure, Dialect(), {2}) for _ in range(2))
-    item, key = (used.allowed(real_engine.encode(text)) for text in ('["a', '{"a'))
+    used, fresh = (internals.text_processor(real_engine).constraint(structure, AnswerFormat(), {2}) for _ in range(2))
+    item, key = (used.token_mask(real_engine.encode(text)) for text in ('["a', '{"a'))
     assert item.sum() != key.sum()
-    assert np.array_equal(key, fresh.allowed(real_engine.encode('{"a')))
+    assert np.array_equal(key, fresh.token_mask(real_engine.encode('{"a')))
 
 
 def test_guesses_that_use_up_the_lexers_limit_do_not_fail_the_answer(compiler, monkeypatch):
@@ -106,24 +107,24 @@ def test_guesses_that_use_up_the_lexers_limit_do_not_fail_the_answer(compiler, m
     structure = check_structure(
         {"json_schema": {"type": "string", "pattern": "^(a[a-z]{40}|b[a-z0-9]{40}|c[a-y]{40})$"}}
     )
-    constraint, restarts = compiler.compile(structure, Dialect(), {END}), []
+    constraint, restarts = compiler.compile(structure, AnswerFormat(), {END}), []
     constraint._restart = lambda real=constraint._restart: restarts.append(1) or real()
     for start in "abc":
         path = TOKENIZER.encode(f'"{start}' + "x" * 40).ids
-        assert all(constraint.allowed(path[:length])[token] for length, token in enumerate(path) if length)
+        assert all(constraint.token_mask(path[:length])[token] for length, token in enumerate(path) if length)
     assert restarts and constraint.failure is None
 
 
 def test_a_repeated_grammar_starts_anew_and_a_similar_one_is_not_taken_for_it(compiler):
     def first_characters(constraint):
-        return {TOKENIZER.decode([token])[:1] for token in np.flatnonzero(constraint.allowed(())).tolist()}
+        return {TOKENIZER.decode([token])[:1] for token in np.flatnonzero(constraint.token_mask(())).tolist()}
 
     def compiled(value):
-        return compiler.compile(check_structure({"json_schema": {"const": value}}), Dialect(), [END])
+        return compiler.compile(check_structure({"json_schema": {"const": value}}), AnswerFormat(), [END])
 
     used = compiled(1)
-    used.record(int(np.flatnonzero(used.allowed(()))[0]))
-    assert used.allowed(())[END]
+    used.record(int(np.flatnonzero(used.token_mask(()))[0]))
+    assert used.token_mask(())[END]
     assert [first_characters(compiled(value)) for value in (1, True)] == [{"1"}, {"t"}]
 
 
@@ -133,9 +134,9 @@ def test_a_dead_end_among_the_guesses_does_not_keep_a_whole_answer_open(compiler
         "anyOf": [{"type": "integer", "minimum": 1, "maximum": 12}, endless],
         "$defs": {"x": {"$ref": "#/$defs/x"}},
     }
-    constraint = compiler.compile(check_structure({"json_schema": schema}), Dialect(), [])
+    constraint = compiler.compile(check_structure({"json_schema": schema}), AnswerFormat(), [])
     blanks = "\n\n" + " " * 64  # as many as may come before the dead end
-    assert not constraint.allowed(TOKENIZER.encode("[" + blanks).ids).any() and constraint.failure
+    assert not constraint.token_mask(TOKENIZER.encode("[" + blanks).ids).any() and constraint.failure
     assert constraint.is_complete(TOKENIZER.encode("12e+000").ids)
 
 

@@ -44,8 +44,8 @@ def test_ids_equal_those_of_transformers(kind, template, form):
     )
     messages = exchange(call(json.dumps(arguments)))
     messages[0], messages[1]["content"] = QUESTION[0] | {"tool_calls": None}, None
-    tokens, dialect = prepare(template, messages, with_tags(kind), tools=PLAIN_TOOLS, template_options=options)
-    assert (tokens, dialect.markup.calls) == (expected["input_ids"], form)
+    tokens, answer_format = prepare(template, messages, with_tags(kind), tools=PLAIN_TOOLS, template_options=options)
+    assert (tokens, answer_format.markup.calls) == (expected["input_ids"], form)
 
 
 @pytest.mark.parametrize("make", [lambda: with_tags("added"), lambda: with_tags("special", sentencepiece_tokenizer)])

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from forecheck import Result
-from forecheck.text.structured.compiler import Compiler
-from forecheck.text.structured.markup import Dialect
+from forecheck.text.structured.compiler import GrammarCompiler
+from forecheck.text.structured.markup import AnswerFormat
 from forecheck.text.structured.settings import check_structure
 from support.models import END, VOCAB_SIZE, byte_tokenizer
 from support.structures import QUESTION
@@ -36,8 +36,8 @@ def is_balanced(text):
 )
 def test_every_short_text(grammar, letters, reference):
     tokenizer = byte_tokenizer()
-    compiler = Compiler(tokenizer, VOCAB_SIZE, range(4))
-    constraint = compiler.compile(check_structure({"grammar": grammar}), Dialect(), {END})
+    compiler = GrammarCompiler(tokenizer, VOCAB_SIZE, range(4))
+    constraint = compiler.compile(check_structure({"grammar": grammar}), AnswerFormat(), {END})
     texts = ["".join(text) for length in range(1, 5) for text in itertools.product(letters, repeat=length)]
 
     def allows(text):

@@ -4,7 +4,7 @@ from itertools import combinations, pairwise
 
 import pytest
 
-from forecheck.text.structured.markup import HERMES, LLAMA, Dialect, Markup
+from forecheck.text.structured.markup import HERMES, LLAMA, AnswerFormat, Markup
 from forecheck.text.structured.parser import AnswerParser
 from forecheck.text.structured.settings import check_structure
 from support.structures import TOOLS
@@ -19,8 +19,8 @@ LLAMA_TWO = f'{{"name": "weather", "parameters": {TRICKY}}}; {{"name": "clock.no
 AUTO, WITH_SCHEMA = {"tools": TOOLS}, {"tools": TOOLS, "json_schema": {}}
 
 
-def parse(structure, dialect, pieces):
-    parser = AnswerParser(structure, dialect)
+def parse(structure, answer_format, pieces):
+    parser = AnswerParser(structure, answer_format)
     released = [*map(parser.push, pieces[:-1]), parser.push(pieces[-1], is_last=True)]
     calls = []
     for part in (part for piece in released for part in piece.tool_calls):
@@ -62,11 +62,11 @@ def test_every_split_gives_the_same_parse(options, thinking, form, text, expecte
     structure, places = check_structure(options), range(len(text) + 1)
     for cuts in [(), *combinations(places, 1), *((cut, cut + 7) for cut in places), places]:
         pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text) + 7])]
-        assert parse(structure, Dialect(thinking, Markup(form)), pieces) == (expected or ("", text, [])), pieces
+        assert parse(structure, AnswerFormat(thinking, Markup(form)), pieces) == (expected or ("", text, [])), pieces
 
 
 def test_nothing_is_held_longer_than_it_must_be():
-    parser = AnswerParser(check_structure(AUTO), Dialect("optional"))
+    parser = AnswerParser(check_structure(AUTO), AnswerFormat("optional"))
     assert parser.push("<think>a").reasoning == "a"
     assert parser.push("</think>b <").text == "b"
     assert parser.push("c").text == " <c"

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from forecheck import Engine, OptionError, Result
-from forecheck.text.structured.compiler import Compiler
-from forecheck.text.structured.markup import Dialect
+from forecheck.text.structured.compiler import GrammarCompiler
+from forecheck.text.structured.markup import AnswerFormat
 from forecheck.text.structured.settings import check_structure
 from support.gguf_files import write_gguf
 from support.models import END, VOCAB_SIZE, byte_tokenizer
@@ -174,11 +174,11 @@ def test_a_grammar_that_fails_midway_fails_only_its_request(engine):
 def test_a_long_forced_text_is_tokenised_only_as_far_as_a_pass_can_use():
     text = "é hello" * 2800
     structure = check_structure({"json_schema": {"const": text}})
-    constraint = Compiler(byte_tokenizer(), VOCAB_SIZE, range(4)).compile(structure, Dialect(), {END})
+    constraint = GrammarCompiler(byte_tokenizer(), VOCAB_SIZE, range(4)).compile(structure, AnswerFormat(), {END})
     runs = []
     while not constraint.is_complete([]):
-        runs.append(constraint.forced([]))
-        assert 0 < len(runs[-1]) < 4096 and constraint.allowed([])[runs[-1][0]]
+        runs.append(constraint.forced_tokens([]))
+        assert 0 < len(runs[-1]) < 4096 and constraint.token_mask([])[runs[-1][0]]
         for token in runs[-1]:
             constraint.record(token)
     assert json.loads(byte_tokenizer().decode([token for run in runs for token in run])) == text

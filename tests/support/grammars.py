@@ -9,7 +9,7 @@ from forecheck.text.structured.markup import Notation
 from forecheck.text.structured.rules import RuleSet
 from forecheck.text.structured.settings import check_structure
 from forecheck.text.structured.validation import check_answer
-from forecheck.text.structured.values import ValueRules, answer_value
+from forecheck.text.structured.value_rules import ValueRules, answer_value
 
 LOOSE = Notation(is_loose=True)
 

@@ -18,10 +18,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from forecheck import Engine
 from forecheck.server import limits, listening
+from forecheck.server.access_control import AccessControl
 from forecheck.server.app import create_app
-from forecheck.server.guard import Guard
-from forecheck.server.names import ModelName
-from forecheck.server.served import Served
+from forecheck.server.state.model_names import ModelName
+from forecheck.server.state.served_model import ServedModel
+from support import internals
 from support.commands import FORECHECK
 
 PATIENCE = 120  # seconds, after which a test fails rather than hangs
@@ -118,9 +119,9 @@ def serving(*flags, api_key=None, **variables):
 
 
 def app_of(engine, name="tiny", api_key=None, cors_origins=(), max_queue=limits.QUEUE):
-    """The application around an engine, or around a list of `Served`."""
-    served = [Served.around(engine, ModelName(name))] if isinstance(engine, Engine) else engine
-    return create_app(served, Guard([api_key] if api_key else [], cors_origins), max_queue)
+    """The application around an engine, or around a list of `ServedModel`."""
+    served = [ServedModel.from_engine(engine, ModelName(name))] if isinstance(engine, Engine) else engine
+    return create_app(served, AccessControl([api_key] if api_key else [], cors_origins), max_queue)
 
 
 @contextlib.contextmanager
@@ -146,9 +147,11 @@ def serving_engine(engine, **arguments):
 
 
 def spy_on_tokenising(engine, monkeypatch, before):
-    """Calls `before(prompt)` whenever the engine tokenises a prompt. No public name shows that, so this is the seam."""
-    encoder = engine._texts.encoder
-    assert engine._texts.closing_tokens  # Found now, or the first request would tokenise trial prompts for them.
+    """Calls `before(prompt)` whenever the engine tokenises a prompt."""
+    encoder = internals.text_processor(engine).encoder
+    assert internals.text_processor(
+        engine
+    ).closing_tokens  # Found now, or the first request would tokenise trial prompts for them.
 
     def prepare(prompt, *arguments, original=encoder.prepare):
         before(prompt)

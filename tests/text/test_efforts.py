@@ -74,5 +74,7 @@ def test_other_values_are_left_to_the_template():
 def test_a_thought_whose_tags_name_the_effort():
     chat = ChatEncoder(TOKENIZER, "{{ '<think_fast>' if reasoning_effort == 'low' else '<think>' }}", {})
     for effort, tag in (("minimal", "think_fast"), ("high", "think")):
-        _, dialect = chat.encode(QUESTION, check_structure({"template_options": {"reasoning_effort": effort}}), None)
-        assert (dialect.thinking, dialect.markup.thought) == ("open", (f"<{tag}>", f"</{tag}>"))
+        _, answer_format = chat.encode(
+            QUESTION, check_structure({"template_options": {"reasoning_effort": effort}}), None
+        )
+        assert (answer_format.thinking, answer_format.markup.thought) == ("open", (f"<{tag}>", f"</{tag}>"))

@@ -155,5 +155,5 @@ def test_a_gpu_that_is_full_or_taken(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", refuse)
     with pytest.raises(ModelError, match=r"cannot use cuda:0 \(CUDA error: out of memory\). Free it"):
         devices.available_memory(torch.device("cuda:0"))
-    with pytest.raises(ModelError, match="out of memory"), devices.computing():
+    with pytest.raises(ModelError, match="out of memory"), devices.inference_mode():
         raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")

@@ -162,7 +162,7 @@ class NativeRuntime:
         with as_head_error():
             weights = Weights(selected.files.tensors(), self.kernel_path, selected.weights)
             net = HeadRecorder(target, weights, selected.head.width, selected.is_exact)
-            selected.head.record_context(net)
+            selected.head.record_cache_update(net)
             net.end_stage(logits)
             output = selected.head.record(net)
             weights.fill(self.threads)

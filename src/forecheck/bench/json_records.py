@@ -7,7 +7,7 @@ from functools import partial
 
 from forecheck import PromptError
 from forecheck.bench.records import InvalidRecord, PromptRecord, parse_record
-from forecheck.files import trailing_comma, without_repeats
+from forecheck.files import reject_duplicate_keys, trailing_comma
 
 _VALUE = re.compile(r"[^\s,\[\]]")
 _AFTER_VALUE = re.compile(r'[ \t]*(?:[\n,\]{\["]|\Z)')
@@ -26,7 +26,7 @@ def parse_json_records(text: str, name: str) -> Iterator[PromptRecord | InvalidR
         begin, count = start.start(), count + 1
         number += text.count("\n", position, begin)
         location = f"{name}, line {number}"
-        decoder = json.JSONDecoder(object_pairs_hook=partial(without_repeats, f"{location},", PromptError))
+        decoder = json.JSONDecoder(object_pairs_hook=partial(reject_duplicate_keys, f"{location},", PromptError))
         try:
             record, position = decoder.raw_decode(text, begin)
             if not _AFTER_VALUE.match(text, position):

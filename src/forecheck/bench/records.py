@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from forecheck import Engine, Options, PromptError
-from forecheck.files import without_repeats
+from forecheck.files import reject_duplicate_keys
 from forecheck.message_keys import is_media
 
 PROMPT_KEYS = ("prompt", "messages", "turns", "question", "text")
@@ -88,7 +88,7 @@ def parse_record(items: Iterable[tuple[str, Any]], location: str, default_id: in
     fields = dict(pairs)
     own_id = str(fields.get("question_id", fields.get("id", default_id)))
     try:
-        without_repeats(f"{location},", PromptError, [pair for pair in pairs if pair[0] in _USED_KEYS])
+        reject_duplicate_keys(f"{location},", PromptError, [pair for pair in pairs if pair[0] in _USED_KEYS])
         content, follow_ups = _content(fields, location)
         if refused := [f'"{key:.40}"' for key in fields if _is_refused(key)]:
             raise PromptError(

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from forecheck.checkpoints import hub
-from forecheck.checkpoints.names import HubName
+from forecheck.checkpoints.model_names import HubName
 from forecheck.errors import ModelError
 
 _CONFIG = "adapter_config.json"

@@ -11,7 +11,7 @@ from huggingface_hub import HfFileMetadata, constants, hf_hub_url
 from huggingface_hub.file_download import http_get, repo_folder_name, xet_get
 from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
 
-from forecheck.checkpoints.names import HubName
+from forecheck.checkpoints.model_names import HubName
 from forecheck.errors import ModelError
 
 _log = logging.getLogger("forecheck")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from forecheck.checkpoints.names import is_gguf_name
+from forecheck.checkpoints.model_names import is_gguf_name
 
 # The prefixes of draft heads' file names, the best kind first.
 HEAD_PREFIXES = ("mtp-", "dspark-", "dflash-", "eagle3-")

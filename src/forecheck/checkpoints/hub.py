@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from forecheck.checkpoints.names import HubName, is_weights_name
+from forecheck.checkpoints.model_names import HubName, is_weights_name
 from forecheck.checkpoints.zero_runs import ends_in_zeros
 from forecheck.errors import ModelError
 

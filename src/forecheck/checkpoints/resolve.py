@@ -3,7 +3,7 @@
 import re
 
 from forecheck.checkpoints import gguf_choice, hub, ollama
-from forecheck.checkpoints.names import HubName, hub_name, is_gguf_name, is_local
+from forecheck.checkpoints.model_names import HubName, hub_name, is_gguf_name, is_local
 from forecheck.checkpoints.ollama import OllamaModel
 from forecheck.errors import ModelError
 
@@ -37,7 +37,7 @@ def resolve(given: str, asks_hub: bool = False) -> Resolved:
 
 
 def _in_cache(name: HubName) -> HubName | None:
-    files = [file for file in hub.cached_files(name) if name.names_file or not gguf_choice.is_head(file)]
+    files = [file for file in hub.cached_files(name) if name.has_file_name or not gguf_choice.is_head(file)]
     counts = {file: int(shard[1]) for file in files if (shard := re.search(r"-of-(\d+)\.safetensors$", file))}
     return _choose(name, [file for file in files if counts.get(file, 0) <= len(counts)])
 
@@ -47,7 +47,7 @@ def _on_hub(name: HubName, cached: HubName | None) -> HubName:
     try:
         listed = hub.list_files(name)
     except ModelError:
-        if name.choice and not (cached or name.names_file):
+        if name.choice and not (cached or name.has_file_name):
             raise
         return cached or name  # A mirror may list nothing, and a download says best what is wrong.
     chosen, whole = _choose(name, listed), name._replace(choice=None)

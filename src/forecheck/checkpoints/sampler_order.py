@@ -29,7 +29,7 @@ def from_letters(letters: str) -> list[str]:
     return [_LETTERS[letter] for letter in letters if letter in _LETTERS]
 
 
-def under_order(options: Mapping[str, Any], order: list[str]) -> dict[str, Any]:
+def disable_unlisted(options: Mapping[str, Any], order: list[str]) -> dict[str, Any]:
     """The options with the samplers that `order` leaves out turned off, and with `temperature_last`."""
     left_out = [SAMPLERS[name] for name in SAMPLERS.keys() - order]
     result = {**options, **{option: off for each in left_out for option, off in each.items() if option in options}}

@@ -10,13 +10,13 @@ from typing import Any
 
 from forecheck import machine
 from forecheck.checkpoints import adapters, gguf_choice, hub
-from forecheck.checkpoints.names import HubName, is_gguf_name, local_path
+from forecheck.checkpoints.model_names import HubName, is_gguf_name, local_path
 from forecheck.checkpoints.ollama import OllamaModel
 from forecheck.checkpoints.resolve import Resolved
 from forecheck.checkpoints.versions import FileVersions
 from forecheck.checkpoints.zero_runs import ends_in_zeros
 from forecheck.errors import ModelError
-from forecheck.files import json_fault, read_text
+from forecheck.files import describe_json_error, read_text
 
 GGUF_MAGIC = b"GGUF"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
@@ -67,7 +67,7 @@ class Source:
         """The file's object, or an empty one if there is no such file."""
         return _read_json(self.folder / file)
 
-    def lacks_weights(self) -> bool:
+    def needs_download(self) -> bool:
         return bool(self._on_hub) and not _has_files(self.folder, _weight_names(self.folder))
 
     def weight_files(self) -> list[Path]:
@@ -117,7 +117,7 @@ class GgufSource:
         self._is_new = True
         return download_gguf(name)
 
-    def new_neighbours(self) -> list[str]:
+    def fetchable_neighbours(self) -> list[str]:
         """The repository's GGUF files, listed only after a download, so that a cached model needs no network."""
         return neighbours(self._on_hub) if self._on_hub and self._is_new else []
 
@@ -149,7 +149,7 @@ def neighbours(name: HubName) -> list[str]:
 def is_gguf_model(name: Resolved) -> bool:
     """Whether `name` means a GGUF file. The magic bytes count too, since some programs name files by their hash."""
     if not isinstance(name, str):
-        return isinstance(name, OllamaModel) or name.names_file
+        return isinstance(name, OllamaModel) or name.has_file_name
     path = local_path(name)
     if _false_on_os_error(path.is_file):
         return is_gguf_name(name) or _false_on_os_error(lambda: _starts_with(path, GGUF_MAGIC))
@@ -199,7 +199,7 @@ def _read_json(path: Path) -> dict[str, Any]:
         content = json.loads(read_text(path, ModelError))
     except (ValueError, RecursionError) as cause:
         if isinstance(cause, json.JSONDecodeError) and not _is_truncated(cause):
-            raise ModelError(json_fault(path, cause)) from None
+            raise ModelError(describe_json_error(path, cause)) from None
         raise damaged(path, cause) from None
     if not isinstance(content, dict):
         raise damaged(path, "it holds no JSON object")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forecheck import OptionError
-from forecheck.files import json_fault, read_text
+from forecheck.files import describe_json_error, read_text
 
 _FORMAT, _VERSION = "forecheck-chat", 1
 # JSON has no -inf, so a banned token is saved with this bias, which the engine also treats as a ban.
@@ -60,7 +60,7 @@ def load_chat(path: Path) -> tuple[Chat, str]:
     try:
         stored = json.loads(read_text(path, OptionError))
     except json.JSONDecodeError as cause:
-        raise OptionError(json_fault(path, cause)) from None
+        raise OptionError(describe_json_error(path, cause)) from None
     except (ValueError, RecursionError):
         stored = None
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:

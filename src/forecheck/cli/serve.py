@@ -16,7 +16,7 @@ from forecheck.cli.models import pulled_line
 from forecheck.server import limits
 
 if TYPE_CHECKING:
-    from forecheck.server.served import Served
+    from forecheck.server.state.served_model import ServedModel
 
 
 @command(
@@ -43,42 +43,44 @@ def serve(host: str, port: int, max_queue: int, **values: Any) -> None:
     """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page."""
     # FastAPI is slow to import, and no other command needs it.
     from forecheck.server import listening
+    from forecheck.server.access_control import AccessControl, keys_from_environment
     from forecheck.server.app import create_app
-    from forecheck.server.guard import Guard, keys_from_environment
 
     # Loading may take minutes, so whatever else can fail comes first.
-    guard = Guard(values["api_key"] or keys_from_environment(), values["cors_origin"], values["allowed_host"])
+    access_control = AccessControl(
+        values["api_key"] or keys_from_environment(), values["cors_origin"], values["allowed_host"]
+    )
     _open_logs(values["log"])
     with listening.listen(host, port) as listener:
-        if guard.is_open_on(listener.getsockname()[0]) and not values["allow_unauthenticated"]:
+        if access_control.is_open_on(listener.getsockname()[0]) and not values["allow_unauthenticated"]:
             raise OptionError(
                 f"With --host {host} and no key, anyone who can reach this machine could use the server. "
                 "Set --api-key, or pass --allow-unauthenticated if it is meant to be open."
             )
-        app = create_app(_prepare_models(values), guard, max_queue)
+        app = create_app(_prepare_models(values), access_control, max_queue)
         terminal.eprint(f"Serving on {listening.url_of(listener)}, with the API under /v1")
         listening.run(app, listener)
 
 
-def _prepare_models(values: FlagValues) -> "list[Served]":
+def _prepare_models(values: FlagValues) -> "list[ServedModel]":
     """Downloads and checks every model, so that no request waits for a download, and loads the first."""
     from huggingface_hub import constants as hub_settings
 
-    from forecheck.server.names import model_names
-    from forecheck.server.served import Served
+    from forecheck.server.state.model_names import model_names
+    from forecheck.server.state.served_model import ServedModel
 
     sources, defaults = values["model"], flags.read_options(values)
     names = model_names(sources, values["name"])
     loads = [partial(load_engine, {**values, "model": source}, values["cache_gb"]) for source in sources]
     if len(sources) == 1:
-        return [Served.around(loads[0](), names[0], defaults)]
+        return [ServedModel.from_engine(loads[0](), names[0], defaults)]
     models, draft = [], flags.read_draft(values["draft"])
     for name, source, load in zip(names, sources, loads, strict=True):
         pulled = forecheck.pull(
             source, draft, weights=values["weights"], backend=values["backend"], context=values["context"], update=False
         )
         terminal.eprint(pulled_line(pulled))
-        models.append(Served(name, pulled, load, defaults))
+        models.append(ServedModel(name, pulled, load, defaults))
     # A later load would otherwise look for newer files, or try again for a draft.
     hub_settings.HF_HUB_OFFLINE = True
     models[0].load()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from forecheck import OptionError
-from forecheck.files import json_fault, read_text, trailing_comma, without_repeats
+from forecheck.files import describe_json_error, read_text, reject_duplicate_keys, trailing_comma
 
 
 def read_schema(given: str | Path) -> dict[str, Any]:
@@ -52,9 +52,9 @@ def _read_json(path: Path) -> Any:
 
 def _parse_json(text: str, path: Path | str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=lambda pairs: without_repeats(path, OptionError, pairs))
+        return json.loads(text, object_pairs_hook=lambda pairs: reject_duplicate_keys(path, OptionError, pairs))
     except json.JSONDecodeError as cause:
-        raise OptionError(json_fault(path, cause)) from None
+        raise OptionError(describe_json_error(path, cause)) from None
     except OptionError:
         raise
     except (ValueError, RecursionError):

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 
 from forecheck.drafting.draft_token import DraftToken
-from forecheck.text.structured.constraint import Constraint
+from forecheck.text.structured.constraint import GrammarConstraint
 
 
 class TreeConstraint:
     """A grammar's forced tokens are drafted for free, its forbidden ones never. No draft follows an end token."""
 
-    def __init__(self, grammar: Constraint | None, end_tokens: Collection[int]) -> None:
+    def __init__(self, grammar: GrammarConstraint | None, end_tokens: Collection[int]) -> None:
         self._grammar = grammar
         self._end_tokens = end_tokens
         self.has_grammar = grammar is not None
@@ -20,7 +20,9 @@ class TreeConstraint:
     def forced_after(self, node: DraftToken) -> list[int] | None:
         """The tokens that the grammar forces after a node, or None if nothing may be drafted there."""
         # A failure restarts the grammar's matcher, so after the first one no draft token is put to the grammar.
-        return self._grammar.forced(node.branch_tokens()) if self._grammar and not self._grammar.failure else None
+        return (
+            self._grammar.forced_tokens(node.branch_tokens()) if self._grammar and not self._grammar.failure else None
+        )
 
     def admits(self, parent: DraftToken, token: int) -> bool:
         """Whether a token that is not yet a child of `parent` may become one."""

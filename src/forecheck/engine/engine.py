@@ -137,7 +137,7 @@ class Engine:
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text of these tokens, special ones included."""
         if not isinstance(token_ids, Iterable):
-            raise checks.refusal("token_ids", "a list of ids", token_ids)
+            raise checks.invalid_value("token_ids", "a list of ids", token_ids)
         last = self.info.vocab_size - 1
         checked = [checks.integer("A token id", token, 0, last) for token in token_ids]
         return str(self._checkpoint.tokenizer.decode(checked, skip_special_tokens=False))

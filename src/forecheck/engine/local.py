@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from forecheck.checkpoints import gguf_choice, hub, ollama
-from forecheck.checkpoints.names import HubName
+from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.source import Source
 from forecheck.errors import ModelError, UnsupportedModelError
 from forecheck.models.architectures import find_architecture

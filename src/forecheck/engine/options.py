@@ -11,7 +11,7 @@ from forecheck.drafting.proposers.user import Drafter
 from forecheck.errors import OptionError
 from forecheck.sampling.settings import SamplingOptions, SamplingParams, check_sampling
 from forecheck.text.encoding import require_unicode
-from forecheck.text.structured.settings import Structure, check_structure
+from forecheck.text.structured.settings import StructureOptions, check_structure
 
 MAX_SPECULATION = 64
 
@@ -115,7 +115,7 @@ class Settings:
     threshold: float | None
     prediction: str
     drafter: Drafter | None
-    structure: Structure
+    structure: StructureOptions
     cache_salt: str | None
 
 
@@ -125,13 +125,13 @@ def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         advice = f" Did you mean {similar[0]!r}?" if similar else ""
         raise OptionError(f"There is no option {name!r}.{advice}", param=name)
     given = {**defaults, **{name: value for name, value in options.items() if value is not None}}
-    declared = checks.declared(Options, given)
+    declared = checks.declared_options(Options, given)
 
     def num_top_logprobs(name: str) -> int | None:
         return checks.integer(name, given[name], 0, vocab_size) if name in given else None
 
     if "drafter" in given and not isinstance(given["drafter"], Drafter):
-        raise checks.refusal("drafter", "an object with a method propose(tokens, limit)", given["drafter"])
+        raise checks.invalid_value("drafter", "an object with a method propose(tokens, limit)", given["drafter"])
     accept: Accept = checks.choice("accept", given.get("accept", "match"), get_args(Accept))
     return Settings(
         max_tokens=declared["max_tokens"],
@@ -155,7 +155,7 @@ def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
 def _check_stops(given: object) -> tuple[str, ...]:
     stops = [given] if isinstance(given, str) else given
     if not isinstance(stops, list | tuple | set) or not all(isinstance(stop, str) and stop for stop in stops):
-        raise checks.refusal("stop", "a string or a list of strings, none of them empty", given)
+        raise checks.invalid_value("stop", "a string or a list of strings, none of them empty", given)
     return tuple(stops)
 
 
@@ -164,7 +164,7 @@ def _check_speculation(given: object) -> int | None:
         return None if given == "auto" else 0
     if checks.is_whole(given) and 0 <= given <= MAX_SPECULATION:
         return int(given)
-    raise checks.refusal("speculation", f"'auto', 'off' or a length from 1 to {MAX_SPECULATION}", given)
+    raise checks.invalid_value("speculation", f"'auto', 'off' or a length from 1 to {MAX_SPECULATION}", given)
 
 
 def _check_threshold(given: object, accept: Accept) -> float | None:
@@ -180,11 +180,11 @@ def _check_threshold(given: object, accept: Accept) -> float | None:
 def _check_cache_salt(given: object) -> str | None:
     if given is None or (isinstance(given, str) and given):
         return given
-    raise checks.refusal("cache_salt", "a string that is not empty", given)
+    raise checks.invalid_value("cache_salt", "a string that is not empty", given)
 
 
 @checks.argument("prediction")
 def _check_prediction(given: object) -> str:
     if not isinstance(given, str):
-        raise checks.refusal("prediction", "a string", given)
+        raise checks.invalid_value("prediction", "a string", given)
     return require_unicode(given, "The prediction")

@@ -6,7 +6,7 @@ from functools import partial
 from forecheck import checks
 from forecheck.checkpoints.gguf_choice import shards_of
 from forecheck.checkpoints.hub import cached_files, download
-from forecheck.checkpoints.names import HubName
+from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.resolve import Resolved, resolve
 from forecheck.checkpoints.source import download_gguf, download_settings, neighbours
 from forecheck.engine.decoding.text_processor import prompt_encoder
@@ -60,8 +60,8 @@ def pull(
     is_auto, update = is_auto_draft(draft), checks.boolean("update", update)
     name, asked_hub = _fetch(check_name("model", model), update)
     target = open_checkpoint(name)
-    if isinstance(name, HubName) and name.names_file and asked_hub:
-        target = replace(target, new_neighbours=partial(neighbours, name))
+    if isinstance(name, HubName) and name.has_file_name and asked_hub:
+        target = replace(target, fetchable_neighbours=partial(neighbours, name))
     named_draft = None if draft is None or is_auto else open_draft(_fetch(check_name("draft", draft), update)[0])
     platform = choose_platform(
         *models_and_head(target, named_draft), backend, None, weights, 1, context, CacheOptions()
@@ -87,9 +87,11 @@ def pull(
 def _fetch(name: str, update: bool) -> tuple[Resolved, bool]:
     """Returns the resolved name, and whether the Hub was asked. Unlike loading, it allows a file beyond free memory."""
     found = resolve(name, asks_hub=update)
-    if not isinstance(found, HubName) or not (update or (found.names_file and found.choice not in cached_files(found))):
+    if not isinstance(found, HubName) or not (
+        update or (found.has_file_name and found.choice not in cached_files(found))
+    ):
         return found, False
-    (download_gguf if found.names_file else download_settings)(found)
+    (download_gguf if found.has_file_name else download_settings)(found)
     _repair_weights(found)
     return found, True
 
@@ -97,7 +99,7 @@ def _fetch(name: str, update: bool) -> tuple[Resolved, bool]:
 def _repair_weights(name: HubName) -> None:
     """Downloading a cached file checks it, and replaces it if it is damaged. The named GGUF file has been checked."""
     cached = cached_files(name)
-    if name.names_file:
+    if name.has_file_name:
         files = [file for file in shards_of(str(name.choice)) if file in cached and file != name.choice]
     else:
         files = [file for file in cached if file.startswith("model") and file.endswith(".safetensors")]

@@ -33,7 +33,7 @@ class Architecture(ABC):
     defaults: ClassVar[Mapping[str, Any]]  # transformers' values for keys that a config leaves out
     implements: ClassVar[tuple[str, ...]] = ()  # the keys of `FIXED_SETTINGS` that this class handles itself
     gguf: ClassVar[GgufLayout]
-    ships_head: ClassVar[bool] = False  # whether checkpoints come with a multi-token prediction (MTP) head
+    ships_with_mtp: ClassVar[bool] = False  # whether checkpoints come with a multi-token prediction (MTP) head
     # Draft models, keyed by a token and its id that identify the family's tokenizer, even in a fine-tune.
     siblings: ClassVar[Mapping[tuple[str, int], KnownDraft]] = {}
 

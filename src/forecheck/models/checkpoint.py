@@ -14,7 +14,7 @@ from forecheck.checkpoints.generation_config import generation_sampling
 from forecheck.checkpoints.gguf.sampling import gguf_sampling
 from forecheck.checkpoints.gguf.settings import GgufSettings, architecture_name, infill_end_tokens
 from forecheck.checkpoints.infill_tokens import file_end_tokens
-from forecheck.checkpoints.names import HubName
+from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.resolve import Resolved, resolve
 from forecheck.checkpoints.safetensors import MISMATCH_REMEDY, read_weights
 from forecheck.checkpoints.source import TOOL_TEMPLATE, GgufSource, Source, damaged, is_gguf_model
@@ -43,11 +43,11 @@ class Checkpoint:
     unsupported_sampling: Mapping[str, Any] = field(default_factory=dict)  # stored keys that Forecheck cannot apply
     tool_template: str | None = None  # replaces `chat_template` for requests with tools
     opening_messages: Sequence[Mapping[str, str]] = ()  # put before every chat, such as a system message
-    lacks_weights: Callable[[], bool] = lambda: False  # whether calling `tensors` would start a download
+    needs_download: Callable[[], bool] = lambda: False  # whether calling `tensors` would start a download
     # Returns a function that opens the checkpoint's built-in MTP head, or None. May download the weights.
-    own_head: Callable[[], Callable[[], HeadFiles] | None] = lambda: None
+    builtin_head: Callable[[], Callable[[], HeadFiles] | None] = lambda: None
     # Lists the GGUF files of the model's Hub repository, but only if the model has just been downloaded.
-    new_neighbours: Callable[[], list[str]] = list
+    fetchable_neighbours: Callable[[], list[str]] = list
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -96,7 +96,7 @@ def _open_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = Non
     tokenizer = vocab.tokenizer()
     stored = shards.stored_tensors(source, header)
     stored = {key: each for key, each in stored.items() if not key.startswith(layout.skipped_prefixes)}
-    has_mtp = architecture.ships_head and any(key.endswith(".nextn.eh_proj.weight") for key in stored)
+    has_mtp = architecture.ships_with_mtp and any(key.endswith(".nextn.eh_proj.weight") for key in stored)
     open_head = partial(files.head_in_gguf, name, Mtp, metadata, stored)
     if has_mtp and "blk.0.attn_norm.weight" not in stored:
         return open_head()
@@ -124,8 +124,8 @@ def _open_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = Non
         sampling_defaults=sampling.defaults,
         unsupported_sampling=sampling.unsupported,
         tensors=lambda: weights,
-        own_head=lambda: open_head if has_mtp else None,
-        new_neighbours=source.new_neighbours,
+        builtin_head=lambda: open_head if has_mtp else None,
+        fetchable_neighbours=source.fetchable_neighbours,
     )
 
 
@@ -160,8 +160,10 @@ def _open_folder(name: str | HubName) -> Checkpoint | HeadFiles:
         sampling_defaults=sampling.defaults,
         unsupported_sampling=sampling.unsupported,
         tensors=lambda: _read_tensors(source, architecture),
-        lacks_weights=source.lacks_weights,
-        own_head=lambda: files.mtp_in_folder(source, raw_config) if architecture and architecture.ships_head else None,
+        needs_download=source.needs_download,
+        builtin_head=lambda: (
+            files.mtp_in_folder(source, raw_config) if architecture and architecture.ships_with_mtp else None
+        ),
     )
 
 

@@ -49,14 +49,14 @@ class Config:
 
     def section(self, key: str) -> "Config":
         if not isinstance(found := self.values.get(key, {}), dict):
-            raise checks.refusal(key, "an object", found)
+            raise checks.invalid_value(key, "an object", found)
         return Config(found, self.model)
 
     def by_layer(self, key: str, layers: int, allowed: list[Any]) -> list[Any] | None:
         if (listed := self.values.get(key)) is None:
             return None
         if not isinstance(listed, list) or len(listed) != layers:
-            raise checks.refusal(key, f"a list of {layers} entries", listed)
+            raise checks.invalid_value(key, f"a list of {layers} entries", listed)
         for entry in listed:
             if entry not in allowed:
                 raise self._unsupported(key, entry)

@@ -62,6 +62,6 @@ def parse_rope(config: Config, head_dim: int, context: int) -> Rope:
     # GGUF stores the outcome of Llama 3's scaling in place of its settings.
     divisors = settings.get("rope_divisors", [1] * pairs.size)
     if not isinstance(divisors, list | tuple) or len(divisors) != pairs.size:
-        raise checks.refusal("rope_divisors", f"a list of {pairs.size} numbers", divisors)
+        raise checks.invalid_value("rope_divisors", f"a list of {pairs.size} numbers", divisors)
     frequencies /= [checks.number("A rope divisor", divisor, 1e-6, 1e31) for divisor in divisors]
     return Rope(tuple(frequencies.tolist()), gain, context)

@@ -15,7 +15,7 @@ from forecheck.errors import ModelError
 
 # The formats that weights can be quantised to on load, and those that can only be read from a GGUF file.
 FORMATS = tuple(name for name, is_converted, *_ in formats() if is_converted)
-READY_MADE_FORMATS = tuple(name for name, is_converted, *_ in formats() if not is_converted)
+PREQUANTISED_FORMATS = tuple(name for name, is_converted, *_ in formats() if not is_converted)
 # The formats that the core decodes itself. Any other is decoded to f32 in Python first.
 _SOURCE_FORMATS = tuple(name for name, _, is_decoded, _ in formats() if is_decoded)
 _CODEBOOK_FORMATS = tuple(name for name, *_, has_codebook in formats() if has_codebook)
@@ -39,7 +39,7 @@ def packed_format(tensor: Tensor, weights_format: str) -> str:
     """
     if weights_format != STORED and tensor.format != "mxfp4":
         return weights_format
-    return tensor.format if tensor.format in FORMATS + READY_MADE_FORMATS else "q8_0"
+    return tensor.format if tensor.format in FORMATS + PREQUANTISED_FORMATS else "q8_0"
 
 
 class Weights:

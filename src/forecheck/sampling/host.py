@@ -10,12 +10,12 @@ from forecheck.sampling.logprobs import token_logprob
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Proposal, Rule
 from forecheck.sampling.sampler import SamplerOutput, SamplingInput
-from forecheck.text.structured.constraint import Constraint
+from forecheck.text.structured.constraint import GrammarConstraint
 
 
 class HostSampler:
     def __init__(
-        self, penalties: Penalties, rule: Rule, logprobs: int | None, grammar: Constraint | None = None
+        self, penalties: Penalties, rule: Rule, logprobs: int | None, grammar: GrammarConstraint | None = None
     ) -> None:
         self._grammar = grammar
         self._penalties = penalties
@@ -34,7 +34,7 @@ class HostSampler:
 
     def _scores(self, logits: Logits, path: Sequence[int]) -> Logits:
         if self._grammar:
-            logits = np.where(self._grammar.allowed(path), logits, np.float32(-np.inf))
+            logits = np.where(self._grammar.token_mask(path), logits, np.float32(-np.inf))
         return self._penalties.apply(logits, path)
 
     def _output(self, logits: Logits, row_input: SamplingInput) -> SamplerOutput | None:

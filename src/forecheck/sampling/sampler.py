@@ -7,7 +7,7 @@ from forecheck.backends.protocol import Logits, PassLogits
 from forecheck.sampling.logprobs import TokenLogprob
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Draw, Proposal, Rule
-from forecheck.text.structured.constraint import Constraint
+from forecheck.text.structured.constraint import GrammarConstraint
 
 # How many of a draft model's best choices are added below one node.
 NUM_TOP_CHOICES = 4
@@ -34,7 +34,7 @@ class Sampler(Protocol):
     """
 
     def __init__(
-        self, penalties: Penalties, rule: Rule, logprobs: int | None, grammar: Constraint | None = None
+        self, penalties: Penalties, rule: Rule, logprobs: int | None, grammar: GrammarConstraint | None = None
     ) -> None: ...
 
     def verify(self, logits: PassLogits, row_inputs: Sequence[SamplingInput]) -> Callable[[int], SamplerOutput | None]:

@@ -15,15 +15,26 @@ class SamplingOptions(TypedDict, total=False):
     temperature: Annotated[
         float | None, Option("0 is greedy. Default: the model's, or else 1, or 0.8 for GGUF.", 1.0, low=0, high=1e6)
     ]
-    top_k: Annotated[int | None, Option("Keep this many tokens. 0 is no limit.", 0, low=0)]
+    top_k: Annotated[int | None, Option("Sample from this many of the likeliest tokens. 0 is no limit.", 0, low=0)]
     top_p: Annotated[
-        float | None, Option("Keep the best tokens up to this probability.", 1.0, low=0, high=1, above_low=True)
+        float | None,
+        Option("Sample from the likeliest tokens that add up to this probability.", 1.0, low=0, high=1, above_low=True),
     ]
-    min_p: Annotated[float | None, Option("Drop tokens below this share of the best.", 0.0, low=0, high=1)]
-    repetition_penalty: Annotated[float | None, Option("1 is none.", 1.0, low=0.01, high=100)]
-    repetition_window: Annotated[int | None, Option("How many last tokens that covers. 0 is all.", 0, low=0)]
-    frequency_penalty: Annotated[float | None, Option("From -2 to 2.", 0.0, low=-2, high=2)]
-    presence_penalty: Annotated[float | None, Option("From -2 to 2.", 0.0, low=-2, high=2)]
+    min_p: Annotated[
+        float | None, Option("Drop tokens below this share of the likeliest token's probability.", 0.0, low=0, high=1)
+    ]
+    repetition_penalty: Annotated[
+        float | None, Option("Above 1, makes tokens of the prompt and the answer less likely.", 1.0, low=0.01, high=100)
+    ]
+    repetition_window: Annotated[
+        int | None, Option("How many of the last tokens the repetition penalty covers. 0 is all.", 0, low=0)
+    ]
+    frequency_penalty: Annotated[
+        float | None, Option("Taken off a token's logit for each use in the answer: -2 to 2.", 0.0, low=-2, high=2)
+    ]
+    presence_penalty: Annotated[
+        float | None, Option("Taken off the logit of each token that the answer has: -2 to 2.", 0.0, low=-2, high=2)
+    ]
     logit_bias: Mapping[int, float] | None
     temperature_last: bool | None
     penalties_share_window: bool | None
@@ -31,7 +42,7 @@ class SamplingOptions(TypedDict, total=False):
 
 
 _SWITCHES = ("temperature_last", "penalties_share_window")
-_NUMBERS = [(name, float, default) for name, default in checks.declared(SamplingOptions, {}).items()]
+_NUMBERS = [(name, float, default) for name, default in checks.declared_options(SamplingOptions, {}).items()]
 
 
 @dataclass(frozen=True)
@@ -50,13 +61,13 @@ class SamplingParams(make_dataclass("Numbers", _NUMBERS, frozen=True)):  # type:
 
 
 def check_sampling(options: Mapping[str, Any], vocab_size: int) -> SamplingParams:
-    settings = checks.declared(SamplingOptions, options)
+    settings = checks.declared_options(SamplingOptions, options)
     settings |= {name: checks.boolean(name, options.get(name, False)) for name in _SWITCHES}
     if "samplers" in options:
         settings = _apply_samplers_option(settings, options["samplers"])
     # Only a model's own settings have `suppress_tokens`.
     if not isinstance(suppressed := options.get("suppress_tokens", []), list):
-        raise checks.refusal("suppress_tokens", "a list of token ids", suppressed)
+        raise checks.invalid_value("suppress_tokens", "a list of token ids", suppressed)
     bans = {
         checks.integer("A token id in suppress_tokens", token, 0, vocab_size - 1): -math.inf for token in suppressed
     }
@@ -67,12 +78,12 @@ def check_sampling(options: Mapping[str, Any], vocab_size: int) -> SamplingParam
 def _apply_samplers_option(settings: dict[str, Any], given: object) -> dict[str, Any]:
     """Applies llama.cpp's `samplers` option: a list of the samplers to use, or a string of their letters."""
     if not isinstance(given, str | list | tuple) or not all(isinstance(name, str) for name in given):
-        raise checks.refusal("samplers", "a list of names, such as ['top_k', 'temperature']", given)
+        raise checks.invalid_value("samplers", "a list of names, such as ['top_k', 'temperature']", given)
     order = sampler_order.from_letters(given) if isinstance(given, str) else sampler_order.from_names(given)
     # Editors list `infill` in place of the temperature. Forecheck has no such sampler, so it keeps the temperature.
     if "infill" in order and "temperature" not in order:
         order.append("temperature")
-    settings = sampler_order.under_order(settings, order)
+    settings = sampler_order.disable_unlisted(settings, order)
     if not sampler_order.is_supported(settings, order):
         raise OptionError(
             "samplers has an order that is not supported. List those that are turned on once each, as in "
@@ -84,7 +95,7 @@ def _apply_samplers_option(settings: dict[str, Any], given: object) -> dict[str,
 @checks.argument("logit_bias")
 def _check_bias(given: object, vocab_size: int) -> dict[int, float]:
     if not isinstance(given, Mapping):
-        raise checks.refusal("logit_bias", "a mapping from token ids to numbers", given)
+        raise checks.invalid_value("logit_bias", "a mapping from token ids to numbers", given)
     biases = {}
     for key, value in given.items():
         # JSON has no integer keys.

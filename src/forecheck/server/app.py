@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forecheck.server import limits
+from forecheck.server.access_control import AccessControl
 from forecheck.server.errors import ApiError
-from forecheck.server.guard import Guard
 from forecheck.server.monitoring.metrics import Metrics
 from forecheck.server.monitoring.middleware import OutcomeMiddleware
 from forecheck.server.output.encoding import encode_json
@@ -33,18 +33,18 @@ from forecheck.server.routes.openai.chat import ChatHandler
 from forecheck.server.routes.openai.completions import CompletionsHandler
 from forecheck.server.routes.responses import stored
 from forecheck.server.routes.responses.create import ResponsesHandler
-from forecheck.server.served import Served
 from forecheck.server.state.client import Client
 from forecheck.server.state.model_pool import ModelPool
 from forecheck.server.state.queue import AnswerQueue
 from forecheck.server.state.response_store import ResponseStore
+from forecheck.server.state.served_model import ServedModel
 
 # Clients differ in whether they add "/v1" to the address that they are given.
 _PREFIXES = ("/v1", "")
-_HandlerFactory = Callable[[ResponseStore], Callable[[Served, Json], RouteHandler]]  # takes the client's store
+_HandlerFactory = Callable[[ResponseStore], Callable[[ServedModel, Json], RouteHandler]]  # takes the client's store
 
 
-def _stateless(make_handler: Callable[[Served, Json], RouteHandler]) -> _HandlerFactory:
+def _stateless(make_handler: Callable[[ServedModel, Json], RouteHandler]) -> _HandlerFactory:
     return lambda store: make_handler
 
 
@@ -80,7 +80,7 @@ _GETS = {
 }
 
 
-def create_app(served: Sequence[Served], guard: Guard, max_queue: int = limits.QUEUE) -> FastAPI:
+def create_app(served: Sequence[ServedModel], access_control: AccessControl, max_queue: int = limits.QUEUE) -> FastAPI:
     """The server as an ASGI application."""
     models, queue = ModelPool(served), AnswerQueue(max_queue)
     metrics, large_bodies = Metrics(models, queue), ThreadPoolExecutor(1)
@@ -88,7 +88,7 @@ def create_app(served: Sequence[Served], guard: Guard, max_queue: int = limits.Q
     def post_endpoint(path: str) -> Callable[[Client], Awaitable[Response]]:
         need: Callable[[Json], ModelNeed] = _MODEL_NEEDS.get(path, lambda body: "engine")
 
-        async def answer(client: Annotated[Client, Depends(guard)]) -> Response:
+        async def answer(client: Annotated[Client, Depends(access_control)]) -> Response:
             make_handler, only_counts = _POSTS[path](client.store), path.endswith(_TOKEN_COUNTING_ROUTES)
             runner = RequestRunner(client, make_handler, only_counts, need, models, queue, metrics, large_bodies)
             return _AsgiResponse(runner)
@@ -98,35 +98,35 @@ def create_app(served: Sequence[Served], guard: Guard, max_queue: int = limits.Q
     def get_endpoint(report: Callable[[ModelPool], Json]) -> Callable[[], Response]:
         return lambda: JSONResponse(report(models))
 
-    guarded = APIRouter(dependencies=[Depends(guard)])
+    protected = APIRouter(dependencies=[Depends(access_control)])
     for path in _POSTS:
-        guarded.post(path)(post_endpoint(path))
+        protected.post(path)(post_endpoint(path))
     for path, report in _GETS.items():
-        guarded.api_route(path, methods=["GET", "HEAD"])(get_endpoint(report))
+        protected.api_route(path, methods=["GET", "HEAD"])(get_endpoint(report))
 
-    @guarded.api_route("/props", methods=["GET", "HEAD"])
+    @protected.api_route("/props", methods=["GET", "HEAD"])
     def props(model: str = "") -> Response:
         return Response(encode_json(llama_server.props(models.find(model))), media_type="application/json")
 
-    def stored_response(key: str, request: Request, client: Annotated[Client, Depends(guard)]) -> Response:
+    def stored_response(key: str, request: Request, client: Annotated[Client, Depends(access_control)]) -> Response:
         return JSONResponse((stored.retrieve if request.method == "GET" else stored.delete)(client.store, key))
 
-    guarded.include_router(markdown)
+    protected.include_router(markdown)
     for prefix in _PREFIXES:
-        _add_model_routes(guarded, prefix, models)
-        guarded.api_route(prefix + "/responses/{key}", methods=["GET", "DELETE"])(stored_response)
-    guarded.get("/metrics")(lambda: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST))
+        _add_model_routes(protected, prefix, models)
+        protected.api_route(prefix + "/responses/{key}", methods=["GET", "DELETE"])(stored_response)
+    protected.get("/metrics")(lambda: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST))
 
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
-    app.include_router(guarded)
+    app.include_router(protected)
     app.include_router(page)
     for prefix in _PREFIXES:
         app.api_route(prefix + "/health", methods=["GET", "HEAD"])(_health)
     app.add_middleware(OutcomeMiddleware, metrics=metrics, error_body=_error_body)
-    if guard.cors_origins:
+    if access_control.cors_origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=guard.cors_origins,
+            allow_origins=access_control.cors_origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["Retry-After"],
@@ -147,7 +147,7 @@ def _add_model_routes(router: APIRouter, prefix: str, models: ModelPool) -> None
         return JSONResponse(_model_entry(models.find(name)))
 
 
-def _model_entry(served: Served) -> Json:
+def _model_entry(served: ServedModel) -> Json:
     """A model's entry in `/v1/models`: OpenAI's fields, Anthropic's, and vLLM's and llama-server's context size."""
     entry = {"id": served.name, "object": "model", "created": served.created, "owned_by": "forecheck"}
     entry |= {"max_model_len": served.context, "meta": {"n_ctx": served.context}}

@@ -15,10 +15,10 @@ from ray.serve.context import _get_global_client
 from forecheck import Engine, OptionError
 from forecheck.files import read_text
 from forecheck.server import limits
+from forecheck.server.access_control import KEY_VARIABLE, AccessControl, keys_from_environment
 from forecheck.server.app import create_app
-from forecheck.server.guard import KEY_VARIABLE, Guard, keys_from_environment
-from forecheck.server.names import model_names
-from forecheck.server.served import Served
+from forecheck.server.state.model_names import model_names
+from forecheck.server.state.served_model import ServedModel
 
 # Ray gives a replica five requests at a time unless told otherwise, and queues the rest without limit. Far above
 # the replica's own queue, it holds nothing back: batches fill, /health answers, and a full queue gives our 429.
@@ -70,13 +70,13 @@ class Arguments(BaseModel):
         """Keys are separated by spaces, since a key may contain a comma."""
         return keys.split(" ") if isinstance(keys, str) else [] if keys is None else keys
 
-    def guard(self) -> Guard:
-        return Guard(self.api_key or keys_from_environment(), self.cors_origins, self.allowed_hosts)
+    def access_control(self) -> AccessControl:
+        return AccessControl(self.api_key or keys_from_environment(), self.cors_origins, self.allowed_hosts)
 
 
 def app(arguments: Arguments) -> serve.Application:
     # Refuses a bad key or origin here, and not after each replica has loaded its model.
-    arguments.guard()
+    arguments.access_control()
     deployment = serve.deployment(
         serve.ingress()(_Replica),
         name="Forecheck",
@@ -96,8 +96,8 @@ class _Replica:
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         arguments = self._arguments
-        guard, host = arguments.guard(), _proxy_host()
-        if host and guard.is_open_on(host) and not arguments.allow_unauthenticated:
+        access_control, host = arguments.access_control(), _proxy_host()
+        if host and access_control.is_open_on(host) and not arguments.allow_unauthenticated:
             raise OptionError(
                 f"Ray listens on {host} and there is no key, so anyone who can reach it could use the server. "
                 f"Set {KEY_VARIABLE}, or the argument allow_unauthenticated=true if it is meant to be open."
@@ -112,7 +112,7 @@ class _Replica:
         )
         logging.getLogger("ray.serve").info("Loaded %s", engine.info)
         (name,) = model_names([arguments.model], [arguments.name] if arguments.name else [])
-        return create_app([Served.around(engine, name)], guard, arguments.max_queue)
+        return create_app([ServedModel.from_engine(engine, name)], access_control, arguments.max_queue)
 
 
 def _proxy_host() -> str | None:

@@ -11,8 +11,8 @@ from forecheck.errors import OptionError, PromptError
 from forecheck.text.chat.encoder import ChatEncoder
 from forecheck.text.encoding import encode, require_unicode, start_tokens, too_long
 from forecheck.text.infill import Infill, InfillEncoder
-from forecheck.text.structured.markup import Dialect
-from forecheck.text.structured.settings import Structure
+from forecheck.text.structured.markup import AnswerFormat
+from forecheck.text.structured.settings import StructureOptions
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Infill
 
@@ -24,11 +24,11 @@ class PromptEncoder:
         self._start_tokens = start_tokens(tokenizer)
 
     def encode(self, prompt: Prompt) -> list[int]:
-        return self.prepare(prompt, Structure())[0]
+        return self.prepare(prompt, StructureOptions())[0]
 
     def prepare(
-        self, prompt: Prompt, structure: Structure, context: int | None = None, adds_start: bool = True
-    ) -> tuple[list[int], Dialect]:
+        self, prompt: Prompt, structure: StructureOptions, context: int | None = None, adds_start: bool = True
+    ) -> tuple[list[int], AnswerFormat]:
         """The prompt's ids, and the markup that its answer may have. Refuses a prompt that fills `context`."""
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if not isinstance(given, str | list | tuple | Infill):
@@ -36,21 +36,21 @@ class PromptEncoder:
             raise PromptError(f"A prompt is a string, a list of token ids or a list of messages, not {kind}.")
         tokens: Sequence[object]
         if isinstance(given, Infill):
-            tokens, dialect = self.infill.encode(given, context), _plain_dialect(structure)
+            tokens, answer_format = self.infill.encode(given, context), _plain_answer_format(structure)
         elif isinstance(given, str):
             tokens = self._encode_string(given, context, adds_start) if given else []
-            dialect = _plain_dialect(structure)
+            answer_format = _plain_answer_format(structure)
         elif given and isinstance(given[0], Mapping):
             if self.chat is None:
                 raise PromptError("This model has no chat template. Pass the prompt as a string, or supply a template.")
-            tokens, dialect = self.chat.encode(given, structure, context)
+            tokens, answer_format = self.chat.encode(given, structure, context)
         else:
-            tokens, dialect = given, _plain_dialect(structure)
+            tokens, answer_format = given, _plain_answer_format(structure)
         if not tokens:
             raise PromptError("The prompt is empty. Give the model some text to continue.")
         if context is not None and len(tokens) >= context:
             raise too_long(len(tokens), context)
-        return self._check_ids(tokens), dialect
+        return self._check_ids(tokens), answer_format
 
     def _check_ids(self, tokens: Sequence[Any]) -> list[int]:
         # The usual case avoids a Python loop, which would hold the GIL while other requests are decoding.
@@ -73,8 +73,8 @@ class PromptEncoder:
         return tokens
 
 
-def _plain_dialect(structure: Structure) -> Dialect:
-    """The dialect for a prompt that is not a conversation. Refuses the options that need a chat template."""
+def _plain_answer_format(structure: StructureOptions) -> AnswerFormat:
+    """The answer format for a prompt that is not a conversation. Refuses the options that need a chat template."""
     if structure.template_options:
         message = "template_options are for the chat template. Pass the prompt as a list of messages."
         raise OptionError(message, param="template_options")
@@ -83,4 +83,4 @@ def _plain_dialect(structure: Structure) -> Dialect:
     if structure.functions and not structure.must_call:
         message = "tools need a list of messages as the prompt, unless tool_choice requires a call."
         raise OptionError(message, param="tools")
-    return Dialect()
+    return AnswerFormat()

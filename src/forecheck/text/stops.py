@@ -28,17 +28,17 @@ class StopScanner:
         text = self._held + text
         if starts := [(start, stop) for match, stop in self._stops.items() if (start := text.find(match)) >= 0]:
             (start, self.found), self._held = min(starts), ""
-            return self.visible(text[:start])
+            return self.without_stand_ins(text[:start])
         safe = min((partial_match_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
-        return self.visible(text[:safe])
+        return self.without_stand_ins(text[:safe])
 
     def flush(self) -> str:
         """Returns the text that was held back. Call it when the answer has ended without a stop string."""
         held, self._held = self._held, ""
-        return self.visible(held)
+        return self.without_stand_ins(held)
 
-    def visible(self, text: str) -> str:
+    def without_stand_ins(self, text: str) -> str:
         return _STAND_IN.sub("", text) if self.stand_ins else text
 
 

@@ -28,7 +28,7 @@ class Translator:
         self._sorted_tokens = np.array([vocabulary[spelling] for spelling in self._spellings], np.intp)
         self.to_target = lru_cache(None)(self._to_target)
 
-    def for_draft(self, token: int) -> bytes:
+    def draft_bytes(self, token: int) -> bytes:
         """The bytes that the draft reads for a target token. A special token that it lacks becomes a line break."""
         spelling = self.target.specials.get(token)
         is_foreign = spelling and self._draft_tokenizer.token_to_id(spelling) is None
@@ -36,10 +36,10 @@ class Translator:
 
     def extend(self, text: Tokens, token: int) -> Tokens:
         """Re-encodes the end of `text`, which is in draft tokens, with the target's `token` appended."""
-        closed, open_ = self.split(text)
-        return closed + self.draft.encode(self.draft.decode(open_) + self.for_draft(token))
+        closed, open_ = self.split_stable(text)
+        return closed + self.draft.encode(self.draft.decode(open_) + self.draft_bytes(token))
 
-    def split(self, text: Tokens) -> tuple[Tokens, Tokens]:
+    def split_stable(self, text: Tokens) -> tuple[Tokens, Tokens]:
         """Splits draft tokens into a stable start and a tail that may change, with any unfinished character."""
         endings = (self.draft.decode(text[: len(text) - count][-4:]) for count in range(3))
         extra = next((count for count, data in enumerate(endings) if not _is_cut(data)), 3)
@@ -51,7 +51,7 @@ class Translator:
             return self._sorted_tokens[:0]
         return self._sorted_tokens[bisect(self._spellings, spelling) : bisect(self._spellings, spelling + "\U0010ffff")]
 
-    def attach(self, text: Sequence[int], piece: bytes) -> tuple[int, int | None]:
+    def retokenise_tail(self, text: Sequence[int], piece: bytes) -> tuple[int, int | None]:
         """Appends `piece` to the target's `text`. Returns how many last tokens change, and the first new token."""
         recent = tuple(text[-OPEN_TARGET_TOKENS:])
         if piece[:1] == b" " and piece[1:2].strip():  # A word begins.

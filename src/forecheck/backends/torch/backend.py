@@ -14,7 +14,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from forecheck.backends.protocol import Row
 from forecheck.backends.torch.cache import AttentionSpan, CacheView, SlotCache
-from forecheck.backends.torch.devices import computing, release_memory, synchronize, upload, without_cudnn_attention
+from forecheck.backends.torch.devices import (
+    inference_mode,
+    release_memory,
+    synchronize,
+    upload,
+    without_cudnn_attention,
+)
 from forecheck.backends.torch.masks import tree_masks
 from forecheck.backends.torch.model_spec import configured_context
 from forecheck.backends.torch.slots import SlotTree
@@ -50,7 +56,7 @@ class TorchBackend:
         self._can_skip_logits = "logits_to_keep" in forward_parameters
         self._sequences: dict[int, tuple[SlotTree, SlotCache]] = {}
 
-    @computing()
+    @inference_mode()
     def run(self, rows: Sequence[Row]) -> Tensor:
         calls = []
         with exclusive_model_call(self._threads):
@@ -70,7 +76,7 @@ class TorchBackend:
             return
         slots, cache = self._sequences[sequence]
         if branch:
-            with computing():
+            with inference_mode():
                 cache.move(branch, length)
         slots.keep(length, branch)
 
@@ -82,7 +88,7 @@ class TorchBackend:
         """Frees nothing: on this backend even sliding layers keep every token."""
         return 0
 
-    @computing()
+    @inference_mode()
     def fork(self, source: int, sequence: int, length: int) -> None:
         slots = SlotTree()
         slots.trunk = length

@@ -114,7 +114,7 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 @contextmanager
-def computing() -> Iterator[None]:
+def inference_mode() -> Iterator[None]:
     """Inference mode, in which running out of memory raises `CacheMemoryError`."""
     try:
         with torch.inference_mode():

@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from forecheck.backends.protocol import Row
 from forecheck.backends.torch.backend import TorchBackend, exclusive_model_call
 from forecheck.backends.torch.cache import AttentionSpan
-from forecheck.backends.torch.devices import computing, matmul_epsilon, upload
+from forecheck.backends.torch.devices import inference_mode, matmul_epsilon, upload
 from forecheck.backends.torch.model_spec import TorchModelSpec, layer_spans
 from forecheck.errors import ModelError
 
@@ -69,7 +69,7 @@ def _is_bidirectional(model_spec: TorchModelSpec, model: PreTrainedModel, thread
 
 def _uncached_logits(name: str, model: PreTrainedModel, tokens: list[int], threads: int) -> Tensor:
     try:
-        with computing(), exclusive_model_call(threads):
+        with inference_mode(), exclusive_model_call(threads):
             input_ids = upload(np.array([tokens]), model.device)
             logits: Tensor = model(input_ids=input_ids, use_cache=False).logits[0].float()
     except ModelError:

@@ -8,7 +8,7 @@ import numpy as np
 from forecheck import checks
 from forecheck.checkpoints.gguf.metadata import Metadata
 from forecheck.checkpoints.ollama import OllamaModel
-from forecheck.checkpoints.sampler_order import SAMPLERS, from_names, is_supported, under_order
+from forecheck.checkpoints.sampler_order import SAMPLERS, disable_unlisted, from_names, is_supported
 from forecheck.checkpoints.stored_sampling import StoredSampling
 
 # From llama.cpp's `common_params_sampling` and Ollama's `DefaultOptions`. Neither has a repetition penalty.
@@ -32,7 +32,7 @@ def gguf_sampling(metadata: Metadata, ollama_model: OllamaModel | None) -> Store
 
     sequence = metadata.values.get(_PREFIX + "sequence")
     order = from_names(sequence.split(";")) if isinstance(sequence, str) and sequence else [*SAMPLERS, "xtc"]
-    options = under_order(options, order)
+    options = disable_unlisted(options, order)
     if "infill" in order or not is_supported(options, order):  # No key turns on DRY or its like.
         unsupported["sequence"] = sequence
 

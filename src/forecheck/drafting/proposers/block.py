@@ -26,7 +26,7 @@ class BlockProposer(HeadProposer):
             proposer._grow(logits[proposer])
 
     def max_draft_depth(self) -> int:
-        return self._loaded.head.guesses
+        return self._loaded.head.num_draft_tokens
 
     def _begin(self, tree: DraftTree, budget: RowBudget) -> None:
         super()._begin(tree, budget)
@@ -51,8 +51,10 @@ class BlockProposer(HeadProposer):
     def _block_rows(self) -> list[Row]:
         """The head's input rows. The block is always whole, as in training, since each row attends to later ones."""
         head = self._loaded.head
-        rows = self._cache.rows([self._tree.root.token if token is None else token for token in head.block], False)
-        first = len(rows) - head.guesses
+        rows = self._cache.rows(
+            [self._tree.root.token if token is None else token for token in head.block_inputs], False
+        )
+        first = len(rows) - head.num_draft_tokens
         return [row._replace(wants_logits=first <= index < first + self._depth_limit) for index, row in enumerate(rows)]
 
     def _grow(self, block_logits: Logits) -> None:

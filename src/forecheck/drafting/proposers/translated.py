@@ -27,7 +27,7 @@ from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import GREEDY_MAX_GAP, MatchRule, Rule
 from forecheck.sampling.sampler import Sampler
 from forecheck.sampling.settings import SamplingParams
-from forecheck.text.structured.constraint import Constraint
+from forecheck.text.structured.constraint import GrammarConstraint
 from forecheck.text.translation import OPEN_TARGET_TOKENS, Tokens, Translator
 
 _CANDIDATE_FILTER = SamplingParams(temperature=1, top_k=48)
@@ -52,13 +52,13 @@ class TranslatedProposer(DraftModelProposer):
         translator: Translator,
         penalties: Penalties,
         rule: Rule,
-        grammar: Constraint | None,
+        grammar: GrammarConstraint | None,
     ) -> None:
         """`prompt` and `boundaries` are in the draft model's tokens. The list `prompt` becomes this proposer's text."""
         super().__init__(prompt, max_length, model, context, sampler, boundaries)
         self._translator = translator
         # The text's last few tokens may merge with what follows, so they stay out of `_text` and the cache.
-        settled, self._unsettled = translator.split(tuple(prompt))
+        settled, self._unsettled = translator.split_stable(tuple(prompt))
         del self._text[len(settled) :]
         # Translated probabilities get the target's noise. Nothing is drawn, so `rejection` sees fixed proposals.
         match_rule = rule if isinstance(rule, MatchRule) else MatchRule(SamplingParams(temperature=0), 0)
@@ -80,7 +80,7 @@ class TranslatedProposer(DraftModelProposer):
 
     def extend(self, new_tokens: Sequence[int]) -> None:
         for token in new_tokens:
-            settled, self._unsettled = self._translator.split(self._translator.extend(self._unsettled, token))
+            settled, self._unsettled = self._translator.split_stable(self._translator.extend(self._unsettled, token))
             self._text += settled
 
     def is_expanded(self, node: DraftToken) -> bool:
@@ -138,7 +138,7 @@ class TranslatedProposer(DraftModelProposer):
         for candidate, prob in zip(candidates.ids.tolist(), candidates.probabilities().tolist(), strict=True):
             changed, new = 0, translator.to_target(candidate)
             if new is not None and prob >= _MIN_RETOKENISED_PROB:
-                changed, new = translator.attach(text, translator.draft.bytes_of(candidate))
+                changed, new = translator.retokenise_tail(text, translator.draft.bytes_of(candidate))
             if new is not None and not changed:
                 probs[new] += prob
             elif new is not None and changed <= node.depth:  # The root is the target's own token, and cannot change.
@@ -156,7 +156,7 @@ class TranslatedProposer(DraftModelProposer):
         longer = longer[logits[longer] > logits[last] + math.log(_MIN_RETOKENISED_PROB)]
         for token in longer[np.argsort(-logits[longer])[:_MAX_LONGER_TOKENS]].tolist():
             rest = translator.draft.bytes_of(token)[len(translator.draft.bytes_of(last)) :]
-            changed, new = translator.attach(text, rest)
+            changed, new = translator.retokenise_tail(text, rest)
             # A token that merges with the text was a candidate after the parent, and has been counted there.
             if new is not None and not changed:
                 yield new, math.exp(min(logits[token] - logits[last], 20))

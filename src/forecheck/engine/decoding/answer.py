@@ -6,8 +6,8 @@ from forecheck.engine.decoding.thinking_budget import ThinkingBudget
 from forecheck.engine.results import FinishReason
 from forecheck.text.detokenizer import Detokenizer
 from forecheck.text.stops import StopScanner
-from forecheck.text.structured.parser import AnswerParser, Piece
-from forecheck.text.structured.settings import Structure
+from forecheck.text.structured.parser import AnswerParser, ParsedDelta
+from forecheck.text.structured.settings import StructureOptions
 from forecheck.text.structured.validation import check_answer
 
 
@@ -21,7 +21,7 @@ class Answer:
         stops: StopScanner,
         end_tokens: Collection[int],
         limit: int,
-        structure: Structure,
+        structure: StructureOptions,
         thinking_budget: ThinkingBudget | None,
     ) -> None:
         self._detokenizer = detokenizer
@@ -46,7 +46,7 @@ class Answer:
             return None
         return self._thinking_budget.closing_token(self._detokenizer.is_inside_character)
 
-    def push(self, token: int, is_complete: bool) -> Piece:
+    def push(self, token: int, is_complete: bool) -> ParsedDelta:
         """Adds a token, and returns the output that it releases. `is_complete` says that a grammar allows no more.
 
         Raises OptionError if the token ends an answer that breaks its schema.
@@ -59,7 +59,7 @@ class Answer:
         text = "" if is_end else self._detokenizer.push(token)
         piece = self._parser.push(text + self._stops.stand_ins.get(token, ""), is_last)
         # Stop strings see the content alone, so they never cut a call or the thinking.
-        piece.text, piece.reasoning = self._stops.push(piece.text), self._stops.visible(piece.reasoning)
+        piece.text, piece.reasoning = self._stops.push(piece.text), self._stops.without_stand_ins(piece.reasoning)
         if self._stops.found:
             piece.tool_calls.clear()
         if is_last or self._stops.found:
@@ -69,7 +69,7 @@ class Answer:
         self._validate_json(piece, is_whole=is_end or is_complete)
         return piece
 
-    def _validate_json(self, piece: Piece, is_whole: bool) -> None:
+    def _validate_json(self, piece: ParsedDelta, is_whole: bool) -> None:
         if piece.tool_calls:
             self._json_pieces = None
         if self._json_pieces is not None:

@@ -12,7 +12,7 @@ from forecheck.errors import OptionError
 from forecheck.sampling.logprobs import TokenLogprob
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.sampler import Sampler, SamplerOutput
-from forecheck.text.structured.constraint import Constraint
+from forecheck.text.structured.constraint import GrammarConstraint
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class Request:
     cache: SequenceCache  # its sequence in the target's KV cache, which is empty while the request waits
     planner: Planner
     penalties: Penalties
-    grammar: Constraint | None
+    grammar: GrammarConstraint | None
     sampler: Sampler
     answer: Answer
     metrics: RequestMetrics
@@ -103,7 +103,7 @@ class Request:
         """Raises OptionError if the grammar leaves no token to generate next."""
         if not (constraint := self.grammar):
             return
-        allowed, where = constraint.allowed(self._new_tokens()), f"after {self.answer.length} tokens of the answer"
+        allowed, where = constraint.token_mask(self._new_tokens()), f"after {self.answer.length} tokens of the answer"
         source = "the option grammar" if constraint.option == "grammar" else "json_schema or tools"
         if not allowed.any():
             message = f"The grammar of {source} failed {where}: {constraint.failure}"

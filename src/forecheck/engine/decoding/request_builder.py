@@ -32,8 +32,8 @@ from forecheck.text.detokenizer import Detokenizer
 from forecheck.text.encoding import encode_in_pieces
 from forecheck.text.prompts import Prompt
 from forecheck.text.stops import StopScanner
-from forecheck.text.structured.constraint import Constraint
-from forecheck.text.structured.markup import Dialect
+from forecheck.text.structured.constraint import GrammarConstraint
+from forecheck.text.structured.markup import AnswerFormat
 from forecheck.text.structured.parser import AnswerParser
 
 
@@ -41,8 +41,8 @@ class PreparedPrompt(NamedTuple):
     """A tokenised prompt and its compiled grammar, which the `n` requests for that prompt share."""
 
     tokens: list[int]
-    dialect: Dialect
-    constraint: Constraint | None  # each request takes a copy
+    answer_format: AnswerFormat
+    constraint: GrammarConstraint | None  # each request takes a copy
     draft_prompt: list[int]  # the prompt in the tokens of a draft model with another tokenizer
 
 
@@ -53,7 +53,7 @@ class RequestBuilder:
         self._models, self._text_processor, self._settings = models, processor, settings
         self._end_tokens = _end_tokens(models.checkpoint, settings)
         self._uses_draft = settings.chain_length != 0 and settings.drafter is None
-        self._constraints: dict[Dialect, Constraint | None] = {}
+        self._constraints: dict[AnswerFormat, GrammarConstraint | None] = {}
         self._predicted = array("i")
         with fork_guard.busy():
             self._closing_tokens, self._draft_closing_tokens = (
@@ -80,14 +80,14 @@ class RequestBuilder:
         rule = _rule(settings, secrets.randbits(64) if settings.seed is None else settings.seed + (choice << 64))
         sampler = models.sampler(penalties, rule, settings.logprobs, constraint)
         room = models.info.context - len(tokens)
-        answer = self._answer(tokens, prepared.dialect, limit=min(room, settings.max_tokens or room))
+        answer = self._answer(tokens, prepared.answer_format, limit=min(room, settings.max_tokens or room))
         model: Proposer | None = None
         boundaries = self._boundaries(tokens, self._closing_tokens)
         draft, head, cache = models.draft, models.head, models.target.kv_cache.new_sequence(boundaries)
         # Neither the first token nor the last is ever drafted.
         uses_draft = self._uses_draft and answer.limit > 2
         if head and uses_draft:
-            proposer_class = BlockProposer if head.head.block else HeadProposer
+            proposer_class = BlockProposer if head.head.block_inputs else HeadProposer
             model = proposer_class(len(tokens) + answer.limit, head, cache, sampler)
         elif draft and uses_draft:
             common = len(tokens) + answer.limit, draft.runner, draft.context, sampler
@@ -107,30 +107,32 @@ class RequestBuilder:
         num_logprobs = settings.prompt_logprobs, settings.logprobs
         return Request(tokens, cache, planner, penalties, constraint, sampler, answer, metrics, *num_logprobs)
 
-    def _answer(self, prompt: list[int], dialect: Dialect, limit: int) -> Answer:
+    def _answer(self, prompt: list[int], answer_format: AnswerFormat, limit: int) -> Answer:
         settings, processor, budget = self._settings, self._text_processor, self._settings.thinking_budget
-        tags = processor.spelled_tags(settings.structure, dialect)
+        tags = processor.spelled_tags(settings.structure, answer_format)
         silent = {i: tag for i, tag in processor.bytes.specials.items() if i not in tags} if settings.stops else {}
         return Answer(
             Detokenizer(self._models.checkpoint.tokenizer, prompt, tags),
-            AnswerParser(settings.structure, dialect),
+            AnswerParser(settings.structure, answer_format),
             StopScanner(settings.stops, silent),
             self._end_tokens,
             limit,
             settings.structure,
-            None if budget is None else ThinkingBudget(budget, processor.thought_closing(dialect)),
+            None if budget is None else ThinkingBudget(budget, processor.thought_closing(answer_format)),
         )
 
     @fork_guard.busy()
     def _prepare(self, prompt: Prompt) -> PreparedPrompt:
         structure = self._settings.structure
-        tokens, dialect = self._text_processor.encoder.prepare(prompt, structure, self._models.info.context)
-        dialect = self._text_processor.answer_dialect(dialect)
-        if dialect not in self._constraints:
-            self._constraints[dialect] = self._text_processor.constraint(structure, dialect, self._end_tokens)
+        tokens, answer_format = self._text_processor.encoder.prepare(prompt, structure, self._models.info.context)
+        answer_format = self._text_processor.answer_format(answer_format)
+        if answer_format not in self._constraints:
+            self._constraints[answer_format] = self._text_processor.constraint(
+                structure, answer_format, self._end_tokens
+            )
         prompts = self._text_processor.draft_prompts
         draft_prompt = prompts.encode(prompt, structure, tokens) if prompts and self._uses_draft else []
-        return PreparedPrompt(tokens, dialect, self._constraints[dialect], draft_prompt)
+        return PreparedPrompt(tokens, answer_format, self._constraints[answer_format], draft_prompt)
 
     @fork_guard.busy()
     def _encode_prediction(self) -> None:
@@ -152,8 +154,8 @@ class RequestBuilder:
         if length is not None:
             return [*proposers, model or LookupProposer()]
         # The lossy rule could accept another client's text into this answer.
-        if models.answers and self._settings.threshold is None:
-            proposers.append(SharedLookupProposer(models.answers, self._settings.cache_salt))
+        if models.answer_index and self._settings.threshold is None:
+            proposers.append(SharedLookupProposer(models.answer_index, self._settings.cache_salt))
         return [*proposers, LookupProposer(), *filter(None, [model])]
 
 

@@ -6,23 +6,23 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from forecheck import checks
-from forecheck.engine.loading.loader import Draft
+from forecheck.engine.loading.loader import LoadedDraft
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.text.chat.encoder import ChatEncoder
 from forecheck.text.closing_tokens import closing_tokens
 from forecheck.text.draft_prompts import DraftPrompts
 from forecheck.text.prompts import PromptEncoder
-from forecheck.text.structured.constraint import Constraint
-from forecheck.text.structured.markup import TOKEN_MARK, Dialect, Markup, unmarked
-from forecheck.text.structured.settings import Structure
+from forecheck.text.structured.constraint import GrammarConstraint
+from forecheck.text.structured.markup import TOKEN_MARK, AnswerFormat, Markup, unmarked
+from forecheck.text.structured.settings import StructureOptions
 from forecheck.text.token_bytes import TokenBytes
 
 if TYPE_CHECKING:
-    from forecheck.text.structured.compiler import Compiler
+    from forecheck.text.structured.compiler import GrammarCompiler
 
 
 class TextProcessor:
-    def __init__(self, checkpoint: Checkpoint, vocab_size: int, draft: Draft | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int, draft: LoadedDraft | None) -> None:
         tokenizer = checkpoint.tokenizer
         self.encoder = prompt_encoder(checkpoint, vocab_size)
         self.draft_prompts = None
@@ -36,7 +36,7 @@ class TextProcessor:
         self._closed_by_tokens = cache(lambda markup: markup.closed_by_tokens(self._added_tokens))
         self._checkpoint = checkpoint
         self._vocab_size = vocab_size
-        self._compilers: dict[Markup, Compiler] = {}
+        self._compilers: dict[Markup, GrammarCompiler] = {}
         self._lock = threading.Lock()
 
     @cached_property
@@ -48,31 +48,35 @@ class TextProcessor:
 
         return find(self._checkpoint, self.encoder), find(*self._translated) if self._translated else ()
 
-    def answer_dialect(self, dialect: Dialect) -> Dialect:
-        """The dialect as an answer's grammar and parser need it, with closing tags known by their tokens."""
-        return dialect._replace(markup=self._closed_by_tokens(dialect.markup))
+    def answer_format(self, answer_format: AnswerFormat) -> AnswerFormat:
+        """The answer format as an answer's grammar and parser need it, with closing tags known by their tokens."""
+        return answer_format._replace(markup=self._closed_by_tokens(answer_format.markup))
 
-    def spelled_tags(self, structure: Structure, dialect: Dialect) -> dict[int, str]:
+    def spelled_tags(self, structure: StructureOptions, answer_format: AnswerFormat) -> dict[int, str]:
         """The tokens that an answer's grammar or parser knows as tags, and their spellings there."""
-        markup = dialect.markup
-        marks = markup.marks() if structure.needs_grammar else markup.text_marks(dialect.thinking != "never")
+        markup = answer_format.markup
+        marks = markup.marks() if structure.needs_grammar else markup.text_marks(answer_format.thinking != "never")
         return self._tags_in(*marks)
 
-    def thought_closing(self, dialect: Dialect) -> list[int]:
-        closing = unmarked(dialect.markup.thought[1])
+    def thought_closing(self, answer_format: AnswerFormat) -> list[int]:
+        closing = unmarked(answer_format.markup.thought[1])
         return list(self._checkpoint.tokenizer.encode(closing, add_special_tokens=False).ids)
 
-    def constraint(self, structure: Structure, dialect: Dialect, end_tokens: Collection[int]) -> Constraint | None:
+    def constraint(
+        self, structure: StructureOptions, answer_format: AnswerFormat, end_tokens: Collection[int]
+    ) -> GrammarConstraint | None:
         if not structure.needs_grammar:
             return None
-        from forecheck.text.structured.compiler import Compiler  # Importing llguidance is slow.
+        from forecheck.text.structured.compiler import GrammarCompiler  # Importing llguidance is slow.
 
         with self._lock, checks.argument(structure.grammar_option):
-            if dialect.markup not in self._compilers:
-                tags = self._tags_in(*dialect.markup.marks())
+            if answer_format.markup not in self._compilers:
+                tags = self._tags_in(*answer_format.markup.marks())
                 silent = (self.bytes.specials.keys() - tags.keys()) | self._checkpoint.end_tokens
-                self._compilers[dialect.markup] = Compiler(self._checkpoint.tokenizer, self._vocab_size, silent, tags)
-        return self._compilers[dialect.markup].compile(structure, dialect, end_tokens)
+                self._compilers[answer_format.markup] = GrammarCompiler(
+                    self._checkpoint.tokenizer, self._vocab_size, silent, tags
+                )
+        return self._compilers[answer_format.markup].compile(structure, answer_format, end_tokens)
 
     @cached_property
     def _added_tokens(self) -> dict[str, int]:

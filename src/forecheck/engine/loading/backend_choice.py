@@ -47,7 +47,7 @@ def choose_platform(
     """Chooses a platform for the target and any named draft model or head, without fetching weights."""
     checks.choice("backend", backend, ["auto", "native", "torch"])
     if device is not None and not (isinstance(device, str) and _DEVICE.fullmatch(device)):
-        raise checks.refusal("device", "cpu, cuda, cuda:N or mps", device)
+        raise checks.invalid_value("device", "cpu, cuda, cuda:N or mps", device)
     wants_gpu = device not in (None, "cpu")
     gguf = next((model for model in models if model.gguf_format), None)
     if gguf and (backend == "torch" or wants_gpu):

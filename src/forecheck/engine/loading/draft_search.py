@@ -26,7 +26,7 @@ def draft_candidates(target: Checkpoint, shape: ModelShape, supports_heads: bool
 
     A fault in the target's own files is raised at once.
     """
-    heads = _head_candidates(target, target.own_head()) if supports_heads else ()
+    heads = _head_candidates(target, target.builtin_head()) if supports_heads else ()
     return itertools.chain(heads, _model_candidates(target, shape))
 
 
@@ -34,13 +34,13 @@ def _model_candidates(target: Checkpoint, shape: ModelShape) -> Iterator[OpenDra
     yield from (partial(open_draft, name) for name in known_drafts(target, shape))
 
 
-def _head_candidates(target: Checkpoint, open_own_head: OpenDraft | None) -> Iterator[OpenDraft]:
-    if open_own_head:
-        yield open_own_head
+def _head_candidates(target: Checkpoint, open_builtin_head: OpenDraft | None) -> Iterator[OpenDraft]:
+    if open_builtin_head:
+        yield open_builtin_head
     yield from (partial(_already_open, head) for head in _heads_beside(target))
-    listed = (name for name in target.new_neighbours() if _file_name(name).startswith(HEAD_PREFIXES))
+    listed = (name for name in target.fetchable_neighbours() if _file_name(name).startswith(HEAD_PREFIXES))
     yield from (partial(open_draft, name) for name in _likeliest_first(listed, target)[:1])
-    if target.architecture.ships_head and not open_own_head:
+    if target.architecture.ships_with_mtp and not open_builtin_head:
         yield partial(_raise_missing_head, target)
     if name := known_head(target):
         yield partial(open_draft, name)
@@ -60,7 +60,7 @@ def _heads_beside(target: Checkpoint) -> Iterator[HeadFiles]:
     for name in _likeliest_first(names, target)[:_MAX_HEADS_OPENED]:
         with contextlib.suppress(ModelError, OSError):
             if not Path(name).samefile(target.path) and isinstance(found := open_draft(name), HeadFiles):
-                found.head_of(target.architecture)
+                found.configure_for(target.architecture)
                 yield found
 
 

@@ -25,7 +25,7 @@ _log = logging.getLogger("forecheck")
 
 
 @dataclass(frozen=True)
-class Draft:
+class LoadedDraft:
     checkpoint: Checkpoint
     runner: ModelRunner
     context: int
@@ -36,7 +36,7 @@ class LoadResult(NamedTuple):
     target: ModelRunner
     plan: MemoryPlan
     draft_footprint: ModelFootprint | None = None
-    draft: Draft | None = None
+    draft: LoadedDraft | None = None
     head: LoadedHead | None = None
 
 
@@ -70,7 +70,7 @@ class Loader:
 
     def load(self, draft: Checkpoint | HeadFiles | None) -> LoadResult:
         is_itself = isinstance(draft, Checkpoint) and draft.path.samefile(self.target.path)
-        if is_itself and isinstance(self.platform, NativePlatform) and (open_head := self.target.own_head()):
+        if is_itself and isinstance(self.platform, NativePlatform) and (open_head := self.target.builtin_head()):
             draft = open_head()
         if isinstance(draft, HeadFiles):
             return self._load_with_head(draft)
@@ -104,7 +104,7 @@ class Loader:
         if not have_same_ids(target.tokenizer, draft.tokenizer):
             target_size, draft_size = runner.backend.vocab_size, draft_runner.backend.vocab_size
             translator = Translator(target.tokenizer, target_size, draft.tokenizer, draft_size)
-        return LoadResult(runner, plan, footprint, Draft(draft, draft_runner, footprint.context, translator))
+        return LoadResult(runner, plan, footprint, LoadedDraft(draft, draft_runner, footprint.context, translator))
 
     def _load_with_head(self, files: HeadFiles) -> LoadResult:
         assert isinstance(self.platform, NativePlatform)
@@ -116,7 +116,7 @@ class Loader:
         return LoadResult(runner, plan, footprint, head=head)
 
     def _announce_download(self, draft: Checkpoint | HeadFiles, parameters: int) -> None:
-        if self.announces_download and draft.lacks_weights():
+        if self.announces_download and draft.needs_download():
             dtype = draft.raw_config.get("dtype") or draft.raw_config.get("torch_dtype")
             size = parameters * (2 if dtype in ("bfloat16", "float16") else 4)
             amount = "about" if isinstance(draft, Checkpoint) else "at least"  # A head may come with copies of tables.

@@ -21,7 +21,7 @@ from forecheck.drafting.planner import ClientStatsBySalt
 from forecheck.drafting.proposers.head import LoadedHead
 from forecheck.engine.loading.backend_choice import BackendChoice, choose_platform, gpu_failure_note
 from forecheck.engine.loading.draft_search import draft_candidates
-from forecheck.engine.loading.loader import Draft, Loader, LoadResult, format_name
+from forecheck.engine.loading.loader import LoadedDraft, Loader, LoadResult, format_name
 from forecheck.engine.loading.memory_limit import within_memory_limit
 from forecheck.engine.loading.native_platform import CacheOptions, NativePlatform
 from forecheck.engine.loading.platform import Platform
@@ -31,7 +31,7 @@ from forecheck.errors import ModelError, OptionError
 from forecheck.models.checkpoint import Checkpoint, open_checkpoint, open_draft
 from forecheck.models.heads.files import HeadFiles
 from forecheck.sampling.sampler import Sampler
-from forecheck.text.chat.named import template_source
+from forecheck.text.chat.template_sources import template_source
 
 ModelName = str | os.PathLike[str]
 
@@ -45,9 +45,9 @@ class Models:
 
     checkpoint: Checkpoint
     target: ModelRunner
-    draft: Draft | None
+    draft: LoadedDraft | None
     head: LoadedHead | None
-    answers: AnswerIndexes | None  # earlier answers, for `shared_lookup`
+    answer_index: AnswerIndexes | None  # earlier answers, for `shared_lookup`
     sampler: type[Sampler]
     supports_batching: bool
     supports_page_sharing: bool
@@ -85,13 +85,13 @@ def load_models(
     chat_template: str | None,
     cache: CacheOptions,
 ) -> Models:
-    answers = AnswerIndexes() if checks.boolean("shared_lookup", shared_lookup) else None
+    answer_index = AnswerIndexes() if checks.boolean("shared_lookup", shared_lookup) else None
     threads = machine.default_threads() if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
     context = None if context is None else checks.integer("context", context, 2)
     budget = None if cache_gb is None else int(checks.number("cache_gb", cache_gb, 0, 1e6, above_low=True) * 1e9)
     is_auto = is_auto_draft(draft)
     if chat_template is not None and not (isinstance(chat_template, str) and chat_template.strip()):
-        raise checks.refusal("chat_template", "the text of a Jinja template", chat_template)
+        raise checks.invalid_value("chat_template", "the text of a Jinja template", chat_template)
     template = chat_template and template_source(chat_template)
     target = open_checkpoint(check_name("model", model))
     target = replace(target, chat_template=template, tool_template=None) if template else target
@@ -131,7 +131,7 @@ def load_models(
     _log.info("Loaded %s", info)
     sharing = platform.supports_batching, platform.supports_page_sharing
     sizes = plan.cache_budget, shape.parameters, platform.weight_bytes(target, platform.weights)
-    return Models(target, runner, loaded_draft, loaded_head, answers, platform.sampler, *sharing, *sizes, info)
+    return Models(target, runner, loaded_draft, loaded_head, answer_index, platform.sampler, *sharing, *sizes, info)
 
 
 def _load_or_fall_back(
@@ -179,7 +179,7 @@ def _collect_failure(reasons: list[str], loader: Loader) -> Iterator[None]:
 def check_name(argument: str, value: object, wanted: str = "a Hub id, a folder or a GGUF file") -> str:
     name = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(name, str) or not name or "\0" in name:
-        raise checks.refusal(argument, wanted, value)
+        raise checks.invalid_value(argument, wanted, value)
     return name
 
 

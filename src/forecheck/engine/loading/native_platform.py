@@ -72,14 +72,14 @@ class NativePlatform(Platform):
 
     def choose_head(self, files: HeadFiles, target: Checkpoint) -> SelectedHead:
         weights = "f32" if self._asked_weights == "f32" else self.draft_weights(files)
-        return SelectedHead(files, files.head_of(target.architecture), weights)
+        return SelectedHead(files, files.configure_for(target.architecture), weights)
 
     def head_bytes(self, selected: SelectedHead) -> int:
         head, size, packed_as = selected.head, self._runtime.packed_bytes, selected.estimated_format
         # An exact head loads any copies that it has of the target's tables.
         copies = 2 * head.target.vocab_size * head.width if selected.is_exact and head.may_copy_tables else 0
-        table_bytes = size(head.own_tables + copies, vocabulary_format(packed_as))
-        return size(head.parameters - head.own_tables, packed_as) + table_bytes
+        table_bytes = size(head.own_vocabulary_parameters + copies, vocabulary_format(packed_as))
+        return size(head.parameters - head.own_vocabulary_parameters, packed_as) + table_bytes
 
     def load_with_head(self, target: Checkpoint, selected: SelectedHead) -> tuple[ModelRunner, LoadedHead]:
         head = selected.head

@@ -182,8 +182,8 @@ class Scheduler:
         if self._is_closed:
             return
         self._process_outputs()
-        if self._models.answers:
-            self._models.answers.clear()
+        if self._models.answer_index:
+            self._models.answer_index.clear()
         for kv_cache in self._models.kv_caches:
             kv_cache.clear()
             if kv_cache.disk:

@@ -173,7 +173,7 @@ class Gemma4(Llama):
         sources = {each.window: each.head_dim for each in mixers[: self._first_shared]}
         if sources and any(sources.get(each.window) != each.head_dim for each in mixers[self._first_shared :]):
             shared = count - self._first_shared
-            raise checks.refusal("num_kv_shared_layers", "few enough to leave a layer of each kind", shared)
+            raise checks.invalid_value("num_kv_shared_layers", "few enough to leave a layer of each kind", shared)
         return mixers
 
     def rope_settings(self, config: Config, is_sliding: bool) -> dict[str, Any]:

@@ -61,7 +61,7 @@ class GPT2(Architecture):
         config.require({"activation_function": TANH_GELU})
         width, heads, count = config.size("n_embd"), config.size("n_head"), config.size("n_layer")
         if width % heads:
-            raise checks.refusal("n_head", f"a divisor of {width}", heads)
+            raise checks.invalid_value("n_head", f"a divisor of {width}", heads)
         self.hidden_size, self._epsilon = width, config.fraction("layer_norm_epsilon")
         self.context = checks.integer("n_positions", config.values.get("n_positions"), 2, MAX_SIZE)
         scale = (width // heads) ** -0.5 if config.flag("scale_attn_weights", True) else 1.0

@@ -77,7 +77,7 @@ class Lfm2(Llama):
         if kinds := config.by_layer("layer_types", count, [FULL, _CONV]):
             return [convolution if kind == _CONV else attention for kind in kinds]
         if not isinstance(full := config.values.get("full_attn_idxs", range(count)), list | range):
-            raise checks.refusal("full_attn_idxs", "a list", full)
+            raise checks.invalid_value("full_attn_idxs", "a list", full)
         return [attention if index in full else convolution for index in range(count)]
 
     def feed_forward(self, config: Config) -> FeedForward:

@@ -76,9 +76,9 @@ class Llama(Architecture):
         kv_heads = config.size("num_key_value_heads", heads)
         head_dim = config.size("head_dim", self.hidden_size // heads)
         if heads % kv_heads:
-            raise checks.refusal("num_key_value_heads", f"a divisor of {heads}", kv_heads)
+            raise checks.invalid_value("num_key_value_heads", f"a divisor of {heads}", kv_heads)
         if head_dim % 2 or head_dim * heads > MAX_SIZE:
-            raise checks.refusal("head_dim", f"even and at most {MAX_SIZE // heads}", head_dim)
+            raise checks.invalid_value("head_dim", f"even and at most {MAX_SIZE // heads}", head_dim)
         window, bias = config.size("sliding_window") if is_sliding else None, config.flag("attention_bias")
         rope = self.rope(config | self.rope_settings(config, is_sliding), head_dim)
         return Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, rope, qkv_bias=bias, output_bias=bias)

@@ -83,7 +83,7 @@ class Qwen35(Llama):
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 32,
     }
-    ships_head = True
+    ships_with_mtp = True
     implements = ("partial_rotary_factor",)
     gguf = GgufLayout("qwen35", _GGUF_NAMES)
     siblings: ClassVar = {("<|im_end|>", 248046): KnownDraft("Qwen/Qwen3.5-0.8B", "Qwen/Qwen3.5-0.8B-Base", 752e6)}
@@ -104,7 +104,7 @@ class Qwen35(Llama):
         """Plain RoPE on a part of each head. Multimodal RoPE reduces to that, as text has one position on all axes."""
         rotary_dim = int(head_dim * settings.fraction("partial_rotary_factor"))
         if not rotary_dim or rotary_dim % 2:
-            raise checks.refusal("partial_rotary_factor", "a share of whole pairs", rotary_dim / head_dim)
+            raise checks.invalid_value("partial_rotary_factor", "a share of whole pairs", rotary_dim / head_dim)
         return super().rope(settings | {"partial_rotary_factor": 1}, rotary_dim)
 
     def _delta_net(self, config: Config) -> DeltaNet:
@@ -113,7 +113,7 @@ class Qwen35(Llama):
             for key in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
         )
         if heads % key_heads or heads * key_dim * (value_dim + 32) > MAX_SIZE:
-            raise checks.refusal("linear_num_value_heads", f"a small multiple of {key_heads}", heads)
+            raise checks.invalid_value("linear_num_value_heads", f"a small multiple of {key_heads}", heads)
         kernel_size = checks.integer("linear_conv_kernel_dim", config.values.get("linear_conv_kernel_dim"), 2, 64)
         norm, is_tiled = RmsNorm(self.norm.epsilon), config.flag("gguf_conventions")
         return DeltaNet(key_heads, heads, key_dim, value_dim, kernel_size, norm, is_tiled)

@@ -30,7 +30,7 @@ class Qwen3Moe(Qwen3):
 
     def feed_forwards(self, config: Config, count: int) -> Sequence[FeedForward]:
         if not isinstance(listed := config.values.get("mlp_only_layers", []), list):
-            raise checks.refusal("mlp_only_layers", "a list", listed)
+            raise checks.invalid_value("mlp_only_layers", "a list", listed)
         shape, step = experts.read_sizes(config, "moe_intermediate_size"), config.size("decoder_sparse_step", 1)
         dense, sparse = self.feed_forward(config), experts.MixtureOfExperts(*shape, config.flag("norm_topk_prob"))
         return [dense if index in listed or (index + 1) % step else sparse for index in range(count)]

@@ -50,7 +50,7 @@ class Assistant(Head):
         if config.flag("use_ordered_embeddings"):
             self._clusters = config.size("num_centroids", 2048)
             if self.outputs % self._clusters:
-                raise checks.refusal("num_centroids", f"a divisor of {self.outputs}", self._clusters)
+                raise checks.invalid_value("num_centroids", f"a divisor of {self.outputs}", self._clusters)
             key = "centroid_intermediate_top_k"
             self._top_clusters = checks.integer(key, config.values.get(key, 32), 1, self._clusters)
 
@@ -58,7 +58,7 @@ class Assistant(Head):
     def takes_shortlist(self) -> bool:
         return super().takes_shortlist and not self._clusters
 
-    def record_context(self, net: HeadRecorder) -> None:
+    def record_cache_update(self, net: HeadRecorder) -> None:
         net.shared["state"] = net.graph.remember(net.target.hidden_states[-1])
 
     def record(self, net: HeadRecorder) -> int:

@@ -64,8 +64,8 @@ class DFlash(Head):
         # Either each row predicts the next token, or each mask token predicts the token at its own position.
         names = f"{config.values.get('architectures')} {config.values.get('projector_type')}"
         predicts_next = "dspark" in names.lower() and not counts_inputs
-        self.block = [None, *[self._mask_token] * (size - 1)]
-        self.guesses = size - 1 + config.flag("sample_from_anchor", predicts_next)
+        self.block_inputs = [None, *[self._mask_token] * (size - 1)]
+        self.num_draft_tokens = size - 1 + config.flag("sample_from_anchor", predicts_next)
         # Unless the config says, a sliding layer is causal and a full one is not.
         causal = [config.flag(key) for key in ("is_causal", "causal") if key in config]
         slides_causally = not config.flag("sliding_window_non_causal")
@@ -76,10 +76,10 @@ class DFlash(Head):
         self._soft_cap = config.positive(key) if config.values.get(key) else 0
 
     @property
-    def own_tables(self) -> int:
-        return super().own_tables + self._bias_rank * (self.outputs + self.target.vocab_size)
+    def own_vocabulary_parameters(self) -> int:
+        return super().own_vocabulary_parameters + self._bias_rank * (self.outputs + self.target.vocab_size)
 
-    def record_context(self, net: HeadRecorder) -> None:
+    def record_cache_update(self, net: HeadRecorder) -> None:
         features = net.concat_target_states(self.target_layers)
         projected = net.linear(features, net.graph.width(features), "model.fc", self.width)
         normed = self.backbone.norm.record(net, projected, "model.hidden_norm")

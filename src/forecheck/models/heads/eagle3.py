@@ -53,7 +53,7 @@ class Eagle3(Head):
         self._norm_before_fc = config.flag("norm_before_fc")
         self._soft_cap = config.positive("final_logit_softcapping") if "final_logit_softcapping" in config else 0
 
-    def record_context(self, net: HeadRecorder) -> None:
+    def record_cache_update(self, net: HeadRecorder) -> None:
         net.load_or_share_tables(self.outputs, self.output_order(net))
         features = net.concat_target_states(self.target_layers)
         width = net.graph.width(features)

@@ -38,9 +38,9 @@ class HeadFiles:
     raw_config: Mapping[str, Any]
     gguf_format: str | None
     tensors: Callable[[], Tensors]  # downloads the weights if need be
-    lacks_weights: Callable[[], bool] = lambda: False
+    needs_download: Callable[[], bool] = lambda: False
 
-    def head_of(self, target: Architecture) -> Head:
+    def configure_for(self, target: Architecture) -> Head:
         """Builds the head for `target`. Raises ModelError if the head was made for another model."""
         config = Config(self.raw_config, self.name)
         with reporting_bad_config(self.name):
@@ -64,7 +64,7 @@ def head_kind(config: Mapping[str, Any]) -> HeadClass | None:
 
 def head_in_folder(source: Source, kind: HeadClass, config: Mapping[str, Any]) -> HeadFiles:
     name = source.name
-    return HeadFiles(name, kind, config, None, lambda: _head_tensors(name, read_weights(source)), source.lacks_weights)
+    return HeadFiles(name, kind, config, None, lambda: _head_tensors(name, read_weights(source)), source.needs_download)
 
 
 def mtp_in_folder(source: Source, config: Mapping[str, Any]) -> Callable[[], HeadFiles] | None:

@@ -30,8 +30,9 @@ class Head(ABC):
     target_layers: Sequence[int]  # the indices of the `Recorder.hidden_states` read for every token
     may_copy_tables: ClassVar[bool] = False  # whether the files may hold copies of the target's embedding and LM head
     state_width = 0  # the width of the hidden state that is cached for each token
-    block: Sequence[int | None] = ()  # the input tokens of a head that drafts a block per pass; None is the last token
-    guesses = 0  # how many draft tokens a block gives, from its last rows
+    # The input tokens of a head that drafts a block per pass. None stands for the last accepted token.
+    block_inputs: Sequence[int | None] = ()
+    num_draft_tokens = 0  # how many draft tokens a block gives, from its last rows
     has_bias = False  # whether `BIAS_STAGE` adds a bias from the previous token to a block's logits
 
     def __init__(self, config: Config, target: Architecture, backbone: type[Llama]) -> None:
@@ -52,7 +53,7 @@ class Head(ABC):
         return cls.gguf
 
     @abstractmethod
-    def record_context(self, net: HeadRecorder) -> None:
+    def record_cache_update(self, net: HeadRecorder) -> None:
         """Adds the operations that fill the head's cache to the target's pass."""
 
     @abstractmethod
@@ -72,7 +73,7 @@ class Head(ABC):
     def parameters(self) -> int:
         """The head's parameter count, without any embedding or LM head that it can share with the target."""
         inputs = max(2, len(self.target_layers)) * self.target.hidden_size * self.width
-        return self.backbone.parameters - self.backbone.vocabulary_parameters + inputs + self.own_tables
+        return self.backbone.parameters - self.backbone.vocabulary_parameters + inputs + self.own_vocabulary_parameters
 
     @property
     def active_parameters(self) -> int:
@@ -80,7 +81,7 @@ class Head(ABC):
         return self.backbone.active_parameters - self.backbone.vocab_size * self.width
 
     @property
-    def own_tables(self) -> int:
+    def own_vocabulary_parameters(self) -> int:
         """The parameter count of the vocabulary-sized matrices that cannot be shared with the target."""
         shares_output = (self.outputs, self.width) == (self.target.vocab_size, self.target.hidden_size)
         return 0 if shares_output else self.outputs * self.width
@@ -102,7 +103,7 @@ class Head(ABC):
         """Reads the config's list of target layers, and adds `offset` to get indices of `Recorder.hidden_states`."""
         count, listed = len(self.target.layers), config.values.get(key)
         if not (isinstance(listed, list) and 0 < len(listed) <= 64):
-            raise checks.refusal(key, "a list of up to 64 layers", listed)
+            raise checks.invalid_value(key, "a list of up to 64 layers", listed)
         layers = [checks.integer(f"Each of {key}", layer, -offset) + offset for layer in listed]
         self.require_same("the number of layers", config.values.get("num_target_layers", count), count)
         if max(layers) > count:

@@ -33,7 +33,7 @@ class Mtp(Head):
         self.require_same("the number of layers", config.size("num_hidden_layers"), len(target.layers))
         self.target_layers, self.state_width = [len(target.layers) + 1], self.width
 
-    def record_context(self, net: HeadRecorder) -> None:
+    def record_cache_update(self, net: HeadRecorder) -> None:
         net.load_or_share_tables(self.outputs, None)
         net.shared["state"] = net.graph.remember(net.concat_target_states(self.target_layers))
         normed = self.backbone.norm.record(net, self._input(net), "model.layers.0.input_layernorm")

@@ -9,26 +9,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forecheck.backends.protocol import Logits, PassLogits
-from forecheck.backends.torch.devices import computing, upload
+from forecheck.backends.torch.devices import inference_mode, upload
 from forecheck.sampling.device import rules
 from forecheck.sampling.device.filters import penalised
 from forecheck.sampling.logprobs import TokenLogprob
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import Draw, Proposal, Rule
 from forecheck.sampling.sampler import NUM_TOP_CHOICES, SamplerOutput, SamplingInput
-from forecheck.text.structured.constraint import Constraint
+from forecheck.text.structured.constraint import GrammarConstraint
 
 
 class DeviceSampler:
     def __init__(
-        self, penalties: Penalties, rule: Rule, logprobs: int | None, grammar: Constraint | None = None
+        self, penalties: Penalties, rule: Rule, logprobs: int | None, grammar: GrammarConstraint | None = None
     ) -> None:
         self._grammar = grammar
         self._penalties = penalties
         self._rule = rule
         self._logprobs = logprobs
 
-    @computing()
+    @inference_mode()
     def verify(self, logits: PassLogits, row_inputs: Sequence[SamplingInput]) -> Callable[[int], SamplerOutput | None]:
         logits = torch.as_tensor(logits)
         scores, is_finite = self._scores(logits, row_inputs)
@@ -39,7 +39,7 @@ class DeviceSampler:
         rows = _fetch(is_finite, ids, logprobs)
         return lambda row: self._output(*found) if (found := rows[row]) else None
 
-    @computing()
+    @inference_mode()
     def propose(self, logits: PassLogits, row_inputs: Sequence[SamplingInput]) -> Iterable[Proposal | None]:
         logits, size = torch.as_tensor(logits), self._penalties.vocab_size
         if logits.shape[1] != size:
@@ -54,7 +54,7 @@ class DeviceSampler:
             for row, found in enumerate(rows)
         ]
 
-    @computing()
+    @inference_mode()
     def fetch(self, logits: PassLogits) -> Logits:
         return torch.as_tensor(logits).cpu().numpy()
 
@@ -62,7 +62,7 @@ class DeviceSampler:
         """The masked and penalised scores, and whether each row is finite [rows, 1]. A non-finite row becomes zeros."""
         paths = [row_input.path for row_input in row_inputs]
         if self._grammar:
-            allowed = upload(np.stack([self._grammar.allowed(path) for path in paths]), logits.device)
+            allowed = upload(np.stack([self._grammar.token_mask(path) for path in paths]), logits.device)
             logits = torch.where(allowed, logits, -math.inf)
         scores = penalised(logits, self._penalties, paths)
         is_finite = scores.amax(1, keepdim=True).isfinite()

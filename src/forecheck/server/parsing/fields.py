@@ -146,7 +146,7 @@ class GenerationRequest(RequestBody, ThinkingBudgetFields, EngineOptionFields):
             options["top_k"] = 0
         if options["top_p"] == 0:  # OpenAI allows it, and keeps the best token.
             options |= {"top_p": 1, "top_k": 1}
-        # `Served.with_defaults` translates these two, since their meaning depends on the model's defaults.
+        # `ServedModel.with_defaults` translates these two, since their meaning depends on the model's defaults.
         options |= {"repeat_penalty": self.repeat_penalty, "repeat_last_n": self.repeat_last_n}
         return options | {"grammar": self.grammar, "thinking_budget": self.budget()} | self.schema_options(None)
 

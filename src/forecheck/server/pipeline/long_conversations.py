@@ -7,13 +7,13 @@ from forecheck import ContextLengthError, PromptError
 from forecheck.server import limits
 from forecheck.server.output.encoding import encode_json
 from forecheck.server.parsing.body import Json
-from forecheck.server.served import Served
+from forecheck.server.state.served_model import ServedModel
 
 # Validating this many messages takes a tenth of a second.
 MANY_MESSAGES = 4096
 
 
-def check_long_conversation(served: Served, body: Json, only_counts: bool) -> None:
+def check_long_conversation(served: ServedModel, body: Json, only_counts: bool) -> None:
     """Raises if even the bare text of the messages, the shortest prompt that any route could make, is too long.
 
     A route that `only_counts` tokens accepts a prompt longer than the context, up to `limits.COUNTED_BYTES`.

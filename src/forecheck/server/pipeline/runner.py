@@ -22,10 +22,10 @@ from forecheck.server.parsing.body import Json, parse_body, read_body
 from forecheck.server.pipeline.answers import AnswerCollector
 from forecheck.server.pipeline.long_conversations import check_long_conversation
 from forecheck.server.routes.handler import ModelNeed, RouteHandler, Stream
-from forecheck.server.served import Served
 from forecheck.server.state.client import Client
 from forecheck.server.state.model_pool import ModelPool
 from forecheck.server.state.queue import AnswerQueue
+from forecheck.server.state.served_model import ServedModel
 
 # A body of this size takes up to a tenth of a second to prepare.
 LARGE_BODY_BYTES = 1 << 16
@@ -38,7 +38,7 @@ class RequestRunner:
     """The ASGI application behind every POST route of the APIs."""
 
     client: Client
-    make_handler: Callable[[Served, Json], RouteHandler]
+    make_handler: Callable[[ServedModel, Json], RouteHandler]
     only_counts: bool  # whether the route takes a prompt that does not fit the context
     need: Callable[[Json], ModelNeed]
     models: ModelPool
@@ -109,12 +109,12 @@ class RequestRunner:
         for message in reply:
             await send(message)
 
-    def _find_model(self, body: bytes) -> tuple[Served, ModelNeed]:
+    def _find_model(self, body: bytes) -> tuple[ServedModel, ModelNeed]:
         """Finds the request's model. The parsed body is dropped, since bytes take less memory while a model loads."""
         parsed = parse_body(body)
         return self.models.find(parsed.get("model") or parsed.get("name")), self.need(parsed)
 
-    def _prepare(self, served: Served, body: bytes, fields: list[str]) -> tuple[RouteHandler, list[Stream]]:
+    def _prepare(self, served: ServedModel, body: bytes, fields: list[str]) -> tuple[RouteHandler, list[Stream]]:
         """Validates the request and opens its streams. The body's keys go into `fields`, so an error can name one."""
         parsed = parse_body(body)
         fields += parsed

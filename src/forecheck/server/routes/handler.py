@@ -14,14 +14,14 @@ from forecheck.server.output.encoding import new_id, sse_event
 from forecheck.server.output.logprobs import apply_logprob_limit
 from forecheck.server.output.usage import Usage
 from forecheck.server.parsing.body import Json
-from forecheck.server.served import Served
+from forecheck.server.state.served_model import ServedModel
 
 Stream = AsyncGenerator[Chunk, None]
 # What a request needs of its model: the loaded engine, only the metadata, or to have the model unloaded.
 ModelNeed = Literal["engine", "description", "unloading"]
 
 
-def check_message_count(served: Served, messages: object) -> None:
+def check_message_count(served: ServedModel, messages: object) -> None:
     """Refuses more messages than the context has tokens. The engine would too, but only after seconds of validation."""
     if isinstance(messages, list) and len(messages) >= (context := served.context):
         raise ContextLengthError("There are too many messages.", len(messages), context, is_lower_bound=True)
@@ -36,7 +36,9 @@ class RouteHandler(ABC):
     id_prefix = ""
     stream_type = b"text/event-stream; charset=utf-8"
 
-    def __init__(self, served: Served, prompts: Sequence[Any], options: Json, num_choices: int, streamed: bool) -> None:
+    def __init__(
+        self, served: ServedModel, prompts: Sequence[Any], options: Json, num_choices: int, streamed: bool
+    ) -> None:
         self.served, self.streamed = served, streamed
         self.num_answers = len(prompts) * num_choices
         self.id, self.created = new_id(self.id_prefix), int(time.time())
@@ -88,7 +90,7 @@ class RouteHandler(ABC):
 class InfoHandler(RouteHandler):
     """Handles a request that generates nothing, such as `/tokenize`, under the same limits as the others."""
 
-    def __init__(self, report: Callable[[Served, Json], Json], served: Served, body: Json) -> None:
+    def __init__(self, report: Callable[[ServedModel, Json], Json], served: ServedModel, body: Json) -> None:
         super().__init__(served, [], {}, 1, streamed=False)
         self._reply = report(served, body)
 

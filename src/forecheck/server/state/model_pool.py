@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from forecheck import ForecheckError, machine
 from forecheck.server.errors import ApiError
-from forecheck.server.served import Served
+from forecheck.server.state.served_model import ServedModel
 
 _Result = TypeVar("_Result")
 _log = logging.getLogger("forecheck.server.models")
@@ -20,13 +20,13 @@ _log = logging.getLogger("forecheck.server.models")
 class ModelPool:
     """The server's models. Only the event loop uses the pool, so it has no lock. Loads and unloads share one thread."""
 
-    def __init__(self, models: Sequence[Served]) -> None:
+    def __init__(self, models: Sequence[ServedModel]) -> None:
         self.all = list(models)
         self._unloaded_counters = Counter[str]()  # the final counters of unloaded engines
         self._lru = self.all[::-1]  # the least recently used first
-        self._in_flight = Counter[Served]()
+        self._in_flight = Counter[ServedModel]()
         self._waiting: deque[object] = deque()  # the requests whose model is not ready, in order of arrival
-        self._draining: Served | None = None  # takes no new request, so that it can be unloaded once idle
+        self._draining: ServedModel | None = None  # takes no new request, so that it can be unloaded once idle
         self._changed = asyncio.Event()
         self._thread = ThreadPoolExecutor(1)
 
@@ -39,7 +39,7 @@ class ModelPool:
         statuses = (Counter(vars(engine.status)) for each in self.all if (engine := each.loaded))
         return sum(statuses, self._unloaded_counters.copy())
 
-    def find(self, name: object) -> Served:
+    def find(self, name: object) -> ServedModel:
         """The model that a request names, or the first if it names none. A lone model answers to any name."""
         if not self.has_several or name in (None, ""):
             return self.all[0]
@@ -53,7 +53,7 @@ class ModelPool:
         return ApiError(message, "model", status=404, code="model_not_found")
 
     @asynccontextmanager
-    async def loaded(self, served: Served) -> AsyncIterator[None]:
+    async def loaded(self, served: ServedModel) -> AsyncIterator[None]:
         """Loads the model if needed, and keeps it loaded until the `async with` block ends."""
         if not self._is_ready(served):
             await self._wait_for(served)
@@ -65,17 +65,17 @@ class ModelPool:
             self._lru.append(self._lru.pop(self._lru.index(served)))
             self._notify()
 
-    async def unload_if_idle(self, served: Served) -> None:
+    async def unload_if_idle(self, served: ServedModel) -> None:
         if self.has_several and served.loaded and not self._in_flight[served]:
             engine = served.detach()
             self._unloaded_counters.update(passes=engine.status.passes, preemptions=engine.status.preemptions)
             await self._in_thread(engine.close)
             _log.info("Unloaded %s", served.name)
 
-    def _is_ready(self, served: Served) -> bool:
+    def _is_ready(self, served: ServedModel) -> bool:
         return bool(served.loaded) and served is not self._draining
 
-    async def _wait_for(self, served: Served) -> None:
+    async def _wait_for(self, served: ServedModel) -> None:
         """Waits until the model is loaded. The first request in line loads its model, for all that wait for it."""
         self._waiting.append(ticket := object())
         try:
@@ -85,7 +85,7 @@ class ModelPool:
             self._waiting.remove(ticket)
             self._notify()
 
-    async def _make_room(self, served: Served) -> None:
+    async def _make_room(self, served: ServedModel) -> None:
         try:
             # The check queues behind any load that a disconnected client started, perhaps of this very model.
             while await self._in_thread(self._spare_memory) < served.memory_bytes and not served.loaded:
@@ -96,7 +96,7 @@ class ModelPool:
         finally:
             self._draining = None
 
-    async def _load(self, served: Served) -> None:
+    async def _load(self, served: ServedModel) -> None:
         await self._make_room(served)
         try:
             await self._in_thread(served.load)
@@ -119,7 +119,7 @@ class ModelPool:
         self._changed = asyncio.Event()
 
 
-def _without_paths(message: str, served: Served) -> str:
+def _without_paths(message: str, served: ServedModel) -> str:
     """A load error's message for the client, which must not learn the server's paths. The log has the full text."""
     message = message.replace(served.source, served.name)
     return "the server's log says why." if os.sep in message.replace(served.name, "") else message

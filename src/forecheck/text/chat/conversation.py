@@ -16,7 +16,7 @@ from forecheck.text.chat.tool_listing import ToolListing, remove_disguises
 from forecheck.text.chat.tool_results import in_call_order
 from forecheck.text.structured.markup import LLAMA
 from forecheck.text.structured.schemas import Json
-from forecheck.text.structured.settings import Structure
+from forecheck.text.structured.settings import StructureOptions
 
 _TOOL_INSTRUCTIONS = (
     "You can call these functions:\n<tools>\n{tools}\n</tools>\n\n"
@@ -33,7 +33,7 @@ class ConversationRenderer:
         self._template, self.detection = template, detection
         self.efforts, self._listing = EffortMapper(template), ToolListing(template)
 
-    def render(self, messages: Messages, tools: list[Json], variables: Json, structure: Structure) -> str:
+    def render(self, messages: Messages, tools: list[Json], variables: Json, structure: StructureOptions) -> str:
         detection, form = self.detection, self.detection.markup.calls
         if tools and detection.foreign_calls:
             raise OptionError(

@@ -24,8 +24,8 @@ from forecheck.text.structured.markup import (
     NUMBER,
     TAG,
     THINK,
+    AnswerFormat,
     CallFormat,
-    Dialect,
     Markup,
     MemberFormat,
     Notation,
@@ -285,7 +285,9 @@ class FormatDetection:
         parameters = {"properties": {f"{KEYS[0]}{kind}": {"type": kind} for kind in types}}
         tools = [{"type": "function", "function": {"name": name, "parameters": parameters}} for name in NAMES]
         sent: list[Any] = [first, {f"{KEYS[0]}string": VALUE}][: 2 if form.joiner else 1]
-        parser = AnswerParser(check_structure({"tools": tools}), Dialect(markup=self._text_markup._replace(calls=form)))
+        parser = AnswerParser(
+            check_structure({"tools": tools}), AnswerFormat(markup=self._text_markup._replace(calls=form))
+        )
         read = [(part.name, part.arguments) for part in parser.push(self._written(*sent), True).tool_calls]
         return read == list(zip(NAMES, map(json.dumps, sent), strict=False))
 

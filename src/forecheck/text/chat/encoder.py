@@ -16,8 +16,8 @@ from forecheck.text.chat.template import ChatTemplate
 from forecheck.text.encoding import require_unicode, too_long
 from forecheck.text.special_escaping import SpecialTokenEscaper
 from forecheck.text.structured.markdown_code import open_fence
-from forecheck.text.structured.markup import TAG, TAGS, Dialect, Markup, Thinking
-from forecheck.text.structured.settings import Structure
+from forecheck.text.structured.markup import TAG, TAGS, AnswerFormat, Markup, Thinking
+from forecheck.text.structured.settings import StructureOptions
 
 # Rendering takes about 20 microseconds a message, so with more than this the beginning is checked for length first.
 _MANY_MESSAGES = 4096
@@ -54,8 +54,8 @@ class ChatEncoder:
         return {self._without_tools.detection.markup, self._with_tools.detection.markup}
 
     def encode(
-        self, messages: Sequence[object], structure: Structure, context: int | None
-    ) -> tuple[list[int], Dialect]:
+        self, messages: Sequence[object], structure: StructureOptions, context: int | None
+    ) -> tuple[list[int], AnswerFormat]:
         if context is not None and len(messages) >= context:  # Rendering so many would take seconds.
             raise too_long(len(messages), context, is_lower_bound=True)
         if context is not None and len(messages) > _MANY_MESSAGES:
@@ -63,12 +63,12 @@ class ChatEncoder:
         renderer = self._with_tools if structure.tools else self._without_tools
         rendered, escaped = self._render(messages, structure)
         if structure.continues:
-            dialect = _continuation_dialect(renderer.detection.markup, escaped[-1]["content"], structure)
+            answer_format = _continuation_answer_format(renderer.detection.markup, escaped[-1]["content"], structure)
         else:
-            dialect = _dialect(renderer.detection, rendered.rstrip())
-        return self._escaper.encode(rendered, context), dialect
+            answer_format = _answer_format(renderer.detection, rendered.rstrip())
+        return self._escaper.encode(rendered, context), answer_format
 
-    def _render(self, messages: Sequence[object], structure: Structure) -> tuple[str, list[Message]]:
+    def _render(self, messages: Sequence[object], structure: StructureOptions) -> tuple[str, list[Message]]:
         """The template's output, and the escaped messages that it was given."""
         checked = [check_message(message, index, self._template_keys) for index, message in enumerate(messages)]
         escaped = list(map(self._escape, self._with_builtin_messages(checked)))
@@ -76,7 +76,7 @@ class ChatEncoder:
         renderer = self._with_tools if tools else self._without_tools
         return require_unicode(renderer.render(escaped, tools, options, structure), "A message"), escaped
 
-    def _check_prefix_length(self, messages: Sequence[object], structure: Structure, context: int) -> None:
+    def _check_prefix_length(self, messages: Sequence[object], structure: StructureOptions, context: int) -> None:
         """Refuses a conversation whose first messages alone fill the context."""
         size = _FIRST_SAMPLE
         while size < 0.9 * len(messages):
@@ -134,13 +134,13 @@ class ChatEncoder:
         return escaped
 
 
-def _dialect(detection: FormatDetection, rendered: str) -> Dialect:
+def _answer_format(detection: FormatDetection, rendered: str) -> AnswerFormat:
     markup = detection.markup
     opening, closing = markup.thought
     # K2 Horizon has a pair of tags for each effort, such as `<ifm|think_fast>` beside `<ifm|think>`.
     if closing == f"</{opening[1:]}" and (own := re.search(rf"{re.escape(opening[:-1])}_\w+>\Z", rendered[-100:])):
-        return Dialect("open", markup._replace(thought=(own[0], f"</{own[0][1:]}")))
-    return Dialect(_thinking_state(detection, rendered), markup)
+        return AnswerFormat("open", markup._replace(thought=(own[0], f"</{own[0][1:]}")))
+    return AnswerFormat(_thinking_state(detection, rendered), markup)
 
 
 def _thinking_state(detection: FormatDetection, rendered: str) -> Thinking:
@@ -153,13 +153,13 @@ def _thinking_state(detection: FormatDetection, rendered: str) -> Thinking:
     return "never" if rendered.endswith(closing) and not detection.markup.text_openings else "optional"
 
 
-def _continuation_dialect(markup: Markup, begun: str, structure: Structure) -> Dialect:
+def _continuation_answer_format(markup: Markup, begun: str, structure: StructureOptions) -> AnswerFormat:
     opening, closing = markup.thought
     if begun.rfind(opening) > begun.rfind(closing):
-        return Dialect("open", markup)
+        return AnswerFormat("open", markup)
     if structure.has_value and begun.rpartition(closing)[2].strip():
         message = (
             f"{structure.grammar_option} holds the answer from its start, so a message cannot be continued under it."
         )
         raise OptionError(message, param="continue_final_message")
-    return Dialect("never", markup, continues_text=True, open_fence=open_fence(begun.rpartition(closing)[2]))
+    return AnswerFormat("never", markup, continues_text=True, open_fence=open_fence(begun.rpartition(closing)[2]))

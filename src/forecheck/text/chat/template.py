@@ -15,7 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 
 from forecheck.errors import ModelError, OptionError, PromptError
-from forecheck.text.chat.named import template_source
+from forecheck.text.chat.template_sources import template_source
 
 
 class ChatTemplate:

@@ -16,7 +16,7 @@ from forecheck.text.structured.rules import ANYTHING, RuleSet, choice, frame, le
 from forecheck.text.structured.scalar_rules import BARE_KEY, none_of
 from forecheck.text.structured.schemas import Json, branches, properties_of
 from forecheck.text.structured.settings import Function
-from forecheck.text.structured.values import ValueRules
+from forecheck.text.structured.value_rules import ValueRules
 
 
 class ArgumentRules:

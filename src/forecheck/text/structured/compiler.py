@@ -9,12 +9,12 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
 from forecheck.errors import OptionError
-from forecheck.text.structured.constraint import Constraint, readable_error
+from forecheck.text.structured.constraint import GrammarConstraint, readable_error
 from forecheck.text.structured.grammar import answer_grammar
 from forecheck.text.structured.llguidance_schemas import schema_error
-from forecheck.text.structured.markup import Dialect, unmarked
+from forecheck.text.structured.markup import AnswerFormat, unmarked
 from forecheck.text.structured.schemas import types_only
-from forecheck.text.structured.settings import Structure
+from forecheck.text.structured.settings import StructureOptions
 from forecheck.text.token_bytes import TokenBytes
 
 # The default of 2,000 items is too few for an object with 500 optional properties.
@@ -30,11 +30,11 @@ _CACHE_SIZE = 4
 @dataclass(frozen=True)
 class _CacheKey:
     text: str  # the repr, which unlike == tells 1 from 1.0 and True, and one order of properties from another
-    structure: Structure = field(compare=False)
-    dialect: Dialect = field(compare=False)
+    structure: StructureOptions = field(compare=False)
+    answer_format: AnswerFormat = field(compare=False)
 
 
-class Compiler:
+class GrammarCompiler:
     def __init__(
         self, tokenizer: Tokenizer, vocab_size: int, silent: Collection[int], tags: Mapping[int, str] | None = None
     ) -> None:
@@ -45,14 +45,16 @@ class Compiler:
         self._compiled = lru_cache(_CACHE_SIZE)(self._compile)
         self._copy_lock = threading.Lock()  # A matcher serves one thread at a time.
 
-    def compile(self, structure: Structure, dialect: Dialect, end_tokens: Collection[int]) -> Constraint:
+    def compile(
+        self, structure: StructureOptions, answer_format: AnswerFormat, end_tokens: Collection[int]
+    ) -> GrammarConstraint:
         """A fresh constraint for one answer, which any of `end_tokens` may end."""
-        matcher, start, usual = self._compiled(_CacheKey(repr((structure, dialect)), structure, dialect))
+        matcher, start, usual = self._compiled(_CacheKey(repr((structure, answer_format)), structure, answer_format))
         with self._copy_lock:
             matcher, usual = matcher.deep_copy(), usual and usual.deep_copy()
         name = structure.grammar_option
-        constraint = Constraint(matcher, start, self._vocab_size, end_tokens, name, usual)
-        if not constraint.allowed(()).any():
+        constraint = GrammarConstraint(matcher, start, self._vocab_size, end_tokens, name, usual)
+        if not constraint.token_mask(()).any():
             raise OptionError(f"No answer can begin under {name}: {constraint.failure}", param=name)
         return constraint
 
@@ -63,7 +65,7 @@ class Compiler:
         # Keywords that each compile alone may be too much together, and only a strict tool may fail a request.
         reduced = [f if f.is_strict else replace(f, parameters=types_only(f.parameters)) for f in structure.functions]
         for functions in [structure.functions] + [reduced] * (reduced != structure.functions):
-            write = partial(answer_grammar, replace(structure, functions=functions), request.dialect)
+            write = partial(answer_grammar, replace(structure, functions=functions), request.answer_format)
             start = partial(self._matcher, grammar := write())
             if not (matcher := start()).is_error():
                 usual = write(is_loose=False)
@@ -74,7 +76,7 @@ class Compiler:
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
 
 
-def _check_strict(structure: Structure) -> None:
+def _check_strict(structure: StructureOptions) -> None:
     for function in structure.functions:
         if function.is_strict and (error := schema_error(function.parameters, is_strict=True)):
             message = f"In tools, the schema of {function.name!r} is invalid or unsupported: {readable_error(error)}"

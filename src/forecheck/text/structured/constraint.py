@@ -37,7 +37,7 @@ class _Cursor:
         return shared + taken == len(wanted)
 
 
-class Constraint:
+class GrammarConstraint:
     """The grammar state of one request. A `path` is the draft tokens that follow the recorded tokens.
 
     llguidance keeps its last mask across a rollback, and may give it again in another branch. So masks come from a
@@ -71,10 +71,10 @@ class Constraint:
         self._usual = usual and _Cursor(usual)
         self._reset(matcher)
 
-    def copy(self) -> "Constraint":
+    def copy(self) -> "GrammarConstraint":
         """A constraint for another answer under the same grammar. Call it before any token is recorded."""
         matcher, usual = self._forward.matcher.deep_copy(), self._usual.matcher.deep_copy() if self._usual else None
-        return Constraint(matcher, self._restart, self._vocab_size, self._end_tokens, self.option, usual)
+        return GrammarConstraint(matcher, self._restart, self._vocab_size, self._end_tokens, self.option, usual)
 
     def record(self, token: int) -> None:
         self._answer.append(token)
@@ -82,7 +82,7 @@ class Constraint:
         self._masks.clear()
         self._failed_paths.clear()
 
-    def allowed(self, path: Sequence[int]) -> NDArray[np.bool_]:
+    def token_mask(self, path: Sequence[int]) -> NDArray[np.bool_]:
         """A mask over the vocabulary of the tokens that may follow `path`."""
         if (key := tuple(path)) not in self._masks:
             mask = self._query(path, self._mask, self._advance_to)
@@ -95,7 +95,7 @@ class Constraint:
             return bool(self._query(path, lambda matcher: matcher.is_accepting(), self._rewind_to))
         return bool(self._query(path, lambda matcher: matcher.validate_tokens([token]), self._rewind_to))
 
-    def forced(self, path: Sequence[int]) -> list[int] | None:
+    def forced_tokens(self, path: Sequence[int]) -> list[int] | None:
         """The tokens that must follow `path` in the usual spelling, perhaps none. None if nothing can follow."""
         if usual := self._usual:
             is_usual = usual.go_to(self._answer, path) and not usual.matcher.is_stopped()
@@ -113,7 +113,7 @@ class Constraint:
             return False
         # The matcher may learn only from a mask that it is done. Usually an end token then follows.
         return self._rewinding.matcher.is_stopped() or not (
-            self._end_tokens or self.allowed(path).any() or self._has_failed(list(path))
+            self._end_tokens or self.token_mask(path).any() or self._has_failed(list(path))
         )
 
     def _reset(self, matcher: "LLMatcher") -> None:

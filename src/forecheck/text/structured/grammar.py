@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from forecheck.text.structured import gbnf
 from forecheck.text.structured.argument_rules import ArgumentRules
+from forecheck.text.structured.call_triggers import PROSE, CallTrigger, triggers_in_text, triggers_in_thought
 from forecheck.text.structured.loose_format import loose_format, with_lookahead
 from forecheck.text.structured.markup import (
     ANY_WHITESPACE,
@@ -11,31 +12,34 @@ from forecheck.text.structured.markup import (
     LLAMA,
     PADDING,
     PYTHON_TAG,
-    Dialect,
+    AnswerFormat,
     escape,
     llama_header_pattern,
     pattern_of,
 )
-from forecheck.text.structured.openings import PROSE, CallTrigger, triggers_in_text, triggers_in_thought
 from forecheck.text.structured.rules import ANYTHING, RuleSet, choice, frame, lexeme
-from forecheck.text.structured.settings import Structure
-from forecheck.text.structured.values import answer_value, punctuation
+from forecheck.text.structured.settings import StructureOptions
+from forecheck.text.structured.value_rules import answer_value, punctuation
 
 
-def answer_grammar(structure: Structure, dialect: Dialect, is_loose: bool = True) -> str:
+def answer_grammar(structure: StructureOptions, answer_format: AnswerFormat, is_loose: bool = True) -> str:
     """The grammar's Lark text. A loose one admits every valid spelling; otherwise it admits only the usual one."""
     rules = RuleSet()
-    rules.define("start", _AnswerRules(rules, structure, dialect, is_loose).start())
+    rules.define("start", _AnswerRules(rules, structure, answer_format, is_loose).start())
     return rules.text()
 
 
 class _AnswerRules:
     """Writes the rules of one answer's grammar. Each method returns the body of a rule."""
 
-    def __init__(self, rules: RuleSet, structure: Structure, dialect: Dialect, is_loose: bool) -> None:
-        self._rules, self._structure, self._dialect, self._is_loose = rules, structure, dialect, is_loose
-        self._markup, self._is_llama = dialect.markup, dialect.markup.calls == LLAMA
-        self._form = with_lookahead(loose_format(dialect.markup.calls)) if is_loose else dialect.markup.calls
+    def __init__(
+        self, rules: RuleSet, structure: StructureOptions, answer_format: AnswerFormat, is_loose: bool
+    ) -> None:
+        self._rules, self._structure, self._answer_format, self._is_loose = rules, structure, answer_format, is_loose
+        self._markup, self._is_llama = answer_format.markup, answer_format.markup.calls == LLAMA
+        self._form = (
+            with_lookahead(loose_format(answer_format.markup.calls)) if is_loose else answer_format.markup.calls
+        )
         self._arguments = {
             function.name: rules.add(ArgumentRules(rules, self._form, function).write())
             for function in structure.functions
@@ -78,9 +82,9 @@ class _AnswerRules:
 
     def _required(self) -> str:
         """The start rule where a value or calls are required. Only reasoning may come before them."""
-        structure, markup, thinking = self._structure, self._markup, self._dialect.thinking
+        structure, markup, thinking = self._structure, self._markup, self._answer_format.thinking
         bodies = ["calls"] * bool(structure.functions)
-        if self._dialect.continues_text and markup.text_closing:
+        if self._answer_format.continues_text and markup.text_closing:
             bodies = [f"{lexeme(markup.text_closing)} {body}" for body in bodies]
         if not structure.must_call:
             bodies.append(f"{self._text_opening()} {self._value()}")
@@ -100,7 +104,7 @@ class _AnswerRules:
 
     def _free_text(self) -> str:
         """The start rule where calls are optional: any text, until a call has begun."""
-        markup, thinking, not_text = self._markup, self._dialect.thinking, []
+        markup, thinking, not_text = self._markup, self._answer_format.thinking, []
         opening = "" if thinking == "open" else (ANY_WHITESPACE * (thinking == "optional")) + escape(markup.thought[0])
         if thinking in ("optional", "unexpected"):
             not_text.append(opening)
@@ -126,12 +130,12 @@ class _AnswerRules:
         parts = f"({thought} {self._thought('')} | {text} {closed_text})* (calls | ({thought} | {text}) {any_text})"
         # Where text has a closing of its own, the end may follow that.
         parts = self._rules.add(f"{parts} | ({thought} {self._thought('')})? {text} {closed_text}")
-        if self._dialect.thinking == "open":
+        if self._answer_format.thinking == "open":
             return f"{any_text} | {self._thought('')} {parts}"
-        return f"{any_text} | {closed_text} {parts}?" if self._dialect.continues_text else parts
+        return f"{any_text} | {closed_text} {parts}?" if self._answer_format.continues_text else parts
 
     def _text_opening(self, is_new: bool = False) -> str:
-        openings = () if self._dialect.continues_text and not is_new else self._markup.text_openings
+        openings = () if self._answer_format.continues_text and not is_new else self._markup.text_openings
         return choice(frame(self._gap + opening) for opening in openings) if openings else ""
 
     def _thought(self, opening: str) -> str:
@@ -176,7 +180,7 @@ class _AnswerRules:
             # Only a call is worth drafting, so the usual spelling has no prose after a tag.
             prose = ways("", [no_call], begins_line=False) if self._is_loose else ()
             rules.define(name, choice([f"{frame(rest)} call more", *prose]))
-        return choice(ways(prefix, limits, begins_line=True, fence=self._dialect.open_fence))
+        return choice(ways(prefix, limits, begins_line=True, fence=self._answer_format.open_fence))
 
     def _usual_rest(self, trigger: CallTrigger) -> str:
         prefixes = (first for first in self._form.prefixes if first.startswith(trigger.mark))

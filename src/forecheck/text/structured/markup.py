@@ -129,7 +129,7 @@ class Markup(NamedTuple):
 Thinking = Literal["never", "unexpected", "optional", "open"]
 
 
-class Dialect(NamedTuple):
+class AnswerFormat(NamedTuple):
     """The markup that the answer to one prompt may have, and the state in which that answer begins."""
 
     thinking: Thinking = "never"

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from forecheck.text.structured.arguments import read_arguments
+from forecheck.text.structured.argument_parser import read_arguments
+from forecheck.text.structured.call_triggers import PROSE, UNDECIDED, CallTrigger, triggers_in_text, triggers_in_thought
 from forecheck.text.structured.integer_arguments import IntegerRewriter
 from forecheck.text.structured.loose_format import loose_format
 from forecheck.text.structured.markdown_code import open_tail
@@ -16,7 +17,7 @@ from forecheck.text.structured.markup import (
     PADDING,
     PYTHON_TAG,
     WHITESPACE,
-    Dialect,
+    AnswerFormat,
     escape,
     fixed_prefix,
     llama_header_pattern,
@@ -24,10 +25,9 @@ from forecheck.text.structured.markup import (
     pattern_of,
     unmarked,
 )
-from forecheck.text.structured.openings import PROSE, UNDECIDED, CallTrigger, triggers_in_text, triggers_in_thought
 from forecheck.text.structured.reader import Emit, Step, StreamReader, without_whitespace
 from forecheck.text.structured.schemas import Json
-from forecheck.text.structured.settings import NAME_CHARACTER, Structure
+from forecheck.text.structured.settings import NAME_CHARACTER, StructureOptions
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class ToolCallPart:
 
 
 @dataclass
-class Piece:
+class ParsedDelta:
     """The content, reasoning and parts of calls that one `AnswerParser.push` released."""
 
     text: str = ""
@@ -49,24 +49,24 @@ class Piece:
 class AnswerParser:
     """Parses one answer. Whitespace around reasoning and calls is dropped. After a call, only calls can follow."""
 
-    def __init__(self, structure: Structure, dialect: Dialect) -> None:
-        self._dialect, self._markup = dialect, dialect.markup
+    def __init__(self, structure: StructureOptions, answer_format: AnswerFormat) -> None:
+        self._answer_format, self._markup = answer_format, answer_format.markup
         self._parameters: Mapping[str, Json] = {each.name: each.parameters for each in structure.functions}
         self._has_value = structure.has_value
         self._triggers = triggers_in_text(self._markup, self._parameters) if self._parameters else []
-        self._reader, self._piece = StreamReader(), Piece()
-        self.is_thinking = dialect.thinking == "open"
+        self._reader, self._piece = StreamReader(), ParsedDelta()
+        self.is_thinking = answer_format.thinking == "open"
         self._steps = self._read_answer()
 
-    def push(self, text: str, is_last: bool = False) -> Piece:
+    def push(self, text: str, is_last: bool = False) -> ParsedDelta:
         self._reader.buffer += text
-        self._reader.has_ended, self._piece = is_last, Piece()
+        self._reader.has_ended, self._piece = is_last, ParsedDelta()
         next(self._steps, None)
         return self._piece
 
     def _read_answer(self) -> Step[None]:
-        reader, markup, thinking = self._reader, self._markup, self._dialect.thinking
-        continues_text = self._dialect.continues_text
+        reader, markup, thinking = self._reader, self._markup, self._answer_format.thinking
+        continues_text = self._answer_format.continues_text
         if thinking == "open" and (yield from self._read_thought()):
             return (yield from self._read_calls())
         may_think = thinking in ("optional", "unexpected")
@@ -103,7 +103,7 @@ class AnswerParser:
         """Reads content, and returns whether a call ended it."""
         # Inside a value, a tag is a string's text.
         triggers, closing = [] if self._has_value else self._triggers, self._markup.text_closing
-        return (yield from self._read_prose(self._emit_text, triggers, closing, self._dialect.open_fence))
+        return (yield from self._read_prose(self._emit_text, triggers, closing, self._answer_format.open_fence))
 
     def _read_prose(self, emit: Emit, triggers: list[CallTrigger], closing: str, fence: str = "") -> Step[bool]:
         """Emits text up to a call (True) or past `closing` (False). The text begins inside `fence`, if given."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from forecheck.text.structured import json_numbers, json_strings
-from forecheck.text.structured.arguments import python_string_pattern
+from forecheck.text.structured.argument_parser import python_string_pattern
 from forecheck.text.structured.keywords import Json
 from forecheck.text.structured.llguidance_schemas import rule_error, schema_error, schema_rule
 from forecheck.text.structured.markup import Notation, escape

@@ -29,7 +29,7 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Structure:
+class StructureOptions:
     """A request's validated options for structured output and for its chat template."""
 
     json_schema: Json | None = None  # in JSON Schema 2020-12
@@ -58,7 +58,7 @@ class Structure:
         return "grammar" if self.grammar else "tools" if self.json_schema is None else "json_schema"
 
 
-def check_structure(options: Mapping[str, Any]) -> Structure:
+def check_structure(options: Mapping[str, Any]) -> StructureOptions:
     """Validates the options, of which none may be None. The result is a deep copy."""
     tools = _json_copy("tools", options.get("tools", []), list, "a list of tools")
     choice = options.get("tool_choice", "auto")
@@ -71,7 +71,7 @@ def check_structure(options: Mapping[str, Any]) -> Structure:
     if continues and add_generation_prompt:
         message = "continue_final_message goes on with the last turn, so add_generation_prompt must be false."
         raise OptionError(message, param="add_generation_prompt")
-    return Structure(
+    return StructureOptions(
         json_schema=_check_schema(options["json_schema"]) if "json_schema" in options else None,
         is_strict=checks.boolean("strict_schema", options.get("strict_schema", True)),
         grammar=_json_copy("grammar", options["grammar"], str, "GBNF, as a string") if "grammar" in options else None,
@@ -106,7 +106,7 @@ def _json_copy(name: str, value: object, kind: type, allowed: str) -> Any:
     if len(encoded) > MAX_BYTES:
         raise OptionError(f"{name} takes {len(encoded):,} bytes as JSON, and the limit is {MAX_BYTES:,}.", param=name)
     if not isinstance(copy := json.loads(encoded), kind):
-        raise checks.refusal(name, allowed, value)
+        raise checks.invalid_value(name, allowed, value)
     return copy
 
 
@@ -137,19 +137,19 @@ def _check_tools(tools: list[object]) -> dict[str, Function]:
 
 def _check_tool(position: str, tool: object) -> Function:
     if (function := _function_of(tool)) is None:
-        raise checks.refusal(position, _TOOL_SHAPE, tool)
+        raise checks.invalid_value(position, _TOOL_SHAPE, tool)
     name, given = function.get("name"), {key: value for key, value in function.items() if value is not None}
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise checks.refusal(f"The name of {position}", "1 to 128 ASCII letters, digits or any of _-.:/", name)
+        raise checks.invalid_value(f"The name of {position}", "1 to 128 ASCII letters, digits or any of _-.:/", name)
     if not isinstance(given.get("description", ""), str):
-        raise checks.refusal(f"The description of {position}", "a string", given["description"])
+        raise checks.invalid_value(f"The description of {position}", "a string", given["description"])
     if given.get("parameters") is True or given.get("parameters") == []:  # The second is PHP's empty map.
         given["parameters"] = function["parameters"] = {}
     parameters = given.get("parameters", {})
     parameters = without_examples(normalised(parameters)) if isinstance(parameters, dict) else parameters
     is_strict = checks.boolean(f"In {position}, strict", given.get("strict", False))
     if not isinstance(parameters, dict) or (is_strict and parameters.get("type", "object") != "object"):
-        raise checks.refusal(f"The parameters of {position}", "the JSON schema of an object", parameters)
+        raise checks.invalid_value(f"The parameters of {position}", "the JSON schema of an object", parameters)
     check_limits(f"In tools, the schema of {name!r}", parameters)
     return Function(name, forbid_unlisted((parameters or {"properties": {}}) | {"type": "object"}), is_strict)
 
@@ -167,7 +167,7 @@ def _callable_functions(choice: object, functions: dict[str, Function]) -> list[
         return [] if choice == "none" else list(functions.values())
     if not isinstance(name := (_function_of(choice) or {}).get("name"), str):
         named = '{"type": "function", "function": {"name": ...}}'
-        raise checks.refusal("tool_choice", f"'auto', 'none', 'required' or {named}", choice)
+        raise checks.invalid_value("tool_choice", f"'auto', 'none', 'required' or {named}", choice)
     if name not in functions:
         raise OptionError(f"tool_choice names {name!r:.130}, which is not among the tools.")
     return [functions[name]]

@@ -6,14 +6,14 @@ import reprlib
 from forecheck.errors import OptionError
 from forecheck.text.structured.patterns import MATCH_SECONDS
 from forecheck.text.structured.schema_validator import violations
-from forecheck.text.structured.settings import Structure
+from forecheck.text.structured.settings import StructureOptions
 
 
-def check_answer(structure: Structure, text: str) -> None:
+def check_answer(structure: StructureOptions, text: str) -> None:
     """Raises OptionError if `text`, a whole answer under `json_schema`, breaks the schema."""
     if (schema := structure.json_schema) is None:
         return
-    from forecheck.text.structured.values import is_enforced  # It imports llguidance.
+    from forecheck.text.structured.value_rules import is_enforced  # It imports llguidance.
 
     if is_enforced(schema, structure.is_strict):
         return

@@ -12,7 +12,7 @@ from forecheck.server.output.usage import Usage
 from forecheck.server.parsing.body import Json
 from forecheck.server.routes.anthropic.request import MessagesRequest
 from forecheck.server.routes.handler import RouteHandler, check_message_count
-from forecheck.server.served import Served
+from forecheck.server.state.served_model import ServedModel
 
 # Clients insist that a thinking block has a signature, and send it back. Nothing here checks it.
 _SIGNATURE = "forecheck"
@@ -35,12 +35,12 @@ def error_body(error: ApiError) -> Json:
     }
 
 
-def count_tokens(served: Served, body: Json) -> Json:
+def count_tokens(served: ServedModel, body: Json) -> Json:
     messages, options = _parse_request(served, body).prompt_and_options()
     return {"input_tokens": len(served.encode(messages, **options))}
 
 
-def _parse_request(served: Served, body: Json) -> MessagesRequest:
+def _parse_request(served: ServedModel, body: Json) -> MessagesRequest:
     check_message_count(served, body.get("messages"))
     return MessagesRequest.parse(body)
 
@@ -48,7 +48,7 @@ def _parse_request(served: Served, body: Json) -> MessagesRequest:
 class MessagesHandler(RouteHandler):
     id_prefix = "msg_"
 
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         self._request = request = _parse_request(served, body)
         messages, options = request.prompt_and_options()
         super().__init__(served, [messages], options, 1, request.stream)

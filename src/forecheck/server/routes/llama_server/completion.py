@@ -15,7 +15,7 @@ from forecheck.server.routes.handler import RouteHandler, Stream
 from forecheck.server.routes.llama_server.line_limits import stop_at_line
 from forecheck.server.routes.llama_server.results import ResultBuilder
 from forecheck.server.routes.openai.completions import parse_prompts
-from forecheck.server.served import Served
+from forecheck.server.state.served_model import ServedModel
 
 
 class NativeRequest(GenerationRequest):
@@ -51,7 +51,7 @@ class InfillRequest(NativeRequest):
 
 
 class _NativeHandler(RouteHandler):
-    def __init__(self, served: Served, request: NativeRequest, prompts: list[Any]) -> None:
+    def __init__(self, served: ServedModel, request: NativeRequest, prompts: list[Any]) -> None:
         # Editors send a limit of 0 tokens to warm the cache.
         self._request, is_prefill_only = request, request.token_limit() == 0
         options = request.options() | ({"max_tokens": 1} if is_prefill_only else {})
@@ -85,13 +85,13 @@ def _value_at(value: Any, path: str) -> Any:
 
 
 class CompletionHandler(_NativeHandler):
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         request = CompletionRequest.parse(body)
         super().__init__(served, request, parse_prompts(request.prompt, request.n_cmpl or request.n))
 
 
 class InfillHandler(_NativeHandler):
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         request = InfillRequest.parse(body)
         files = [(file.filename, file.text) for file in request.input_extra]
         super().__init__(served, request, [Infill(request.input_prefix + request.prompt, request.input_suffix, files)])

@@ -9,7 +9,7 @@ from forecheck.server.parsing.body import Json
 from forecheck.server.parsing.fields import RequestBody
 from forecheck.server.parsing.types import ListOf
 from forecheck.server.routes.openai.chat import parse_chat
-from forecheck.server.served import Served
+from forecheck.server.state.served_model import ServedModel
 
 _TOKENS_PER_DECODE = 1 << 15
 
@@ -30,7 +30,7 @@ class DetokenizeRequest(RequestBody):
     tokens: ListOf[int] = []
 
 
-def tokenize(served: Served, body: Json) -> Json:
+def tokenize(served: ServedModel, body: Json) -> Json:
     is_chat = body.get("messages") is not None
     own = {name: value for name, value in body.items() if not is_chat or name in TokenizeRequest.model_fields}
     request = TokenizeRequest.parse(own)
@@ -48,16 +48,16 @@ def tokenize(served: Served, body: Json) -> Json:
     return {"tokens": listed, "count": len(tokens), "max_model_len": served.engine.info.context, "token_strs": strings}
 
 
-def detokenize(served: Served, body: Json) -> Json:
+def detokenize(served: ServedModel, body: Json) -> Json:
     text = "".join(_decode_in_parts(served, DetokenizeRequest.parse(body).tokens))
     return {"content": text, "prompt": text}
 
 
-def apply_template(served: Served, body: Json) -> Json:
+def apply_template(served: ServedModel, body: Json) -> Json:
     return {"prompt": "".join(_decode_in_parts(served, _chat_tokens(served, body)))}
 
 
-def props(served: Served) -> Json:
+def props(served: ServedModel) -> Json:
     model = served.model_info
     return {
         "default_generation_settings": {"n_ctx": served.context, "params": served.sampling_defaults},
@@ -82,12 +82,12 @@ def _template_caps(model: ModelInfo) -> Json:
     return {f"supports_{name}": value for name, value in supported.items()}
 
 
-def _chat_tokens(served: Served, body: Json) -> list[int]:
+def _chat_tokens(served: ServedModel, body: Json) -> list[int]:
     request, messages = parse_chat(served, body)
     return served.encode(messages, **request.options())
 
 
-def _decode_in_parts(served: Served, tokens: list[int]) -> Iterator[str]:
+def _decode_in_parts(served: ServedModel, tokens: list[int]) -> Iterator[str]:
     """Decodes in parts, since the tokenizer takes over 60 bytes for each token that it decodes at once.
 
     A part starts on a character boundary, and is decoded with the end of the one before, to keep a leading space.
@@ -106,7 +106,7 @@ def _decode_in_parts(served: Served, tokens: list[int]) -> Iterator[str]:
         lead, start = next_lead, end
 
 
-def _with_piece(served: Served, token: int) -> Json:
+def _with_piece(served: ServedModel, token: int) -> Json:
     try:
         return {"id": token, "piece": served.formatter.bytes(token).decode()}
     except UnicodeDecodeError:

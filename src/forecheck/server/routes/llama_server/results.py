@@ -5,13 +5,13 @@ from collections import Counter
 from forecheck import Chunk
 from forecheck.server.output.usage import Usage
 from forecheck.server.parsing.body import Json
-from forecheck.server.served import Served
+from forecheck.server.state.served_model import ServedModel
 
 
 class ResultBuilder:
     """Builds one request's result objects. A request that `is_prefill_only` warms the cache, and gets no tokens."""
 
-    def __init__(self, served: Served, is_prefill_only: bool) -> None:
+    def __init__(self, served: ServedModel, is_prefill_only: bool) -> None:
         self._served, self._is_prefill_only = served, is_prefill_only
         self._counts: Counter[int] = Counter()
 

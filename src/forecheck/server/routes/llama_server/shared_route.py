@@ -8,10 +8,10 @@ from forecheck.server.routes.handler import RouteHandler
 from forecheck.server.routes.llama_server.completion import CompletionHandler
 from forecheck.server.routes.llama_server.results import ResultBuilder
 from forecheck.server.routes.openai.completions import CompletionsHandler
-from forecheck.server.served import Served
+from forecheck.server.state.served_model import ServedModel
 
 
-def completions_handler(served: Served, body: Json) -> RouteHandler:
+def completions_handler(served: ServedModel, body: Json) -> RouteHandler:
     """A request with llama-server's own features gets llama-server's reply. Any other gets both APIs' fields."""
     asks_for_more = body.get("n_cmpl") not in (None, 1) or body.get("t_max_predict_ms") not in (None, 0, -1)
     is_native = asks_for_more or body.get("n_indent") or body.get("response_fields")
@@ -25,7 +25,7 @@ class _CombinedHandler(CompletionsHandler):
     to a request without `model` and `max_tokens`, since OpenAI's clients must name a model.
     """
 
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         self._is_native = body.get("model") is None and body.get("max_tokens") is None
         if self._is_native:
             self.default_max_tokens, self.sends_done = None, False

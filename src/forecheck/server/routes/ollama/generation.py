@@ -16,7 +16,7 @@ from forecheck.server.output.segments import Segment, segments_of
 from forecheck.server.parsing.body import Json
 from forecheck.server.routes.handler import ModelNeed, RouteHandler, check_message_count
 from forecheck.server.routes.ollama.request import ChatRequest, GenerateRequest, OllamaRequest
-from forecheck.server.served import Served
+from forecheck.server.state.served_model import ServedModel
 
 
 def error_body(error: ApiError) -> Json:
@@ -38,7 +38,7 @@ class _OllamaHandler(RouteHandler):
 
     stream_type = b"application/x-ndjson"
 
-    def __init__(self, served: Served, request: OllamaRequest, prompts: list[Any], options: Json) -> None:
+    def __init__(self, served: ServedModel, request: OllamaRequest, prompts: list[Any], options: Json) -> None:
         super().__init__(served, prompts, options, 1, request.stream and bool(prompts))
         self._request, self._arrival = request, time.perf_counter()
         self._call: Segment | None = None  # the tool call in progress, held back because calls are sent whole
@@ -108,7 +108,7 @@ def _parse_call(segment: Segment) -> Json | None:
 
 
 class ChatHandler(_OllamaHandler):
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         check_message_count(served, body.get("messages"))
         request = ChatRequest.parse(body)
         messages, options = request.prompt_and_options() if request.messages else ([], {})
@@ -120,7 +120,7 @@ class ChatHandler(_OllamaHandler):
 
 
 class GenerateHandler(_OllamaHandler):
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         request = GenerateRequest.parse(body)
         self._prompt = prompt = request.engine_prompt(served.model_info.chat_template is not None)
         prompts = [prompt] if request.prompt or request.suffix else []

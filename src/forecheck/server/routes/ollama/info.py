@@ -5,8 +5,8 @@ import json
 
 from forecheck import EngineInfo
 from forecheck.server.parsing.body import Json
-from forecheck.server.served import Served
 from forecheck.server.state.model_pool import ModelPool
+from forecheck.server.state.served_model import ServedModel
 
 # The version of Ollama whose API this follows. Clients turn off the features that older versions lacked.
 _VERSION = "0.24.0"
@@ -30,13 +30,13 @@ def running(models: ModelPool) -> Json:
     return {"models": [_running(each, engine.info) for each in models.all if (engine := each.loaded)]}
 
 
-def _running(served: Served, info: EngineInfo) -> Json:
+def _running(served: ServedModel, info: EngineInfo) -> Json:
     entry = _entry(served)
     on_gpu = 0 if info.device == "cpu" else entry["size"]
     return entry | {"expires_at": _NEVER_EXPIRES, "size_vram": on_gpu, "context_length": info.context}
 
 
-def show(served: Served, body: Json) -> Json:
+def show(served: ServedModel, body: Json) -> Json:
     model = served.model_info
     return {
         "modelfile": "",
@@ -53,7 +53,7 @@ def show(served: Served, body: Json) -> Json:
     }
 
 
-def _parameters(served: Served) -> str:
+def _parameters(served: ServedModel) -> str:
     """The context and the sampling defaults as a Modelfile has them, with a line for each stop."""
     defaults = served.sampling_defaults
     values = {"num_ctx": served.context} | {theirs: defaults.get(ours) for ours, theirs in _OLLAMA_NAMES.items()}
@@ -67,7 +67,7 @@ def _parameters(served: Served) -> str:
     )
 
 
-def _entry(served: Served) -> Json:
+def _entry(served: ServedModel) -> Json:
     """A model's entry in Ollama's lists. The digest only tells models apart, and is not that of a file."""
     name = served.name
     digest = hashlib.sha256(ascii((served.source, served.weights)).encode()).hexdigest()
@@ -75,7 +75,7 @@ def _entry(served: Served) -> Json:
     return {"name": name, "model": name, "size": size, "digest": digest, "details": _details(served)}
 
 
-def _details(served: Served) -> Json:
+def _details(served: ServedModel) -> Json:
     model = served.model_info
     billions = model.parameters / 1e9
     return {
@@ -88,7 +88,7 @@ def _details(served: Served) -> Json:
     }
 
 
-def _capabilities(served: Served) -> list[str]:
+def _capabilities(served: ServedModel) -> list[str]:
     model = served.model_info
     offered = {"tools": model.can_call_tools, "insert": model.can_infill, "thinking": model.can_think}
     return ["completion", *(name for name, is_there in offered.items() if is_there)]

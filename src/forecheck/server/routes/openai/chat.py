@@ -15,7 +15,7 @@ from forecheck.server.parsing.messages import BaseMessage, text_of
 from forecheck.server.parsing.types import ListOf, NumChoices
 from forecheck.server.routes.handler import check_message_count
 from forecheck.server.routes.openai.choices import ChoicesHandler
-from forecheck.server.served import Served
+from forecheck.server.state.served_model import ServedModel
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 _ROLES = get_args(Role)
@@ -62,7 +62,7 @@ class ChatRequest(BaseChatRequest):
         }
 
 
-def parse_chat(served: Served, body: Json) -> tuple[ChatRequest, list[Json]]:
+def parse_chat(served: ServedModel, body: Json) -> tuple[ChatRequest, list[Json]]:
     check_message_count(served, body.get("messages"))
     request = ChatRequest.parse(body)
     return request, cast("list[Json]", request.messages)
@@ -73,7 +73,7 @@ class ChatHandler(ChoicesHandler):
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         request, messages = parse_chat(served, body)
         super().__init__(served, request, [messages], request.options(), request.n)
         self._shows_speculation, self._shows_thoughts = request.show_speculation, request.shows_thoughts

@@ -11,7 +11,7 @@ from forecheck.server.output.encoding import sse_event
 from forecheck.server.parsing.body import Json
 from forecheck.server.parsing.fields import GenerationRequest
 from forecheck.server.routes.handler import RouteHandler
-from forecheck.server.served import Served
+from forecheck.server.state.served_model import ServedModel
 
 
 class ChoicesHandler(RouteHandler):
@@ -19,7 +19,9 @@ class ChoicesHandler(RouteHandler):
     chunk_object: str
     sends_done = True
 
-    def __init__(self, served: Served, fields: GenerationRequest, prompts: list[Any], options: Json, n: int) -> None:
+    def __init__(
+        self, served: ServedModel, fields: GenerationRequest, prompts: list[Any], options: Json, n: int
+    ) -> None:
         super().__init__(served, prompts, options, n, fields.stream)
         self._sends_usage = fields.stream_options.include_usage
         self._sends_running_usage = fields.stream_options.continuous_usage_stats

@@ -14,7 +14,7 @@ from forecheck.server.parsing.body import Json
 from forecheck.server.parsing.fields import GenerationRequest, ResponseFormat
 from forecheck.server.parsing.types import EmptyAsNone, NumChoices, NumLogprobs
 from forecheck.server.routes.openai.choices import ChoicesHandler
-from forecheck.server.served import Served
+from forecheck.server.state.served_model import ServedModel
 
 
 def parse_prompts(given: Any, num_choices: int) -> list[Any]:
@@ -78,7 +78,7 @@ class CompletionsHandler(ChoicesHandler):
     reply_object = chunk_object = "text_completion"
     default_max_tokens: int | None = 16  # OpenAI's default, on this route only
 
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         self._request = request = CompletionsRequest.parse(body)
         self._originals = request.prompts()
         self._echoed: list[list[int]] = []  # each prompt's tokens, if their logprobs are wanted

@@ -15,8 +15,8 @@ from forecheck.server.routes.handler import RouteHandler, check_message_count
 from forecheck.server.routes.responses import stored
 from forecheck.server.routes.responses.items import CALL_ITEMS, Events, MessageItem, OutputItem, ReasoningItem
 from forecheck.server.routes.responses.request import ResponsesRequest, resolve_input
-from forecheck.server.served import Served
 from forecheck.server.state.response_store import ResponseStore
+from forecheck.server.state.served_model import ServedModel
 
 # Codex gives up after five minutes without an event, and does not count SSE comments.
 _KEEP_ALIVES_PER_EVENT = 30
@@ -25,7 +25,7 @@ _KEEP_ALIVES_PER_EVENT = 30
 class ResponsesHandler(RouteHandler):
     id_prefix = "resp_"
 
-    def __init__(self, store: ResponseStore, served: Served, body: Json) -> None:
+    def __init__(self, store: ResponseStore, served: ServedModel, body: Json) -> None:
         check_message_count(served, body.get("input"))
         self._store, self._input = store, resolve_input(body, store)
         self._request = request = ResponsesRequest.parse(body | {"input": self._input})

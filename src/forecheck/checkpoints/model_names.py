@@ -22,7 +22,7 @@ class HubName(NamedTuple):
         return self.repository + f"@{self.revision}" * bool(self.revision) + f":{self.choice}" * bool(self.choice)
 
     @property
-    def names_file(self) -> bool:
+    def has_file_name(self) -> bool:
         return is_gguf_name(self.choice or "")
 
 

@@ -8,13 +8,13 @@ from pydantic_core import to_json
 
 from forecheck import Engine, ForecheckError, PulledModel
 from forecheck.server import limits
-from forecheck.server.names import ModelName
 from forecheck.server.output.logprobs import TokenFormatter
 from forecheck.server.parsing.body import Json
 from forecheck.server.parsing.repeat_penalty import translate_repeat_penalty
+from forecheck.server.state.model_names import ModelName
 
 
-class Served:
+class ServedModel:
     """A model that can be described without being loaded. `defaults` are the options for requests that omit them."""
 
     def __init__(
@@ -30,7 +30,7 @@ class Served:
         self._formatter: TokenFormatter | None = None
 
     @classmethod
-    def around(cls, engine: Engine, name: ModelName, defaults: Json | None = None) -> Self:
+    def from_engine(cls, engine: Engine, name: ModelName, defaults: Json | None = None) -> Self:
         """Wraps a loaded engine, as a server's only model, which is never unloaded."""
         info = engine.info
         known = {field: getattr(info, field) for field in ("model", "weights", "context", "draft", "draft_note")}

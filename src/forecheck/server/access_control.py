@@ -18,11 +18,11 @@ _LOCAL_HOST = re.compile(r"[\d.]+|[\da-f.]*:[\da-f:.]*|[^.]*|.*\.(localhost|loca
 
 
 def keys_from_environment() -> list[str]:
-    """The space-separated keys in `KEY_VARIABLE`. A blank value gives an empty key, which `Guard` refuses."""
+    """The space-separated keys in `KEY_VARIABLE`. A blank value gives an empty key, which `AccessControl` refuses."""
     return [] if KEY_VARIABLE not in os.environ else os.environ[KEY_VARIABLE].split() or [""]
 
 
-class Guard:
+class AccessControl:
     """The FastAPI dependency that admits a request and returns its `Client`. Only `/health` and the page skip it."""
 
     def __init__(

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from forecheck.errors import ModelError
-from forecheck.files import json_fault
+from forecheck.files import describe_json_error
 
 _GENERATION_PROMPT = "{%% if add_generation_prompt %%}{{ %r }}{%% endif %%}"
 
@@ -57,7 +57,7 @@ def _extract_from_json(given: str) -> str:
     except json.JSONDecodeError as cause:
         # Broken JSON would pass for Jinja, and become part of every prompt.
         if re.search(r'"(chat_)?template"\s*:\s*(\[|".*{[{%])', given):
-            raise ModelError(json_fault("The chat template's file", cause)) from None
+            raise ModelError(describe_json_error("The chat template's file", cause)) from None
         return given
     except (ValueError, RecursionError):
         return given
