@@ -47,7 +47,7 @@ test-oldest: $(OLDEST)/.installed
 
 # Whole models are slow under a sanitizer, so there is one of each head size.
 SANITIZED_TESTS := tests/kernels tests/sampling/test_filters.py tests/engine/test_real_shapes.py \
-	-k 'not test_real_shapes or mistral or gemma3'
+	tests/engine/test_streaming.py -k 'not test_real_shapes or mistral or gemma3'
 SANITIZERS_asan := address,undefined,float-cast-overflow
 SANITIZERS_tsan := thread
 # Older sanitizers crash where addresses are very random, and containers may forbid turning that off.

@@ -20,6 +20,7 @@ add_library(forecheck_core STATIC
   runtime/schedule.cpp
   runtime/sequence.cpp
   runtime/thread_pool.cpp
+  runtime/weight_cache.cpp
   sampling/filters.cpp
 )
 set_target_properties(forecheck_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)

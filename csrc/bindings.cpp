@@ -218,9 +218,31 @@ NB_MODULE(_core, module) {
       .def("begin_trace", &ThreadPool::begin_trace)
       .def("end_trace", &end_trace);
 
+  nb::exception<ReadError>(module, "ReadError");
+  nb::class_<WeightCache::Stats>(module, "WeightCacheStats")
+      .def_ro("resident_bytes", &WeightCache::Stats::resident_bytes)
+      .def_ro("streamed_dense_bytes", &WeightCache::Stats::streamed_dense_bytes)
+      .def_ro("read_bytes", &WeightCache::Stats::read_bytes)
+      .def_ro("dense_wait_seconds", &WeightCache::Stats::dense_wait_seconds);
+  nb::class_<WeightCache>(module, "WeightCache")
+      .def(nb::init<size_t, double>())
+      .def("set_budget", &WeightCache::set_budget)
+      .def("load", &WeightCache::load, nb::call_guard<WithoutGil>())
+      .def("next_read", &WeightCache::next_read, nb::call_guard<WithoutGil>())
+      .def("finish_read", &WeightCache::finish_read)
+      .def("close", &WeightCache::close)
+      .def("stats", &WeightCache::stats);
+
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", [](Matrix* self, const std::string& path, const std::string& format, int rows,
                           int columns) { new (self) Matrix(find_kernels(path), format, rows, columns); })
+      .def("__init__",
+           [](Matrix* self, const std::string& path, const std::string& format, int rows, int columns,
+              std::shared_ptr<WeightCache> cache, int chunk_rows, bool is_dense) {
+             new (self) Matrix(find_kernels(path), format, rows, columns, std::move(cache), chunk_rows,
+                               is_dense ? WeightCache::kDense : WeightCache::kSparse);
+           })
+      .def_prop_ro("first_chunk", &Matrix::first_chunk)
       .def("fill", &fill, "first_row"_a, "rows"_a.noconvert(), "source"_a)
       .def_prop_ro("shape", [](const Matrix& self) { return std::tuple(self.rows(), self.columns()); })
       .def("set_codebook", &Matrix::set_codebook);
@@ -258,6 +280,7 @@ NB_MODULE(_core, module) {
       .def("clamped_gate", &Graph::clamped_gate)
       .def("convolve", &Graph::convolve)
       .def("route", &Graph::route)
+      .def("prefetch_experts", &Graph::prefetch_experts, "routing"_a, "matrices"_a, "guess"_a.none(), "next_matrices"_a)
       .def("expert_linear", &Graph::expert_linear)
       .def("combine", &Graph::combine)
       .def("linear_listed", &Graph::linear_listed)

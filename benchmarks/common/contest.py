@@ -46,6 +46,7 @@ def common_arguments(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--draft", default="auto")
     parser.add_argument("--weights")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--memory-gb", type=float)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--prompts", type=Path, help="as for `forecheck bench`; the built-in edits are added")
     parser.add_argument("--ids", help="only the prompts with these ids, separated by commas")
@@ -54,7 +55,8 @@ def common_arguments(description: str | None) -> argparse.ArgumentParser:
 
 def load(arguments: argparse.Namespace) -> tuple[Engine, Prompts]:
     draft = None if arguments.draft == "none" else arguments.draft
-    engine = Engine(arguments.model, draft, weights=arguments.weights, backend="native", threads=arguments.threads)
+    settings = {"weights": arguments.weights, "threads": arguments.threads, "memory_gb": arguments.memory_gb}
+    engine = Engine(arguments.model, draft, backend="native", **settings)
     print(engine.info)
     prompts = read_prompts(arguments.prompts)
     if arguments.ids:
@@ -114,7 +116,7 @@ def print_decoding(runs: Mapping[str, list[Run]], prompts: Prompts, baselines: S
     for group, members in groups.items():
         speeds = {name: decode_speed([runs[name][i] for i in members]) for name in runs if members}
         best = max(speeds.get(name, 0) for name in baselines)
-        rows.append([group, *(f"{speed:.1f} ({speed / best:.2f}x)" for speed in speeds.values())])
+        rows.append([group, *(f"{speed:.3g} ({speed / best:.2f}x)" for speed in speeds.values())])
     print_table(["Decoding, tokens/s", *runs], rows)
 
 

@@ -52,15 +52,25 @@ int Graph::rowwise(const Value& x, int granularity, Kernel run) {
   });
 }
 
+void Graph::adopt_cache(const Matrix& matrix, WeightCache::Access access) {
+  require(matrix.can_serve(access), "this operation reads its matrix in another way than the matrix is streamed");
+  if (!weight_cache_) weight_cache_ = matrix.cache();
+  require(!matrix.cache() || matrix.cache() == weight_cache_, "a graph's streamed matrices must share one cache");
+}
+
 int Graph::embed(std::shared_ptr<Matrix> table) {
   require(table != nullptr, "embed needs a matrix");
+  adopt_cache(*table, WeightCache::kSparse);
   vocab_size_ = vocab_size_ ? std::min(vocab_size_, table->rows()) : table->rows();
+  if (table->cache())
+    return record_run({}, table->columns(), false,
+                      [table](const Pass& pass, const Value& out) { table->embed_streamed(pass, out); });
   return record_row_op({}, table->columns(), false, 0,
                        [table](const RowSlice& slice) { table->read_row(slice.row().token, slice.out()); });
 }
 
 int Graph::embed_positions(std::shared_ptr<Matrix> table) {
-  require(table != nullptr, "embed_positions needs a matrix");
+  require(table && !table->cache(), "embed_positions needs a matrix in memory");
   stages_.back().uses_cache = true;
   return record_row_op({}, table->columns(), false, 0, [table](const RowSlice& slice) {
     table->read_row(std::min(slice.row().position(), table->rows() - 1), slice.out());
@@ -80,18 +90,20 @@ Value Graph::prepare_inputs(const Value& x, std::shared_ptr<Matrix> weights) {
 int Graph::linear(int x_number, std::shared_ptr<Matrix> weights) {
   const Value x = value(x_number);
   require(weights && weights->columns() == x.width, "linear needs a matrix with a column for each input");
+  adopt_cache(*weights, WeightCache::kDense);
   const Value inputs = prepare_inputs(x, weights);
-  record({inputs}, weights->rows(), x.wanted_only, kRowPadding).plan_matmul =
-      [inputs, weights](const Pass& pass, const Value& out, const FusedOps& epilogue) {
-        return weights->multiply(pass, inputs, out, epilogue);
-      };
+  Operation& matmul = record({inputs}, weights->rows(), x.wanted_only, kRowPadding);
+  matmul.weights = weights.get();
+  matmul.plan_matmul = [inputs, weights](const Pass& pass, const Value& out, const FusedOps& epilogue) {
+    return weights->multiply(pass, inputs, out, epilogue);
+  };
   return latest();
 }
 
 int Graph::linear_listed(int x_number, std::shared_ptr<Matrix> weights) {
   const Value x = value(x_number);
-  require(weights && weights->columns() == x.width && x.wanted_only,
-          "linear_listed needs the wanted rows, and a matrix with a column for each input");
+  require(weights && weights->columns() == x.width && x.wanted_only && !weights->cache(),
+          "linear_listed needs the wanted rows, and a matrix in memory with a column for each input");
   const Value inputs = prepare_inputs(x, weights);
   record({inputs}, weights->rows(), true).plan_matmul = [inputs, weights](const Pass& pass, const Value& out,
                                                                           const FusedOps& none) {

@@ -84,6 +84,10 @@ class Graph {
 
   // Chooses each row's `top_k` experts. Their weights are `scales` times a softmax, over only them if `renormalise`.
   int route(int logits, int top_k, bool renormalise, std::vector<float> scales);
+  // Starts to read the streamed `matrices`' experts that `routing` has chosen, and then those of `next_matrices` that
+  // `guess` has. No result depends on it.
+  void prefetch_experts(int routing, std::vector<std::shared_ptr<Matrix>> matrices, std::optional<int> guess,
+                        std::vector<std::shared_ptr<Matrix>> next_matrices);
   // Applies each row's experts, giving [rows, top_k * padded outputs]. Each expert's rows of `weights` and `bias` are
   // padded to a multiple of kRowPadding. `x` is such a result too, or one input for all of a row's experts.
   int expert_linear(int x, int routing, std::shared_ptr<Matrix> weights, std::vector<float> bias);
@@ -103,6 +107,7 @@ class Graph {
   std::vector<Stage> stages(int output) const;
   const CacheLayout& layout() const { return layout_; }
   int vocab_size() const { return vocab_size_; }
+  const std::shared_ptr<WeightCache>& weight_cache() const { return weight_cache_; }  // null if nothing is streamed
 
  private:
   using Unary = void (*)(const float*, int, float*);
@@ -131,6 +136,8 @@ class Graph {
   int record_attend(const KvLayer& layer, const Value& queries, float scale, std::vector<float> sinks,
                     AttentionView view);
   const Routing& routing(int number, const Value& x) const;
+  void adopt_cache(const Matrix& matrix, WeightCache::Access access);
+  void adopt_experts(const Matrix* matrix, const Routing& routing);
 
   const Kernels& kernels_;
   std::vector<Value> values_;
@@ -142,6 +149,7 @@ class Graph {
   std::map<int, int> remembered_;         // by the result of their `remember`
   std::map<int, Routing> routings_;       // by the result of their `route`
   int vocab_size_ = 0;
+  std::shared_ptr<WeightCache> weight_cache_;
 };
 
 }  // namespace forecheck

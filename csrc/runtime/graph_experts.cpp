@@ -24,12 +24,46 @@ int Graph::route(int logits_number, int top_k, bool renormalise, std::vector<flo
   return result;
 }
 
+void Graph::adopt_experts(const Matrix* matrix, const Routing& routing) {
+  require(matrix && matrix->rows() % (routing.experts * kRowPadding) == 0 &&
+              (!matrix->cache() || matrix->chunk_rows() * int64_t(routing.experts) == matrix->rows()),
+          "a matrix of experts needs as many padded rows for each, which are one chunk if it is streamed");
+  adopt_cache(*matrix, WeightCache::kSparse);
+}
+
+// Lists the chunks of the chosen experts in the order in which `multiply_experts` uses them.
+static std::vector<int> expert_chunks(const Pass& pass, const Routing& routing,
+                                      const std::vector<std::shared_ptr<Matrix>>& matrices) {
+  const ExpertGroups groups(pass, routing);
+  std::vector<int> chunks;
+  for (const std::shared_ptr<Matrix>& matrix : matrices)
+    for (const ExpertGroups::Group& group : groups.groups) chunks.push_back(matrix->first_chunk() + group.expert);
+  return chunks;
+}
+
+void Graph::prefetch_experts(int routing_number, std::vector<std::shared_ptr<Matrix>> matrices,
+                             std::optional<int> guess_number, std::vector<std::shared_ptr<Matrix>> next_matrices) {
+  const Value choices = value(routing_number);
+  const Routing routing = this->routing(routing_number, choices);
+  const Routing guess = this->routing(guess_number.value_or(routing_number), choices);
+  require(!matrices.empty(), "prefetch_experts needs streamed matrices");
+  for (const auto& [listed, chosen] : {std::pair(&matrices, &routing), std::pair(&next_matrices, &guess)})
+    for (const std::shared_ptr<Matrix>& matrix : *listed) {
+      adopt_experts(matrix.get(), *chosen);
+      require(matrix->cache() != nullptr, "prefetch_experts needs streamed matrices");
+    }
+  record_run({routing.choices, guess.choices}, 1, choices.wanted_only,
+             [=, cache = weight_cache_](const Pass& pass, const Value&) {
+               cache->prefetch(WeightCache::kSparse, expert_chunks(pass, routing, matrices),
+                               expert_chunks(pass, guess, next_matrices));
+             });
+}
+
 int Graph::expert_linear(int x_number, int routing_number, std::shared_ptr<Matrix> weights, std::vector<float> bias) {
   const Value x = value(x_number);
   const Routing routing = this->routing(routing_number, x);
-  require(weights && weights->rows() % (routing.experts * kRowPadding) == 0 &&
-              (bias.empty() || bias.size() == size_t(weights->rows())),
-          "expert_linear needs as many padded rows for each expert, and a bias for each or for none");
+  adopt_experts(weights.get(), routing);
+  require(bias.empty() || bias.size() == size_t(weights->rows()), "expert_linear needs a bias for each row or none");
   require(
       x.width == weights->columns() || x.width == int64_t(routing.top_k) * round_up(weights->columns(), kRowPadding),
       "expert_linear needs a matrix with a column for each input");

@@ -1,52 +1,81 @@
 #pragma once
 
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "kernels/kernels.h"
 #include "runtime/memory.h"
 #include "runtime/operation.h"
 #include "runtime/routing.h"
+#include "runtime/weight_cache.h"
 
 namespace forecheck {
 
 // Weights [rows, columns], packed for one kernel path.
+//
+// A matrix is divided into chunks of rows, which are packed separately. One in memory is a single chunk. The chunks of
+// a streamed one belong to a `WeightCache`, and are filled again whenever that asks for them.
 class Matrix {
  public:
   Matrix(const Kernels& kernels, const std::string& format, int rows, int columns);
+  // A streamed matrix. `chunk_rows` is a multiple of kRowPadding.
+  Matrix(const Kernels& kernels, const std::string& format, int rows, int columns, std::shared_ptr<WeightCache> cache,
+         int chunk_rows, WeightCache::Access access);
 
   static size_t packed_bytes(const Kernels& kernels, const std::string& format, int rows, int columns);
 
   // Packs `count` rows, which are in this format or in one that it converts from. Returns false if a value is not
-  // finite once stored. Threads may fill different rows at once.
+  // finite once stored. Threads may fill different rows at once. If the matrix is streamed, the rows must lie in
+  // one chunk that is being read.
   bool fill(int first_row, size_t count, size_t row_bytes, const std::byte* source, const std::string& source_format);
   // Sets the grid of an IQ2 or IQ3 format, whose entries are zero until then.
   void set_codebook(const std::vector<int64_t>& entries);
-  // Dequantises one row. `out` must be padded to a multiple of kRowPadding.
+  // Dequantises one row of a matrix in memory. `out` must be padded to a multiple of kRowPadding.
   void read_row(int row, float* out) const;
+  // Dequantises the row of each token of the batch, from a streamed matrix.
+  void embed_streamed(const Pass& pass, const Value& out) const;
   size_t input_bytes() const;  // the size of one row's prepared inputs
   // Converts a slice of `x` [rows of the batch, columns] into the input layout of `multiply`, in the slice's result.
   void prepare_inputs(const RowSlice& slice, const Value& x) const;
-  // `out` is [rows of the batch, rows].
+  // `out` is [rows of the batch, rows]. A streamed matrix multiplies at once, and returns a loop for the epilogue.
   ParallelLoop multiply(const Pass& pass, const Value& inputs, const Value& out, const FusedOps& epilogue) const;
   // Computes only the blocks of outputs that are on a row's shortlist. The rest are minus infinity.
   ParallelLoop multiply_listed(const Pass& pass, const Value& inputs, const Value& out) const;
 
-  // The matrix has each expert's rows in turn. `x` has one input for all of a row's experts, or one for each.
+  // The matrix has each expert's rows in turn, as one chunk if it is streamed. `x` has one input for all of a row's
+  // experts, or one for each.
   void multiply_experts(const Pass& pass, const Routing& routing, const Value& x, const Value& out) const;
+
+  // Appends the cache's numbers for the matrix's chunks, if it is streamed.
+  void list_chunks(std::vector<int>& chunks) const;
+  const std::shared_ptr<WeightCache>& cache() const { return cache_; }  // null unless it is streamed
+  bool can_serve(WeightCache::Access access) const { return !cache_ || access_ == access; }
 
   int rows() const { return rows_; }
   int columns() const { return columns_; }
+  int chunk_rows() const { return chunk_rows_; }
+  int first_chunk() const { return first_chunk_; }
   int block_columns() const { return format_.block_columns; }
 
  private:
+  PackedMatrix packed_chunk(int index) const;
+  // Runs the kernel on strips [first, end), which may span chunks. `output` is the first strip's column of `out`.
+  void multiply_strips(int first, int end, const std::byte* inputs, int rows, float* const* out, int output) const;
+  ParallelLoop multiply_streamed(const Pass& pass, const Value& inputs, const Value& out,
+                                 const FusedOps& epilogue) const;
   LoopCost cost(int64_t strips, int64_t rows) const;
 
   const Kernels& kernels_;
   const WeightFormat& format_;
-  int rows_, columns_;
-  Memory memory_;
+  int rows_, columns_, chunk_rows_;
+  int blocks_;           // in each strip
+  size_t stream_bytes_;  // of each chunk
   std::vector<uint32_t> codebook_;
-  PackedMatrix packed_;
+  Memory memory_;
+  std::shared_ptr<WeightCache> cache_;
+  WeightCache::Access access_ = WeightCache::kDense;
+  int first_chunk_ = 0;
 };
 
 }  // namespace forecheck

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -50,6 +51,11 @@ Memory::Memory(size_t bytes) : bytes_(bytes) {
 
 Memory::~Memory() { std::free(start_); }
 
+void Memory::shrink(size_t bytes) {
+  asan_limit(0, std::min(bytes, bytes_), bytes_);
+  bytes_ = std::min(bytes, bytes_);
+}
+
 void Memory::asan_limit(size_t start, size_t used, size_t room) const {
   ASAN_UNPOISON_MEMORY_REGION(data() + start, used);
   ASAN_POISON_MEMORY_REGION(data() + start + used, room - used);
@@ -75,6 +81,11 @@ Memory::Memory(size_t bytes) : bytes_(round_up(bytes ? bytes : 1, size_t(sysconf
 
 Memory::~Memory() {
   if (start_) munmap(start_, bytes_);
+}
+
+void Memory::shrink(size_t bytes) {
+  const size_t kept = round_up(bytes ? bytes : 1, size_t(sysconf(_SC_PAGESIZE)));
+  if (kept < bytes_) munmap(data() + kept, std::exchange(bytes_, kept) - kept);
 }
 
 void Memory::asan_limit(size_t, size_t, size_t) const {}

@@ -23,6 +23,8 @@ class Memory {
 
   // Makes room for `bytes`, and only that many may be used. The contents are lost if the memory has to grow.
   void reserve(size_t bytes);
+  // Gives back to the system whatever lies past the first `bytes`.
+  void shrink(size_t bytes);
   // Tells AddressSanitizer that of the `room` bytes at `start`, only the first `used` may be touched.
   void asan_limit(size_t start, size_t used, size_t room) const;
 
@@ -31,6 +33,7 @@ class Memory {
     return static_cast<T*>(start_);
   }
 
+  size_t size() const { return bytes_; }
   int pins() const { return pins_; }
 
  private:

@@ -28,6 +28,7 @@ struct ParallelLoop {
 };
 
 struct FusedOps;
+class Matrix;
 
 // A node of the graph, with exactly one of `row_op`, `plan_matmul` and `run`. The last two apply an epilogue of row ops
 // to each part of their result, while it is still in the CPU cache of the thread that made it.
@@ -43,6 +44,7 @@ struct Operation {
   std::function<void(const RowSlice&)> row_op = {};
   // A matmul is one loop, which other operations may share.
   std::function<ParallelLoop(const Pass&, const Value& result, const FusedOps& epilogue)> plan_matmul = {};
+  const Matrix* weights = nullptr;  // the matmul's, which `plan_matmul` keeps alive
   // Any other operation runs its own loops.
   std::function<void(const Pass&, const Value& result, const FusedOps& epilogue)> run = {};
 };

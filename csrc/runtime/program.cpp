@@ -14,6 +14,7 @@ Program::Program(const Graph& graph, int output, std::shared_ptr<ThreadPool> poo
       layout_(graph.layout()),
       vocab_size_(graph.vocab_size()),
       pool_(std::move(pool)),
+      weight_cache_(graph.weight_cache()),
       starts_(strides_.size()) {
   require(pool_ != nullptr, "a program needs a thread pool");
   for (const Graph::Stage& stage : stages_) {
@@ -85,12 +86,35 @@ void Program::run(const std::vector<BatchRow>& batch, float* out, int number, Sh
 
 void Program::execute(Pass& pass, float* out, int number) {
   const Graph::Stage& stage = stages_[number];
-  activations_.reserve(row_floats_[number] * pass.rows.size() * sizeof(float));
+  const size_t activation_bytes = row_floats_[number] * pass.rows.size() * sizeof(float);
+  const bool is_streamed = weight_cache_ && number == 0;
+  if (is_streamed) begin_streaming(pass, activation_bytes);
+  activations_.reserve(activation_bytes);
   pass.buffers.resize(stage.end);
   for (size_t buffer = stage.first; buffer < stage.end; buffer++)
     pass.buffers[buffer] = {activations_.data<float>() + starts_[buffer] * pass.rows.size(), strides_[buffer]};
   pass.buffers[stage.output.buffer].data = out;
   for (const Step& step : steps_[number]) step.run(pass);
+  // The disk can go on to the next pass while the caller samples and drafts.
+  if (is_streamed) weight_cache_->prefetch(WeightCache::kDense, dense_chunks(true));
+}
+
+void Program::begin_streaming(const Pass& pass, size_t activation_bytes) {
+  // The buffers that a prefill has left are better spent on weights.
+  if (activation_bytes < activations_.size() / 2) activations_.shrink(activation_bytes), scratch_.shrink(0);
+  const size_t logits_bytes = pass.wanted.size() * output_stride() * sizeof(float);
+  weight_cache_->begin_pass(kv_bytes() + std::max(activation_bytes, activations_.size()) + scratch_.size() +
+                            logits_bytes);
+  weight_cache_->prefetch(WeightCache::kDense, dense_chunks(!pass.wanted.empty()));
+}
+
+std::vector<int> Program::dense_chunks(bool has_wanted_rows) const {
+  std::vector<int> chunks;
+  for (const Step& step : steps_[0])
+    for (const auto& [matmul, epilogue] : step.tasks)
+      if (matmul && matmul->weights && (has_wanted_rows || !matmul->result.wanted_only))
+        matmul->weights->list_chunks(chunks);
+  return chunks;
 }
 
 void Program::keep(int64_t sequence, int length, const std::vector<int>& branch) {
@@ -117,6 +141,10 @@ void Program::fork(int64_t source, int64_t sequence, int length) {
 
 size_t Program::cache_bytes() {
   const std::lock_guard lock(pool_->caller_mutex());
+  return kv_bytes();
+}
+
+size_t Program::kv_bytes() const {
   double bytes = 0;
   for (const auto& [id, sequence] : sequences_) bytes += sequence.bytes();
   return size_t(std::llround(bytes));

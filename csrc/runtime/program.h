@@ -43,6 +43,11 @@ class Program {
   const Graph::Stage& stage(int number) const;
   size_t assign_buffer_offsets(const std::vector<Step>& steps, int output);
   void execute(Pass& pass, float* out, int stage);
+  size_t kv_bytes() const;
+  // Makes room in the budget for this pass's KV cache and buffers, and starts to read its dense matrices.
+  void begin_streaming(const Pass& pass, size_t activation_bytes);
+  // Lists the streamed chunks of the model's dense matrices in the order of their use.
+  std::vector<int> dense_chunks(bool has_wanted_rows) const;
   void trim(int64_t sequence, int length, const std::vector<int>& branch);
 
   const std::vector<Operation> operations_;
@@ -51,7 +56,8 @@ class Program {
   const CacheLayout layout_;
   const int vocab_size_;
   const std::shared_ptr<ThreadPool> pool_;
-  std::vector<std::vector<Step>> steps_;  // by stage
+  const std::shared_ptr<WeightCache> weight_cache_;  // null if nothing is streamed
+  std::vector<std::vector<Step>> steps_;             // by stage
   // Each buffer's start in `activations_`, and each stage's total, in floats for each row of the batch.
   std::vector<size_t> starts_, row_floats_;
   Memory activations_, scratch_;

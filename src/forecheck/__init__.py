@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from forecheck.backends.streaming import StreamingInfo
     from forecheck.drafting.proposers.user import Drafter
     from forecheck.engine.description import ModelInfo
     from forecheck.engine.engine import Engine
@@ -34,6 +35,7 @@ __all__ = [
     "PulledModel",
     "Result",
     "Stats",
+    "StreamingInfo",
     "TokenLogprob",
     "ToolCall",
     "ToolCallPart",

@@ -13,7 +13,7 @@ from support.gguf_files import write_gguf
 from support.heads import Pair
 from support.models import write_tiny
 
-CHANGED = "changed while the model was loading"
+CHANGED = "changed while it was being read"
 OPTIONS = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 KINDS = {
     "safetensors": "whole",

@@ -21,6 +21,7 @@ from forecheck.sampling.host import HostSampler
 from support import heads, internals, templates
 from support.models import END, OTHER_MERGES, byte_tokenizer, edited_copy, randomise, write_tiny
 from support.scripts import Replay, fix_costs
+from support.streaming import set_budget, streamed_engine
 from support.structures import (
     BRANCHING_SCHEMAS,
     BRANCHING_TOOLS,
@@ -123,11 +124,12 @@ class Hunt:
         draft = rng.choice(list(DRAFTS))
         # The cache is not drawn at random, which would double the number of engines to load.
         cache = CACHES[(TARGETS.index(target) + list(DRAFTS).index(draft)) % len(CACHES)]
-        engine = self._engine(target, draft, *cache)
+        is_streamed = (TARGETS.index(target) + list(DRAFTS).index(draft)) % 5 == 0
+        engine = self._engine(target, draft, *cache, is_streamed)
         _change_budget(engine, rng)
         fix_costs(engine, row=rng.choice([0, 0.01, 0.1]), draft=rng.choice([0.001, 0.05]))
         reference, common_prefix = (
-            self._engine(target, "none", cache[0], False, "reference"),
+            self._engine(target, "none", cache[0], False, False, "reference"),
             _random_text(rng, rng.choice([30, 30, 120])),
         )
         cases = [self._random_case(rng, reference, common_prefix) for _ in range(rng.randint(1, 4))]
@@ -149,10 +151,12 @@ class Hunt:
             if [item if isinstance(item, str) else chunk_outcome(item) for item in found] != case.plain[:limit]:
                 self.differences.append((seed, case.prompt, case.options, speculation))
             self._count_features(internals.models(engine), case, speculation, found, len(runs) > 1)
+        self.seen["streamed weights"] += len(runs) * is_streamed
         self.seen["8-bit caches"] += len(runs) * (cache[0] == "int8")
         self.seen["preemptions"] += engine.status.preemptions - preemptions
 
-    def _load(self, target, draft, kv_cache_dtype, has_disk, role=None):
+    def _load(self, target, draft, kv_cache_dtype, has_disk, is_streamed, role=None):
+        load = streamed_engine if is_streamed else Engine
         disk = self._folder / "prompts" if has_disk else None
         arguments = {"threads": 1, "kv_cache_dtype": kv_cache_dtype, "prompt_cache": disk, "prompt_cache_gb": 0.02}
         architecture, template, tags = target
@@ -176,8 +180,8 @@ class Hunt:
                 AutoModelForCausalLM.from_pretrained(folder)
             )
             randomise(head, seed=5)
-            return Engine(folder, head.save(folder / "head", folder), **arguments)
-        return Engine(write("target"), DRAFTS[draft] and write(draft, **DRAFTS[draft]), **arguments)
+            return load(folder, head.save(folder / "head", folder), **arguments)
+        return load(write("target"), DRAFTS[draft] and write(draft, **DRAFTS[draft]), **arguments)
 
     def _random_case(self, rng, reference, common_prefix):
         def maybe(odds, **choices):
@@ -273,6 +277,8 @@ def _change_budget(engine, rng):
     """Sets a random cache budget. Answers are too short to outgrow one often, so it has to shrink under them."""
     per_token = sum(kv_cache.spec.bytes_per_token for kv_cache in internals.models(engine).kv_caches)
     internals.set_cache_budget(engine, rng.choice([300, 800, 2000, 10**6, 10**6]) * per_token)
+    if engine.info.streaming:
+        set_budget(engine, rng.choice([0, 300, 600, 10**6]) * per_token)
 
 
 def _answer_text(plain):

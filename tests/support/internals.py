@@ -42,7 +42,7 @@ def worker_thread(engine):
 
 def native_program(engine):
     """The target's compiled graph, on the native backend."""
-    return target(engine).backend._program
+    return target(engine).backend.program
 
 
 def torch_model(engine):

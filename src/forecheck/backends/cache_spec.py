@@ -8,7 +8,9 @@ from forecheck.models.layers import LayerGroup
 
 # The prefill chunk on a CPU: enough rows to amortise reading the weights, and few enough to stay in the CPU's cache.
 PREFILL_ROWS = 128
-# Tokens that a sequence may hold beyond its length: a draft, a partly filled page, and a copy of a shared page.
+# The most draft tokens of one request in a pass, unless its model is streamed.
+MAX_DRAFT_TOKENS = 47
+# Tokens that a sequence may hold beyond its length: such a draft, a partly filled page, and a shared page's copy.
 HEADROOM_TOKENS = 192
 # Sliding layers keep this many tokens beyond their window, since the next prompt may differ shortly before the end.
 _SLIDING_ROLLBACK_TOKENS = 128
@@ -18,6 +20,7 @@ _SLIDING_ROLLBACK_TOKENS = 128
 class CacheSpec:
     groups: Sequence[LayerGroup]
     prefill_rows: int = PREFILL_ROWS
+    max_draft_tokens: int = MAX_DRAFT_TOKENS
 
     @property
     def keeps_all_tokens(self) -> bool:
@@ -44,7 +47,8 @@ class CacheSpec:
 
         A recurrent group needs a second state, and no more: its size has room for a prefill chunk, so for any draft.
         """
-        return sum(group.state_bytes or HEADROOM_TOKENS * group.bytes_per_token for group in self.groups)
+        tokens = HEADROOM_TOKENS + self.max_draft_tokens - MAX_DRAFT_TOKENS
+        return sum(group.state_bytes or tokens * group.bytes_per_token for group in self.groups)
 
     def size(self, length: int) -> int:
         """The most bytes that a sequence holds while it grows to `length` tokens."""

@@ -3,15 +3,15 @@
 No curve is assumed, since kernels work in tiles and experts are read whole, which makes the costs a staircase.
 """
 
+import copy
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from functools import partial
 from statistics import median_low
+from typing import Self
 
 from forecheck.backends.cache_spec import CacheSpec
-
-MAX_ROWS = 48
 
 _TIMINGS_PER_SIZE = 9
 _TIMING_LIFETIME_STEPS = 512
@@ -114,6 +114,12 @@ class CostModel:
         self.spec = spec
         self._row_bytes = row_bytes
         self._tables: defaultdict[tuple[int, bool], CostTable] = defaultdict(partial(CostTable, slowdown))
+
+    def new_untimed(self) -> Self:
+        """A cost model for the same weights, with empty tables."""
+        other = copy.copy(self)
+        other._tables = defaultdict(self._tables.default_factory)
+        return other
 
     def table(self, contexts: Iterable[int], is_repeat: bool = False) -> CostTable:
         """The table for sequences of these lengths. A repeated draft step has its own, as the CPU's caches are warm."""

@@ -18,6 +18,7 @@ from forecheck.models.heads.files import HeadFiles
 from forecheck.models.heads.head import Head
 from forecheck.models.heads.recorder import HeadRecorder
 from forecheck.models.recorder import Recorder
+from forecheck.models.streaming import WeightStreamer
 from forecheck.models.weights import DRAFT_FORMAT, STORED, Weights, packed_format, vocabulary_format
 
 MAX_THREADS = 1024
@@ -66,44 +67,43 @@ class SelectedHead(NamedTuple):
 
 class NativeBackend:
     def __init__(self, program: _core.Program, pool: _core.ThreadPool, vocab_size: int) -> None:
-        self._program = program
-        self.pool, self.vocab_size = pool, vocab_size
+        self.program, self.pool, self.vocab_size = program, pool, vocab_size
 
     def run(self, rows: Sequence[Row]) -> Logits:
-        return _with_cache_memory_error(lambda: self._program.run(rows))
+        return _with_cache_memory_error(lambda: self.program.run(rows))
 
     def run_head(self, stage: int, rows: Sequence[Row], shortlists: NDArray[np.uint8] | None) -> Logits:
         """Runs one stage of the draft head. The rows must be dropped before the next `run`.
 
         `shortlists` is [wanted rows, blocks of the vocabulary]. The blocks that a row does not flag get minus infinity.
         """
-        return _with_cache_memory_error(lambda: self._program.run(rows, stage, shortlists))
+        return _with_cache_memory_error(lambda: self.program.run(rows, stage, shortlists))
 
     def keep(self, sequence: int, length: int, branch: Sequence[int] = ()) -> None:
-        self._program.keep(sequence, length, branch)
+        self.program.keep(sequence, length, branch)
 
     def release(self, sequence: int, length: int) -> int:
-        return _with_cache_memory_error(lambda: self._program.release(sequence, length))  # A shared state is copied.
+        return _with_cache_memory_error(lambda: self.program.release(sequence, length))  # A shared state is copied.
 
     def fork(self, source: int, sequence: int, length: int) -> None:
-        self._program.fork(source, sequence, length)
+        self.program.fork(source, sequence, length)
 
     def cache_bytes(self) -> int:
-        return self._program.cache_bytes()
+        return self.program.cache_bytes()
 
     def close(self) -> None:
-        del self._program, self.pool
+        del self.program, self.pool
 
     def blocks(self, sequence: int) -> list[tuple[int, bool, NDArray[np.uint8]]]:
         """A chain's memory, as (page number or -1, whether all later rows read the block, its bytes).
 
         The blocks are copy-on-write for as long as the caller holds them.
         """
-        return self._program.blocks(sequence)
+        return self.program.blocks(sequence)
 
     def allocate(self, sequence: int, length: int, min_restorable_length: int) -> None:
         """Makes an uninitialised chain, whose `blocks` the caller then fills."""
-        _with_cache_memory_error(lambda: self._program.allocate(sequence, length, min_restorable_length))
+        _with_cache_memory_error(lambda: self.program.allocate(sequence, length, min_restorable_length))
 
 
 class NativeRuntime:
@@ -131,7 +131,13 @@ class NativeRuntime:
         rest = size(architecture.parameters - vocabulary - mxfp4, weights_format)
         return rest + size(vocabulary, vocabulary_format(weights_format)) + size(mxfp4, "mxfp4")
 
-    def load(self, checkpoint: Checkpoint, weights_format: str, selected: SelectedHead | None = None) -> NativeBackend:
+    def load(
+        self,
+        checkpoint: Checkpoint,
+        weights_format: str,
+        selected: SelectedHead | None = None,
+        streamer: WeightStreamer | None = None,
+    ) -> NativeBackend:
         architecture, tensors = checkpoint.architecture, checkpoint.tensors()
         converted = {tensor.format for tensor in tensors if packed_format(tensor, STORED) != tensor.format}
         if converted and weights_format == STORED:
@@ -143,7 +149,7 @@ class NativeRuntime:
             )
         try:
             graph = _core.Graph(self.kernel_path, self.kv_cache_dtype)
-            weights = Weights(tensors, self.kernel_path, weights_format)
+            weights = Weights(tensors, self.kernel_path, weights_format, streamer, keeps_lm_head=bool(selected))
             net = Recorder(
                 graph, weights, architecture.hidden_size, max([0, *selected.head.target_layers]) if selected else 0
             )

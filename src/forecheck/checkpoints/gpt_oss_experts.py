@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from forecheck.checkpoints.source import damaged
-from forecheck.checkpoints.tensors import MAX_EXPERTS, Tensor, Transposed
+from forecheck.checkpoints.tensors import MAX_EXPERTS, Indivisible, Tensor, Transposed
 from forecheck.checkpoints.weights_file import Bytes
 
 _NAME = re.compile(r"(.+\.experts)\.(down|gate_up)_proj(|_bias|_blocks|_scales)")
@@ -20,7 +20,7 @@ class _RawBytes(Tensor):
 
 
 @dataclass(frozen=True)
-class _Derived(Tensor):
+class _Derived(Indivisible):
     source: Tensor
 
     @property

@@ -106,13 +106,14 @@ class GgufSource:
             self.versions.pin(self.path.with_name(file))
 
     def _download(self, name: HubName) -> Path:
-        """Downloads the file unless its size, a lower bound on the memory that it needs, exceeds what is available."""
+        """Warns before the download if the file is larger than the free memory, while another can still be chosen."""
         shards = (hub.file_metadata(name, file) for file in gguf_choice.shards_of(str(name.choice)))
         size, available = sum(each.size or 0 for each in shards if each), machine.available_memory()
         if size > available:
-            raise ModelError(
-                f"{self.name} needs over {size / 1e9:.1f} GB of memory, but {available / 1e9:.1f} GB is available. "
-                "Use a file with fewer bits per weight, or a smaller model."
+            _log.warning(
+                "%s has %.1f GB, and %.1f GB of memory is free, so it will be streamed from disk. "
+                "A file with fewer bits per weight would be faster.",
+                *(self.name, size / 1e9, available / 1e9),
             )
         self._is_new = True
         return download_gguf(name)

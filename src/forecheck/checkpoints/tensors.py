@@ -53,6 +53,16 @@ class Tensor:
     def row_bytes(self) -> int:
         return self.shape[-1] * _ITEM_BYTES[self.format]
 
+    @property
+    def row_unit(self) -> int:
+        """`row_range` can divide the matrix at any multiple of this many rows."""
+        return 1
+
+    def row_range(self, first: int, end: int) -> Self:
+        if end - first == self.rows:
+            return self
+        return replace(self, offset=self.offset + first * self.row_bytes, shape=(end - first, *self.shape[1:]))
+
     def slice_at(self, name: str, index: int, *shape: int) -> Self:
         """Views the tensor as consecutive slices of this shape, and returns the slice at `index`."""
         first = replace(self, name=name, shape=shape)
@@ -79,14 +89,21 @@ class Tensor:
         return stored.view(np.float16 if self.format == "f16" else np.float32).astype(np.float32, copy=False)
 
     def _read(self, rows_together: int) -> Iterator[tuple[int, Bytes]]:
-        step = max(1, _CHUNK_BYTES // (self.row_bytes * rows_together)) * rows_together
-        buffer = np.empty((min(self.rows, step), self.row_bytes), np.uint8)
-        firsts = range(0, self.rows, step)
-        chunks = self.file.read(self.name, self.offset, (buffer[: self.rows - first] for first in firsts))
-        return zip(firsts, chunks, strict=True)
+        row_bytes = self.row_bytes
+        step = max(1, _CHUNK_BYTES // (row_bytes * rows_together)) * rows_together
+        pieces = self.file.read(self.name, self.offset, self.rows * row_bytes, step * row_bytes)
+        return zip(range(0, self.rows, step), (piece.reshape(-1, row_bytes) for piece in pieces), strict=True)
 
 
-class Transposed(Tensor):
+class Indivisible(Tensor):
+    """A matrix whose rows do not lie in order in its file, so that it is always read whole."""
+
+    @property
+    def row_unit(self) -> int:
+        return self.rows
+
+
+class Transposed(Indivisible):
     """A matrix stored as [inputs, outputs], which has to be read whole to be transposed."""
 
     def chunks(self) -> Iterator[tuple[int, Bytes]]:
@@ -96,7 +113,7 @@ class Transposed(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class Reordered(Tensor):
+class Reordered(Indivisible):
     """Rows of another tensor, in the given order."""
 
     source: Tensor
@@ -116,8 +133,8 @@ class Reordered(Tensor):
 
     def chunks(self) -> Iterator[tuple[int, Bytes]]:
         # Read rather than mmap, which would kill the process with SIGBUS if the file were truncated meanwhile.
-        (stored,) = self.file.read(self.name, self.offset, [np.empty((self.source.rows, self.row_bytes), np.uint8)])
-        step = max(1, _CHUNK_BYTES // self.row_bytes)
+        (whole,) = self.file.read(self.name, self.offset, self.source.rows * self.row_bytes)
+        stored, step = whole.reshape(-1, self.row_bytes), max(1, _CHUNK_BYTES // self.row_bytes)
         return ((first, stored[self.order[first : first + step]]) for first in range(0, self.rows, step))
 
 
@@ -167,7 +184,7 @@ class Tensors:
         if tensor is None or tensor.format not in _ID_TYPES or tensor.shape != (count,):
             raise ModelError(f"{self._model} lacks a tensor {name} of {count} whole numbers. {self._remedy}")
         stored_type = np.dtype(_ID_TYPES[tensor.format])
-        (stored,) = tensor.file.read(name, tensor.offset, [np.empty(count * stored_type.itemsize, np.uint8)])
+        (stored,) = tensor.file.read(name, tensor.offset, count * stored_type.itemsize)
         return stored.view(stored_type).astype(np.intp)
 
     def get(self, name: str, *shape: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Notices when a model's files change during a load, which would otherwise mix two models."""
+"""Notices when a model's files change while they are loaded or streamed, which would otherwise mix two models."""
 
 import os
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ class FileVersions:
     def _require_same(self, path: Path, current: Version | None) -> None:
         if current != self._first_seen.get(path):
             raise ModelError(
-                f"{path} changed while the model was loading. Load it again once its files are no longer being written."
+                f"{path} changed while it was being read. Load the model again once nothing is writing to it."
             ) from None
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from forecheck.checkpoints.direct_reads import bypass_page_cache, new_buffer, read_aligned
 from forecheck.checkpoints.source import damaged, unfinished
 from forecheck.checkpoints.versions import FileVersions
 from forecheck.checkpoints.zero_runs import Extent, damaged_tensors, zero_run
@@ -28,6 +29,7 @@ class WeightsFile:
 
     def __init__(self, path: Path, versions: FileVersions, extents: Sequence[Extent]) -> None:
         self.path, self.versions, self._extents = path, versions, extents
+        self.bypasses_page_cache = False  # set for a file that is streamed
         starts, ends = [each.start for each in extents], [each.end for each in extents]
         self._data = range(min(starts, default=0), max(ends, default=0))
         # Every hole holds a whole sample. A very small file has smaller holes.
@@ -36,18 +38,22 @@ class WeightsFile:
         if len(self._data) > _SAMPLES_ON_OPENING * len(_ZERO_SAMPLE):
             self._sample([self._data.stop - len(_ZERO_SAMPLE), *self._data[:: len(self._data) // _SAMPLES_ON_OPENING]])
 
-    def read(self, name: str, offset: int, buffers: Iterable[Bytes]) -> Iterator[Bytes]:
-        """Fills each buffer in turn with the next bytes of the tensor `name`."""
+    def read(self, name: str, offset: int, size: int, step: int | None = None) -> Iterator[Bytes]:
+        """Yields `size` bytes of the tensor `name`, `step` at a time. Each piece overwrites the one before."""
+        step = min(size, step or size)
+        buffer = new_buffer(step)
         with self.versions.open(self.path) as file:
-            file.seek(offset)
-            for buffer in buffers:
-                if file.readinto(data := buffer.data.cast("B")) != len(data):
+            if self.bypasses_page_cache:
+                bypass_page_cache(file.fileno())
+            for start in range(offset, offset + size, step or 1):
+                wanted = min(step, offset + size - start)
+                if len(piece := read_aligned(file.fileno(), start, wanted, buffer)) != wanted:
                     raise damaged(self.path, f"it ends inside {name}")
-                for place in range(0, len(data), self._stride):
+                data = piece.data
+                for place in range(0, wanted, self._stride):
                     if data[place : place + len(_ZERO_SAMPLE)] == _ZERO_SAMPLE:
-                        self._check_zero_run(file.fileno(), offset + place)
-                offset += len(data)
-                yield buffer
+                        self._check_zero_run(start + place)
+                yield piece
 
     def refuse_holes(self) -> None:
         """Samples the whole file for holes. Cheap just after another library has read the file into the page cache."""
@@ -57,16 +63,18 @@ class WeightsFile:
         with self.versions.open(self.path) as file:
             for offset in offsets:
                 if os.pread(file.fileno(), len(_ZERO_SAMPLE), offset) == _ZERO_SAMPLE:
-                    self._check_zero_run(file.fileno(), offset)
+                    self._check_zero_run(offset)
 
-    def _check_zero_run(self, descriptor: int, offset: int) -> None:
+    def _check_zero_run(self, offset: int) -> None:
         """Raises ModelError unless the model may have the zeros that were found at `offset`."""
         if offset // self._stride in self._cleared_strides:
             return
-        run = zero_run(descriptor, offset)
-        ends_file = run.stop >= self._data.stop
-        if ends_file or len(run) >= 2 * self._stride:
-            if tensor := next(damaged_tensors(descriptor, run, self._extents, ends_file), None):
+        with self.versions.open(self.path) as file:
+            run = zero_run(file.fileno(), offset)
+            ends_file = run.stop >= self._data.stop
+            if not ends_file and len(run) < 2 * self._stride:
+                return
+            if tensor := next(damaged_tensors(file.fileno(), run, self._extents, ends_file), None):
                 place = f"its last {len(run):,} bytes" if ends_file else f"{len(run):,} bytes from offset {run.start:,}"
                 raise unfinished(self.path, f"{place} are zeros, which {tensor.name!r:.80} cannot have")
-            self._cleared_strides.update(range(run.start // self._stride + 1, run.stop // self._stride))
+        self._cleared_strides.update(range(run.start // self._stride + 1, run.stop // self._stride))

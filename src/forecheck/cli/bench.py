@@ -6,6 +6,7 @@ import logging
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,7 @@ def bench(prompts: Path | None, chain: int, raw: bool, as_json: bool, plot: Path
     if as_json:
         *tasks, overall = map(dataclasses.asdict, reports)
         settings = options | {"chain": chain, "rounds": values["rounds"]}
-        print(json.dumps({"engine": vars(engine.info), "settings": settings, "tasks": tasks, "overall": overall}))
+        print(json.dumps({"engine": asdict(engine.info), "settings": settings, "tasks": tasks, "overall": overall}))
     else:
         _print_table(reports, chain, is_exact)
     if plot:

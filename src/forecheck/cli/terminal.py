@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from forecheck import EngineInfo, Stats
+from forecheck import EngineInfo, Stats, StreamingInfo
 
 # Control characters other than tab and line feed, and Unicode's bidirectional overrides.
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -84,7 +84,18 @@ def load_line(info: EngineInfo) -> str:
     threads = f"{info.threads} thread" + "s" * (info.threads != 1)
     runner = f"{info.kernel_path} kernels" if info.backend == "native" else f"PyTorch on {info.device}"
     line = f"{info.model}: {info.weights} weights, {runner}, {threads}, context {info.context}, {draft}"
+    if info.streaming:
+        return f"{line}. {_streaming_note(info.streaming)}"
     return f"{line}. Why PyTorch: {info.backend_note}" if info.backend_note else line
+
+
+def _streaming_note(streaming: StreamingInfo) -> str:
+    if not streaming.bytes_per_token:
+        return "The weights fit for now, and will be streamed from disk as the context fills"
+    return (
+        f"Streaming {streaming.streamed_bytes / 1e9:.2g} GB from disk at {streaming.bytes_per_second / 1e9:.2g} GB/s, "
+        f"which allows about {streaming.bytes_per_second / streaming.bytes_per_token:.2g} tokens/s without speculation"
+    )
 
 
 def stats_line(stats: Stats, was_cut_off: bool) -> str:

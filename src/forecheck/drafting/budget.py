@@ -12,9 +12,12 @@ from operator import attrgetter, sub
 from forecheck.backends.costs import CostTable
 from forecheck.drafting.draft_token import DraftToken
 from forecheck.drafting.ledger import Ledger
-from forecheck.drafting.tree import MAX_DRAFT_TOKENS, MIN_ROW_PRICE, DraftTree
+from forecheck.drafting.tree import DraftTree
 
-_MAX_BATCH_DRAFT_TOKENS = 128
+_MAX_BATCH_DRAFT_TOKENS = 128  # unless one tree may have more
+# Even a row that is free in the kernels takes some time in Python. So its price is at least this many tokens, or for a
+# slow model the tokens of this many seconds.
+_MIN_ROW_PRICE, _MIN_ROW_SECONDS = 0.03, 0.002
 # Few of a draft model's tokens are worth more than this, so the model does not run when a row's price is higher.
 MAX_DRAFT_PRICE = 0.7
 _LOOKAHEAD_ROWS = 4  # how many further rows are averaged to find the price of one
@@ -46,16 +49,18 @@ class RowBudget:
         self.is_batched = base_rows > 1
         self.plain_seconds = table.seconds(count) / count  # a request's share of a plain step
         self.tokens_per_second = sum(ledger.speedup for ledger in ledgers.values()) / (count * self.plain_seconds)
+        self.min_price = min(_MIN_ROW_PRICE, _MIN_ROW_SECONDS * self.tokens_per_second)
         self._seconds = [table.seconds(base_rows)]  # of the pass by its number of draft tokens, filled on demand
         # The last row of a kernel's tile is the best buy, and interpolating between its neighbours would miss it.
         untimed = (rows for rows in range(base_rows + 1, _MAX_EXPLORED_ROWS + 1) if not table.has_timed(rows))
-        self._max_selected = next(untimed, base_rows + _MAX_BATCH_DRAFT_TOKENS) - base_rows
+        most = max(_MAX_BATCH_DRAFT_TOKENS, *(tree.max_tokens for tree in ledgers))
+        self._max_selected = next(untimed, base_rows + most) - base_rows
         self._prices: list[float] = []  # in tokens: of the first draft token's row, the second's, and so on
         # Savings are counted against a plain step, so now and then a step must risk nothing, and be timed.
         risk = 0 if base_rows == count and table.is_due(count) else _RISK_SHARE * self.plain_seconds
         self._risk_seconds = {tree: risk * ledger.balance for tree, ledger in ledgers.items()}
         self._spent = dict.fromkeys(ledgers, 0.0)
-        min_path_prob = max(MIN_ROW_PRICE, self._mean_price(0) / 2)
+        min_path_prob = max(self.min_price, self._mean_price(0) / 2)
         for tree in ledgers:
             tree.min_path_prob = min_path_prob
 
@@ -64,7 +69,7 @@ class RowBudget:
         return self._risk_seconds[tree] - self._spent[tree]
 
     def can_afford(self, tree: DraftTree, num_draft_tokens: int, draft_seconds: float = 0.0) -> bool:
-        if num_draft_tokens > min(self._max_selected, MAX_DRAFT_TOKENS):
+        if num_draft_tokens > min(self._max_selected, tree.max_tokens):
             return False
         self._extend_prices(num_draft_tokens)
         row_seconds = max(0, self._seconds[num_draft_tokens] - self._seconds[0])
@@ -81,7 +86,7 @@ class RowBudget:
         """The draft tokens that are worth a row, best first, and their expected gain beyond the rows' price."""
         ranked: list[DraftToken] = []
         for tree in self._risk_seconds:
-            nodes = sorted([n for n in tree.nodes[1:] if n.path_prob > MIN_ROW_PRICE], key=_path_prob, reverse=True)
+            nodes = sorted([n for n in tree.nodes[1:] if n.path_prob > self.min_price], key=_path_prob, reverse=True)
             while nodes and not self.can_afford(tree, len(nodes)):
                 nodes.pop()
             ranked += nodes
@@ -108,7 +113,7 @@ class RowBudget:
         """The lowest mean price of the next few rows, since the first alone may pay for a whole tile."""
         self._extend_prices(num_selected + _LOOKAHEAD_ROWS)
         totals = accumulate(self._prices[num_selected : num_selected + _LOOKAHEAD_ROWS])
-        return max(MIN_ROW_PRICE, min(total / count for count, total in enumerate(totals, 1)))
+        return max(self.min_price, min(total / count for count, total in enumerate(totals, 1)))
 
     def _extend_prices(self, num_draft_tokens: int) -> None:
         while len(self._prices) < num_draft_tokens:

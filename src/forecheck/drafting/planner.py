@@ -10,7 +10,7 @@ from forecheck.drafting.budget import RowBudget
 from forecheck.drafting.draft_token import DraftToken
 from forecheck.drafting.ledger import Account, Ledger
 from forecheck.drafting.proposers.base import Proposer, TargetOutput
-from forecheck.drafting.tree import MAX_DRAFT_TOKENS, DraftTree, FixedChain
+from forecheck.drafting.tree import DraftTree, FixedChain
 from forecheck.drafting.tree_constraint import TreeConstraint
 
 _MAX_SALTS = 256
@@ -54,10 +54,10 @@ class Planner:
         self._can_branch = can_branch
         self._acceptance = AcceptanceEstimator(client_stats.counts)
 
-    def new_tree(self, tokens: Sequence[int], root: DraftToken, max_depth: int) -> DraftTree:
+    def new_tree(self, tokens: Sequence[int], root: DraftToken, max_depth: int, max_tokens: int) -> DraftTree:
         if self.chain_length is None:
-            max_depth = min(max_depth, MAX_DRAFT_TOKENS)
-            return DraftTree(tokens, root, max_depth, self._constraint, self._acceptance, self._can_branch)
+            max_depth = min(max_depth, max_tokens)
+            return DraftTree(tokens, root, max_depth, self._constraint, self._acceptance, self._can_branch, max_tokens)
         min_match = max((proposer.min_ngram_match for proposer in self.proposers), default=0)
         return FixedChain(tokens, root, min(max_depth, self.chain_length), self._constraint, min_match)
 

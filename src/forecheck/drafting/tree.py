@@ -3,16 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from forecheck import _core
-from forecheck.backends.costs import MAX_ROWS
+from forecheck.backends.cache_spec import MAX_DRAFT_TOKENS
 from forecheck.drafting.acceptance import AcceptanceCounts, AcceptanceEstimator
 from forecheck.drafting.draft_token import DraftToken, Origin, Source, outcomes
 from forecheck.drafting.tree_constraint import TreeConstraint
 from forecheck.sampling.rules import Proposal
-from forecheck.sampling.sampler import NUM_TOP_CHOICES
 
-MAX_DRAFT_TOKENS = MAX_ROWS - 1
-# The lowest price of a row, in tokens. Even a row that is free in the kernels takes some time in Python.
-MIN_ROW_PRICE = 0.03
+# The most children that a draft model adds to a node. Where rows are dear, only the first few are likely enough.
+_MAX_CHOICES = 12
 
 
 class DraftTree:
@@ -28,15 +26,17 @@ class DraftTree:
         constraint: TreeConstraint,
         acceptance: AcceptanceEstimator,
         can_branch: bool,
+        max_tokens: int = MAX_DRAFT_TOKENS,
     ) -> None:
         self.tokens = tokens  # the prompt and the answer so far, lent to the proposers for this step
         self.root = root
         self.nodes = [root]  # parents come before children
         self.max_depth = max_depth
+        self.max_tokens = max_tokens  # that the target may verify
         self.can_branch = can_branch  # whether the target can verify more than one branch in a pass
         self.constraint = constraint
         self.acceptance = acceptance
-        self.min_path_prob = MIN_ROW_PRICE  # a node below this has no hope of a row
+        self.min_path_prob = 0.0  # A node below this has no hope of a row. The step's `RowBudget` sets it.
         self._credits: list[tuple[Iterable[int], Origin]] = []
         self._add_forced(root)
         self.num_forced = len(self.nodes) - 1  # tokens that a grammar forces right after the root
@@ -55,7 +55,7 @@ class DraftTree:
     def add_proposal(self, node: DraftToken, proposal: Proposal, source: Source) -> None:
         """Adds a draft model's best choices below `node`, and rates the existing children by its confidence."""
         ids, confidences, draw = proposal
-        choices = [draw.token] if draw else _core.best_ids(ids, confidences, NUM_TOP_CHOICES)
+        choices = [draw.token] if draw else _core.best_ids(ids, confidences, _MAX_CHOICES)
         node.top_choice, node.draw = choices[0], draw
         tokens = [*node.children, *(token for token in choices if token not in node.children)]
         for token, confidence in zip(tokens, _core.values_at(ids, confidences, tokens), strict=True):
@@ -92,7 +92,7 @@ class DraftTree:
             self.acceptance.learn(parent, token)
 
     def _nodes_to_verify(self, selected: Iterable[DraftToken]) -> list[DraftToken]:
-        wanted = [node for node in selected if node.ancestors[0] is self.root][:MAX_DRAFT_TOKENS]
+        wanted = [node for node in selected if node.ancestors[0] is self.root][: self.max_tokens]
         # The rejection rule is exact only if every draw is judged, and a draw is judged from its parent's row.
         wanted += [node for node in self.nodes if node.draw]
         return list(_likeliest_first(self.root, {node for tip in wanted for node in tip.branch()}))

@@ -10,7 +10,7 @@ from forecheck.engine.decoding.request_builder import RequestBuilder
 from forecheck.engine.decoding.text_processor import TextProcessor
 from forecheck.engine.description import ModelInfo, describe
 from forecheck.engine.forking import fork_guard
-from forecheck.engine.loading.models import ModelName, Models, cache_options, load_models
+from forecheck.engine.loading.models import ModelName, Models, cache_options, load_models, memory_limits
 from forecheck.engine.options import Options, Settings, check_options
 from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result
 from forecheck.engine.scheduling.readers import read_chunks, read_chunks_async, read_results
@@ -36,6 +36,8 @@ class Engine:
         threads: CPU threads, from 1 to 1,024. Default: one for each physical core that the process may use.
         context: The most tokens in a prompt plus its answer. Default: the model's own, as far as memory allows.
         cache_gb: The memory for the KV cache. Default: a quarter of what the weights leave free.
+        memory_gb: The most memory for the weights, the draft, the KV cache and the buffers. A model that needs more is
+            streamed from disk. Default: what is free.
         shared_lookup: Whether lookup also takes guesses from the answers to earlier requests.
         chat_template: The text of a Jinja template, to use in place of the model's own.
         kv_cache_dtype: `"f16"` (the default), or `"int8"`, which halves the KV cache by rounding it. Native only.
@@ -54,6 +56,7 @@ class Engine:
         threads: int | None = None,
         context: int | None = None,
         cache_gb: float | None = None,
+        memory_gb: float | None = None,
         shared_lookup: bool = True,
         chat_template: str | None = None,
         kv_cache_dtype: str | None = None,
@@ -61,8 +64,9 @@ class Engine:
         prompt_cache_gb: float = 10,
     ) -> None:
         cache = cache_options(kv_cache_dtype, prompt_cache, prompt_cache_gb)
+        limits = memory_limits(context, cache_gb, memory_gb)
         models = load_models(
-            model, draft, weights, backend, device, threads, context, cache_gb, shared_lookup, chat_template, cache
+            model, draft, weights, backend, device, threads, limits, shared_lookup, chat_template, cache
         )
         self._info, self._scheduler = models.info, Scheduler(models)
         texts = TextProcessor(models.checkpoint, models.info.vocab_size, models.draft)

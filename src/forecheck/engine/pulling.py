@@ -13,7 +13,7 @@ from forecheck.engine.decoding.text_processor import prompt_encoder
 from forecheck.engine.description import ModelInfo, describe
 from forecheck.engine.loading.backend_choice import choose_platform
 from forecheck.engine.loading.loader import Loader
-from forecheck.engine.loading.memory_plan import ModelFootprint, needed_memory
+from forecheck.engine.loading.memory_plan import MemoryLimits, ModelFootprint, needed_memory
 from forecheck.engine.loading.models import (
     ModelName,
     check_context,
@@ -64,9 +64,9 @@ def pull(
         target = replace(target, fetchable_neighbours=partial(neighbours, name))
     named_draft = None if draft is None or is_auto else open_draft(_fetch(check_name("draft", draft), update)[0])
     platform = choose_platform(
-        *models_and_head(target, named_draft), backend, None, weights, 1, context, CacheOptions()
+        *models_and_head(target, named_draft), backend, None, weights, 1, MemoryLimits(context), CacheOptions()
     ).platform
-    loader, shape = Loader(platform, target, None, None, False), platform.shape_of(target)
+    loader, shape = Loader(platform, target, MemoryLimits()), platform.shape_of(target)
     check_context(target, shape, context)
     footprints = [_fetch_weights(loader, files) for files in (target, named_draft) if files]
     found, reasons = first_usable_draft(loader, partial(_fetch_weights, loader)) if is_auto else (None, [])
@@ -85,7 +85,7 @@ def pull(
 
 
 def _fetch(name: str, update: bool) -> tuple[Resolved, bool]:
-    """Returns the resolved name, and whether the Hub was asked. Unlike loading, it allows a file beyond free memory."""
+    """Returns the resolved name, and whether the Hub was asked."""
     found = resolve(name, asks_hub=update)
     if not isinstance(found, HubName) or not (
         update or (found.has_file_name and found.choice not in cached_files(found))

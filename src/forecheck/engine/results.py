@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, Self
 
+from forecheck.backends.streaming import StreamingInfo
 from forecheck.drafting.draft_token import Origin
 from forecheck.errors import ForecheckError
 from forecheck.sampling.logprobs import TokenLogprob
@@ -105,6 +106,7 @@ class EngineInfo:
     draft_weights: str | None
     draft_head: str | None = None  # the kind, if the draft is a head
     draft_note: str | None  # why `draft="auto"` found no model
+    streaming: StreamingInfo | None = None  # if the model does not fit in memory
 
 
 @dataclass(frozen=True, kw_only=True)

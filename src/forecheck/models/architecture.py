@@ -89,6 +89,12 @@ class Architecture(ABC):
         return self.parameters - inactive - self.vocabulary_parameters + self.vocab_size * self.hidden_size
 
     @property
+    def active_expert_share(self) -> float:
+        """The share of the experts that one token is routed to."""
+        total = self.expert_parameters(lambda part: part.num_experts)
+        return self.expert_parameters(lambda part: part.top_k) / max(1, total)
+
+    @property
     def has_experts(self) -> bool:
         return any(isinstance(part, MixtureOfExperts) for _, part in self._layer_counts)
 

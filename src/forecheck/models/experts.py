@@ -1,12 +1,16 @@
 """The mixture-of-experts feed-forward block, in which a router sends each token through a few of many MLPs."""
 
+import re
 from dataclasses import dataclass
 
 from forecheck import checks
+from forecheck._core import Matrix
 from forecheck.checkpoints.gguf.settings import GgufSettings
 from forecheck.checkpoints.tensors import MAX_EXPERTS
 from forecheck.models.config import MAX_SIZE, Config
 from forecheck.models.recorder import Recorder
+
+_LAYER_NUMBER = re.compile(r"(?<=layers\.)\d+")
 
 
 def gguf_names(router: str = "mlp.gate", experts: str = "mlp.experts") -> dict[str, str]:
@@ -42,23 +46,54 @@ class MixtureOfExperts:
         return self.num_experts * (self.parameters_per_expert(width) + width)
 
     def record(self, net: Recorder, x: int, name: str) -> int:
-        return self.run_experts(net, x, self.route(net, x, f"{name}.gate", [1.0] * self.num_experts), f"{name}.experts")
+        return self.run_experts(net, x, x, name)
 
-    def route(self, net: Recorder, x: int, name: str, scales: list[float]) -> int:
-        """Picks each row's experts. The router is not quantised: it is small, and its errors swap whole experts."""
-        logits = net.graph.linear(x, net.weights.unquantised_matrix(name, self.num_experts, net.width))
+    def route(self, net: Recorder, x: int, name: str) -> int:
+        """Picks each row's experts in the block `name`."""
+        return self.route_by(net, x, f"{name}.gate", [1.0] * self.num_experts)
+
+    def route_by(self, net: Recorder, x: int, router: str, scales: list[float]) -> int:
+        """The router is not quantised: it is small, and its errors swap whole experts."""
+        logits = net.graph.linear(x, net.weights.unquantised_matrix(router, self.num_experts, net.width))
         if self.bias:
-            logits = net.add_bias(logits, f"{name}.bias", self.num_experts)
+            logits = net.add_bias(logits, f"{router}.bias", self.num_experts)
         return net.graph.route(logits, self.top_k, self.norm_topk_prob, scales)
 
-    def run_experts(self, net: Recorder, x: int, routing: int, name: str) -> int:
-        def linear(inputs: int, part: str, rows: int, columns: int) -> int:
-            layers = [f"{name}.{expert}.{part}_proj" for expert in range(self.num_experts)]
-            return net.graph.expert_linear(inputs, routing, *net.weights.experts(layers, rows, columns, self.bias))
+    def run_experts(self, net: Recorder, router_input: int, x: int, name: str) -> int:
+        def linear(inputs: int, part: str) -> int:
+            rows = net.width if part == "down" else self.ffn_size
+            biases = net.weights.expert_biases(self._layers(name, part), rows) if self.bias else []
+            return net.graph.expert_linear(inputs, routing, matrices[part], biases)
 
-        gate, up = (linear(x, part, self.ffn_size, net.width) for part in ("gate", "up"))  # [rows, top_k * ffn_size]
-        results = linear(self.activate(net, gate, up), "down", net.width, self.ffn_size)  # [rows, top_k * width]
+        routing, matrices = self.route(net, router_input, name), self._matrices(net, name)
+        if net.weights.is_streamed:
+            self._prefetch(net, router_input, routing, name)
+        gate, up = linear(x, "gate"), linear(x, "up")  # [rows, top_k * ffn_size]
+        results = linear(self.activate(net, gate, up), "down")  # [rows, top_k * width]
         return net.graph.combine(results, routing, net.width)
 
     def activate(self, net: Recorder, gate: int, up: int) -> int:
         return net.graph.silu_gate(gate, up)
+
+    def _layers(self, name: str, part: str) -> list[str]:
+        return [f"{name}.experts.{expert}.{part}_proj" for expert in range(self.num_experts)]
+
+    def _matrices(self, net: Recorder, name: str) -> dict[str, Matrix]:
+        inner, outer = (self.ffn_size, net.width), (net.width, self.ffn_size)
+        shapes = {"gate": inner, "up": inner, "down": outer}
+        return {part: net.weights.experts(self._layers(name, part), *shape) for part, shape in shapes.items()}
+
+    def _prefetch(self, net: Recorder, router_input: int, routing: int, name: str) -> None:
+        """Starts to read this layer's experts, and then a guess at the next layer's.
+
+        The hidden state changes little from layer to layer, so the guess is the next router's choice for this one's.
+        """
+        next_name = self._next_block(net, name)
+        guess = self.route(net, router_input, next_name) if next_name else None
+        next_matrices = self._matrices(net, next_name) if next_name else {}
+        net.graph.prefetch_experts(routing, [*self._matrices(net, name).values()], guess, [*next_matrices.values()])
+
+    def _next_block(self, net: Recorder, name: str) -> str | None:
+        """The name of this block in the next layer, if that has experts."""
+        next_name = _LAYER_NUMBER.sub(lambda number: str(int(number[0]) + 1), name)
+        return next_name if f"{self._layers(next_name, 'up')[0]}.weight" in net.weights else None

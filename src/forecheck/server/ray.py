@@ -26,7 +26,17 @@ _ONGOING_BEYOND_QUEUE = 10_000
 _DRAIN_SECONDS = 600
 # Ray replaces a dead replica only once a check has failed.
 _HEALTH_CHECK_SECONDS = 2
-_ENGINE_ARGUMENTS = {"model", "draft", "weights", "backend", "context", "cache_gb", "kv_cache_dtype", "shared_lookup"}
+_ENGINE_ARGUMENTS = {
+    "model",
+    "draft",
+    "weights",
+    "backend",
+    "context",
+    "cache_gb",
+    "memory_gb",
+    "kv_cache_dtype",
+    "shared_lookup",
+}
 
 
 class Arguments(BaseModel):
@@ -44,6 +54,7 @@ class Arguments(BaseModel):
     backend: str = "auto"
     context: int | None = None
     cache_gb: float | None = None
+    memory_gb: float | None = None
     kv_cache_dtype: str | None = None
     shared_lookup: bool = False
     chat_template: Path | None = None

@@ -51,6 +51,10 @@ class _RopePermuted(_GgmlTensor):
 
     head_dim: int
 
+    @property
+    def row_unit(self) -> int:
+        return self.head_dim
+
     def chunks(self) -> Iterator[tuple[int, Bytes]]:
         output_bytes = self.rows * self.row_bytes // self.shape[0]
         for first, stored in self._read(rows_together=self.head_dim):

@@ -9,7 +9,7 @@ from forecheck.drafting.budget import RowBudget
 from forecheck.drafting.draft_token import DraftToken
 from forecheck.drafting.proposers.head import HeadProposer
 from forecheck.drafting.proposers.stepping import DraftStep, expected_gain
-from forecheck.drafting.tree import MIN_ROW_PRICE, DraftTree
+from forecheck.drafting.tree import DraftTree
 from forecheck.models.heads.head import BIAS_STAGE, DRAFT_STAGE
 
 
@@ -69,4 +69,4 @@ class BlockProposer(HeadProposer):
                 self._slots[node] = 0
                 self.add_children(node, proposal)
             step = super()._next_step(self._budget.next_price())
-            nodes = step.nodes if step and step.gain > MIN_ROW_PRICE else []
+            nodes = step.nodes if step and step.gain > self._budget.min_price else []

@@ -17,8 +17,8 @@ from forecheck.drafting.tree import DraftTree
 from forecheck.sampling.rules import Proposal
 from forecheck.sampling.sampler import SamplingInput
 
-# The most nodes of one tree that a draft step expands.
-_MAX_NODES_PER_STEP = 6
+# A draft step expands at most this many nodes of a tree, or this share of a large tree's limit.
+_MAX_NODES_PER_STEP, _MAX_SHARE_PER_STEP = 6, 1 / 16
 # Each node after the best must be expected to gain this share of the price of a row of the target.
 _MIN_GAIN_SHARE = 0.2
 # A draft step is worth more than the tokens that it finds, since it opens the way to the next step. That does not
@@ -130,7 +130,8 @@ class SteppingProposer(Proposer):
                 gains[node] = expected_gain(node.path_prob * uncovered, self._forecast, price)
         if not gains:
             return None
-        best = sorted(gains, key=gains.__getitem__, reverse=True)[: _MAX_NODES_PER_STEP if self._supports_trees else 1]
+        most = max(_MAX_NODES_PER_STEP, int(_MAX_SHARE_PER_STEP * tree.max_tokens)) if self._supports_trees else 1
+        best = sorted(gains, key=gains.__getitem__, reverse=True)[:most]
         best = best[:1] + [node for node in best[1:] if gains[node] > _MIN_GAIN_SHARE * price]
         # The model can expand a node only after its ancestors.
         needed = {node for tip in best for node in (*tip.ancestors, tip)}

@@ -130,7 +130,10 @@ def _draft(table: CostTable, plans: Sequence[_Plan]) -> tuple[RowBudget | None, 
         request = plan.request
         # The target adds a token of its own, so drafting the answer's last token would gain nothing.
         max_depth = request.answer.limit - request.answer.length - 1
-        plan.tree = trees[request.planner] = request.planner.new_tree(request.tokens, plan.nodes[0], max_depth)
+        plan.tree = request.planner.new_tree(
+            request.tokens, plan.nodes[0], max_depth, request.cache.spec.max_draft_tokens
+        )
+        trees[request.planner] = plan.tree
     budget = RowBudget(table, sum(len(plan.pending) for plan in plans), {trees[key]: key.ledger for key in trees})
     verified = planner.propose(trees, budget)
     seconds = time.perf_counter() - started

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from forecheck import checks
 from forecheck.engine.loading.loader import Loader
 from forecheck.engine.loading.memory_limit import require_mappable
+from forecheck.engine.loading.memory_plan import MemoryLimits
 from forecheck.engine.loading.native_platform import CacheOptions, NativePlatform
 from forecheck.engine.loading.platform import Platform
 from forecheck.errors import ForecheckError, ModelError, OptionError, UnsupportedModelError
@@ -40,9 +41,8 @@ def choose_platform(
     device: str | None,
     weights: str | None,
     threads: int,
-    context: int | None,
+    limits: MemoryLimits,
     cache: CacheOptions,
-    budget: int | None = None,
 ) -> BackendChoice:
     """Chooses a platform for the target and any named draft model or head, without fetching weights."""
     checks.choice("backend", backend, ["auto", "native", "torch"])
@@ -66,7 +66,7 @@ def choose_platform(
     def native(note: str | None = None) -> BackendChoice:
         return BackendChoice(NativePlatform(models[0], weights, threads, cache), note)
 
-    on_torch = partial(_torch_platform, models[0], weights, device, threads, context, cache)
+    on_torch = partial(_torch_platform, models[0], weights, device, threads, limits.context, cache)
     if backend == "native" or gguf or head:
         return native()
     if backend == "torch":
@@ -76,8 +76,8 @@ def choose_platform(
     try:
         may_use_gpu = device is None and weights not in ("q8_0", "q5_0", "q4_0") and not any(cache)
         if reason := _why_use_gpu(may_use_gpu):
-            loader = Loader(on_torch(reason, ModelError), models[0], context, budget, announces_download=False)
-            loader.plan_memory(*map(loader.footprint, models[1:]))
+            loader = Loader(on_torch(reason, ModelError), models[0], limits)
+            loader.plan_memory(loader.footprint(models[1]) if models[1:] else None)
             return BackendChoice(loader.platform, reason, native)
     except Exception as cause:  # PyTorch, transformers and a GPU's driver raise many types.
         return native(gpu_failure_note(cause))

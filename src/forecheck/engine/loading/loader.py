@@ -1,6 +1,5 @@
 """Loads a target with one draft: a model, a head or none."""
 
-import copy
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +9,19 @@ from typing import NamedTuple
 from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.native import HeadError
 from forecheck.backends.runner import ModelRunner
+from forecheck.backends.streaming import StreamingPlan
 from forecheck.drafting.proposers.head import LoadedHead
-from forecheck.engine.loading.memory_plan import MemoryPlan, ModelFootprint, plan_memory
+from forecheck.engine.loading.memory_plan import (
+    DoesNotFitError,
+    MemoryLimits,
+    MemoryPlan,
+    ModelFootprint,
+    plan_memory,
+    usable_memory,
+)
 from forecheck.engine.loading.native_platform import NativePlatform
 from forecheck.engine.loading.platform import Platform
+from forecheck.engine.loading.streaming_plan import plan_streaming, require_draft_to_pay
 from forecheck.errors import ModelError
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.models.heads.files import HeadFiles
@@ -46,13 +54,24 @@ class Loader:
 
     platform: Platform
     target: Checkpoint
-    context: int | None
-    budget: int | None  # for the KV cache, in bytes
-    announces_download: bool
+    limits: MemoryLimits
+    is_draft_optional: bool = False  # as it is under `draft="auto"`
     target_failed: bool = False  # If so, no other draft would help.
 
-    def plan_memory(self, *drafts: ModelFootprint) -> MemoryPlan:
-        return plan_memory(self.platform, [self.footprint(self.target), *drafts], self.context, self.budget)
+    def plan_memory(self, draft: ModelFootprint | None = None, has_head: bool = False) -> MemoryPlan:
+        """Plans to stream the target only if it does not fit. An optional draft is never the reason for that."""
+        platform, target = self.platform, self.footprint(self.target)
+        models = [target, draft] if draft else [target]
+        try:
+            return plan_memory(platform, models, self.limits, usable_memory(platform, self.limits))
+        except DoesNotFitError:
+            is_optional = draft and self.is_draft_optional
+            if not isinstance(platform, NativePlatform) or (is_optional and not self.plan_memory().streaming):
+                raise
+        plan = plan_streaming(platform, self.target.architecture, models, self.limits, has_head)
+        if draft and plan.streaming and self.is_draft_optional:
+            require_draft_to_pay(target, draft, plan.streaming)
+        return plan
 
     def footprint(self, model: Checkpoint | HeadFiles) -> ModelFootprint:
         """The footprint of the target, or of a draft, which is refused if unsuitable. No weights are fetched."""
@@ -74,7 +93,10 @@ class Loader:
             draft = open_head()
         if isinstance(draft, HeadFiles):
             return self._load_with_head(draft)
-        return self._load_with_model(draft) if draft else LoadResult(self._load_target(), self.plan_memory())
+        if draft:
+            return self._load_with_model(draft)
+        plan = self.plan_memory()
+        return LoadResult(self._load_target(plan.streaming), plan)
 
     @contextmanager
     def _loading_target(self) -> Iterator[None]:
@@ -86,8 +108,10 @@ class Loader:
             self.target_failed = True
             raise
 
-    def _load_target(self) -> ModelRunner:
+    def _load_target(self, streaming: StreamingPlan | None) -> ModelRunner:
         with self._loading_target():
+            if isinstance(self.platform, NativePlatform):
+                return self.platform.load(self.target, self.platform.weights, streaming)
             return self.platform.load(self.target, self.platform.weights)
 
     def _load_with_model(self, draft: Checkpoint) -> LoadResult:
@@ -96,10 +120,13 @@ class Loader:
         plan = self.plan_memory(footprint := self.footprint(draft))
         self._announce_download(draft, platform.shape_of(draft).parameters)
         draft_runner = None if is_target else platform.load(draft, platform.draft_weights(draft))
-        runner = self._load_target()
+        streaming = plan.streaming
+        if streaming and draft_runner:
+            streaming = streaming._replace(draft_cache_bytes=draft_runner.backend.cache_bytes)
+        runner = self._load_target(streaming)
         if not draft_runner:  # A model that drafts for itself shares its weights, but not its cache or its timings.
             kv_cache = KVCacheManager(runner.backend, runner.kv_cache.spec, target.end_tokens)
-            draft_runner = runner._replace(kv_cache=kv_cache, costs=copy.deepcopy(runner.costs))
+            draft_runner = runner._replace(kv_cache=kv_cache, costs=runner.costs.new_untimed())
         translator = None
         if not have_same_ids(target.tokenizer, draft.tokenizer):
             target_size, draft_size = runner.backend.vocab_size, draft_runner.backend.vocab_size
@@ -109,14 +136,14 @@ class Loader:
     def _load_with_head(self, files: HeadFiles) -> LoadResult:
         assert isinstance(self.platform, NativePlatform)
         selected = self.platform.choose_head(files, self.target)
-        plan = self.plan_memory(footprint := self.footprint(files))
+        plan = self.plan_memory(footprint := self.footprint(files), has_head=True)
         self._announce_download(files, selected.head.parameters)
         with self._loading_target():
-            runner, head = self.platform.load_with_head(self.target, selected)
+            runner, head = self.platform.load_with_head(self.target, selected, plan.streaming)
         return LoadResult(runner, plan, footprint, head=head)
 
     def _announce_download(self, draft: Checkpoint | HeadFiles, parameters: int) -> None:
-        if self.announces_download and draft.needs_download():
+        if self.is_draft_optional and draft.needs_download():
             dtype = draft.raw_config.get("dtype") or draft.raw_config.get("torch_dtype")
             size = parameters * (2 if dtype in ("bfloat16", "float16") else 4)
             amount = "about" if isinstance(draft, Checkpoint) else "at least"  # A head may come with copies of tables.

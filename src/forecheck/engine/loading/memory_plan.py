@@ -1,20 +1,31 @@
-"""Decides whether the models fit in memory, and with what context and KV cache budget."""
+"""Decides whether the models fit in memory or the target is streamed, and with what context and KV cache budget."""
 
 import bisect
 from typing import NamedTuple
 
 from forecheck import machine
 from forecheck.backends.cache_spec import CacheSpec
+from forecheck.backends.streaming import StreamingPlan
 from forecheck.engine.loading.memory_limit import require_mappable
 from forecheck.engine.loading.platform import Platform
 from forecheck.errors import ModelError, OptionError
 
-# Memory for activations, logits and the interpreter.
+# Memory for the interpreter, and for the activations and logits of a model in memory.
 _WORKING_BYTES = 200 << 20
 # A model that leaves room for fewer tokens than this is taken not to fit.
 _MIN_CONTEXT = 512
 # The cache's default share of the memory that the weights leave free.
 _CACHE_SHARE = 0.25
+# A streamed model would take all the memory that it is given, so it leaves some of what is free to the system.
+_STREAMING_SHARE = 0.9
+
+
+class MemoryLimits(NamedTuple):
+    """What the user has asked for, or None for the default."""
+
+    context: int | None = None
+    cache_bytes: int | None = None
+    total_bytes: int | None = None
 
 
 class ModelFootprint(NamedTuple):
@@ -30,6 +41,11 @@ class ModelFootprint(NamedTuple):
 class MemoryPlan(NamedTuple):
     context: int
     cache_budget: int
+    streaming: StreamingPlan | None = None
+
+
+class DoesNotFitError(ModelError):
+    """The weights and the KV cache of one sequence exceed the memory."""
 
 
 def needed_memory(models: list[ModelFootprint], context: int) -> int:
@@ -37,37 +53,41 @@ def needed_memory(models: list[ModelFootprint], context: int) -> int:
     return _WORKING_BYTES + sum(model.weight_bytes + model.spec.size(min(context, model.context)) for model in models)
 
 
-def plan_memory(
-    platform: Platform, models: list[ModelFootprint], context: int | None, budget: int | None
-) -> MemoryPlan:
+def usable_memory(platform: Platform, limits: MemoryLimits, is_streamed: bool = False) -> int:
+    """The bytes for the weights, the KV caches, and a streamed model's buffers."""
+    free = int((platform.available_memory() - _WORKING_BYTES) * (_STREAMING_SHARE if is_streamed else 1))
+    return free if limits.total_bytes is None else min(free, limits.total_bytes)
+
+
+def plan_memory(platform: Platform, models: list[ModelFootprint], limits: MemoryLimits, usable: int) -> MemoryPlan:
     """Uses the context that was asked for, or else the target's own as far as memory and the cache budget allow."""
     max_context, weight_bytes = models[0].context, sum(model.weight_bytes for model in models)
-    require_mappable(weight_bytes)
-    fixed = _WORKING_BYTES + weight_bytes
-    available, headroom = platform.available_memory(), sum(model.spec.headroom for model in models)
+    context, budget, _ = limits
+    free, headroom = usable - weight_bytes, sum(model.spec.headroom for model in models)
 
     def cache_bytes(length: int) -> int:
-        return needed_memory(models, length) - fixed
+        return needed_memory(models, length) - _WORKING_BYTES - weight_bytes
 
     def longest_context(memory: int) -> int:
         return bisect.bisect(range(1, max_context + 1), memory, key=cache_bytes)
 
-    possible = longest_context(available - fixed)
-    wanted = context or min(_MIN_CONTEXT, max_context)
-    if possible >= wanted and budget is None:
-        free = min(available - fixed, machine.mappable_memory() - weight_bytes)
-        return MemoryPlan(context or possible, int(free * _CACHE_SHARE))
-    if possible >= wanted and budget is not None:
-        if budget > available - fixed:
-            raise OptionError(f"cache_gb is too large: {(available - fixed) / 1e9:.3g} GB is free beside the weights.")
-        if (possible := longest_context(budget - headroom)) < wanted:
-            needed = (cache_bytes(wanted) + headroom) / 1e9
-            raise OptionError(f"cache_gb is too small: a context of {wanted} takes {needed:.3g} GB. Change either.")
-        return MemoryPlan(context or possible, budget)
-    remedies = [f"a context of at most {possible}"] * (possible > 1) + ["no draft"] * (len(models) > 1)
-    remedies += [*platform.memory_remedies, "a smaller model"]
-    raise ModelError(
-        f"{' with '.join(model.name for model in models)} needs "
-        f"{(fixed + cache_bytes(wanted)) / 1e9:.1f} GB of memory as {models[0].format} at a context of {wanted}, but "
-        f"{available / 1e9:.1f} GB is available. Use {', or '.join(remedies)}."
-    )
+    possible, wanted = longest_context(free), context or min(_MIN_CONTEXT, max_context)
+    if possible < wanted:
+        needed, is_limited = weight_bytes + cache_bytes(wanted), usable == limits.total_bytes
+        remedies = ["a larger memory_gb"] * is_limited + [f"a context of at most {possible}"] * (possible > 1)
+        remedies += ["no draft"] * (len(models) > 1) + [*platform.memory_remedies, "a smaller model"]
+        working = 0 if is_limited else _WORKING_BYTES
+        raise DoesNotFitError(
+            f"{' with '.join(model.name for model in models)} needs {(needed + working) / 1e9:.3g} GB of memory as "
+            f"{models[0].format} at a context of {wanted}, but {(usable + working) / 1e9:.3g} GB is "
+            f"{'allowed' if is_limited else 'available'}. Use {', or '.join(remedies)}."
+        )
+    require_mappable(weight_bytes)
+    if budget is None:
+        return MemoryPlan(context or possible, int(min(free, machine.mappable_memory() - weight_bytes) * _CACHE_SHARE))
+    if budget > free:
+        raise OptionError(f"cache_gb is too large: {free / 1e9:.3g} GB is free beside the weights.")
+    if (possible := longest_context(budget - headroom)) < wanted:
+        needed = cache_bytes(wanted) + headroom
+        raise OptionError(f"cache_gb is too small: a context of {wanted} takes {needed / 1e9:.3g} GB. Change either.")
+    return MemoryPlan(context or possible, budget)

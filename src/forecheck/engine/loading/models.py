@@ -14,6 +14,7 @@ from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.native import KV_CACHE_DTYPES, MAX_THREADS
 from forecheck.backends.protocol import ModelShape
 from forecheck.backends.runner import ModelRunner
+from forecheck.backends.streaming import StreamedBackend
 from forecheck.checkpoints.stored_sampling import refuse_unsupported
 from forecheck.drafting.answer_index import AnswerIndexes
 from forecheck.drafting.known_drafts import TOO_SMALL_FOR_A_DRAFT
@@ -23,6 +24,7 @@ from forecheck.engine.loading.backend_choice import BackendChoice, choose_platfo
 from forecheck.engine.loading.draft_search import draft_candidates
 from forecheck.engine.loading.loader import LoadedDraft, Loader, LoadResult, format_name
 from forecheck.engine.loading.memory_limit import within_memory_limit
+from forecheck.engine.loading.memory_plan import MemoryLimits
 from forecheck.engine.loading.native_platform import CacheOptions, NativePlatform
 from forecheck.engine.loading.platform import Platform
 from forecheck.engine.options import check_options
@@ -64,11 +66,23 @@ class Models:
 
 def cache_options(kv_cache_dtype: str | None, prompt_cache: ModelName | None, prompt_cache_gb: float) -> CacheOptions:
     dtype = None if kv_cache_dtype is None else checks.choice("kv_cache_dtype", kv_cache_dtype, KV_CACHE_DTYPES)
-    budget = int(checks.number("prompt_cache_gb", prompt_cache_gb, 0, 1e6, above_low=True) * 1e9)
+    budget = _to_bytes("prompt_cache_gb", prompt_cache_gb)
     if prompt_cache is None:
         return CacheOptions(dtype)
     folder = os.path.expanduser(check_name("prompt_cache", prompt_cache, "a folder"))  # noqa: PTH111 - Path's raises.
     return CacheOptions(dtype, DiskStore(Path(folder).absolute(), budget))
+
+
+def memory_limits(context: int | None, cache_gb: float | None, memory_gb: float | None) -> MemoryLimits:
+    return MemoryLimits(
+        None if context is None else checks.integer("context", context, 2),
+        None if cache_gb is None else _to_bytes("cache_gb", cache_gb),
+        None if memory_gb is None else _to_bytes("memory_gb", memory_gb),
+    )
+
+
+def _to_bytes(argument: str, gigabytes: float) -> int:
+    return int(checks.number(argument, gigabytes, 0, 1e6, above_low=True) * 1e9)
 
 
 @within_memory_limit()
@@ -79,16 +93,13 @@ def load_models(
     backend: str,
     device: str | None,
     threads: int | None,
-    context: int | None,
-    cache_gb: float | None,
+    limits: MemoryLimits,
     shared_lookup: bool,
     chat_template: str | None,
     cache: CacheOptions,
 ) -> Models:
     answer_index = AnswerIndexes() if checks.boolean("shared_lookup", shared_lookup) else None
     threads = machine.default_threads() if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
-    context = None if context is None else checks.integer("context", context, 2)
-    budget = None if cache_gb is None else int(checks.number("cache_gb", cache_gb, 0, 1e6, above_low=True) * 1e9)
     is_auto = is_auto_draft(draft)
     if chat_template is not None and not (isinstance(chat_template, str) and chat_template.strip()):
         raise checks.invalid_value("chat_template", "the text of a Jinja template", chat_template)
@@ -97,12 +108,12 @@ def load_models(
     target = replace(target, chat_template=template, tool_template=None) if template else target
     named_draft = None if draft is None or is_auto else open_draft(check_name("draft", draft))
     models, head = models_and_head(target, named_draft)
-    choice = choose_platform(models, head, backend, device, weights, threads, context, cache, budget)
+    choice = choose_platform(models, head, backend, device, weights, threads, limits, cache)
     check_sampling_defaults(target, shape := choice.platform.shape_of(target))
-    check_context(target, shape, context)
+    check_context(target, shape, limits.context)
 
     def load(platform: Platform) -> tuple[LoadResult, list[str]]:
-        loader = Loader(platform, target, context, budget, is_auto)
+        loader = Loader(platform, target, limits, is_auto)
         loader.plan_memory()
         loaded, reasons = first_usable_draft(loader, loader.load) if is_auto else (None, [])
         return loaded or loader.load(named_draft), reasons
@@ -125,7 +136,10 @@ def load_models(
         draft_weights=draft_footprint.format if draft_footprint else None,
         draft_head=loaded_head.head.kind if loaded_head else None,
         draft_note=None if draft_footprint else " ".join(reasons) or None,
+        streaming=runner.backend.info if isinstance(runner.backend, StreamedBackend) else None,
     )
+    if info.streaming and limits.total_bytes is None:
+        _log.warning("%s does not fit in the free memory, so it is streamed from disk, which is slower.", info.model)
     if set(reasons) - {TOO_SMALL_FOR_A_DRAFT}:  # A draft was wanted, and failed.
         _log.warning("Drafting %s. %s", f"with {info.draft}" if info.draft else "by lookup alone", " ".join(reasons))
     _log.info("Loaded %s", info)

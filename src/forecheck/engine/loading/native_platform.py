@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from forecheck import checks, machine
@@ -13,6 +14,7 @@ from forecheck.backends.native import NativeBackend, NativeRuntime, SelectedHead
 from forecheck.backends.prompt_cache import PromptCache, model_key
 from forecheck.backends.protocol import ModelShape
 from forecheck.backends.runner import ModelRunner
+from forecheck.backends.streaming import StreamedBackend, StreamedCostModel, StreamingPlan
 from forecheck.drafting.proposers.head import LoadedHead
 from forecheck.drafting.shortlist import listed_tokens
 from forecheck.engine.loading.platform import Platform
@@ -67,8 +69,8 @@ class NativePlatform(Platform):
     def head_cache_spec(self, selected: SelectedHead) -> CacheSpec:
         return CacheSpec(self._in_cache_dtype(selected.head.layer_groups))
 
-    def load(self, checkpoint: Checkpoint, weights: str) -> ModelRunner:
-        return self._load(checkpoint, weights, self.cache_spec(checkpoint))[0]
+    def load(self, checkpoint: Checkpoint, weights: str, streaming: StreamingPlan | None = None) -> ModelRunner:
+        return self._load(checkpoint, weights, self.cache_spec(checkpoint), None, streaming)[0]
 
     def choose_head(self, files: HeadFiles, target: Checkpoint) -> SelectedHead:
         weights = "f32" if self._asked_weights == "f32" else self.draft_weights(files)
@@ -81,24 +83,35 @@ class NativePlatform(Platform):
         table_bytes = size(head.own_vocabulary_parameters + copies, vocabulary_format(packed_as))
         return size(head.parameters - head.own_vocabulary_parameters, packed_as) + table_bytes
 
-    def load_with_head(self, target: Checkpoint, selected: SelectedHead) -> tuple[ModelRunner, LoadedHead]:
+    def load_with_head(
+        self, target: Checkpoint, selected: SelectedHead, streaming: StreamingPlan | None
+    ) -> tuple[ModelRunner, LoadedHead]:
         head = selected.head
         listed = listed_tokens(head.outputs) if head.takes_shortlist and not selected.is_exact else head.outputs
         row_bytes = self._runtime.packed_bytes(head.active_parameters + listed * head.width, selected.estimated_format)
         costs = CostModel(self.head_cache_spec(selected), row_bytes, self._slowdown)
         spec = self.cache_spec(target)
         spec.groups = [*spec.groups, *costs.spec.groups]  # The head's keys and values live in the target's pages.
-        runner, backend = self._load(target, self.weights, spec, selected)
+        runner, backend = self._load(target, self.weights, spec, selected, streaming)
         return runner, LoadedHead(head, backend, costs, listed < head.outputs)
 
     def _in_cache_dtype(self, groups: Iterable[LayerGroup]) -> list[LayerGroup]:
         return [group.stored_as(self._runtime.kv_cache_dtype) for group in groups]
 
     def _load(
-        self, model: Checkpoint, weights: str, spec: CacheSpec, head: SelectedHead | None = None
+        self,
+        model: Checkpoint,
+        weights: str,
+        spec: CacheSpec,
+        head: SelectedHead | None,
+        streaming: StreamingPlan | None,
     ) -> tuple[ModelRunner, NativeBackend]:
         key, disk = self._disk and self._disk_key(model, weights, head), None
-        backend = self._runtime.load(model, weights, head)
+        if streaming:
+            spec = replace(spec, prefill_rows=streaming.prefill_rows, max_draft_tokens=streaming.max_draft_tokens)
+            backend: NativeBackend = StreamedBackend(self._runtime, model, weights, head, streaming)
+        else:
+            backend = self._runtime.load(model, weights, head)
         if self._disk and key and key == self._disk_key(model, weights, head):
             disk = PromptCache(self._disk, key, backend, spec)
         elif self._disk:
@@ -106,7 +119,9 @@ class NativePlatform(Platform):
         architecture = model.architecture
         row_bytes = self.weight_bytes(model, weights) * architecture.active_parameters / architecture.parameters
         kv_cache = KVCacheManager(backend, spec, model.end_tokens, disk)
-        return ModelRunner(backend, kv_cache, CostModel(spec, row_bytes, self._slowdown), supports_trees=True), backend
+        priced = spec, row_bytes, self._slowdown
+        costs = StreamedCostModel(*priced, backend) if isinstance(backend, StreamedBackend) else CostModel(*priced)
+        return ModelRunner(backend, kv_cache, costs, supports_trees=True), backend
 
     def _disk_key(self, model: Checkpoint, weights: str, head: SelectedHead | None) -> str | None:
         with as_head_error():

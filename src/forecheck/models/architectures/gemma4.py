@@ -98,14 +98,15 @@ class _MlpAndExperts(experts.MixtureOfExperts):
         return super().parameters(width) + self.dense.parameters(width)
 
     def record(self, net: Recorder, x: int, name: str) -> int:
-        norm, vector = self.dense.norm, net.weights.vector
+        norm = self.dense.norm
         dense = norm.record(net, self.dense.record(net, x, name), f"{name}.post_feedforward_layernorm_1")
-        gains = [gain * net.width**-0.5 for gain in vector(f"{name}.router.scale", net.width)]
-        scales = vector(f"{name}.router.per_expert_scale", self.num_experts)
-        routing = self.route(net, net.graph.rms_norm(x, gains, norm.epsilon), f"{name}.router.proj", scales)
-        normed = norm.record(net, x, f"{name}.pre_feedforward_layernorm_2")
-        mixed = self.run_experts(net, normed, routing, f"{name}.experts")
+        mixed = self.run_experts(net, x, norm.record(net, x, f"{name}.pre_feedforward_layernorm_2"), name)
         return net.graph.add(dense, norm.record(net, mixed, f"{name}.post_feedforward_layernorm_2"))
+
+    def route(self, net: Recorder, x: int, name: str) -> int:
+        gains = [gain * net.width**-0.5 for gain in net.weights.vector(f"{name}.router.scale", net.width)]
+        scales = net.weights.vector(f"{name}.router.per_expert_scale", self.num_experts)
+        return self.route_by(net, net.graph.rms_norm(x, gains, self.dense.norm.epsilon), f"{name}.router.proj", scales)
 
     def activate(self, net: Recorder, gate: int, up: int) -> int:
         return net.graph.gelu_gate(gate, up)

@@ -14,7 +14,7 @@ from forecheck.models.config import Config
 from forecheck.models.heads.head import Head
 from forecheck.models.heads.recorder import HeadRecorder
 from forecheck.models.layers import Attention
-from forecheck.models.weights import EXPERT_PADDING
+from forecheck.models.packing import ROW_PADDING
 
 _PROJECTIONS = {f"nextn.{part}_projection": f"model.{part}_projection" for part in ("pre", "post")}
 
@@ -80,7 +80,7 @@ class Assistant(Head):
         if order.min() < 0 or order.max() >= self.outputs:
             raise ModelError(f"In {self.name}, token_ordering lists tokens outside the vocabulary.")
         order = order.reshape(self._clusters, -1)
-        places = np.pad(order, [(0, 0), (0, -order.shape[1] % EXPERT_PADDING)], constant_values=-1).ravel()
+        places = np.pad(order, [(0, 0), (0, -order.shape[1] % ROW_PADDING)], constant_values=-1).ravel()
         centroids = net.weights.unquantised_matrix("model.masked_embedding.centroids", self._clusters, self.width)
         routing = graph.route(graph.linear(hidden, centroids), self._top_clusters, True, [1.0] * self._clusters)
         matrix = net.weights.vocabulary_table(table, self.outputs, self.width, places)
