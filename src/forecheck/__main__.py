@@ -1,10 +1,15 @@
 """Starts the `forecheck` command."""
 
+import gc
 import signal
 import sys
 
+_OBJECTS_PER_COLLECTION = 100_000
+
 
 def main() -> None:
+    # Imports and a tokenizer make a million objects and no garbage, which the default threshold would keep scanning.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     # During the imports there is nothing to clean up, so Ctrl-C may simply end the process.
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     from forecheck.engine.loading.memory_limit import within_memory_limit

@@ -1,16 +1,21 @@
 """Which draft model `draft="auto"` chooses, and what it says when there is none."""
 
+import itertools
+import threading
 from types import SimpleNamespace
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from forecheck import Engine, ModelError, machine
 from forecheck.checkpoints.source import Source
 from forecheck.drafting import known_drafts
 from forecheck.models.architecture import KnownDraft
 from forecheck.models.architectures.llama import Llama
+from forecheck.models.weights import Weights
 from support import internals
 from support.models import SMALL, edited_copy
+from support.scripts import fix_costs
 
 QWEN, LLAMA = {"<|im_end|>": 151645}, {"<|eot_id|>": 128009}
 
@@ -120,3 +125,48 @@ def test_a_draft_takes_no_room_beyond_its_own_context(tiny, sibling, tmp_path):
     target = edited_copy(tiny, tmp_path / "target", max_position_embeddings=100_000)
     alone, beside = (Engine(target, draft, cache_gb=0.01).info.context for draft in (None, sibling))
     assert alone - 1000 < beside < alone < 100_000
+
+
+@pytest.fixture
+def slow_draft(sibling, set_family_draft, monkeypatch):
+    """Makes the sibling the chosen draft, and holds back its weights until the returned event is set."""
+    may_load, fill = threading.Event(), Weights.fill_quietly
+    monkeypatch.setattr(Weights, "fill_quietly", lambda weights: may_load.wait(60) and fill(weights))
+    set_family_draft(sibling)
+    yield may_load
+    may_load.set()
+
+
+def test_the_target_answers_while_its_draft_loads(tiny, slow_draft, cold):
+    engine, options = fix_costs(Engine(tiny)), {"temperature": 0, "max_tokens": 40, "ignore_eos": True}
+    stream = engine.stream("hello", **options)
+    early = list(itertools.islice(stream, 10))
+    assert "model" not in {chunk.origin for chunk in early}
+    slow_draft.set()
+    internals.models(engine).draft.loading.is_done.wait()
+    late = list(stream)
+    assert "model" in {chunk.origin for chunk in late}
+    assert [chunk.token_id for chunk in early + late] == cold("hello", **options).token_ids
+
+
+def test_a_fixed_chain_waits_for_its_draft(tiny, sibling, slow_draft):
+    options = {"temperature": 0, "max_tokens": 20, "ignore_eos": True, "speculation": 3}
+    engine = Engine(tiny)
+    threading.Timer(0.2, slow_draft.set).start()
+    found, expected = (
+        engine.generate("hello", **options).stats,
+        Engine(tiny, sibling).generate("hello", **options).stats,
+    )
+    assert (found.drafted, found.accepted) == (expected.drafted, expected.accepted)
+
+
+def test_a_draft_that_turns_out_damaged_is_dropped(tiny, sibling, set_family_draft, tmp_path, caplog, cold):
+    weights = load_file(sibling / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"][3, 3] = float("nan")
+    save_file(weights, edited_copy(sibling, tmp_path) / "model.safetensors")
+    set_family_draft(tmp_path)
+    engine, options = Engine(tiny), {"temperature": 0, "max_tokens": 20, "speculation": 3}
+    for _ in range(2):
+        assert engine.generate("hello", **options).token_ids == cold("hello", **options).token_ids
+    assert "Drafting by lookup alone" in caplog.text
+    assert "up_proj.weight holds NaN" in caplog.text

@@ -71,7 +71,7 @@ def reciting(text):
 def toy_engine(folders, target, draft=None, **arguments):
     """An engine with the tokenizer of the tiny checkpoints, and toys in place of their weights."""
     toys = dict(zip(map(str, folders), (target, draft), strict=False))
-    with mock.patch.object(NativeRuntime, "load", lambda self, checkpoint, weights, head: toys[checkpoint.name]):
+    with mock.patch.object(NativeRuntime, "load", lambda self, checkpoint, *_: toys[checkpoint.name]):
         return Engine(folders[0], folders[1] if draft else None, **arguments)
 
 

@@ -137,7 +137,9 @@ class NativeRuntime:
         weights_format: str,
         selected: SelectedHead | None = None,
         streamer: WeightStreamer | None = None,
+        defer: Callable[[Callable[[], None]], None] | None = None,
     ) -> NativeBackend:
+        """`defer` is given the function that fills the weights, and must call it before the backend runs."""
         architecture, tensors = checkpoint.architecture, checkpoint.tensors()
         converted = {tensor.format for tensor in tensors if packed_format(tensor, STORED) != tensor.format}
         if converted and weights_format == STORED:
@@ -156,7 +158,11 @@ class NativeRuntime:
             logits = architecture.record(net)
             if selected:
                 logits = self._load_head(selected, net, logits)
-            weights.fill(self.threads)
+            weights.refuse_unused()
+            if defer:
+                defer(weights.fill_quietly)
+            else:
+                weights.fill(self.threads)
         except MemoryError:
             raise ModelError(
                 f"{checkpoint.name} does not fit in memory. Use smaller weights or a smaller model."
@@ -171,5 +177,6 @@ class NativeRuntime:
             selected.head.record_cache_update(net)
             net.end_stage(logits)
             output = selected.head.record(net)
+            weights.refuse_unused()
             weights.fill(self.threads)
         return output

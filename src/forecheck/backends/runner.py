@@ -1,5 +1,6 @@
 """A loaded model, as the decode loop and a proposer use it."""
 
+import threading
 from typing import NamedTuple
 
 from forecheck.backends.costs import CostModel
@@ -12,3 +13,4 @@ class ModelRunner(NamedTuple):
     kv_cache: KVCacheManager
     costs: CostModel
     supports_trees: bool  # whether one pass can verify several branches of a draft
+    is_loaded: threading.Event | None = None  # for a model that loads in the background, and cannot run until it is set

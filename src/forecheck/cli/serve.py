@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from dataclasses import replace
 from functools import partial
 from logging.handlers import WatchedFileHandler
 from typing import TYPE_CHECKING, Any
@@ -80,6 +81,8 @@ def _prepare_models(values: FlagValues) -> "list[ServedModel]":
             source, draft, weights=values["weights"], backend=values["backend"], context=values["context"], update=False
         )
         terminal.eprint(pulled_line(pulled))
+        if values["memory_gb"] and 0 < values["memory_gb"] * 1e9 < pulled.memory_bytes:
+            pulled = replace(pulled, memory_bytes=int(values["memory_gb"] * 1e9))
         models.append(ServedModel(name, pulled, load, defaults))
     # A later load would otherwise look for newer files, or try again for a draft.
     hub_settings.HF_HUB_OFFLINE = True

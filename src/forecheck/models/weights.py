@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -138,23 +138,33 @@ class Weights:
             return (table := lm_head()), table
         return self.vocabulary_table(embedding, *shape), lm_head()
 
-    def fill(self, threads: int) -> None:
+    def refuse_unused(self) -> None:
         self._tensors.refuse_unused(self._used)
-        jobs = [
+
+    def fill(self, threads: int) -> None:
+        executor, jobs = ThreadPoolExecutor(threads, initializer=numa_initializer()), self._fill_jobs()
+        try:
+            filled = executor.map(operator.call, jobs)
+            for _ in tqdm(filled, "Loading", len(jobs), leave=False, disable=None, delay=0.5):
+                pass
+        finally:
+            executor.shutdown(cancel_futures=True)
+        self._tensors.require_unchanged()
+
+    def fill_quietly(self) -> None:
+        """Fills the matrices on the calling thread, with no progress bar."""
+        numa_initializer()()
+        for job in self._fill_jobs():
+            job()
+        self._tensors.require_unchanged()
+
+    def _fill_jobs(self) -> list[Callable[[], None]]:
+        return [
             partial(source.fill, matrix, first, first + tensor.shape[0])
             for matrix in self._unfilled
             for source in [self._sources[matrix]]
             for first, tensor in zip(source.first_rows, source.tensors, strict=True)
         ]
-        executor = ThreadPoolExecutor(threads, initializer=numa_initializer())
-        try:
-            for _ in tqdm(
-                executor.map(operator.call, jobs), "Loading", len(jobs), leave=False, disable=None, delay=0.5
-            ):
-                pass
-        finally:
-            executor.shutdown(cancel_futures=True)
-        self._tensors.require_unchanged()
 
     def _take(self, name: str, *shape: int) -> Tensor:
         self._used.add(name)

@@ -109,6 +109,7 @@ class _Windows:
         return "".join(self._text[position] for position in self._outline_at(start) if position < start)
 
     def _right_context(self, end: int) -> str:
+        """Context for a window that ends inside a long run of whitespace: the run's outline from there on."""
         positions = self._outline_at(end - _OVERLAP_CHARACTERS // 4)
         return "".join(self._text[position] for position in positions if position >= end)
 

@@ -4,6 +4,7 @@ To expand a node is to run the model on it, and add the model's best choices as 
 """
 
 import math
+import threading
 import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -50,6 +51,7 @@ class SteppingProposer(Proposer):
     min_ngram_match = 2  # A prediction with a shorter match has lost its position.
     lookahead = 0  # how many tokens past its end a fixed chain must be expanded
     _tree: DraftTree  # of the current step
+    _is_loaded: threading.Event | None = None  # as in `ModelRunner`
 
     def __init__(self, max_length: int, costs: CostModel, supports_trees: bool) -> None:
         self.costs = costs
@@ -80,7 +82,9 @@ class SteppingProposer(Proposer):
     @classmethod
     def observe(cls, outputs: Mapping[Self, TargetOutput]) -> None:
         for proposer, output in outputs.items():
-            if count := min(output.draft_prefill_budget, proposer.num_uncomputed_tokens()):
+            backlog = proposer.num_uncomputed_tokens()
+            # A short prompt can be caught up on later, so its first token does not wait for the model to load.
+            if (count := min(output.draft_prefill_budget, backlog)) and not (count == backlog and proposer._is_loading):
                 proposer._timed_prefill(count)
 
     @classmethod
@@ -103,6 +107,14 @@ class SteppingProposer(Proposer):
         elif node.depth < self._tree.max_depth:
             self._tree.add_proposal(node, proposal, self)
 
+    @property
+    def _is_loading(self) -> bool:
+        return self._is_loaded is not None and not self._is_loaded.is_set()
+
+    def _wait_until_loaded(self) -> None:
+        if self._is_loaded:
+            self._is_loaded.wait()
+
     def _sampling_inputs(self, nodes: Sequence[DraftToken]) -> list[SamplingInput]:
         return [node.sampling_input(len(self._tree.tokens), node.children.values()) for node in nodes]
 
@@ -112,6 +124,9 @@ class SteppingProposer(Proposer):
             self._depth_limit = 0 if len(tree.nodes) > tree.num_forced + 1 else self._depth_limit + self.lookahead
         else:
             self._forecast = tree.acceptance.forecast(tree.can_branch)
+            self._depth_limit = 0 if self._is_loading else self._depth_limit
+        if self._depth_limit:
+            self._wait_until_loaded()
         self._idle_seconds += budget.plain_seconds
 
     def _can_expand(self, node: DraftToken) -> bool:
@@ -192,6 +207,7 @@ class SteppingProposer(Proposer):
 
     def _timed_prefill(self, count: int) -> float:
         """Prefills `count` tokens, and returns the seconds that it took."""
+        self._wait_until_loaded()
         table, started = self.costs.table([self.num_computed_tokens()]), time.perf_counter()
         self.prefill(count)
         return table.record(count, time.perf_counter() - started)

@@ -11,6 +11,7 @@ from forecheck.backends.native import HeadError
 from forecheck.backends.runner import ModelRunner
 from forecheck.backends.streaming import StreamingPlan
 from forecheck.drafting.proposers.head import LoadedHead
+from forecheck.engine.loading.background import BackgroundLoad
 from forecheck.engine.loading.memory_plan import (
     DoesNotFitError,
     MemoryLimits,
@@ -38,6 +39,7 @@ class LoadedDraft:
     runner: ModelRunner
     context: int
     translator: Translator | None  # set if the draft's tokenizer differs from the target's
+    loading: BackgroundLoad | None = None  # set if its weights may not have arrived yet
 
 
 class LoadResult(NamedTuple):
@@ -50,7 +52,7 @@ class LoadResult(NamedTuple):
 
 @dataclass
 class Loader:
-    """Checks and loads the draft before the target, so that refusing a draft never wastes a load of the target."""
+    """Checks the draft before it loads the target, so that refusing a draft never wastes a load of the target."""
 
     platform: Platform
     target: Checkpoint
@@ -119,7 +121,11 @@ class Loader:
         is_target = draft.path.samefile(target.path)
         plan = self.plan_memory(footprint := self.footprint(draft))
         self._announce_download(draft, platform.shape_of(draft).parameters)
-        draft_runner = None if is_target else platform.load(draft, platform.draft_weights(draft))
+        draft_runner, fill = None, None
+        if self.is_draft_optional and isinstance(platform, NativePlatform) and not is_target:
+            draft_runner, fill = platform.load_unfilled(draft, platform.draft_weights(draft))
+        elif not is_target:
+            draft_runner = platform.load(draft, platform.draft_weights(draft))
         streaming = plan.streaming
         if streaming and draft_runner:
             streaming = streaming._replace(draft_cache_bytes=draft_runner.backend.cache_bytes)
@@ -131,7 +137,10 @@ class Loader:
         if not have_same_ids(target.tokenizer, draft.tokenizer):
             target_size, draft_size = runner.backend.vocab_size, draft_runner.backend.vocab_size
             translator = Translator(target.tokenizer, target_size, draft.tokenizer, draft_size)
-        return LoadResult(runner, plan, footprint, LoadedDraft(draft, draft_runner, footprint.context, translator))
+        if loading := BackgroundLoad(fill) if fill else None:
+            draft_runner = draft_runner._replace(is_loaded=loading.is_done)
+        loaded = LoadedDraft(draft, draft_runner, footprint.context, translator, loading)
+        return LoadResult(runner, plan, footprint, loaded)
 
     def _load_with_head(self, files: HeadFiles) -> LoadResult:
         assert isinstance(self.platform, NativePlatform)

@@ -56,7 +56,8 @@ class AnswerCollector:
         ready, self._ready = self._ready, defaultdict(list)
         return ready
 
-    async def take_all(self) -> dict[int, list[Chunk]]:
+    async def wait_for_all(self) -> dict[int, list[Chunk]]:
+        """Waits until every answer has ended, and returns their chunks by answer index."""
         if self._readers:
             await asyncio.wait(self._readers, return_when=asyncio.FIRST_EXCEPTION)
         if self._error:

@@ -134,7 +134,7 @@ def _body_message(data: bytes, has_more: bool = False) -> Message:
 
 async def _send_full_reply(handler: RouteHandler, answers: AnswerCollector, send: Send) -> list[Message]:
     """Sends a large reply block by block, and returns the last messages unsent. A small one has a content length."""
-    chunks = await answers.take_all()
+    chunks = await answers.wait_for_all()
     pieces = _reply_pieces(handler, chunks)
     headers = [(b"content-type", b"application/json")]
     start = {"type": "http.response.start", "status": 200, "headers": headers}
