@@ -225,7 +225,7 @@ NB_MODULE(_core, module) {
       .def_ro("read_bytes", &WeightCache::Stats::read_bytes)
       .def_ro("dense_wait_seconds", &WeightCache::Stats::dense_wait_seconds);
   nb::class_<WeightCache>(module, "WeightCache")
-      .def(nb::init<size_t, double>())
+      .def(nb::init<size_t, int>())
       .def("set_budget", &WeightCache::set_budget)
       .def("load", &WeightCache::load, nb::call_guard<WithoutGil>())
       .def("next_read", &WeightCache::next_read, nb::call_guard<WithoutGil>())

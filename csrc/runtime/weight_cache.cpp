@@ -17,7 +17,7 @@ constexpr double kGoldenRatio = 0.6180339887498949;
 // A use of a sparse chunk counts e times less after this many passes.
 constexpr double kDecayPasses = 48;
 
-WeightCache::WeightCache(size_t read_ahead_bytes, double timeout_seconds)
+WeightCache::WeightCache(size_t read_ahead_bytes, int timeout_seconds)
     : read_ahead_bytes_(read_ahead_bytes),
       timeout_seconds_(timeout_seconds),
       process_(getpid()),
@@ -106,16 +106,16 @@ int WeightCache::acquire(const int* chunks, int count) {
     if (is_closed_) throw ReadError("The engine has been closed.");
     if (first.state == State::kFailed) {
       first.state = State::kOnDisk;
-      throw ReadError("The weights could not be read.");
+      throw ReadError(last_error_);
     }
     if (first.state == State::kOnDisk) awaited_ = *chunks, signals_->read_wanted.notify_one();
     const auto started = std::chrono::steady_clock::now();
-    const bool is_alive = signals_->read_finished.wait_for(
-        held, std::chrono::duration<double>(timeout_seconds_),
-        [&, before = finished_reads_] { return finished_reads_ > before || is_closed_; });
+    // Waits are counted, and not timed, so that a process that was suspended does not blame the disk.
+    const bool is_silent = signals_->read_finished.wait_for(held, std::chrono::seconds(1)) == std::cv_status::timeout;
     if (first.access == kDense)
       stats_.dense_wait_seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
-    if (!is_alive) throw ReadError("The disk that holds the weights has stopped answering.");
+    if (is_silent && !is_ready(*chunks) && ++silent_seconds_ >= timeout_seconds_)
+      throw ReadError("The disk that holds the weights has stopped answering.");
   }
   return int(std::find_if_not(chunks, chunks + count, is_ready) - chunks);
 }
@@ -129,9 +129,14 @@ void WeightCache::release(const int* chunks, int count) {
   }
 }
 
+void WeightCache::unbuffer(int number) {
+  ReadQueue& queue = queues_[chunks_[number].access];
+  queue.buffered.erase(number), queue.buffered_bytes -= chunks_[number].memory.size();
+}
+
 void WeightCache::keep_or_drop(int number) {
   Chunk& chunk = chunks_[number];
-  queues_[chunk.access].buffered.erase(number), queues_[chunk.access].buffered_bytes -= chunk.bytes;
+  unbuffer(number);
   size_t kept_bytes = stats_.resident_bytes + chunk.bytes;
   int victims = 0;
   for (auto lowest = resident_.begin(); kept_bytes > capacity_; ++lowest, victims++) {
@@ -156,7 +161,13 @@ void WeightCache::evict_lowest() {
 void WeightCache::drop(int number) {
   chunks_[number].state = State::kOnDisk;
   spare_bytes_ += spare_buffers_.emplace_back(std::move(chunks_[number].memory)).size();
-  for (; spare_bytes_ > read_ahead_bytes_; spare_buffers_.pop_front()) spare_bytes_ -= spare_buffers_.front().size();
+  trim_spare_buffers();
+}
+
+void WeightCache::trim_spare_buffers() {
+  const size_t buffered_bytes = queues_[kSparse].buffered_bytes + queues_[kDense].buffered_bytes;
+  for (; spare_bytes_ > 0 && spare_bytes_ + buffered_bytes > 2 * read_ahead_bytes_; spare_buffers_.pop_front())
+    spare_bytes_ -= spare_buffers_.front().size();
 }
 
 Memory WeightCache::take_buffer(size_t bytes) {
@@ -196,12 +207,12 @@ std::optional<int> WeightCache::next_read() {
     try {
       chunk.memory = take_buffer(chunk.bytes);
     } catch (const std::bad_alloc&) {
-      chunk.state = State::kFailed, finished_reads_++;
-      signals_->read_finished.notify_all();
-      throw;
+      fail(*number, "Memory ran out while reading the weights. Lower memory_gb, or free some memory.");
+      continue;
     }
     chunk.state = State::kReading;
-    queues_[chunk.access].buffered.insert(*number), queues_[chunk.access].buffered_bytes += chunk.bytes;
+    queues_[chunk.access].buffered.insert(*number), queues_[chunk.access].buffered_bytes += chunk.memory.size();
+    trim_spare_buffers();
     signals_->read_wanted.notify_one();  // There may be work for another reader.
     return number;
   }
@@ -213,21 +224,21 @@ bool WeightCache::is_being_read(int chunk) const {
   return chunk >= 0 && size_t(chunk) < chunks_.size() && chunks_[chunk].state == State::kReading;
 }
 
-void WeightCache::finish_read(int number, bool has_succeeded) {
+void WeightCache::finish_read(int number, const std::string& error) {
   require(is_being_read(number), "this chunk is not being read");
   const auto held = lock();
-  Chunk& chunk = chunks_[number];
-  if (has_succeeded) {
-    chunk.state = State::kBuffered;
-    stats_.read_bytes += chunk.bytes;
-  } else {
-    queues_[chunk.access].buffered.erase(number), queues_[chunk.access].buffered_bytes -= chunk.bytes;
-    // The other reads would fail too, and a pass that needs one asks for it again.
-    queues_[chunk.access].pending.clear();
-    drop(number);
-    chunk.state = State::kFailed;
-  }
-  finished_reads_++;
+  silent_seconds_ = 0;
+  if (!error.empty()) return unbuffer(number), drop(number), fail(number, error);
+  chunks_[number].state = State::kBuffered;
+  stats_.read_bytes += chunks_[number].bytes;
+  signals_->read_finished.notify_all();
+}
+
+void WeightCache::fail(int number, const std::string& error) {
+  chunks_[number].state = State::kFailed;
+  last_error_ = error;
+  // The other reads would fail too, and a pass that needs one asks for it again.
+  queues_[chunks_[number].access].pending.clear();
   signals_->read_finished.notify_all();
 }
 

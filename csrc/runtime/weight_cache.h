@@ -10,6 +10,7 @@
 #include <optional>
 #include <set>
 #include <stdexcept>
+#include <string>
 #include <tuple>
 #include <vector>
 
@@ -31,9 +32,9 @@ class WeightCache {
   // Every pass reads all of a dense matrix. Of a sparse one, such as experts or embeddings, it reads a few chunks.
   enum Access { kSparse, kDense };
 
-  // Each kind of access may hold `read_ahead_bytes` of chunks that are read and not yet used. A pass fails if it has
-  // waited for `timeout_seconds`, and no read has finished in that time.
-  WeightCache(size_t read_ahead_bytes, double timeout_seconds);
+  // Each kind of access may hold `read_ahead_bytes` of chunks that are read and not yet used, and all the buffers take
+  // twice that. A pass fails if it has waited for `timeout_seconds`, and no read has finished in that time.
+  WeightCache(size_t read_ahead_bytes, int timeout_seconds);
   ~WeightCache();
 
   // Adds `count` chunks of this size, and returns the number of the first.
@@ -55,7 +56,8 @@ class WeightCache {
   // Waits for a chunk that is to be filled. Returns nothing once the cache is closed.
   std::optional<int> next_read();
   bool is_being_read(int chunk) const;
-  void finish_read(int chunk, bool has_succeeded);
+  // `error` is empty if the read has succeeded. Otherwise a pass that needs the chunk throws it.
+  void finish_read(int chunk, const std::string& error);
   // Ends the readers' waits, and makes any pass fail that has to read.
   void close();
 
@@ -104,13 +106,16 @@ class WeightCache {
   void count_use(int chunk);
   std::optional<int> pop_read();
   Memory take_buffer(size_t bytes);
+  void unbuffer(int chunk);
   // Makes a buffered chunk resident, if it is worth more than those that it would displace.
   void keep_or_drop(int chunk);
   void evict_lowest();
+  void fail(int chunk, const std::string& error);
   void drop(int chunk);
+  void trim_spare_buffers();
 
   const size_t read_ahead_bytes_;
-  const double timeout_seconds_;
+  const int timeout_seconds_;
   const pid_t process_;
   std::unique_ptr<Signals> signals_;
   std::deque<Chunk> chunks_;
@@ -119,7 +124,9 @@ class WeightCache {
   std::deque<Memory> spare_buffers_;  // Reuse spares the page faults, which cost as much as a fast disk's reading.
   size_t spare_bytes_ = 0, budget_ = 0, capacity_ = 0;
   std::optional<int> awaited_;
-  int64_t passes_ = 0, finished_reads_ = 0;
+  int64_t passes_ = 0;
+  int silent_seconds_ = 0;  // for which passes have waited since a read last finished
+  std::string last_error_;
   bool is_closed_ = false;
   Stats stats_;
 };

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +19,9 @@ from converted.record import HERE as CONVERTED
 from forecheck import Engine, ModelError, OptionError, machine
 from forecheck.backends.cache_spec import MAX_DRAFT_TOKENS
 from forecheck.models import streaming
+from forecheck.models.checkpoint import open_checkpoint
 from forecheck.models.weights import PREQUANTISED_FORMATS
+from forecheck.server.errors import to_api_error
 from support import internals
 from support.commands import forecheck
 from support.gguf_files import write_gguf
@@ -134,7 +137,7 @@ class TestBudget:
 
     def test_the_load_line_says_what_to_expect(self, file):
         _, messages = forecheck("generate", "-m", file, "--memory-gb", 0.001, "--max-tokens", 2, "hello")
-        assert re.search(r"Streaming 0\.000\d+ GB from disk at [\d.]+ GB/s, which allows about \S+ tokens/s", messages)
+        assert re.search(r"Streaming 0\.00 GB from disk at [\d.]+ GB/s, which allows [\d.]+ tokens/s", messages)
 
     def test_weights_make_way_for_the_kv_cache_and_come_back(self, file):
         with Engine(file, None, memory_gb=0.0016, context=512) as engine:
@@ -183,9 +186,15 @@ class TestBudget:
         barely_streamed = Engine(file, "auto", memory_gb=0.00133, context=512).info
         assert "gains more as" in barely_streamed.draft_note
 
-    def test_too_little_for_the_cache(self, file):
-        with pytest.raises(ModelError, match=r"at a context of 512, but 0.0001 GB is allowed. Use a larger memory_gb"):
+    def test_the_advice_for_too_little_memory_works(self, file):
+        with pytest.raises(ModelError, match=r"but 0.0001 GB is allowed. Use a larger memory_gb") as raised:
             Engine(file, None, memory_gb=0.0001)
+        needed, context = re.search(r"needs (\S+) GB.*context of at most (\d+)", str(raised.value)).groups()
+        assert Engine(file, None, memory_gb=float(needed)).info.context == 512
+        assert Engine(file, None, memory_gb=0.0001, context=int(context)).info.streaming
+
+    def test_a_cache_budget_may_displace_weights(self, file):
+        assert Engine(file, None, memory_gb=0.002, cache_gb=0.0009).info.streaming
 
     @pytest.mark.parametrize("value", [0, -1, float("nan"), "1", True])
     def test_bad_values(self, file, value):
@@ -201,6 +210,18 @@ def test_a_slow_disk_gets_long_drafts_and_no_trial_passes(file, monkeypatch):
         result = engine.generate(PROMPT, drafter=Replay(PROMPT + expected), **options)
     assert result.token_ids == expected
     assert result.stats.accepted / result.stats.target_passes > MAX_DRAFT_TOKENS
+
+
+def test_rows_are_not_taken_for_free_before_any_pass_is_timed(file, monkeypatch):
+    with streamed_engine(file, None) as engine:
+        costs = internals.target(engine).costs
+        monkeypatch.setattr(type(costs), "disk_seconds", 0.03)
+        table = costs.table([0])
+        assert table.is_due(1)
+        assert not table.has_timed(2)
+        table.record(1, 0.001)
+        assert not table.is_due(1)
+        assert table.has_timed(2)
 
 
 class TestDisk:
@@ -233,6 +254,29 @@ class TestDisk:
                 with pytest.raises(ModelError, match="unfinished download"):
                     next(engine.stream(PROMPT, **OPTIONS))
 
+    def test_a_hole_at_the_end_of_an_embeddings_chunk(self, tmp_path):
+        path = write_tiny(tmp_path, **WIDE, vocab_size=4096, tie_word_embeddings=False) / "model.safetensors"
+        table = open_checkpoint(str(tmp_path)).tensors().find("model.embed_tokens.weight")
+        with path.open("r+b") as opened:
+            opened.seek(table.offset + 63 * table.row_bytes + 500)
+            opened.write(bytes(70_000))
+        with streamed_engine(tmp_path, None) as engine, pytest.raises(ModelError, match="unfinished download"):
+            engine.generate([5, 63], max_tokens=1)
+
+    def test_a_relative_path_outlives_the_working_directory(self, file, monkeypatch):
+        monkeypatch.chdir(file.parent)
+        with streamed_engine(f"./{file.name}", None) as engine:
+            expected = answer(engine)
+            monkeypatch.chdir(file.parent.parent)
+            assert answer(engine) == expected
+
+    def test_a_client_is_not_told_the_files_path(self, file, caplog):
+        with streamed_engine(file, None) as engine, pytest.raises(ModelError) as raised:
+            file.unlink()
+            answer(engine)
+        assert file.name not in str(to_api_error(raised.value))
+        assert f"{file} changed" in caplog.text
+
     def test_a_failing_disk_that_recovers(self, file, monkeypatch):
         def fail(*arguments):
             raise OSError(errno.EIO, "Input/output error")
@@ -254,7 +298,10 @@ class TestDisk:
             monkeypatch.setattr(os, "preadv", lambda *arguments: is_awake.wait(60) and real(*arguments))
             with pytest.raises(ModelError, match="has stopped answering"):
                 answer(engine)
+            reads = cache_stats(engine).read_bytes
             is_awake.set()
+            while cache_stats(engine).read_bytes == reads:
+                time.sleep(0.01)
             assert answer(engine) == expected
 
     @pytest.mark.skipif(sys.platform != "linux", reason="O_DIRECT is Linux's")

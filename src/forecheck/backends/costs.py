@@ -63,6 +63,10 @@ class CostTable:
         share = (rows - size - 1) / (gap - 1) if rows < sizes[above] else 1
         return self._slowdown.factor * (cost + first_row + share * (costs[above] - cost - first_row))
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._sizes
+
     def has_timed(self, rows: int) -> bool:
         return _bucket(rows) in self._timings
 

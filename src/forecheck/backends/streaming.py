@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from forecheck.backends.costs import CostModel, CostTable, Slowdown
 from forecheck.backends.native import NativeBackend, NativeRuntime, SelectedHead
 from forecheck.backends.protocol import Logits, Row
 from forecheck.models.checkpoint import Checkpoint
-from forecheck.models.streaming import WeightStreamer
+from forecheck.models.streaming import WeightStreamer, read_errors_as_model_errors
 
 # A pass takes about as long as the slower of its reading and its arithmetic. The two never overlap perfectly, so they
 # are combined by a norm with this exponent, which is 12% above their maximum when they are equal.
@@ -30,6 +30,9 @@ class StreamingPlan(NamedTuple):
     prefill_rows: int
     max_draft_tokens: int
     draft_cache_bytes: Callable[[], int] = lambda: 0
+
+    def applied_to(self, spec: CacheSpec) -> CacheSpec:
+        return replace(spec, prefill_rows=self.prefill_rows, max_draft_tokens=self.max_draft_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,12 +66,12 @@ class StreamedBackend(NativeBackend):
         )
 
     def run(self, rows: Sequence[Row]) -> Logits:
-        with self.streamer.explaining_errors():
+        with read_errors_as_model_errors():
             self.streamer.cache.set_budget(max(0, self.budget - self._draft_cache_bytes()))
             return super().run(rows)
 
     def run_head(self, stage: int, rows: Sequence[Row], shortlists: NDArray[np.uint8] | None) -> Logits:
-        with self.streamer.explaining_errors():
+        with read_errors_as_model_errors():
             return super().run_head(stage, rows, shortlists)
 
     def close(self) -> None:
@@ -128,4 +131,4 @@ class _StreamedCostTable(CostTable):
         return seconds
 
     def _is_hidden_by_disk(self, rows: int) -> bool:
-        return self._compute.seconds(rows) < self._model.disk_seconds
+        return not self._compute.is_empty and self._compute.seconds(rows) < self._model.disk_seconds

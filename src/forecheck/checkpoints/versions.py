@@ -16,6 +16,7 @@ class FileVersions:
 
     def __init__(self) -> None:
         self._first_seen: dict[Path, Version] = {}
+        self._absolute: dict[Path, Path] = {}  # A streamed file is opened again and again, even after `os.chdir`.
 
     def __iter__(self) -> Iterator[Path]:
         return iter(self._first_seen)
@@ -26,14 +27,15 @@ class FileVersions:
     def pin(self, path: Path) -> None:
         """Records the file's version on first sight. A file that is yet to be downloaded is pinned when opened."""
         with suppress(OSError):
-            self._first_seen.setdefault(path, _version(path.stat()))
+            if path not in self._first_seen:
+                self._absolute[path], self._first_seen[path] = path.absolute(), _version(path.stat())
 
     @contextmanager
     def open(self, path: Path) -> Iterator[BufferedReader]:
         """Opens a file, and raises ModelError on exit unless everything read came from the pinned version."""
         self.pin(path)
         try:
-            with path.open("rb") as file:
+            with self._absolute.get(path, path).open("rb") as file:
                 yield file
                 self._require_same(path, _version(os.fstat(file.fileno())))
         except Exception as cause:
@@ -46,7 +48,7 @@ class FileVersions:
         """Raises if any pinned file has changed. Call after the last read: an intact shard may be another model's."""
         for path in list(self._first_seen):
             try:
-                current = _version(path.stat())
+                current = _version(self._absolute[path].stat())
             except OSError:
                 current = None
             self._require_same(path, current)

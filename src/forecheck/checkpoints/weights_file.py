@@ -50,7 +50,8 @@ class WeightsFile:
                 if len(piece := read_aligned(file.fileno(), start, wanted, buffer)) != wanted:
                     raise damaged(self.path, f"it ends inside {name}")
                 data = piece.data
-                for place in range(0, wanted, self._stride):
+                # The end is sampled too, since the bytes after a streamed chunk may never be read.
+                for place in (*range(0, wanted, self._stride), max(0, wanted - len(_ZERO_SAMPLE))):
                     if data[place : place + len(_ZERO_SAMPLE)] == _ZERO_SAMPLE:
                         self._check_zero_run(start + place)
                 yield piece

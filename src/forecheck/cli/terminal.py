@@ -93,8 +93,8 @@ def _streaming_note(streaming: StreamingInfo) -> str:
     if not streaming.bytes_per_token:
         return "The weights fit for now, and will be streamed from disk as the context fills"
     return (
-        f"Streaming {streaming.streamed_bytes / 1e9:.2g} GB from disk at {streaming.bytes_per_second / 1e9:.2g} GB/s, "
-        f"which allows about {streaming.bytes_per_second / streaming.bytes_per_token:.2g} tokens/s without speculation"
+        f"Streaming {streaming.streamed_bytes / 1e9:.2f} GB from disk at {streaming.bytes_per_second / 1e9:.2f} GB/s, "
+        f"which allows {streaming.bytes_per_second / streaming.bytes_per_token:.2f} tokens/s without speculation"
     )
 
 

@@ -15,9 +15,6 @@ from forecheck.drafting.ledger import Ledger
 from forecheck.drafting.tree import DraftTree
 
 _MAX_BATCH_DRAFT_TOKENS = 128  # unless one tree may have more
-# Even a row that is free in the kernels takes some time in Python. So its price is at least this many tokens, or for a
-# slow model the tokens of this many seconds.
-_MIN_ROW_PRICE, _MIN_ROW_SECONDS = 0.03, 0.002
 # Few of a draft model's tokens are worth more than this, so the model does not run when a row's price is higher.
 MAX_DRAFT_PRICE = 0.7
 _LOOKAHEAD_ROWS = 4  # how many further rows are averaged to find the price of one
@@ -49,7 +46,7 @@ class RowBudget:
         self.is_batched = base_rows > 1
         self.plain_seconds = table.seconds(count) / count  # a request's share of a plain step
         self.tokens_per_second = sum(ledger.speedup for ledger in ledgers.values()) / (count * self.plain_seconds)
-        self.min_price = min(_MIN_ROW_PRICE, _MIN_ROW_SECONDS * self.tokens_per_second)
+        self.min_price = min(tree.min_row_price for tree in ledgers)
         self._seconds = [table.seconds(base_rows)]  # of the pass by its number of draft tokens, filled on demand
         # The last row of a kernel's tile is the best buy, and interpolating between its neighbours would miss it.
         untimed = (rows for rows in range(base_rows + 1, _MAX_EXPLORED_ROWS + 1) if not table.has_timed(rows))

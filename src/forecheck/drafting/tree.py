@@ -8,9 +8,11 @@ from forecheck.drafting.acceptance import AcceptanceCounts, AcceptanceEstimator
 from forecheck.drafting.draft_token import DraftToken, Origin, Source, outcomes
 from forecheck.drafting.tree_constraint import TreeConstraint
 from forecheck.sampling.rules import Proposal
+from forecheck.sampling.sampler import NUM_TOP_CHOICES
 
-# The most children that a draft model adds to a node. Where rows are dear, only the first few are likely enough.
-_MAX_CHOICES = 12
+# The lowest price of a row, in tokens. Even a row that is free in the kernels takes some time in Python.
+_MIN_ROW_PRICE = 0.03
+_MAX_CHOICES = 12  # of a draft model, at one node of the largest trees
 
 
 class DraftTree:
@@ -36,7 +38,10 @@ class DraftTree:
         self.can_branch = can_branch  # whether the target can verify more than one branch in a pass
         self.constraint = constraint
         self.acceptance = acceptance
-        self.min_path_prob = 0.0  # A node below this has no hope of a row. The step's `RowBudget` sets it.
+        # Only a slow target has large trees. Its time is worth fewer tokens, so less likely nodes pay for their rows.
+        self.min_row_price = _MIN_ROW_PRICE * MAX_DRAFT_TOKENS / max_tokens
+        self._num_choices = min(NUM_TOP_CHOICES * max_tokens // MAX_DRAFT_TOKENS, _MAX_CHOICES)
+        self.min_path_prob = self.min_row_price  # a node below this has no hope of a row
         self._credits: list[tuple[Iterable[int], Origin]] = []
         self._add_forced(root)
         self.num_forced = len(self.nodes) - 1  # tokens that a grammar forces right after the root
@@ -55,7 +60,7 @@ class DraftTree:
     def add_proposal(self, node: DraftToken, proposal: Proposal, source: Source) -> None:
         """Adds a draft model's best choices below `node`, and rates the existing children by its confidence."""
         ids, confidences, draw = proposal
-        choices = [draw.token] if draw else _core.best_ids(ids, confidences, _MAX_CHOICES)
+        choices = [draw.token] if draw else _core.best_ids(ids, confidences, self._num_choices)
         node.top_choice, node.draw = choices[0], draw
         tokens = [*node.children, *(token for token in choices if token not in node.children)]
         for token, confidence in zip(tokens, _core.values_at(ids, confidences, tokens), strict=True):

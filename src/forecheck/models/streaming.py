@@ -46,7 +46,6 @@ class WeightStreamer:
         self._chunks: list[_Chunk] = []  # by the cache's numbers
         self._dense_chunks: list[int] = []
         self._readers: list[threading.Thread] = []
-        self._read_error: Exception | None = None
 
     def new_matrix(self, source: MatrixSource, access: Access | None) -> _core.Matrix:
         """With an `access` of None the matrix stays in memory, and the caller fills it."""
@@ -86,31 +85,25 @@ class WeightStreamer:
     def measure_rate(self) -> float:
         """Loads some chunks, and returns how many packed bytes arrived in a second."""
         started, before = time.perf_counter(), self.cache.stats().read_bytes
-        with self.explaining_errors():
+        with read_errors_as_model_errors():
             self.cache.load(self._dense_chunks[-_MEASURED_CHUNKS:])
         return (self.cache.stats().read_bytes - before) / (time.perf_counter() - started)
 
-    @contextlib.contextmanager
-    def explaining_errors(self) -> Iterator[None]:
-        """Surrounds a use of the weights, and gives a failed read the reason that its reader found."""
-        try:
-            yield
-        except _core.ReadError as error:
-            cause, self._read_error = self._read_error, None
-            raise cause or ModelError(str(error)) from None
-
     def _read_chunks(self) -> None:
         numa_initializer()()
-        while True:
-            number = None
+        while (number := self.cache.next_read()) is not None:
+            matrix, source, first_row, end_row = self._chunks[number]
             try:
-                if (number := self.cache.next_read()) is None:
-                    return
-                matrix, source, first_row, end_row = self._chunks[number]
                 source.fill(matrix, first_row, end_row)
-            except Exception as error:  # The pass that needs this chunk raises it.
-                self._read_error = error
-                if number is not None:
-                    self.cache.finish_read(number, False)
-            else:
-                self.cache.finish_read(number, True)
+                error = ""
+            except Exception as cause:  # The pass that needs this chunk raises it.
+                error = str(cause) if isinstance(cause, ModelError) else f"Reading the weights failed with {cause!r}."
+            self.cache.finish_read(number, error.encode(errors="backslashreplace").decode())
+
+
+@contextlib.contextmanager
+def read_errors_as_model_errors() -> Iterator[None]:
+    try:
+        yield
+    except _core.ReadError as error:
+        raise ModelError(str(error)) from None

@@ -1,6 +1,7 @@
 """The errors that clients see. Their bodies have OpenAI's shape unless a protocol has its own."""
 
 import logging
+import os
 import traceback
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -68,6 +69,9 @@ def to_api_error(error: Exception, fields: Collection[str] = ()) -> ApiError:
     if isinstance(error, MemoryError):
         message = "The server ran out of memory. Try again later, or with a shorter prompt."
         return ApiError(message, status=503, code="out_of_memory")
+    if isinstance(error, ModelError) and os.sep in str(error):  # A client must not learn the server's paths.
+        logger.error("%s", error)
+        return ApiError("The model's files cannot be read. The server's log says why.", status=500, code="model_error")
     if isinstance(error, ModelError):
         return ApiError(str(error), status=500, code="model_error")
     return ApiError(f"The server failed with {kind}. Its log shows where.", status=500)

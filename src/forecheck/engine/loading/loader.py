@@ -13,6 +13,7 @@ from forecheck.backends.streaming import StreamingPlan
 from forecheck.drafting.proposers.head import LoadedHead
 from forecheck.engine.loading.background import BackgroundLoad
 from forecheck.engine.loading.memory_plan import (
+    CacheTooLargeError,
     DoesNotFitError,
     MemoryLimits,
     MemoryPlan,
@@ -66,9 +67,12 @@ class Loader:
         models = [target, draft] if draft else [target]
         try:
             return plan_memory(platform, models, self.limits, usable_memory(platform, self.limits))
-        except DoesNotFitError:
-            is_optional = draft and self.is_draft_optional
-            if not isinstance(platform, NativePlatform) or (is_optional and not self.plan_memory().streaming):
+        except (DoesNotFitError, CacheTooLargeError) as error:
+            # Beside no `memory_gb`, a `cache_gb` that displaces weights is more likely a mistake than a choice.
+            is_mistake = isinstance(error, CacheTooLargeError) and self.limits.total_bytes is None
+            if is_mistake or not isinstance(platform, NativePlatform):
+                raise
+            if draft and self.is_draft_optional and not self.plan_memory().streaming:
                 raise
         plan = plan_streaming(platform, self.target.architecture, models, self.limits, has_head)
         if draft and plan.streaming and self.is_draft_optional:

@@ -1,6 +1,9 @@
 """Decides whether the models fit in memory or the target is streamed, and with what context and KV cache budget."""
 
 import bisect
+import decimal
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from forecheck import machine
@@ -48,9 +51,26 @@ class DoesNotFitError(ModelError):
     """The weights and the KV cache of one sequence exceed the memory."""
 
 
+class CacheTooLargeError(OptionError):
+    """The weights and the KV cache's budget exceed the memory."""
+
+
+def cache_bytes(models: list[ModelFootprint], context: int) -> int:
+    """The bytes for the KV caches of one sequence."""
+    return sum(model.spec.size(min(context, model.context)) for model in models)
+
+
 def needed_memory(models: list[ModelFootprint], context: int) -> int:
     """The bytes for the weights, a pass, and the KV cache of one sequence."""
-    return _WORKING_BYTES + sum(model.weight_bytes + model.spec.size(min(context, model.context)) for model in models)
+    return _WORKING_BYTES + sum(model.weight_bytes for model in models) + cache_bytes(models, context)
+
+
+def min_context(models: list[ModelFootprint], limits: MemoryLimits) -> int:
+    return limits.context or min(_MIN_CONTEXT, models[0].context)
+
+
+def longest_context(models: list[ModelFootprint], memory: int) -> int:
+    return bisect.bisect(range(1, models[0].context + 1), memory, key=partial(cache_bytes, models))
 
 
 def usable_memory(platform: Platform, limits: MemoryLimits, is_streamed: bool = False) -> int:
@@ -61,33 +81,37 @@ def usable_memory(platform: Platform, limits: MemoryLimits, is_streamed: bool = 
 
 def plan_memory(platform: Platform, models: list[ModelFootprint], limits: MemoryLimits, usable: int) -> MemoryPlan:
     """Uses the context that was asked for, or else the target's own as far as memory and the cache budget allow."""
-    max_context, weight_bytes = models[0].context, sum(model.weight_bytes for model in models)
+    weight_bytes = sum(model.weight_bytes for model in models)
     context, budget, _ = limits
     free, headroom = usable - weight_bytes, sum(model.spec.headroom for model in models)
 
-    def cache_bytes(length: int) -> int:
-        return needed_memory(models, length) - _WORKING_BYTES - weight_bytes
-
-    def longest_context(memory: int) -> int:
-        return bisect.bisect(range(1, max_context + 1), memory, key=cache_bytes)
-
-    possible, wanted = longest_context(free), context or min(_MIN_CONTEXT, max_context)
+    possible, wanted = longest_context(models, free), min_context(models, limits)
     if possible < wanted:
-        needed, is_limited = weight_bytes + cache_bytes(wanted), usable == limits.total_bytes
-        remedies = ["a larger memory_gb"] * is_limited + [f"a context of at most {possible}"] * (possible > 1)
-        remedies += ["no draft"] * (len(models) > 1) + [*platform.memory_remedies, "a smaller model"]
-        working = 0 if is_limited else _WORKING_BYTES
-        raise DoesNotFitError(
-            f"{' with '.join(model.name for model in models)} needs {(needed + working) / 1e9:.3g} GB of memory as "
-            f"{models[0].format} at a context of {wanted}, but {(usable + working) / 1e9:.3g} GB is "
-            f"{'allowed' if is_limited else 'available'}. Use {', or '.join(remedies)}."
+        raise does_not_fit(
+            models, limits, weight_bytes + cache_bytes(models, wanted), usable, possible, platform.memory_remedies
         )
     require_mappable(weight_bytes)
     if budget is None:
         return MemoryPlan(context or possible, int(min(free, machine.mappable_memory() - weight_bytes) * _CACHE_SHARE))
     if budget > free:
-        raise OptionError(f"cache_gb is too large: {free / 1e9:.3g} GB is free beside the weights.")
-    if (possible := longest_context(budget - headroom)) < wanted:
-        needed = cache_bytes(wanted) + headroom
+        raise CacheTooLargeError(f"cache_gb is too large: {free / 1e9:.3g} GB is free beside the weights.")
+    if (possible := longest_context(models, budget - headroom)) < wanted:
+        needed = cache_bytes(models, wanted) + headroom
         raise OptionError(f"cache_gb is too small: a context of {wanted} takes {needed / 1e9:.3g} GB. Change either.")
     return MemoryPlan(context or possible, budget)
+
+
+def does_not_fit(
+    models: list[ModelFootprint], limits: MemoryLimits, needed: int, usable: int, context: int, remedies: Sequence[str]
+) -> DoesNotFitError:
+    """`context` is the longest that would fit, and `remedies` are the ways to make the weights smaller."""
+    is_limited = usable == limits.total_bytes
+    working = 0 if is_limited else _WORKING_BYTES
+    advice = ["a larger memory_gb"] * is_limited + [f"a context of at most {context}"] * (context > 1)
+    advice += ["no draft"] * (len(models) > 1) + [*remedies, "a smaller model"]
+    rounded_up = decimal.Context(3, decimal.ROUND_UP).divide(needed + working, 10**9)
+    return DoesNotFitError(
+        f"{' with '.join(model.name for model in models)} needs {rounded_up:f} GB of memory as {models[0].format} "
+        f"at a context of {min_context(models, limits)}, but {(usable + working) / 1e9:.3g} GB is "
+        f"{'allowed' if is_limited else 'available'}. Use {', or '.join(advice)}."
+    )

@@ -118,6 +118,7 @@ def load_models(
         loaded, reasons = first_usable_draft(loader, loader.load) if is_auto else (None, [])
         return loaded or loader.load(named_draft), reasons
 
+    free_bytes = machine.available_memory()
     choice, (loaded, reasons) = _load_or_fall_back(choice, models, load)
     runner, plan, draft_footprint, loaded_draft, loaded_head = loaded
     platform, shape = choice.platform, choice.platform.shape_of(target)
@@ -138,7 +139,7 @@ def load_models(
         draft_note=None if draft_footprint else " ".join(reasons) or None,
         streaming=runner.backend.info if isinstance(runner.backend, StreamedBackend) else None,
     )
-    if info.streaming and limits.total_bytes is None:
+    if info.streaming and (limits.total_bytes or free_bytes) >= free_bytes:
         _log.warning("%s does not fit in the free memory, so it is streamed from disk, which is slower.", info.model)
     if set(reasons) - {TOO_SMALL_FOR_A_DRAFT}:  # A draft was wanted, and failed.
         _log.warning("Drafting %s. %s", f"with {info.draft}" if info.draft else "by lookup alone", " ".join(reasons))

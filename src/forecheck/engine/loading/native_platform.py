@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -110,7 +109,7 @@ class NativePlatform(Platform):
     ) -> tuple[ModelRunner, NativeBackend]:
         load: Callable[[], NativeBackend] = partial(self._runtime.load, model, weights, head)
         if plan:
-            spec = replace(spec, prefill_rows=plan.prefill_rows, max_draft_tokens=plan.max_draft_tokens)
+            spec = plan.applied_to(spec)
             load = partial(StreamedBackend, self._runtime, model, weights, head, plan)
         return self._load(load, model, weights, spec, head)
 
