@@ -3,6 +3,7 @@
 import argparse
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -223,12 +224,19 @@ def main() -> None:
     writer.add_token_merges(["a b"])
     writer.add_mask_token_id(size - 1)
     finer = six_bit_tensors(tables, len(layers))
-    for name, shape in named(tables | {"output_norm": (width,)}, layers):
-        stored = stored_type(architecture, name, shape, arguments.type or (Type.Q6_K if name in finer else Type.Q4_K))
-        writer.add_tensor(name, random_rows(name, shape, stored, random), raw_dtype=stored)
+    shapes = dict(named(tables | {"output_norm": (width,)}, layers))
+    kinds = {
+        name: stored_type(architecture, name, shape, arguments.type or (Type.Q6_K if name in finer else Type.Q4_K))
+        for name, shape in shapes.items()
+    }
+    for name, shape in shapes.items():
+        size = math.prod(gguf.quant_shape_to_byte_shape(shape, kinds[name]))
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kinds[name])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+    writer.write_ti_data_to_file()
+    for name, shape in shapes.items():  # One at a time, since the file may be larger than memory.
+        writer.write_tensor_data(random_rows(name, shape, kinds[name], random))
     writer.close()
 
 

@@ -2,9 +2,11 @@
 
 import argparse
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from benchmarks.common import contest, passes
@@ -24,7 +26,7 @@ def disk_rate(path: Path) -> float:
 
     def rate(size: int, threads: int) -> float:
         def read(thread: int) -> None:
-            descriptor, buffer = os.open(path, os.O_RDONLY), new_buffer(size)
+            descriptor, buffer = os.open(path, os.O_RDONLY), new_buffer(size, is_direct=True)
             bypass_page_cache(descriptor)
             for offset in range(thread * size, total, threads * size):
                 read_aligned(descriptor, offset, min(size, total - offset), buffer)
@@ -35,7 +37,22 @@ def disk_rate(path: Path) -> float:
             list(executor.map(read, range(threads)))
         return total / (time.perf_counter() - started)
 
-    return max(rate(size, threads) for size, threads in [(8 << 20, 1), (4 << 20, 4), (1 << 20, 16)])
+    return max(rate(size, threads) for size, threads in [(1 << 20, 1), (1 << 20, 4), (1 << 19, 16)])
+
+
+def throttle_reads(bytes_per_second: float) -> None:
+    """Emulates a slower disk, which serves one read at a time and gains nothing from having been idle."""
+    real, lock, busy_until = os.preadv, threading.Lock(), 0.0
+
+    def preadv(descriptor: int, buffers: Any, offset: int) -> int:
+        nonlocal busy_until
+        with lock:
+            done_at = busy_until = max(busy_until, time.perf_counter()) + len(buffers[0]) / bytes_per_second
+        count = real(descriptor, buffers, offset)
+        time.sleep(max(0, done_at - time.perf_counter()))
+        return count
+
+    mock.patch.object(os, "preadv", preadv).start()
 
 
 def backend_of(engine: Engine) -> StreamedBackend:
@@ -80,7 +97,11 @@ def report_prefill(streamed: Engine, in_memory: Engine) -> None:
 
 
 def main() -> None:
-    arguments = contest.common_arguments(__doc__).parse_args()
+    parser = contest.common_arguments(__doc__)
+    parser.add_argument("--disk-gb-per-second", type=float, help="emulate a disk that is as slow as this")
+    arguments = parser.parse_args()
+    if arguments.disk_gb_per_second:
+        throttle_reads(arguments.disk_gb_per_second * 1e9)
     (engine, prompts), plain = contest.load(arguments), streamed_without_draft(arguments)
     in_memory = Engine(arguments.model, None, threads=arguments.threads)
     has_experts = bool(backend_of(plain).streamer.bytes_by_access["experts"])

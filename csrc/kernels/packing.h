@@ -75,6 +75,7 @@ struct CodedBlock {
   Codes<Type::kBits> segments[Type::Scales::kSegments];
 
   bool write(const std::byte* source, int row) {
+    FORECHECK_UNROLL
     for (int s = 0; s < Type::Scales::kSegments; s++)
       segments[s].write(row, [=](int column) { return Type::codes(source, s, column); });
     return scales.write(source, row);

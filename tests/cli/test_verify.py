@@ -75,7 +75,7 @@ def test_one_wrong_bit_in_a_checked_row_is_caught(engine, monkeypatch):
 
 
 def test_a_mask_that_depends_on_the_guesses_is_caught(engine, monkeypatch):
-    def narrower(self, path, exact=GrammarConstraint.allowed):
+    def narrower(self, path, exact=GrammarConstraint.token_mask):
         mask = exact(self, path)
         return mask & (mask.cumsum() > mask.sum() // 2) if path else mask
 

@@ -13,6 +13,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from forecheck.checkpoints.direct_reads import MAX_DIRECT_BYTES
 from forecheck.checkpoints.source import damaged
 from forecheck.checkpoints.weights_file import Bytes, WeightsFile
 from forecheck.errors import ModelError
@@ -23,7 +24,7 @@ _EXPERTS = re.compile(r"(.+\.experts)\.(gate|up|down|gate_up)_proj(?:\.(weight|b
 MAX_EXPERTS = 4096
 _ID_TYPES = {"i32": "<i4", "i64": "<i8"}
 _ITEM_BYTES = {"bf16": 2, "f16": 2, "f32": 4}
-# Small enough to be packed while it is still in the CPU's cache.
+# Small enough to be packed while it is still in the CPU's cache, which a direct read does not pass through.
 _CHUNK_BYTES = 1 << 19
 
 
@@ -89,8 +90,8 @@ class Tensor:
         return stored.view(np.float16 if self.format == "f16" else np.float32).astype(np.float32, copy=False)
 
     def _read(self, rows_together: int) -> Iterator[tuple[int, Bytes]]:
-        row_bytes = self.row_bytes
-        step = max(1, _CHUNK_BYTES // (row_bytes * rows_together)) * rows_together
+        row_bytes, chunk_bytes = self.row_bytes, MAX_DIRECT_BYTES if self.file.bypasses_page_cache else _CHUNK_BYTES
+        step = max(1, chunk_bytes // (row_bytes * rows_together)) * rows_together
         pieces = self.file.read(self.name, self.offset, self.rows * row_bytes, step * row_bytes)
         return zip(range(0, self.rows, step), (piece.reshape(-1, row_bytes) for piece in pieces), strict=True)
 

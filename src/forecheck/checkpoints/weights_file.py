@@ -41,7 +41,7 @@ class WeightsFile:
     def read(self, name: str, offset: int, size: int, step: int | None = None) -> Iterator[Bytes]:
         """Yields `size` bytes of the tensor `name`, `step` at a time. Each piece overwrites the one before."""
         step = min(size, step or size)
-        buffer = new_buffer(step)
+        buffer = new_buffer(step, self.bypasses_page_cache)
         with self.versions.open(self.path) as file:
             if self.bypasses_page_cache:
                 bypass_page_cache(file.fileno())

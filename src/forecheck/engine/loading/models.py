@@ -139,6 +139,8 @@ def load_models(
         draft_note=None if draft_footprint else " ".join(reasons) or None,
         streaming=runner.backend.info if isinstance(runner.backend, StreamedBackend) else None,
     )
+    if info.streaming:
+        machine.trim_heap()  # What building a tokenizer has left behind would otherwise count against the budget.
     if info.streaming and (limits.total_bytes or free_bytes) >= free_bytes:
         _log.warning("%s does not fit in the free memory, so it is streamed from disk, which is slower.", info.model)
     if set(reasons) - {TOO_SMALL_FOR_A_DRAFT}:  # A draft was wanted, and failed.
