@@ -94,6 +94,7 @@ void Program::execute(Pass& pass, float* out, int number) {
   for (size_t buffer = stage.first; buffer < stage.end; buffer++)
     pass.buffers[buffer] = {activations_.data<float>() + starts_[buffer] * pass.rows.size(), strides_[buffer]};
   pass.buffers[stage.output.buffer].data = out;
+  pool_->set_sharing_cores(is_streamed);  // The readers pack what they read.
   for (const Step& step : steps_[number]) step.run(pass);
   // The disk can go on to the next pass while the caller samples and drafts.
   if (is_streamed) weight_cache_->prefetch(WeightCache::kDense, dense_chunks(true));

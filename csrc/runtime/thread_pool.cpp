@@ -11,7 +11,7 @@ namespace forecheck {
 namespace {
 
 // A worker spins long enough to span the Python code between two passes, and then sleeps.
-constexpr std::chrono::microseconds kSpinTime(2000);
+constexpr std::chrono::microseconds kSpinTime(2000), kSharedSpinTime(30);
 // A thread's share of a loop is at least about a microsecond, which is what a barrier costs.
 constexpr int64_t kCyclesPerThread = 4096, kBytesPerCycle = 8;
 
@@ -141,9 +141,9 @@ std::vector<TracedLoop> ThreadPool::end_trace() {
 void ThreadPool::run_worker(int thread) {
   for (uint64_t seen = 0;;) {
     const auto has_new_loop = [&] { return loop_ != seen; };
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    const auto idle_since = std::chrono::steady_clock::now();
     while (!spin(has_new_loop)) {
-      if (std::chrono::steady_clock::now() < deadline) continue;
+      if (std::chrono::steady_clock::now() - idle_since < (is_sharing_cores_ ? kSharedSpinTime : kSpinTime)) continue;
       std::unique_lock lock(workers_->mutex);
       sleepers_++;
       workers_->wake.wait(lock, has_new_loop);

@@ -49,6 +49,9 @@ class ThreadPool {
   void begin_trace(int threads);
   std::vector<TracedLoop> end_trace();
 
+  // While this is set, idle workers soon sleep, since other threads have work for their cores.
+  void set_sharing_cores(bool is_sharing) { is_sharing_cores_ = is_sharing; }
+
   // A caller holds this mutex while it runs loops, since the pool serves one caller at a time.
   std::mutex& caller_mutex() { return caller_mutex_; }
 
@@ -94,7 +97,7 @@ class ThreadPool {
   const void* body_ = nullptr;
   Call call_ = nullptr;
   std::atomic<int> sleepers_{0};
-  std::atomic<bool> stopping_{false};
+  std::atomic<bool> stopping_{false}, is_sharing_cores_{false};
   alignas(128) std::atomic<int> unfinished_{0};
 };
 

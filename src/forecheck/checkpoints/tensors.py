@@ -90,7 +90,7 @@ class Tensor:
         return stored.view(np.float16 if self.format == "f16" else np.float32).astype(np.float32, copy=False)
 
     def _read(self, rows_together: int) -> Iterator[tuple[int, Bytes]]:
-        row_bytes, chunk_bytes = self.row_bytes, MAX_DIRECT_BYTES if self.file.bypasses_page_cache else _CHUNK_BYTES
+        row_bytes, chunk_bytes = self.row_bytes, MAX_DIRECT_BYTES if self.file.is_streamed else _CHUNK_BYTES
         step = max(1, chunk_bytes // (row_bytes * rows_together)) * rows_together
         pieces = self.file.read(self.name, self.offset, self.rows * row_bytes, step * row_bytes)
         return zip(range(0, self.rows, step), (piece.reshape(-1, row_bytes) for piece in pieces), strict=True)

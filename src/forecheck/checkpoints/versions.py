@@ -16,7 +16,7 @@ class FileVersions:
 
     def __init__(self) -> None:
         self._first_seen: dict[Path, Version] = {}
-        self._absolute: dict[Path, Path] = {}  # A streamed file is opened again and again, even after `os.chdir`.
+        self._absolute: dict[Path, Path] = {}  # Weights may be read long after loading, and after `os.chdir`.
 
     def __iter__(self) -> Iterator[Path]:
         return iter(self._first_seen)
@@ -34,10 +34,21 @@ class FileVersions:
     def open(self, path: Path) -> Iterator[BufferedReader]:
         """Opens a file, and raises ModelError on exit unless everything read came from the pinned version."""
         self.pin(path)
+        with self._explaining_errors(path), self._absolute.get(path, path).open("rb") as file:
+            yield file
+            self._require_same(path, _version(os.fstat(file.fileno())))
+
+    @contextmanager
+    def reading(self, path: Path, descriptor: int) -> Iterator[None]:
+        """Surrounds reads from a file that stays open, with the checks of `open`."""
+        with self._explaining_errors(path):
+            yield
+            self._require_same(path, _version(os.fstat(descriptor)))
+
+    @contextmanager
+    def _explaining_errors(self, path: Path) -> Iterator[None]:
         try:
-            with self._absolute.get(path, path).open("rb") as file:
-                yield file
-                self._require_same(path, _version(os.fstat(file.fileno())))
+            yield
         except Exception as cause:
             self.require_unchanged()  # A file that is being rewritten also looks damaged.
             if isinstance(cause, OSError):

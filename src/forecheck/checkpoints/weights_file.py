@@ -1,7 +1,9 @@
 """Reads the bytes of tensors from a file, and refuses a file that has changed or was never fully written."""
 
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +31,7 @@ class WeightsFile:
 
     def __init__(self, path: Path, versions: FileVersions, extents: Sequence[Extent]) -> None:
         self.path, self.versions, self._extents = path, versions, extents
-        self.bypasses_page_cache = False  # set for a file that is streamed
+        self._direct_descriptor: int | None = None
         starts, ends = [each.start for each in extents], [each.end for each in extents]
         self._data = range(min(starts, default=0), max(ends, default=0))
         # Every hole holds a whole sample. A very small file has smaller holes.
@@ -38,16 +40,25 @@ class WeightsFile:
         if len(self._data) > _SAMPLES_ON_OPENING * len(_ZERO_SAMPLE):
             self._sample([self._data.stop - len(_ZERO_SAMPLE), *self._data[:: len(self._data) // _SAMPLES_ON_OPENING]])
 
+    @property
+    def is_streamed(self) -> bool:
+        return self._direct_descriptor is not None
+
+    def open_for_streaming(self) -> None:
+        """Keeps the file open, and bypasses the page cache from now on."""
+        with self.versions.open(self.path) as file:
+            self._direct_descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._direct_descriptor)
+        bypass_page_cache(self._direct_descriptor)
+
     def read(self, name: str, offset: int, size: int, step: int | None = None) -> Iterator[Bytes]:
         """Yields `size` bytes of the tensor `name`, `step` at a time. Each piece overwrites the one before."""
         step = min(size, step or size)
-        buffer = new_buffer(step, self.bypasses_page_cache)
-        with self.versions.open(self.path) as file:
-            if self.bypasses_page_cache:
-                bypass_page_cache(file.fileno())
+        buffer = new_buffer(step, self.is_streamed)
+        with self._reading() as descriptor:
             for start in range(offset, offset + size, step or 1):
                 wanted = min(step, offset + size - start)
-                if len(piece := read_aligned(file.fileno(), start, wanted, buffer)) != wanted:
+                if len(piece := read_aligned(descriptor, start, wanted, buffer)) != wanted:
                     raise damaged(self.path, f"it ends inside {name}")
                 data = piece.data
                 # The end is sampled too, since the bytes after a streamed chunk may never be read.
@@ -59,6 +70,15 @@ class WeightsFile:
     def refuse_holes(self) -> None:
         """Samples the whole file for holes. Cheap just after another library has read the file into the page cache."""
         self._sample(self._data[:: self._stride])
+
+    @contextmanager
+    def _reading(self) -> Iterator[int]:
+        if self._direct_descriptor is None:
+            with self.versions.open(self.path) as file:
+                yield file.fileno()
+        else:
+            with self.versions.reading(self.path, self._direct_descriptor):
+                yield self._direct_descriptor
 
     def _sample(self, offsets: Iterable[int]) -> None:
         with self.versions.open(self.path) as file:

@@ -21,7 +21,7 @@ Access = Literal["dense", "embedding", "experts"]
 
 _TIMEOUT_SECONDS, _CLOSING_SECONDS = 60, 2
 # A reader also packs what it has read, so it takes more readers than cores to keep a disk busy.
-_EXTRA_READERS, _MAX_READERS = 4, 16
+_EXTRA_READERS, _MAX_READERS = 2, 16
 # A dense chunk is as large as the read-ahead allows, up to a size that spans a huge page or two.
 _MIN_CHUNKS_AHEAD, _MAX_CHUNK_BYTES = 8, 4 << 20
 _MEASURED_CHUNKS = 32
@@ -69,7 +69,7 @@ class WeightStreamer:
 
     def start(self, tensors: Tensors, threads: int) -> None:
         for file in tensors.files:
-            file.bypasses_page_cache = True
+            file.open_for_streaming()
         for _ in range(min(threads + _EXTRA_READERS, _MAX_READERS)):
             reader = threading.Thread(target=self._read_chunks, name="forecheck-reader", daemon=True)
             reader.start()
