@@ -53,6 +53,7 @@ def test_requests_that_share_passes_equal_their_solo_runs(engine):
 @pytest.mark.parametrize("rule", [{"accept": "rejection"}, {"accept": "threshold", "threshold": 1e-9}])
 @pytest.mark.parametrize("speculation", ["auto", 5])
 def test_the_other_rules_stay_valid(engine, rule, speculation):
+    fix_costs(engine)  # Under these rules the answer depends on the tree, which must not depend on the clock.
     for seed in range(4):
         assert_valid(engine.generate(PROMPT, speculation=speculation, seed=seed, **SAMPLED, **rule))
 
