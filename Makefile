@@ -47,7 +47,8 @@ test-oldest: $(OLDEST)/.installed
 
 # Whole models are slow under a sanitizer, so there is one of each head size.
 SANITIZED_TESTS := tests/kernels tests/sampling/test_filters.py tests/engine/test_real_shapes.py \
-	tests/engine/test_streaming.py -k 'not test_real_shapes or mistral or gemma3'
+	$(addprefix tests/engine/test_streaming.py::,test_every_architecture test_every_format_on_every_path TestDisk) \
+	-k 'not test_real_shapes or mistral or gemma3'
 SANITIZERS_asan := address,undefined,float-cast-overflow
 SANITIZERS_tsan := thread
 # Older sanitizers crash where addresses are very random, and containers may forbid turning that off.

@@ -85,7 +85,7 @@ def run_under_ulimit(flag, megabytes, *command):
 
 
 @pytest.mark.parametrize(
-    ("flag", "megabytes", "status"), [("-v", 120, 2), ("-v", 280, 2), ("-v", 420, 2), ("-d", 250, 2), ("-v", 2000, 0)]
+    ("flag", "megabytes", "status"), [("-v", 120, 2), ("-v", 280, 2), ("-v", 380, 2), ("-d", 250, 2), ("-v", 2000, 0)]
 )
 def test_the_command_under_a_limit_on_address_space(real_engine, flag, megabytes, status):
     done = run_under_ulimit(
@@ -98,7 +98,7 @@ def test_the_command_under_a_limit_on_address_space(real_engine, flag, megabytes
 def test_the_library_under_a_limit_on_address_space(real_engine):
     program = "import sys, forecheck; print(forecheck.Engine(sys.argv[1], None, threads=1).status.cache_budget_bytes)"
     refused, loaded = (
-        run_under_ulimit("-v", megabytes, sys.executable, "-c", program, SMALL) for megabytes in (420, 1000)
+        run_under_ulimit("-v", megabytes, sys.executable, "-c", program, SMALL) for megabytes in (380, 1000)
     )
     assert refused.stderr.splitlines()[-1].startswith("forecheck.errors.ModelError: The model does not fit")
     assert 0 < int(loaded.stdout) < 250e6

@@ -172,9 +172,13 @@ def test_a_draft_may_rename_a_reserved_token(tiny, copy):
 
 def test_a_model_that_cannot_fit(monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 500_000_000)
-    with pytest.raises(ModelError, match=r"needs 0\.8 GB .* 0\.5 GB is available.*q4_0"):
-        Engine(SMALL, None, weights="f32")
-    assert Engine(SMALL, None).info.context < 8192
+    assert Engine(SMALL, None, weights="f32").info.streaming.streamed_bytes > 250e6
+    with pytest.raises(ModelError, match=r"needs 0\.772 GB .* 0\.5 GB is available.*bf16 weights"):
+        Engine(SMALL, None, weights="f32", backend="torch")
+    shortened = Engine(SMALL, None).info
+    assert shortened.context < 8192
+    assert not shortened.streaming
+    monkeypatch.setattr(machine, "available_memory", lambda: 350_000_000)
     with pytest.raises(ModelError, match="a context of at most"):
         Engine(SMALL, None, context=8192)
 

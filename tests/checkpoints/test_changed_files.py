@@ -8,7 +8,7 @@ import pytest
 from forecheck import Engine, ModelError
 from forecheck.checkpoints.gguf import shards
 from forecheck.engine.loading.loader import Loader
-from forecheck.models import weights
+from forecheck.models.packing import MatrixSource
 from support.gguf_files import write_gguf
 from support.heads import Pair
 from support.models import write_tiny
@@ -84,7 +84,7 @@ def after_first_call(monkeypatch, owner, name, action):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("change", [rename_over, rewrite_and_restore_the_time, begin_to_copy, delete])
 @pytest.mark.parametrize(
-    "moment", [(Loader, "plan_memory"), (weights, "_fill")], ids=["after the settings", "between tensors"]
+    "moment", [(Loader, "plan_memory"), (MatrixSource, "fill")], ids=["after the settings", "between tensors"]
 )
 def test_weights(prepare, monkeypatch, kind, change, moment):
     model, new, old = prepare(kind)
@@ -125,7 +125,7 @@ def test_a_draft_and_a_head(prepare, tiny, tmp_path, monkeypatch):
     for model, draft in [(tiny, prepare("safetensors")[0]), (pair.model, pair.draft)]:
         file = draft / "model.safetensors"
         with monkeypatch.context() as patches:
-            after_first_call(patches, weights, "_fill", lambda file=file: rename_over(file, file))
+            after_first_call(patches, MatrixSource, "fill", lambda file=file: rename_over(file, file))
             with pytest.raises(ModelError, match=f"{file} {CHANGED}"):
                 Engine(model, draft, threads=1)
 

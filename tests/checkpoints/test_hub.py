@@ -188,11 +188,14 @@ def test_ctrl_c_does_not_wait_for_a_download(hub):
         assert process.wait(30) == 130
 
 
-def test_a_gguf_file_too_large_for_the_memory_is_not_fetched(monkeypatch, fail_with):
-    fail_with(AssertionError("It was fetched."))
+def test_a_gguf_file_too_large_for_the_memory_is_announced_before_it_is_fetched(monkeypatch, caplog):
+    def download(name):
+        raise ModelError(f"Fetching began after: {caplog.text}")
+
+    monkeypatch.setattr("forecheck.checkpoints.source.download_gguf", download)
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda url: SimpleNamespace(size=4e9))
     monkeypatch.setattr(machine, "available_memory", lambda: 10e9)
-    with pytest.raises(ModelError, match=r"needs over 12.0 GB of memory, but 10.0 GB"):
+    with pytest.raises(ModelError, match=r"Fetching began after: .*has 12.0 GB, and 10.0 GB .* will be streamed"):
         Engine("owner/open:large-00001-of-00003.gguf")
 
 

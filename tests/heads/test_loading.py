@@ -120,7 +120,9 @@ def test_copies_of_the_targets_tables_are_not_loaded(pair_of, tmp_path, monkeypa
     if changed_row:  # Row 9 is the mask token's.
         tensors["embed_tokens.weight"][changed_row] *= 2
     save_file({name: tensor.bfloat16() for name, tensor in tensors.items()}, tmp_path / "model.safetensors")
-    monkeypatch.setattr(Weights, "vocabulary_table", lambda *given: loaded.append(given[1]) or real(*given))
+    monkeypatch.setattr(
+        Weights, "vocabulary_table", lambda *given, **how: loaded.append(given[1]) or real(*given, **how)
+    )
     Engine(pair.model, tmp_path)
     assert [name for name in loaded[2:] if "markov" not in name] == own
 

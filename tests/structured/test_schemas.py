@@ -17,7 +17,7 @@ from support.models import END, VOCAB_SIZE, byte_tokenizer
 from support.scripts import Replay, ToyModel, fix_costs, ids_of, outcome, wrong_at
 from support.sentencepiece import sentencepiece_tokenizer
 from support.statistics import fit
-from support.structures import QUESTION, SCHEMA, TOOLS
+from support.structures import QUESTION, SCHEMA, TOOLS, terse
 
 PROMPT = ids_of('{"name": "hello", "points": [1, 2]} {"name": "')
 SAMPLED = {"json_schema": SCHEMA, "temperature": 1.5, "logprobs": 2, "repetition_penalty": 1.1}
@@ -55,7 +55,7 @@ def test_requests_that_share_passes_equal_their_solo_runs(engine):
 def test_the_other_rules_stay_valid(engine, rule, speculation):
     fix_costs(engine)  # Under these rules the answer depends on the tree, which must not depend on the clock.
     for seed in range(4):
-        assert_valid(engine.generate(PROMPT, speculation=speculation, seed=seed, **SAMPLED, **rule))
+        assert_valid(engine.generate(PROMPT, speculation=speculation, seed=seed, logit_bias=terse(), **SAMPLED, **rule))
 
 
 @pytest.mark.parametrize("speculation", ["auto", 4])

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -88,13 +88,13 @@ class Loader:
             size, spec = platform.head_bytes(selected), platform.head_cache_spec(selected)
             context = target.architecture.context
             return ModelFootprint(model.name, format_name(model, selected.weights), size, spec, context)
-        is_target, context = model.path.samefile(target.path), platform.shape_of(model).context
+        is_target, context = self._is_target(model), platform.shape_of(model).context
         weights = platform.weights if is_target else platform.draft_weights(model)
         size = 0 if is_target and model is not target else platform.weight_bytes(model, weights)
         return ModelFootprint(model.name, format_name(model, weights), size, platform.cache_spec(model), context)
 
     def load(self, draft: Checkpoint | HeadFiles | None) -> LoadResult:
-        is_itself = isinstance(draft, Checkpoint) and draft.path.samefile(self.target.path)
+        is_itself = isinstance(draft, Checkpoint) and self._is_target(draft)
         if is_itself and isinstance(self.platform, NativePlatform) and (open_head := self.target.builtin_head()):
             draft = open_head()
         if isinstance(draft, HeadFiles):
@@ -103,6 +103,11 @@ class Loader:
             return self._load_with_model(draft)
         plan = self.plan_memory()
         return LoadResult(self._load_target(plan.streaming), plan)
+
+    def _is_target(self, model: Checkpoint) -> bool:
+        with suppress(OSError):  # A file that has vanished is reported when it is read.
+            return model.path.samefile(self.target.path)
+        return model is self.target
 
     @contextmanager
     def _loading_target(self) -> Iterator[None]:
@@ -122,7 +127,7 @@ class Loader:
 
     def _load_with_model(self, draft: Checkpoint) -> LoadResult:
         platform, target = self.platform, self.target
-        is_target = draft.path.samefile(target.path)
+        is_target = self._is_target(draft)
         plan = self.plan_memory(footprint := self.footprint(draft))
         self._announce_download(draft, platform.shape_of(draft).parameters)
         draft_runner, fill = None, None
