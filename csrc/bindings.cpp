@@ -267,6 +267,7 @@ NB_MODULE(_core, module) {
       .def("gelu_gate", &Graph::gelu_gate)
       .def("angles", &Graph::angles, "frequencies"_a, "gain"_a, "fixed"_a = false)
       .def("rotate", &Graph::rotate)
+      .def("position_scale", &Graph::position_scale)
       .def("attend", &Graph::attend, "queries"_a, "keys"_a, "values"_a, "head_dim"_a, "scale"_a,
            "window"_a = nb::none(), "sinks"_a = std::vector<float>())
       .def("attend_shared", &Graph::attend_shared, "queries"_a, "earlier"_a, "scale"_a, "view"_a = "history")
@@ -280,6 +281,7 @@ NB_MODULE(_core, module) {
       .def("clamped_gate", &Graph::clamped_gate)
       .def("convolve", &Graph::convolve)
       .def("route", &Graph::route)
+      .def("route_biased", &Graph::route_biased)
       .def("prefetch_experts", &Graph::prefetch_experts, "routing"_a, "matrices"_a, "guess"_a.none(), "next_matrices"_a)
       .def("expert_linear", &Graph::expert_linear)
       .def("combine", &Graph::combine)

@@ -154,12 +154,16 @@ int Graph::add(int a, int b) { return elementwise(kernels_.add, a, b); }
 
 int Graph::multiply(int a_number, int b_number) {
   const Value a = value(a_number), b = value(b_number);
-  if (b.width > 1) return elementwise(kernels_.multiply, a_number, b_number);
-  return record_row_op({a, b}, a.width, a.wanted_only, kRowPadding,
-                       [=, kernel = kernels_.add_scaled](const RowSlice& slice) {
-                         std::fill_n(slice.out(), round_up(slice.width, kRowPadding), 0.f);
-                         kernel(slice.data(a), *slice.row_start(b), slice.width, slice.out());
-                       });
+  if (b.width == a.width) return elementwise(kernels_.multiply, a_number, b_number);
+  require(a.width % b.width == 0, "multiply needs a factor for each column, for each head, or for the whole row");
+  const int head_dim = a.width / b.width;
+  return record_row_op({a, b}, a.width, a.wanted_only, kRowPadding, [=](const RowSlice& slice) {
+    const float *in = slice.data(a), *factor = slice.row_start(b) + slice.first / head_dim;
+    // A slice may begin and end inside a head.
+    for (int start = 0, end = head_dim - slice.first % head_dim; start < slice.width; start = end, end += head_dim)
+      std::transform(in + start, in + std::min(end, slice.width), slice.out() + start,
+                     [gain = *factor++](float x) { return x * gain; });
+  });
 }
 
 int Graph::centre(int x) { return rowwise(value(x), 0, kernels_.centre); }
@@ -244,6 +248,14 @@ int Graph::rotate(int x_number, int angles_number, int head_dim) {
       {x, angles}, x.width, x.wanted_only, head_dim, [=, kernel = kernels_.rotate](const RowSlice& slice) {
         kernel(slice.data(x), slice.row_start(angles), angles.width, head_dim, slice.width, slice.out());
       });
+}
+
+int Graph::position_scale(float beta, int period) {
+  require(period > 0, "position_scale needs a positive period");
+  stages_.back().uses_cache = true;
+  return record_row_op({}, 1, false, 0, [beta, period](const RowSlice& slice) {
+    *slice.out() = float(1 + beta * std::log1p(double(slice.row().position() / period)));
+  });
 }
 
 // A key has a few outlier dimensions, which would leave the rest few of its 8 bits. The same Hadamard transform of keys

@@ -41,7 +41,7 @@ class Graph {
   int head_columns(int x, int head_dim, int start, int width);
   // In an elementwise operation, `b` may have every row where `a` has only the wanted ones.
   int add(int a, int b);
-  // `b` may be a single column, which is broadcast.
+  // `b` may be narrower, with one column for the whole row or for each head, which is broadcast.
   int multiply(int a, int b);
   int affine(int x, std::vector<float> scale, std::vector<float> shift);
   int centre(int x);  // subtracts each row's mean
@@ -63,6 +63,8 @@ class Graph {
   int angles(std::vector<float> frequencies, float gain, bool fixed);
   // Applies RoPE to the leading dimensions of each head, as many as `angles` is wide.
   int rotate(int x, int angles, int head_dim);
+  // One column of 1 + beta * log(1 + floor(position / period)), which keeps attention sharp in a long text.
+  int position_scale(float beta, int period);
 
   // Caches the keys and values, and lets each row's queries attend to its history: all of it, or the last `window`
   // positions. `sinks` is empty, or has an attention sink's logit for each query head.
@@ -84,6 +86,9 @@ class Graph {
 
   // Chooses each row's `top_k` experts. Their weights are `scales` times a softmax, over only them if `renormalise`.
   int route(int logits, int top_k, bool renormalise, std::vector<float> scales);
+  // Chooses the `top_k` experts with the largest sums of score and bias. Their weights are `scale` times their scores
+  // alone, over the sum of those if `renormalise`.
+  int route_biased(int scores, int top_k, bool renormalise, std::vector<float> biases, float scale);
   // Starts to read the streamed `matrices`' experts that `routing` has chosen, and then those of `next_matrices` that
   // `guess` has. No result depends on it.
   void prefetch_experts(int routing, std::vector<std::shared_ptr<Matrix>> matrices, std::optional<int> guess,
@@ -135,6 +140,8 @@ class Graph {
   int record_store(const KvLayer& layer, const Value& keys, const Value& values);
   int record_attend(const KvLayer& layer, const Value& queries, float scale, std::vector<float> sinks,
                     AttentionView view);
+  // Adds a row op in which `choose(row of scores, out)` writes a row of `Routing::choices`.
+  int record_routing(const Value& scores, int top_k, std::function<void(const float*, float*)> choose);
   const Routing& routing(int number, const Value& x) const;
   void adopt_cache(const Matrix& matrix, WeightCache::Access access);
   void adopt_experts(const Matrix* matrix, const Routing& routing);
@@ -147,7 +154,7 @@ class Graph {
   CacheLayout layout_;
   std::map<int, KvLayer> cached_layers_;  // by the result of their `attend` or `store`
   std::map<int, int> remembered_;         // by the result of their `remember`
-  std::map<int, Routing> routings_;       // by the result of their `route`
+  std::map<int, Routing> routings_;       // by the result of their `record_routing`
   int vocab_size_ = 0;
   std::shared_ptr<WeightCache> weight_cache_;
 };

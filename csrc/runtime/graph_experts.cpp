@@ -13,15 +13,25 @@ const Routing& Graph::routing(int number, const Value& x) const {
   return routings_.at(number);
 }
 
-int Graph::route(int logits_number, int top_k, bool renormalise, std::vector<float> scales) {
-  const Value logits = value(logits_number);
-  require(top_k > 0 && top_k <= logits.width && scales.size() == size_t(logits.width),
-          "route needs a scale for each expert, and chooses from one to all of them");
-  const int result = record_row_op({logits}, 2 * top_k, logits.wanted_only, 0, [=](const RowSlice& slice) {
-    choose_experts(slice.data(logits), scales, top_k, renormalise, slice.out());
-  });
-  routings_.emplace(result, Routing{logits.width, top_k, value(result)});
+int Graph::record_routing(const Value& scores, int top_k, std::function<void(const float*, float*)> choose) {
+  require(top_k > 0 && top_k <= scores.width, "a router chooses from one to all of the experts");
+  const int result = record_row_op({scores}, 2 * top_k, scores.wanted_only, 0,
+                                   [=](const RowSlice& slice) { choose(slice.data(scores), slice.out()); });
+  routings_.emplace(result, Routing{scores.width, top_k, value(result)});
   return result;
+}
+
+int Graph::route(int logits, int top_k, bool renormalise, std::vector<float> scales) {
+  require(scales.size() == size_t(width(logits)), "route needs a scale for each expert");
+  return record_routing(value(logits), top_k,
+                        [=](const float* row, float* out) { choose_experts(row, scales, top_k, renormalise, out); });
+}
+
+int Graph::route_biased(int scores, int top_k, bool renormalise, std::vector<float> biases, float scale) {
+  require(biases.size() == size_t(width(scores)), "route_biased needs a bias for each expert");
+  return record_routing(value(scores), top_k, [=](const float* row, float* out) {
+    choose_biased_experts(row, biases, top_k, renormalise, scale, out);
+  });
 }
 
 void Graph::adopt_experts(const Matrix* matrix, const Routing& routing) {

@@ -17,6 +17,9 @@ struct Routing {
 
 // Writes one row of `Routing::choices`. Ties go to the lower index. `scales` has an entry for each expert.
 void choose_experts(const float* logits, const std::vector<float>& scales, int top_k, bool renormalise, float* out);
+// The same for `Graph::route_biased`. `biases` has an entry for each expert.
+void choose_biased_experts(const float* scores, const std::vector<float>& biases, int top_k, bool renormalise,
+                           float scale, float* out);
 
 // A pass's rows grouped by expert, so that each expert's weights are read once.
 struct ExpertGroups {

@@ -130,6 +130,8 @@ def test_random_graphs_run_or_are_refused(path):
                     (graph.decay, a, [-1.0] * (size % 100)),
                     (graph.convolve, a, [1.0] * (size % 100 * rng.randint(1, 3))),
                     (graph.route, a, rng.choice([0, 1, 2, 65]), True, [1.0] * (size % 100)),
+                    (graph.route_biased, a, rng.choice([0, 1, 2, 65]), True, [0.0] * (size % 100), 1.0),
+                    (graph.position_scale, 0.1, size),
                     (graph.expert_linear, a, b, rng.choice(matrices), [0.0] * rng.choice([0, 0, 64])),
                     (graph.combine, a, b, size),
                     (graph.attend, a, b, c, size, 1.0, rng.choice([None, -1, 0, 1, 5, 2**31 - 1])),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 from support.operations import PATHS, apply, chain, matrix, program
 
@@ -47,7 +47,23 @@ def test_in_any_batch_an_expert_gives_the_bits_of_a_dense_product(path, weights_
         assert sparse.run(chain(rows, sequence=size)).tobytes() == expected[rows].tobytes()
 
 
-def test_routing_breaks_ties_by_index_and_passes_nan_on(path):
+@pytest.mark.parametrize("renormalise", [True, False])
+def test_biases_choose_the_experts_and_do_not_weigh_them(path, renormalise):
+    scores = expit(INPUTS[:, :EXPERTS])
+    chosen = np.argsort(-(scores + BIAS[:, 0] / 4))[:, :TOP_K]
+    shares = np.take_along_axis(scores, chosen, 1)
+    expected = np.hstack([chosen, 2.5 * shares / (shares.sum(1, keepdims=True) if renormalise else 1)])
+    found = apply(path, scores, lambda g, x: g.route_biased(x, TOP_K, renormalise, (BIAS[:, 0] / 4).tolist(), 2.5))
+    assert (chosen != CHOSEN).any()
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def route_biased(graph, x):
+    return graph.route_biased(graph.columns(x, 0, EXPERTS), TOP_K, False, [0.0] * EXPERTS, 1.0)
+
+
+@pytest.mark.parametrize("route", [route, route_biased])
+def test_routing_breaks_ties_by_index_and_passes_nan_on(path, route):
     assert apply(path, np.ones((1, WIDTH)), route)[0, :TOP_K].tolist() == [0, 1, 2]
 
     def poisoned(graph, x):

@@ -96,6 +96,15 @@ def test_rotation_of_a_part_of_each_head(path):
     np.testing.assert_array_equal(rotated(inputs, 2.0), np.dstack([2 * rotated(inputs[..., :4], 1.0), inputs[..., 4:]]))
 
 
+def test_heads_are_scaled_in_slices_that_cut_them(path):
+    """A matmul's threads each apply the product to their own columns, 32 at a time, and a head has 48."""
+    rng = np.random.default_rng(0)
+    inputs, weights = rng.normal(size=(3, 512)).astype(np.float32), matrix(path, "f32", rng.normal(size=(768, 512)))
+    plain = apply(path, inputs, lambda g, x: g.linear(x, weights))
+    scaled = apply(path, inputs, lambda g, x: g.multiply(g.linear(x, weights), g.columns(x, 0, 16)), threads=3)
+    np.testing.assert_array_equal(scaled, plain * inputs[:, :16].repeat(48, axis=1))
+
+
 RATES = np.linspace(-20, -0.01, 37)
 
 
@@ -109,6 +118,14 @@ RATES = np.linspace(-20, -0.01, 37)
         (lambda g, a, b: g.multiply(a, b), lambda a, b: a * b),
         (lambda g, a, b: g.multiply(a, g.columns(b, 2, 1)), lambda a, b: a * b[:, 2:3]),
         (
+            lambda g, a, b: g.multiply(g.columns(a, 0, 36), g.columns(b, 1, 4)),
+            lambda a, b: a[:, :36] * b[:, 1:5].repeat(9, axis=1),
+        ),
+        (
+            lambda g, a, b: g.multiply(a, g.position_scale(0.5, 3)),
+            lambda a, b: a * (1 + 0.5 * np.log1p(np.arange(8) // 3))[:, None],
+        ),
+        (
             lambda g, a, b: g.head_columns(g.columns(a, 0, 36), 9, 2, 3),
             lambda a, b: a[:, :36].reshape(8, 4, 9)[..., 2:5].reshape(8, 12),
         ),
@@ -117,7 +134,10 @@ RATES = np.linspace(-20, -0.01, 37)
             lambda a, b: a.clip(max=7) * expit(1.7 * a.clip(max=7)) * (b.clip(-7, 7) + 1),
         ),
     ],
-    ids=["silu", "sigmoid", "soft cap", "decay", "product", "scaled rows", "head columns", "clamped gate"],
+    ids=[
+        *("silu", "sigmoid", "soft cap", "decay", "product", "scaled rows", "scaled heads", "scaled by position"),
+        *("head columns", "clamped gate"),
+    ],
 )
 def test_against_float64(path, operation, reference):
     inputs = rows_of_every_scale(2 * 37)
