@@ -6,28 +6,31 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from forecheck import ModelError
 from forecheck.checkpoints.gguf.metadata import Metadata
 from forecheck.checkpoints.gguf.settings import GgufSettings
-from forecheck.models.architectures import ARCHITECTURES, parse_config
+from forecheck.models.architectures import find_gguf_architecture, parse_config
 
 PUBLISHED = list(map(json.loads, Path(__file__).with_name("published.jsonl").read_text().splitlines()))
 CONFIGS = {each["name"]: each for each in PUBLISHED if "config" in each}
-FILES = {each["name"]: each["gguf"] for each in PUBLISHED if "gguf" in each}
+FILES = {each["name"]: each for each in PUBLISHED if "gguf" in each}
+
+
+class SettingsWithoutValues(GgufSettings):
+    def tensor_values(self, name, count):
+        return [1.0] * count
 
 
 def from_file(name):
-    """Parses a published file's metadata. Its tensors are not recorded, so settings inferred from them are off."""
-    values = {key: np.array(value) if isinstance(value, list) else value for key, value in FILES[name].items()}
-    architecture = next(each for each in ARCHITECTURES if each.gguf.architecture == values["general.architecture"])
-    keys = GgufSettings(
-        Metadata(Path(name), values),
-        architecture.gguf.architecture,
-        dict.fromkeys([*map(str, range(99)), "rope_freqs.weight"]),
-    )
-    config = architecture.from_gguf(keys)
+    """Parses a published file's metadata. Few of its tensors are recorded, so settings inferred from them are off."""
+    entry = FILES[name]
+    values = {key: np.array(value) if isinstance(value, list) else value for key, value in entry["gguf"].items()}
+    architecture = find_gguf_architecture(metadata := Metadata(Path(name), values))
+    tensors = dict.fromkeys([*map(str, range(99)), "rope_freqs.weight", *entry.get("tensors", [])])
+    keys = SettingsWithoutValues(architecture.restate_gguf(metadata), values["general.architecture"], tensors)
+    config = {"vocab_size": entry.get("tokens", 1), "tie_word_embeddings": "output.weight" not in tensors}
+    config |= architecture.from_gguf(keys)
     keys.refuse_unread()
-    return parse_config(config | {"vocab_size": 1}, name)
+    return parse_config(config, name)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -37,12 +40,11 @@ def test_a_config_gives_the_text_models_known_size(name):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_file_is_read_unless_ollama_converted_it(name):
-    if name.endswith("ollama"):
-        with pytest.raises(ModelError, match="not supported"):
-            from_file(name)
-    else:
-        assert from_file(name).layers
+def test_a_file_is_read_and_gives_any_known_size(name):
+    architecture = from_file(name)
+    assert architecture.layers
+    if "billions" in FILES[name]:
+        assert architecture.parameters / 1e9 == pytest.approx(FILES[name]["billions"], rel=0.015)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,10 @@ def test_a_file_is_read_unless_ollama_converted_it(name):
         ("gemma-4-26b-a4b", "gemma-4-26b-a4b-it"),
         ("gpt-oss-20b", "gpt-oss-20b"),
         ("lfm2-1.2b", "lfm2.5-1.2b-finetune"),
+        ("qwen3-next-80b-a3b", "qwen3-next-80b-a3b"),
+        ("qwen3.5-0.8b-ollama", "qwen3.5-0.8b-base"),
+        ("qwen3.5-35b-a3b-ollama", "qwen3.5-35b-a3b-finetune"),
+        ("gemma-4-e4b-ollama", "gemma-4-e4b-it"),
     ],
 )
 def test_a_file_and_its_config_describe_one_model(file, config):

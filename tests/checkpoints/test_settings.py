@@ -1,9 +1,11 @@
 """A setting that changes the arithmetic and is not implemented is refused by name."""
 
+import json
+
 import pytest
 
 from forecheck import Engine, ModelError
-from support.models import edited_copy
+from support.models import LONGROPE, edited_copy
 
 
 @pytest.mark.parametrize(
@@ -16,7 +18,7 @@ from support.models import edited_copy
         ("llama", {"rope_parameters": {"rope_theta": 1}}, "rope_theta"),
         ("mistral", {"sliding_window": 0}, "sliding_window"),
         ("mistral", {"hidden_act": "relu"}, "hidden_act"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 1, "mscale_all_dim": 2}}, "mscale"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 1, "mscale_all_dim": -2}}, "mscale_all_dim"),
         ("qwen2", {"rope_scaling": {"type": "mrope"}}, "mrope"),
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ("qwen3", {"layer_types": ["full_attention"]}, "layer_types"),
@@ -31,6 +33,15 @@ from support.models import edited_copy
         ("gemma3_text", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
         ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
+        ("ministral3", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "original_max_position_embeddings"),
+        ("ministral3", {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4'"),
+        ("mixtral", {"hidden_act": "gelu"}, "hidden_act"),
+        ("phi3", {"rope_parameters": LONGROPE | {"short_factor": [1.0]}}, "short_factor"),
+        ("phi3", {"rope_parameters": LONGROPE | {"long_mscale": 1.2}}, "long_mscale"),
+        ("qwen3_next", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_next", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("lfm2_moe", {"routed_scaling_factor": 0}, "routed_scaling_factor"),
+        ("lfm3", {"layer_types": ["conv", "conv", "linear_attention"]}, "linear_attention"),
         ("gpt2", {"activation_function": "relu"}, "activation_function"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"n_head": 7}, "n_head"),
@@ -40,3 +51,10 @@ from support.models import edited_copy
 def test_a_setting_is_refused_by_name(tiny_of, tmp_path, architecture, changes, cause):
     with pytest.raises(ModelError, match=cause):
         Engine(edited_copy(tiny_of(architecture), tmp_path, **changes), None, backend="native")
+
+
+@pytest.mark.parametrize("changes", [{"layer_rope_theta": [500.0, 0]}, {"hidden_activation": "gelu"}], ids=str)
+def test_a_setting_of_muse_glimmer_is_refused_by_name(tiny_of, tmp_path, changes):
+    text = json.loads((tiny_of("muse_glimmer") / "config.json").read_text())["text_config"]
+    with pytest.raises(ModelError, match=next(iter(changes))):
+        Engine(edited_copy(tiny_of("muse_glimmer"), tmp_path, text_config=text | changes), None, backend="native")

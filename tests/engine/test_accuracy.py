@@ -6,18 +6,27 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     Gemma3Config,
     Gemma3ForConditionalGeneration,
 )
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from forecheck import Engine
-from support.models import ARCHITECTURES, GEMMA4, SMALL, VOCAB_SIZE, edited_copy, write_tiny
+from forecheck import Engine, OptionError
+from support.models import (
+    ARCHITECTURES,
+    GEMMA4,
+    LONGROPE,
+    MINISTRAL_ROPE,
+    SMALL,
+    VOCAB_SIZE,
+    edited_copy,
+    model_class,
+    pack_experts_as_mxfp4,
+    with_vision_encoder,
+    write_tiny,
+)
 from support.numbers import quantised_inputs
 from support.operations import PATHS
 
@@ -57,7 +66,7 @@ def logprob_errors(engine, reference, prompt, top=5, **options):
 
 
 def load_reference(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return model_class(AutoConfig.from_pretrained(name).model_type).from_pretrained(name, dtype=torch.float32)
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +150,18 @@ def test_every_architecture_on_every_path(tiny_of, monkeypatch, architecture, pa
         {"architecture": "gpt_oss", "swiglu_limit": 7.0, "swiglu_alpha": 1.2, "dtype": torch.bfloat16},
         {"architecture": "lfm2", "conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False},
         {"architecture": "lfm2", "layer_types": None, "full_attn_idxs": [0], "tie_word_embeddings": True},
+        {"architecture": "qwen2", "rope_parameters": YARN_ROPE | {"mscale": 3, "mscale_all_dim": 0.5}},
+        {"architecture": "ministral3", "rope_parameters": MINISTRAL_ROPE | {"mscale_all_dim": 0}},
+        {"architecture": "ministral3", "sliding_window": None},
+        {"architecture": "mixtral", "sliding_window": 8, "tie_word_embeddings": True},
+        {"architecture": "phi3", "rope_parameters": None, "sliding_window": 8, "num_key_value_heads": 6},
+        {"architecture": "phi3", "rope_parameters": LONGROPE | {"attention_factor": 0.8}, "sliding_window": 4096},
+        {"architecture": "qwen3_next", "norm_topk_prob": False, "linear_num_key_heads": 3},
+        {"architecture": "lfm2_moe", "norm_topk_prob": False, "routed_scaling_factor": 1.7, "num_dense_layers": 0},
+        {"architecture": "lfm2_moe", "use_expert_bias": False, "routed_scaling_factor": 0.6},
+        {"architecture": "lfm3", "use_sandwich_norm": False, "use_attention_gate": False},
+        {"architecture": "lfm3", "attention_bias": True, "conv_bias": True, "norm_eps": 0.01},
+        {"architecture": "muse_glimmer", "layer_rope_theta": [0, 1e4], "post_norm_eps": 0.1, "attention_bias": True},
         {"architecture": "gpt2", "n_inner": 50, "scale_attn_by_inverse_layer_idx": True},
         {"architecture": "gpt2", "scale_attn_weights": False, "n_head": 24, "tie_word_embeddings": False},
     ],
@@ -169,6 +190,18 @@ def test_tiny_variants(tmp_path, settings):
             ["layer_types", "rope_parameters"],
             {"full_attn_idxs": [1], "block_ff_dim": 100, "intermediate_size": 7},
         ),
+        ("mixtral", ["rope_parameters", "sliding_window", "rms_norm_eps"], {}),
+        ("ministral3", ["rope_parameters", "sliding_window", "rms_norm_eps"], {}),
+        (
+            "phi3",
+            ["rope_parameters"],
+            {
+                "partial_rotary_factor": 0.5,
+                "rope_scaling": {"type": "su", "short_factor": [3] * 3, "long_factor": [1] * 3},
+            },
+        ),
+        ("qwen3_next", ["layer_types", "rope_parameters", "norm_topk_prob"], {"full_attention_interval": 2}),
+        ("lfm3", ["rope_parameters", "conv_L_cache", "use_sandwich_norm", "use_attention_gate"], {}),
         ("gemma3_text", ["layer_types", "rope_parameters", "query_pre_attn_scalar", "tie_word_embeddings"], {}),
         (
             "gemma3_text",
@@ -197,6 +230,27 @@ def test_yarn_stretches_the_context_that_the_config_states(tmp_path):
     assert worst_error(folder) < 0.02
 
 
+def test_longrope_keeps_one_set_of_factors(tmp_path):
+    folder = write_tiny(tmp_path, "phi3", original_max_position_embeddings=80)
+    assert Engine(folder, None).info.context == Engine(folder, None, context=80).info.context == 80
+    # transformers turns to the long factors for all of a text that ends past 80, as this one does.
+    engine = Engine(folder, None, weights="f32", backend="native", context=81)
+    assert logprob_errors(engine, load_reference(folder), list(range(10, 80)), max_tokens=11, seed=0).max() < 0.02
+    with pytest.raises(OptionError, match="2048"):
+        Engine(folder, None, context=2049)
+
+
+def test_lfm3_as_published_calls_proportional_rope_default(tiny_of, tmp_path):
+    """llama.cpp's converter reads the config so too. transformers would ignore the factor, and turn the whole head."""
+    ropes = json.loads((tiny_of("lfm3") / "config.json").read_text())["rope_parameters"]
+    ropes["full_attention"]["rope_type"] = "default"
+    engine = Engine(
+        edited_copy(tiny_of("lfm3"), tmp_path, rope_parameters=ropes), None, weights="f32", backend="native"
+    )
+    reference = load_reference(tiny_of("lfm3"))
+    assert logprob_errors(engine, reference, list(range(10, 160)), max_tokens=9, seed=0).max() < 0.02
+
+
 def test_the_text_model_of_a_gemma_with_vision(tmp_path):
     folder = write_tiny(tmp_path, "gemma3_text", tie_word_embeddings=True)
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -214,16 +268,14 @@ def test_the_text_model_of_a_gemma_with_vision(tmp_path):
         ("qwen3_5_moe_text", "qwen3_5_moe", {"depth": 1, "num_heads": 1, "num_position_embeddings": 4}),
         ("gemma4_text", "gemma4", {"num_hidden_layers": 1, "position_embedding_size": 4}),
         ("lfm2", "lfm2_vl", {"num_hidden_layers": 1, "num_attention_heads": 1}),
+        ("lfm3", "lfm3_vl", {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}),
+        ("mistral", "mistral3", {"num_hidden_layers": 1, "num_attention_heads": 1}),
+        ("ministral3", "mistral3", {"num_hidden_layers": 1, "num_attention_heads": 1}),
     ],
 )
 def test_the_text_model_of_a_checkpoint_with_towers(tiny_of, tmp_path, architecture, whole, vision):
     text, folder = load_reference(tiny_of(architecture)), shutil.copytree(tiny_of(architecture), tmp_path / "whole")
-    vision = vision | {"hidden_size": 8, "intermediate_size": 8}
-    config = AutoConfig.for_model(whole, text_config=text.config, vision_config=vision, tie_word_embeddings=False)
-    model = AutoModelForImageTextToText.from_config(config)
-    model.model.language_model.load_state_dict(text.model.state_dict())
-    model.lm_head.load_state_dict(text.lm_head.state_dict())
-    model.save_pretrained(folder)
+    with_vision_encoder(text, whole, vision).save_pretrained(folder)
     engine = Engine(folder, None, weights="f32", backend="native")
     assert logprob_errors(engine, text, list(range(10, 60)), max_tokens=9, seed=0).max() < 0.02
 
@@ -231,14 +283,7 @@ def test_the_text_model_of_a_checkpoint_with_towers(tiny_of, tmp_path, architect
 def test_gpt_oss_with_its_experts_in_mxfp4(tmp_path):
     """transformers decodes the same bytes for the reference."""
     folder = write_tiny(tmp_path, "gpt_oss", hidden_size=96, intermediate_size=64)
-    reference, tensors = load_reference(folder), load_file(folder / "model.safetensors")
-    random = torch.Generator().manual_seed(0)
-    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-        count, columns, rows = tensors.pop(name).shape
-        blocks = torch.randint(256, (count, rows, columns // 32, 16), generator=random, dtype=torch.uint8)
-        scales = torch.randint(121, 124, blocks.shape[:-1], generator=random, dtype=torch.uint8)
-        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        reference.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    tensors = pack_experts_as_mxfp4(folder, reference := load_reference(folder))
     packed = edited_copy(folder, tmp_path.with_name("packed"), quantization_config={"quant_method": "mxfp4"})
     save_file(tensors, packed / "model.safetensors")
     engine = Engine(packed, None, weights="f32")

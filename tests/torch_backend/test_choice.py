@@ -21,7 +21,7 @@ def test_an_architecture_or_setting_that_is_not_native_goes_to_pytorch(zoo, tiny
     for models, reason in [
         ((zoo("alibi"), None), "'bloom'"),
         ((zoo("dynamic rope"), None), "'dynamic'"),
-        ((tiny, zoo("experts")), "'mixtral'"),
+        ((tiny, zoo("latent keys")), "'deepseek_v3'"),
     ]:
         info = Engine(*models, device="cpu", threads=1).info
         assert (info.backend, info.device, info.weights, info.kernel_path) == ("torch", "cpu", "f32", None)

@@ -10,6 +10,8 @@ from forecheck.checkpoints.tensors import Tensor
 _TEXT_MODEL_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 # The prefix of the multi-token prediction head's tensors.
 MTP_PREFIX = re.compile(r"(model\.)?(language_model\.)?mtp\.")
+# Llama's names for an MLP's three matrices, where a checkpoint numbers them.
+NUMBERED_MLP_NAMES = {".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
 
 
 def text_model(tensors: Iterable[Tensor]) -> Iterator[Tensor]:

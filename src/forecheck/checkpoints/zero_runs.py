@@ -16,7 +16,7 @@ from typing import NamedTuple
 # The matrices that are never wholly zero in a working model, by their names in safetensors and in GGUF.
 _NEVER_ZERO = re.compile(
     r"(model\.|language_model\.|transformer\.)*"
-    r"(embed_tokens|wte|lm_head|layers\.\d+\.(self_attn\.q_proj|mlp\.(gate|up)_proj))\.weight"
+    r"(embed_tokens|wte|lm_head|layers\.\d+\.(self_attn\.(q|qkv)_proj|mlp\.(gate|up|gate_up)_proj))\.weight"
     r"|(token_embd|output|blk\.\d+\.(attn_q|attn_qkv|ffn_gate|ffn_up))\.weight"
 )
 _NORM = re.compile(r".*(norm|ln_\w+)\.weight")

@@ -59,7 +59,7 @@ def pull(
     """
     is_auto, update = is_auto_draft(draft), checks.boolean("update", update)
     name, asked_hub = _fetch(check_name("model", model), update)
-    target = open_checkpoint(name)
+    target = open_checkpoint(name).for_context(context)
     if isinstance(name, HubName) and name.has_file_name and asked_hub:
         target = replace(target, fetchable_neighbours=partial(neighbours, name))
     named_draft = None if draft is None or is_auto else open_draft(_fetch(check_name("draft", draft), update)[0])

@@ -62,7 +62,8 @@ class Architecture(ABC):
     @classmethod
     def restate_gguf(cls, metadata: Metadata) -> Metadata:
         """Rewrites another converter's metadata to follow llama.cpp's conventions."""
-        return metadata
+        is_named = metadata.get("tokenizer.ggml.pre", str, "default") != "default"
+        return metadata if is_named else metadata | {"tokenizer.ggml.pre": cls.gguf.pre_tokenizer}
 
     @classmethod
     def restate_safetensors(cls, tensors: Iterable[Tensor]) -> Iterable[Tensor]:

@@ -1,6 +1,7 @@
 """Everything that the engine needs to know of a model, whatever files it came from."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from forecheck import checks
 from forecheck.checkpoints import ollama
 from forecheck.checkpoints.generation_config import generation_sampling
 from forecheck.checkpoints.gguf.sampling import gguf_sampling
-from forecheck.checkpoints.gguf.settings import GgufSettings, architecture_name, infill_end_tokens
+from forecheck.checkpoints.gguf.settings import GgufSettings, infill_end_tokens
 from forecheck.checkpoints.infill_tokens import file_end_tokens
 from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.resolve import Resolved, resolve
@@ -22,10 +23,11 @@ from forecheck.checkpoints.tensors import Tensors
 from forecheck.errors import ModelError, UnsupportedModelError
 from forecheck.files import read_text
 from forecheck.models.architecture import Architecture
-from forecheck.models.architectures import ARCHITECTURES, find_architecture, parse_config
+from forecheck.models.architectures import find_architecture, find_gguf_architecture, parse_config
 from forecheck.models.heads import files
 from forecheck.models.heads.files import HeadFiles
 from forecheck.models.heads.mtp import Mtp
+from forecheck.models.rope import EXTENDS_CONTEXT
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,13 @@ class Checkpoint:
                 raise
             raise ModelError(str(cause)) from None
 
+    def for_context(self, context: int | None) -> "Checkpoint":
+        """The checkpoint to run at this context. LongRoPE reaches past its original one only with other factors."""
+        with suppress(ModelError):  # The choice of a backend reports what is wrong with the config.
+            if checks.is_integer(context) and context > self.architecture.context:
+                return replace(self, raw_config={**self.raw_config, EXTENDS_CONTEXT: True})
+        return self
+
 
 def open_checkpoint(name: Resolved) -> Checkpoint:
     if isinstance(found := open_draft(name), HeadFiles):
@@ -81,26 +90,24 @@ def open_draft(name: Resolved) -> Checkpoint | HeadFiles:
 
 def _open_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = None) -> Checkpoint | HeadFiles:
     # Imported late, because these modules import the `gguf` package, which safetensors models do not need.
-    from forecheck.checkpoints.gguf import shards, tensors, vocabulary
+    from forecheck.checkpoints.gguf import fused_qkv, shards, tensors, vocabulary
 
     name, header = source.name, shards.first_shard(source)
     if kind := files.GGUF_KINDS.get(str(header.metadata.values.get("general.architecture"))):
         return files.head_in_gguf(name, kind, header.metadata, shards.stored_tensors(source, header))
     # The first shard is enough to refuse most models, so the others are fetched last.
-    by_name: dict[str, type[Architecture]] = {}
-    for each in ARCHITECTURES:  # If several share a GGUF name, the first one reads the file.
-        by_name.setdefault(each.gguf.architecture, each)
-    architecture = by_name[architecture_name(header.metadata, by_name)]
+    architecture = find_gguf_architecture(header.metadata)
     layout, metadata = architecture.gguf, architecture.restate_gguf(header.metadata)
     vocab = vocabulary.Vocabulary(metadata)
     tokenizer = vocab.tokenizer()
     stored = shards.stored_tensors(source, header)
     stored = {key: each for key, each in stored.items() if not key.startswith(layout.skipped_prefixes)}
+    stored = fused_qkv.split_qkv(stored, layout)
     has_mtp = architecture.ships_with_mtp and any(key.endswith(".nextn.eh_proj.weight") for key in stored)
     open_head = partial(files.head_in_gguf, name, Mtp, metadata, stored)
     if has_mtp and "blk.0.attn_norm.weight" not in stored:
         return open_head()
-    keys = GgufSettings(metadata, layout.architecture, stored)
+    keys = GgufSettings(metadata, metadata.get("general.architecture", str), stored)
     raw_config: dict[str, Any] = {"vocab_size": vocab.size, "tie_word_embeddings": "output.weight" not in stored}
     raw_config |= architecture.from_gguf(keys)
     keys.refuse_unread()
@@ -108,7 +115,7 @@ def _open_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = Non
     raw_config["rope_divisors"] = tensors.rope_divisors(stored, raw_config.get("global_head_dim", head_dim))
     # Blocks past the model's own layers belong to its MTP head.
     extra = tuple(f"blk.{index}." for index in range(raw_config.get("num_hidden_layers", keys.layers), keys.layers))
-    stored = {key: each for key, each in stored.items() if not key.startswith(extra)}
+    stored = {key: each for key, each in stored.items() if not (key.startswith(extra) or key in keys.settings_tensors)}
     weights = tensors.translate(name, layout, stored, head_dim)
     sampling = gguf_sampling(metadata, ollama_model)
     return Checkpoint(

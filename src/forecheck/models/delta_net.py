@@ -1,5 +1,6 @@
 """Qwen3.5's Gated DeltaNet: linear attention, which keeps a recurrent state of fixed size instead of a KV cache."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ class DeltaNet:
     kernel_size: int
     norm: RmsNorm
     is_tiled: bool = False  # whether value heads map to key heads as 0,1,0,1 (GGUF) rather than 0,0,1,1
+    is_grouped: bool = False  # whether a fused projection has each key head's rows of all its parts together
     module = "linear_attn"
 
     @property
@@ -32,8 +34,8 @@ class DeltaNet:
 
     def record(self, net: Recorder, x: int, name: str) -> int:
         graph, key_width, value_width = net.graph, self.key_heads * self.key_dim, self.heads * self.value_dim
-        mixed, gate = _project(net, x, name, qkv=self._conv_dim, z=value_width)
-        betas, steps = _project(net, x, name, b=self.heads, a=self.heads)  # [rows, heads]
+        mixed, gate = self._project(net, x, name, qkv=[key_width, key_width, value_width], z=[value_width])
+        betas, steps = self._project(net, x, name, b=[self.heads], a=[self.heads])  # [rows, heads]
         kernel = net.weights.vector(f"{name}.conv1d.weight", self._conv_dim, self.kernel_size)
         mixed = graph.silu(graph.convolve(mixed, kernel))
         # Both are L2-normalised, and queries are also scaled by 1 / sqrt(key_dim).
@@ -51,17 +53,25 @@ class DeltaNet:
     def _conv_dim(self) -> int:
         return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
 
+    def _project(self, net: Recorder, x: int, name: str, **parts: list[int]) -> list[int]:
+        """Applies two input projections, each with parts of these widths. A checkpoint may fuse the two."""
+        outputs = {f"{name}.in_proj_{letters}": sum(widths) for letters, widths in parts.items()}
+        fused, total = f"{name}.in_proj_{''.join(parts)}", sum(outputs.values())
+        if not (self.is_grouped and f"{fused}.weight" in net.weights):
+            return net.project(x, net.width, outputs, False, fused)
+        grouped, start, results = net.linear(x, net.width, fused, total), 0, []
+        for widths in parts.values():
+            gathered = []
+            for width in widths:
+                gathered.append(
+                    net.graph.head_columns(grouped, total // self.key_heads, start, width // self.key_heads)
+                )
+                start += width // self.key_heads
+            results.append(functools.reduce(net.graph.concat, gathered))
+        return results
+
     def _decay_rates(self, net: Recorder, name: str) -> list[float]:
         """Each head's decay rate A. GGUF stores A itself, and transformers stores log(-A)."""
         if f"{name}.A" in net.weights:
             return net.weights.vector(f"{name}.A", self.heads)
         return [-math.exp(min(logarithm, 80)) for logarithm in net.weights.vector(f"{name}.A_log", self.heads)]
-
-
-def _project(net: Recorder, x: int, name: str, **widths: int) -> list[int]:
-    """Applies two input projections, which a checkpoint may store fused into one matrix."""
-    first, second = widths.values()
-    if f"{(merged := name + '.in_proj_' + ''.join(widths))}.weight" not in net.weights:
-        return net.project(x, net.width, {f"{name}.in_proj_{part}": width for part, width in widths.items()}, False)
-    both = net.linear(x, net.width, merged, first + second)
-    return [net.graph.columns(both, 0, first), net.graph.columns(both, first, second)]

@@ -53,11 +53,12 @@ class MixtureOfExperts:
         return self.route_by(net, x, f"{name}.gate", [1.0] * self.num_experts)
 
     def route_by(self, net: Recorder, x: int, router: str, scales: list[float]) -> int:
+        return net.graph.route(self.router_logits(net, x, router), self.top_k, self.norm_topk_prob, scales)
+
+    def router_logits(self, net: Recorder, x: int, router: str) -> int:
         """The router is not quantised: it is small, and its errors swap whole experts."""
         logits = net.graph.linear(x, net.weights.unquantised_matrix(router, self.num_experts, net.width))
-        if self.bias:
-            logits = net.add_bias(logits, f"{router}.bias", self.num_experts)
-        return net.graph.route(logits, self.top_k, self.norm_topk_prob, scales)
+        return net.add_bias(logits, f"{router}.bias", self.num_experts) if self.bias else logits
 
     def run_experts(self, net: Recorder, router_input: int, x: int, name: str) -> int:
         def linear(inputs: int, part: str) -> int:

@@ -51,9 +51,12 @@ class Layer(NamedTuple):
 class RmsNorm:
     epsilon: float
     offset: float = 0.0  # added to the stored weights
+    has_weights: bool = True
 
     def record(self, net: Recorder, x: int, name: str, width: int | None = None) -> int:
         """Normalises the whole row or, if `width` is given, each head of that width."""
+        if not self.has_weights:
+            return net.graph.rms_norm(x, [1.0] * (width or net.width), self.epsilon)
         weight = [self.offset + value for value in net.weights.vector(f"{name}.weight", width or net.width)]
         # An unfinished download often zeroes the final norm. Only here is it known whether stored zeros mean 0 or 1.
         if name == "model.norm" and not any(weight) and (tensor := net.weights.find(f"{name}.weight")):
@@ -90,7 +93,7 @@ class Attention:
     def project(self, net: Recorder, x: int, name: str, **counts: int) -> list[int]:
         """Applies the projections named in `counts` (q, k or v). Each result is [rows, count * head_dim]."""
         outputs = {f"{name}.{part}_proj": count * self.head_dim for part, count in counts.items()}
-        return net.project(x, net.graph.width(x), outputs, self.qkv_bias)
+        return net.project(x, net.graph.width(x), outputs, self.qkv_bias, f"{name}.{''.join(counts)}_proj")
 
     def project_kv(self, net: Recorder, x: int, name: str) -> list[int]:
         """The keys and values, before `norm_and_rope`."""
@@ -113,6 +116,21 @@ class Attention:
         return net.linear(mixed, self.heads * self.head_dim, f"{name}.o_proj", net.width, self.output_bias)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GatedAttention(Attention):
+    """Attention whose heads' outputs are multiplied by sigmoid gates, which gate_proj computes from its input."""
+
+    gates: int  # one for each head, or for each of their dimensions
+
+    def parameters(self, width: int) -> int:
+        return super().parameters(width) + self.gates * width
+
+    def record(self, net: Recorder, x: int, name: str) -> int:
+        parts = self.project(net, x, name, q=self.heads, k=self.kv_heads, v=self.kv_heads)
+        gates = net.graph.sigmoid(net.linear(x, net.width, f"{name}.gate_proj", self.gates))
+        return self.output(net, net.graph.multiply(self.attend(net, name, *parts), gates), name)
+
+
 @dataclass(frozen=True, eq=False)
 class GatedMlp:
     ffn_size: int
@@ -124,7 +142,7 @@ class GatedMlp:
 
     def record(self, net: Recorder, x: int, name: str) -> int:
         outputs = {f"{name}.gate_proj": self.ffn_size, f"{name}.up_proj": self.ffn_size}
-        gate, up = net.project(x, net.width, outputs, self.bias)  # [rows, ffn_size]
+        gate, up = net.project(x, net.width, outputs, self.bias, f"{name}.gate_up_proj")  # [rows, ffn_size]
         gated = net.graph.silu_gate(gate, up) if self.activation == "silu" else net.graph.gelu_gate(gate, up)
         return net.linear(gated, self.ffn_size, f"{name}.down_proj", net.width, self.bias)
 

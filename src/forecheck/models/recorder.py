@@ -1,5 +1,6 @@
 """Builds a forward pass as a compute graph for the core. An `int` such as `x` or `hidden` is a node of that graph."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from forecheck._core import Graph, Matrix
@@ -40,8 +41,17 @@ class Recorder:
     def attend_shared(self, queries: int, kind: str, scale: float) -> int:
         return self.graph.attend_shared(queries, self.shared[kind], scale)
 
-    def project(self, x: int, width: int, outputs: Mapping[str, int], bias: bool) -> list[int]:
-        """Applies each named linear layer to `x` [rows, width]. Layers of one format are fused into one matmul."""
+    def project(
+        self, x: int, width: int, outputs: Mapping[str, int], bias: bool, fused: str | None = None
+    ) -> list[int]:
+        """Applies each named linear layer to `x` [rows, width]. Layers of one format are fused into one matmul.
+
+        A checkpoint may store them as the one layer `fused`, with their rows in the same order.
+        """
+        if fused and f"{fused}.weight" in self.weights:
+            *starts, total = itertools.accumulate(outputs.values(), initial=0)
+            together = self.linear(x, width, fused, total, bias)
+            return [self.graph.columns(together, *part) for part in zip(starts, outputs.values(), strict=True)]
         results = []
         for matrix, members in self.weights.fused_matrices(outputs, width):
             stacked, start = self.graph.linear(x, matrix), 0

@@ -9,6 +9,9 @@ from forecheck import checks
 from forecheck.errors import UnsupportedModelError
 from forecheck.models.config import Config
 
+# Forecheck's own key in a config: whether more was asked for than the context that the model has by default.
+EXTENDS_CONTEXT = "extends_context"
+
 
 class Rope(NamedTuple):
     frequencies: tuple[float, ...]  # [rotated dimensions / 2], in radians per position
@@ -37,7 +40,7 @@ def parse_rope(config: Config, head_dim: int, context: int) -> Rope:
             turns = frequencies * positive("original_max_position_embeddings") / (2 * math.pi)
             kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
             frequencies *= kept + (1 - kept) / positive("factor")
-        case "yarn" if not {"mscale", "mscale_all_dim"} <= settings.keys():
+        case "yarn":
             trained = positive("original_max_position_embeddings", context)
             factor = positive("factor", context / trained)
             # Qwen's instructions for long contexts add the scaling without raising max_position_embeddings.
@@ -52,16 +55,44 @@ def parse_rope(config: Config, head_dim: int, context: int) -> Rope:
             fast, slow = max(fast, 0), min(slow, head_dim - 1)
             stretched = np.clip((pairs - fast) / (slow - fast or 1e-3), 0, 1)
             frequencies *= 1 - stretched + stretched / factor
-            gain = positive("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+            gain = positive("attention_factor", _yarn_gain(config, factor))
+        case "longrope":
+            config.require({"long_mscale": [], "short_mscale": []})
+            trained = checks.integer(key := "original_max_position_embeddings", settings.get(key, context), 2, 2**53)
+            factor = max(positive("factor", context / trained), 1)
+            gain = positive("attention_factor", math.sqrt(1 + math.log(factor, trained)))
+            # transformers changes the factors once a text outgrows the trained context. That would invalidate the
+            # cached keys, so the factors are chosen once, as the model loads.
+            is_long = config.flag(EXTENDS_CONTEXT)
+            frequencies /= _divisors(config, "long_factor" if is_long else "short_factor", pairs.size)
+            context = context if is_long else min(context, trained)
         case other:
-            kind = "'yarn' with mscale" if other == "yarn" else f"{other!r:.60}"
             raise UnsupportedModelError(
-                f"{config.model} has the rope type {kind}, and the native backend has default, linear, "
-                "llama3, proportional and yarn."
+                f"{config.model} has the rope type {other!r:.60}, and the native backend has default, linear, "
+                "llama3, longrope, proportional and yarn."
             )
-    # GGUF stores the outcome of Llama 3's scaling in place of its settings.
-    divisors = settings.get("rope_divisors", [1] * pairs.size)
-    if not isinstance(divisors, list | tuple) or len(divisors) != pairs.size:
-        raise checks.invalid_value("rope_divisors", f"a list of {pairs.size} numbers", divisors)
-    frequencies /= [checks.number("A rope divisor", divisor, 1e-6, 1e31) for divisor in divisors]
+    if "rope_divisors" in config:  # GGUF stores the outcome of Llama 3's scaling in place of its settings.
+        frequencies /= _divisors(config, "rope_divisors", pairs.size)
     return Rope(tuple(frequencies.tolist()), gain, context)
+
+
+def parse_partial_rope(config: Config, head_dim: int, context: int) -> Rope:
+    """RoPE on the leading `partial_rotary_factor` of each head, with the frequencies of a head that narrow."""
+    rotary_dim = int(head_dim * config.fraction("partial_rotary_factor", 1))
+    if not rotary_dim or rotary_dim % 2:
+        raise checks.invalid_value("partial_rotary_factor", "a share of whole pairs", rotary_dim / head_dim)
+    return parse_rope(config | {"partial_rotary_factor": 1}, rotary_dim, context)
+
+
+def _yarn_gain(config: Config, factor: float) -> float:
+    """YaRN's default attention factor. `mscale` and `mscale_all_dim` count only if both are set, and not to zero."""
+    growth = 0.1 * math.log(max(factor, 1))
+    if not (config.values.get("mscale") and config.values.get("mscale_all_dim")):
+        return 1 + growth
+    return (1 + growth * config.positive("mscale")) / (1 + growth * config.positive("mscale_all_dim"))
+
+
+def _divisors(config: Config, key: str, count: int) -> list[float]:
+    if not isinstance(listed := config.values.get(key), list | tuple) or len(listed) != count:
+        raise checks.invalid_value(key, f"a list of {count} numbers", listed)
+    return [checks.number(f"A number in {key}", divisor, 1e-6, 1e31) for divisor in listed]

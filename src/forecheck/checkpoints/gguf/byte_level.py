@@ -61,7 +61,7 @@ _RULES_BY_NAMES = {
     "falcon": _PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "megrez kormo": _PreTokenizer((_QWEN2,)),
     "tekken pixtral": _PreTokenizer((_TEKKEN,), ignore_merges=True, adds_bos=True),
-    "gpt-4o": _PreTokenizer((_GPT4O,)),
+    "gpt-4o llama4": _PreTokenizer((_GPT4O,)),
     "seed-coder": _PreTokenizer((_SEED_CODER,)),
     "minicpm5": _PreTokenizer((_DIGITS, _MINICPM5), ignore_merges=True),
     "viking": _PreTokenizer((_VIKING, _DIGIT)),

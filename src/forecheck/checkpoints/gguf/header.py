@@ -29,6 +29,7 @@ _MAX_STRINGS = 1 << 21
 _MAX_ENTRIES = 1 << 16
 _MAX_DIMENSIONS = 4
 _VERSIONS = (2, 3)
+_OLLAMA_FIRST_MXFP4 = 4  # a tensor type that GGUF itself has retired
 _FREE_TEXT_PREFIXES = ("general.", "quantize.")
 
 
@@ -118,6 +119,11 @@ class _Parser:
         name = self._string()
         shape = self._unpack(f"{self._count('I', 'dimensions', _MAX_DIMENSIONS)}Q")[::-1]
         number, offset = self._unpack("IQ")
+        if number == _OLLAMA_FIRST_MXFP4 and "_exps" in name:
+            raise ModelError(
+                f"{self._path} stores its experts as Ollama's first files of gpt-oss did, which is not supported. "
+                "Get the current file with `ollama pull`."
+            )
         if number not in GGML_QUANT_SIZES:
             raise ModelError(
                 f"{self._path} stores {name!r:.80} as the unknown tensor type {number}. "

@@ -22,6 +22,9 @@ class Metadata:
         self.path = path
         self.values = values
 
+    def __or__(self, changes: Mapping[str, Value]) -> "Metadata":
+        return Metadata(self.path, {**self.values, **changes})
+
     def get(self, key: str, kind: type[Scalar], default: Scalar | None = None) -> Scalar:
         """The key's value, which must be of type `kind`. Without a default, the key is required."""
         value = self.values.get(key, default)

@@ -26,6 +26,8 @@ _HARMLESS_KEYS = {
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
 }
+# The keys of image and audio encoders, which Ollama's converter puts beside the language model's.
+_ENCODER_KEYS = ("vision.", "vision_", "audio.", "mm.", "image_token_", "spatial_merge_size")
 # Settings that are not implemented, with the values that turn them off. Zero is not always one of those.
 _NEUTRAL_VALUES: dict[str, tuple[int | str, ...]] = {
     "attention.causal": (True,),
@@ -71,6 +73,7 @@ class GgufSettings:
         self, metadata: Metadata, architecture: str, tensors: Mapping[str, "StoredTensor"], is_full_model: bool = True
     ) -> None:
         self.tensors = tensors
+        self.settings_tensors: set[str] = set()  # the tensors that were read as settings, and so are no weights
         self._metadata = metadata
         self._prefix = f"{architecture}."
         self._unread = {key.removeprefix(self._prefix) for key in metadata.values if key.startswith(self._prefix)}
@@ -110,12 +113,33 @@ class GgufSettings:
             raise self._metadata.refusal(self._prefix + key, "a list of numbers")
         return list(map(int, self._metadata.numbers(self._prefix + key, len(value))))
 
+    def tensor_values(self, name: str, count: int) -> list[float]:
+        """A list of numbers that the file stores as a tensor."""
+        from forecheck.checkpoints.gguf.tensors import read_vector  # Late, to spare importing `gguf`.
+
+        self.require_tensor(name)
+        self.settings_tensors.add(name)
+        return read_vector(self.tensors[name], count)
+
+    def require_tensor(self, name: str) -> None:
+        if name not in self.tensors:
+            raise ModelError(f"{self._metadata.path} lacks the tensor {name}. Download or convert the model again.")
+
+    def has_tensor_ending(self, ending: str) -> bool:
+        return any(name.endswith(ending) for name in self.tensors)
+
     def special_token_id(self, name: str) -> int:
         return self._metadata.get(f"tokenizer.ggml.{name}_token_id", int)
 
-    def override(self, key: str, value: int | bool) -> None:
+    def override(self, key: str, value: int | float | str) -> None:
         """Makes later reads of `key` return `value`, for a key that a subclass has already handled."""
-        self._metadata = Metadata(self._metadata.path, {**self._metadata.values, self._prefix + key: value})
+        self._metadata = self._metadata | {self._prefix + key: value}
+
+    def partial_rotary_factor(self, head_dim: int) -> float:
+        """The share of each head that RoPE rotates, for an architecture in which that may be less than all."""
+        rotary_dim = self.size("rope.dimension_count", limit=head_dim)
+        self.override("rope.dimension_count", head_dim)
+        return rotary_dim / head_dim
 
     def rope_theta(self) -> float:
         return self.get("rope.freq_base", float, 10000.0)
@@ -153,10 +177,11 @@ class GgufSettings:
         self._unread.discard(key)
         self._metadata.require_neutral(self._prefix + key, *neutral)
 
-    def ignore(self, start: str) -> None:
-        self._unread = {key for key in self._unread if not key.startswith(start)}
+    def ignore(self, *starts: str) -> None:
+        self._unread = {key for key in self._unread if not key.startswith(starts)}
 
     def refuse_unread(self) -> None:
+        self.ignore(*_ENCODER_KEYS)
         for key in sorted(self._unread - _HARMLESS_KEYS):
             self.require_neutral(key, *_NEUTRAL_VALUES.get(key, ()))
 

@@ -89,10 +89,12 @@ def translate(model: str, layout: GgufLayout, stored: Mapping[str, StoredTensor]
 
 
 def rope_divisors(stored: Mapping[str, StoredTensor], head_dim: int) -> list[float] | None:
-    if not (tensor := stored.get(_ROPE_DIVISORS)):
-        return None
-    if tensor.shape != (head_dim // 2,):
-        raise damaged(tensor.file.path, f"{_ROPE_DIVISORS} has the shape {tensor.shape}")
+    return read_vector(stored[_ROPE_DIVISORS], head_dim // 2) if _ROPE_DIVISORS in stored else None
+
+
+def read_vector(tensor: StoredTensor, count: int) -> list[float]:
+    if tensor.shape != (count,):
+        raise damaged(tensor.file.path, f"{tensor.name} has the shape {tensor.shape}")
     return _GgmlTensor(tensor.name, tensor.file, tensor.offset, _format(tensor), tensor.shape).vector()
 
 

@@ -17,6 +17,7 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _END_SPELLINGS = (
     "<|eot_id|>",
     "<|eom_id|>",
+    "<|eot|>",
     "<|im_end|>",
     "<|end|>",
     "<|endoftext|>",

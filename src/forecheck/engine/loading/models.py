@@ -104,7 +104,7 @@ def load_models(
     if chat_template is not None and not (isinstance(chat_template, str) and chat_template.strip()):
         raise checks.invalid_value("chat_template", "the text of a Jinja template", chat_template)
     template = chat_template and template_source(chat_template)
-    target = open_checkpoint(check_name("model", model))
+    target = open_checkpoint(check_name("model", model)).for_context(limits.context)
     target = replace(target, chat_template=template, tool_template=None) if template else target
     named_draft = None if draft is None or is_auto else open_draft(check_name("draft", draft))
     models, head = models_and_head(target, named_draft)

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from forecheck.checkpoints.gguf.metadata import Metadata
+from forecheck.checkpoints.gguf.settings import architecture_name
 from forecheck.errors import ModelError, OptionError, UnsupportedModelError
 from forecheck.models.architecture import Architecture
 from forecheck.models.architectures import (
@@ -14,12 +16,19 @@ from forecheck.models.architectures import (
     granite,
     granite_moe,
     lfm2,
+    lfm2_moe,
+    lfm3,
     llama,
+    ministral3,
     mistral,
+    mixtral,
+    muse_glimmer,
+    phi3,
     qwen2,
     qwen3,
     qwen3_5,
     qwen3_moe,
+    qwen3_next,
     smollm3,
 )
 from forecheck.models.config import FIXED_SETTINGS, Config
@@ -29,9 +38,12 @@ _Architecture = TypeVar("_Architecture", bound=Architecture)
 ARCHITECTURES: tuple[type[Architecture], ...] = (
     llama.Llama,
     mistral.Mistral,
+    ministral3.Ministral3,
+    mixtral.Mixtral,
     qwen2.Qwen2,
     qwen3.Qwen3,
     qwen3_moe.Qwen3Moe,
+    qwen3_next.Qwen3Next,
     qwen3_5.Qwen35,
     qwen3_5.Qwen35Moe,
     gemma3.Gemma3,
@@ -42,23 +54,42 @@ ARCHITECTURES: tuple[type[Architecture], ...] = (
     granite_moe.GraniteMoe,
     gpt_oss.GptOss,
     lfm2.Lfm2,
+    lfm2_moe.Lfm2Moe,
+    lfm3.Lfm3,
+    phi3.Phi3,
+    muse_glimmer.MuseGlimmer,
     gpt2.GPT2,
 )
 
 
 def find_architecture(raw: Mapping[str, Any]) -> type[Architecture] | None:
     """The architecture that a config.json names, or None. A multimodal config must have a `text_config`."""
-    kind, has_text = raw.get("model_type"), isinstance(raw.get("text_config"), dict)
-    found = (each for each in ARCHITECTURES if kind == each.model_type or (has_text and kind == each.multimodal_type))
-    return next(found, None) if isinstance(kind, str) else None
+    kind, text = raw.get("model_type"), raw.get("text_config")
+    if not isinstance(kind, str):
+        return None
+    found = [each for each in ARCHITECTURES if kind == each.model_type]
+    if isinstance(text, dict):  # One multimodal type may hold any of several language models.
+        holders = (each for each in ARCHITECTURES if kind == each.multimodal_type)
+        found += [each for each in holders if text.get("model_type") in (each.model_type, kind, None)]
+    return next(iter(found), None)
+
+
+def find_gguf_architecture(metadata: Metadata) -> type[Architecture]:
+    """The architecture that reads a GGUF file. Raises ModelError if there is none."""
+    by_name: dict[str, type[Architecture]] = {}
+    for each in ARCHITECTURES:
+        for name in (each.gguf.architecture, *each.gguf.aliases):
+            by_name.setdefault(name, each)  # If several share a name, the first one reads the file.
+    found = by_name[architecture_name(metadata, by_name)]
+    return mixtral.Mixtral if found is llama.Llama and mixtral.has_experts(metadata) else found
 
 
 def parse_config(raw: Mapping[str, Any], name: str) -> Architecture:
     if (architecture := find_architecture(raw)) is None:
-        known = ", ".join(each.model_type for each in ARCHITECTURES)
-        raise UnsupportedModelError(
-            f"{name} has the architecture {raw.get('model_type')!r:.60}, and the native backend has {known}."
-        )
+        known, kind = ", ".join(each.model_type for each in ARCHITECTURES), f"{raw.get('model_type')!r:.60}"
+        if isinstance(inner := raw.get("text_config"), dict) and "model_type" in inner:
+            kind += f" around {inner['model_type']!r:.60}"
+        raise UnsupportedModelError(f"{name} has the architecture {kind}, and the native backend has {known}.")
     text = {} if raw["model_type"] == architecture.model_type else raw["text_config"]
     with reporting_bad_config(name):
         return configure(architecture, {**raw, **text}, name)

@@ -7,22 +7,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from forecheck.checkpoints.gguf.layout import GgufLayout
+from forecheck.checkpoints.gguf.layout import ENCODER_PREFIXES, GgufLayout
 from forecheck.checkpoints.gguf.metadata import Metadata, Value
 from forecheck.checkpoints.gguf.settings import GgufSettings
 from forecheck.checkpoints.tensor_names import text_model
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.models.architecture import KnownDraft
-from forecheck.models.architectures.llama import FULL, GGUF_NAMES, SLIDING, Llama, layer_types
+from forecheck.models.architectures.llama import FULL, SANDWICH_GGUF_NAMES, SLIDING, Llama, layer_types
 from forecheck.models.config import TANH_GELU, Config
 from forecheck.models.layers import Attention, FeedForward, GatedMlp
-from forecheck.models.recorder import Recorder
 
-GEMMA_NAMES = GGUF_NAMES | {
-    "blk.N.post_attention_norm": "model.layers.N.post_attention_layernorm",
-    "blk.N.ffn_norm": "model.layers.N.pre_feedforward_layernorm",
-    "blk.N.post_ffw_norm": "model.layers.N.post_feedforward_layernorm",
-}
 # GGUF files record neither the period of the full layers nor the query scale, which differs in the 27B.
 _FULL_LAYER_PERIOD, _LAYERS_OF_27B = 6, 62
 
@@ -40,13 +34,14 @@ class Gemma3(Llama):
         "sliding_window": 4096,
         "rope_theta": 1e6,
     }
-    gguf = GgufLayout("gemma3", GEMMA_NAMES, norms_add_one=True, skipped_prefixes=("v.", "mm."))
+    gguf = GgufLayout("gemma3", SANDWICH_GGUF_NAMES, norms_add_one=True, skipped_prefixes=ENCODER_PREFIXES)
     siblings: ClassVar = {("<end_of_turn>", 106): KnownDraft("google/gemma-3-270m-it", "google/gemma-3-270m", 268e6)}
     norm_offset = 1.0
+    feed_forward_norm = "pre_feedforward_layernorm"
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.embedding_scale = self.hidden_size**0.5
+        self.embedding_scale, self.sandwich_norm = self.hidden_size**0.5, self.norm
 
     def sliding_layers(self, config: Config, count: int) -> list[bool]:
         period = config.size("sliding_window_pattern", _FULL_LAYER_PERIOD)
@@ -66,13 +61,6 @@ class Gemma3(Llama):
     def feed_forward(self, config: Config) -> FeedForward:
         config.require({"hidden_activation": TANH_GELU})
         return GatedMlp(config.size("intermediate_size"), "gelu", config.flag("mlp_bias"))
-
-    def record_layer(self, net: Recorder, hidden: int, normed: int, name: str, index: int) -> int:
-        (mixer, feed_forward), norm = self.layers[index], self.norm.record
-        mixed = norm(net, mixer.record(net, normed, f"{name}.self_attn"), f"{name}.post_attention_layernorm")
-        hidden = self.drop_unneeded_rows(net, net.graph.add(hidden, mixed), index)
-        fed = feed_forward.record(net, norm(net, hidden, f"{name}.pre_feedforward_layernorm"), f"{name}.mlp")
-        return net.graph.add(hidden, norm(net, fed, f"{name}.post_feedforward_layernorm"))
 
     @classmethod
     def restate_safetensors(cls, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -101,7 +89,6 @@ class Gemma3(Llama):
 
 
 # The rest of this module translates GGUF files from Ollama's converter.
-_VISION_KEYS = ("gemma3.vision.", "gemma3.mm.")
 _GLOBAL_BASE, _LOCAL_BASE = "gemma3.rope.global.freq_base", "gemma3.rope.local.freq_base"
 _RENAMED = {_GLOBAL_BASE: "gemma3.rope.freq_base", _LOCAL_BASE: "gemma3.rope.freq_base_swa"}
 _OLLAMA_DEFAULTS: dict[str, Value] = {
@@ -123,7 +110,7 @@ _CHAT_TEMPLATE = (
 
 def _from_ollama(metadata: Metadata) -> Metadata:
     stored = metadata.values
-    values = {_RENAMED.get(key, key): value for key, value in stored.items() if not key.startswith(_VISION_KEYS)}
+    values = {_RENAMED.get(key, key): value for key, value in stored.items()}
     defaults = dict(_OLLAMA_DEFAULTS)
     if _LOCAL_BASE in stored or "gemma3.rope.freq_base" not in stored:
         # Only Ollama writes the RoPE keys this way, and it keeps the chat template in a separate file.

@@ -6,14 +6,20 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from forecheck import checks
-from forecheck.checkpoints.gguf.layout import GgufLayout
+from forecheck.checkpoints.gguf.layout import ENCODER_PREFIXES, GgufLayout
 from forecheck.checkpoints.gguf.settings import GgufSettings
 from forecheck.checkpoints.tensor_names import text_model
 from forecheck.checkpoints.tensors import Tensor
-from forecheck.errors import ModelError
 from forecheck.models import experts
-from forecheck.models.architectures.gemma3 import GEMMA_NAMES
-from forecheck.models.architectures.llama import FULL, SLIDING, Llama, layer_types
+from forecheck.models.architectures.llama import (
+    FULL,
+    SANDWICH_GGUF_NAMES,
+    SLIDING,
+    Llama,
+    layer_ropes_from_gguf,
+    layer_types,
+    rope_of_layer_type,
+)
 from forecheck.models.config import MAX_SIZE, TANH_GELU, Config
 from forecheck.models.layers import Attention, FeedForward, GatedMlp, LayerGroup, Mixer, RmsNorm
 from forecheck.models.recorder import Recorder
@@ -28,9 +34,10 @@ _LAYER_NAMES = {
     "post_ffw_norm_2": "post_feedforward_layernorm_2",
     "ffn_gate_inp:.scale": "router.scale",
     "ffn_down_exps:.scale": "router.per_expert_scale",
+    "ffn_gate_inp.per_expert_scale:": "router.per_expert_scale",  # in Ollama's files
 }
 _GGUF_NAMES = {
-    **GEMMA_NAMES,
+    **SANDWICH_GGUF_NAMES,
     **experts.gguf_names("router.proj", "experts"),
     **{f"blk.N.{theirs}": f"model.layers.N.{ours}" for theirs, ours in _LAYER_NAMES.items()},
     "per_layer_token_embd": "model.embed_tokens_per_layer",
@@ -125,7 +132,7 @@ class Gemma4(Llama):
         "hidden_size_per_layer_input": 256,
     }
     implements = ("per_layer_config", "use_bidirectional_attention", "final_logit_softcapping")
-    gguf = GgufLayout("gemma4", _GGUF_NAMES)
+    gguf = GgufLayout("gemma4", _GGUF_NAMES, skipped_prefixes=ENCODER_PREFIXES)
     siblings: ClassVar = {}
     has_cache = True  # False for the assistant head, whose layers all read the target's KV cache.
 
@@ -137,7 +144,7 @@ class Gemma4(Llama):
             self._first_shared = count - checks.integer(key, config.values.get(key, 0), 0, count - 1)
         super().__init__(config)
         self.embedding_scale = self.hidden_size**0.5
-        self._soft_cap = config.positive("final_logit_softcapping") if "final_logit_softcapping" in config else None
+        self.logit_cap = config.positive("final_logit_softcapping") if "final_logit_softcapping" in config else None
         key = "hidden_size_per_layer_input"
         self._per_layer_dim = checks.integer(key, config.values.get(key, 0), 0, MAX_SIZE // count)
         self._per_layer_vocab = config.size("vocab_size_per_layer_input", self.vocab_size) if self._per_layer_dim else 0
@@ -178,11 +185,7 @@ class Gemma4(Llama):
         return mixers
 
     def rope_settings(self, config: Config, is_sliding: bool) -> dict[str, Any]:
-        config.require({"rope_scaling": []})
-        if (kind := SLIDING if is_sliding else FULL) not in (ropes := config.section("rope_parameters")):
-            config.require({"rope_parameters": []})
-        own = ropes.section(kind).values
-        return own | {"rope_divisors": None} if is_sliding else own
+        return rope_of_layer_type(config, is_sliding)
 
     def feed_forwards(self, config: Config, count: int) -> Sequence[FeedForward]:
         def part(factor: int) -> FeedForward:
@@ -193,10 +196,6 @@ class Gemma4(Llama):
 
         unshared, shared = part(1), part(1 + config.flag("use_double_wide_mlp"))
         return [unshared] * self._first_shared + [shared] * (count - self._first_shared)
-
-    def record(self, net: Recorder) -> int:
-        logits = super().record(net)
-        return net.graph.soft_cap(logits, self._soft_cap) if self._soft_cap else logits
 
     def record_layer(self, net: Recorder, hidden: int, normed: int, name: str, index: int) -> int:
         (mixer, feed_forward), norm, graph, width = self.layers[index], self.norm.record, net.graph, self._per_layer_dim
@@ -229,11 +228,6 @@ class Gemma4(Llama):
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        """GGUF stores the full layers' proportional RoPE as plain RoPE, with huge divisors for the low frequencies."""
-        if "rope_freqs.weight" not in keys.tensors:
-            raise ModelError(
-                "This Gemma 4 file lacks the tensor rope_freqs.weight. Download or convert the model again."
-            )
         windows = layer_types(keys, keys.size("attention.sliding_window"), 6)
         slides = [kind == SLIDING for kind in windows["layer_types"]]
         inners, kv_heads = keys.by_layer("feed_forward_length"), keys.by_layer("attention.head_count_kv")
@@ -244,20 +238,16 @@ class Gemma4(Llama):
         keys.override("feed_forward_length", inners[0])
         keys.override("attention.head_count_kv", kv_heads[0])
         config = super().from_gguf(keys) | windows
+        config |= layer_ropes_from_gguf(keys, config["rope_scaling"])
         if has_experts := keys.get("expert_count", int, 0) > 0:
             config |= {"num_experts": keys.size("expert_count"), "top_k_experts": keys.size("expert_used_count")}
         layers = enumerate(zip(slides, kv_heads, strict=True))
         return config | {
             "head_dim": sliding_dim,
             "global_head_dim": full_dim,
-            "rope_scaling": None,
             "per_layer_config": {
                 str(i): dict(zip(_HEAD_SIZE_KEYS, (sliding_dim if slide else full_dim, heads), strict=True))
                 for i, (slide, heads) in layers
-            },
-            "rope_parameters": {
-                FULL: config["rope_scaling"] or {},
-                SLIDING: {"rope_theta": keys.get("rope.freq_base_swa", float, 1e4)},
             },
             "attention_k_eq_v": False in slides and f"blk.{slides.index(False)}.attn_v.weight" not in keys.tensors,
             "num_kv_shared_layers": keys.get("attention.shared_kv_layers", int, 0),

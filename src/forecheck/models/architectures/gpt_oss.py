@@ -20,8 +20,12 @@ _GGUF_NAMES = {
     **experts.gguf_names(),
     "blk.N.post_attention_norm": "model.layers.N.post_attention_layernorm",
     "blk.N.attn_sinks:.weight": "model.layers.N.self_attn.sinks",
+    # Ollama's names.
+    "blk.N.attn_sinks:": "model.layers.N.self_attn.sinks",
+    "blk.N.attn_out": "model.layers.N.self_attn.o_proj",
 }
-_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+_ORIGINAL_CONTEXT = 4096
+_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": _ORIGINAL_CONTEXT}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,7 +52,7 @@ class GptOss(Llama):
         "num_experts_per_tok": 4,
     }
     implements = ("quantization_config",)
-    gguf = GgufLayout("gpt-oss", _GGUF_NAMES)
+    gguf = GgufLayout("gpt-oss", _GGUF_NAMES, aliases=("gptoss",), pre_tokenizer="gpt-4o")
     siblings: ClassVar = {}
 
     def __init__(self, config: Config) -> None:
@@ -73,7 +77,12 @@ class GptOss(Llama):
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        keys.override("feed_forward_length", keys.size("expert_feed_forward_length"))
+        # Ollama's files give the experts' size as the MLP's, and YaRN's factor without its name.
+        if "expert_feed_forward_length" in keys:
+            keys.override("feed_forward_length", keys.size("expert_feed_forward_length"))
+        keys.override("rope.scaling.type", keys.get("rope.scaling.type", str, "yarn"))
+        trained = keys.get("rope.scaling.original_context_length", int, 0)
+        keys.override("rope.scaling.original_context_length", trained or _ORIGINAL_CONTEXT)
         # gpt-oss does not truncate YaRN's range, but the earliest GGUF files lack the key.
         keys.override("rope.scaling.yarn_truncate", keys.get("rope.scaling.yarn_truncate", bool, False))
         return super().from_gguf(keys) | experts.counts_from_gguf(keys) | {"rope_parameters": None}

@@ -1,35 +1,33 @@
 """LFM2: Qwen3's attention in some layers, and a gated short convolution in the others."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from forecheck import checks
-from forecheck.checkpoints.gguf.layout import GgufLayout
+from forecheck.checkpoints.gguf.layout import ENCODER_PREFIXES, GgufLayout
 from forecheck.checkpoints.gguf.settings import GgufSettings
-from forecheck.checkpoints.tensor_names import renamed, text_model
+from forecheck.checkpoints.tensor_names import NUMBERED_MLP_NAMES, renamed, text_model
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.models.architectures.llama import FULL, GGUF_NAMES, Llama
 from forecheck.models.config import Config
-from forecheck.models.layers import FeedForward, GatedMlp, LayerGroup, Mixer, convolution_cache
+from forecheck.models.layers import Attention, FeedForward, GatedMlp, LayerGroup, Mixer, convolution_cache
 from forecheck.models.recorder import Recorder
 
-_CONV = "conv"
-_GGUF_NAMES = {
-    **GGUF_NAMES,
+CONV = "conv"
+CONV_GGUF_NAMES = {
     **{f"blk.N.shortconv.{part}": f"model.layers.N.conv.{part}" for part in ("in_proj", "conv", "out_proj")},
     "token_embd_norm": "model.norm",
 }
-_TO_LLAMA_NAMES = {
+TO_LLAMA_NAMES = {
     "embedding_norm": "norm",
     "operator_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
     "self_attn.out_proj": "self_attn.o_proj",
     "q_layernorm": "q_norm",
     "k_layernorm": "k_norm",
-    "feed_forward.w1": "mlp.gate_proj",
-    "feed_forward.w3": "mlp.up_proj",
-    "feed_forward.w2": "mlp.down_proj",
+    "feed_forward": "mlp",
+    **NUMBERED_MLP_NAMES,
 }
 
 
@@ -56,14 +54,14 @@ class _ShortConvolution:
 
 class Lfm2(Llama):
     model_type, multimodal_type = "lfm2", "lfm2_vl"
-    defaults: ClassVar = {
+    defaults: ClassVar[Mapping[str, Any]] = {
         "max_position_embeddings": 128000,
         "num_key_value_heads": 8,
         "tie_word_embeddings": True,
         "rope_theta": 1e6,
         "block_ffn_dim_multiplier": 1,
     }
-    gguf = GgufLayout("lfm2", _GGUF_NAMES)
+    gguf = GgufLayout("lfm2", GGUF_NAMES | CONV_GGUF_NAMES, skipped_prefixes=ENCODER_PREFIXES, pre_tokenizer="lfm2")
     siblings: ClassVar = {}
 
     def __init__(self, config: Config) -> None:
@@ -71,14 +69,20 @@ class Lfm2(Llama):
         super().__init__(config | {"rms_norm_eps": config.fraction("norm_eps", 1e-5), "tie_word_embeddings": is_tied})
 
     def mixers(self, config: Config, count: int) -> Sequence[Mixer]:
-        attention = replace(self.attention(config | {"attention_bias": False}, is_sliding=False), qk_norm=self.norm)
-        size = checks.integer("conv_L_cache", config.values.get("conv_L_cache", 3), 2, 64)
-        convolution = _ShortConvolution(size, config.flag("conv_bias"), convolution_cache(self.hidden_size, size))
-        if kinds := config.by_layer("layer_types", count, [FULL, _CONV]):
-            return [convolution if kind == _CONV else attention for kind in kinds]
+        attention = self.attention(config | {"attention_bias": False}, is_sliding=False)
+        convolution = self.convolution(config)
+        if kinds := config.by_layer("layer_types", count, [FULL, CONV]):
+            return [convolution if kind == CONV else attention for kind in kinds]
         if not isinstance(full := config.values.get("full_attn_idxs", range(count)), list | range):
             raise checks.invalid_value("full_attn_idxs", "a list", full)
         return [attention if index in full else convolution for index in range(count)]
+
+    def attention(self, config: Config, is_sliding: bool) -> Attention:
+        return replace(super().attention(config, is_sliding), qk_norm=self.norm)
+
+    def convolution(self, config: Config) -> Mixer:
+        size = checks.integer("conv_L_cache", config.values.get("conv_L_cache", 3), 2, 64)
+        return _ShortConvolution(size, config.flag("conv_bias"), convolution_cache(self.hidden_size, size))
 
     def feed_forward(self, config: Config) -> FeedForward:
         config.require({"block_use_swiglu": [True]})
@@ -92,18 +96,22 @@ class Lfm2(Llama):
 
     @classmethod
     def restate_safetensors(cls, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
-        return renamed(text_model(tensors), _TO_LLAMA_NAMES)
+        return renamed(text_model(tensors), TO_LLAMA_NAMES)
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
         """In GGUF, a layer with zero KV heads is a convolution."""
         kv_heads = keys.by_layer("attention.head_count_kv")
         keys.override("attention.head_count_kv", max(kv_heads))
+        # Ollama's first files state the MLP's size before `block_auto_adjust_ff_dim` has changed it.
+        if gate := keys.tensors.get("blk.0.ffn_gate.weight"):
+            keys.override("feed_forward_length", gate.shape[0])
         config = super().from_gguf(keys)
+        kinds = config.get("layer_types") or [FULL] * keys.layers
         return config | {
             "norm_eps": config["rms_norm_eps"],
-            "layer_types": [FULL if heads else _CONV for heads in kv_heads],
+            "layer_types": [kind if heads else CONV for kind, heads in zip(kinds, kv_heads, strict=True)],
             "conv_L_cache": keys.size("shortconv.l_cache"),
-            "conv_bias": any(name.endswith("shortconv.conv.bias") for name in keys.tensors),
+            "conv_bias": keys.has_tensor_ending("shortconv.conv.bias"),
             "block_auto_adjust_ff_dim": False,
         }

@@ -29,6 +29,11 @@ GGUF_NAMES = {
     "blk.N.ffn_up": "model.layers.N.mlp.up_proj",
     "blk.N.ffn_down": "model.layers.N.mlp.down_proj",
 }
+SANDWICH_GGUF_NAMES = GGUF_NAMES | {
+    "blk.N.post_attention_norm": "model.layers.N.post_attention_layernorm",
+    "blk.N.ffn_norm": "model.layers.N.pre_feedforward_layernorm",
+    "blk.N.post_ffw_norm": "model.layers.N.post_feedforward_layernorm",
+}
 
 
 class Llama(Architecture):
@@ -41,12 +46,16 @@ class Llama(Architecture):
     norm_offset = 0.0
     # Multipliers on each block's output before the residual add, and on the logits.
     residual_scale = logit_scale = 1.0
+    logit_cap: float | None = None  # the limit to which tanh squeezes the logits
+    sandwich_norm: RmsNorm | None = None  # applied to each block's output
+    # The name of the norm before the feed-forward block. With sandwich norms, Llama's name for it means another.
+    feed_forward_norm = "post_attention_layernorm"
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.hidden_size = config.size("hidden_size")
         self.context = checks.integer("max_position_embeddings", config.values.get("max_position_embeddings"), 2, 2**53)
-        self.norm = RmsNorm(config.fraction("rms_norm_eps", 1e-6), self.norm_offset)
+        self.norm = self.final_norm = RmsNorm(config.fraction("rms_norm_eps", 1e-6), self.norm_offset)
         count = config.size("num_hidden_layers")
         mixers = self.mixers(config, count)
         self.layers = list(map(Layer, mixers, self.feed_forwards(config, count)))
@@ -101,11 +110,15 @@ class Llama(Architecture):
     def record(self, net: Recorder) -> int:
         shape = self.vocab_size, self.hidden_size
         net.tables = net.weights.embedding_and_head("model.embed_tokens", "lm_head", shape, self.tied_embeddings)
-        hidden = net.scale(net.graph.embed(net.tables[0]), self.embedding_scale)  # [rows, width]
+        hidden = self.record_embedding(net)  # [rows, width]
         hidden = net.add_hidden_state(self.record_layers(net, hidden))
-        hidden = net.wanted_rows(net.add_hidden_state(self.norm.record(net, hidden, "model.norm")))
+        hidden = net.wanted_rows(net.add_hidden_state(self.final_norm.record(net, hidden, "model.norm")))
         # Scaling the LM head's input equals scaling the logits, and is far cheaper.
-        return net.graph.linear(net.scale(hidden, self.logit_scale), net.tables[1])
+        logits = net.graph.linear(net.scale(hidden, self.logit_scale), net.tables[1])
+        return net.graph.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
+
+    def record_embedding(self, net: Recorder) -> int:
+        return net.scale(net.graph.embed(net.tables[0]), self.embedding_scale)
 
     def record_layers(self, net: Recorder, hidden: int) -> int:
         for index in range(len(self.layers)):
@@ -115,11 +128,15 @@ class Llama(Architecture):
         return hidden
 
     def record_layer(self, net: Recorder, hidden: int, normed: int, name: str, index: int) -> int:
-        (mixer, feed_forward), norm = self.layers[index], self.norm.record
-        mixed = mixer.record(net, normed, f"{name}.{mixer.module}")
-        hidden = self.drop_unneeded_rows(net, net.graph.add(hidden, net.scale(mixed, self.residual_scale)), index)
-        fed = feed_forward.record(net, norm(net, hidden, f"{name}.post_attention_layernorm"), f"{name}.mlp")
-        return net.graph.add(hidden, net.scale(fed, self.residual_scale))
+        def add(hidden: int, output: int, norm: str) -> int:
+            output = self.sandwich_norm.record(net, output, f"{name}.{norm}") if self.sandwich_norm else output
+            return net.graph.add(hidden, net.scale(output, self.residual_scale))
+
+        mixer, feed_forward = self.layers[index]
+        hidden = add(hidden, mixer.record(net, normed, f"{name}.{mixer.module}"), "post_attention_layernorm")
+        hidden = self.drop_unneeded_rows(net, hidden, index)
+        normed = self.norm.record(net, hidden, f"{name}.{self.feed_forward_norm}")
+        return add(hidden, feed_forward.record(net, normed, f"{name}.mlp"), "post_feedforward_layernorm")
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
@@ -140,7 +157,7 @@ class Llama(Architecture):
             "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
             "rope_theta": keys.rope_theta(),
             "rope_scaling": keys.rope_scaling(context),
-            "attention_bias": "blk.0.attn_q.bias" in keys.tensors,
+            "attention_bias": keys.has_tensor_ending("attn_q.bias"),
             "mlp_bias": "blk.0.ffn_up.bias" in keys.tensors,
         }
         return config | cls.windows_from_gguf(keys)
@@ -150,6 +167,22 @@ class Llama(Architecture):
         # Mistral is stored as Llama, from which it differs by the window alone.
         window = keys.window_with_same_rope() if cls.gguf.architecture == "llama" else 0
         return {"model_type": "mistral", "sliding_window": window} if window else {}
+
+
+def rope_of_layer_type(config: Config, is_sliding: bool) -> dict[str, Any]:
+    """The RoPE settings of a model that has its own for each layer type. GGUF's divisors are the full layers'."""
+    config.require({"rope_scaling": []})
+    if (kind := SLIDING if is_sliding else FULL) not in (ropes := config.section("rope_parameters")):
+        config.require({"rope_parameters": []})
+    own = ropes.section(kind).values
+    return own | {"rope_divisors": None} if is_sliding else own
+
+
+def layer_ropes_from_gguf(keys: GgufSettings, scaling: dict[str, Any] | None) -> dict[str, Any]:
+    """The config for `rope_of_layer_type`. GGUF stores proportional RoPE as plain RoPE, with some huge divisors."""
+    keys.require_tensor("rope_freqs.weight")
+    sliding = {"rope_theta": keys.get("rope.freq_base_swa", float, 1e4)}
+    return {"rope_scaling": None, "rope_parameters": {FULL: scaling or {}, SLIDING: sliding}}
 
 
 def layer_types(keys: GgufSettings, window: int, default_period: int = 0) -> dict[str, Any]:

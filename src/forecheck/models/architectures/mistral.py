@@ -1,14 +1,21 @@
 """Mistral: Llama with a sliding window, and without biases. GGUF stores it under the architecture "llama", too."""
 
-from typing import ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
+from forecheck.checkpoints.tensor_names import text_model
+from forecheck.checkpoints.tensors import Tensor
 from forecheck.models.architectures.llama import Llama
 from forecheck.models.config import Config
 
 
 class Mistral(Llama):
-    model_type = "mistral"
-    defaults: ClassVar = {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8}
+    model_type, multimodal_type = "mistral", "mistral3"
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+        "num_key_value_heads": 8,
+    }
     siblings: ClassVar = {}
 
     def __init__(self, config: Config) -> None:
@@ -16,3 +23,7 @@ class Mistral(Llama):
 
     def sliding_layers(self, config: Config, count: int) -> list[bool]:
         return [True] * count
+
+    @classmethod
+    def restate_safetensors(cls, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
+        return text_model(tensors)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from forecheck import checks
-from forecheck.checkpoints.gguf.layout import GgufLayout
+from forecheck.checkpoints.gguf.layout import ENCODER_PREFIXES, GgufLayout
 from forecheck.checkpoints.gguf.settings import GgufSettings
 from forecheck.checkpoints.tensor_names import MTP_PREFIX, text_model
 from forecheck.checkpoints.tensors import Tensor
@@ -14,27 +14,25 @@ from forecheck.models.architecture import KnownDraft
 from forecheck.models.architectures.llama import FULL, GGUF_NAMES, Llama
 from forecheck.models.config import MAX_SIZE, Config
 from forecheck.models.delta_net import DeltaNet
-from forecheck.models.layers import Attention, FeedForward, GatedMlp, Mixer, RmsNorm
+from forecheck.models.layers import Attention, GatedMlp, Mixer, RmsNorm
 from forecheck.models.recorder import Recorder
-from forecheck.models.rope import Rope
+from forecheck.models.rope import Rope, parse_partial_rope
 
 _LINEAR = "linear_attention"
 _DELTA_NAMES = {
     "attn_qkv": "in_proj_qkv",
     "attn_gate": "in_proj_z",
-    "attn_qkv_gate": "in_proj_qkvz",
     "ssm_beta": "in_proj_b",
     "ssm_alpha": "in_proj_a",
-    "ssm_beta_alpha": "in_proj_ba",
     "ssm_conv1d": "conv1d",
     "ssm_a:": "A",
     "ssm_dt:.bias": "dt_bias",
+    "ssm_dt:": "dt_bias",  # in Ollama's files
     "ssm_norm": "norm",
     "ssm_out": "out_proj",
 }
 _GGUF_NAMES = {
     **GGUF_NAMES,
-    **{f"blk.N.{theirs}": f"model.layers.N.linear_attn.{ours}" for theirs, ours in _DELTA_NAMES.items()},
     **experts.gguf_names(),
     **{f"blk.N.ffn_{part}_shexp": f"model.layers.N.mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
     "blk.N.ffn_gate_inp_shexp": "model.layers.N.mlp.shared_expert_gate",
@@ -42,7 +40,16 @@ _GGUF_NAMES = {
 }
 
 
-class _GatedAttention(Attention):
+def gguf_layout(architecture: str, fused_qkvz: str, fused_ba: str) -> GgufLayout:
+    """The layout of a GGUF file with these names for the delta net's fused projections."""
+    fused = {fused_qkvz: "in_proj_qkvz", fused_ba: "in_proj_ba"}
+    delta = {f"blk.N.{theirs}": f"model.layers.N.linear_attn.{ours}" for theirs, ours in (_DELTA_NAMES | fused).items()}
+    # Ollama's converter leaves the MTP head under transformers' prefix, and no key says how it stored the head's norms.
+    skipped = (*ENCODER_PREFIXES, "mtp.")
+    return GgufLayout(architecture, _GGUF_NAMES | delta, skipped_prefixes=skipped, has_gated_queries=True)
+
+
+class _QueryGatedAttention(Attention):
     """Attention with a sigmoid gate on its output. q_proj yields each head's query followed by its gate."""
 
     def parameters(self, width: int) -> int:
@@ -84,30 +91,28 @@ class Qwen35(Llama):
         "linear_num_value_heads": 32,
     }
     ships_with_mtp = True
+    tiles_gguf_value_heads = True  # whether converters reorder the value heads: see `DeltaNet.is_tiled`
     implements = ("partial_rotary_factor",)
-    gguf = GgufLayout("qwen35", _GGUF_NAMES)
+    gguf = gguf_layout("qwen35", "attn_qkv_gate", "ssm_beta_alpha")
     siblings: ClassVar = {("<|im_end|>", 248046): KnownDraft("Qwen/Qwen3.5-0.8B", "Qwen/Qwen3.5-0.8B-Base", 752e6)}
 
     def __init__(self, config: Config) -> None:
-        self.norm_offset = 0.0 if config.flag("gguf_conventions") else 1.0
+        self.norm_offset = 0.0 if config.flag("norms_include_one") else 1.0
         super().__init__(config)
 
     def mixers(self, config: Config, count: int) -> Sequence[Mixer]:
         config.require({"attn_output_gate": [True], "output_gate_type": ["silu", "swish"], "hidden_act": ["silu"]})
         period = config.size("full_attention_interval", 4)
         kinds = config.by_layer("layer_types", count, [FULL, _LINEAR])
-        attention = _GatedAttention(**vars(replace(self.attention(config, is_sliding=False), qk_norm=self.norm)))
-        by_kind: dict[str, Mixer] = {FULL: attention, _LINEAR: self._delta_net(config)}
+        attention = _QueryGatedAttention(**vars(replace(self.attention(config, is_sliding=False), qk_norm=self.norm)))
+        by_kind: dict[str, Mixer] = {FULL: attention, _LINEAR: self.delta_net(config)}
         return [by_kind[kinds[index] if kinds else _LINEAR if (index + 1) % period else FULL] for index in range(count)]
 
     def rope(self, settings: Config, head_dim: int) -> Rope:
         """Plain RoPE on a part of each head. Multimodal RoPE reduces to that, as text has one position on all axes."""
-        rotary_dim = int(head_dim * settings.fraction("partial_rotary_factor"))
-        if not rotary_dim or rotary_dim % 2:
-            raise checks.invalid_value("partial_rotary_factor", "a share of whole pairs", rotary_dim / head_dim)
-        return super().rope(settings | {"partial_rotary_factor": 1}, rotary_dim)
+        return parse_partial_rope(settings, head_dim, self.context)
 
-    def _delta_net(self, config: Config) -> DeltaNet:
+    def delta_net(self, config: Config) -> DeltaNet:
         key_heads, heads, key_dim, value_dim = (
             config.size(f"linear_{key}")
             for key in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
@@ -115,7 +120,7 @@ class Qwen35(Llama):
         if heads % key_heads or heads * key_dim * (value_dim + 32) > MAX_SIZE:
             raise checks.invalid_value("linear_num_value_heads", f"a small multiple of {key_heads}", heads)
         kernel_size = checks.integer("linear_conv_kernel_dim", config.values.get("linear_conv_kernel_dim"), 2, 64)
-        norm, is_tiled = RmsNorm(self.norm.epsilon), config.flag("gguf_conventions")
+        norm, is_tiled = RmsNorm(self.norm.epsilon), config.flag("tiled_value_heads")
         return DeltaNet(key_heads, heads, key_dim, value_dim, kernel_size, norm, is_tiled)
 
     @classmethod
@@ -124,16 +129,19 @@ class Qwen35(Llama):
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        """Also sets `gguf_conventions`: GGUF's norm weights include the added 1, and its value heads are tiled."""
-        head_dim, rotary_dim = keys.size("attention.key_length"), keys.size("rope.dimension_count")
-        keys.override("rope.dimension_count", head_dim)
-        keys.ignore("rope.dimension_sections")
+        """Also sets two keys of Forecheck's own, for the conventions in which GGUF differs from safetensors."""
+        rotary_share = keys.partial_rotary_factor(keys.size("attention.key_length"))
+        keys.ignore("rope.dimension_sections", "rope.mrope_", "mrope_sections")
         layers, heads = keys.layers - keys.get("nextn_predict_layers", int, 0), keys.size("ssm.time_step_rank")
-        flags = keys.flags("attention.recurrent_layers")
+        flags, kv_heads = keys.flags("attention.recurrent_layers"), keys.by_layer("attention.head_count_kv")
+        if 0 in kv_heads:  # Ollama's files mark the delta nets by giving them no KV heads.
+            flags = [count == 0 for count in kv_heads]
+            keys.override("attention.head_count_kv", max(kv_heads))
         return super().from_gguf(keys) | {
-            "gguf_conventions": True,
+            "norms_include_one": True,
+            "tiled_value_heads": keys.get("ssm.v_head_reordered", bool, cls.tiles_gguf_value_heads),
             "num_hidden_layers": layers,
-            "partial_rotary_factor": rotary_dim / head_dim,
+            "partial_rotary_factor": rotary_share,
             "layer_types": [_LINEAR if flag else FULL for flag in flags[:layers]] if flags else None,
             "full_attention_interval": keys.size("full_attention_interval", 4),
             "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
@@ -141,7 +149,6 @@ class Qwen35(Llama):
             "linear_value_head_dim": keys.size("ssm.inner_size") // heads,
             "linear_num_key_heads": keys.size("ssm.group_count"),
             "linear_num_value_heads": heads,
-            "attention_bias": any(name.endswith("attn_q.bias") for name in keys.tensors),
         }
 
 
@@ -150,13 +157,14 @@ class Qwen35Moe(Qwen35):
     defaults: ClassVar = {**Qwen35.defaults, "num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8}
     gguf = Qwen35.gguf._replace(architecture="qwen35moe")
 
-    def feed_forward(self, config: Config) -> FeedForward:
+    def feed_forward(self, config: Config) -> experts.MixtureOfExperts:
         shared = GatedMlp(config.size("shared_expert_intermediate_size"))
         return _WithSharedExpert(*experts.read_sizes(config, "moe_intermediate_size"), shared=shared)
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
         keys.override("feed_forward_length", inner := keys.size("expert_feed_forward_length"))
+        keys.require_neutral("norm_top_k_prob", True)
         sizes = {
             "moe_intermediate_size": inner,
             "shared_expert_intermediate_size": keys.size("expert_shared_feed_forward_length"),
