@@ -16,6 +16,13 @@ def test_tokens_and_logprobs_are_those_of_llama_cpp(name):
     assert logprob_errors(our_logprobs(path, recorded["tokens"]), recorded["logprobs"]).max() < 0.03
 
 
+def test_a_longer_context_takes_the_long_factors_of_longrope():
+    recorded = json.loads((HERE / "phi4.json").read_text())
+    found = our_logprobs(HERE / "phi4.gguf", recorded["tokens"], context=513)
+    assert logprob_errors(found, recorded["long logprobs"]).max() < 0.03
+    assert logprob_errors(found, recorded["logprobs"]).max() > 0.3
+
+
 @pytest.mark.parametrize(("target", "draft"), list(zip(CASES, [*list(CASES)[1:], "granitemoe"], strict=True)))
 def test_each_drafts_for_another(target, draft):
     engine = fix_costs(Engine(HERE / f"{target}.gguf", HERE / f"{draft}.gguf"))

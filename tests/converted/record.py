@@ -19,7 +19,7 @@ from forecheck.checkpoints.gguf.header import read_header
 from forecheck.checkpoints.gguf.vocabulary import Vocabulary
 from forecheck.models.checkpoint import open_checkpoint
 from forecheck.models.weights import STORED
-from support.models import write_tiny
+from support.models import LONGROPE, write_tiny
 from support.operations import chain
 from support.sentencepiece import sentencepiece_tokenizer
 
@@ -29,6 +29,8 @@ CONTEXT = 64
 _ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 _DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_value_heads": 4, "rope_parameters": _ROPE}
 _PLAIN_GEMMA = {"enable_moe_block": False, "attention_k_eq_v": False, "num_global_key_value_heads": None}
+_FEW_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2}
+_QWEN3_NEXT = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "rope_parameters": None}
 # Each file's architecture, its settings, and flags for the converter.
 CASES = {
     "granitemoe": ("granitemoe", {}, []),
@@ -39,6 +41,14 @@ CASES = {
     "gemma4-experts": ("gemma4_text", {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}, []),
     "gpt-oss": ("gpt_oss", {"swiglu_limit": 7.0, "max_position_embeddings": 131072}, []),
     "lfm2": ("lfm2", {}, []),
+    "llama-fused": ("llama", {"num_hidden_layers": 1, "attention_bias": True}, ["--fuse-qkv"]),
+    "mistral3": ("ministral3", {"head_dim": 8, "sliding_window": None}, ["--fuse-qkv"]),
+    "mixtral": ("mixtral", {"num_local_experts": 3, "num_experts_per_tok": 2}, []),
+    "phi4": ("phi3", {"vocab_size": 272}, []),
+    "qwen3next": ("qwen3_next", _DELTA | _FEW_EXPERTS | _QWEN3_NEXT, ["--no-mtp", "--fuse-qkv"]),
+    "lfm2moe": ("lfm2_moe", _FEW_EXPERTS | {"tie_word_embeddings": True}, []),
+    "lfm3": ("lfm3", {"head_dim": 8}, []),
+    "muse-glimmer": ("muse_glimmer", {"head_dim": 8}, []),
 }
 # The converter knows a pre-tokenizer by a hash of its output, and this one is no published model's.
 _CONVERT = """
@@ -61,11 +71,12 @@ def convert(source, name, width, folder, path):
     sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": 4}
     if "gemma" in name:
         sizes |= {"vocab_size": 272, "vocab_size_per_layer_input": 272}
-    write_tiny(
-        folder,
-        architecture,
-        **sizes | settings | ({"moe_intermediate_size": width} if "moe" in name or "experts" in name else {}),
-    )
+    if any(word in name for word in ("moe", "experts", "next")):
+        sizes["moe_intermediate_size"] = width
+    if name == "phi4":  # RoPE turns three quarters of each head, and has a factor for each pair.
+        factors = {key: LONGROPE[key] * (width // 32) for key in ("short_factor", "long_factor")}
+        sizes["rope_parameters"] = LONGROPE | factors | {"partial_rotary_factor": 0.75}
+    write_tiny(folder, architecture, **sizes | settings)
     add_tokenizer(folder, name)
     run_converter(source, folder, path, *flags)
 
@@ -74,7 +85,9 @@ def add_tokenizer(folder, name):
     if "gemma" in name:
         sentencepiece_tokenizer().save(str(folder / "tokenizer.json"))
     settings = json.loads((folder / "tokenizer_config.json").read_text())
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+    # By this class the converter tells Phi-4's kind of tokenizer from Phi-3's.
+    settings["tokenizer_class"] = "GPT2Tokenizer" if name == "phi4" else "PreTrainedTokenizerFast"
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def run_converter(source, folder, path, *flags):
@@ -82,12 +95,12 @@ def run_converter(source, folder, path, *flags):
     run(sys.executable, "-c", _CONVERT, source, folder, *options, *flags)
 
 
-def llama_cpp_logprobs(programs, path, folder):
+def llama_cpp_logprobs(programs, path, folder, *flags):
     """llama.cpp's tokens of the first chunk, and logprobs [positions, vocabulary] from that chunk's middle on."""
     (folder / "text").write_text(TEXT, "utf-8")
     saved = folder / "logits"
     options = ["-c", CONTEXT, "-b", CONTEXT, "--chunks", 1, "-t", 1, "-fa", "off", "--kl-divergence-base", saved]
-    run(programs / "llama-perplexity", "-m", path, "-f", folder / "text", *options)
+    run(programs / "llama-perplexity", "-m", path, "-f", folder / "text", *options, *flags)
     numbers = np.fromfile(saved, np.int32, offset=8)
     size, tokens = numbers[1], numbers[3 : 3 + CONTEXT]
     rows = numbers[3 + CONTEXT :].reshape(CONTEXT // 2 - 1, -1)  # a scale, a floor, and 16 bits for each token
@@ -95,8 +108,9 @@ def llama_cpp_logprobs(programs, path, folder):
     return tokens.tolist(), rows[:, 2:].view(np.uint16)[:, :size] * scales + floors
 
 
-def our_logprobs(path, tokens):
-    logits = NativeRuntime(1).load(open_checkpoint(str(path)), STORED).run(chain(tokens))[CONTEXT // 2 : -1]
+def our_logprobs(path, tokens, context=None):
+    checkpoint = open_checkpoint(str(path)).for_context(context)
+    logits = NativeRuntime(1).load(checkpoint, STORED).run(chain(tokens))[CONTEXT // 2 : -1]
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
@@ -130,9 +144,11 @@ def main(source, programs, names):
             folder, path = Path(scratch), HERE / f"{name}.gguf"
             convert(source, name, 32, folder / "tiny", path)
             tokens, logprobs = llama_cpp_logprobs(programs, path, folder)
-            path.with_suffix(".json").write_text(
-                json.dumps({"tokens": tokens, "logprobs": top_logprobs(logprobs)}) + "\n"
-            )
+            recorded = {"tokens": tokens, "logprobs": top_logprobs(logprobs)}
+            if name == "phi4":  # llama.cpp takes the long factors if its context is longer than the original one.
+                flags = "--override-kv", "phi3.rope.scaling.original_context_length=int:8"
+                recorded["long logprobs"] = top_logprobs(llama_cpp_logprobs(programs, path, folder, *flags)[1])
+            path.with_suffix(".json").write_text(json.dumps(recorded) + "\n")
             report = [f"f16 {logprob_errors(our_logprobs(path, tokens), top_logprobs(logprobs)).max():.3f} at worst"]
             convert(source, name, 256, folder / "wide", folder / "wide.gguf")
             for kind in ("Q4_K_M", "Q2_K", "IQ4_XS", "IQ3_S"):

@@ -8,6 +8,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, TokenType
 
+from forecheck.checkpoints.gguf.header import read_header
+
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
 # `gguf` cannot quantise to these types, so they get random blocks. Each maps a scale's offset to its relative size.
 RANDOM_BLOCK_SCALES = {
@@ -42,7 +44,23 @@ def write_gguf(folder, path, types="f32", *, metadata=(), tensors=(), tensors_pe
     stored = _tensors(folder, config, architecture, types)
     stored |= {name: None if data is None else ("f32", np.float32(data)) for name, data in dict(tensors).items()}
 
-    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_shard, **writer_options)
+    return _write(path, architecture, values, stored, split_max_tensors=tensors_per_shard, **writer_options)
+
+
+def edited_gguf(source, path, metadata=(), edit_tensors=dict):
+    """A copy of a file, with `metadata` as in `write_gguf`. `edit_tensors` changes a dict of (type, rows) by name."""
+    values = {
+        key: value.tolist() if isinstance(value, np.ndarray) else value
+        for key, value in read_header(source).metadata.values.items()
+    }
+    stored = {each.name: (each.tensor_type.name, each.data) for each in gguf.GGUFReader(source).tensors}
+    # The writer cannot tell the type of an empty list.
+    values = {key: value for key, value in values.items() if value != []} | dict(metadata)
+    return _write(path, values["general.architecture"], values, edit_tensors(stored))
+
+
+def _write(path, architecture, values, stored, **writer_options):
+    writer = gguf.GGUFWriter(path, architecture, **writer_options)
     for key, value in values.items():
         writer.kv_data[0].pop(key, None)
         if value is not None:

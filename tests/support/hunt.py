@@ -35,12 +35,13 @@ from support.structures import (
 CONTEXT = 3072
 TARGETS = [
     ("llama", QWEN_STYLE, "added"),
-    ("mistral", templates.MISTRAL, "special"),
+    ("ministral3", templates.MISTRAL, "special"),
     ("qwen3", LLAMA_STYLE, "plain"),
     ("qwen3_5_moe_text", templates.XML, "added"),
     ("gemma4_text", templates.GEMMA, "added"),
     ("gpt_oss", templates.HARMONY, "special"),
-    ("lfm2", templates.PYTHONIC, "special"),
+    ("lfm2_moe", templates.PYTHONIC, "special"),
+    ("lfm3", templates.PYTHONIC, "added"),
 ]
 DRAFTS = {
     "fair": {"disturbance": 0.15},

@@ -200,8 +200,8 @@ def architecture_name(metadata: Metadata, known: Collection[str]) -> str:
         raise ModelError(f"{metadata.path} is {kinds.get(kind, found)}. Name the language model's own GGUF file.")
     if (name := metadata.get("general.architecture", str)) not in known:
         raise ModelError(
-            f"{metadata.path} has the architecture {name!r:.40}, and GGUF files run only as {', '.join(known)}. "
-            "Use one of those, or this model's safetensors with the PyTorch backend."
+            f"{metadata.path} has the architecture {name!r:.40}, which is none of {', '.join(known)}. "
+            "Use the model's safetensors with the PyTorch backend."
         )
     # A file with this key has the usual tensors, but they expect Hadamard-rotated inputs.
     metadata.require_neutral("prism.hadamard.version")

@@ -22,7 +22,7 @@ _UNSTACKED_NAMES = {
 
 
 class Mixtral(Mistral):
-    model_type, multimodal_type = "mixtral", None
+    model_type = "mixtral"
     defaults: ClassVar = {
         **Mistral.defaults,
         "sliding_window": None,

@@ -11,7 +11,7 @@ from forecheck.models.experts import MixtureOfExperts
 
 
 class Qwen3Next(Qwen35Moe):
-    model_type, multimodal_type = "qwen3_next", None
+    model_type = "qwen3_next"
     defaults: ClassVar = {
         **Qwen35Moe.defaults,
         "num_experts": 512,
