@@ -20,8 +20,13 @@ FEATURES = [
 
 def test_speculation_changes_nothing(tmp_path):
     hunt, seeds = Hunt(tmp_path), itertools.count(FIRST_SEED)
-    while hunt.seen["comparisons"] < COMPARISONS:
+
+    def rare_features():
+        return [feature for feature in FEATURES if hunt.seen[feature] < 3]
+
+    # What a random model writes depends on the kernel path, so a rare feature may need some more rounds.
+    while hunt.seen["comparisons"] < COMPARISONS * (2 if rare_features() else 1):
         hunt.round(next(seeds))
     print(f"{len(hunt.differences)} differences in", dict(hunt.seen))
     assert hunt.differences == []
-    assert [feature for feature in FEATURES if hunt.seen[feature] < 3] == []
+    assert rare_features() == []
