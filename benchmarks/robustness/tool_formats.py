@@ -15,6 +15,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from forecheck import ForecheckError
 from forecheck.text.chat.encoder import ChatEncoder
+from forecheck.text.chat.jinja_template import JinjaTemplate
 from forecheck.text.structured.compiler import GrammarCompiler
 from forecheck.text.structured.markup import TAG
 from forecheck.text.structured.parser import AnswerParser
@@ -87,7 +88,7 @@ class Trial:
     def __init__(self, template: str, base: Tokenizer) -> None:
         self.tokenizer = Tokenizer.from_str(base.to_str())
         self.tokenizer.add_special_tokens([tag for tag in TAG.findall(template) if tag[1] in "|｜"])  # noqa: RUF001
-        self.encoder = ChatEncoder(self.tokenizer, template, NAMED)
+        self.encoder = ChatEncoder(self.tokenizer, JinjaTemplate(template, NAMED))
         self.reference = PreTrainedTokenizerFast(tokenizer_object=self.tokenizer, chat_template=template, **NAMED)  # type: ignore[no-untyped-call]
         self.structure = check_structure({"tools": TOOLS})
 

@@ -16,7 +16,7 @@ from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.source import Source
 from forecheck.models.checkpoint import open_checkpoint
 from forecheck.text.chat.encoder import ChatEncoder
-from forecheck.text.chat.template import ChatTemplate
+from forecheck.text.chat.jinja_template import JinjaTemplate
 from forecheck.text.prompts import PromptEncoder
 from forecheck.text.structured.settings import check_structure
 from forecheck.text.vocabulary import have_same_ids
@@ -288,7 +288,7 @@ def test_ollamas_gemma(tiny_of, scored_pieces, tmp_path):
     assert_alike(checkpoint.tokenizer, original)
     turns = [("system", "Be brief."), ("user", " Hi "), ("assistant", "Hello"), ("user", "Bye")]
     messages = [{"role": role, "content": content} for role, content in turns]
-    assert ChatTemplate(checkpoint.chat_template, checkpoint.named_tokens).render(messages, [], {}) == (
+    assert JinjaTemplate(checkpoint.chat_template, checkpoint.named_tokens).render(messages, [], {}) == (
         "<s><start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\nHello<end_of_turn>\n"
         "<start_of_turn>user\nBye<end_of_turn>\n<start_of_turn>model\n"
     )
@@ -350,7 +350,7 @@ def test_gemma_4_starts_and_ends_whatever_its_file_says(rebuild):
     rebuilt = rebuild(original, model="gemma4", merges=merges, add_bos_token=False)
     assert rebuilt.tokenizer.encode("lo").ids == [0, original.token_to_id("lo")]
     assert original.token_to_id("<eos>") in rebuilt.end_tokens
-    chat = ChatEncoder(rebuilt.tokenizer, "{{ messages[0].content }}<|channel>", {})
+    chat = ChatEncoder(rebuilt.tokenizer, JinjaTemplate("{{ messages[0].content }}<|channel>", {}))
     encoder = PromptEncoder(rebuilt.tokenizer, chat, original.get_vocab_size())
     ids, _ = encoder.prepare([{"role": "user", "content": "<|channel>"}], check_structure({}))
     assert ids.count(original.token_to_id("<|channel>")) == 1

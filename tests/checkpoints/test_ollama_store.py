@@ -11,8 +11,8 @@ from forecheck import Engine, ModelError
 from forecheck.checkpoints import hub
 from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.resolve import resolve
+from support import go_templates
 from support.gguf_files import write_gguf
-from support.models import edited_copy
 from support.servers import serving
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -30,17 +30,19 @@ def create(file, tmp_path, monkeypatch):
     (tmp_path / "blobs").mkdir()
 
     def create(place="registry.ollama.ai/library/owl/latest", **layers):
-        listed = []
+        blobs = {}
         for kind, value in ({"model": file.read_bytes()} | layers).items():
             data = (
                 value if isinstance(value, bytes) else (value if isinstance(value, str) else json.dumps(value)).encode()
             )
             digest = hashlib.sha256(data).hexdigest()
             (tmp_path / "blobs" / f"sha256-{digest}").write_bytes(data)
-            listed.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
+            blobs[kind] = {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"}
         manifest = tmp_path / "manifests" / place
         manifest.parent.mkdir(parents=True, exist_ok=True)
-        manifest.write_text(json.dumps({"schemaVersion": 2, "layers": listed}))
+        manifest.write_text(
+            json.dumps({"schemaVersion": 2, "config": blobs.pop("config", None), "layers": [*blobs.values()]})
+        )
         return manifest
 
     return create
@@ -130,15 +132,169 @@ def test_stored_stop_strings_reach_the_server(create, file):
         assert stop in server.ollama.chat("owl", HELLO, options={"num_predict": 30, "stop": ["zzz"]}).message.content
 
 
-def test_a_template_in_go_is_known_by_its_markers_or_else_named(create, tiny, tmp_path, caplog):
-    bare = edited_copy(tiny, tmp_path / "bare", "tokenizer_config.json", chat_template=None)
-    model = write_gguf(bare, tmp_path / "bare.gguf").read_bytes()
-    create(model=model, template="{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}")
+@pytest.fixture
+def with_jinja(tiny, tmp_path):
+    """Makes a GGUF file with the given Jinja template, or with none."""
+
+    def write(source, **metadata):
+        metadata = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
+        return write_gguf(
+            tiny, tmp_path / "own.gguf", metadata=metadata | {"tokenizer.chat_template": source}
+        ).read_bytes()
+
+    return write
+
+
+def prompt_of(messages=HELLO, name="owl", **options):
+    engine = Engine(name, None)
+    return engine.decode(engine.encode(messages, **options))
+
+
+JINJA_WITH_TOOLS = "jinja{# tools #}{{ messages[0].content }}"
+JINJA_ROUND_TRIP = JINJA_WITH_TOOLS + "{# tool_calls tool_response #}"
+GO_PLAIN = "go{{ .Prompt }}"
+GO_WITH_TOOLS = "go{{ if false }}{{ .Tools }}{{ end }}{{ .Prompt }}"
+GO_ROUND_TRIP = GO_WITH_TOOLS + "{{ if false }}{{ .ToolCalls }}tool_response{{ end }}"
+
+
+@pytest.mark.parametrize(
+    ("jinja", "layers", "forced", "chosen"),
+    [
+        (None, {"template": GO_PLAIN}, "", "go"),
+        (None, {"prompt": GO_PLAIN}, "", "go"),
+        ("jinja{{ messages[0].content }}", {"template": GO_PLAIN}, "", "go"),
+        (JINJA_WITH_TOOLS, {}, "", "jinja"),
+        (JINJA_WITH_TOOLS, {"template": GO_PLAIN}, "", "jinja"),
+        (JINJA_WITH_TOOLS, {"template": GO_WITH_TOOLS}, "", "go"),
+        (JINJA_ROUND_TRIP, {"template": GO_WITH_TOOLS}, "", "jinja"),
+        (JINJA_ROUND_TRIP, {"template": GO_ROUND_TRIP}, "", "go"),
+        (JINJA_WITH_TOOLS + "{# <think></think> #}", {"template": GO_ROUND_TRIP}, "", "go"),
+        (JINJA_ROUND_TRIP + "{# <think></think> #}", {"template": GO_ROUND_TRIP}, "", "jinja"),
+        (JINJA_WITH_TOOLS, {"template": GO_PLAIN, "config": {"parser": "ministral"}}, "", "go"),
+        (
+            JINJA_WITH_TOOLS,
+            {"template": GO_PLAIN + "{{/*<|start|><|end|>*/}}", "config": {"model_family": "gptoss"}},
+            "",
+            "go",
+        ),
+        (JINJA_WITH_TOOLS, {"template": GO_PLAIN}, "1", "go"),
+        (JINJA_WITH_TOOLS, {"template": GO_WITH_TOOLS}, "false", "jinja"),
+    ],
+)
+def test_ollamas_rule_chooses_the_template(create, with_jinja, monkeypatch, jinja, layers, forced, chosen):
+    monkeypatch.setenv("OLLAMA_GO_TEMPLATE", forced)
+    create(model=with_jinja(jinja), **layers)
+    assert prompt_of() == f"{chosen}hello"
+
+
+def test_a_go_template_gets_one_start_token(create, with_jinja):
+    for template in ("Translate into French: {{ .Prompt }}", "<s>Translate into French: {{ .Prompt }}"):
+        create(model=with_jinja(None, add_bos_token=True), template=template)
+        assert prompt_of() == "<s>Translate into French: hello"
+
+
+def test_thinking_is_turned_off_by_the_go_template_if_the_jinja_one_cannot(create, with_jinja):
+    jinja = "{# tools <think></think> #}{% for m in messages %}{{ m.content }};{% endfor %}"
+    create("registry.ollama.ai/library/deepseek-r1/latest", model=with_jinja(jinja), template=go_templates.THINKING)
+    messages = [*HELLO, {"role": "assistant", "content": "<think>hm</think>\n\nhi"}, *HELLO]
+    assert prompt_of(messages, "deepseek-r1") == "hello;hi;hello;"
+    off = {"enable_thinking": False}
+    assert prompt_of(HELLO, "deepseek-r1", template_options=off) == "<|turn|>hello<|turn|><think></think>"
+
+
+def test_the_users_template_replaces_a_go_template_that_cannot_run(create):
+    create(template='{{ template "turn" . }}')
     engine = Engine("owl", None)
-    assert engine.decode(engine.encode(HELLO)) == "<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n"
-    create(model=model, template="{{ .System }} USER: {{ .Prompt }}")
-    assert not Engine("owl", None).info.has_chat_template
-    assert "--chat-template" in caplog.text
+    assert engine.generate("hello", max_tokens=1).token_ids
+    with pytest.raises(ModelError, match=r"{{template}} is not supported.*--chat-template"):
+        engine.encode(HELLO)
+    for source in ("Q: {{ messages[0].content }}", "Q: {{ .Prompt }}"):
+        assert Engine("owl", None, chat_template=source).encode(HELLO) == engine.encode("Q: hello")
+
+
+CHATML = (
+    "{{ '<function=' if tools }}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n{{ '<think>\\n' if enable_thinking }}"
+)
+
+
+def test_the_files_template_stands_in_for_a_renderer_that_it_matches(create, with_jinja):
+    create(model=with_jinja(CHATML), template="{{ .Prompt }}", config={"renderer": "qwen3.5"})
+    assert prompt_of() == "<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n<think>\n"
+    assert prompt_of(template_options={"enable_thinking": False}).endswith("assistant\n")
+
+
+@pytest.mark.parametrize(
+    ("renderer", "jinja", "reason"),
+    [
+        ("cogito", CHATML, "does not have"),
+        ("qwen3.5", None, "has no template"),
+        ("qwen3.5", "Be an owl." + CHATML, "gives another prompt"),
+        ("qwen3.5", CHATML.replace("<function=", "<tool_call>"), "gives another prompt"),
+    ],
+    ids=["unknown", "no template", "other turns", "other calls"],
+)
+def test_any_other_renderer_refuses_chat_by_name(create, with_jinja, renderer, jinja, reason):
+    create(model=with_jinja(jinja), template="{{ .Prompt }}", config={"renderer": renderer})
+    engine = Engine("owl", None)
+    assert engine.info.has_chat_template
+    assert not engine.model_info.can_call_tools
+    with pytest.raises(ModelError, match=f"renderer '{renderer}', .*{reason}.*--chat-template"):
+        engine.encode(HELLO)
+
+
+@pytest.mark.parametrize(
+    ("tag", "size", "ending"),
+    [("e4b", "31B", ""), ("latest", "8.0B", ""), ("26b", "", "<|channel>thought\n<channel|>")],
+)
+def test_gemma_4_needs_no_template_in_its_file(create, with_jinja, tag, size, ending):
+    config = {"renderer": "gemma4", "parser": "gemma4", "model_type": size}
+    create(f"registry.ollama.ai/library/owl/{tag}", model=with_jinja(None), config=config)
+    turn = "<|turn>user\nhello<turn|>\n<|turn>model\n"
+    assert prompt_of(name=f"owl:{tag}") == "<s><|turn>system\n<|think|>\n<turn|>\n" + turn
+    assert prompt_of(name=f"owl:{tag}", template_options={"enable_thinking": False}) == "<s>" + turn + ending
+
+
+def test_gemma_4_with_tools(create, with_jinja):
+    """The expected text is from Ollama's renderer."""
+    create(model=with_jinja(None), config={"renderer": "gemma4"})
+    parameters = {
+        "type": "object",
+        "required": ["a"],
+        "properties": {"a": {"type": "array", "items": {"type": "string"}}},
+    }
+    tools = [{"type": "function", "function": {"name": "f", "description": "F", "parameters": parameters}}]
+    call = {"type": "function", "function": {"name": "f", "arguments": {"a": ["x"]}}}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "name": "f", "content": "R"}]
+    assert prompt_of(messages, tools=tools).replace('<|"|>', "'") == (
+        "<s><|turn>system\n<|tool>declaration:f{description:'F',parameters:{properties:{a:{items:{type:'STRING'},"
+        "type:'ARRAY'}},required:['a'],type:'OBJECT'}}<tool|><turn|>\n<|turn>user\nhello<turn|>\n<|turn>model\n"
+        "<|tool_call>call:f{a:['x']}<tool_call|><|tool_response>response:f{value:'R'}<tool_response|>"
+    )
+
+
+def test_ollamas_routes_use_the_stored_template(create):
+    template = "{{ if .Suffix }}<{{ .Prompt }}|{{ .Suffix }}>{{ else }}{{ .System }}: {{ .Prompt }}?{{ end }}"
+    create(template=template, system="Owl", params={"temperature": 0, "num_predict": 8})
+    with serving("-m", "owl", "--draft", "none") as server:
+
+        def answer(prompt, **fields):
+            reply = server.ollama.generate("owl", prompt, **fields)
+            return reply.prompt_eval_count, reply.response
+
+        assert answer("hello") == answer("Owl: hello?", raw=True)
+        assert answer("hello", system="Wise cat") == answer("Wise cat: hello?", raw=True)
+        assert answer("hello", suffix="end") == answer("<hello|end>", raw=True)
+        shown = server.http.post("/api/show", json={"model": "owl"}).json()
+    assert (shown["template"], shown["system"], "insert" in shown["capabilities"]) == (template, "Owl", True)
+
+
+def test_the_stored_draft_is_the_first_choice(create, sibling, tmp_path):
+    draft = write_gguf(sibling, tmp_path / "draft.gguf").read_bytes()
+    create(draft=draft)
+    assert Engine("owl").info.draft.endswith(hashlib.sha256(draft).hexdigest())
+    assert Engine("owl", None).info.draft is None
 
 
 @pytest.mark.parametrize(
@@ -151,6 +307,7 @@ def test_a_template_in_go_is_known_by_its_markers_or_else_named(create, tiny, tm
         ({"params": {"typical_p": 0.7}}, "owl:latest sets typical_p to 0.7"),
         ({"params": {"stop": 3}}, "parameters of owl:latest: stop"),
         ({"messages": ["hi"]}, "has no role"),
+        ({"config": b"[1]"}, "config cannot be read"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(create, layers, message):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from forecheck import Engine, ModelError
-from forecheck.text.chat.template import ChatTemplate
+from forecheck.text.chat.jinja_template import JinjaTemplate
 from support.commands import forecheck
 
 PLAIN = "\n{% for m in messages %}{{ m.content }}!{% endfor %}\n  \n"
@@ -15,7 +15,7 @@ MESSAGES = [{"role": "user", "content": "a"}]
 
 
 def rendered(source, tools=()):
-    return ChatTemplate(source, {}).render(MESSAGES, tools, {})
+    return JinjaTemplate(source, {}).render(MESSAGES, tools, {})
 
 
 @pytest.mark.parametrize(

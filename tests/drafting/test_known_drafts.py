@@ -16,7 +16,7 @@ QWEN, LLAMA = {"<|im_end|>": 151645}, {"<|eot_id|>": 128009}
 
 
 def drafts_for(architecture, vocabulary, parameters, template="x"):
-    target = SimpleNamespace(tokenizer=SimpleNamespace(token_to_id=vocabulary.get), chat_template=template)
+    target = SimpleNamespace(tokenizer=SimpleNamespace(token_to_id=vocabulary.get), has_chat_template=bool(template))
     return known_drafts.known_drafts(target, SimpleNamespace(model_type=architecture, active_parameters=parameters))
 
 

@@ -12,7 +12,7 @@ from forecheck.backends import sequence_cache
 from forecheck.backends.cache_spec import HEADROOM_TOKENS
 from forecheck.engine.scheduling import admission
 from forecheck.text.chat.encoder import ChatEncoder
-from forecheck.text.chat.template import ChatTemplate
+from forecheck.text.chat.jinja_template import JinjaTemplate
 from forecheck.text.structured.compiler import GrammarCompiler
 from forecheck.text.structured.settings import StructureOptions
 from support import internals
@@ -75,7 +75,7 @@ def test_more_messages_than_tokens_of_context_are_refused_untokenised(engine, to
 def test_of_many_tiny_messages_only_enough_to_fill_the_context_are_rendered(real_engine, roles, text):
     messages = [{"role": role, "content": text} for role in roles] * (8000 // len(roles))
     with (
-        mock.patch.object(ChatTemplate, "render", autospec=True, side_effect=ChatTemplate.render) as rendering,
+        mock.patch.object(JinjaTemplate, "render", autospec=True, side_effect=JinjaTemplate.render) as rendering,
         pytest.raises(ContextLengthError, match="at least"),
     ):
         real_engine.stream(messages)
@@ -88,7 +88,7 @@ def test_many_messages_that_fit_once_their_thoughts_are_dropped_are_not_refused(
         "{% for m in messages %}{{ m.content }}{{ m.reasoning_content if not last }}{% endfor %}"
     )
     asked, answer = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a", "thinking": "t" * 99}
-    encoder = ChatEncoder(byte_tokenizer(), template, {})
+    encoder = ChatEncoder(byte_tokenizer(), JinjaTemplate(template, {}))
     assert len(encoder.encode([asked, *[answer] * 5000, asked], StructureOptions(), 5003)[0]) == 5002
 
 

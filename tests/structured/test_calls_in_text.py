@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 
 from forecheck import Result
 from forecheck.text.chat.encoder import ChatEncoder
+from forecheck.text.chat.jinja_template import JinjaTemplate
 from forecheck.text.structured.call_triggers import CallTrigger
 from forecheck.text.structured.compiler import GrammarCompiler
 from forecheck.text.structured.markdown_code import open_tail
@@ -55,7 +56,7 @@ TAGGED = [family for family in TWO_CALLS if family != "llama"]
 @functools.cache
 def compiled(family, thinking):
     tokenizer = byte_tokenizer()
-    (markup,) = ChatEncoder(tokenizer, TEMPLATES[family], {}).markups
+    (markup,) = ChatEncoder(tokenizer, JinjaTemplate(TEMPLATES[family], {})).markups
     answer_format = AnswerFormat(thinking, markup)
     return answer_format, GrammarCompiler(tokenizer, tokenizer.get_vocab_size(), range(4)).compile(
         STRUCTURE, answer_format, {END}

@@ -6,6 +6,7 @@ import pytest
 
 from forecheck import OptionError, PromptError
 from forecheck.text.chat.encoder import ChatEncoder
+from forecheck.text.chat.jinja_template import JinjaTemplate
 from forecheck.text.structured.markup import HERMES, LLAMA, TAGS
 from forecheck.text.structured.settings import check_structure
 from support.models import SPECIALS, TEMPLATE
@@ -27,7 +28,9 @@ def exchange(*calls, result="12 °C"):
 
 def prepare(template, messages, tokenizer=None, **options):
     tokenizer = tokenizer or with_tags("added")
-    return ChatEncoder(tokenizer, template, {"bos_token": "<s>"}).encode(messages, check_structure(options), None)
+    return ChatEncoder(tokenizer, JinjaTemplate(template, {"bos_token": "<s>"})).encode(
+        messages, check_structure(options), None
+    )
 
 
 def rendered(template, messages, **options):

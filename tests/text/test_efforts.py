@@ -4,6 +4,7 @@ import pytest
 
 from forecheck import PromptError
 from forecheck.text.chat.encoder import ChatEncoder
+from forecheck.text.chat.jinja_template import JinjaTemplate
 from forecheck.text.structured.settings import check_structure
 from support.models import byte_tokenizer
 from support.structures import QUESTION
@@ -20,7 +21,7 @@ def strict_template(*known, name="reasoning_effort"):
 
 
 def encoder(template):
-    return ChatEncoder(TOKENIZER, template + "|{{ messages[0].content }}", {})
+    return ChatEncoder(TOKENIZER, JinjaTemplate(template + "|{{ messages[0].content }}", {}))
 
 
 def rendered_effort(chat, **options):
@@ -72,7 +73,7 @@ def test_other_values_are_left_to_the_template():
 
 
 def test_a_thought_whose_tags_name_the_effort():
-    chat = ChatEncoder(TOKENIZER, "{{ '<think_fast>' if reasoning_effort == 'low' else '<think>' }}", {})
+    chat = ChatEncoder(TOKENIZER, JinjaTemplate("{{ '<think_fast>' if reasoning_effort == 'low' else '<think>' }}", {}))
     for effort, tag in (("minimal", "think_fast"), ("high", "think")):
         _, answer_format = chat.encode(
             QUESTION, check_structure({"template_options": {"reasoning_effort": effort}}), None

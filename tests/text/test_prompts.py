@@ -5,6 +5,7 @@ from tokenizers import AddedToken, Tokenizer, processors
 
 from forecheck import Engine, ModelError, PromptError
 from forecheck.text.chat.encoder import ChatEncoder
+from forecheck.text.chat.jinja_template import JinjaTemplate
 from forecheck.text.prompts import PromptEncoder
 from support.models import SMALL, TEMPLATE, byte_tokenizer, edited_copy
 from support.sentencepiece import sentencepiece_tokenizer
@@ -30,7 +31,9 @@ def adding_bos(tokenizer, single="<s> $A"):
 
 
 def encoder(tokenizer, template=TEMPLATE):
-    return PromptEncoder(tokenizer, template and ChatEncoder(tokenizer, template, NAMED), tokenizer.get_vocab_size())
+    return PromptEncoder(
+        tokenizer, template and ChatEncoder(tokenizer, JinjaTemplate(template, NAMED)), tokenizer.get_vocab_size()
+    )
 
 
 @pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])

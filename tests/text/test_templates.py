@@ -8,6 +8,7 @@ import pytest
 
 from forecheck import Engine, Infill, ModelError, PromptError
 from forecheck.text.chat.encoder import ChatEncoder
+from forecheck.text.chat.jinja_template import JinjaTemplate
 from forecheck.text.structured.settings import check_structure
 from support import commands, templates
 from support.gguf_files import write_gguf
@@ -22,7 +23,7 @@ each_template = pytest.mark.parametrize("template", templates.ALL.values(), ids=
 
 
 def our_renderer(template):
-    encoder = ChatEncoder(TOKENIZER, template, {"bos_token": "<s>", "eos_token": "<|end|>"})
+    encoder = ChatEncoder(TOKENIZER, JinjaTemplate(template, {"bos_token": "<s>", "eos_token": "<|end|>"}))
 
     def render(messages, **options):
         return TOKENIZER.decode(encoder.encode(messages, check_structure(options), None)[0], False)

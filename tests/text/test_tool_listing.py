@@ -7,6 +7,7 @@ import pytest
 
 from forecheck import OptionError
 from forecheck.text.chat.encoder import ChatEncoder
+from forecheck.text.chat.jinja_template import JinjaTemplate
 from forecheck.text.structured.settings import check_structure
 from support import templates
 from support.models import byte_tokenizer
@@ -45,7 +46,9 @@ NEEDS_TYPES = listing_template(
     "{% macro show(s) %}{% for p in s.properties.values() %}{{ p.type.upper() }}{% endfor %}"
     "{{ s | tojson if s.properties }}{% endmacro %}"
 )
-ENCODERS = {each: ChatEncoder(TOKENIZER, each, {}) for each in (CAPITALS, TYPESCRIPT, NEEDS_TYPES, templates.XML)}
+ENCODERS = {
+    each: ChatEncoder(TOKENIZER, JinjaTemplate(each, {})) for each in (CAPITALS, TYPESCRIPT, NEEDS_TYPES, templates.XML)
+}
 STRING, NULL, COLOUR = {"type": "string"}, {"type": "null"}, {"$ref": "#/$defs/colour"}
 DEFINITIONS = {
     "colour": {"enum": ["red", "blue"]},

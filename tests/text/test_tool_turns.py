@@ -8,6 +8,7 @@ import pytest
 
 from forecheck import OptionError
 from forecheck.text.chat.encoder import ChatEncoder
+from forecheck.text.chat.jinja_template import JinjaTemplate
 from forecheck.text.structured.parser import AnswerParser
 from forecheck.text.structured.settings import check_structure
 from support import templates
@@ -37,7 +38,7 @@ def kimi_calls(header):
 
 
 def encoder(template):
-    return ChatEncoder(TOKENIZER, template, {"bos_token": "<s>", "eos_token": "<|end|>"})
+    return ChatEncoder(TOKENIZER, JinjaTemplate(template, {"bos_token": "<s>", "eos_token": "<|end|>"}))
 
 
 def renderer(template, tools=TOOLS):

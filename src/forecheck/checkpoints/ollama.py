@@ -1,7 +1,6 @@
 """Reads Ollama's store, where a model is a manifest that lists a GGUF file and its settings. Nothing is written."""
 
 import json
-import logging
 import os
 import re
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from typing import Any
 
 from forecheck.checkpoints.stored_sampling import StoredSampling, active_settings
 from forecheck.errors import ModelError
-from forecheck.files import read_text
+from forecheck.files import read_text, read_verbatim
 
 _HOST, _NAMESPACE, _TAG = "registry.ollama.ai", "library", "latest"
 _NAME = re.compile(r"(?:(?:(?:https?://)?(\w[\w.:-]*)/)?(\w[\w-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
@@ -26,16 +25,17 @@ _OPTIONS |= {"num_predict": "max_tokens", "seed": "seed", "stop": "stop"}
 # The one sampler that Ollama applies and Forecheck lacks, with the values that turn it off. Ollama has dropped
 # Mirostat and `tfs_z`, and ignores them in the models that still store them.
 _UNSUPPORTED = {"typical_p": (0, 1)}
-# Ollama's chat templates are Go templates. A marker in one identifies the equivalent built-in template.
-_TEMPLATES = {
-    "<|im_sep|>": "phi4",
-    "<|im_start|>": "chatml",
-    "<|start_header_id|>": "llama3",
-    "<|end|>": "phi3",
-    "[SYSTEM_PROMPT]": "mistral-v7-tekken",
-}
 
-_log = logging.getLogger("forecheck")
+
+@dataclass(frozen=True)
+class ChatSettings:
+    """The parts of a model that decide which prompt Ollama builds from a conversation."""
+
+    go_template: str | None = None
+    renderer: str = ""  # the name of code in Ollama that replaces any template
+    parser: str = ""  # the name of code in Ollama that reads the answer
+    family: str = ""
+    drops_old_reasoning: bool = False  # whether a `<think>` block is cut from the text of earlier answers
 
 
 @dataclass(frozen=True)
@@ -72,20 +72,30 @@ class OllamaModel:
         turns = [{"role": each["role"], "content": str(each.get("content") or "")} for each in stored]
         return [{"role": "system", "content": system}, *turns] if system else turns
 
-    def template_name(self) -> str | None:
-        """The built-in chat template that matches Ollama's Go template, for a GGUF file that has no template."""
-        template = self._text("template")
-        name = next((name for marker, name in _TEMPLATES.items() if marker in template), None)
-        if not name and re.search(r"\.(Messages|System)", template):
-            _log.warning("Ollama's %s has its template only in Go. To chat, supply one with --chat-template.", self)
-        return name
+    def chat_settings(self) -> ChatSettings:
+        config = self._json("config", dict)
+        renderer, parser, family = (str(config.get(key) or "") for key in ("renderer", "parser", "model_family"))
+        if renderer == "gemma4":
+            renderer += "-large" if _is_large_gemma4(str(self), str(config.get("model_type"))) else "-small"
+        # Early versions called the template's layer "prompt".
+        template = next((self._layers[kind] for kind in ("template", "prompt") if kind in self._layers), None)
+        drops_old_reasoning = family == "qwen3" or self.manifest.parent.name == "deepseek-r1"
+        return ChatSettings(
+            template and read_verbatim(template, ModelError), renderer, parser, family, drops_old_reasoning
+        )
+
+    def draft(self) -> Path | None:
+        """The GGUF file of the draft model or head that the Modelfile's `DRAFT` names."""
+        return self._layers.get("draft")
 
     @cached_property
     def _layers(self) -> dict[str, Path]:
-        """The blobs that the manifest lists, keyed by the last word of their media type, such as "model"."""
+        """The manifest's "config" blob, and its layers by the last word of their media type, such as "model"."""
         try:
-            layers = json.loads(read_text(self.manifest, ModelError))["layers"] or []
-            digests = {layer["mediaType"].rpartition(".")[2]: layer["digest"] for layer in layers}
+            manifest = json.loads(read_text(self.manifest, ModelError))
+            digests = {layer["mediaType"].rpartition(".")[2]: layer["digest"] for layer in manifest["layers"] or []}
+            if config := (manifest.get("config") or {}).get("digest"):
+                digests["config"] = config
             if not all(re.fullmatch("sha256[:-][0-9a-fA-F]{64}", digest) for digest in digests.values()):
                 raise ValueError
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -103,6 +113,14 @@ class OllamaModel:
 
     def _damaged(self, reason: str) -> ModelError:
         return ModelError(f"Ollama's {self} is damaged: {reason}. Pull or create it again with Ollama.")
+
+
+def _is_large_gemma4(name: str, parameters: str) -> bool:
+    """Ollama tells the sizes apart by the model's name, or else by its count of parameters, such as "25.8B"."""
+    if re.search("e[24]b", name.lower()):
+        return False
+    billions = re.fullmatch(r"(\d+(?:\.\d*)?)B", parameters.upper())
+    return bool(re.search("(12|26|31)b", name.lower()) or (billions and float(billions[1]) >= 12))
 
 
 def stored_models() -> Iterator[OllamaModel]:

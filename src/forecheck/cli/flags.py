@@ -78,7 +78,7 @@ LOADING_FLAGS = [
     _model_flag("--threads -t", int, "CPU threads. Default: one per usable physical core.", callback=_none_if(-1)),
     _model_flag("--context --ctx-size -c context", int, _CONTEXT_HELP, callback=_none_if(0)),
     _model_flag("--memory-gb", float, "The most memory to use. A larger model is streamed. Default: what is free."),
-    _model_flag("--chat-template", FILE, "Use the chat template in this Jinja file or tokenizer_config.json."),
+    _model_flag("--chat-template", FILE, "Use the chat template in this file: Jinja, Go or tokenizer_config.json."),
     _model_flag("--kv-cache-dtype", str, "The KV cache's type: f16 (default), or int8, which halves its size."),
 ]
 MODEL_FLAGS = [model(), *LOADING_FLAGS, shared_lookup(True)]

@@ -1,6 +1,6 @@
 """`ModelInfo`: a model's metadata and capabilities."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,8 @@ class ModelInfo:
     parameters: int
     weight_bytes: int  # as loaded
     is_gguf: bool
-    chat_template: str | None
+    chat_template: str | None  # the source of the template that applies
+    opening_messages: Sequence[Mapping[str, str]]  # put before every chat, such as a stored system message
     named_tokens: Mapping[str, str]  # "bos_token" and the like, to their spellings
     sampling_defaults: Mapping[str, Any]
     can_think: bool
@@ -34,10 +35,11 @@ def describe(checkpoint: Checkpoint, encoder: PromptEncoder, parameters: int, we
         parameters=parameters,
         weight_bytes=weight_bytes,
         is_gguf=checkpoint.gguf_format is not None,
-        chat_template=checkpoint.chat_template,
+        chat_template=encoder.chat.source if encoder.chat else None,
+        opening_messages=[dict(each) for each in checkpoint.opening_messages],
         named_tokens=dict(checkpoint.named_tokens),
         sampling_defaults=dict(checkpoint.sampling_defaults),
         can_think=can_think,
         can_call_tools=can_call_tools,
-        can_infill=encoder.infill.tokens is not None,
+        can_infill=encoder.can_infill,
     )

@@ -39,7 +39,7 @@ class Engine:
         memory_gb: The most memory for the weights, the draft, the KV cache and the buffers. A model that needs more is
             streamed from disk. Default: what is free.
         shared_lookup: Whether lookup also takes guesses from the answers to earlier requests.
-        chat_template: The text of a Jinja template, to use in place of the model's own.
+        chat_template: The text of a Jinja or Go template, to use in place of the model's own.
         kv_cache_dtype: `"f16"` (the default), or `"int8"`, which halves the KV cache by rounding it. Native only.
         prompt_cache: A folder that keeps the KV cache across restarts. It reveals prompts and answers. Native only.
         prompt_cache_gb: The most disk space that `prompt_cache` uses.

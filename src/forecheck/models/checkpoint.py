@@ -43,11 +43,22 @@ class Checkpoint:
     unsupported_sampling: Mapping[str, Any] = field(default_factory=dict)  # stored keys that Forecheck cannot apply
     tool_template: str | None = None  # replaces `chat_template` for requests with tools
     opening_messages: Sequence[Mapping[str, str]] = ()  # put before every chat, such as a system message
+    ollama_chat: ollama.ChatSettings | None = None  # may name a template that applies in place of `chat_template`
+    bundled_draft: Path | None = None  # the draft that the model's publisher ships with it
     needs_download: Callable[[], bool] = lambda: False  # whether calling `tensors` would start a download
     # Returns a function that opens the checkpoint's built-in MTP head, or None. May download the weights.
     builtin_head: Callable[[], Callable[[], HeadFiles] | None] = lambda: None
     # Lists the GGUF files of the model's Hub repository, but only if the model has just been downloaded.
     fetchable_neighbours: Callable[[], list[str]] = list
+
+    @property
+    def has_chat_template(self) -> bool:
+        settings = self.ollama_chat or ollama.ChatSettings()
+        return bool(self.chat_template or settings.renderer) or settings.go_template is not None
+
+    def with_chat_template(self, source: str) -> "Checkpoint":
+        """A copy with the user's template in place of all of the model's own."""
+        return replace(self, chat_template=source, tool_template=None, ollama_chat=None)
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -73,9 +84,7 @@ def open_draft(name: Resolved) -> Checkpoint | HeadFiles:
     if isinstance(opened := _open_gguf(GgufSource(found), found), HeadFiles):
         return opened
     return replace(
-        opened,
-        chat_template=opened.chat_template or found.template_name(),
-        opening_messages=found.messages(),
+        opened, ollama_chat=found.chat_settings(), opening_messages=found.messages(), bundled_draft=found.draft()
     )
 
 

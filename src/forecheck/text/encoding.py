@@ -36,6 +36,11 @@ def start_tokens(tokenizer: Tokenizer) -> list[int]:
     return list(encoding.ids[: next((i for i, own in enumerate(encoding.sequence_ids) if own is not None), 0)])
 
 
+def with_start_tokens(tokens: list[int], start: list[int]) -> list[int]:
+    """Prepends `start`, unless the tokens already begin with it or there are none."""
+    return start + tokens if start and tokens and tokens[: len(start)] != start else tokens
+
+
 def too_long(tokens: int, context: int, is_lower_bound: bool = False) -> ContextLengthError:
     return ContextLengthError(
         f"The prompt has {'at least ' * is_lower_bound}{tokens} tokens, and the context holds {context}, the answer "

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from forecheck import checks
 from forecheck.errors import OptionError, PromptError
 from forecheck.text.chat.encoder import ChatEncoder
-from forecheck.text.encoding import encode, require_unicode, start_tokens, too_long
+from forecheck.text.encoding import encode, require_unicode, start_tokens, too_long, with_start_tokens
 from forecheck.text.infill import Infill, InfillEncoder
 from forecheck.text.structured.markup import AnswerFormat
 from forecheck.text.structured.settings import StructureOptions
@@ -20,8 +20,12 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Infill
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, chat: ChatEncoder | None, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self.chat, self.infill = chat, InfillEncoder(tokenizer)
+        self.chat, self._infill = chat, InfillEncoder(tokenizer)
         self._start_tokens = start_tokens(tokenizer)
+
+    @property
+    def can_infill(self) -> bool:
+        return self._infill.tokens is not None or (self.chat is not None and self.chat.can_infill)
 
     def encode(self, prompt: Prompt) -> list[int]:
         return self.prepare(prompt, StructureOptions())[0]
@@ -36,7 +40,7 @@ class PromptEncoder:
             raise PromptError(f"A prompt is a string, a list of token ids or a list of messages, not {kind}.")
         tokens: Sequence[object]
         if isinstance(given, Infill):
-            tokens, answer_format = self.infill.encode(given, context), _plain_answer_format(structure)
+            tokens, answer_format = self._encode_infill(given, context), _plain_answer_format(structure)
         elif isinstance(given, str):
             tokens = self._encode_string(given, context, adds_start) if given else []
             answer_format = _plain_answer_format(structure)
@@ -51,6 +55,12 @@ class PromptEncoder:
         if context is not None and len(tokens) >= context:
             raise too_long(len(tokens), context)
         return self._check_ids(tokens), answer_format
+
+    def _encode_infill(self, infill: Infill, context: int | None) -> list[int]:
+        """Prefers the template's layout. It has no place for other files, and takes an empty suffix for a chat."""
+        if self.chat and self.chat.can_infill and infill.suffix and not infill.files:
+            return self.chat.encode_infill(infill.prefix, infill.suffix, context)
+        return self._infill.encode(infill, context)
 
     def _check_ids(self, tokens: Sequence[Any]) -> list[int]:
         # The usual case avoids a Python loop, which would hold the GIL while other requests are decoding.
@@ -68,9 +78,7 @@ class PromptEncoder:
         """Tokenises a raw string, and prepends the tokenizer's BOS token unless the text already begins with it."""
         tokens = encode(self._tokenizer, require_unicode(text, "The prompt"), context)
         # No end token is added, which would close what the model is asked to continue.
-        if adds_start and tokens and tokens[: len(self._start_tokens)] != self._start_tokens:
-            tokens[:0] = self._start_tokens
-        return tokens
+        return with_start_tokens(tokens, self._start_tokens) if adds_start else tokens
 
 
 def _plain_answer_format(structure: StructureOptions) -> AnswerFormat:

@@ -9,6 +9,7 @@ from forecheck import checks
 from forecheck.engine.loading.loader import LoadedDraft
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.text.chat.encoder import ChatEncoder
+from forecheck.text.chat.model_templates import model_templates
 from forecheck.text.closing_tokens import closing_tokens
 from forecheck.text.draft_prompts import DraftPrompts
 from forecheck.text.prompts import PromptEncoder
@@ -90,13 +91,12 @@ class TextProcessor:
 
 def prompt_encoder(checkpoint: Checkpoint, vocab_size: int) -> PromptEncoder:
     tokenizer, chat = checkpoint.tokenizer, None
-    if template := checkpoint.chat_template:
+    if templates := model_templates(checkpoint):
         chat = ChatEncoder(
             tokenizer,
-            template,
-            checkpoint.named_tokens,
-            checkpoint.end_tokens,
-            checkpoint.tool_template,
-            checkpoint.opening_messages,
+            *templates,
+            end_tokens=checkpoint.end_tokens,
+            opening=checkpoint.opening_messages,
+            drops_old_reasoning=checkpoint.ollama_chat is not None and checkpoint.ollama_chat.drops_old_reasoning,
         )
     return PromptEncoder(tokenizer, chat, vocab_size)

@@ -27,7 +27,8 @@ def draft_candidates(target: Checkpoint, shape: ModelShape, supports_heads: bool
     A fault in the target's own files is raised at once.
     """
     heads = _head_candidates(target, target.builtin_head()) if supports_heads else ()
-    return itertools.chain(heads, _model_candidates(target, shape))
+    bundled = [partial(open_draft, str(target.bundled_draft))] if target.bundled_draft else []
+    return itertools.chain(bundled, heads, _model_candidates(target, shape))
 
 
 def _model_candidates(target: Checkpoint, shape: ModelShape) -> Iterator[OpenDraft]:

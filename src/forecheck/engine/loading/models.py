@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -102,10 +102,10 @@ def load_models(
     threads = machine.default_threads() if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
     is_auto = is_auto_draft(draft)
     if chat_template is not None and not (isinstance(chat_template, str) and chat_template.strip()):
-        raise checks.invalid_value("chat_template", "the text of a Jinja template", chat_template)
+        raise checks.invalid_value("chat_template", "the text of a Jinja or Go template", chat_template)
     template = chat_template and template_source(chat_template)
     target = open_checkpoint(check_name("model", model))
-    target = replace(target, chat_template=template, tool_template=None) if template else target
+    target = target.with_chat_template(template) if template else target
     named_draft = None if draft is None or is_auto else open_draft(check_name("draft", draft))
     models, head = models_and_head(target, named_draft)
     choice = choose_platform(models, head, backend, device, weights, threads, limits, cache)
@@ -131,7 +131,7 @@ def load_models(
         threads=threads,
         context=plan.context,
         vocab_size=shape.vocab_size,
-        has_chat_template=target.chat_template is not None,
+        has_chat_template=target.has_chat_template,
         draft=draft_footprint.name if draft_footprint else None,
         draft_weights=draft_footprint.format if draft_footprint else None,
         draft_head=loaded_head.head.kind if loaded_head else None,

@@ -30,7 +30,7 @@ _CONTINUE = "CONTINUE_FINAL_MESSAGE_TAG "
 
 class ConversationRenderer:
     def __init__(self, template: ChatTemplate, detection: FormatDetection) -> None:
-        self._template, self.detection = template, detection
+        self.template, self.detection = template, detection
         self.efforts, self._listing = EffortMapper(template), ToolListing(template)
 
     def render(self, messages: Messages, tools: list[Json], variables: Json, structure: StructureOptions) -> str:
@@ -41,7 +41,12 @@ class ConversationRenderer:
                 "Leave out the tools, or supply another template with --chat-template, or chat_template in Python.",
                 param="tools",
             )
-        if not re.search("['\"]developer['\"]", self._template.source):
+        if self.template.always_prompts and not structure.add_generation_prompt and messages[-1]["role"] != "assistant":
+            message = (
+                "The model's Go template always opens the assistant's turn, so add_generation_prompt must be true."
+            )
+            raise OptionError(message, param="add_generation_prompt")
+        if not re.search("['\"]developer['\"]", self.template.source):
             messages = repairs.developer_as_system(messages)
         if has_calls := any("tool_calls" in message for message in messages):
             messages = in_call_order(messages, detection.needs_generated_ids)
@@ -62,7 +67,7 @@ class ConversationRenderer:
         return _cut_for_continuation(text) if structure.continues else text
 
     def _write(self, options: Json, add_generation_prompt: bool, messages: Messages, tools: list[Json]) -> str:
-        run = partial(self._template.render, tools=tools, options=options, add_generation_prompt=add_generation_prompt)
+        run = partial(self.template.render, tools=tools, options=options, add_generation_prompt=add_generation_prompt)
         text = call_text.render_with_text(run, self._with_thinking_parts(messages), self.detection.markup)
         return remove_disguises(text)
 
@@ -95,7 +100,7 @@ class ConversationRenderer:
     @cached_property
     def _puts_system_last(self) -> bool:
         system, answer = {"role": "system", "content": probes.SYSTEM}, probes.assistant_turn(content=probes.TEXT)
-        prompt = probes.try_render(self._template, [system, probes.USER_TURN, answer, probes.USER_TURN])
+        prompt = probes.try_render(self.template, [system, probes.USER_TURN, answer, probes.USER_TURN])
         return probes.SYSTEM in prompt.partition(probes.TEXT)[2]
 
     def _with_thinking_parts(self, messages: Messages) -> Messages:

@@ -11,9 +11,9 @@ from forecheck.errors import OptionError, PromptError
 from forecheck.message_keys import CALL_KEYS
 from forecheck.text.chat.conversation import ConversationRenderer
 from forecheck.text.chat.detection import FormatDetection
-from forecheck.text.chat.messages import Message, check_message
+from forecheck.text.chat.messages import Message, check_message, without_old_reasoning
 from forecheck.text.chat.template import ChatTemplate
-from forecheck.text.encoding import require_unicode, too_long
+from forecheck.text.encoding import require_unicode, start_tokens, too_long, with_start_tokens
 from forecheck.text.special_escaping import SpecialTokenEscaper
 from forecheck.text.structured.markdown_code import open_fence
 from forecheck.text.structured.markup import TAG, TAGS, AnswerFormat, Markup, Thinking
@@ -30,15 +30,25 @@ class ChatEncoder:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        template: str,
-        named_tokens: Mapping[str, str],
+        template: ChatTemplate,
+        tool_template: ChatTemplate | None = None,
+        no_thinking_template: ChatTemplate | None = None,
+        *,
         end_tokens: Collection[int] = (),
-        tool_template: str | None = None,
         opening: Sequence[Mapping[str, str]] = (),
+        drops_old_reasoning: bool = False,
     ) -> None:
         self._tokenizer, self._end_tokens, self._builtin_messages = tokenizer, end_tokens, opening
-        self._template = ChatTemplate(template, named_tokens)
-        self._tool_template = ChatTemplate(tool_template, named_tokens) if tool_template else None
+        self._template, self._tool_template, self._no_thinking_template = template, tool_template, no_thinking_template
+        self._drops_old_reasoning = drops_old_reasoning
+
+    @property
+    def source(self) -> str:
+        return self._template.source
+
+    @property
+    def can_infill(self) -> bool:
+        return self._template.can_infill
 
     @property
     def can_think(self) -> bool:
@@ -51,7 +61,7 @@ class ChatEncoder:
 
     @property
     def markups(self) -> set[Markup]:
-        return {self._without_tools.detection.markup, self._with_tools.detection.markup}
+        return {renderer.detection.markup for renderer in self._renderers}
 
     def encode(
         self, messages: Sequence[object], structure: StructureOptions, context: int | None
@@ -60,20 +70,29 @@ class ChatEncoder:
             raise too_long(len(messages), context, is_lower_bound=True)
         if context is not None and len(messages) > _MANY_MESSAGES:
             self._check_prefix_length(messages, structure, context)
-        renderer = self._with_tools if structure.tools else self._without_tools
+        renderer = self._renderer_for(structure)
         rendered, escaped = self._render(messages, structure)
         if structure.continues:
             answer_format = _continuation_answer_format(renderer.detection.markup, escaped[-1]["content"], structure)
         else:
             answer_format = _answer_format(renderer.detection, rendered.rstrip())
-        return self._escaper.encode(rendered, context), answer_format
+        return self._tokenize(rendered, renderer.template, context), answer_format
+
+    def encode_infill(self, prefix: str, suffix: str, context: int | None) -> list[int]:
+        rendered = self._template.render_infill(*self._escaper.escape_all([prefix, suffix]))
+        return self._tokenize(require_unicode(rendered, "The prompt"), self._template, context)
+
+    def _tokenize(self, rendered: str, template: ChatTemplate, context: int | None) -> list[int]:
+        tokens = self._escaper.encode(rendered, context)
+        return with_start_tokens(tokens, start_tokens(self._tokenizer)) if template.needs_start_token else tokens
 
     def _render(self, messages: Sequence[object], structure: StructureOptions) -> tuple[str, list[Message]]:
         """The template's output, and the escaped messages that it was given."""
         checked = [check_message(message, index, self._template_keys) for index, message in enumerate(messages)]
-        escaped = list(map(self._escape, self._with_builtin_messages(checked)))
+        checked = self._with_builtin_messages(checked)
+        escaped = list(map(self._escape, without_old_reasoning(checked) if self._drops_old_reasoning else checked))
         tools, options = self._escaper.escape_all([structure.tools, structure.template_options])
-        renderer = self._with_tools if tools else self._without_tools
+        renderer = self._renderer_for(structure)
         return require_unicode(renderer.render(escaped, tools, options, structure), "A message"), escaped
 
     def _check_prefix_length(self, messages: Sequence[object], structure: StructureOptions, context: int) -> None:
@@ -110,6 +129,19 @@ class ChatEncoder:
     def _with_tools(self) -> ConversationRenderer:
         return self._renderer(self._tool_template) if self._tool_template else self._without_tools
 
+    @cached_property
+    def _without_thinking(self) -> ConversationRenderer | None:
+        return self._renderer(self._no_thinking_template) if self._no_thinking_template else None
+
+    @property
+    def _renderers(self) -> list[ConversationRenderer]:
+        return [each for each in (self._without_tools, self._with_tools, self._without_thinking) if each]
+
+    def _renderer_for(self, structure: StructureOptions) -> ConversationRenderer:
+        if structure.template_options.get("enable_thinking") is False and self._without_thinking:
+            return self._without_thinking
+        return self._with_tools if structure.tools else self._without_tools
+
     def _renderer(self, template: ChatTemplate) -> ConversationRenderer:
         added = self._tokenizer.get_added_tokens_decoder()
         ends = [added[token].content for token in self._end_tokens if token in added]
@@ -119,7 +151,7 @@ class ChatEncoder:
     @cached_property
     def _escaper(self) -> SpecialTokenEscaper:
         own = (tag for markup in self.markups for mark in markup.marks() for tag in TAG.findall(mark))
-        sources = (template.source for template in (self._template, self._tool_template) if template)
+        sources = (renderer.template.source for renderer in self._renderers)
         return SpecialTokenEscaper(self._tokenizer, {*TAGS, *own, *TAG.findall("".join(sources))})
 
     def _escape(self, message: Message) -> Message:

@@ -1,12 +1,14 @@
 """Checks chat messages, and turns OpenAI's shapes into those that templates expect."""
 
 import json
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from forecheck.errors import PromptError
 from forecheck.files import without_lone_surrogates
 from forecheck.message_keys import media_in, unread_content
+from forecheck.text.structured.markup import END_THINK, THINK
 from forecheck.text.structured.settings import MAX_DEPTH, is_too_deep
 
 Message = dict[str, Any]
@@ -15,6 +17,7 @@ Message = dict[str, Any]
 REASONING_WAS_PART = "thought_was_part"
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+_LEADING_REASONING = re.compile(rf"\A\s*{THINK}.*?{END_THINK}\s*", re.DOTALL)
 
 
 def check_message(message: object, index: int, template_keys: Collection[str] = ()) -> Message:
@@ -60,6 +63,16 @@ def check_message(message: object, index: int, template_keys: Collection[str] = 
         reasoning, checked[REASONING_WAS_PART] = "".join(map(str, thoughts)), True
     # Set both keys, as transformers does, since templates differ in the one that they read.
     return checked if reasoning is None else {"thinking": reasoning, **checked, "reasoning_content": reasoning}
+
+
+def without_old_reasoning(messages: list[Message]) -> list[Message]:
+    """Cuts a leading `<think>` block from the text of each answer that comes before the user's last message."""
+    last_user = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=0)
+    earlier = [
+        each | {"content": _LEADING_REASONING.sub("", each["content"])} if each["role"] == "assistant" else each
+        for each in messages[:last_user]
+    ]
+    return earlier + messages[last_user:]
 
 
 def _is_reasoning_part(part: object) -> bool:

@@ -8,6 +8,7 @@ from forecheck.errors import ModelError
 from forecheck.files import describe_json_error
 
 _GENERATION_PROMPT = "{%% if add_generation_prompt %%}{{ %r }}{%% endif %%}"
+_GO_ACTION = re.compile(r"\{\{-?\s*(?:\.[A-Z]|\$|(?:if|range|with)\s)")
 
 
 def _turn_template(opening: str, closing: str, start: str = "") -> str:
@@ -45,9 +46,14 @@ def template_source(given: str) -> str:
     if (source := _TEMPLATES.get(given.strip())) is None:
         raise ModelError(
             f"The chat template is only the name {given.strip()!r:.60}, and those known are {', '.join(_TEMPLATES)}. "
-            "Supply a Jinja template with --chat-template, or chat_template in Python."
+            "Supply a Jinja or Go template with --chat-template, or chat_template in Python."
         )
     return source
+
+
+def is_go_source(source: str) -> bool:
+    """Whether a template is in Go's language. Jinja cannot begin an expression with a dot, and loops with `{%`."""
+    return "{%" not in source and bool(_GO_ACTION.search(source))
 
 
 def _extract_from_json(given: str) -> str:

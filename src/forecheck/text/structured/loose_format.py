@@ -22,6 +22,7 @@ _PUNCTUATION = "{}[](),:;"
 # A tag may begin or end outside the text at hand, as `<invoke name="` and `">` do.
 _TAG_PART = rf"{TOKEN_MARK}?(?:{TAG.pattern}|<[^<>]*>?)|^[^<>]*>"
 _WORD = re.compile(rf"({_TAG_PART})|([{re.escape(_PUNCTUATION)}])|([{WHITESPACE}{GAP}]+)|(.)", re.DOTALL)
+_BACK_TO_BACK = re.compile(r'\s*\}?\s*(\{\s*".*)', re.DOTALL)  # a joiner with nothing between two calls' objects
 
 
 @lru_cache(64)
@@ -32,13 +33,16 @@ def loose_format(form: CallFormat) -> CallFormat:
     before_end = PADDING + optional("," + PADDING) * bool(members and notation.has_python_strings and not members.text)
     last, following = (before_end + padded(text) for text in (form.suffix, form.joiner or ""))
     following += PADDING * (form.joiner or "").endswith(" ")
+    prefixes = tuple(map(_loose_prefix, form.prefixes))
+    if not members and (found := _BACK_TO_BACK.fullmatch(form.joiner or "")):
+        prefixes, following, last = _with_separators(form, prefixes, call_start=found[1])
     if tags := wrapping_tags(form):
         for part in [tags[0] + PADDING, *(PADDING + closing for closing in tags[1:])]:
             last, following = (text.replace(part, optional(part)) for text in (last, following))
     # A model that ends its line after a call must not be made to write another call.
     last = (last if form.suffix else "") + PADDING * bool(form.joiner)
     return CallFormat(
-        prefixes=tuple(map(_loose_prefix, form.prefixes)),
+        prefixes=prefixes,
         name_suffixes=tuple(PADDING * each.startswith(" <") + padded(each) + PADDING for each in form.name_suffixes),
         joiner=form.joiner and following,
         suffix=last,
@@ -88,6 +92,24 @@ def _loose_prefix(first: str) -> str:
     tag = opening_tag(first)
     rest = padded(first.removeprefix(tag))
     return tag + (rest and PADDING + rest)
+
+
+def _with_separators(form: CallFormat, prefixes: tuple[str, ...], call_start: str) -> tuple[tuple[str, ...], str, str]:
+    """The loose prefixes, joiner and suffix for a template that writes one call's JSON straight after another's.
+
+    Ollama's templates do, since its parser skips whatever stands between calls. The models still write what they
+    learnt, which is a list with commas, or a pair of tags around each call.
+    """
+    tag, ending = opening_tag(form.prefixes[0]), form.suffix.strip().removeprefix("}").strip()
+    closing_brace = PADDING + ("}" if "}" in form.suffix else optional("}"))  # Phi-4-mini's template forgets it.
+    joiner = closing_brace + PADDING + optional("," + PADDING)
+    suffix = closing_brace + (ending and PADDING + padded(ending))
+    if TAG.fullmatch(ending.removeprefix(TOKEN_MARK)):
+        joiner += optional(ending + PADDING + tag + PADDING)
+    elif not ending:
+        prefixes = tuple(each.replace(tag + PADDING, tag + PADDING + optional("[" + PADDING), 1) for each in prefixes)
+        suffix += optional(PADDING + "]")
+    return prefixes, joiner + padded(call_start), suffix
 
 
 def _loose_members(members: MemberFormat) -> MemberFormat:

@@ -38,10 +38,14 @@ def _running(served: ServedModel, info: EngineInfo) -> Json:
 
 def show(served: ServedModel, body: Json) -> Json:
     model = served.model_info
+    template, opening = model.chat_template or "", model.opening_messages
+    system = "\n\n".join(each["content"] for each in opening if each["role"] == "system")
+    stored = {"system": system, "messages": [each for each in opening if each["role"] != "system"]}
     return {
         "modelfile": "",
         "parameters": _parameters(served),
-        "template": _INFILL_NOTE * model.can_infill + (model.chat_template or ""),
+        "template": _INFILL_NOTE + template if model.can_infill and ".Suffix" not in template else template,
+        **{name: value for name, value in stored.items() if value},
         "details": _details(served),
         "model_info": {
             "general.architecture": model.architecture,

@@ -1,0 +1,1 @@
+"""Builds the prompt that Ollama builds for a model from its store."""
