@@ -13,7 +13,7 @@ from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.resolve import resolve
 from support import go_templates
 from support.gguf_files import write_gguf
-from support.servers import serving
+from support.servers import serving, serving_engine
 
 HELLO = [{"role": "user", "content": "hello"}]
 SYSTEM = {"role": "system", "content": "You are an owl."}
@@ -277,7 +277,7 @@ def test_gemma_4_with_tools(create, with_jinja):
 def test_ollamas_routes_use_the_stored_template(create):
     template = "{{ if .Suffix }}<{{ .Prompt }}|{{ .Suffix }}>{{ else }}{{ .System }}: {{ .Prompt }}?{{ end }}"
     create(template=template, system="Owl", params={"temperature": 0, "num_predict": 8})
-    with serving("-m", "owl", "--draft", "none") as server:
+    with serving_engine(Engine("owl", None)) as server:
 
         def answer(prompt, **fields):
             reply = server.ollama.generate("owl", prompt, **fields)

@@ -78,11 +78,10 @@ class OllamaModel:
         if renderer == "gemma4":
             renderer += "-large" if _is_large_gemma4(str(self), str(config.get("model_type"))) else "-small"
         # Early versions called the template's layer "prompt".
-        template = next((self._layers[kind] for kind in ("template", "prompt") if kind in self._layers), None)
+        blobs = (self._layers[kind] for kind in ("template", "prompt") if kind in self._layers)
+        template = next((read_verbatim(blob, ModelError) for blob in blobs), None)
         drops_old_reasoning = family == "qwen3" or self.manifest.parent.name == "deepseek-r1"
-        return ChatSettings(
-            template and read_verbatim(template, ModelError), renderer, parser, family, drops_old_reasoning
-        )
+        return ChatSettings(template, renderer, parser, family, drops_old_reasoning)
 
     def draft(self) -> Path | None:
         """The GGUF file of the draft model or head that the Modelfile's `DRAFT` names."""

@@ -123,7 +123,7 @@ class Interpreter:
         return self._counted(result) if isinstance(result, str) else result
 
     def _scope_of(self, variable: str) -> dict[str, Any]:
-        for scope in reversed(self._scopes):
+        for scope in self._scopes[::-1]:
             if variable in scope:
                 return scope
         raise GoTemplateError(f"the variable {variable} is not defined")
