@@ -4,7 +4,7 @@ import pytest
 
 from forecheck import Engine
 from support.models import byte_tokenizer, edited_copy, write_tiny
-from support.scripts import ToyModel, toy_engine
+from support.scripts import ToyModel, fix_costs, toy_engine
 from support.structures import QWEN_STYLE, with_tags
 
 PADDED_SIZE = 300
@@ -54,7 +54,7 @@ def scripted_stream(folder_with):
     @functools.cache
     def load(*model):
         scripted = ScriptedModel()
-        engine = toy_engine([folder_with(*model)], scripted)
+        engine = fix_costs(toy_engine([folder_with(*model)], scripted))
         scripted.pieces = [engine.token_bytes(token) for token in range(PADDED_SIZE)]
         return engine, scripted
 
