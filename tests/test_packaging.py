@@ -15,7 +15,7 @@ import forecheck
 from support import servers
 from support.bounds import EXTRAS, RUNTIME, oldest
 from support.gguf_files import write_gguf
-from support.models import SMALL
+from support.models import write_tiny
 from support.structures import SCHEMA, terse
 
 # The oldest releases have no wheels for the newest Pythons.
@@ -29,6 +29,8 @@ def test_it_runs_outside_the_checkout_on_its_oldest_dependencies_without_pytorch
     run(sys.executable, "-m", "build", "--sdist", "--outdir", "dist", Path(__file__).parents[1])
     run(sys.executable, "-m", "venv", "new")
     programs = tmp_path / "new" / "bin"
+    # The other tests run the optimised core, which takes minutes to compile. Optimising changes no bit of an answer.
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0")
     run(programs / "pip", "install", "--quiet", *(tmp_path / "dist").iterdir(), *PINS)
     assert "torch" not in run(programs / "pip", "list")
     page = Path(forecheck.__file__).parent / "server" / "page"
@@ -38,7 +40,8 @@ def test_it_runs_outside_the_checkout_on_its_oldest_dependencies_without_pytorch
     output = run(programs / "forecheck", "generate", "<s>", "-m", tiny, "--seed", "0", "--max-tokens", "9", "--json")
     expected = engine.generate([{"role": "user", "content": "<s>"}], seed=0, max_tokens=9)
     assert json.loads(output)["token_ids"] == expected.token_ids
-    assert "overall" in run(programs / "forecheck", "bench", "-m", SMALL, "--max-tokens", "2", "--json")
+    roomy = write_tiny(tmp_path / "roomy", max_position_embeddings=4096)  # for the built-in prompts
+    assert "overall" in run(programs / "forecheck", "bench", "-m", roomy, "--max-tokens", "2", "--json")
     assert "standard input" in run(programs / "forecheck", "generate", "--help")
 
     monkeypatch.setattr(servers, "FORECHECK", programs / "forecheck")

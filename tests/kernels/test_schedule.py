@@ -12,6 +12,7 @@ from support.operations import PATHS, chain, matrix, program
 PATH = PATHS[0]
 WIDTHS = 32, 64, 128, 256
 NUMBERS = np.random.default_rng(0).normal(size=(256, 256)).astype(np.float32)
+INPUTS = NUMBERS[:, :128] / 4  # small, so that a chain of products does not overflow
 
 
 def random_steps(rng, matrices):
@@ -64,8 +65,8 @@ def test_a_random_graph_equals_its_operations_with_a_barrier_after_each(seed):
             result = graph.concat(result, value)
         return result
 
-    fenced = program(PATH, NUMBERS[:, :128], lambda *arguments: build(True, *arguments), threads=1)
-    fused = program(PATH, NUMBERS[:, :128], lambda *arguments: build(False, *arguments), threads=7)
+    fenced = program(PATH, INPUTS, lambda *arguments: build(True, *arguments), threads=1)
+    fused = program(PATH, INPUTS, lambda *arguments: build(False, *arguments), threads=7)
     assert fused.steps() < fenced.steps() / 2
     expected = np.vstack([fenced.run(chain([token], start=token)) for token in range(200)])
     assert np.isfinite(expected).all()
