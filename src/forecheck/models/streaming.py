@@ -8,7 +8,8 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
 from forecheck import _core
@@ -70,8 +71,9 @@ class WeightStreamer:
     def start(self, tensors: Tensors, threads: int) -> None:
         for file in tensors.files:
             file.open_for_streaming()
+        read_chunks = partial(self._read_chunks, numa_initializer())
         for _ in range(min(threads + _EXTRA_READERS, _MAX_READERS)):
-            reader = threading.Thread(target=self._read_chunks, name="forecheck-reader", daemon=True)
+            reader = threading.Thread(target=read_chunks, name="forecheck-reader", daemon=True)
             reader.start()
             self._readers.append(reader)
 
@@ -89,8 +91,8 @@ class WeightStreamer:
             self.cache.load(self._dense_chunks[-_MEASURED_CHUNKS:])
         return (self.cache.stats().read_bytes - before) / (time.perf_counter() - started)
 
-    def _read_chunks(self) -> None:
-        numa_initializer()()
+    def _read_chunks(self, initialize_thread: Callable[[], object]) -> None:
+        initialize_thread()
         while (number := self.cache.next_read()) is not None:
             matrix, source, first_row, end_row = self._chunks[number]
             try:

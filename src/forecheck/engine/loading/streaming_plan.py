@@ -60,10 +60,10 @@ def _size_buffers(budget: int, shape: Architecture, usual: CacheSpec) -> tuple[S
     prefill_rows = max(usual.prefill_rows, min(int(budget * _BUFFER_SHARE / row_bytes), _MAX_PREFILL_ROWS))
     tree_rows = min(int(budget * _BUFFER_SHARE / logit_bytes), _MAX_TREE_ROWS, prefill_rows)
     draft_tokens = max(usual.max_draft_tokens, tree_rows - 1)
-    extra_bytes = (prefill_rows - usual.prefill_rows) * row_bytes + (
-        draft_tokens - usual.max_draft_tokens
-    ) * logit_bytes
-    return StreamingPlan(budget, read_ahead, prefill_rows, draft_tokens), 2 * read_ahead + extra_bytes
+    extra_activation_bytes = (prefill_rows - usual.prefill_rows) * row_bytes
+    extra_logit_bytes = (draft_tokens - usual.max_draft_tokens) * logit_bytes
+    buffer_bytes = 2 * read_ahead + extra_activation_bytes + extra_logit_bytes
+    return StreamingPlan(budget, read_ahead, prefill_rows, draft_tokens), buffer_bytes
 
 
 def require_draft_to_pay(target: ModelFootprint, draft: ModelFootprint, plan: StreamingPlan) -> None:
