@@ -9,10 +9,10 @@ add_library(forecheck_core STATIC
   isa/generic.cpp
   runtime/attention.cpp
   runtime/convolution.cpp
-  runtime/delta_net.cpp
   runtime/graph.cpp
   runtime/graph_experts.cpp
   runtime/graph_mixers.cpp
+  runtime/linear_attention.cpp
   runtime/matrix.cpp
   runtime/memory.cpp
   runtime/program.cpp

@@ -203,7 +203,9 @@ NB_MODULE(_core, module) {
   });
   module.def("hidden_state_bytes", &hidden_state_bytes);
   module.def("convolution_bytes", &convolution_bytes);
-  module.def("delta_head_bytes", &delta_head_bytes);
+  module.def("linear_head_bytes", &linear_head_bytes);
+  module.def("latent_bytes",
+             [](size_t dim) { return kv_head_bytes(supported_kernels()[0]->latent_cache_format, dim); });
   module.def("candidates", &candidates, "scores"_a, "temperature"_a, "max_gap"_a, "top_k"_a = 0, "top_p"_a = 1.0,
              "min_p"_a = 0.0, "key"_a = nb::none(), "margin"_a = 0.0);
   module.def("gumbel", &noise);
@@ -271,7 +273,11 @@ NB_MODULE(_core, module) {
       .def("attend", &Graph::attend, "queries"_a, "keys"_a, "values"_a, "head_dim"_a, "scale"_a,
            "window"_a = nb::none(), "sinks"_a = std::vector<float>())
       .def("attend_shared", &Graph::attend_shared, "queries"_a, "earlier"_a, "scale"_a, "view"_a = "history")
+      .def("attend_latent", &Graph::attend_latent)
       .def("delta_rule", &Graph::delta_rule)
+      .def("selective_scan", &Graph::selective_scan)
+      .def("squared_relu", &Graph::squared_relu)
+      .def("softplus", &Graph::softplus)
       .def("head_columns", &Graph::head_columns)
       .def("multiply", &Graph::multiply)
       .def("silu", &Graph::silu)
@@ -281,13 +287,15 @@ NB_MODULE(_core, module) {
       .def("clamped_gate", &Graph::clamped_gate)
       .def("convolve", &Graph::convolve)
       .def("route", &Graph::route)
-      .def("route_biased", &Graph::route_biased)
+      .def("route_by_keys", &Graph::route_by_keys, "keys"_a, "scores"_a, "top_k"_a, "epsilon"_a.none(), "scale"_a)
+      .def("mask_groups", &Graph::mask_groups)
+      .def("head_linear", &Graph::head_linear)
       .def("prefetch_experts", &Graph::prefetch_experts, "routing"_a, "matrices"_a, "guess"_a.none(), "next_matrices"_a)
       .def("expert_linear", &Graph::expert_linear)
       .def("combine", &Graph::combine)
       .def("linear_listed", &Graph::linear_listed)
       .def("scatter", &Graph::scatter, "x"_a, "indices"_a, "width"_a, "routing"_a = nb::none())
-      .def("concat", &Graph::concat)
+      .def("concat", &Graph::concat, "a"_a, "b"_a, "heads"_a = 1)
       .def("store", &Graph::store, "keys"_a, "values"_a, "head_dim"_a, "window"_a = nb::none(),
            "earlier"_a = nb::none())
       .def("remember", &Graph::remember, "x"_a, "earlier"_a = nb::none())

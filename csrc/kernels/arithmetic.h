@@ -42,21 +42,26 @@ FORECHECK_INLINE auto reduce_sum(Vector v) {
   return reduce(v, [](Vector a, Vector b) { return a + b; });
 }
 
-// Sums `term(i)[lane]` over the elements i + lane < count. There are 16 accumulators at any vector width, so that
-// instruction sets agree to the bit.
-template <class Term>
-FORECHECK_INLINE float ordered_sum(int count, Term term) {
-  constexpr int kVectors = 16 / kLanes;
-  Floats sums[kVectors] = {};
-  int i = 0;
-  while (i + 16 <= count) {
-    FORECHECK_UNROLL
-    for (int v = 0; v < kVectors; v++, i += kLanes) sums[v] += term(i);
-  }
-  for (int v = 0; i < count; v++, i += kLanes) sums[v] += mask_tail(term(i), count - i, 0);
-  for (int span = kVectors / 2; span > 0; span /= 2)
+// A sum across lanes has 16 accumulators at any vector width, so that instruction sets agree to the bit.
+constexpr int kSumLanes = 16, kSumVectors = kSumLanes / kLanes;
+
+FORECHECK_INLINE float total_of(Floats (&sums)[kSumVectors]) {
+  for (int span = kSumVectors / 2; span > 0; span /= 2)
     for (int v = 0; v < span; v++) sums[v] += sums[v + span];
   return reduce_sum(sums[0]);
+}
+
+// Sums `term(i)[lane]` over the elements i + lane < count.
+template <class Term>
+FORECHECK_INLINE float ordered_sum(int count, Term term) {
+  Floats sums[kSumVectors] = {};
+  int i = 0;
+  while (i + kSumLanes <= count) {
+    FORECHECK_UNROLL
+    for (int v = 0; v < kSumVectors; v++, i += kLanes) sums[v] += term(i);
+  }
+  for (int v = 0; i < count; v++, i += kLanes) sums[v] += mask_tail(term(i), count - i, 0);
+  return total_of(sums);
 }
 
 // Computes e^x for x <= 0, within 2 ulp. Results below e^-69 become zero, since subnormals slow later products.

@@ -25,10 +25,10 @@ struct Attention {
 
   // Prefetches half a page while the keys or the values of one page are read. Each stream fetches its own part of a
   // different later half, so every half is fetched in one long run.
-  struct Prefetcher {
+  struct PagePrefetcher {
     uintptr_t streams[kStreams];
 
-    Prefetcher(const PageRange& range, int page, bool values) {
+    PagePrefetcher(const PageRange& range, int page, bool values) {
       const int half_size = kPageSlots * range.head.padded_dim, pages = range.end - range.first;
       for (int stream = 0; stream < kStreams; stream++) {
         const int later = page + (values ? pages : 0) + kStreams - stream;
@@ -46,6 +46,16 @@ struct Attention {
       streams[stream] += kBytes;
     }
   };
+
+  // Latents are scored in the order in which they lie, and are still in the CPU cache when they are read as values.
+  struct NoPrefetcher {
+    NoPrefetcher(const PageRange&, int, bool) {}
+
+    template <int kBytes>
+    void fetch(int) {}
+  };
+
+  using Prefetcher = std::conditional_t<Cache::kIsLatent, NoPrefetcher, PagePrefetcher>;
 
   FORECHECK_INLINE int length(const Query& query) { return query.trunk_length + query.branch_length; }
 
@@ -99,6 +109,26 @@ struct Attention {
           store(scores[q] + slot % kSpanPositions + v * kLanes, totals[q][v]);
         });
       }
+    }
+  }
+
+  // The same for latents, whose dimensions lie along the lanes. A tile of slots never crosses a page's end.
+  template <int kQueries>
+  __attribute__((flatten, noinline)) static void score_latents(const PageRange& range, const Query* queries, int end,
+                                                               Scores* scores) {
+    constexpr int kSlots = 2 * kQueries * kSumVectors <= kAttentionAccumulators ? 2 : 1;
+    const int dim = range.head.dim;
+    const float* vectors[kQueries];
+    for (int q = 0; q < kQueries; q++) vectors[q] = queries[q].vector;
+    for (int slot = range.first * kPageSlots; slot < min_of(end, range.end * kPageSlots); slot += kSlots) {
+      const Element* const latents = Cache::value(range.head, slot);
+      Floats sums[kQueries][kSlots][kSumVectors] = {};
+      for (int d = 0; d < dim; d += kSumLanes)
+        for_tile<kSlots * kSumVectors, kQueries>([&](int i, int q) {
+          const int s = i / kSumVectors, v = i % kSumVectors, at = d + v * kLanes;
+          sums[q][s][v] = mul_add(Cache::read(latents + s * dim + at), load<Floats>(vectors[q] + at), sums[q][s][v]);
+        });
+      for_tile<kQueries, kSlots>([&](int q, int s) { scores[q][slot % kSpanPositions + s] = total_of(sums[q][s]); });
     }
   }
 
@@ -199,7 +229,10 @@ struct Attention {
     alignas(64) Scores scores[kQueries], later_scores[kQueries];
     for (int from = start; from < end; from += kSpanPositions) {
       Scores* const by_slot = from == start ? scores : later_scores;
-      score_slots<kQueries>(range(from), queries, end, by_slot);
+      if constexpr (Cache::kIsLatent)
+        score_latents<kQueries>(range(from), queries, end, by_slot);
+      else
+        score_slots<kQueries>(range(from), queries, end, by_slot);
       for (int q = 0; q < kQueries; q++) gather_branch_scores(queries[q], start, from, by_slot[q], scores[q]);
     }
     for (int q = 0; q < kQueries; q++) {
@@ -216,7 +249,7 @@ struct Attention {
   }
 
   static constexpr CacheFormat format(const char* name) {
-    return {name, sizeof(Element), Cache::kHasScales, Cache::store_slot, Cache::move, attend};
+    return {name, sizeof(Element), Cache::kHasScales, Cache::kIsLatent, Cache::store_slot, Cache::move, attend};
   }
 };
 

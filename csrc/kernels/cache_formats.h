@@ -11,7 +11,7 @@ struct Int8 {
 template <class Stored>
 struct Cache : Stored {
   using Element = typename Stored::Element;
-  static constexpr bool kHasScales = sizeof(Element) == 1;
+  static constexpr bool kHasScales = sizeof(Element) == 1, kIsLatent = false;
 
   FORECHECK_INLINE Element* keys(const KvHead& head, int page) {
     return reinterpret_cast<Element*>(head.pages[page] + head.offset);
@@ -68,5 +68,22 @@ struct Cache : Stored {
     __builtin_memcpy(value(head, to), value(head, from), head.padded_dim * sizeof(Element));
     if constexpr (kHasScales)
       for (int i = 0; i <= kPageSlots; i += kPageSlots) key_scale(head, to)[i] = key_scale(head, from)[i];
+  }
+};
+
+// Latent attention's cache, in which one vector is both a slot's key and its value. `dim` is a multiple of kSumLanes.
+struct LatentCache : F16 {
+  static constexpr bool kHasScales = false, kIsLatent = true;
+
+  FORECHECK_INLINE Element* value(const KvHead& head, int slot) {
+    return Cache<F16>::keys(head, slot / kPageSlots) + slot % kPageSlots * head.padded_dim;
+  }
+
+  static void store_slot(const KvHead& head, int slot, const float* latent, const float*) {
+    for (int d = 0; d < head.dim; d += kLanes) Cache<F16>::round(latent + d, kLanes, 1, value(head, slot) + d);
+  }
+
+  static void move(const KvHead& head, int from, int to) {
+    __builtin_memcpy(value(head, to), value(head, from), head.padded_dim * sizeof(Element));
   }
 };

@@ -68,6 +68,7 @@ struct WeightFormat {
 
 // One KV head of one layer. A page holds keys [padded_dim, kPageSlots] and then values [kPageSlots, padded_dim], so
 // that neither matmul needs a sum across lanes. The 8-bit cache adds their scales: floats [2, kPageSlots].
+// A page of latent attention holds only the values, which are its keys too.
 struct KvHead {
   std::byte* const* pages;
   size_t offset;
@@ -96,15 +97,15 @@ struct Query {
 struct CacheFormat {
   const char* name;
   int element_bytes;
-  bool has_scales;
+  bool has_scales, is_latent;
   void (*store)(const KvHead&, int slot, const float* key, const float* value);
   void (*move)(const KvHead&, int from, int to);
   // Fills each query's `partial`. Each query must see at least one position of the span.
   void (*attend)(const KvHead&, const Query*, int count, int span, float scale);
 };
 
-// One token's inputs to one head of a delta net, and where the output goes.
-struct DeltaStep {
+// One token's inputs to one head of linear attention, and where the output goes.
+struct RecurrentStep {
   const float* key;    // [key_dim]
   const float* value;  // [value_dim], padded
   float decay, beta;
@@ -112,12 +113,17 @@ struct DeltaStep {
   float* out;          // [value_dim], or null
 };
 
+// `state` is [segments of value_dim, key_dim, kSegmentColumns]. Given `scratch` for one segment, it stays unchanged.
+using RecurrentKernel = void (*)(const RecurrentStep*, int count, int key_dim, int value_dim, float* state,
+                                 float* scratch);
+
 struct Kernels {
   const char* name;
   int strip_rows, streams;
   const WeightFormat* formats;
   int format_count;
   CacheFormat cache_formats[2];
+  CacheFormat latent_cache_format;
   void (*add)(const float* a, const float* b, int width, float* out);
   void (*multiply)(const float* a, const float* b, int width, float* out);
   // `add_product` and `add_scaled` accumulate into `out`.
@@ -129,6 +135,7 @@ struct Kernels {
   void (*gelu)(const float* x, int width, float* out);
   void (*silu)(const float* x, int width, float* out);
   void (*sigmoid)(const float* x, int width, float* out);
+  void (*squared_relu)(const float* x, int width, float* out);
   void (*soft_cap)(const float* x, float cap, int width, float* out);
   void (*silu_gate)(const float* gate, const float* up, int width, float* out);
   void (*gelu_gate)(const float* gate, const float* up, int width, float* out);
@@ -140,8 +147,7 @@ struct Kernels {
   // Merges a query's span results, which lie `stride` bytes apart, and overwrites the first. `sink` is an attention
   // sink: a logit that joins the softmax and has no value. No padding is written.
   void (*merge)(SpanResult* first, size_t stride, int spans, float scale, float sink, int dim, float* out);
-  // `state` is [segments of value_dim, key_dim, kSegmentColumns]. Given `scratch` for one segment, it stays unchanged.
-  void (*delta_steps)(const DeltaStep*, int count, int key_dim, int value_dim, float* state, float* scratch);
+  RecurrentKernel delta_rule, selective_scan;
   float (*max_value)(const float* x, int size);
   // Writes the indices of the values >= `threshold` to `ids` [size], and returns their count.
   int (*indices_at_least)(const float* x, int size, float threshold, int32_t* ids);

@@ -48,6 +48,8 @@ static Floats gelu_tanh(Floats x) { return times_sigmoid(x, 1.5957691216f * x * 
 
 static Floats sigmoid(Floats x) { return times_sigmoid(splat(1.f), x); }
 
+static Floats squared_relu(Floats x) { return x < 0.f ? Floats{} : x * x; }
+
 template <Floats (*kActivation)(Floats)>
 static void activate(const float* x, int width, float* out) {
   for (int i = 0; i < width; i += kLanes) store(out + i, kActivation(load<Floats>(x + i)));

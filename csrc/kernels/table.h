@@ -18,7 +18,7 @@
 #include "kernels/rowwise.h"
 #include "kernels/cache_formats.h"
 #include "kernels/attention.h"
-#include "kernels/delta_rule.h"
+#include "kernels/linear_attention.h"
 #include "kernels/scan.h"
 // clang-format on
 
@@ -55,6 +55,7 @@ const Kernels kKernels = {
     kFormats,
     sizeof kFormats / sizeof(WeightFormat),
     {Attention<Cache<F16>>::format("f16"), Attention<Cache<Int8>>::format("int8")},
+    Attention<LatentCache>::format("latent"),
     add,
     multiply,
     add_product,
@@ -65,6 +66,7 @@ const Kernels kKernels = {
     activate<gelu_tanh>,
     activate<silu>,
     activate<sigmoid>,
+    activate<squared_relu>,
     soft_cap,
     gate<silu>,
     gate<gelu_tanh>,
@@ -72,7 +74,8 @@ const Kernels kKernels = {
     rotate,
     hadamard,
     merge_spans,
-    delta_steps,
+    recurrent_steps<true>,
+    recurrent_steps<false>,
     max_value,
     indices_at_least,
     sum_exp,

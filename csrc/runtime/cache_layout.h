@@ -24,13 +24,14 @@ struct CacheLayout {
   // A KV head of an attention layer.
   struct Head {
     PageRegion region;
+    const CacheFormat& format;
     int dim, padded_dim;
   };
 
   // Advances a recurrent state by `count` slots of one page.
   using Advance = std::function<void(const float* inputs, int count, float* state)>;
 
-  // A convolution, or a head of a delta net. It caches one state, and the inputs of each slot since that state.
+  // A convolution, or a head of linear attention. It caches one state, and the inputs of each slot since that state.
   struct Recurrence {
     PageRegion region;  // [kPageSlots, input_floats]
     size_t input_floats, state_offset, state_floats;
@@ -43,17 +44,14 @@ struct CacheLayout {
     int width;
   };
 
-  explicit CacheLayout(const CacheFormat& format) : format(format) {}
-
-  const CacheFormat& format;
   std::vector<LayerGroup> groups;
   std::vector<HiddenState> hidden_states;
   std::vector<Head> heads;
   std::vector<Recurrence> recurrences;
   size_t state_floats = 0;
 
-  void add_head(int dim, int window) {
-    heads.push_back({reserve(window, kv_head_bytes(format, dim)), dim, round_up<int>(dim, kHeadPadding)});
+  void add_head(const CacheFormat& format, int dim, int window) {
+    heads.push_back({reserve(window, kv_head_bytes(format, dim)), format, dim, round_up<int>(dim, kHeadPadding)});
   }
 
   int add_hidden_state(int width) {

@@ -17,7 +17,8 @@ const CacheFormat& find_cache_format(const Kernels& kernels, const std::string& 
 
 // One slot's key and value.
 inline size_t kv_head_bytes(const CacheFormat& format, size_t dim) {
-  return 2 * (format.element_bytes * round_up(dim, kHeadPadding) + format.has_scales * kFloatBytes);
+  return (format.is_latent ? 1 : 2) *
+         (format.element_bytes * round_up(dim, kHeadPadding) + format.has_scales * kFloatBytes);
 }
 
 inline size_t hidden_state_bytes(size_t width) { return kFloatBytes * round_up(width, kHeadPadding); }
@@ -27,8 +28,8 @@ inline RecurrentBytes convolution_bytes(size_t width, size_t taps) {
   return {input, (taps - 1) * input};
 }
 
-// A slot's inputs to one head of a delta net are its value, padded, and then its key, decay and beta.
-inline RecurrentBytes delta_head_bytes(size_t key_dim, size_t value_dim) {
+// A slot's inputs to one head of linear attention are its value, padded, and then its key, decay and beta.
+inline RecurrentBytes linear_head_bytes(size_t key_dim, size_t value_dim) {
   const size_t value = kFloatBytes * round_up<size_t>(value_dim, kSegmentColumns);
   return {value + kFloatBytes * (key_dim + 2), key_dim * value};
 }

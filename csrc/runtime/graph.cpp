@@ -16,7 +16,7 @@ const CacheFormat& find_cache_format(const Kernels& kernels, const std::string& 
 }
 
 Graph::Graph(const Kernels& kernels, const std::string& cache_format)
-    : kernels_(kernels), layout_(find_cache_format(kernels, cache_format)) {}
+    : kernels_(kernels), cache_format_(find_cache_format(kernels, cache_format)) {}
 
 Value Graph::value(int number) const {
   require(number >= 0 && size_t(number) < values_.size(), "no such value in this graph");
@@ -113,12 +113,18 @@ int Graph::linear_listed(int x_number, std::shared_ptr<Matrix> weights) {
   return latest();
 }
 
-int Graph::concat(int a, int b) {
+int Graph::concat(int a, int b, int heads) {
   const Value left = value(a), right = value(b);
   require(left.wanted_only == right.wanted_only && left.width + right.width <= kMaxSize,
           "concat needs the same rows, and gives at most 2^24 columns");
+  require(heads > 0 && left.width % heads == 0 && right.width % heads == 0, "concat needs whole heads");
+  const int left_dim = left.width / heads, right_dim = right.width / heads;
   return record_row_op({left, right}, left.width + right.width, left.wanted_only, 0, [=](const RowSlice& slice) {
-    std::copy_n(slice.data(right), right.width, std::copy_n(slice.data(left), left.width, slice.out()));
+    float* out = slice.out();
+    for (int head = 0; head < heads; head++) {
+      out = std::copy_n(slice.data(left) + head * left_dim, left_dim, out);
+      out = std::copy_n(slice.data(right) + head * right_dim, right_dim, out);
+    }
   });
 }
 
@@ -174,13 +180,24 @@ int Graph::silu(int x) { return elementwise(kernels_.silu, x); }
 
 int Graph::sigmoid(int x) { return elementwise(kernels_.sigmoid, x); }
 
+int Graph::squared_relu(int x) { return elementwise(kernels_.squared_relu, x); }
+
+static double softplus_of(float x) { return std::max(x, 0.f) + std::log1p(std::exp(-std::abs(double(x)))); }
+
+int Graph::softplus(int x) {
+  return rowwise(value(x), 0, [](const float* row, int width, float* out) {
+    // A tiny result becomes zero, for the same reason as a tiny decay.
+    for (int i = 0; i < width; i++) out[i] = row[i] < -40 ? 0 : float(softplus_of(row[i]));
+  });
+}
+
 int Graph::decay(int x, std::vector<float> rates) {
   require(rates.size() == size_t(value(x).width), "decay needs a rate for each column");
   return rowwise(value(x), 0, [rates](const float* row, int, float* out) {
     for (size_t i = 0; i < rates.size(); i++) {
-      const double softplus = std::max(row[i], 0.f) + std::log1p(std::exp(-std::abs(double(row[i]))));
+      const double exponent = rates[i] * softplus_of(row[i]);
       // A tiny decay becomes zero, since a subnormal would make every product with the state slow.
-      out[i] = rates[i] * softplus < -40 ? 0 : float(std::exp(rates[i] * softplus));
+      out[i] = exponent < -40 ? 0 : float(std::exp(exponent));
     }
   });
 }
@@ -260,8 +277,9 @@ int Graph::position_scale(float beta, int period) {
 
 // A key has a few outlier dimensions, which would leave the rest few of its 8 bits. The same Hadamard transform of keys
 // and queries spreads the outliers over all dimensions, and changes no score.
-Value Graph::hadamard(const Value& heads, int head_dim) {
-  if (!layout_.format.has_scales) return heads;
+Value Graph::hadamard(const Value& heads, const KvLayer& layer) {
+  if (!layer.format.has_scales) return heads;
+  const int head_dim = layer.head_dim;
   return value(rowwise(heads, head_dim, [kernel = kernels_.hadamard, head_dim](const float* x, int width, float* out) {
     kernel(x, head_dim & -head_dim, width, out);
   }));

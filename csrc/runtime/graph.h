@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "runtime/attention.h"
+#include "runtime/linear_attention.h"
 #include "runtime/matrix.h"
 
 namespace forecheck {
@@ -35,7 +36,8 @@ class Graph {
   // Writes column i to column `indices[i]`, unless that is negative, of `width` columns of minus infinity. With a
   // routing, `x` is the result of an `expert_linear`, and `indices` has an entry for each row of its matrix.
   int scatter(int x, std::vector<int> indices, int width, std::optional<int> routing);
-  int concat(int a, int b);
+  // Joins each of the `heads` parts of `a` to the same part of `b`.
+  int concat(int a, int b, int heads);
   int columns(int x, int start, int width);
   // Takes columns [start, start + width) of each head, and concatenates them.
   int head_columns(int x, int head_dim, int start, int width);
@@ -51,6 +53,8 @@ class Graph {
   int gelu(int x);
   int silu(int x);
   int sigmoid(int x);
+  int squared_relu(int x);
+  int softplus(int x);
   // Computes exp(rate * softplus(x)), with a rate for each column.
   int decay(int x, std::vector<float> rates);
   int soft_cap(int x, float cap);  // cap * tanh(x / cap)
@@ -70,6 +74,8 @@ class Graph {
   // positions. `sinks` is empty, or has an attention sink's logit for each query head.
   int attend(int queries, int keys, int values, int head_dim, float scale, std::optional<int> window,
              std::vector<float> sinks);
+  // Caches one vector for each row, always in f16, which all the query heads read as both its key and its value.
+  int attend_latent(int queries, int latents, float scale);
   // Caches keys and values in a new layer, or in the layer of an `earlier` store. The result only identifies the layer.
   int store(int keys, int values, int head_dim, std::optional<int> window, std::optional<int> earlier);
   // Attends to the cache of the `attend` or `store` whose result is `earlier`. `view` names an `AttentionView`.
@@ -79,16 +85,22 @@ class Graph {
   // Reads what that `remember` cached for each row's parent, or zeros if there is no parent.
   int recall(int remembered);
   // The gated delta rule: state = decay * state + beta * key (value - decay * key' state), and out = query' state.
-  // `decays` and `betas` have a column for each head. Heads may share queries and keys: see `DeltaNet::is_tiled`.
+  // `decays` and `betas` have a column for each head. Heads may share queries and keys: see
+  // `LinearAttention::is_tiled`.
   int delta_rule(int queries, int keys, int values, int decays, int betas, int key_dim, bool is_tiled);
+  // Mamba-2's scan, which is the same without the correction: state = decay * state + step * key value.
+  int selective_scan(int queries, int keys, int values, int decays, int steps, int key_dim);
   // A causal depthwise convolution over each row's history. `weights` is [columns, taps], with the row's own tap last.
   int convolve(int x, std::vector<float> weights);
 
   // Chooses each row's `top_k` experts. Their weights are `scales` times a softmax, over only them if `renormalise`.
   int route(int logits, int top_k, bool renormalise, std::vector<float> scales);
-  // Chooses the `top_k` experts with the largest sums of score and bias. Their weights are `scale` times their scores
-  // alone, over the sum of those if `renormalise`.
-  int route_biased(int scores, int top_k, bool renormalise, std::vector<float> biases, float scale);
+  // Chooses the `top_k` experts with the largest `keys`. Their weights are `scale` times their `scores`. Given an
+  // `epsilon`, they are divided by the sum of those scores and it.
+  int route_by_keys(int keys, int scores, int top_k, std::optional<float> epsilon, float scale);
+  // Divides the keys into `groups`, ranks those by the sum of their two largest, and gives all but the first
+  // `top_groups` the lowest key there is.
+  int mask_groups(int keys, int groups, int top_groups);
   // Starts to read the streamed `matrices`' experts that `routing` has chosen, and then those of `next_matrices` that
   // `guess` has. No result depends on it.
   void prefetch_experts(int routing, std::vector<std::shared_ptr<Matrix>> matrices, std::optional<int> guess,
@@ -96,6 +108,8 @@ class Graph {
   // Applies each row's experts, giving [rows, top_k * padded outputs]. Each expert's rows of `weights` and `bias` are
   // padded to a multiple of kRowPadding. `x` is such a result too, or one input for all of a row's experts.
   int expert_linear(int x, int routing, std::shared_ptr<Matrix> weights, std::vector<float> bias);
+  // Applies a matrix of its own to each head of `x`. The matrices are stacked, and padded as experts are.
+  int head_linear(int x, int heads, std::shared_ptr<Matrix> weights);
   // Sums the weighted outputs of each row's experts, in the order of their ranks.
   int combine(int x, int routing, int width);
 
@@ -134,19 +148,22 @@ class Graph {
   int elementwise(Unary kernel, int x);
   template <class Kernel>
   int elementwise(Kernel kernel, int a, int b);
-  KvLayer add_layer(const Value& keys, const Value& values, int head_dim, std::optional<int> window);
+  KvLayer add_layer(const CacheFormat& format, const Value& keys, const Value& values, int head_dim,
+                    std::optional<int> window);
   // Transforms queries or keys for the 8-bit cache, and leaves them as they are for f16.
-  Value hadamard(const Value& heads, int head_dim);
+  Value hadamard(const Value& heads, const KvLayer& layer);
   int record_store(const KvLayer& layer, const Value& keys, const Value& values);
   int record_attend(const KvLayer& layer, const Value& queries, float scale, std::vector<float> sinks,
                     AttentionView view);
-  // Adds a row op in which `choose(row of scores, out)` writes a row of `Routing::choices`.
-  int record_routing(const Value& scores, int top_k, std::function<void(const float*, float*)> choose);
+  int record_linear_attention(const LinearAttention& layer);
+  // Adds a row op that writes a row of `Routing::choices`. The first input has a column for each expert.
+  int record_routing(std::vector<Value> inputs, int top_k, std::function<void(const RowSlice&)> choose);
   const Routing& routing(int number, const Value& x) const;
   void adopt_cache(const Matrix& matrix, WeightCache::Access access);
   void adopt_experts(const Matrix* matrix, const Routing& routing);
 
   const Kernels& kernels_;
+  const CacheFormat& cache_format_;
   std::vector<Value> values_;
   std::vector<size_t> strides_;  // by buffer
   std::vector<Operation> operations_;

@@ -1,6 +1,7 @@
 // Mixture-of-experts operations. A row keeps its experts' outputs side by side, so any row op applies to them.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "runtime/graph.h"
 #include "runtime/support.h"
@@ -13,24 +14,36 @@ const Routing& Graph::routing(int number, const Value& x) const {
   return routings_.at(number);
 }
 
-int Graph::record_routing(const Value& scores, int top_k, std::function<void(const float*, float*)> choose) {
-  require(top_k > 0 && top_k <= scores.width, "a router chooses from one to all of the experts");
-  const int result = record_row_op({scores}, 2 * top_k, scores.wanted_only, 0,
-                                   [=](const RowSlice& slice) { choose(slice.data(scores), slice.out()); });
-  routings_.emplace(result, Routing{scores.width, top_k, value(result)});
+int Graph::record_routing(std::vector<Value> inputs, int top_k, std::function<void(const RowSlice&)> choose) {
+  const Value keys = inputs[0];
+  require(top_k > 0 && top_k <= keys.width, "a router chooses from one to all of the experts");
+  const int result = record_row_op(std::move(inputs), 2 * top_k, keys.wanted_only, 0, std::move(choose));
+  routings_.emplace(result, Routing{keys.width, top_k, value(result)});
   return result;
 }
 
-int Graph::route(int logits, int top_k, bool renormalise, std::vector<float> scales) {
-  require(scales.size() == size_t(width(logits)), "route needs a scale for each expert");
-  return record_routing(value(logits), top_k,
-                        [=](const float* row, float* out) { choose_experts(row, scales, top_k, renormalise, out); });
+int Graph::route(int logits_number, int top_k, bool renormalise, std::vector<float> scales) {
+  const Value logits = value(logits_number);
+  require(scales.size() == size_t(logits.width), "route needs a scale for each expert");
+  return record_routing({logits}, top_k, [=](const RowSlice& slice) {
+    choose_experts(slice.data(logits), scales, top_k, renormalise, slice.out());
+  });
 }
 
-int Graph::route_biased(int scores, int top_k, bool renormalise, std::vector<float> biases, float scale) {
-  require(biases.size() == size_t(width(scores)), "route_biased needs a bias for each expert");
-  return record_routing(value(scores), top_k, [=](const float* row, float* out) {
-    choose_biased_experts(row, biases, top_k, renormalise, scale, out);
+int Graph::route_by_keys(int keys_number, int scores_number, int top_k, std::optional<float> epsilon, float scale) {
+  const Value keys = value(keys_number), scores = value(scores_number);
+  require(keys.width == scores.width, "route_by_keys needs a key and a score for each expert");
+  return record_routing({keys, scores}, top_k, [=](const RowSlice& slice) {
+    choose_experts_by_keys(slice.data(keys), slice.data(scores), keys.width, top_k, epsilon, scale, slice.out());
+  });
+}
+
+int Graph::mask_groups(int keys_number, int groups, int top_groups) {
+  const Value keys = value(keys_number);
+  require(top_groups > 0 && top_groups <= groups && groups <= keys.width / 2 && keys.width % groups == 0,
+          "mask_groups needs equal groups of two or more experts, and keeps from one to all of them");
+  return record_row_op({keys}, keys.width, keys.wanted_only, 0, [=](const RowSlice& slice) {
+    keep_best_groups(slice.data(keys), keys.width, groups, top_groups, slice.out());
   });
 }
 
@@ -90,6 +103,15 @@ int Graph::expert_linear(int x_number, int routing_number, std::shared_ptr<Matri
                         }
                       });
                     });
+}
+
+// Each head is an expert that every row chooses.
+int Graph::head_linear(int x, int heads, std::shared_ptr<Matrix> weights) {
+  const int every_head = record_routing({value(columns(x, 0, heads))}, heads, [heads](const RowSlice& slice) {
+    std::iota(slice.out(), slice.out() + heads, 0.f);
+    std::fill_n(slice.out() + heads, heads, 1.f);
+  });
+  return expert_linear(x, every_head, std::move(weights), {});
 }
 
 int Graph::combine(int x_number, int routing_number, int width) {

@@ -2,23 +2,23 @@
 #include <algorithm>
 
 #include "runtime/convolution.h"
-#include "runtime/delta_net.h"
 #include "runtime/graph.h"
 #include "runtime/support.h"
 
 namespace forecheck {
 
-KvLayer Graph::add_layer(const Value& keys, const Value& values, int head_dim, std::optional<int> window) {
+KvLayer Graph::add_layer(const CacheFormat& format, const Value& keys, const Value& values, int head_dim,
+                         std::optional<int> window) {
   require(head_dim > 0 && keys.width == values.width && keys.width % head_dim == 0 && window.value_or(1) > 0,
           "a cached layer needs whole heads, and a positive window");
-  const KvLayer layer{kernels_, layout_.format,           int(layout_.heads.size()), keys.width / head_dim,
-                      head_dim, window.value_or(kMaxSize)};
-  for (int head = 0; head < layer.heads; head++) layout_.add_head(head_dim, layer.window);
+  const KvLayer layer{
+      kernels_, format, int(layout_.heads.size()), keys.width / head_dim, head_dim, window.value_or(kMaxSize)};
+  for (int head = 0; head < layer.heads; head++) layout_.add_head(format, head_dim, layer.window);
   return layer;
 }
 
 int Graph::record_store(const KvLayer& layer, const Value& keys, const Value& values) {
-  const Value stored = hadamard(keys, layer.head_dim);
+  const Value stored = hadamard(keys, layer);
   record_row_op({stored, values}, 1, false, layer.head_dim,
                 [=](const RowSlice& slice) { layer.store(slice, stored, values); });
   operations_.back().width = keys.width, operations_.back().writes_cache = true;
@@ -29,7 +29,7 @@ int Graph::record_store(const KvLayer& layer, const Value& keys, const Value& va
 
 int Graph::record_attend(const KvLayer& layer, const Value& queries, float scale, std::vector<float> sinks,
                          AttentionView view) {
-  const Value transformed = hadamard(queries, layer.head_dim);
+  const Value transformed = hadamard(queries, layer);
   record({transformed}, queries.width, queries.wanted_only, layer.head_dim).run =
       [=](const Pass& pass, const Value& out, const FusedOps& epilogue) {
         layer.attend(pass, transformed, scale, sinks, view, out, epilogue);
@@ -45,11 +45,21 @@ int Graph::attend(int queries_number, int keys_number, int values_number, int he
   require(head_dim > 0 && queries.width % keys.width == 0 && scale > 0,
           "attend needs the same number of query heads for each key head, and a positive scale");
   require(sinks.empty() || sinks.size() == size_t(queries.width / head_dim), "attend needs a sink for each query head");
-  const KvLayer layer = add_layer(keys, values, head_dim, window);
+  const KvLayer layer = add_layer(cache_format_, keys, values, head_dim, window);
   record_store(layer, keys, values);
   const int result = record_attend(layer, queries, scale, std::move(sinks), AttentionView::kHistory);
   cached_layers_.emplace(result, layer);
   return result;
+}
+
+int Graph::attend_latent(int queries_number, int latents_number, float scale) {
+  const Value queries = value(queries_number), latents = value(latents_number);
+  require(!queries.wanted_only && !latents.wanted_only, "attend_latent needs every row of the batch");
+  require(latents.width % kHeadPadding == 0 && queries.width % latents.width == 0 && scale > 0,
+          "attend_latent needs latents of a multiple of 16 columns, query heads as wide, and a positive scale");
+  const KvLayer layer = add_layer(kernels_.latent_cache_format, latents, latents, latents.width, std::nullopt);
+  record_store(layer, latents, latents);
+  return record_attend(layer, queries, scale, {}, AttentionView::kHistory);
 }
 
 int Graph::store(int keys_number, int values_number, int head_dim, std::optional<int> window,
@@ -57,7 +67,8 @@ int Graph::store(int keys_number, int values_number, int head_dim, std::optional
   const Value keys = value(keys_number), values = value(values_number);
   require(!keys.wanted_only && !values.wanted_only, "store needs every row of the batch");
   require(!earlier || cached_layers_.count(*earlier), "store needs the result of another, or none");
-  const KvLayer layer = earlier ? cached_layers_.at(*earlier) : add_layer(keys, values, head_dim, window);
+  const KvLayer layer =
+      earlier ? cached_layers_.at(*earlier) : add_layer(cache_format_, keys, values, head_dim, window);
   require(layer.head_dim == head_dim && keys.width == layer.heads * head_dim && values.width == keys.width,
           "store needs the shape of the earlier one");
   return record_store(layer, keys, values);
@@ -101,21 +112,29 @@ int Graph::recall(int remembered) {
 }
 
 int Graph::delta_rule(int queries, int keys, int values, int decays, int betas, int key_dim, bool is_tiled) {
-  const DeltaNet net{kernels_,      value(queries), value(keys),
-                     value(values), value(decays),  value(betas),
-                     key_dim,       is_tiled,       int(layout_.recurrences.size())};
-  const std::vector<Value> inputs = {net.queries, net.keys, net.values, net.decays, net.betas};
-  for (const Value& input : inputs) require(!input.wanted_only, "delta_rule needs every row of the batch");
-  require(key_dim > 0 && net.keys.width % key_dim == 0 && net.queries.width == net.keys.width &&
-              net.betas.width == net.heads() && net.values.width % net.heads() == 0 &&
-              net.heads() % (net.keys.width / key_dim) == 0,
-          "delta_rule needs whole heads, and the same number of them for each key");
-  require(net.state_floats() <= size_t(kMaxSize / net.heads()), "a layer's state has at most 2^24 values");
-  for (int head = 0; head < net.heads(); head++)
-    layout_.add_recurrence(net.head_bytes(),
-                           [net](const float* slots, int count, float* state) { net.advance(slots, count, state); });
+  return record_linear_attention({kernels_.delta_rule, value(queries), value(keys), value(values), value(decays),
+                                  value(betas), key_dim, is_tiled, int(layout_.recurrences.size())});
+}
+
+int Graph::selective_scan(int queries, int keys, int values, int decays, int steps, int key_dim) {
+  return record_linear_attention({kernels_.selective_scan, value(queries), value(keys), value(values), value(decays),
+                                  value(steps), key_dim, false, int(layout_.recurrences.size())});
+}
+
+int Graph::record_linear_attention(const LinearAttention& layer) {
+  const std::vector<Value> inputs = {layer.queries, layer.keys, layer.values, layer.decays, layer.betas};
+  for (const Value& input : inputs) require(!input.wanted_only, "linear attention needs every row of the batch");
+  require(layer.key_dim > 0 && layer.keys.width % layer.key_dim == 0 && layer.queries.width == layer.keys.width &&
+              layer.betas.width == layer.heads() && layer.values.width % layer.heads() == 0 &&
+              layer.heads() % (layer.keys.width / layer.key_dim) == 0,
+          "linear attention needs whole heads, and the same number of them for each key");
+  require(layer.state_floats() <= size_t(kMaxSize / layer.heads()), "a layer's state has at most 2^24 values");
+  for (int head = 0; head < layer.heads(); head++)
+    layout_.add_recurrence(layer.head_bytes(), [layer](const float* slots, int count, float* state) {
+      layer.advance(slots, count, state);
+    });
   stages_.back().uses_cache = true;
-  return record_run(inputs, net.values.width, false, net);
+  return record_run(inputs, layer.values.width, false, layer);
 }
 
 int Graph::convolve(int x_number, std::vector<float> weights) {

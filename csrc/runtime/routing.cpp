@@ -1,6 +1,8 @@
 #include "runtime/routing.h"
 
+#include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "runtime/support.h"
 
@@ -34,14 +36,27 @@ void choose_experts(const float* logits, const std::vector<float>& scales, int t
     weights[rank] = float(std::exp(weights[rank] - best) / total * scales[int(chosen[rank])]);
 }
 
-void choose_biased_experts(const float* scores, const std::vector<float>& biases, int top_k, bool renormalise,
-                           float scale, float* out) {
-  constexpr double kEpsilon = 1e-6;  // as in LFM2, so that scores of zero give weights of zero
+void choose_experts_by_keys(const float* keys, const float* scores, int experts, int top_k,
+                            std::optional<float> epsilon, float scale, float* out) {
   float *const chosen = out, *const weights = out + top_k;
-  const auto biased = [&](int expert) { return scores[expert] + biases[expert]; };
-  double total = select_largest(int(biases.size()), top_k, biased, out) + (renormalise ? kEpsilon : 1);
-  for (int rank = 0; renormalise && rank < top_k; rank++) total += scores[int(chosen[rank])];
+  double total = select_largest(experts, top_k, [&](int expert) { return keys[expert]; }, out) + epsilon.value_or(1);
+  for (int rank = 0; epsilon && rank < top_k; rank++) total += scores[int(chosen[rank])];
   for (int rank = 0; rank < top_k; rank++) weights[rank] = float(scores[int(chosen[rank])] / total * scale);
+}
+
+void keep_best_groups(const float* keys, int experts, int groups, int top_groups, float* out) {
+  const int size = experts / groups;
+  const auto group_key = [&](int group) {
+    float best[4];  // two indices, and their keys
+    const double zero_or_nan = select_largest(size, 2, [&](int i) { return keys[group * size + i]; }, best);
+    return best[2] + best[3] + float(zero_or_nan);
+  };
+  std::vector<float> chosen(2 * top_groups);
+  const double zero_or_nan = select_largest(groups, top_groups, group_key, chosen.data());
+  std::fill_n(out, experts, std::numeric_limits<float>::lowest());
+  for (int rank = 0; rank < top_groups; rank++)
+    std::copy_n(keys + int(chosen[rank]) * size, size, out + int(chosen[rank]) * size);
+  out[0] += float(zero_or_nan);
 }
 
 ExpertGroups::ExpertGroups(const Pass& pass, const Routing& routing) {

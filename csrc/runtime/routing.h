@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "runtime/pass.h"
@@ -17,9 +18,11 @@ struct Routing {
 
 // Writes one row of `Routing::choices`. Ties go to the lower index. `scales` has an entry for each expert.
 void choose_experts(const float* logits, const std::vector<float>& scales, int top_k, bool renormalise, float* out);
-// The same for `Graph::route_biased`. `biases` has an entry for each expert.
-void choose_biased_experts(const float* scores, const std::vector<float>& biases, int top_k, bool renormalise,
-                           float scale, float* out);
+// The same for `Graph::route_by_keys`.
+void choose_experts_by_keys(const float* keys, const float* scores, int experts, int top_k,
+                            std::optional<float> epsilon, float scale, float* out);
+// Writes one row of `Graph::mask_groups`.
+void keep_best_groups(const float* keys, int experts, int groups, int top_groups, float* out);
 
 // A pass's rows grouped by expert, so that each expert's weights are read once.
 struct ExpertGroups {

@@ -122,7 +122,7 @@ void Sequence::move_slots(const std::vector<int>& from, int to, ThreadPool& pool
     for (int i = 0; i < int(from.size()); i++) {
       if (from[i] == to + i) continue;
       if (const int r = index - heads; r < 0)
-        layout_.format.move(head(index), from[i], to + i);
+        layout_.heads[index].format.move(head(index), from[i], to + i);
       else
         std::copy_n(inputs(r, from[i]), layout_.recurrences[r].input_floats, inputs(r, to + i));
     }

@@ -19,7 +19,7 @@ from forecheck.checkpoints.gguf.header import read_header
 from forecheck.checkpoints.gguf.vocabulary import Vocabulary
 from forecheck.models.checkpoint import open_checkpoint
 from forecheck.models.weights import STORED
-from support.models import LONGROPE, write_tiny
+from support.models import LATENT, LONGROPE, write_tiny
 from support.operations import chain
 from support.sentencepiece import sentencepiece_tokenizer
 
@@ -31,6 +31,16 @@ _DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_valu
 _PLAIN_GEMMA = {"enable_moe_block": False, "attention_k_eq_v": False, "num_global_key_value_heads": None}
 _FEW_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2}
 _QWEN3_NEXT = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "rope_parameters": None}
+_GRANITE_4 = {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "vocab_size": 272}
+_DENSE_GRANITE_4 = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+_DENSE_GRANITE_4 |= {"num_local_experts": 0, "num_experts_per_tok": 0}
+_NEMOTRON = {"vocab_size": 272, "head_dim": 8, "mamba_num_heads": 4, "mamba_head_dim": 16, "moe_latent_size": 32}
+_FEW_ROUTED = {"n_routed_experts": 3, "num_experts_per_tok": 2}
+_GROUPED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+_LATENT = LATENT | {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 32, "q_lora_rank": 32}
+_LATENT = {key: value for key, value in _LATENT.items() if not key.endswith("_size")}
+_YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 32.0, "original_max_position_embeddings": 16}
+_YARN |= {"mscale": 0.7, "mscale_all_dim": 0.7}
 # Each file's architecture, its settings, and flags for the converter.
 CASES = {
     "granitemoe": ("granitemoe", {}, []),
@@ -48,6 +58,12 @@ CASES = {
     "qwen3next": ("qwen3_next", _DELTA | _FEW_EXPERTS | _QWEN3_NEXT, ["--no-mtp", "--fuse-qkv"]),
     "lfm2moe": ("lfm2_moe", _FEW_EXPERTS | {"tie_word_embeddings": True}, []),
     "lfm3": ("lfm3", {"head_dim": 8}, []),
+    "granite4-hybrid": ("granitemoehybrid", _GRANITE_4 | {"num_local_experts": 3, "num_experts_per_tok": 2}, []),
+    "granite4-dense": ("granitemoehybrid", _GRANITE_4 | _DENSE_GRANITE_4, []),
+    "nemotron-moe": ("nemotron_h", _NEMOTRON | _FEW_ROUTED | {"hybrid_override_pattern": "M*E"}, ["--no-mtp"]),
+    "nemotron": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "*M-"}, []),
+    "deepseek-v2": ("deepseek_v2", _LATENT | _FEW_ROUTED | {"q_lora_rank": None, "rope_parameters": _YARN}, []),
+    "deepseek-v3": ("deepseek_v3", _LATENT | _GROUPED | {"rope_parameters": _YARN, "scoring_func": "sigmoid"}, []),
     "muse-glimmer": ("muse_glimmer", {"head_dim": 8}, []),
 }
 # The converter knows a pre-tokenizer by a hash of its output, and this one is no published model's.
@@ -71,13 +87,16 @@ def convert(source, name, width, folder, path):
     sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": 4}
     if "gemma" in name:
         sizes |= {"vocab_size": 272, "vocab_size_per_layer_input": 272}
-    if any(word in name for word in ("moe", "experts", "next")):
+    if any(word in name for word in ("moe", "experts", "next", "deepseek")):
         sizes["moe_intermediate_size"] = width
+    if "granite4" in name:
+        sizes["shared_intermediate_size"] = width
     if name == "phi4":  # RoPE turns three quarters of each head, and has a factor for each pair.
         factors = {key: LONGROPE[key] * (width // 32) for key in ("short_factor", "long_factor")}
         sizes["rope_parameters"] = LONGROPE | factors | {"partial_rotary_factor": 0.75}
     write_tiny(folder, architecture, **sizes | settings)
     add_tokenizer(folder, name)
+    write_config_as_published(folder, name)
     run_converter(source, folder, path, *flags)
 
 
@@ -88,6 +107,19 @@ def add_tokenizer(folder, name):
     # By this class the converter tells Phi-4's kind of tokenizer from Phi-3's.
     settings["tokenizer_class"] = "GPT2Tokenizer" if name == "phi4" else "PreTrainedTokenizerFast"
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_config_as_published(folder, name):
+    """The converter reads Granite 4's and Nemotron's layers only under the names that their makers use."""
+    config = json.loads((folder / "config.json").read_text())
+    settings = CASES[name][1]
+    if "granite4" in name:
+        config["layer_types"] = settings["layer_types"]
+    if "nemotron" in name:
+        config |= {"hybrid_override_pattern": settings["hybrid_override_pattern"], "num_hidden_layers": 3}
+        dropped = ["layers_block_type", *([] if "moe" in name else ["num_experts_per_tok", "n_routed_experts"])]
+        config = {key: value for key, value in config.items() if key not in dropped}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def run_converter(source, folder, path, *flags):

@@ -99,6 +99,12 @@ class Graph(Remote):
     def store(self, keys, values, head_dim, window=None, earlier=None):
         return _call_for_int("store", self, keys, values, head_dim, _optional(window), _optional(earlier))
 
+    def concat(self, a, b, heads=1):
+        return _call_for_int("concat", self, a, b, heads)
+
+    def route_by_keys(self, keys, scores, top_k, epsilon, scale):
+        return _call_for_int("route_by_keys", self, keys, scores, top_k, _optional(epsilon), float(scale))
+
     def remember(self, x, earlier=None):
         return _call_for_int("remember", self, x, _optional(earlier))
 

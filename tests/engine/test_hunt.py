@@ -14,7 +14,7 @@ FEATURES = [
     *("translated guesses", "guesses of a head", "tokens from other answers", "streamed weights"),
     *("grammars", "8-bit caches", "prefixes from disk", "cached prefixes under a salt", "thoughts with a budget"),
     *(f"calls of {model}" for model in ("llama", "ministral3", "qwen3_5_moe_text", "gemma4_text")),
-    *(f"calls of {model}" for model in ("gpt_oss", "lfm2_moe")),
+    *(f"calls of {model}" for model in ("gpt_oss", "lfm2_moe", "nemotron_h", "deepseek_v3")),
 ]
 
 

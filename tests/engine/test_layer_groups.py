@@ -13,7 +13,7 @@ TEXT = random.Random(0).choices(range(10, 260), k=6000)
 OPTIONS = {"seed": 3, "max_tokens": 8, "ignore_eos": True, "logprobs": 2}
 
 
-@pytest.fixture(scope="module", params=["mistral", "gemma4_text", "qwen3_5_text", "lfm2"])
+@pytest.fixture(scope="module", params=["mistral", "gemma4_text", "qwen3_5_text", "lfm2", "nemotron_h"])
 def pair(request, tmp_path_factory):
     def write(disturbance):
         settings = {"disturbance": disturbance, "max_position_embeddings": 8192}

@@ -217,3 +217,24 @@ def test_sinks_match_float64(path):
     inputs, sinks = random_inputs(80, 6, 2, 12), [-200.0, -2.0, 0.0, 1.5, 6.0, 200.0]
     actual = attention(path, inputs, 6, 2, 12, sinks=sinks).run(chain(range(80)))
     np.testing.assert_allclose(actual, reference(inputs, 6, 2, 12, sinks=sinks), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("heads", "dim"), [(1, 16), (2, 48), (9, 80)])
+@pytest.mark.parametrize("cache", ["f16", "int8"])
+def test_latent_attention_matches_float64_and_caches_one_f16_vector(path, heads, dim, cache):
+    inputs = random_inputs(300, heads, 1, dim)
+    inputs[:, -dim:] = inputs[:, -2 * dim : -dim]
+
+    def operation(graph, x):
+        return graph.attend_latent(graph.columns(x, 0, heads * dim), graph.columns(x, heads * dim, dim), dim**-0.5)
+
+    model = program(path, inputs, operation, cache=cache)
+    actual = model.run(chain(range(300)))
+    np.testing.assert_allclose(actual, reference(inputs, heads, 1, dim), rtol=0, atol=1e-5)
+    assert model.cache_bytes() == 320 * dim * 2
+    # The same text again, as a branch that crosses a span's edge beside rejected tokens.
+    model.run(chain(range(250), sequence=1))
+    rows = [(token, 1, 249 + 2 * step, True) for step in range(20) for token in (0, 250 + step)]
+    assert model.run(rows)[1::2].tobytes() == actual[250:270].tobytes()
+    model.keep(1, 250, list(range(251, 290, 2)))
+    assert model.run(chain(range(270, 300), 1, 270)).tobytes() == actual[270:].tobytes()

@@ -106,3 +106,17 @@ def test_a_delta_nets_memory_does_not_grow_with_the_text(path, shape):
     assert max(sizes) == sizes[0]
     with pytest.raises(ValueError, match="floor"):
         model.fork(0, 1, 999)
+
+
+def test_a_selective_scan_matches_its_recurrence_in_float64(path, shape):
+    parts = random_inputs(shape)
+    widths = [part[0].size for part in parts]
+
+    def operation(graph, x):
+        return graph.selective_scan(*(graph.columns(x, sum(widths[:i]), widths[i]) for i in range(5)), shape[2])
+
+    actual = program(path, np.hstack([part.reshape(TOKENS, -1) for part in parts]), operation).run(chain(range(TOKENS)))
+    state, group = np.zeros(shape[1:]), shape[1] // shape[0]
+    for found, queries, keys, values, decays, steps in zip(actual, *parts, strict=True):
+        state = decays[..., None] * state + np.einsum("hk,hv->hkv", keys.repeat(group, 0), steps * values)
+        np.testing.assert_allclose(found, np.einsum("hk,hkv->hv", queries.repeat(group, 0), state).ravel(), atol=1e-5)

@@ -53,16 +53,33 @@ def test_biases_choose_the_experts_and_do_not_weigh_them(path, renormalise):
     chosen = np.argsort(-(scores + BIAS[:, 0] / 4))[:, :TOP_K]
     shares = np.take_along_axis(scores, chosen, 1)
     expected = np.hstack([chosen, 2.5 * shares / (shares.sum(1, keepdims=True) if renormalise else 1)])
-    found = apply(path, scores, lambda g, x: g.route_biased(x, TOP_K, renormalise, (BIAS[:, 0] / 4).tolist(), 2.5))
+
+    def operation(graph, x):
+        keys = graph.affine(x, [1.0] * EXPERTS, (BIAS[:, 0] / 4).tolist())
+        return graph.route_by_keys(keys, x, TOP_K, 0.0 if renormalise else None, 2.5)
+
+    found = apply(path, scores, operation)
     assert (chosen != CHOSEN).any()
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
-def route_biased(graph, x):
-    return graph.route_biased(graph.columns(x, 0, EXPERTS), TOP_K, False, [0.0] * EXPERTS, 1.0)
+def route_by_keys(graph, x):
+    return graph.route_by_keys(keys := graph.columns(x, 0, EXPERTS), keys, TOP_K, None, 1.0)
 
 
-@pytest.mark.parametrize("route", [route, route_biased])
+def route_in_groups(graph, x):
+    scores = graph.columns(x, 0, 8)
+    return graph.route_by_keys(graph.mask_groups(scores, 4, 2), scores, TOP_K, None, 1.0)
+
+
+def test_groups_are_ranked_by_their_two_largest_keys(path):
+    groups = INPUTS[:, :20].reshape(-1, 5, 4)
+    ranks = np.argsort(np.argsort(-np.sort(groups)[..., -2:].sum(-1)))
+    expected = np.where(ranks[..., None] < 2, groups, np.finfo(np.float32).min).reshape(-1, 20)
+    assert (apply(path, INPUTS[:, :20], lambda g, x: g.mask_groups(x, 5, 2)) == expected.astype(np.float32)).all()
+
+
+@pytest.mark.parametrize("route", [route, route_by_keys, route_in_groups])
 def test_routing_breaks_ties_by_index_and_passes_nan_on(path, route):
     assert apply(path, np.ones((1, WIDTH)), route)[0, :TOP_K].tolist() == [0, 1, 2]
 

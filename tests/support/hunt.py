@@ -42,6 +42,8 @@ TARGETS = [
     ("gpt_oss", templates.HARMONY, "special"),
     ("lfm2_moe", templates.PYTHONIC, "special"),
     ("lfm3", templates.PYTHONIC, "added"),
+    ("nemotron_h", templates.XML, "added"),
+    ("deepseek_v3", QWEN_STYLE, "added"),
 ]
 DRAFTS = {
     "fair": {"disturbance": 0.15},

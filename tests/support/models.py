@@ -49,6 +49,15 @@ _LFM2 = _ROTARY | {
     "tie_word_embeddings": False,
     "pad_token_id": None,
 }
+_GRANITE_4 = _ROTARY | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
+_GRANITE_4 |= {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 12, "shared_intermediate_size": 24}
+_GRANITE_4 |= {"embedding_multiplier": 1.5, "attention_multiplier": 0.2, "residual_multiplier": 0.6}
+_ROUTED = {"n_routed_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "routed_scaling_factor": 1.4}
+_NEMOTRON = _ROTARY | _ROUTED | {"hybrid_override_pattern": "M-*EME", "num_hidden_layers": 6, "head_dim": 16}
+_NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 20, "n_groups": 2, "ssm_state_size": 12}
+_NEMOTRON |= {"moe_shared_expert_intermediate_size": 24, "moe_latent_size": 48, "pad_token_id": None}
+LATENT = _ROTARY | _ROUTED | {"num_attention_heads": 3, "num_key_value_heads": 3, "first_k_dense_replace": 1}
+LATENT |= {"q_lora_rank": 24, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
 # The queries' scale changes every 16 tokens, so that short texts show it.
 MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 32.0, "original_max_position_embeddings": 16}
 MINISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
@@ -87,6 +96,9 @@ ARCHITECTURES = {
     | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 40},
     "gpt_oss": _ROTARY | _EXPERTS | {"head_dim": 16, "sliding_window": 8, "swiglu_limit": 1.5},
     "lfm2": _LFM2 | {"block_multiple_of": 10},
+    "granitemoehybrid": _GRANITE_4 | _EXPERTS,
+    "nemotron_h": _NEMOTRON,
+    "deepseek_v3": LATENT | {"n_group": 3, "topk_group": 2},
     "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 512},
     "ministral3": _ROTARY | {"head_dim": 16, "sliding_window": 8, "rope_parameters": MINISTRAL_ROPE},
     "mixtral": _ROTARY | _EXPERTS,
@@ -119,7 +131,9 @@ def byte_tokenizer(merges=MERGES):
 def randomise(model, seed, disturbance=0.0):
     weights, noise = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed + 1)
     learnt = [
-        (name, buffer) for name, buffer in model.named_buffers() if name.endswith(("layer_scalar", "expert_bias"))
+        (name, buffer)
+        for name, buffer in model.named_buffers()
+        if name.endswith(("layer_scalar", "expert_bias", "correction_bias"))
     ]
     for name, parameter in [*model.named_parameters(), *learnt]:
         # Norms and biases start neutral, which would hide a mistake. A larger head makes the model decisive.

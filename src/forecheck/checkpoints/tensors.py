@@ -139,6 +139,21 @@ class Reordered(Indivisible):
         return ((first, stored[self.order[first : first + step]]) for first in range(0, self.rows, step))
 
 
+@dataclass(frozen=True, eq=False)
+class TransposedCopy(Indivisible):
+    """The transpose of another matrix, as float32."""
+
+    source: Tensor
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        return cls(tensor.name, tensor.file, tensor.offset, "f32", tensor.shape[::-1], tensor)
+
+    def chunks(self) -> Iterator[tuple[int, Bytes]]:
+        values = np.concatenate([chunk.copy() for _, chunk in self.source.float_chunks()])
+        yield 0, np.ascontiguousarray(values.T).view(np.uint8)
+
+
 class Tensors:
     """The tensors of one model's files, by name."""
 

@@ -1,11 +1,9 @@
 """Qwen3.5's Gated DeltaNet: linear attention, which keeps a recurrent state of fixed size instead of a KV cache."""
 
 import functools
-import math
 from dataclasses import dataclass
 
-from forecheck import _core
-from forecheck.models.layers import LayerGroup, RmsNorm, convolution_cache
+from forecheck.models.layers import LayerGroup, RmsNorm, decay_rates, linear_attention_cache
 from forecheck.models.recorder import Recorder
 
 _L2_EPSILON = 1e-6
@@ -25,9 +23,7 @@ class DeltaNet:
 
     @property
     def cache(self) -> LayerGroup:
-        convolution = convolution_cache(self._conv_dim, self.kernel_size)
-        per_token, state = (self.heads * size for size in _core.delta_head_bytes(self.key_dim, self.value_dim))
-        return LayerGroup(convolution.bytes_per_token + per_token, 1, convolution.state_bytes + state)
+        return linear_attention_cache(self._conv_dim, self.kernel_size, self.heads, self.key_dim, self.value_dim)
 
     def parameters(self, width: int) -> int:
         return (self._conv_dim + 2 * self.heads * (self.value_dim + 1)) * width
@@ -44,7 +40,7 @@ class DeltaNet:
             for start, gain in ((0, 1 / self.key_dim), (key_width, self.key_dim**-0.5))
         )
         values = graph.columns(mixed, 2 * key_width, value_width)
-        decays = graph.decay(net.add_bias(steps, f"{name}.dt_bias", self.heads), self._decay_rates(net, name))
+        decays = graph.decay(net.add_bias(steps, f"{name}.dt_bias", self.heads), decay_rates(net, name, self.heads))
         read = graph.delta_rule(queries, keys, values, decays, graph.sigmoid(betas), self.key_dim, self.is_tiled)
         gated = graph.silu_gate(gate, self.norm.record(net, read, f"{name}.norm", self.value_dim))
         return net.linear(gated, value_width, f"{name}.out_proj", net.width)
@@ -69,9 +65,3 @@ class DeltaNet:
                 start += width // self.key_heads
             results.append(functools.reduce(net.graph.concat, gathered))
         return results
-
-    def _decay_rates(self, net: Recorder, name: str) -> list[float]:
-        """Each head's decay rate A. GGUF stores A itself, and transformers stores log(-A)."""
-        if f"{name}.A" in net.weights:
-            return net.weights.vector(f"{name}.A", self.heads)
-        return [-math.exp(min(logarithm, 80)) for logarithm in net.weights.vector(f"{name}.A_log", self.heads)]

@@ -1,5 +1,6 @@
 """The building blocks of a layer: norms, attention and MLPs. `width` is the hidden size throughout."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -32,7 +33,7 @@ class FeedForward(Protocol):
 
 
 class Mixer(FeedForward, Protocol):
-    """A block that mixes in earlier tokens from its cache: attention, a delta net or a convolution."""
+    """A block that mixes in earlier tokens from its cache: attention, a delta net, Mamba-2 or a convolution."""
 
     @property
     def module(self) -> str:
@@ -150,3 +151,17 @@ class GatedMlp:
 def convolution_cache(width: int, kernel_size: int) -> LayerGroup:
     input_bytes, state_bytes = _core.convolution_bytes(width, kernel_size)
     return LayerGroup(input_bytes, 1, state_bytes)
+
+
+def linear_attention_cache(conv_dim: int, kernel_size: int, heads: int, key_dim: int, value_dim: int) -> LayerGroup:
+    """The cache of a delta net or of Mamba-2, each of which begins with a convolution."""
+    convolution = convolution_cache(conv_dim, kernel_size)
+    per_token, state = (heads * size for size in _core.linear_head_bytes(key_dim, value_dim))
+    return LayerGroup(convolution.bytes_per_token + per_token, 1, convolution.state_bytes + state)
+
+
+def decay_rates(net: Recorder, name: str, heads: int) -> list[float]:
+    """The decay rate A of each head of a recurrent layer. GGUF stores A itself, and transformers stores log(-A)."""
+    if f"{name}.A" in net.weights:
+        return net.weights.vector(f"{name}.A", heads)
+    return [-math.exp(min(logarithm, 80)) for logarithm in net.weights.vector(f"{name}.A_log", heads)]

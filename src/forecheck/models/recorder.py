@@ -49,9 +49,7 @@ class Recorder:
         A checkpoint may store them as the one layer `fused`, with their rows in the same order.
         """
         if fused and f"{fused}.weight" in self.weights:
-            *starts, total = itertools.accumulate(outputs.values(), initial=0)
-            together = self.linear(x, width, fused, total, bias)
-            return [self.graph.columns(together, *part) for part in zip(starts, outputs.values(), strict=True)]
+            return self.split(self.linear(x, width, fused, sum(outputs.values()), bias), *outputs.values())
         results = []
         for matrix, members in self.weights.fused_matrices(outputs, width):
             stacked, start = self.graph.linear(x, matrix), 0
@@ -65,6 +63,11 @@ class Recorder:
 
     def linear(self, x: int, width: int, name: str, outputs: int, bias: bool = False) -> int:
         return self.project(x, width, {name: outputs}, bias)[0]
+
+    def split(self, x: int, *widths: int) -> list[int]:
+        """Divides the columns of `x` into consecutive parts of these widths."""
+        starts = itertools.accumulate(widths, initial=0)
+        return [self.graph.columns(x, start, width) for start, width in zip(starts, widths, strict=False)]
 
     def scale(self, x: int, factor: float, width: int | None = None) -> int:
         width = width or self.width

@@ -84,6 +84,13 @@ def parse_partial_rope(config: Config, head_dim: int, context: int) -> Rope:
     return parse_rope(config | {"partial_rotary_factor": 1}, rotary_dim, context)
 
 
+def yarn_mscale(config: Config) -> float:
+    """The factor on all the dimensions of queries and of keys, where a model's RoPE turns only some of them."""
+    if config.values.get("rope_type", config.values.get("type")) != "yarn" or not config.values.get("mscale_all_dim"):
+        return 1.0
+    return 1 + 0.1 * math.log(max(config.positive("factor"), 1)) * config.positive("mscale_all_dim")
+
+
 def _yarn_gain(config: Config, factor: float) -> float:
     """YaRN's default attention factor. `mscale` and `mscale_all_dim` count only if both are set, and not to zero."""
     growth = 0.1 * math.log(max(factor, 1))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from forecheck._core import Matrix, formats
-from forecheck.checkpoints.tensors import Reordered, Tensor, Tensors
+from forecheck.checkpoints.tensors import Reordered, Tensor, Tensors, TransposedCopy
 from forecheck.models.packing import ROW_PADDING, MatrixSource, numa_initializer
 from forecheck.models.streaming import Access, WeightStreamer
 
@@ -19,6 +19,7 @@ from forecheck.models.streaming import Access, WeightStreamer
 FORMATS = tuple(name for name, is_converted, *_ in formats() if is_converted)
 PREQUANTISED_FORMATS = tuple(name for name, is_converted, *_ in formats() if not is_converted)
 _CODEBOOK_FORMATS = tuple(name for name, *_, has_codebook in formats() if has_codebook)
+_FLOAT_FORMATS = ("f32", "f16", "bf16")
 # At 4 bits a small draft is wrong so much more often that its quicker steps do not make up for it.
 DRAFT_FORMAT = "q5_0"
 # A pseudo-format: each tensor keeps the format that its file has.
@@ -93,6 +94,18 @@ class Weights:
             tensors = [self._take(f"{layer}.weight", rows, columns) for layer in layers]
             self._by_layer[layers[0]] = self._stack(tensors, self._format, "experts", -rows % ROW_PADDING)
         return self._by_layer[layers[0]]
+
+    def head_slices(self, layer: str, heads: int, rows: int, columns: int) -> list[Tensor]:
+        """Each head's matrix [rows, columns], from a tensor that stacks them in two dimensions or in three."""
+        is_flat = (stored := self.find(name := f"{layer}.weight")) is not None and len(stored.shape) == 2
+        tensor = self._take(name, *((heads * rows,) if is_flat else (heads, rows)), columns)
+        return [tensor.slice_at(name, head, rows, columns) for head in range(heads)]
+
+    def head_matrices(self, slices: Sequence[Tensor]) -> Matrix:
+        """Stacks a matrix for each head, for `Graph.head_linear`. They are small, and stay in memory."""
+        # Transposing undoes a quantised tensor's blocks, and q8_0 then loses the least for its size.
+        is_requantised = isinstance(first := slices[0], TransposedCopy) and first.source.format not in _FLOAT_FORMATS
+        return self._stack(slices, "q8_0" if is_requantised else self._format, None)
 
     def expert_biases(self, layers: Sequence[str], rows: int) -> list[float]:
         padding = [0.0] * (-rows % ROW_PADDING)

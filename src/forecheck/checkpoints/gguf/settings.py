@@ -125,7 +125,7 @@ class GgufSettings:
         if name not in self.tensors:
             raise ModelError(f"{self._metadata.path} lacks the tensor {name}. Download or convert the model again.")
 
-    def has_tensor_ending(self, ending: str) -> bool:
+    def has_tensor_ending(self, ending: str | tuple[str, ...]) -> bool:
         return any(name.endswith(ending) for name in self.tensors)
 
     def special_token_id(self, name: str) -> int:

@@ -9,11 +9,13 @@ from forecheck.checkpoints.gguf.settings import architecture_name
 from forecheck.errors import ModelError, OptionError, UnsupportedModelError
 from forecheck.models.architecture import Architecture
 from forecheck.models.architectures import (
+    deepseek,
     gemma3,
     gemma4,
     gpt2,
     gpt_oss,
     granite,
+    granite_hybrid,
     granite_moe,
     lfm2,
     lfm2_moe,
@@ -23,6 +25,7 @@ from forecheck.models.architectures import (
     mistral,
     mixtral,
     muse_glimmer,
+    nemotron_h,
     phi3,
     qwen2,
     qwen3,
@@ -52,6 +55,11 @@ ARCHITECTURES: tuple[type[Architecture], ...] = (
     smollm3.SmolLM3,
     granite.Granite,
     granite_moe.GraniteMoe,
+    granite_hybrid.GraniteHybrid,
+    nemotron_h.NemotronH,
+    deepseek.DeepseekV2,
+    deepseek.DeepseekV3,
+    deepseek.Glm4MoeLite,
     gpt_oss.GptOss,
     lfm2.Lfm2,
     lfm2_moe.Lfm2Moe,

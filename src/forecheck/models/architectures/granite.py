@@ -28,6 +28,10 @@ class Granite(Llama):
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
         # For Granite, false means a model without rope.
         keys.require_neutral("rope.scaling.finetuned", True)
+        # Granite 4's files have a hybrid's keys, even where every layer is attention with a plain MLP.
+        keys.ignore("ssm.", "expert_shared_feed_forward_length")
+        if "attention.head_count_kv" in keys:
+            keys.override("attention.head_count_kv", max(keys.by_layer("attention.head_count_kv")))
         config = super().from_gguf(keys)
         # In GGUF, a scale of 0 means the default.
         return config | {

@@ -1,7 +1,6 @@
 """LFM2 with experts in all but its first layers. A sigmoid scores them, and a bias for each balances their load."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from forecheck import checks
@@ -10,21 +9,8 @@ from forecheck.models import experts
 from forecheck.models.architectures.lfm2 import Lfm2
 from forecheck.models.config import Config
 from forecheck.models.layers import FeedForward, GatedMlp
-from forecheck.models.recorder import Recorder
 
 _GGUF_NAMES = {**Lfm2.gguf.names, **experts.gguf_names(), "blk.N.exp_probs_b:.bias": "model.layers.N.mlp.expert_bias"}
-_GGUF_SIGMOID_GATING = 2
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _SigmoidExperts(experts.MixtureOfExperts):
-    has_expert_bias: bool
-    scale: float
-
-    def route(self, net: Recorder, x: int, name: str) -> int:
-        scores, count = net.graph.sigmoid(self.router_logits(net, x, f"{name}.gate")), self.num_experts
-        biases = net.weights.vector(f"{name}.expert_bias", count) if self.has_expert_bias else [0.0] * count
-        return net.graph.route_biased(scores, self.top_k, self.norm_topk_prob, biases, self.scale)
 
 
 class Lfm2Moe(Lfm2):
@@ -35,17 +21,18 @@ class Lfm2Moe(Lfm2):
     def feed_forwards(self, config: Config, count: int) -> Sequence[FeedForward]:
         first_sparse = checks.integer("num_dense_layers", config.values.get("num_dense_layers", 2), 0)
         dense = GatedMlp(config.size("intermediate_size"))
-        sparse = _SigmoidExperts(
+        sparse = experts.SigmoidExperts(
             *experts.read_sizes(config, "moe_intermediate_size"),
             norm_topk_prob=config.flag("norm_topk_prob", True),
-            has_expert_bias=config.flag("use_expert_bias", True),
+            bias_name="expert_bias" if config.flag("use_expert_bias", True) else None,
+            epsilon=1e-6,
             scale=config.positive("routed_scaling_factor", 1),
         )
         return [dense if index < first_sparse else sparse for index in range(count)]
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
-        keys.require_neutral("expert_gating_func", _GGUF_SIGMOID_GATING)
+        keys.require_neutral("expert_gating_func", experts.GGUF_SIGMOID)
         sparse = {
             "moe_intermediate_size": keys.size("expert_feed_forward_length"),
             "num_dense_layers": keys.get("leading_dense_block_count", int, 0),

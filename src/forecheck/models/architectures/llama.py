@@ -12,7 +12,7 @@ from forecheck.models.layers import Attention, FeedForward, GatedMlp, Layer, Mix
 from forecheck.models.recorder import Recorder
 from forecheck.models.rope import Rope, parse_rope
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 GGUF_NAMES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",

@@ -1,4 +1,4 @@
-#include "runtime/delta_net.h"
+#include "runtime/linear_attention.h"
 
 #include <algorithm>
 #include <numeric>
@@ -33,23 +33,23 @@ std::vector<Chain> make_chains(const std::vector<Row>& rows) {
 }  // namespace
 
 // The step has no output, so the key stands in for its query.
-DeltaStep DeltaNet::step(const float* inputs) const {
+RecurrentStep LinearAttention::step(const float* inputs) const {
   const float* key = inputs + padded_dim();
   return {key, inputs, key[key_dim], key[key_dim + 1], key, nullptr};
 }
 
-void DeltaNet::advance(const float* inputs, int count, float* state) const {
-  DeltaStep steps[kPageSlots];
+void LinearAttention::advance(const float* inputs, int count, float* state) const {
+  RecurrentStep steps[kPageSlots];
   for (int i = 0; i < count; i++) steps[i] = step(inputs + i * input_floats());
-  kernels.delta_steps(steps, count, key_dim, value_dim(), state, nullptr);
+  kernel(steps, count, key_dim, value_dim(), state, nullptr);
 }
 
-void DeltaNet::operator()(const Pass& pass, const Value& out) const {
+void LinearAttention::operator()(const Pass& pass, const Value& out) const {
   const std::vector<Chain> chains = make_chains(pass.rows);
   size_t longest = 0;
   for (const Chain& chain : chains) longest = std::max(longest, chain.earlier.size() + chain.end - chain.first);
   const size_t segment_bytes = sizeof(float) * key_dim * kSegmentColumns;
-  const size_t stride = segment_bytes + round_up<size_t>(longest * sizeof(DeltaStep), 128);
+  const size_t stride = segment_bytes + round_up<size_t>(longest * sizeof(RecurrentStep), 128);
   pass.scratch.reserve(pass.pool.threads() * stride);
   const int key_heads = keys.width / key_dim;
   const int64_t floats = heads() * state_floats();
@@ -58,7 +58,7 @@ void DeltaNet::operator()(const Pass& pass, const Value& out) const {
     const int recurrence = first_recurrence + head;
     const int key_column = (is_tiled ? head % key_heads : head / (heads() / key_heads)) * key_dim;
     std::byte* const scratch = pass.scratch.data() + thread * stride;
-    DeltaStep* const steps = reinterpret_cast<DeltaStep*>(scratch + segment_bytes);
+    RecurrentStep* const steps = reinterpret_cast<RecurrentStep*>(scratch + segment_bytes);
     for (const Chain& chain : chains) {
       const Sequence& sequence = *pass.rows[chain.first].sequence;
       int count = 0;
@@ -73,8 +73,7 @@ void DeltaNet::operator()(const Pass& pass, const Value& out) const {
         steps[count].query = pass.at(queries, r) + key_column;
         steps[count].out = pass.at(out, r) + head * value_dim();
       }
-      kernels.delta_steps(steps, count, key_dim, value_dim(), sequence.state(recurrence),
-                          reinterpret_cast<float*>(scratch));
+      kernel(steps, count, key_dim, value_dim(), sequence.state(recurrence), reinterpret_cast<float*>(scratch));
     }
   });
 }
