@@ -27,9 +27,11 @@ def read_up_to(text: SequenceCache, length: int) -> None:
         text.extend(tokens)
 
 
-def seconds(text: SequenceCache, count: int) -> float:
-    """Of a pass that checks `count` rows after the text, with logits for each."""
-    rows = [row._replace(wants_logits=True) for row in text.rows(any_tokens(count), wants_logits=True)]
+def seconds(text: SequenceCache, count: int, all_logits: bool = True) -> float:
+    """Times a pass of `count` rows after the text, with logits for each row or only for the last."""
+    rows = text.rows(any_tokens(count), wants_logits=True)
+    if all_logits:
+        rows = [row._replace(wants_logits=True) for row in rows]
     started = time.perf_counter()
     text.backend.run(rows)
     return time.perf_counter() - started

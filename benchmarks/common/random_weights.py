@@ -147,9 +147,39 @@ def gpt_oss(layers: int) -> Model:
     return keys, dict.fromkeys(["token_embd", "output"], (201088, 2880)), [layer] * layers
 
 
+def granite_hybrid(layers: int) -> Model:
+    """Granite 4.0 H Micro, which has 40 layers"""
+    kv_heads = [8 * (i % 10 == 5) for i in range(layers)]
+    keys = head_keys(32, 8, 64) | {"attention.head_count_kv": kv_heads, "feed_forward_length": 8192}
+    keys |= {"ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 1, "ssm.time_step_rank": 64}
+    keys |= {"ssm.inner_size": 4096, "logit_scale": 1.0, "rope.scaling.finetuned": False}
+    mamba: Shapes = {"ssm_in": (8512, 2048), "ssm_conv1d": (4352, 4), "ssm_conv1d.bias": (4352,), "ssm_dt.bias": (64,)}
+    mamba |= {"ssm_a": (64, 1), "ssm_d": (64, 1), "ssm_norm": (1, 4096), "ssm_out": (2048, 4096), "attn_norm": (2048,)}
+    rest = mlp(2048, 8192) | {"ffn_norm": (2048,)}
+    mixers = (attention(2048, 32, 8, 64) if heads else mamba for heads in kv_heads)
+    return keys, {"token_embd": (100352, 2048)}, [mixer | rest for mixer in mixers]
+
+
+def glm_flash(layers: int) -> Model:
+    """GLM-4.7-Flash, which has 47 layers"""
+    keys = head_keys(20, 1, 576) | {"attention.value_length": 512, "rope.dimension_count": 64}
+    keys |= {"attention.key_length_mla": 256, "attention.value_length_mla": 256}
+    keys |= {"attention.q_lora_rank": 768, "attention.kv_lora_rank": 512, "feed_forward_length": 10240}
+    keys |= {"expert_count": 64, "expert_used_count": 4, "expert_shared_count": 1, "expert_feed_forward_length": 1536}
+    keys |= {"expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 1.8}
+    keys |= {"leading_dense_block_count": 1, "vocab_size": 154880}
+    layer: Shapes = {"attn_q_a": (768, 2048), "attn_q_a_norm": (768,), "attn_q_b": (5120, 768)}
+    layer |= {"attn_kv_a_mqa": (576, 2048), "attn_kv_a_norm": (512,), "attn_k_b": (20, 512, 192)}
+    layer |= {"attn_v_b": (20, 256, 512), "attn_output": (2048, 5120), "attn_norm": (2048,), "ffn_norm": (2048,)}
+    sparse = mlp(2048, 1536, "_exps", 64) | mlp(2048, 1536, "_shexp")
+    sparse |= {"ffn_gate_inp": (64, 2048), "exp_probs_b.bias": (64,)}
+    tables: Shapes = dict.fromkeys(["token_embd", "output"], (154880, 2048))
+    return keys, tables, [layer | (sparse if i else mlp(2048, 10240)) for i in range(layers)]
+
+
 MODELS = {"llama": llama, "qwen35": qwen35, "qwen35moe": qwen35moe, "gemma4": gemma4, "gpt-oss": gpt_oss}
 MODELS |= {"qwen3": qwen3, "dflash": dspark, "qwen35+mtp": qwen35_with_mtp, "gemma4-assistant": assistant}
-MODELS |= {"llama+8b": llama_8b}
+MODELS |= {"llama+8b": llama_8b, "granitehybrid": granite_hybrid, "deepseek2": glm_flash}
 
 
 def six_bit_tensors(tables: Shapes, layers: int) -> set[str]:
@@ -160,19 +190,23 @@ def six_bit_tensors(tables: Shapes, layers: int) -> set[str]:
     return {f"{name}.weight" for name in [*names, "output" if "output" in tables else "token_embd"]}
 
 
+def is_vector(shape: tuple[int, ...]) -> bool:
+    return math.prod(shape) == max(shape)
+
+
 def stored_type(architecture: str, name: str, shape: tuple[int, ...], usual: Type) -> Type:
-    if len(shape) == 1 or any(part in name for part in _FLOATS):
+    if is_vector(shape) or any(part in name for part in _FLOATS):
         return Type.F32
     if architecture == "gpt-oss":  # As in its own files.
         return Type.MXFP4 if "_exps" in name else Type.Q8_0
-    return usual
+    return Type.Q5_0 if shape[-1] % gguf.GGML_QUANT_SIZES[usual][0] else usual
 
 
 def random_rows(name: str, shape: tuple[int, ...], kind: Type, random: np.random.Generator) -> NDArray[Any]:
     """A product keeps about the size of its input, and weights have no mean, so that routers spread their rows."""
     if name == "output_norm.weight" or "shared_head_norm" in name:  # Few tokens are likely, as in a real model.
         return np.full(shape, 6, np.float32)
-    if len(shape) == 1 and "gate_inp" not in name:
+    if is_vector(shape) and "gate_inp" not in name:
         return np.full(shape, -1 if "ssm_a" in name else 0 if ".bias" in name else 1, np.float32)
     if kind == Type.F32:
         return random.standard_normal(shape, np.float32) * np.float32(0 if ".bias" in name else shape[-1] ** -0.5)
@@ -199,7 +233,7 @@ def random_blocks(kind: Type, columns: int) -> NDArray[np.uint8]:
 def named(tables: Shapes, layers: list[Shapes]) -> Iterator[tuple[str, tuple[int, ...]]]:
     blocks = ((f"blk.{i}.{name}", shape) for i, layer in enumerate(layers) for name, shape in layer.items())
     for name, shape in itertools.chain(tables.items(), blocks):
-        yield name if name.endswith((".bias", "ssm_a")) else f"{name}.weight", shape
+        yield name if name.endswith((".bias", "ssm_a", "ssm_d")) else f"{name}.weight", shape
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="*", default=[1, 2, 3, 4, 6, 8, 12, 16], help="sizes of pass")
     parser.add_argument("--prefill", type=int, default=512, help="the prompt's length, or 0 for none")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--same-logits", action="store_true", help="logits for the last row only, as the peers have")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     engine = Engine(arguments.model, None, threads=arguments.threads)
@@ -45,7 +46,7 @@ def main() -> None:
     def read_prompt(length: int) -> float:
         return prefill(contest.Prompt(ids := passes.any_tokens(length), {}, ids)).prefill_seconds
 
-    by_rows = in_turn(arguments.rows, _REPEATS, lambda size: passes.seconds(text, size))
+    by_rows = in_turn(arguments.rows, _REPEATS, lambda size: passes.seconds(text, size, not arguments.same_logits))
     times = by_rows | in_turn([arguments.prefill] if arguments.prefill else [], 1, read_prompt)
     contest.print_table(
         ["Rows", *(f"Peer {i + 1}, ms" for i in range(len(arguments.peer))), "Forecheck, ms", "Speed over the faster"],

@@ -62,7 +62,7 @@ CASES = {
     "granite4-dense": ("granitemoehybrid", _GRANITE_4 | _DENSE_GRANITE_4, []),
     "nemotron-moe": ("nemotron_h", _NEMOTRON | _FEW_ROUTED | {"hybrid_override_pattern": "M*E"}, ["--no-mtp"]),
     "nemotron": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "*M-"}, []),
-    "deepseek-v2": ("deepseek_v2", _LATENT | _FEW_ROUTED | {"q_lora_rank": None, "rope_parameters": _YARN}, []),
+    "deepseek-v2": ("deepseek_v2", _LATENT | _FEW_ROUTED | {"rope_parameters": _YARN}, []),
     "deepseek-v3": ("deepseek_v3", _LATENT | _GROUPED | {"rope_parameters": _YARN, "scoring_func": "sigmoid"}, []),
     "muse-glimmer": ("muse_glimmer", {"head_dim": 8}, []),
 }
@@ -117,7 +117,8 @@ def write_config_as_published(folder, name):
         config["layer_types"] = settings["layer_types"]
     if "nemotron" in name:
         config |= {"hybrid_override_pattern": settings["hybrid_override_pattern"], "num_hidden_layers": 3}
-        dropped = ["layers_block_type", *([] if "moe" in name else ["num_experts_per_tok", "n_routed_experts"])]
+        config["model_type"] = "unknown"  # or transformers would add its default experts to a dense model
+        dropped = ["layers_block_type", *([] if "moe" in name else [*_FEW_ROUTED, "n_group", "topk_group"])]
         config = {key: value for key, value in config.items() if key not in dropped}
     (folder / "config.json").write_text(json.dumps(config))
 

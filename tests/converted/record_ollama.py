@@ -30,6 +30,7 @@ _QWEN |= {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 1
 # The converter has no name for an untied output layer in Gemma or LFM2.
 _GEMMA = {"vocab_size": 272, "vocab_size_per_layer_input": 272, "tie_word_embeddings": True}
 _GEMMA |= {"hidden_size_per_layer_input": 4, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 8}
+_GLM = {"moe_intermediate_size": 8, "rope_parameters": {"rope_theta": 1e6}, "v_head_dim": 64, "qk_rope_head_dim": 32}
 # Each file's architecture, its settings, and any multimodal type around it with the encoder's settings.
 CASES = {
     "qwen35moe": (
@@ -40,6 +41,8 @@ CASES = {
     "gemma4": ("gemma4_text", _GEMMA, ("gemma4", _VISION | {"position_embedding_size": 4, "head_dim": 4})),
     "gptoss": ("gpt_oss", record.CASES["gpt-oss"][1] | {"num_local_experts": 3, "num_experts_per_tok": 3}, None),
     "lfm2moe": ("lfm2_moe", record.CASES["lfm2moe"][1] | {"moe_intermediate_size": 8}, None),
+    "nemotron-moe": ("nemotron_h", record.CASES["nemotron-moe"][1] | {"moe_intermediate_size": 8}, None),
+    "glm4moelite": ("glm4_moe_lite", record.CASES["deepseek-v2"][1] | _GLM, None),
     "mistral3": ("ministral3", record.CASES["mistral3"][1], ("mistral3", _VISION)),
 }
 
@@ -53,6 +56,8 @@ def write_source(name, folder):
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     if multimodal:
         with_vision_encoder(reference, multimodal[0], multimodal[1] | {"patch_size": 2}).save_pretrained(folder)
+    if name == "nemotron-moe":
+        record.write_config_as_published(folder, name)
     published = json.loads((folder / "config.json").read_text())
     if name == "gptoss":
         save_file(pack_experts_as_mxfp4(folder, reference), folder / "model.safetensors")

@@ -163,6 +163,8 @@ class NemotronH(Llama):
         keys.override("feed_forward_length", max(ffn_sizes))
         keys.override("rope.dimension_count", keys.size("attention.key_length"))
         keys.ignore("expert_shared_count")
+        if (epsilon := "attention.layer_norm_rms_epsilon") not in keys:
+            keys.override(epsilon, keys.get("attention.layer_norm_epsilon", float))
         has_experts = keys.get("expert_count", int, 0) > 0
         feed_forward = _MOE if has_experts else _MLP
         kinds = [
