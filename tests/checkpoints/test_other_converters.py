@@ -16,6 +16,8 @@ from support.streaming import streamed_engine
 
 OLLAMA = record_ollama.HERE
 TOKENS = list(range(100, 100 + record.CONTEXT))
+WHOLE_HEADS = {f"deepseek2.attention.{part}_length_mla": None for part in ("key", "value")}
+WHOLE_HEADS |= {"deepseek2.attention.key_length": 48, "deepseek2.attention.value_length": 32}
 NO_YARN_KEYS = dict.fromkeys(
     f"mistral3.rope.scaling.{key}" for key in ("type", "factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 )
@@ -66,6 +68,13 @@ def fusing_qkv(tensors):
     return tensors
 
 
+def joining_key_and_value_maps(tensors):
+    for name in [name for name in tensors if "attn_k_b" in name]:
+        (kind, keys), (_, values) = tensors.pop(name), tensors.pop(name.replace("k_b", "v_b"))
+        tensors[name.replace("k_b", "kv_b")] = kind, np.hstack([keys.swapaxes(1, 2), values]).reshape(-1, 32)
+    return tensors
+
+
 def grouping_by_key_head(tensors):
     (kind, qkv), (_, gate) = tensors.pop("blk.0.attn_qkv.weight"), tensors.pop("blk.0.attn_gate.weight")
     parts = [part.reshape(2, -1, 32) for part in (*np.split(qkv, [16, 32]), gate)]  # [key heads, rows, width]
@@ -75,6 +84,8 @@ def grouping_by_key_head(tensors):
 @pytest.mark.parametrize(
     ("name", "metadata", "edit_tensors"),
     [
+        ("deepseek-v2", WHOLE_HEADS, joining_key_and_value_maps),
+        ("deepseek-v3", {"deepseek2.expert_gating_func": None}, dict),
         ("lfm2", {"lfm2.feed_forward_length": 48}, renaming("token_embd_norm", "output_norm")),
         ("ollama/gemma4", {}, renaming("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")),
         ("ollama/gptoss", {"gptoss.rope.scaling.original_context_length": 0}, fusing_qkv),
@@ -88,7 +99,17 @@ def grouping_by_key_head(tensors):
             renaming("ssm_dt.bias", "ssm_dt"),
         ),
     ],
-    ids=["LFM2", "Gemma 4", "gpt-oss", "Ministral 3", "Mixtral", "Qwen3-Next", "Ollama's Qwen3-Next"],
+    ids=[
+        "DeepSeek V2",
+        "GLM",
+        "LFM2",
+        "Gemma 4",
+        "gpt-oss",
+        "Ministral 3",
+        "Mixtral",
+        "Qwen3-Next",
+        "Ollama's Qwen3-Next",
+    ],
 )
 def test_an_earlier_layout_gives_the_same_bits(tmp_path, name, metadata, edit_tensors):
     """No converter wrote these files. The edits follow the source of earlier releases of Ollama and llama.cpp."""

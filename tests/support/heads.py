@@ -16,6 +16,7 @@ from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
 from support.models import randomise, write_tiny
 
+_EMBEDDINGS = ("model.embed_tokens.weight", "backbone.embeddings.weight")
 MASK = 9
 
 
@@ -175,7 +176,7 @@ class DFlash(_HeadWithOutput):
         if self.trainer == "z-lab":
             return _save(folder, tensors, layers | {"architectures": ["DFlashDraftModel"], "dflash_config": own})
         own |= {"markov_rank": self.rank, "markov_head_type": "vanilla"}
-        tensors["embed_tokens.weight"] = target["model.embed_tokens.weight"]
+        (tensors["embed_tokens.weight"],) = (table for name, table in target.items() if name.endswith(_EMBEDDINGS))
         if self.trainer == "deepspec":
             tensors["lm_head.weight"] = target["lm_head.weight"]
             return _save(folder, tensors, layers | own | {"architectures": ["Qwen3DSparkModel"]})
