@@ -90,14 +90,17 @@ Output new_output(size_t rows, int width, size_t stride) {
   return Output(data, {rows, size_t(width)}, owner, {int64_t(stride), 1});
 }
 
+using InputArray = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
 Output run(Program& program, const std::vector<Program::BatchRow>& batch, int stage,
-           const std::optional<Bytes>& lists) {
+           const std::optional<Bytes>& lists, const std::optional<InputArray>& inputs) {
   const size_t wanted = std::count_if(batch.begin(), batch.end(), [](const auto& row) { return std::get<3>(row); });
   require(!lists || lists->shape(0) == wanted, "each wanted row needs a shortlist");
+  require(!inputs || inputs->shape(0) == batch.size(), "each row needs its inputs");
   Output out = new_output(wanted, program.output_width(stage), program.output_stride(stage));
   {
     const WithoutGil released;
-    program.run(batch, out.data(), stage, lists ? Shortlists{lists->data(), lists->shape(1)} : Shortlists{});
+    program.run(batch, out.data(), stage, lists ? Shortlists{lists->data(), lists->shape(1)} : Shortlists{}, inputs ? RowInputs{inputs->data(), inputs->shape(1)} : RowInputs{});
   }
   return out;
 }
@@ -265,6 +268,9 @@ NB_MODULE(_core, module) {
       .def("centre", &Graph::centre)
       .def("rms_norm", &Graph::rms_norm)
       .def("gelu", &Graph::gelu)
+      .def("gelu_erf", &Graph::gelu_erf)
+      .def("input", &Graph::input)
+      .def("mean_rows", &Graph::mean_rows)
       .def("silu_gate", &Graph::silu_gate)
       .def("gelu_gate", &Graph::gelu_gate)
       .def("angles", &Graph::angles, "frequencies"_a, "gain"_a, "fixed"_a = false)
@@ -306,7 +312,7 @@ NB_MODULE(_core, module) {
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<const Graph&, int, std::shared_ptr<ThreadPool>>())
-      .def("run", &run, "rows"_a, "stage"_a = 0, "shortlists"_a = nb::none())
+      .def("run", &run, "rows"_a, "stage"_a = 0, "shortlists"_a = nb::none(), "inputs"_a = nb::none())
       .def("keep", &Program::keep, nb::call_guard<WithoutGil>())
       .def("release", &Program::release, nb::call_guard<WithoutGil>())
       .def("fork", &Program::fork, nb::call_guard<WithoutGil>())

@@ -133,6 +133,7 @@ struct Kernels {
   void (*centre)(const float* x, int width, float* out);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int width, float* out);
   void (*gelu)(const float* x, int width, float* out);
+  void (*gelu_erf)(const float* x, int width, float* out);
   void (*silu)(const float* x, int width, float* out);
   void (*sigmoid)(const float* x, int width, float* out);
   void (*squared_relu)(const float* x, int width, float* out);

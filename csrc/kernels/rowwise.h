@@ -46,6 +46,17 @@ static Floats silu(Floats x) { return times_sigmoid(x, x); }
 // GELU's tanh form, since (1 + tanh(y)) / 2 is sigmoid(2y).
 static Floats gelu_tanh(Floats x) { return times_sigmoid(x, 1.5957691216f * x * (1.f + 0.044715f * x * x)); }
 
+// GELU's exact form. Abramowitz and Stegun's 7.1.26 gives the normal distribution's tail to within 1e-7.
+static Floats gelu_erf(Floats x) {
+  constexpr float kSeries[] = {-0.7265760135f, 0.7107068705f, -0.142248368f, 0.127414796f};
+  const Floats t = 1.f / mul_add(magnitude(x), splat(0.2316418883f), splat(1.f));
+  Floats series = splat(0.5307027145f);
+  FORECHECK_UNROLL
+  for (float coefficient : kSeries) series = mul_add(series, t, splat(coefficient));
+  const Floats tail = series * t * exp_negative(x * x * -0.5f);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
 static Floats sigmoid(Floats x) { return times_sigmoid(splat(1.f), x); }
 
 static Floats squared_relu(Floats x) { return x < 0.f ? Floats{} : x * x; }

@@ -64,6 +64,7 @@ const Kernels kKernels = {
     centre,
     rms_norm,
     activate<gelu_tanh>,
+    activate<gelu_erf>,
     activate<silu>,
     activate<sigmoid>,
     activate<squared_relu>,

@@ -42,6 +42,8 @@ RowHistory history_of(const Row& row, const KvLayer& layer, AttentionView view) 
     query.trunk_length = view == AttentionView::kBlock ? row.sequence->length() : row.sequence->target_length();
     query.branch_length = 0;
   }
+  if (view == AttentionView::kBothWays)
+    query.trunk_length = std::min(row.sequence->length(), row.position() + layer.window), query.branch_length = 0;
   if (view == AttentionView::kContext)
     query.window_start =
         std::max(row.sequence->first_cached_slot(layer.first_head), query.trunk_length - layer.window - 1);
@@ -88,7 +90,7 @@ std::vector<std::pair<int, int>> list_items(const std::vector<HeadTile>& units) 
 }  // namespace
 
 AttentionView find_view(const std::string& name) {
-  constexpr const char* kNames[] = {"history", "after_first", "block", "context"};
+  constexpr const char* kNames[] = {"history", "after_first", "block", "both_ways", "context"};
   const auto found = std::find(std::begin(kNames), std::end(kNames), name);
   require(found != std::end(kNames), "no such view");
   return AttentionView(found - std::begin(kNames));

@@ -11,6 +11,7 @@ enum class AttentionView {
   kHistory,     // "history": its ancestors and itself
   kAfterFirst,  // "after_first": as kHistory, but without the text's first token, which follows no hidden state
   kBlock,       // "block": every slot of its sequence, the later ones too
+  kBothWays,    // "both_ways": every slot of its sequence, as far as the window goes in each direction
   kContext,     // "context": only the target's slots. As in transformers, a window then has one slot more
 };
 

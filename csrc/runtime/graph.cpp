@@ -77,6 +77,14 @@ int Graph::embed_positions(std::shared_ptr<Matrix> table) {
   });
 }
 
+int Graph::input(int width) {
+  require(width > 0 && width <= kMaxSize && stages_.back().input_width == 0, "a stage has one input, of 1 to 2^24 columns");
+  stages_.back().input_width = width;
+  return record_row_op({}, width, false, 0, [width](const RowSlice& slice) {
+    std::copy_n(slice.pass.inputs.values + size_t(slice.batch_row) * width, width, slice.out());
+  });
+}
+
 Value Graph::prepare_inputs(const Value& x, std::shared_ptr<Matrix> weights) {
   const int floats = int(divide_up(weights->input_bytes(), sizeof(float)));
   record_row_op({x}, floats, x.wanted_only, weights->block_columns(),
@@ -175,6 +183,8 @@ int Graph::multiply(int a_number, int b_number) {
 int Graph::centre(int x) { return rowwise(value(x), 0, kernels_.centre); }
 
 int Graph::gelu(int x) { return elementwise(kernels_.gelu, x); }
+
+int Graph::gelu_erf(int x) { return elementwise(kernels_.gelu_erf, x); }
 
 int Graph::silu(int x) { return elementwise(kernels_.silu, x); }
 

@@ -23,6 +23,7 @@ class Graph {
     size_t first = 0, end = 0;  // indices into `operations`
     Value output{};
     bool uses_cache = false;  // whether its rows take slots
+    int input_width = 0;
   };
 
   explicit Graph(const Kernels& kernels, const std::string& cache_format = "f16");
@@ -30,6 +31,8 @@ class Graph {
   int embed(std::shared_ptr<Matrix> table);
   // A position past the table's end, which only a draft reaches, gets the last row.
   int embed_positions(std::shared_ptr<Matrix> table);
+  // The `RowInputs` that the caller gives with each pass.
+  int input(int width);
   int linear(int x, std::shared_ptr<Matrix> weights);
   // Like `linear`, but computes only the outputs on each row's shortlist, if it has one. The rest are minus infinity.
   int linear_listed(int x, std::shared_ptr<Matrix> weights);
@@ -51,6 +54,7 @@ class Graph {
   int rms_norm(int x, std::vector<float> weight, float epsilon);
   // `gelu` and `gelu_gate` use the tanh approximation.
   int gelu(int x);
+  int gelu_erf(int x);
   int silu(int x);
   int sigmoid(int x);
   int squared_relu(int x);
@@ -115,6 +119,8 @@ class Graph {
 
   // Drops the rows whose logits nobody asked for.
   int wanted_rows(int x);
+  // For each wanted row, the mean of `x` over its history, which must be the rows just before it in the same pass.
+  int mean_rows(int x);
   // Begins a new stage, whose operations cannot read the values of this one.
   void end_stage(int output);
 

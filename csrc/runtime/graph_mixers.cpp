@@ -111,6 +111,25 @@ int Graph::recall(int remembered) {
   });
 }
 
+int Graph::mean_rows(int x_number) {
+  const Value x = value(x_number);
+  require(!x.wanted_only, "mean_rows needs every row of the batch");
+  stages_.back().uses_cache = true;
+  return record_run({x}, x.width, true, [x, add = kernels_.add](const Pass& pass, const Value& out) {
+    for (int last : pass.wanted) {
+      const int first = last - pass.rows[last].position();
+      require(first >= 0 && pass.rows[first].sequence == pass.rows[last].sequence, "a mean needs its whole text");
+    }
+    pass.for_rows(out, [&](int r) {
+      const int last = pass.wanted[r], count = pass.rows[last].position() + 1;
+      float* const sum = pass.at(out, r);
+      std::fill_n(sum, x.width, 0.f);
+      for (int row = last + 1 - count; row <= last; row++) add(sum, pass.at(x, row), x.width, sum);
+      for (int i = 0; i < x.width; i++) sum[i] /= float(count);
+    });
+  });
+}
+
 int Graph::delta_rule(int queries, int keys, int values, int decays, int betas, int key_dim, bool is_tiled) {
   return record_linear_attention({kernels_.delta_rule, value(queries), value(keys), value(values), value(decays),
                                   value(betas), key_dim, is_tiled, int(layout_.recurrences.size())});

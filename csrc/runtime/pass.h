@@ -33,6 +33,12 @@ struct Shortlists {
   size_t blocks = 0;
 };
 
+// Numbers that come with each row of a batch, beside its token.
+struct RowInputs {
+  const float* values = nullptr;  // [rows, width]
+  size_t width = 0;
+};
+
 // One forward pass: everything that an operation may touch while a batch runs.
 struct Pass {
   struct Buffer {
@@ -47,6 +53,7 @@ struct Pass {
   std::vector<int> wanted_before;  // for each row, and for the end: how many earlier rows are wanted
   std::vector<Buffer> buffers;
   Shortlists shortlists;
+  RowInputs inputs;
 
   int count(const Value& value) const { return int(value.wanted_only ? wanted.size() : rows.size()); }
   size_t stride(const Value& value) const { return buffers[value.buffer].stride; }

@@ -59,11 +59,12 @@ size_t Program::assign_buffer_offsets(const std::vector<Step>& steps, int output
   return total;
 }
 
-void Program::run(const std::vector<BatchRow>& batch, float* out, int number, Shortlists shortlists) {
+void Program::run(const std::vector<BatchRow>& batch, float* out, int number, Shortlists shortlists, RowInputs inputs) {
   require(batch.size() <= kMaxSize, "a batch has at most 2^24 rows");
+  require(inputs.width == size_t(stage(number).input_width), "the inputs must be as wide as the stage's");
   const bool uses_cache = stage(number).uses_cache;
   const std::lock_guard lock(pool_->caller_mutex());
-  Pass pass{*pool_, scratch_, {}, {}, {0}, {}, shortlists};
+  Pass pass{*pool_, scratch_, {}, {}, {0}, {}, shortlists, inputs};
   std::map<int64_t, int> lengths_before;
   try {
     for (const auto& [token, id, parent, wanted] : batch) {

@@ -25,7 +25,7 @@ class Program {
   size_t output_stride(int stage = 0) const { return strides_[this->stage(stage).output.buffer]; }
 
   // Runs a stage, appending each row to its sequence. `out` is [wanted rows, output_stride]. A throw appends nothing.
-  void run(const std::vector<BatchRow>& batch, float* out, int stage = 0, Shortlists shortlists = {});
+  void run(const std::vector<BatchRow>& batch, float* out, int stage = 0, Shortlists shortlists = {}, RowInputs inputs = {});
   // Calls `Sequence::keep`. A sequence begins when its id is first used, and ends when nothing is kept.
   void keep(int64_t sequence, int length, const std::vector<int>& branch);
   // Calls `Sequence::release`, and returns the new `min_restorable_length`.

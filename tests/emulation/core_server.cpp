@@ -151,6 +151,8 @@ const std::map<string, std::function<void()>> kCalls = {
     {"selective_scan", serve(&Graph::selective_scan)},
     {"squared_relu", serve(&Graph::squared_relu)},
     {"softplus", serve(&Graph::softplus)},
+    {"gelu_erf", serve(&Graph::gelu_erf)},
+    {"mean_rows", serve(&Graph::mean_rows)},
     {"expert_linear", serve(&Graph::expert_linear)},
     {"combine", serve(&Graph::combine)},
     {"linear_listed", serve(&Graph::linear_listed)},

@@ -1,0 +1,1 @@
+"""Embedding models and rerankers, which read each text once and write nothing."""
