@@ -90,6 +90,15 @@ Output new_output(size_t rows, int width, size_t stride) {
   return Output(data, {rows, size_t(width)}, owner, {int64_t(stride), 1});
 }
 
+Output dequantise(const Bytes& rows, const std::string& format, int columns) {
+  const int count = int(std::min<size_t>(rows.shape(0), kMaxSize + 1)), stride = round_up(columns, kRowPadding);
+  Matrix matrix(*supported_kernels().front(), format, count, columns);
+  fill(matrix, 0, rows, format);
+  Output out = new_output(count, columns, stride);
+  for (int row = 0; row < count; row++) matrix.read_row(row, out.data() + size_t(row) * stride);
+  return out;
+}
+
 Output run(Program& program, const std::vector<Program::BatchRow>& batch, int stage,
            const std::optional<Bytes>& lists) {
   const size_t wanted = std::count_if(batch.begin(), batch.end(), [](const auto& row) { return std::get<3>(row); });
@@ -194,6 +203,7 @@ NB_MODULE(_core, module) {
   module.attr("LISTED_BLOCK") = kShortlistBlock;
   module.def("kernel_paths", &kernel_paths);
   module.def("formats", &formats);
+  module.def("dequantise", &dequantise, "rows"_a.noconvert(), "format"_a, "columns"_a);
   module.def("packed_bytes", [](const std::string& path, const std::string& format, int rows, int columns) {
     return Matrix::packed_bytes(find_kernels(path), format, rows, columns);
   });
@@ -245,6 +255,8 @@ NB_MODULE(_core, module) {
       .def_prop_ro("first_chunk", &Matrix::first_chunk)
       .def("fill", &fill, "first_row"_a, "rows"_a.noconvert(), "source"_a)
       .def_prop_ro("shape", [](const Matrix& self) { return std::tuple(self.rows(), self.columns()); })
+      .def("scale_rows", &Matrix::scale_rows)
+      .def("set_rotation", &Matrix::set_rotation)
       .def("set_codebook", &Matrix::set_codebook);
 
   nb::class_<Graph>(module, "Graph")

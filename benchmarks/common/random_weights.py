@@ -13,12 +13,15 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from tokenizers.pre_tokenizers import ByteLevel
 
+from forecheck.checkpoints.gguf.tensor_types import TYPES_BY_NUMBER
+
 Shapes = dict[str, tuple[int, ...]]
 # The settings, the tensors beside the layers, and each layer's tensors.
 Model = tuple[dict[str, Any], Shapes, list[Shapes]]
 
 # Where a block has its f16 scales, if not first.
 _SCALES = {Type.Q2_K: [80, 82], Type.Q3_K: [108], Type.Q4_K: [0, 2], Type.Q6_K: [208], Type.MXFP4: []}
+_SCALES |= {Type.TQ1_0: [52], Type.TQ2_0: [64], Type.NVFP4: [], Type.IQ1_M: []}
 _FLOATS = ("ffn_gate_inp", "ssm_conv1d", ".bias")
 
 
@@ -188,10 +191,14 @@ def random_blocks(kind: Type, columns: int) -> NDArray[np.uint8]:
         for start, share in zip(_SCALES.get(kind, [0]), (1, 1.5 if kind == Type.Q2_K else 7.5), strict=False):
             signs = np.resize([1, -1], (len(blocks), 1))
             blocks[:, start : start + 2] = (signs * scale * share).astype(np.float16).view(np.uint8)
-        return float(gguf.dequantize(blocks, kind).std())
+        return float(TYPES_BY_NUMBER[kind].decode(blocks).std())
 
     if kind == Type.MXFP4:
         blocks[:, 0] = 120
+    elif kind == Type.NVFP4:
+        blocks[:, :4] = 4
+    elif kind == Type.IQ1_M:  # This byte has the top of the f16 scale.
+        blocks[:, 55] = 0x10
     spread(columns**-0.5 / spread(1))
     return blocks
 

@@ -52,7 +52,6 @@ __attribute__((noinline)) static Ints lookup_bytes(Ints table, Ints v) {
   return Ints(bytes);
 }
 
-FORECHECK_INLINE Words gather(const uint32_t* table, Words indices) { return gather_by_lane(table, indices); }
 FORECHECK_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) { return add_pair_products_by_half(sum, a, b); }
 
 FORECHECK_INLINE Shorts even_bytes(Ints v) { return Shorts(UnsignedShorts(v) << 8) >> 8; }

@@ -23,7 +23,6 @@ FORECHECK_INLINE Words widen(Halves v) { return vmovl_u16(v); }
 FORECHECK_INLINE Floats from_f16(Halves v) { return vcvt_f32_f16(vreinterpret_f16_u16(v)); }
 FORECHECK_INLINE Halves to_f16(Floats v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
 FORECHECK_INLINE Ints lookup_bytes(Ints table, Ints v) { return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(v))); }
-FORECHECK_INLINE Words gather(const uint32_t* table, Words indices) { return gather_by_lane(table, indices); }
 FORECHECK_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) { return add_pair_products_by_half(sum, a, b); }
 
 FORECHECK_INLINE Ints load_bytes(const void* source) {

@@ -18,9 +18,6 @@ FORECHECK_INLINE Ints load_bytes(const void* source) { return Ints(_mm256_cvtepi
 FORECHECK_INLINE Floats from_f16(Halves v) { return _mm256_cvtph_ps(__m128i(v)); }
 FORECHECK_INLINE Halves to_f16(Floats v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 FORECHECK_INLINE Ints lookup_bytes(Ints table, Ints v) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(v))); }
-FORECHECK_INLINE Words gather(const uint32_t* table, Words indices) {
-  return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
-}
 
 FORECHECK_INLINE void store_bytes(void* target, Ints v) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));

@@ -24,9 +24,6 @@ FORECHECK_INLINE Floats from_f16(Halves v) { return _mm512_maskz_cvtph_ps(kAll, 
 FORECHECK_INLINE Halves to_f16(Floats v) { return Halves(_mm512_maskz_cvtps_ph(kAll, v, _MM_FROUND_TO_NEAREST_INT)); }
 FORECHECK_INLINE void store_bytes(void* target, Ints v) { store(target, _mm512_maskz_cvtepi32_epi8(kAll, __m512i(v))); }
 FORECHECK_INLINE Ints lookup_bytes(Ints table, Ints v) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(v))); }
-FORECHECK_INLINE Words gather(const uint32_t* table, Words indices) {
-  return Words(_mm512_mask_i32gather_epi32(__m512i{}, kAll, __m512i(indices), table, 4));
-}
 
 #if defined(__AVX512VNNI__) && !defined(__clang__)
 // Around the intrinsics, GCC copies the sum to another register and back.

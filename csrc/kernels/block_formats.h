@@ -40,10 +40,14 @@ FORECHECK_INLINE uint32_t folded_nibbles(const std::byte* source, int column) {
   return bit_field<4>(source + column % 16, column / 16 * 4);
 }
 
-// Reads a word with each column's fifth bit, followed by the nibbles. The multiplication moves bit i to byte i.
+// Reads words that have one bit for each column. The multiplication moves bit i to byte i.
+FORECHECK_INLINE uint32_t four_bits(const std::byte* source, int column) {
+  return (load<uint32_t>(source + column / 32 * 4) >> column % 32 & 15) * 0x00204081 & kEachByte;
+}
+
+// Reads a word with each column's fifth bit, followed by the nibbles.
 FORECHECK_INLINE uint32_t five_bit_codes(const std::byte* source, int column) {
-  const uint32_t fifths = (load<uint32_t>(source) >> column & 15) * 0x00204081 & kEachByte;
-  return folded_nibbles(source + 4, column) | fifths << 4;
+  return folded_nibbles(source + 4, column) | four_bits(source, column) << 4;
 }
 
 // Reads 4-bit codes where two segments share 32 bytes.
@@ -182,6 +186,16 @@ struct MXFP4 {
   using Scales = E8M0Scale;
 
   static uint32_t codes(const std::byte* source, int, int column) { return folded_nibbles(source + 1, column); }
+};
+
+struct NVFP4 : MXFP4 {
+  static constexpr int kSourceBytes = 36;
+  using Scales = E4M3Scales;
+
+  // Each part has 8 bytes, with its first 8 columns in their low nibbles.
+  static uint32_t codes(const std::byte* source, int segment, int column) {
+    return bit_field<4>(source + 4 + 16 * segment + column / 16 * 8 + column % 8, column / 8 % 2 * 4);
+  }
 };
 
 struct IQ4_NL {

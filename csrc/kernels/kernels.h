@@ -50,7 +50,9 @@ struct MatmulArgs {
 struct WeightFormat {
   const char* name;
   int block_columns;
-  size_t block_bytes;  // for one row, in a file and in a strip alike
+  size_t block_bytes;  // for one row of a strip
+  int source_columns;  // in a block of a file, which may be packed as several
+  size_t source_bytes;
   size_t input_bytes;  // for one row's prepared inputs to a block
   int codebook_size;   // 0 unless its blocks hold indices. See `codebooks.h`
   // Dequantises one row of a file, and writes zeros in the padding.

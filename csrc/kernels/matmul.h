@@ -58,6 +58,18 @@ struct Matmul {
     return finite;
   }
 
+  // Repacks a row whose blocks, in the format `Stored`, each fill one or more of this format's.
+  template <class Stored>
+  static bool repack_from(const std::byte* source, const PackedMatrix& packed, int row) {
+    bool finite = true;
+    for (int b = 0; b < packed.blocks; source += Stored::kSourceBytes) {
+      FORECHECK_UNROLL
+      for (int first = 0; first < Stored::kColumns; first += kColumns)
+        finite &= block_at(packed, row / kStripRows, b++).template write<Stored>(source, first, row % kStripRows);
+    }
+    return finite;
+  }
+
   static void unpack(const PackedMatrix& packed, int row, float* out) {
     for (int b = 0; b < packed.blocks; b++)
       for (int s = 0; s < kSegments; s++, out += kSegmentColumns)
@@ -203,11 +215,33 @@ struct Matmul {
       });
   }
 
+  static constexpr WeightFormat without_conversions(const char* name, int source_columns, size_t source_bytes) {
+    return {name,
+            kColumns,
+            sizeof(Block) / kStripRows,
+            source_columns,
+            source_bytes,
+            sizeof(Input),
+            Weights::kCodebookSize,
+            {},
+            {},
+            {},
+            unpack,
+            prepare_inputs,
+            copy_inputs,
+            multiply};
+  }
+
+  template <class Stored>
+  static constexpr WeightFormat format_for(const char* name) {
+    WeightFormat table = without_conversions(name, Stored::kColumns, Stored::kSourceBytes);
+    table.repack = repack_from<Stored>;
+    return table;
+  }
+
   template <int kConversions>
   static constexpr WeightFormat format(const char* name) {
-    WeightFormat table = {
-        name,   kColumns,       Weights::kSourceBytes, sizeof(Input), Weights::kCodebookSize, {}, {}, {},
-        unpack, prepare_inputs, copy_inputs,           multiply};
+    WeightFormat table = without_conversions(name, kColumns, Weights::kSourceBytes);
     if constexpr (bool(kConversions & kCanDecode)) table.decode = decode;
     if constexpr (bool(kConversions & kCanConvert)) table.convert = convert;
     if constexpr (bool(kConversions & kCanRepack)) table.repack = repack;

@@ -7,7 +7,7 @@ constexpr int kSegmentGroups = kSegmentColumns / 4;
 // The codes of one segment of a strip. Codes of 3 or 5 bits are split into a low and a high bit plane.
 template <int kBits>
 struct Codes {
-  static constexpr int kLow = kBits == 8 ? 8 : kBits >= 4 ? 4 : 2, kHigh = kBits - kLow;
+  static constexpr int kLow = kBits == 8 ? 8 : kBits >= 4 ? 4 : min_of(kBits, 2), kHigh = kBits - kLow;
   static constexpr uint32_t kLowMask = kEachByte * ((1u << kLow) - 1), kHighMask = kEachByte * ((1u << kHigh) - 1);
 
   uint32_t words[kBits][kStripRows];

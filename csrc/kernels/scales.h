@@ -5,9 +5,9 @@
 
 constexpr uint32_t kEachByte = 0x01010101;
 
+FORECHECK_INLINE bool is_finite(Half value) { return (value & 0x7c00) != 0x7c00; }
 FORECHECK_INLINE bool copy_finite(Half& target, const std::byte* source) {
-  target = load<Half>(source);
-  return (target & 0x7c00) != 0x7c00;
+  return is_finite(target = load<Half>(source));
 }
 
 struct HalfScale {
@@ -192,5 +192,27 @@ struct E8M0Scale {
   Floats scale(int output, int, int) const {
     const Words both = widen(load<Halves>(exponents[output / kLanes / 2]));
     return Floats((both >> output / kLanes % 2 * 8 & 0xff) << 23) * 0.5f;
+  }
+};
+
+// NVFP4: each half of a segment has an unsigned 8-bit float, with 4 bits of exponent. It is halved, as MXFP4's is.
+struct E4M3Scales {
+  static constexpr int kSegments = 2, kParts = 2;
+  static constexpr bool kHasMinimum = false;
+  static constexpr uint8_t kNaN = 0x7f;
+
+  uint16_t pairs[kSegments][kStripRows];
+
+  bool write(const std::byte* source, int row) {
+    bool finite = true;
+    for (int s = 0; s < kSegments; s++) pairs[s][row] = load<uint16_t>(source + 2 * s);
+    for (int i = 0; i < kSegments * kParts; i++) finite &= uint8_t(source[i]) < kNaN;
+    return finite;
+  }
+
+  // In an f16's bits, the number comes out 2^8 times too small, even if it is subnormal.
+  Floats scale(int output, int segment, int part) const {
+    const Halves both = load<Halves>(pairs[segment] + output);
+    return from_f16((part ? both >> 1 : both << 7) & 0x3f80) * 0x1p7f;
   }
 };

@@ -12,6 +12,7 @@
 #include "kernels/winograd.h"
 #include "kernels/float_scaled.h"
 #include "kernels/integer_scaled.h"
+#include "kernels/block_scaled.h"
 #include "kernels/codebooks.h"
 #include "kernels/unquantised.h"
 #include "kernels/matmul.h"
@@ -38,6 +39,7 @@ constexpr WeightFormat kFormats[] = {
     Matmul<KQuant<Q3_K>>::format<kCanRepack>("q3_k"),
     Matmul<KQuant<Q2_K>>::format<kCanRepack>("q2_k"),
     Matmul<FloatScaledQuant<MXFP4>>::format<kCanRepack>("mxfp4"),
+    Matmul<FloatScaledQuant<NVFP4>>::format<kCanRepack>("nvfp4"),
     Matmul<FloatScaledQuant<IQ4_NL>>::format<kCanRepack>("iq4_nl"),
     Matmul<FloatScaledQuant<IQ4_XS>>::format<kCanRepack>("iq4_xs"),
     Matmul<CodebookQuant<IQ3_S>>::format<kCanRepack>("iq3_s"),
@@ -45,6 +47,14 @@ constexpr WeightFormat kFormats[] = {
     Matmul<CodebookQuant<IQ2_S>>::format<kCanRepack>("iq2_s"),
     Matmul<CodebookQuant<IQ2_XS>>::format<kCanRepack>("iq2_xs"),
     Matmul<CodebookQuant<IQ2_XXS>>::format<kCanRepack>("iq2_xxs"),
+    Matmul<CodebookQuant<IQ1_M>>::format<kCanRepack>("iq1_m"),
+    Matmul<CodebookQuant<IQ1_S>>::format<kCanRepack>("iq1_s"),
+    Matmul<BlockScaledQuant<Q2_0>>::format_for<Q2_0>("q2_0"),
+    Matmul<BlockScaledQuant<PQ2_0>>::format_for<PQ2_0>("pq2_0"),
+    Matmul<BlockScaledQuant<PQ2_0>>::format_for<TQ2_0>("tq2_0"),
+    Matmul<BlockScaledQuant<PQ2_0>>::format_for<PTQ1_0>("ptq1_0"),
+    Matmul<BlockScaledQuant<PQ2_0>>::format_for<TQ1_0>("tq1_0"),
+    Matmul<BlockScaledQuant<Q1_0>>::format_for<Q1_0>("q1_0"),
 };
 
 extern const Kernels kKernels;

@@ -71,13 +71,8 @@ FORECHECK_INLINE void dispatch_constant(int value, const Body& body) {
 }
 
 // Besides conversions, an instruction set supplies `lookup_bytes`, which maps each byte below 16 through a table that
-// repeats every 16 bytes, and `gather`. This function is the fallback where no instruction gathers.
-FORECHECK_INLINE Words gather_by_lane(const uint32_t* table, Words indices) {
-  for (int lane = 0; lane < kLanes; lane++) indices[lane] = table[indices[lane]];
-  return indices;
-}
-
-// The fallback for `add_pair_products`, which adds the dot product of two pairs to each lane.
+// repeats every 16 bytes, and `add_pair_products`, which adds the dot product of two pairs to each lane. This function
+// is the fallback for that.
 FORECHECK_INLINE Ints add_pair_products_by_half(Ints sum, Ints a, Ints b) {
   return sum + pair_half(a, 0) * pair_half(b, 0) + pair_half(a, 1) * pair_half(b, 1);
 }

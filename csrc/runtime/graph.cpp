@@ -79,7 +79,7 @@ int Graph::embed_positions(std::shared_ptr<Matrix> table) {
 
 Value Graph::prepare_inputs(const Value& x, std::shared_ptr<Matrix> weights) {
   const int floats = int(divide_up(weights->input_bytes(), sizeof(float)));
-  record_row_op({x}, floats, x.wanted_only, weights->block_columns(),
+  record_row_op({x}, floats, x.wanted_only, weights->input_granularity(),
                 [x, weights](const RowSlice& slice) { weights->prepare_inputs(slice, x); });
   operations_.back().width = x.width;
   // Prepared inputs get no value number, since their rows are interleaved and only a matmul can read them.

@@ -78,13 +78,36 @@ void Matrix::set_codebook(const std::vector<int64_t>& entries) {
   std::copy(entries.begin(), entries.end(), codebook_.begin());
 }
 
+void Matrix::scale_rows(int first, int end, float factor) {
+  require(first >= (row_scales_.empty() ? 0 : row_scales_.rbegin()->first) && first < end && end <= rows_,
+          "scaled rows must lie in the matrix, and ascend");
+  row_scales_[end] = {first, factor};
+}
+
+void Matrix::apply_row_scales(int first, int end, float* out) const {
+  for (auto each = row_scales_.upper_bound(first); each != row_scales_.end() && each->second.first < end; ++each) {
+    const auto [start, factor] = each->second;
+    for (int row = std::max(first, start), stop = std::min(end, each->first); row < stop; row++)
+      out[row - first] *= factor;
+  }
+}
+
+void Matrix::set_rotation(int size, std::vector<float> signs, std::vector<int> order) {
+  require(size > 0 && (size & (size - 1)) == 0 && columns_ % size == 0,
+          "a rotation's size is a power of two that divides the columns");
+  require(signs.size() == size_t(columns_) && (order.empty() || order.size() == signs.size()) &&
+              std::all_of(order.begin(), order.end(), [&](int column) { return column >= 0 && column < columns_; }),
+          "a rotation needs a sign for each column, and an input for each or for none");
+  rotation_ = {size, std::move(signs), std::move(order)};
+}
+
 bool Matrix::fill(int first_row, size_t count, size_t row_bytes, const std::byte* source,
                   const std::string& source_format) {
   const WeightFormat& stored = find_format(kernels_, source_format);
   const bool repacks = &stored == &format_ && stored.repack;
   require(repacks || (format_.convert && stored.decode), "no conversion between these formats");
-  require(!stored.repack || columns_ % stored.block_columns == 0, "a source row must be whole blocks");
-  require(row_bytes == stored.block_bytes * columns_ / stored.block_columns, "a source row has the wrong length");
+  require(!stored.repack || columns_ % stored.source_columns == 0, "a source row must be whole blocks");
+  require(row_bytes == stored.source_bytes * columns_ / stored.source_columns, "a source row has the wrong length");
   require(first_row >= 0 && first_row <= rows_ && count <= size_t(rows_ - first_row), "the rows do not fit the matrix");
   if (count == 0) return true;
   const int index = first_row / chunk_rows_, start = first_row % chunk_rows_;
@@ -102,6 +125,17 @@ bool Matrix::fill(int first_row, size_t count, size_t row_bytes, const std::byte
 
 void Matrix::read_row(int row, float* out) const {
   format_.unpack(packed_chunk(row / chunk_rows_), row % chunk_rows_, out);
+  if (!row_scales_.empty()) {
+    float factor = 1;
+    apply_row_scales(row, row + 1, &factor);
+    std::transform(out, out + columns_, out, [=](float value) { return value * factor; });
+  }
+  if (!rotation_.size) return;
+  // The Hadamard transform and the signs are their own inverses.
+  const auto& [size, signs, order] = rotation_;
+  std::vector<float> restored(round_up(columns_, kRowPadding));
+  kernels_.hadamard(out, size, columns_, restored.data());
+  for (int i = 0; i < columns_; i++) out[order.empty() ? i : order[i]] = restored[i] * signs[i];
 }
 
 void Matrix::embed_streamed(const Pass& pass, const Value& out) const {
@@ -125,6 +159,8 @@ void Matrix::multiply_strips(int first, int end, const std::byte* inputs, int ro
     format_.multiply({packed_chunk(index), start - index * each, stop - index * each, inputs, rows, out,
                       output + (start - first) * height});
   }
+  for (int row = 0; !row_scales_.empty() && row < rows; row++)
+    apply_row_scales(first * height, end * height, out[row] + output);
 }
 
 size_t Matrix::input_bytes() const { return format_.input_bytes * blocks_; }
@@ -148,9 +184,24 @@ static std::byte* bytes_of(const Pass& pass, const Value& value) {
   return reinterpret_cast<std::byte*>(pass.at(value, 0));
 }
 
+int Matrix::input_granularity() const {
+  return rotation_.order.empty() ? std::max(format_.block_columns, rotation_.size) : columns_;
+}
+
+void Matrix::prepare_row(const float* x, int first, int end, const InputRow& target) const {
+  const auto& [size, signs, order] = rotation_;
+  if (!size) return format_.prepare_inputs(x, first, end, target);
+  thread_local std::vector<float> buffer;
+  buffer.resize(std::max<size_t>(buffer.size(), round_up(columns_, kRowPadding)));
+  float* const rotated = buffer.data();
+  for (int i = first; i < end; i++) rotated[i] = x[order.empty() ? i : order[i]] * signs[i];
+  kernels_.hadamard(rotated + first, size, end - first, rotated + first);
+  format_.prepare_inputs(rotated, first, end, target);
+}
+
 void Matrix::prepare_inputs(const RowSlice& slice, const Value& x) const {
-  format_.prepare_inputs(slice.row_start(x), slice.first, slice.first + slice.width,
-                         {bytes_of(slice.pass, slice.result), columns_, slice.index(), slice.pass.count(x)});
+  prepare_row(slice.row_start(x), slice.first, slice.first + slice.width,
+              {bytes_of(slice.pass, slice.result), columns_, slice.index(), slice.pass.count(x)});
 }
 
 ParallelLoop Matrix::multiply(const Pass& pass, const Value& inputs, const Value& out, const FusedOps& epilogue) const {
@@ -232,9 +283,8 @@ void Matrix::multiply_experts(const Pass& pass, const Routing& routing, const Va
   std::byte *const inputs = pass.scratch.data(), *const prepared = inputs + bytes * count;
   // An input that all of a row's experts read is quantised only once.
   if (is_shared)
-    pass.for_rows(x, [&](int row) {
-      format_.prepare_inputs(pass.at(x, row), 0, columns_, {prepared + bytes * row, columns_, 0, 1});
-    });
+    pass.for_rows(
+        x, [&](int row) { prepare_row(pass.at(x, row), 0, columns_, {prepared + bytes * row, columns_, 0, 1}); });
   std::vector<float*> outputs(count);
   pass.pool.for_each(count, {int64_t(count) * columns_ / (is_shared ? 8 : 1)}, [&](int i, int) {
     const auto [row, rank, group] = groups.members[i];
@@ -243,7 +293,7 @@ void Matrix::multiply_experts(const Pass& pass, const Routing& routing, const Va
     if (is_shared)
       format_.copy_inputs(prepared + bytes * row, target);
     else
-      format_.prepare_inputs(pass.at(x, row) + rank * (x.width / routing.top_k), 0, columns_, target);
+      prepare_row(pass.at(x, row) + rank * (x.width / routing.top_k), 0, columns_, target);
     outputs[i] = pass.at(out, row) + rank * height;
   });
   const int strips = height / kernels_.strip_rows;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -29,8 +30,13 @@ class Matrix {
   // finite once stored. Threads may fill different rows at once. If the matrix is streamed, the rows must lie in
   // one chunk that is being read.
   bool fill(int first_row, size_t count, size_t row_bytes, const std::byte* source, const std::string& source_format);
-  // Sets the grid of an IQ2 or IQ3 format, whose entries are zero until then.
+  // Sets the grid of an IQ1, IQ2 or IQ3 format, whose entries are zero until then.
   void set_codebook(const std::vector<int64_t>& entries);
+  // Declares that rows [first, end) are `factor` times their stored values. Calls must name rows in ascending order.
+  void scale_rows(int first, int end, float factor);
+  // Declares that the stored rows expect rotated inputs. Column i of those is `signs[i]` times input `order[i]`, and
+  // then every `size` columns take the Hadamard transform. Call it before the matrix joins a graph.
+  void set_rotation(int size, std::vector<float> signs, std::vector<int> order);
   // Dequantises one row of a matrix in memory. `out` must be padded to a multiple of kRowPadding.
   void read_row(int row, float* out) const;
   // Dequantises the row of each token of the batch, from a streamed matrix.
@@ -56,9 +62,25 @@ class Matrix {
   int columns() const { return columns_; }
   int chunk_rows() const { return chunk_rows_; }
   int first_chunk() const { return first_chunk_; }
-  int block_columns() const { return format_.block_columns; }
+  // A row's inputs can be prepared in slices of any multiple of this many columns.
+  int input_granularity() const;
 
  private:
+  struct RowScale {
+    int first;
+    float factor;
+  };
+
+  struct Rotation {
+    int size = 0;  // 0 if the inputs are not rotated
+    std::vector<float> signs;
+    std::vector<int> order;  // empty if the columns keep their order
+  };
+
+  // Rotates and converts columns [first, end) of the row of inputs `x`.
+  void prepare_row(const float* x, int first, int end, const InputRow& target) const;
+  // Applies `row_scales_` to values of the matrix's rows [first, end), which `out` points to.
+  void apply_row_scales(int first, int end, float* out) const;
   PackedMatrix packed_chunk(int index) const;
   // Runs the kernel on strips [first, end), which may span chunks. `output` is the first strip's column of `out`.
   void multiply_strips(int first, int end, const std::byte* inputs, int rows, float* const* out, int output) const;
@@ -72,6 +94,8 @@ class Matrix {
   int blocks_;           // in each strip
   size_t stream_bytes_;  // of each chunk
   std::vector<uint32_t> codebook_;
+  std::map<int, RowScale> row_scales_;  // by the end of their rows
+  Rotation rotation_;
   Memory memory_;
   std::shared_ptr<WeightCache> cache_;
   WeightCache::Access access_ = WeightCache::kDense;

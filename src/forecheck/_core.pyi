@@ -15,6 +15,9 @@ def kernel_paths() -> list[str]:
 def formats() -> list[tuple[str, bool, bool, bool]]:
     """For each weight format: its name, can be converted to, can be converted from, has a codebook."""
 
+def dequantise(rows: NDArray[np.uint8], format: str, columns: int) -> NDArray[np.float32]:
+    """The values of rows of GGUF blocks, in a format without a codebook."""
+
 def packed_bytes(path: str, format: str, rows: int, columns: int, /) -> int: ...
 def kv_head_bytes(format: str, dim: int, /) -> int: ...
 def hidden_state_bytes(width: int, /) -> int: ...
@@ -89,6 +92,14 @@ class Matrix:
     def shape(self) -> tuple[int, int]: ...
     def fill(self, first_row: int, rows: NDArray[np.uint8], source: str) -> bool:
         """Packs rows given as bytes in the format `source`. Returns False if a value is not finite."""
+    def scale_rows(self, first: int, end: int, factor: float, /) -> None:
+        """Declares that these rows are `factor` times their stored values. Calls name rows in ascending order."""
+    def set_rotation(self, size: int, signs: Sequence[float], order: Sequence[int], /) -> None:
+        """Declares that the stored rows expect rotated inputs.
+
+        Column i of those is `signs[i]` times input `order[i]`, or input i if `order` is empty. Then every `size`
+        columns take the Hadamard transform.
+        """
     def set_codebook(self, entries: Sequence[int], /) -> None: ...
 
 class Graph:

@@ -215,21 +215,14 @@ def test_mixed_types_in_one_file(wide, path, architecture):
     assert logit_error(path, rounded_reference(wide[architecture], MIXED)) < 0.04
 
 
-def test_types_of_few_bits_keep_their_size(wide, path, caplog):
-    types = "q2_k q3_k iq4_nl iq4_xs mxfp4 iq3_s iq3_xxs iq2_s iq2_xs iq2_xxs"
+def test_types_of_few_bits_keep_their_size(wide, path):
+    types = "q2_k q3_k iq4_nl iq4_xs mxfp4 iq3_s iq3_xxs iq2_s iq2_xs iq2_xxs iq1_s tq1_0 tq2_0"
     assert logit_error(write_gguf(wide["llama"], path, types), rounded_reference(wide["llama"], types)) < 0.04
     assert NativeRuntime(1).weight_bytes(open_checkpoint(str(path)), STORED) < path.stat().st_size
-    assert not caplog.text
 
 
 def test_a_draft_of_few_bits_is_not_widened(wide, path):
     assert Engine(wide["llama"], write_gguf(wide["llama"], path, "iq3_s")).info.draft_weights == "iq3_s"
-
-
-def test_types_without_kernels_are_converted_with_a_notice(wide, path, caplog):
-    types = "tq1_0 tq2_0"
-    assert logit_error(write_gguf(wide["llama"], path, types), rounded_reference(wide["llama"], types)) < 0.04
-    assert "tq1_0 and tq2_0" in caplog.text
 
 
 def test_suppressed_tokens_are_never_written(tiny, tmp_path, path):

@@ -167,7 +167,7 @@ def test_random_damage_raises_nothing_else(valid_file, path, capfd):
         (YARN | {"llama.rope.scaling.yarn_ext_factor": 0.0}, "yarn_ext_factor to 0"),
         (YARN | {"llama.rope.scaling.yarn_log_multiplier": 1.0}, "yarn_log_multiplier to 1"),
         (YARN | {"llama.rope.scaling.yarn_truncate": "no"}, "yarn_truncate must be true or false"),
-        ({"prism.hadamard.version": 1}, "prism.hadamard.version to 1"),
+        ({"prism.hadamard.version": 3}, "prism.hadamard.version to 3"),
         ({"tokenizer.ggml.normalizer.lowercase": True}, "lowercase to True"),
         ({"tokenizer.ggml.normalizer.strip_accents": True}, "strip_accents to True"),
         ({"tokenizer.ggml.remove_extra_whitespaces": True}, "remove_extra_whitespaces to True"),

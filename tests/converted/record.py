@@ -67,7 +67,12 @@ def run(*command):
 
 
 def convert(source, name, width, folder, path):
-    architecture, settings, flags = CASES[name]
+    write_folder(name, width, folder)
+    run_converter(source, folder, path, *CASES[name][2])
+
+
+def write_folder(name, width, folder, **changes):
+    architecture, settings, _ = CASES[name]
     sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": 4}
     if "gemma" in name:
         sizes |= {"vocab_size": 272, "vocab_size_per_layer_input": 272}
@@ -76,9 +81,8 @@ def convert(source, name, width, folder, path):
     if name == "phi4":  # RoPE turns three quarters of each head, and has a factor for each pair.
         factors = {key: LONGROPE[key] * (width // 32) for key in ("short_factor", "long_factor")}
         sizes["rope_parameters"] = LONGROPE | factors | {"partial_rotary_factor": 0.75}
-    write_tiny(folder, architecture, **sizes | settings)
+    write_tiny(folder, architecture, **sizes | settings | changes)
     add_tokenizer(folder, name)
-    run_converter(source, folder, path, *flags)
 
 
 def add_tokenizer(folder, name):
@@ -108,9 +112,9 @@ def llama_cpp_logprobs(programs, path, folder, *flags):
     return tokens.tolist(), rows[:, 2:].view(np.uint16)[:, :size] * scales + floors
 
 
-def our_logprobs(path, tokens, context=None):
+def our_logprobs(path, tokens, context=None, weights_format=STORED):
     checkpoint = open_checkpoint(str(path)).for_context(context)
-    logits = NativeRuntime(1).load(checkpoint, STORED).run(chain(tokens))[CONTEXT // 2 : -1]
+    logits = NativeRuntime(1).load(checkpoint, weights_format).run(chain(tokens))[CONTEXT // 2 : -1]
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 

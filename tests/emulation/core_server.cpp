@@ -115,6 +115,12 @@ const std::map<string, std::function<void()>> kCalls = {
      })},
     {"set_codebook",
      serve(+[](shared_ptr<Matrix> matrix, std::vector<int64_t> entries) { matrix->set_codebook(entries); })},
+    {"scale_rows", serve(+[](shared_ptr<Matrix> matrix, int first, int end, float factor) {
+       matrix->scale_rows(first, end, factor);
+     })},
+    {"set_rotation", serve(+[](shared_ptr<Matrix> matrix, int size, std::vector<float> signs, std::vector<int> order) {
+       matrix->set_rotation(size, signs, order);
+     })},
     {"Graph", serve(+[](string path, string format) {
        reply_with_handle(std::make_shared<Graph>(find_kernels(path), format));
      })},

@@ -82,6 +82,12 @@ class Matrix(Remote):
     def set_codebook(self, entries):
         _call("set_codebook", self, entries)
 
+    def scale_rows(self, first, end, factor):
+        _call("scale_rows", self, first, end, factor)
+
+    def set_rotation(self, size, signs, order):
+        _call("set_rotation", self, size, list(signs), list(order))
+
 
 class Graph(Remote):
     def __init__(self, path, cache_format="f16"):

@@ -21,6 +21,7 @@ TESTS = [
         f"tests/kernels/test_{name}.py"
         for name in ("matmul", "block_formats", "attention", "delta_rule", "rowwise", "experts", "stages")
     ),
+    "tests/kernels/test_matrix_transforms.py",
     "tests/engine/test_accuracy.py::test_every_architecture_on_every_path",
     "tests/engine/test_same_output.py::test_every_architecture_format_and_path",
 ]

@@ -6,6 +6,7 @@ import pytest
 
 from forecheck import _core
 from forecheck.models.weights import PREQUANTISED_FORMATS
+from support.block_layouts import block_sizes, dequantise
 from support.numbers import edge_case_rows, quantised_inputs, rounds_by_quads
 from support.operations import PATHS, apply, chain, dequantised_rows, gguf_matrix, matrix, program
 
@@ -13,15 +14,14 @@ pytestmark = pytest.mark.parametrize("path", PATHS)
 every_format = pytest.mark.parametrize("name", ["q8_0", "q5_0", "q4_0", *PREQUANTISED_FORMATS])
 
 # Where a block has its f16 fields. Any other byte may hold anything.
-F16_OFFSETS = {"q6_k": [208], "q3_k": [108], "q2_k": [80, 82], "mxfp4": []} | {
-    name: [0, 2] for name in ("q4_1", "q5_1", "q4_k", "q5_k")
-}
+F16_OFFSETS = {"q6_k": [208], "q3_k": [108], "q2_k": [80, 82], "tq1_0": [52], "tq2_0": [64], "ptq1_0": [26]}
+F16_OFFSETS |= {name: [0, 2] for name in ("q4_1", "q5_1", "q4_k", "q5_k")}
+F16_OFFSETS |= {name: [] for name in ("mxfp4", "nvfp4", "iq1_m")}
 
 
 def random_blocks(name, rows, columns):
     """Bytes [rows, row bytes] and their values. The first rows have the most extreme codes and scales."""
-    random, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[name.upper()]
-    block_columns, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    random, (block_columns, block_bytes) = np.random.default_rng(0), block_sizes(name)
     blocks = random.integers(256, size=(rows, columns // block_columns, block_bytes), dtype=np.uint8)
     blocks[:4] = np.array([0xFF, 0x00, 0x80, 0x7F], np.uint8)[:, None, None]
     for start in F16_OFFSETS.get(name, [0]):
@@ -29,14 +29,19 @@ def random_blocks(name, rows, columns):
         blocks[..., start : start + 2] = halves.astype(np.float16).view(np.uint8)
     if name == "mxfp4":
         blocks[..., 0] = random.integers(100, 140, (rows, 1)) + blocks[..., 0] % 4
-    return blocks.reshape(rows, -1), gguf.dequantize(blocks.reshape(rows, -1), kind)
+    if name == "nvfp4":
+        blocks[..., :4] %= 0x7F
+    if name == "iq1_m":  # This nibble is the top of the f16 scale.
+        blocks[..., 55] &= 0xBF
+    return blocks.reshape(rows, -1), dequantise(blocks.reshape(rows, -1), name)
 
 
 @every_format
 def test_the_stored_values_and_size_are_kept(path, name):
     blocks, values = random_blocks(name, 96, 768)
     np.testing.assert_array_equal(dequantised_rows(path, gguf_matrix(path, name, blocks, 768), 96), values)
-    assert _core.packed_bytes(path, name, 96, 768) == blocks.nbytes
+    as_packed = random_blocks("pq2_0", 96, 768)[0] if name in ("tq1_0", "tq2_0", "ptq1_0") else blocks
+    assert _core.packed_bytes(path, name, 96, 768) == as_packed.nbytes
 
 
 @every_format
@@ -106,6 +111,15 @@ def test_a_scale_that_is_not_finite_is_reported(path, name, value):
         blocks, _ = random_blocks(name, 5, 256)
         blocks[4, start : start + 2] = np.array([value], np.float16).view(np.uint8)
         assert not _core.Matrix(path, name, 5, 256).fill(0, blocks, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"), [("nvfp4", {2: 0x7F}), ("nvfp4", {3: 0x80}), ("iq1_m", {53: 0xC0, 55: 0x70})]
+)
+def test_a_scale_of_another_kind_that_is_no_number_is_reported(path, name, changes):
+    blocks, _ = random_blocks(name, 5, 256)
+    blocks[4, list(changes)] = list(changes.values())
+    assert not _core.Matrix(path, name, 5, 256).fill(0, blocks, name)
 
 
 def test_the_ends_of_mxfp4s_exponents(path):

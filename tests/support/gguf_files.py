@@ -18,7 +18,7 @@ RANDOM_BLOCK_SCALES = {
     "q4_k": {0: 1, 2: 7.5},
     "q5_k": {0: 1, 2: 15.5},
     "q6_k": {208: 1},
-    **{name: {0: 1} for name in ("iq4_nl", "iq4_xs", "iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs")},
+    **{name: {0: 1} for name in ("iq4_nl", "iq4_xs", "iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_s")},
 }
 YARN_KEYS = {
     "original_max_position_embeddings": "original_context_length",

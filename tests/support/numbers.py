@@ -10,12 +10,15 @@ def rounds_by_quads(path, weights_format):
 
 # The bits of a weight's level, in the formats whose inputs leave headroom for one within a byte.
 _LEVEL_BITS = {"q2": 2, "q3": 3, "q4": 4, "q5": 5, "mxfp4": 5, "iq3_s": 5}
+_LEVEL_BITS |= {"nvfp4": 5, "iq1": 5, "pq2": 2, "ptq1": 2, "tq": 2}
+# The inputs that share a scale, in the formats whose blocks have one scale.
+_SHARING_INPUTS = {"q2_0": 64} | dict.fromkeys(["q1_0", "pq2_0", "ptq1_0", "tq1_0", "tq2_0"], 128)
 
 
 def quantised_inputs(values, path, weights_format):
     by_quads = rounds_by_quads(path, weights_format)
     bits = next((bits for name, bits in _LEVEL_BITS.items() if weights_format.startswith(name)), 1)
-    width = 256 if weights_format.endswith("_k") else 32  # inputs that share a scale
+    width = 256 if weights_format.endswith("_k") else _SHARING_INPUTS.get(weights_format, 32)
     blocks = np.pad(values, [(0, 0), (0, -values.shape[1] % width)]).reshape(len(values), -1, width)
     sizes = _quad_steps(blocks) if by_quads else np.abs(blocks)
     scales = sizes.max(-1, keepdims=True) / np.float32(4096 if by_quads else (256 - 2**bits) // 2)

@@ -18,7 +18,7 @@ def matrix(path, weights_format, values):
 def gguf_matrix(path, weights_format, blocks, columns):
     """A matrix of GGUF's own blocks [rows, row bytes]."""
     packed = _core.Matrix(path, weights_format, len(blocks), columns)
-    if weights_format.startswith(("iq2", "iq3")):
+    if weights_format.startswith(("iq1", "iq2", "iq3")):
         packed.set_codebook(codebook(weights_format))
     assert packed.fill(0, blocks, weights_format)
     return packed

@@ -1,6 +1,5 @@
 """The native backend: loads models onto the C++ core, and runs them there."""
 
-import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +24,6 @@ MAX_THREADS = 1024
 KV_CACHE_DTYPES = ("f16", "int8")
 
 _Result = TypeVar("_Result")
-_log = logging.getLogger("forecheck")
 
 
 def _with_cache_memory_error(call: Callable[[], _Result]) -> _Result:
@@ -141,14 +139,6 @@ class NativeRuntime:
     ) -> NativeBackend:
         """`defer` is given the function that fills the weights, and must call it before the backend runs."""
         architecture, tensors = checkpoint.architecture, checkpoint.tensors()
-        converted = {tensor.format for tensor in tensors if packed_format(tensor, STORED) != tensor.format}
-        if converted and weights_format == STORED:
-            _log.warning(
-                "%s has tensors in %s, for which there are no kernels. They are converted to q8_0, "
-                "which is larger and slower than a Q4_K_M file.",
-                checkpoint.name,
-                " and ".join(sorted(converted)),
-            )
         try:
             graph = _core.Graph(self.kernel_path, self.kv_cache_dtype)
             weights = Weights(tensors, self.kernel_path, weights_format, streamer, keeps_lm_head=bool(selected))

@@ -5,8 +5,9 @@ separate tensors.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -28,6 +29,15 @@ _ITEM_BYTES = {"bf16": 2, "f16": 2, "f32": 4}
 _CHUNK_BYTES = 1 << 19
 
 
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    """What a rotated matrix expects of its inputs. `Matrix.set_rotation` defines the fields."""
+
+    size: int
+    signs: list[float]
+    order: list[int]
+
+
 @dataclass(frozen=True)
 class Tensor:
     """A tensor in a file, stored as plain rows of floats. Subclasses read the other layouts."""
@@ -37,6 +47,9 @@ class Tensor:
     offset: int
     format: str
     shape: tuple[int, ...]
+    # `chunks` and `float_chunks` give the stored values, without the scale or the rotation.
+    read_scales: Callable[[], list[float]] | None = field(default=None, kw_only=True)  # one, or one for each expert
+    rotation: Rotation | None = field(default=None, kw_only=True)
 
     @property
     def path(self) -> Path:
@@ -59,6 +72,11 @@ class Tensor:
         """`row_range` can divide the matrix at any multiple of this many rows."""
         return 1
 
+    @property
+    def scale(self) -> float:
+        """The factor of all the stored values."""
+        return self.read_scales()[0] if self.read_scales else 1.0
+
     def row_range(self, first: int, end: int) -> Self:
         if end - first == self.rows:
             return self
@@ -79,7 +97,7 @@ class Tensor:
             yield first, self._decode(stored)
 
     def vector(self) -> list[float]:
-        values = np.concatenate([chunk.copy() for _, chunk in self.float_chunks()])
+        values = np.concatenate([chunk.copy() for _, chunk in self.float_chunks()]) * self.scale
         if not np.isfinite(values).all():
             raise damaged(self.path, f"{self.name} holds NaN or infinity")
         return list(map(float, values.ravel().tolist()))
@@ -123,7 +141,10 @@ class Reordered(Indivisible):
     @classmethod
     def of(cls, tensor: Tensor, order: NDArray[np.intp]) -> Self:
         shape = (order.size, tensor.shape[1])
-        return cls(tensor.name, tensor.file, tensor.offset, tensor.format, shape, tensor, order)
+        place = tensor.name, tensor.file, tensor.offset
+        return cls(
+            *place, tensor.format, shape, tensor, order, read_scales=tensor.read_scales, rotation=tensor.rotation
+        )
 
     @property
     def row_bytes(self) -> int:
@@ -170,6 +191,8 @@ class Tensors:
         first, second = self._by_name.get(name), self._by_name.get(other)
         if first is None or second is None or (first.format, first.shape) != (second.format, second.shape):
             return first is not None
+        if first.rotation is not second.rotation or first.scale != second.scale:
+            return True
         pairs = zip(first.chunks(), second.chunks(), strict=True)
         return not all(np.array_equal(ours, theirs) for (_, ours), (_, theirs) in pairs)
 
@@ -210,4 +233,11 @@ def _split_experts(tensor: Tensor) -> Iterator[Tensor]:
         raise damaged(tensor.path, f"{tensor.name} has the shape {tensor.shape}")
     for index in range(count * len(parts)):
         name = f"{found[1]}.{index // len(parts)}.{parts[index % len(parts)]}_proj.{found[3] or 'weight'}"
-        yield tensor.slice_at(name, index, rows // len(parts), *columns)
+        piece = tensor.slice_at(name, index, rows // len(parts), *columns)
+        if tensor.read_scales:
+            piece = replace(piece, read_scales=partial(_scale_of_expert, tensor.read_scales, index // len(parts)))
+        yield piece
+
+
+def _scale_of_expert(read_scales: Callable[[], list[float]], expert: int) -> list[float]:
+    return [read_scales()[expert]]

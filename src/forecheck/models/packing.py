@@ -32,6 +32,14 @@ class MatrixSource:
         is_aligned = all(first % each.row_unit == 0 for first, each in zip(self.first_rows, self.tensors, strict=True))
         return unit if is_aligned else self.rows + -self.rows % ROW_PADDING
 
+    def set_transforms(self, matrix: Matrix) -> None:
+        """Gives the matrix its tensors' scales and their rotation, which it applies to each product."""
+        if rotation := self.tensors[0].rotation:
+            matrix.set_rotation(rotation.size, rotation.signs, rotation.order)
+        for first, tensor in zip(self.first_rows, self.tensors, strict=True):
+            if tensor.scale != 1:
+                matrix.scale_rows(first, first + tensor.shape[0], tensor.scale)
+
     def fill(self, matrix: Matrix, first_row: int, end_row: int) -> None:
         for index in range(bisect.bisect(self.first_rows, first_row) - 1, bisect.bisect_left(self.first_rows, end_row)):
             tensor, top = self.tensors[index], self.first_rows[index]

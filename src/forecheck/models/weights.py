@@ -31,13 +31,8 @@ def vocabulary_format(weights_format: str) -> str:
 
 
 def packed_format(tensor: Tensor, weights_format: str) -> str:
-    """The format in which a tensor runs. MXFP4 is always kept, since its model was trained in it.
-
-    A stored type without kernels becomes q8_0, which has more bits and so loses next to nothing.
-    """
-    if weights_format != STORED and tensor.format != "mxfp4":
-        return weights_format
-    return tensor.format if tensor.format in FORMATS + PREQUANTISED_FORMATS else "q8_0"
+    """The format in which a tensor runs. MXFP4 is always kept, since its model was trained in it."""
+    return tensor.format if weights_format == STORED or tensor.format == "mxfp4" else weights_format
 
 
 class Weights:
@@ -99,9 +94,10 @@ class Weights:
         return [value for layer in layers for value in self.vector(f"{layer}.bias", rows) + padding]
 
     def fused_matrices(self, rows_by_layer: Mapping[str, int], columns: int) -> Iterator[tuple[Matrix, list[str]]]:
-        """Fuses consecutive layers of one format into a matrix. Yields each matrix with its layers' names."""
+        """Fuses consecutive layers of one format and rotation into a matrix. Yields each with its layers' names."""
         tensors = {layer: self._take(f"{layer}.weight", rows, columns) for layer, rows in rows_by_layer.items()}
-        for _, run in itertools.groupby(tensors, lambda layer: packed_format(tensors[layer], self._format)):
+        kinds = {layer: (packed_format(tensor, self._format), tensor.rotation) for layer, tensor in tensors.items()}
+        for _, run in itertools.groupby(tensors, kinds.get):
             layers = list(run)
             yield self._stack([tensors[layer] for layer in layers], self._format, "dense"), layers
 
@@ -183,5 +179,6 @@ class Weights:
             from forecheck.checkpoints.gguf.tensors import codebook  # Late, to spare importing `gguf`.
 
             matrix.set_codebook(codebook(source.packed_as))
+        source.set_transforms(matrix)
         self._sources[matrix] = source
         return matrix

@@ -56,13 +56,6 @@ EMULATED __m128i _mm512_maskz_cvtepi32_epi8(__mmask16, __m512i v) {
   return __m128i(__builtin_convertvector(Ints(v), Bytes));
 }
 
-#undef _mm512_mask_i32gather_epi32
-
-EMULATED __m512i _mm512_mask_i32gather_epi32(__m512i, __mmask16, __m512i indices, const void* table, int) {
-  return in_halves<__m512i, __m256i>(
-      indices, [=](__m256i half) { return simde_mm256_i32gather_epi32(static_cast<const int*>(table), half, 4); });
-}
-
 EMULATED __m512i _mm512_maskz_cvtepi8_epi32(__mmask16, __m128i v) {
   using Ints = int __attribute__((vector_size(64)));
   using Bytes = signed char __attribute__((vector_size(16)));

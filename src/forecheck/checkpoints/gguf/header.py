@@ -3,7 +3,6 @@
 The `gguf` package's reader makes two arrays for each token, which takes seconds, and believes any count.
 """
 
-import math
 import os
 import struct
 from dataclasses import dataclass
@@ -11,11 +10,13 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFReader, GGUFValueType
 
 from forecheck import _core
 from forecheck.checkpoints.gguf.metadata import Metadata, Value
+from forecheck.checkpoints.gguf.tensor_types import TYPES_BY_NUMBER, TensorType
 from forecheck.checkpoints.source import GGUF_MAGIC, damaged
+from forecheck.checkpoints.tensors import Rotation
 from forecheck.checkpoints.versions import FileVersions
 from forecheck.checkpoints.weights_file import WeightsFile
 from forecheck.checkpoints.zero_runs import Extent
@@ -37,12 +38,13 @@ class StoredTensor(NamedTuple):
     name: str
     file: WeightsFile
     offset: int
-    type: GGMLQuantizationType
+    type: TensorType
     shape: tuple[int, ...]  # the slowest axis first, as in NumPy
+    rotation: Rotation | None = None
 
     @property
     def size(self) -> int:
-        return _stored_bytes(self.type, self.shape)
+        return self.type.stored_bytes(self.shape)
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,6 @@ def read_header(path: Path, versions: FileVersions | None = None) -> Header:
     return Header(metadata, [StoredTensor(each.name, file, each.start, kind, each.shape) for each, kind in placed])
 
 
-def _stored_bytes(kind: GGMLQuantizationType, shape: tuple[int, ...]) -> int:
-    block_values, block_bytes = GGML_QUANT_SIZES[kind]
-    return math.prod(shape) // block_values * block_bytes
-
-
 def _check_magic_and_version(path: Path, start: bytes) -> None:
     if len(start) < 8 or not start.startswith(GGUF_MAGIC):
         raise damaged(path, "it does not begin as a GGUF file does")
@@ -75,7 +72,7 @@ def _check_magic_and_version(path: Path, start: bytes) -> None:
         raise ModelError(f"{path} is GGUF version {version}. Use a file of version 2 or 3.")
 
 
-_Entry = tuple[Extent, GGMLQuantizationType]
+_Entry = tuple[Extent, TensorType]
 
 
 class _Parser:
@@ -107,10 +104,16 @@ class _Parser:
     def _with_file_offsets(self, tensors: list[_Entry], alignment: int) -> list[_Entry]:
         """Checks the tensors' alignment and bounds, and makes their offsets relative to the start of the file."""
         start = end = self._position + -self._position % alignment
-        for extent, _ in sorted(tensors, key=lambda entry: entry[0].start):
+        follows_q2_0 = False
+        for extent, kind in sorted(tensors, key=lambda entry: entry[0].start):
+            if follows_q2_0 and start + extent.start < end:
+                raise ModelError(
+                    f"{self._path} seems to use PrismML's first Q2_0, whose blocks differ from llama.cpp's. "
+                    "Use the model's PQ2_0 or Q2_g64 file."
+                )
             if extent.start % alignment or start + extent.start < end:
                 raise damaged(self._path, f"{extent.name!r:.80} is misaligned or overlaps another tensor")
-            end = start + extent.end
+            end, follows_q2_0 = start + extent.end, kind.name == "Q2_0"
         if tensors and end > self._file_bytes:
             raise damaged(self._path, f"its tensors need {end:,} bytes, and it has {self._file_bytes:,}")
         return [(each._replace(start=start + each.start, end=start + each.end), kind) for each, kind in tensors]
@@ -124,15 +127,14 @@ class _Parser:
                 f"{self._path} stores its experts as Ollama's first files of gpt-oss did, which is not supported. "
                 "Get the current file with `ollama pull`."
             )
-        if number not in GGML_QUANT_SIZES:
+        if (kind := TYPES_BY_NUMBER.get(number)) is None:
             raise ModelError(
                 f"{self._path} stores {name!r:.80} as the unknown tensor type {number}. "
-                "Use another quantisation, such as Q4_K_M, or upgrade the gguf package."
+                "Use another quantisation, such as Q4_K_M."
             )
-        kind = GGMLQuantizationType(number)
-        if not shape or 0 in shape or shape[-1] % GGML_QUANT_SIZES[kind][0]:
+        if not shape or 0 in shape or shape[-1] % kind.block_values:
             raise damaged(self._path, f"{name!r:.80} has the shape {shape}, which {kind.name} cannot hold")
-        return Extent(name, offset, offset + _stored_bytes(kind, shape), shape), kind
+        return Extent(name, offset, offset + kind.stored_bytes(shape), shape), kind
 
     def _value(self, key: str) -> Value:
         (kind,) = self._unpack("I")

@@ -203,8 +203,6 @@ def architecture_name(metadata: Metadata, known: Collection[str]) -> str:
             f"{metadata.path} has the architecture {name!r:.40}, which is none of {', '.join(known)}. "
             "Use the model's safetensors with the PyTorch backend."
         )
-    # A file with this key has the usual tensors, but they expect Hadamard-rotated inputs.
-    metadata.require_neutral("prism.hadamard.version")
     return name
 
 

@@ -3,6 +3,7 @@
 import re
 
 from forecheck.checkpoints.gguf.header import Header, StoredTensor, read_header
+from forecheck.checkpoints.gguf.rotations import with_rotations
 from forecheck.checkpoints.source import GgufSource, damaged
 from forecheck.errors import ModelError
 
@@ -26,7 +27,7 @@ def stored_tensors(source: GgufSource, first: Header) -> dict[str, StoredTensor]
         raise ModelError(f"The shards of {source.name} hold {len(by_name)} tensors, not {expected}. {_REMEDY}")
     if not by_name:
         raise ModelError(f"{source.name} holds no tensors. Name a whole model, not a vocabulary.")
-    return by_name
+    return with_rotations(first.metadata, by_name)
 
 
 def _read_shard(source: GgufSource, known: Header, index: int) -> Header:

@@ -1,6 +1,7 @@
 """Gives a GGUF file's tensors the names and conventions of transformers."""
 
 import functools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -9,9 +10,11 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
+from forecheck import _core
 from forecheck.checkpoints.gguf.header import StoredTensor
 from forecheck.checkpoints.gguf.layout import GgufLayout
 from forecheck.checkpoints.gguf.metadata import Metadata
+from forecheck.checkpoints.gguf.tensor_types import TYPES_BY_FORMAT
 from forecheck.checkpoints.source import damaged
 from forecheck.checkpoints.tensors import Floats, Tensor, Tensors
 from forecheck.checkpoints.weights_file import Bytes
@@ -20,12 +23,13 @@ from forecheck.errors import ModelError
 # A setting stored as a tensor, which belongs in the config.
 _ROPE_DIVISORS = "rope_freqs.weight"
 _TOKEN_IDS = "d2t"  # the token id of each of a draft head's outputs, and the only integer tensor
+_FORMATS = {name for name, *_ in _core.formats()}
 
 _STORED_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<part>[\w.]+?)(?P<kind>\.weight|\.bias|\.scale|)")
 
 
 class _GgmlTensor(Tensor):
-    """A tensor in any GGML type that the `gguf` package decodes."""
+    """A tensor in any GGML type that has kernels."""
 
     @property
     def decodable(self) -> bool:
@@ -33,16 +37,10 @@ class _GgmlTensor(Tensor):
 
     @property
     def row_bytes(self) -> int:
-        return gguf.quant_shape_to_byte_shape(self.shape, self._type)[-1]
-
-    @property
-    def _type(self) -> gguf.GGMLQuantizationType:
-        return gguf.GGMLQuantizationType[self.format.upper()]
+        return TYPES_BY_FORMAT[self.format].stored_bytes(self.shape[-1:])
 
     def _decode(self, stored: Bytes) -> Floats:
-        # A corrupt scale gives NaN, which the caller reports.
-        with np.errstate(all="ignore"):
-            return gguf.dequantize(stored, self._type)
+        return TYPES_BY_FORMAT[self.format].decode(stored)
 
 
 @dataclass(frozen=True)
@@ -69,8 +67,10 @@ class _NormStoredPlusOne(_GgmlTensor):
 
 def translate(model: str, layout: GgufLayout, stored: Mapping[str, StoredTensor], head_dim: int) -> Tensors:
     tensors: list[Tensor] = []
+    by_name = {tensor.name: tensor for tensor in stored.values()}
+    scales = {name: tensor for name, tensor in by_name.items() if _is_matrix_scale(name, by_name, layout)}
     for tensor in stored.values():
-        if tensor.name == _ROPE_DIVISORS:
+        if tensor.name == _ROPE_DIVISORS or tensor.name in scales:
             continue
         if (name := _translate_name(tensor.name, layout.names)) is None:
             raise ModelError(
@@ -81,10 +81,13 @@ def translate(model: str, layout: GgufLayout, stored: Mapping[str, StoredTensor]
             tensors.append(Tensor(name, tensor.file, tensor.offset, tensor.type.name.lower(), tensor.shape))
             continue
         fields = (name, tensor.file, tensor.offset, _format(tensor), tensor.shape)
+        found = scales.get(re.sub(r"\.weight$", ".scale", tensor.name))
+        read_scales = functools.cache(_vector(found, math.prod(tensor.shape[:-2])).vector) if found else None
         if layout.interleaves_rope and re.search(r"\.[qk]_proj\.", name):
-            tensors.append(_RopePermuted(*fields, head_dim))
+            tensors.append(_RopePermuted(*fields, head_dim, read_scales=read_scales, rotation=tensor.rotation))
         else:
-            tensors.append((_NormStoredPlusOne if layout.norms_add_one and "norm" in name else _GgmlTensor)(*fields))
+            kind = _NormStoredPlusOne if layout.norms_add_one and "norm" in name else _GgmlTensor
+            tensors.append(kind(*fields, read_scales=read_scales, rotation=tensor.rotation))
     return Tensors(model, tensors, "Download or convert the model again.")
 
 
@@ -93,9 +96,13 @@ def rope_divisors(stored: Mapping[str, StoredTensor], head_dim: int) -> list[flo
 
 
 def read_vector(tensor: StoredTensor, count: int) -> list[float]:
+    return _vector(tensor, count).vector()
+
+
+def _vector(tensor: StoredTensor, count: int) -> Tensor:
     if tensor.shape != (count,):
         raise damaged(tensor.file.path, f"{tensor.name} has the shape {tensor.shape}")
-    return _GgmlTensor(tensor.name, tensor.file, tensor.offset, _format(tensor), tensor.shape).vector()
+    return _GgmlTensor(tensor.name, tensor.file, tensor.offset, _format(tensor), tensor.shape)
 
 
 @functools.cache
@@ -117,6 +124,16 @@ def format_label(metadata: Metadata, tensors: Mapping[str, StoredTensor]) -> str
     return (labels.get(metadata.get("general.file_type", int, -1)) or sizes.most_common(1)[0][0]).lower()
 
 
+def _is_matrix_scale(name: str, stored: Mapping[str, StoredTensor], layout: GgufLayout) -> bool:
+    """Whether a tensor is one of the two that NVFP4 adds to a matrix, and no parameter of the architecture itself.
+
+    `scale` multiplies the weights. `input_scale` serves only to round the inputs to 4 bits, which is never done here.
+    """
+    stem, _, kind = name.rpartition(".")
+    matrix = stored.get(f"{stem}.weight") if kind in ("scale", "input_scale") else None
+    return matrix is not None and len(matrix.shape) > 1 and _translate_name(name, layout.names) is None
+
+
 def _translate_name(stored: str, names: Mapping[str, str]) -> str | None:
     if (found := _STORED_NAME.fullmatch(stored)) is None:
         return None
@@ -127,19 +144,10 @@ def _translate_name(stored: str, names: Mapping[str, str]) -> str | None:
 
 
 def _format(tensor: StoredTensor) -> str:
-    is_quantised_vector = len(tensor.shape) == 1 and gguf.GGML_QUANT_SIZES[tensor.type][0] > 1
-    if is_quantised_vector or not _can_decode(tensor.type):
+    is_quantised_vector = len(tensor.shape) == 1 and tensor.type.block_values > 1
+    if is_quantised_vector or tensor.type.name.lower() not in _FORMATS:
         raise ModelError(
             f"{tensor.file.path} stores {tensor.name} as {tensor.type.name}, which is not supported. "
             "Use another quantisation, such as Q4_K_M."
         )
     return tensor.type.name.lower()
-
-
-@functools.cache
-def _can_decode(kind: gguf.GGMLQuantizationType) -> bool:
-    try:
-        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
-    except NotImplementedError:
-        return False
-    return True
