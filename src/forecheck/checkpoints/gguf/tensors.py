@@ -1,7 +1,6 @@
 """Gives a GGUF file's tensors the names and conventions of transformers."""
 
 import functools
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -82,7 +81,8 @@ def translate(model: str, layout: GgufLayout, stored: Mapping[str, StoredTensor]
             continue
         fields = (name, tensor.file, tensor.offset, _format(tensor), tensor.shape)
         found = scales.get(re.sub(r"\.weight$", ".scale", tensor.name))
-        read_scales = functools.cache(_vector(found, math.prod(tensor.shape[:-2])).vector) if found else None
+        count = tensor.shape[0] if "_exps." in tensor.name else 1
+        read_scales = functools.cache(_vector(found, count).vector) if found else None
         if layout.interleaves_rope and re.search(r"\.[qk]_proj\.", name):
             tensors.append(_RopePermuted(*fields, head_dim, read_scales=read_scales, rotation=tensor.rotation))
         else:
