@@ -56,6 +56,7 @@ def store_as_nvfp4(folder, tensors):
         tensors[f"{name}_scale"] = (torch.rand(rows, columns // 16) * 200).to(torch.float8_e4m3fn)
         tensors[f"{name}_scale_2"] = size / 340 * (0.5 + torch.rand(()))
         tensors[name.replace(".weight", ".input_scale")] = torch.rand(())
+    tensors |= {f"model.layers.0.self_attn.{part}_proj.{part}_scale": torch.rand(()) for part in "kv"}
     save_file(tensors, folder / "model.safetensors")
     settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}
     (folder / "hf_quant_config.json").write_text(json.dumps(settings))

@@ -22,6 +22,8 @@ from forecheck.errors import ModelError
 # A setting stored as a tensor, which belongs in the config.
 _ROPE_DIVISORS = "rope_freqs.weight"
 _TOKEN_IDS = "d2t"  # the token id of each of a draft head's outputs, and the only integer tensor
+# The first multiplies a matrix. The others serve only to round inputs to FP4, or keys and values to FP8.
+_SCALE_KINDS = ("scale", "input_scale", "k_scale", "v_scale")
 _FORMATS = {name for name, *_ in _core.formats()}
 
 _STORED_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<part>[\w.]+?)(?P<kind>\.weight|\.bias|\.scale|)")
@@ -125,12 +127,9 @@ def format_label(metadata: Metadata, tensors: Mapping[str, StoredTensor]) -> str
 
 
 def _is_matrix_scale(name: str, stored: Mapping[str, StoredTensor], layout: GgufLayout) -> bool:
-    """Whether a tensor is one of the two that NVFP4 adds to a matrix, and no parameter of the architecture itself.
-
-    `scale` multiplies the weights. `input_scale` serves only to round the inputs to 4 bits, which is never done here.
-    """
+    """Whether a tensor is one that NVFP4 files add to a matrix, and no parameter of the architecture itself."""
     stem, _, kind = name.rpartition(".")
-    matrix = stored.get(f"{stem}.weight") if kind in ("scale", "input_scale") else None
+    matrix = stored.get(f"{stem}.weight") if kind in _SCALE_KINDS else None
     return matrix is not None and len(matrix.shape) > 1 and _translate_name(name, layout.names) is None
 
 
