@@ -37,7 +37,9 @@ def with_rotations(metadata: Metadata, stored: Mapping[str, StoredTensor]) -> di
     if unknown := keys - _KEYS:
         raise metadata.unsupported(_PREFIX + min(unknown))
     for key, choices in _CHOICES.items():
-        if metadata.get(_PREFIX + key, type(choices[0])) not in choices:
+        if key not in keys:
+            raise damaged(metadata.path, f"it lacks {_PREFIX}{key}")
+        if not isinstance(value := metadata.values[_PREFIX + key], int | str) or value not in choices:
             raise metadata.unsupported(_PREFIX + key)
     size, is_grouped = metadata.get(_PREFIX + "block_size", int), metadata.get(_PREFIX + "gdn_v_grouped", bool, False)
     if size < 1 or size.bit_count() != 1:
