@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from forecheck.cli.flags import read_options
+from forecheck.cli.terminal import stats_line
 from support.commands import FORECHECK, Terminal, forecheck
 from support.models import SMALL
 from support.scripts import ids_of
@@ -30,6 +31,11 @@ def test_standard_output_holds_the_answer_alone(tiny, sibling, engine):
     assert re.search(f"q8_0 weights, {engine.info.kernel_path} kernels, 1 thread,.* draft {sibling}", first)
     assert re.match(r"20 tokens, [\d.]+ tokens/s, \d+ of \d+ guesses accepted \(\d+%\), [\d.]+ tokens per pass", last)
     assert "Cut off" in last
+
+
+def test_plain_decoding_reports_no_guesses(engine):
+    stats = engine.generate(TEXT, speculation="off", **OPTIONS).stats
+    assert re.match(r"20 tokens, [\d.]+ tokens/s, prompt of \d+", stats_line(stats, was_cut_off=False))
 
 
 def test_json_and_every_sampling_flag(tiny, engine):

@@ -102,12 +102,10 @@ def stats_line(stats: Stats, was_cut_off: bool) -> str:
     parts = [f"{stats.generated_tokens} token" + "s" * (stats.generated_tokens != 1)]
     if stats.target_passes:
         decoded = stats.generated_tokens - 1
-        share = f" ({stats.accepted / stats.drafted:.0%})" if stats.drafted else ""
-        parts += [
-            f"{decoded / stats.decode_seconds:.1f} tokens/s",
-            f"{stats.accepted} of {stats.drafted} guesses accepted{share}",
-            f"{decoded / stats.target_passes:.2f} tokens per pass",
-        ]
+        parts.append(f"{decoded / stats.decode_seconds:.1f} tokens/s")
+        if stats.drafted:
+            parts.append(f"{stats.accepted} of {stats.drafted} guesses accepted ({stats.accepted / stats.drafted:.0%})")
+            parts.append(f"{decoded / stats.target_passes:.2f} tokens per pass")
     cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
     parts.append(f"prompt of {stats.prompt_tokens}{cached} in {stats.prefill_seconds:.2f} s")
     notes = [". Cut off by the token limit or the context"] * was_cut_off
