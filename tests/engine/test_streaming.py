@@ -18,6 +18,8 @@ import pytest
 from converted.record import HERE as CONVERTED
 from forecheck import Engine, ModelError, OptionError, machine
 from forecheck.backends.cache_spec import MAX_DRAFT_TOKENS
+from forecheck.backends.costs import CostTable
+from forecheck.backends.streaming import StreamingPlan
 from forecheck.models import streaming
 from forecheck.models.checkpoint import open_checkpoint
 from forecheck.models.weights import PREQUANTISED_FORMATS
@@ -222,6 +224,38 @@ def test_rows_are_not_taken_for_free_before_any_pass_is_timed(file, monkeypatch)
         table.record(1, 0.001)
         assert not table.is_due(1)
         assert table.has_timed(2)
+
+
+def test_the_plan_and_the_backend_take_the_read_buffers_size_from_one_place(file, monkeypatch):
+    def weight_budget(buffer_bytes):
+        monkeypatch.setattr(StreamingPlan, "read_buffer_bytes", buffer_bytes)
+        with Engine(file, None, memory_gb=0.001) as engine:
+            return internals.target(engine).backend.budget
+
+    with pytest.raises(ModelError, match="Use a larger memory_gb"):
+        weight_budget(10**6)
+    assert weight_budget(0) - weight_budget(1000) == 1000
+
+
+def test_a_model_that_drafts_for_itself_counts_each_wait_once(file, monkeypatch):
+    with streamed_engine(file, file) as engine, monkeypatch.context() as patch:
+        target, draft = internals.target(engine), internals.draft(engine)
+        stats, computed = SimpleNamespace(dense_wait_seconds=50.0, streamed_dense_bytes=10**6), []
+        patch.setattr(target.backend.streamer, "cache", SimpleNamespace(stats=lambda: stats))
+        patch.setattr(CostTable, "record", lambda table, rows, seconds: computed.append(seconds))
+
+        def draft_step():
+            table = draft.costs.table([0])
+            stats.dense_wait_seconds += 2
+            table.record(1, 2 + 1)
+
+        for _ in range(2):  # The draft proposes before the target's pass, and prefills after it.
+            table = target.costs.table([0])
+            draft_step()
+            stats.dense_wait_seconds += 4
+            draft_step()
+            table.record(1, 4 + 3)
+    assert computed == [1, 1, 3] * 2
 
 
 class TestDisk:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forecheck import _core
 from forecheck.backends.cache_spec import CacheSpec
 from forecheck.backends.costs import CostModel, CostTable, Slowdown
 from forecheck.backends.native import NativeBackend, NativeRuntime, SelectedHead
@@ -30,6 +29,11 @@ class StreamingPlan(NamedTuple):
     prefill_rows: int
     max_draft_tokens: int
     draft_cache_bytes: Callable[[], int] = lambda: 0
+
+    @property
+    def read_buffer_bytes(self) -> int:
+        """The memory for reading ahead: the buffers in use, and as many spare ones."""
+        return 2 * self.read_ahead_bytes
 
     def applied_to(self, spec: CacheSpec) -> CacheSpec:
         return replace(spec, prefill_rows=self.prefill_rows, max_draft_tokens=self.max_draft_tokens)
@@ -53,7 +57,9 @@ class StreamedBackend(NativeBackend):
         streamer = self.streamer = WeightStreamer(runtime.kernel_path, plan.read_ahead_bytes)
         loaded = runtime.load(model, weights, head, streamer)
         super().__init__(loaded.program, loaded.pool, loaded.vocab_size)
-        self.budget, self._draft_cache_bytes = max(0, plan.budget - streamer.fixed_bytes), plan.draft_cache_bytes
+        self.budget = max(0, plan.budget - plan.read_buffer_bytes - streamer.fixed_bytes)
+        self._draft_cache_bytes = plan.draft_cache_bytes
+        self.booked_wait_seconds = 0.0  # the waits for dense weights that some cost table has accounted for
         self._close_streamer = weakref.finalize(self, streamer.close)  # Its threads would keep the weights alive.
         streamer.start(model.tensors(), runtime.threads)
         streamer.cache.set_budget(self.budget)
@@ -90,31 +96,33 @@ class StreamedCostModel(CostModel):
     def __init__(self, spec: CacheSpec, row_bytes: float, slowdown: Slowdown, backend: StreamedBackend) -> None:
         super().__init__(spec, row_bytes, slowdown)
         self._backend, self._rate = backend, backend.info.bytes_per_second
-        self._stats = self._read_stats()
+        self._streamed_bytes = backend.streamer.cache.stats().streamed_dense_bytes
 
     @property
     def disk_seconds(self) -> float:
-        return self._stats.streamed_dense_bytes / self._rate
+        return self._streamed_bytes / self._rate
 
     def table(self, contexts: Iterable[int], is_repeat: bool = False) -> CostTable:
         return _StreamedCostTable(self, super().table(contexts, is_repeat))
 
-    def compute_seconds(self, seconds: float) -> float:
-        """The last step's `seconds`, less its waits for dense weights. Also updates the disk's rate."""
-        before, self._stats = self._stats, self._read_stats()
-        waited = min(self._stats.dense_wait_seconds - before.dense_wait_seconds, seconds)
-        if waited > _MIN_WAIT_SHARE * seconds and before.streamed_dense_bytes:
-            disk_seconds = seconds * (1 - (1 - waited / seconds) ** _OVERLAP_EXPONENT) ** (1 / _OVERLAP_EXPONENT)
-            self._rate += _RATE_GAIN * (before.streamed_dense_bytes / disk_seconds - self._rate)
-        return seconds - waited
+    def unbooked_wait_seconds(self) -> float:
+        return self._backend.streamer.cache.stats().dense_wait_seconds - self._backend.booked_wait_seconds
 
-    def _read_stats(self) -> _core.WeightCacheStats:
-        return self._backend.streamer.cache.stats()
+    def book_wait(self, waited: float, seconds: float) -> None:
+        """Records that a step of `seconds` has `waited` for dense weights, and updates the disk's rate."""
+        self._backend.booked_wait_seconds += waited
+        if waited > _MIN_WAIT_SHARE * seconds and self._streamed_bytes:
+            disk_seconds = seconds * (1 - (1 - waited / seconds) ** _OVERLAP_EXPONENT) ** (1 / _OVERLAP_EXPONENT)
+            self._rate += _RATE_GAIN * (self._streamed_bytes / disk_seconds - self._rate)
+        self._streamed_bytes = self._backend.streamer.cache.stats().streamed_dense_bytes
 
 
 class _StreamedCostTable(CostTable):
     def __init__(self, model: StreamedCostModel, compute: CostTable) -> None:
         self._model, self._compute = model, compute
+        # A model that drafts for itself shares the disk with its draft, whose steps lie inside the target's. So a step
+        # answers only for the waits since it took its table, less those that other steps have booked meanwhile.
+        self._earlier_wait = model.unbooked_wait_seconds()
 
     def seconds(self, rows: int) -> float:
         powers = self._model.disk_seconds**_OVERLAP_EXPONENT + self._compute.seconds(rows) ** _OVERLAP_EXPONENT
@@ -127,7 +135,9 @@ class _StreamedCostTable(CostTable):
         return not self._is_hidden_by_disk(rows) and self._compute.is_due(rows)
 
     def record(self, rows: int, seconds: float) -> float:
-        self._compute.record(rows, self._model.compute_seconds(seconds))
+        waited = min(self._model.unbooked_wait_seconds() - self._earlier_wait, seconds)
+        self._model.book_wait(waited, seconds)
+        self._compute.record(rows, seconds - waited)
         return seconds
 
     def _is_hidden_by_disk(self, rows: int) -> bool:

@@ -41,7 +41,7 @@ class WeightStreamer:
     def __init__(self, kernel_path: str, read_ahead_bytes: int) -> None:
         self.cache = _core.WeightCache(read_ahead_bytes, _TIMEOUT_SECONDS)
         self.bytes_by_access: dict[Access, int] = {"dense": 0, "embedding": 0, "experts": 0}
-        self.fixed_bytes = 2 * read_ahead_bytes  # the buffers, used and spare, and the matrices that stay in memory
+        self.fixed_bytes = 0  # of the matrices that always stay in memory
         self._kernel_path = kernel_path
         self._chunk_bytes = min(read_ahead_bytes / _MIN_CHUNKS_AHEAD, _MAX_CHUNK_BYTES)
         self._chunks: list[_Chunk] = []  # by the cache's numbers

@@ -62,8 +62,8 @@ def _size_buffers(budget: int, shape: Architecture, usual: CacheSpec) -> tuple[S
     draft_tokens = max(usual.max_draft_tokens, tree_rows - 1)
     extra_activation_bytes = (prefill_rows - usual.prefill_rows) * row_bytes
     extra_logit_bytes = (draft_tokens - usual.max_draft_tokens) * logit_bytes
-    buffer_bytes = 2 * read_ahead + extra_activation_bytes + extra_logit_bytes
-    return StreamingPlan(budget, read_ahead, prefill_rows, draft_tokens), buffer_bytes
+    plan = StreamingPlan(budget, read_ahead, prefill_rows, draft_tokens)
+    return plan, plan.read_buffer_bytes + extra_activation_bytes + extra_logit_bytes
 
 
 def require_draft_to_pay(target: ModelFootprint, draft: ModelFootprint, plan: StreamingPlan) -> None:
