@@ -142,8 +142,11 @@ def test_the_target_answers_while_its_draft_loads(tiny, slow_draft, cold):
     stream = engine.stream("hello", **options)
     early = list(itertools.islice(stream, 10))
     assert "model" not in {chunk.origin for chunk in early}
+    loading = internals.draft(engine).loading
+    assert not loading.is_done.is_set()
     slow_draft.set()
-    internals.models(engine).draft.loading.is_done.wait()
+    loading.is_done.wait()
+    assert not loading.has_failed
     late = list(stream)
     assert "model" in {chunk.origin for chunk in late}
     assert [chunk.token_id for chunk in early + late] == cold("hello", **options).token_ids
@@ -170,3 +173,4 @@ def test_a_draft_that_turns_out_damaged_is_dropped(tiny, sibling, set_family_dra
         assert engine.generate("hello", **options).token_ids == cold("hello", **options).token_ids
     assert "Drafting by lookup alone" in caplog.text
     assert "up_proj.weight holds NaN" in caplog.text
+    assert internals.draft(engine).loading.has_failed

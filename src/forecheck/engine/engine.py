@@ -83,8 +83,8 @@ class Engine:
         """Gives the memory back. Requests that are under way, and any later ones, raise ForecheckError."""
         if self._loaded:
             self._scheduler.close()
-            if (draft := self._loaded[0].draft) and draft.loading:
-                draft.loading.is_done.wait()  # Its thread holds the draft's weights.
+            if (draft := self._loaded[0].draft) and draft.runner.loading:
+                draft.runner.loading.is_done.wait()  # Its thread holds the draft's weights.
             self._loaded = None
             machine.release_free_memory()
 

@@ -28,7 +28,7 @@ class DraftModelProposer(SteppingProposer):
     ) -> None:
         super().__init__(max_length, model.costs, model.supports_trees)
         self._text = prompt  # in the draft model's tokens; a list of its own, which `extend` lengthens
-        self._kv_cache, self._is_loaded = model.kv_cache, model.is_loaded
+        self._kv_cache, self._loading = model.kv_cache, model.loading
         self._cache = model.kv_cache.new_sequence(boundaries)
         self._context = context
         self._sampler = sampler

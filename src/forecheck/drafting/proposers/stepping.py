@@ -4,13 +4,13 @@ To expand a node is to run the model on it, and add the model's best choices as 
 """
 
 import math
-import threading
 import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 from forecheck.backends.costs import CostModel, CostTable
+from forecheck.backends.runner import BackgroundLoad
 from forecheck.drafting.budget import MAX_DRAFT_PRICE, RowBudget
 from forecheck.drafting.draft_token import DraftToken, Origin
 from forecheck.drafting.proposers.base import Proposer, TargetOutput
@@ -51,7 +51,7 @@ class SteppingProposer(Proposer):
     min_ngram_match = 2  # A prediction with a shorter match has lost its position.
     lookahead = 0  # how many tokens past its end a fixed chain must be expanded
     _tree: DraftTree  # of the current step
-    _is_loaded: threading.Event | None = None  # as in `ModelRunner`
+    _loading: BackgroundLoad | None = None  # the `ModelRunner`'s
 
     def __init__(self, max_length: int, costs: CostModel, supports_trees: bool) -> None:
         self.costs = costs
@@ -109,11 +109,11 @@ class SteppingProposer(Proposer):
 
     @property
     def _is_loading(self) -> bool:
-        return self._is_loaded is not None and not self._is_loaded.is_set()
+        return self._loading is not None and not self._loading.is_done.is_set()
 
     def _wait_until_loaded(self) -> None:
-        if self._is_loaded:
-            self._is_loaded.wait()
+        if self._loading:
+            self._loading.is_done.wait()
 
     def _sampling_inputs(self, nodes: Sequence[DraftToken]) -> list[SamplingInput]:
         return [node.sampling_input(len(self._tree.tokens), node.children.values()) for node in nodes]

@@ -89,7 +89,7 @@ class RequestBuilder:
         if head and uses_draft:
             proposer_class = BlockProposer if head.head.block_inputs else HeadProposer
             model = proposer_class(len(tokens) + answer.limit, head, cache, sampler)
-        elif draft and uses_draft and not (draft.loading and draft.loading.has_failed):
+        elif draft and uses_draft and not (draft.runner.loading and draft.runner.loading.has_failed):
             common = len(tokens) + answer.limit, draft.runner, draft.context, sampler
             if draft.translator:
                 prompt = prepared.draft_prompt.copy()

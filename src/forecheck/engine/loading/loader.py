@@ -11,7 +11,7 @@ from forecheck.backends.native import HeadError
 from forecheck.backends.runner import ModelRunner
 from forecheck.backends.streaming import StreamingPlan
 from forecheck.drafting.proposers.head import LoadedHead
-from forecheck.engine.loading.background import BackgroundLoad
+from forecheck.engine.loading.background import load_in_background
 from forecheck.engine.loading.memory_plan import (
     CacheTooLargeError,
     DoesNotFitError,
@@ -40,7 +40,6 @@ class LoadedDraft:
     runner: ModelRunner
     context: int
     translator: Translator | None  # set if the draft's tokenizer differs from the target's
-    loading: BackgroundLoad | None = None  # set if its weights may not have arrived yet
 
 
 class LoadResult(NamedTuple):
@@ -146,10 +145,9 @@ class Loader:
         if not have_same_ids(target.tokenizer, draft.tokenizer):
             target_size, draft_size = runner.backend.vocab_size, draft_runner.backend.vocab_size
             translator = Translator(target.tokenizer, target_size, draft.tokenizer, draft_size)
-        if loading := BackgroundLoad(fill) if fill else None:
-            draft_runner = draft_runner._replace(is_loaded=loading.is_done)
-        loaded = LoadedDraft(draft, draft_runner, footprint.context, translator, loading)
-        return LoadResult(runner, plan, footprint, loaded)
+        if fill:
+            draft_runner = draft_runner._replace(loading=load_in_background(fill))
+        return LoadResult(runner, plan, footprint, LoadedDraft(draft, draft_runner, footprint.context, translator))
 
     def _load_with_head(self, files: HeadFiles) -> LoadResult:
         assert isinstance(self.platform, NativePlatform)
