@@ -10,7 +10,6 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forecheck.server import limits
 from forecheck.server.access_control import AccessControl
@@ -36,36 +35,29 @@ from forecheck.server.routes.responses.create import ResponsesHandler
 from forecheck.server.state.client import Client
 from forecheck.server.state.model_pool import ModelPool
 from forecheck.server.state.queue import AnswerQueue
-from forecheck.server.state.response_store import ResponseStore
 from forecheck.server.state.served_model import ServedModel
 
 # Clients differ in whether they add "/v1" to the address that they are given.
 _PREFIXES = ("/v1", "")
-_HandlerFactory = Callable[[ResponseStore], Callable[[ServedModel, Json], RouteHandler]]  # takes the client's store
-
-
-def _stateless(make_handler: Callable[[ServedModel, Json], RouteHandler]) -> _HandlerFactory:
-    return lambda store: make_handler
-
-
-_VERSIONED_POSTS: dict[str, _HandlerFactory] = {
-    "/chat/completions": _stateless(ChatHandler),
-    "/completions": _stateless(CompletionsHandler),
-    "/responses": lambda store: partial(ResponsesHandler, store),
-    "/messages": _stateless(anthropic.MessagesHandler),
-    "/messages/count_tokens": _stateless(partial(InfoHandler, anthropic.count_tokens)),
+# A handler takes the model and the body. `ResponsesHandler` takes the client's store before those.
+_VERSIONED_POSTS: dict[str, Callable[..., RouteHandler]] = {
+    "/chat/completions": ChatHandler,
+    "/completions": CompletionsHandler,
+    "/responses": ResponsesHandler,
+    "/messages": anthropic.MessagesHandler,
+    "/messages/count_tokens": partial(InfoHandler, anthropic.count_tokens),
 }
-_POSTS: dict[str, _HandlerFactory] = {
+_POSTS: dict[str, Callable[..., RouteHandler]] = {
     **{prefix + path: factory for prefix in _PREFIXES for path, factory in _VERSIONED_POSTS.items()},
-    "/api/chat": _stateless(ollama.ChatHandler),
-    "/api/generate": _stateless(ollama.GenerateHandler),
-    "/api/show": _stateless(partial(InfoHandler, ollama_info.show)),
-    "/completions": _stateless(completions_handler),
-    "/completion": _stateless(CompletionHandler),
-    "/infill": _stateless(InfillHandler),
-    "/tokenize": _stateless(partial(InfoHandler, llama_server.tokenize)),
-    "/detokenize": _stateless(partial(InfoHandler, llama_server.detokenize)),
-    "/apply-template": _stateless(partial(InfoHandler, llama_server.apply_template)),
+    "/api/chat": ollama.ChatHandler,
+    "/api/generate": ollama.GenerateHandler,
+    "/api/show": partial(InfoHandler, ollama_info.show),
+    "/completions": completions_handler,
+    "/completion": CompletionHandler,
+    "/infill": InfillHandler,
+    "/tokenize": partial(InfoHandler, llama_server.tokenize),
+    "/detokenize": partial(InfoHandler, llama_server.detokenize),
+    "/apply-template": partial(InfoHandler, llama_server.apply_template),
 }
 _TOKEN_COUNTING_ROUTES = ("/count_tokens", "/tokenize", "/apply-template")
 _MODEL_NEEDS: dict[str, Callable[[Json], ModelNeed]] = {
@@ -81,17 +73,16 @@ _GETS = {
 
 
 def create_app(served: Sequence[ServedModel], access_control: AccessControl, max_queue: int = limits.QUEUE) -> FastAPI:
-    """The server as an ASGI application."""
     models, queue = ModelPool(served), AnswerQueue(max_queue)
     metrics, large_bodies = Metrics(models, queue), ThreadPoolExecutor(1)
 
     def post_endpoint(path: str) -> Callable[[Client], Awaitable[Response]]:
         need: Callable[[Json], ModelNeed] = _MODEL_NEEDS.get(path, lambda body: "engine")
+        only_counts = path.endswith(_TOKEN_COUNTING_ROUTES)
 
         async def answer(client: Annotated[Client, Depends(access_control)]) -> Response:
-            make_handler, only_counts = _POSTS[path](client.store), path.endswith(_TOKEN_COUNTING_ROUTES)
-            runner = RequestRunner(client, make_handler, only_counts, need, models, queue, metrics, large_bodies)
-            return _AsgiResponse(runner)
+            make_handler = partial(ResponsesHandler, client.store) if path.endswith("/responses") else _POSTS[path]
+            return RequestRunner(client, make_handler, only_counts, need, models, queue, metrics, large_bodies)
 
         return answer
 
@@ -159,17 +150,6 @@ def _error_body(error: ApiError, path: str) -> Json:
     if path.removeprefix("/v1").startswith("/messages"):
         return anthropic.error_body(error)
     return ollama.error_body(error) if path.startswith("/api/") else error.body()
-
-
-class _AsgiResponse(Response):
-    """Gives the connection to an application that reads and answers the request itself."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        super().__init__()
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)
 
 
 async def _health() -> Response:

@@ -3,6 +3,7 @@
 Each replica is an engine behind the usual FastAPI app. Ray routes the requests and replaces a replica that dies.
 """
 
+import inspect
 import logging
 from pathlib import Path
 
@@ -26,17 +27,8 @@ _ONGOING_BEYOND_QUEUE = 10_000
 _DRAIN_SECONDS = 600
 # Ray replaces a dead replica only once a check has failed.
 _HEALTH_CHECK_SECONDS = 2
-_ENGINE_ARGUMENTS = {
-    "model",
-    "draft",
-    "weights",
-    "backend",
-    "context",
-    "cache_gb",
-    "memory_gb",
-    "kv_cache_dtype",
-    "shared_lookup",
-}
+# The arguments that go to the engine as they are. `chat_template` is a path here, and its text there.
+_ENGINE_ARGUMENTS = inspect.signature(Engine).parameters.keys() - {"chat_template"}
 
 
 class Arguments(BaseModel):

@@ -81,7 +81,7 @@ class _TopEntry:
 class TokenFormatter:
     def __init__(self, engine: Engine) -> None:
         self.bytes = functools.cache(engine.token_bytes)
-        self._cache: dict[int, tuple[str, tuple[int, ...]]] = {}
+        self._text_and_bytes = functools.cache(lambda token: _text_and_bytes(engine.token_bytes(token)))
 
     def text(self, token: int) -> str:
         return self._text_and_bytes(token)[0]
@@ -109,17 +109,6 @@ class TokenFormatter:
             "text_offset": iter(offsets),
         }
 
-    def _text_and_bytes(self, token: int) -> tuple[str, tuple[int, ...]]:
-        """A token's text and bytes. Invalid UTF-8 is written in escapes, so that no two such tokens look alike."""
-        if token not in self._cache:
-            data = self.bytes(token)
-            try:
-                text = data.decode()
-            except UnicodeDecodeError:
-                text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-            self._cache[token] = text, tuple(data)
-        return self._cache[token]
-
     def _with_top(self, chosen: TokenLogprob) -> Json:
         first, *top = (self._entry(*pair) for pair in [(chosen.token_id, chosen.logprob), *chosen.top])
         return {"token": first.token, "logprob": first.logprob, "bytes": first.bytes, "top_logprobs": top}
@@ -133,3 +122,11 @@ class TokenFormatter:
         for token, logprob in [*chosen.top, (chosen.token_id, chosen.logprob)]:
             best.setdefault(self.text(token), max(_MIN_LOGPROB, logprob))
         return best
+
+
+def _text_and_bytes(data: bytes) -> tuple[str, tuple[int, ...]]:
+    """A token's text and bytes. Invalid UTF-8 is written in escapes, so that no two such tokens look alike."""
+    try:
+        return data.decode(), tuple(data)
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), tuple(data)

@@ -34,8 +34,6 @@ def _as_bias_map(value: object) -> object:
 
 
 class RequestBody(JsonModel):
-    """The base of every route's request body."""
-
     unsupported_fields: ClassVar[NoOpValues] = UNSUPPORTED_FIELDS
     cache_salt: Any = None  # `Client` reads it. Declaring it here gets a misspelling refused.
 

@@ -14,15 +14,21 @@ MANY_MESSAGES = 4096
 
 
 def check_long_conversation(served: ServedModel, body: Json, only_counts: bool) -> None:
-    """Raises if even the bare text of the messages, the shortest prompt that any route could make, is too long.
+    """Raises if there are more messages than the context has tokens, or very many whose text does not fit it.
 
     A route that `only_counts` tokens accepts a prompt longer than the context, up to `limits.COUNTED_BYTES`.
     """
     messages = body.get("messages") or body.get("input")
-    if not isinstance(messages, list) or len(messages) <= MANY_MESSAGES or not served.loaded:
+    if not isinstance(messages, list) or not served.loaded:
         return
-    if only_counts and len(encode_json(messages)) <= limits.COUNTED_BYTES:
-        return
+    if len(messages) > MANY_MESSAGES and not (only_counts and len(encode_json(messages)) <= limits.COUNTED_BYTES):
+        _check_bare_text(served, messages)
+    if len(messages) >= served.context:
+        raise ContextLengthError("There are too many messages.", len(messages), served.context, is_lower_bound=True)
+
+
+def _check_bare_text(served: ServedModel, messages: list[object]) -> None:
+    """Raises if even the bare text of the messages, the shortest prompt that any route could make, is too long."""
     texts = ((each.get("role") == "assistant", _text_of(each)) for each in messages if isinstance(each, dict))
     # Some routes merge consecutive messages of one role, and a template may drop most of an answer as reasoning.
     answer = {"role": "assistant", "content": "a"}

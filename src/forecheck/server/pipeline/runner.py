@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from forecheck import Chunk, machine
@@ -33,9 +34,9 @@ KEEP_ALIVE_SECONDS = 1.0
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
-@dataclass(frozen=True)
-class RequestRunner:
-    """The ASGI application behind every POST route of the APIs."""
+@dataclass
+class RequestRunner(Response):
+    """The ASGI application behind every POST route. FastAPI hands a `Response` the connection, body unread."""
 
     client: Client
     make_handler: Callable[[ServedModel, Json], RouteHandler]
@@ -46,6 +47,9 @@ class RequestRunner:
     metrics: Metrics
     # One thread prepares all large bodies, so that they take neither all cores and memory nor small requests' threads.
     large_bodies: Executor
+
+    def __post_init__(self) -> None:
+        super().__init__()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         arrival, sent_bytes = time.perf_counter(), 0

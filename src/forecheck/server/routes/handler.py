@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from fastapi.sse import format_sse_event
 
-from forecheck import Chunk, ContextLengthError, Stats
+from forecheck import Chunk, Stats
 from forecheck.server import limits
 from forecheck.server.errors import ApiError
 from forecheck.server.output.encoding import new_id, sse_event
@@ -19,12 +19,6 @@ from forecheck.server.state.served_model import ServedModel
 Stream = AsyncGenerator[Chunk, None]
 # What a request needs of its model: the loaded engine, only the metadata, or to have the model unloaded.
 ModelNeed = Literal["engine", "description", "unloading"]
-
-
-def check_message_count(served: ServedModel, messages: object) -> None:
-    """Refuses more messages than the context has tokens. The engine would too, but only after seconds of validation."""
-    if isinstance(messages, list) and len(messages) >= (context := served.context):
-        raise ContextLengthError("There are too many messages.", len(messages), context, is_lower_bound=True)
 
 
 class RouteHandler(ABC):
@@ -75,9 +69,9 @@ class RouteHandler(ABC):
     def start_events(self) -> Iterable[bytes]:
         return ()
 
-    @abstractmethod
     def chunk_events(self, index: int, chunks: list[Chunk]) -> Iterable[bytes]:
         """The events for an answer's new chunks. After the request's last chunk, the closing events follow."""
+        return ()
 
     def keep_alive(self) -> bytes:
         """The bytes to send when the stream has been idle for a second."""
@@ -96,6 +90,3 @@ class InfoHandler(RouteHandler):
 
     def full_reply(self, answers: Mapping[int, list[Chunk]]) -> Json:
         return self._reply
-
-    def chunk_events(self, index: int, chunks: list[Chunk]) -> Iterable[bytes]:
-        return ()

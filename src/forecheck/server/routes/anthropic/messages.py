@@ -11,7 +11,7 @@ from forecheck.server.output.segments import Segment, segments_of
 from forecheck.server.output.usage import Usage
 from forecheck.server.parsing.body import Json
 from forecheck.server.routes.anthropic.request import MessagesRequest
-from forecheck.server.routes.handler import RouteHandler, check_message_count
+from forecheck.server.routes.handler import RouteHandler
 from forecheck.server.state.served_model import ServedModel
 
 # Clients insist that a thinking block has a signature, and send it back. Nothing here checks it.
@@ -36,20 +36,15 @@ def error_body(error: ApiError) -> Json:
 
 
 def count_tokens(served: ServedModel, body: Json) -> Json:
-    messages, options = _parse_request(served, body).prompt_and_options()
+    messages, options = MessagesRequest.parse(body).prompt_and_options()
     return {"input_tokens": len(served.encode(messages, **options))}
-
-
-def _parse_request(served: ServedModel, body: Json) -> MessagesRequest:
-    check_message_count(served, body.get("messages"))
-    return MessagesRequest.parse(body)
 
 
 class MessagesHandler(RouteHandler):
     id_prefix = "msg_"
 
     def __init__(self, served: ServedModel, body: Json) -> None:
-        self._request = request = _parse_request(served, body)
+        self._request = request = MessagesRequest.parse(body)
         messages, options = request.prompt_and_options()
         super().__init__(served, [messages], options, 1, request.stream)
         self._blocks: list[Segment] = []  # the first segment of each content block

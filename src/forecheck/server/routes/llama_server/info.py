@@ -8,7 +8,7 @@ from forecheck.server.errors import unsupported
 from forecheck.server.parsing.body import Json
 from forecheck.server.parsing.fields import RequestBody
 from forecheck.server.parsing.types import ListOf
-from forecheck.server.routes.openai.chat import parse_chat
+from forecheck.server.routes.openai.chat import ChatRequest
 from forecheck.server.state.served_model import ServedModel
 
 _TOKENS_PER_DECODE = 1 << 15
@@ -83,8 +83,8 @@ def _template_caps(model: ModelInfo) -> Json:
 
 
 def _chat_tokens(served: ServedModel, body: Json) -> list[int]:
-    request, messages = parse_chat(served, body)
-    return served.encode(messages, **request.options())
+    request = ChatRequest.parse(body)
+    return served.encode(request.messages, **request.options())
 
 
 def _decode_in_parts(served: ServedModel, tokens: list[int]) -> Iterator[str]:

@@ -16,7 +16,9 @@ class ResultBuilder:
         self._counts: Counter[int] = Counter()
 
     def partial(self, index: int, chunks: list[Chunk]) -> Json:
-        written = [] if self._is_prefill_only else chunks
+        return self._result(index, [] if self._is_prefill_only else chunks, chunks[0].prompt_tokens)
+
+    def _result(self, index: int, written: list[Chunk], prompt_tokens: int) -> Json:
         self._counts[index] += len(written)
         part = {
             "index": index,
@@ -24,7 +26,7 @@ class ResultBuilder:
             "tokens": [chunk.token_id for chunk in written],
             "stop": False,
             "tokens_predicted": self._counts[index],
-            "tokens_evaluated": chunks[0].prompt_tokens,
+            "tokens_evaluated": prompt_tokens,
         }
         if written and written[0].logprob:
             part["completion_probabilities"] = self._served.formatter.entries_with_ids(written)
@@ -39,12 +41,8 @@ class ResultBuilder:
         assert last.stats
         is_at_limit = last.finish_reason == "length" or self._is_prefill_only
         return {
-            "index": index,
-            "content": "",
-            "tokens": [],
+            **self._result(index, [], last.prompt_tokens),
             "stop": True,
-            "tokens_predicted": self._counts[index],
-            "tokens_evaluated": last.prompt_tokens,
             **Usage([last.stats], 1).extra_fields(),
             "model": self._served.name,
             "stop_type": "limit" if is_at_limit else "word" if last.stop_reason else "eos",

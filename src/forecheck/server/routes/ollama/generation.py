@@ -14,7 +14,7 @@ from forecheck.server.errors import ApiError
 from forecheck.server.output.encoding import encode_json, json_line, new_id
 from forecheck.server.output.segments import Segment, segments_of
 from forecheck.server.parsing.body import Json
-from forecheck.server.routes.handler import ModelNeed, RouteHandler, check_message_count
+from forecheck.server.routes.handler import ModelNeed, RouteHandler
 from forecheck.server.routes.ollama.request import ChatRequest, GenerateRequest, OllamaRequest
 from forecheck.server.state.served_model import ServedModel
 
@@ -54,20 +54,17 @@ class _OllamaHandler(RouteHandler):
 
     def chunk_events(self, index: int, chunks: list[Chunk]) -> Iterator[bytes]:
         """The final line has no text, since some clients read none from it."""
-        yield from map(json_line, self._stream_lines(chunks))
+        text, thought, calls = self._split_output(chunks)
+        if text or thought or calls or chunks[0].logprob:
+            yield json_line(self._line(text, thought, calls, chunks))
+        if chunks[-1].finish_reason:
+            yield json_line(self._line("", "", [], [], chunks[-1]))
 
     def keep_alive(self) -> bytes:
         return json_line(self._single_line([]))
 
     def error_events(self, error: ApiError) -> list[bytes]:
         return [json_line(error_body(error))]
-
-    def _stream_lines(self, chunks: list[Chunk]) -> Iterator[Json]:
-        text, thought, calls = self._split_output(chunks)
-        if text or thought or calls or chunks[0].logprob:
-            yield self._line(text, thought, calls, chunks)
-        if chunks[-1].finish_reason:
-            yield self._line("", "", [], [], chunks[-1])
 
     def _single_line(self, chunks: list[Chunk]) -> Json:
         return self._line(*self._split_output(chunks), chunks, chunks[-1] if chunks else None)
@@ -109,7 +106,6 @@ def _parse_call(segment: Segment) -> Json | None:
 
 class ChatHandler(_OllamaHandler):
     def __init__(self, served: ServedModel, body: Json) -> None:
-        check_message_count(served, body.get("messages"))
         request = ChatRequest.parse(body)
         messages, options = request.prompt_and_options() if request.messages else ([], {})
         super().__init__(served, request, [messages] if messages else [], options)

@@ -1,7 +1,7 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, cast, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator
 
@@ -13,7 +13,6 @@ from forecheck.server.parsing.chat_fields import BaseChatRequest
 from forecheck.server.parsing.fields import ResponseFormat
 from forecheck.server.parsing.messages import BaseMessage, text_of
 from forecheck.server.parsing.types import ListOf, NumChoices
-from forecheck.server.routes.handler import check_message_count
 from forecheck.server.routes.openai.choices import ChoicesHandler
 from forecheck.server.state.served_model import ServedModel
 
@@ -62,20 +61,14 @@ class ChatRequest(BaseChatRequest):
         }
 
 
-def parse_chat(served: ServedModel, body: Json) -> tuple[ChatRequest, list[Json]]:
-    check_message_count(served, body.get("messages"))
-    request = ChatRequest.parse(body)
-    return request, cast("list[Json]", request.messages)
-
-
 class ChatHandler(ChoicesHandler):
     id_prefix = "chatcmpl-"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, served: ServedModel, body: Json) -> None:
-        request, messages = parse_chat(served, body)
-        super().__init__(served, request, [messages], request.options(), request.n)
+        request = ChatRequest.parse(body)
+        super().__init__(served, request, [request.messages], request.options(), request.n)
         self._shows_speculation, self._shows_thoughts = request.show_speculation, request.shows_thoughts
         self._has_begun = False
         self._has_tool_calls: set[int] = set()

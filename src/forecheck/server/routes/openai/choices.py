@@ -35,9 +35,9 @@ class ChoicesHandler(RouteHandler):
     def choice(self, index: int, chunks: list[Chunk]) -> Json:
         """A whole answer as an entry of `choices`."""
 
-    @abstractmethod
     def deltas(self, index: int, chunks: list[Chunk]) -> Iterable[Json]:
         """A part of an answer, as the choices of one or more events."""
+        return [self.choice(index, chunks)]
 
     def full_reply(self, answers: Mapping[int, list[Chunk]]) -> Json | list[Json]:
         return self.reply(answers)

@@ -120,9 +120,6 @@ class CompletionsHandler(ChoicesHandler):
         reason = "length" if self._is_prefill_only else chunks[-1].finish_reason
         return {"index": index, "text": text, "logprobs": columns, "finish_reason": reason}
 
-    def deltas(self, index: int, chunks: list[Chunk]) -> list[Json]:
-        return [self.choice(index, chunks)]
-
     def finish(self, index: int, stats: Stats) -> Usage | None:
         return super().finish(index, dataclasses.replace(stats, generated_tokens=0) if self._is_prefill_only else stats)
 

@@ -11,7 +11,7 @@ from forecheck.server.output.segments import Segment, segments_of
 from forecheck.server.output.usage import Usage
 from forecheck.server.parsing.body import Json
 from forecheck.server.parsing.chat_fields import Reasoning
-from forecheck.server.routes.handler import RouteHandler, check_message_count
+from forecheck.server.routes.handler import RouteHandler
 from forecheck.server.routes.responses import stored
 from forecheck.server.routes.responses.items import CALL_ITEMS, Events, MessageItem, OutputItem, ReasoningItem
 from forecheck.server.routes.responses.request import ResponsesRequest, resolve_input
@@ -26,7 +26,6 @@ class ResponsesHandler(RouteHandler):
     id_prefix = "resp_"
 
     def __init__(self, store: ResponseStore, served: ServedModel, body: Json) -> None:
-        check_message_count(served, body.get("input"))
         self._store, self._input = store, resolve_input(body, store)
         self._request = request = ResponsesRequest.parse(body | {"input": self._input})
         self._tools, self._reasoning = request.all_tools(), request.reasoning or Reasoning()
