@@ -1,6 +1,5 @@
 """`forecheck bench`."""
 
-import dataclasses
 import json
 import logging
 import re
@@ -64,7 +63,7 @@ def bench(prompts: Path | None, chain: int, raw: bool, as_json: bool, plot: Path
     # PyTorch rounds by the shape of a batch, so there a text may differ from the plain one without any fault.
     is_exact = engine.info.backend == "native"
     if as_json:
-        *tasks, overall = map(dataclasses.asdict, reports)
+        *tasks, overall = map(asdict, reports)
         settings = options | {"chain": chain, "rounds": values["rounds"]}
         print(json.dumps({"engine": asdict(engine.info), "settings": settings, "tasks": tasks, "overall": overall}))
     else:

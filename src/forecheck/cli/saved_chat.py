@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forecheck import OptionError
-from forecheck.files import describe_json_error, read_text
+from forecheck.cli.structured_output import read_json
 
 _FORMAT, _VERSION = "forecheck-chat", 1
 # JSON has no -inf, so a banned token is saved with this bias, which the engine also treats as a ban.
@@ -57,12 +57,7 @@ def save_chat(chat: Chat, model: str, path: Path) -> None:
 
 def load_chat(path: Path) -> tuple[Chat, str]:
     """The saved chat, and the name of the model that wrote it."""
-    try:
-        stored = json.loads(read_text(path, OptionError))
-    except json.JSONDecodeError as cause:
-        raise OptionError(describe_json_error(path, cause)) from None
-    except (ValueError, RecursionError):
-        stored = None
+    stored = read_json(path)
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
         raise OptionError(f"{path} is not a saved chat.")
     if stored.get("version") != _VERSION:

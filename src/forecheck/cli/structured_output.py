@@ -12,7 +12,7 @@ from forecheck.files import describe_json_error, read_text, reject_duplicate_key
 def read_schema(given: str | Path) -> dict[str, Any]:
     """Reads a JSON schema that is given inline or as a path."""
     is_inline = str(given).lstrip().startswith("{") and not os.path.exists(given)  # noqa: PTH110 - Path.exists raises.
-    schema = _parse_json(str(given), "--json-schema") if is_inline else _read_json(Path(given))
+    schema = _parse_json(str(given), "--json-schema") if is_inline else read_json(Path(given))
     if not isinstance(schema, dict):
         raise OptionError(f'{given} must hold one JSON schema, such as {{"type": "object"}}.')
     return schema
@@ -20,7 +20,7 @@ def read_schema(given: str | Path) -> dict[str, Any]:
 
 def read_tools(path: Path) -> list[Any]:
     """Reads a JSON file that holds a list of tools, one tool, or a whole request with `tools`."""
-    found = _read_json(path)
+    found = read_json(path)
     if not isinstance(tools := found.get("tools", [found]) if isinstance(found, dict) else found, list):
         raise OptionError(f"{path} must hold a JSON list of tools.")
     return tools
@@ -46,7 +46,7 @@ def parse_template_option(text: str) -> tuple[str, Any]:
         return name, value
 
 
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     return _parse_json(read_text(path, OptionError), path)
 
 

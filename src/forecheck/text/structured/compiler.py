@@ -2,9 +2,10 @@
 
 import threading
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from dataclasses import replace
+from functools import partial
 
+from cachetools import LRUCache, cached
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
@@ -27,13 +28,6 @@ _MAX_FORCED_CHARACTERS = 4096
 _CACHE_SIZE = 4
 
 
-@dataclass(frozen=True)
-class _CacheKey:
-    text: str  # the repr, which unlike == tells 1 from 1.0 and True, and one order of properties from another
-    structure: StructureOptions = field(compare=False)
-    answer_format: AnswerFormat = field(compare=False)
-
-
 class GrammarCompiler:
     def __init__(
         self, tokenizer: Tokenizer, vocab_size: int, silent: Collection[int], tags: Mapping[int, str] | None = None
@@ -42,14 +36,15 @@ class GrammarCompiler:
         self._vocab_size = vocab_size
         wrapper = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, silent, tags or {}))
         self._tokenizer = LLTokenizer(wrapper, slices=LLTokenizer.json_slices())
-        self._compiled = lru_cache(_CACHE_SIZE)(self._compile)
+        # The key is the repr, which unlike == tells 1 from 1.0 and True, and one order of properties from another.
+        self._compiled = cached(LRUCache(_CACHE_SIZE), lambda *request: repr(request), threading.Lock())(self._compile)
         self._copy_lock = threading.Lock()  # A matcher serves one thread at a time.
 
     def compile(
         self, structure: StructureOptions, answer_format: AnswerFormat, end_tokens: Collection[int]
     ) -> GrammarConstraint:
         """A fresh constraint for one answer, which any of `end_tokens` may end."""
-        matcher, start, usual = self._compiled(_CacheKey(repr((structure, answer_format)), structure, answer_format))
+        matcher, start, usual = self._compiled(structure, answer_format)
         with self._copy_lock:
             matcher, usual = matcher.deep_copy(), usual and usual.deep_copy()
         name = structure.grammar_option
@@ -58,14 +53,16 @@ class GrammarCompiler:
             raise OptionError(f"No answer can begin under {name}: {constraint.failure}", param=name)
         return constraint
 
-    def _compile(self, request: _CacheKey) -> tuple[LLMatcher, Callable[[], LLMatcher], LLMatcher | None]:
+    def _compile(
+        self, structure: StructureOptions, answer_format: AnswerFormat
+    ) -> tuple[LLMatcher, Callable[[], LLMatcher], LLMatcher | None]:
         """Returns the loose grammar's matcher, a factory for more, and the usual grammar's matcher if it differs."""
-        structure, name = request.structure, request.structure.grammar_option
+        name = structure.grammar_option
         _check_strict(structure)
         # Keywords that each compile alone may be too much together, and only a strict tool may fail a request.
         reduced = [f if f.is_strict else replace(f, parameters=types_only(f.parameters)) for f in structure.functions]
         for functions in [structure.functions] + [reduced] * (reduced != structure.functions):
-            write = partial(answer_grammar, replace(structure, functions=functions), request.answer_format)
+            write = partial(answer_grammar, replace(structure, functions=functions), answer_format)
             start = partial(self._matcher, grammar := write())
             if not (matcher := start()).is_error():
                 usual = write(is_loose=False)

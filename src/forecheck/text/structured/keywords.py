@@ -66,6 +66,13 @@ def with_children(schema: Json, change: Callable[[Any], Any]) -> Json:
     return {key: changed(key, value) for key, value in schema.items()}
 
 
+def rewritten(schema: Any, change: Callable[[Json], Json]) -> Any:
+    """A copy of the schema, with `change` applied to it and to each schema inside it, at any depth."""
+    if not isinstance(schema, dict):
+        return schema
+    return change(with_children(schema, lambda child: rewritten(child, change)))
+
+
 def subschemas(schema: object) -> Iterator[object]:
     pending = [schema]
     while pending:

@@ -3,11 +3,10 @@
 import json
 import math
 from functools import lru_cache
-from typing import Any
 
 from llguidance import LLMatcher
 
-from forecheck.text.structured.keywords import Json, with_children
+from forecheck.text.structured.keywords import Json, rewritten
 
 _LOWEST = math.nextafter(-(2.0**63), 0)
 
@@ -16,7 +15,7 @@ def schema_rule(schema: Json, is_strict: bool, comma: str = ",", colon: str = ":
     """A rule that has llguidance compile the schema. The separators are regexes. Any `x-guidance` is replaced."""
     options = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True, "lenient": not is_strict}
     separators = {"item_separator": comma, "key_separator": colon}
-    return "%json " + json.dumps(_with_exact_bounds(schema) | {"x-guidance": options | separators})
+    return "%json " + json.dumps(rewritten(schema, _with_exact_bounds) | {"x-guidance": options | separators})
 
 
 def schema_error(schema: Json, is_strict: bool) -> str:
@@ -40,23 +39,17 @@ def standalone(schema: Json, root: Json) -> Json:
     """Makes a part of `root` into a whole schema, by adding all that its references need."""
     if schema is root or '"$ref"' not in json.dumps(schema):
         return schema
-    return dict(_with_rebased_references(schema) | {"$defs": {"root": _with_rebased_references(root)}})
+    part, whole = (rewritten(each, _with_rebased_reference) for each in (schema, root))
+    return {**part, "$defs": {"root": whole}}
 
 
-def _with_rebased_references(schema: Any) -> Any:
-    if not isinstance(schema, dict):
-        return schema
-    own = with_children(schema, _with_rebased_references)
-    if isinstance(reference := own.get("$ref"), str) and reference.startswith("#"):
-        own["$ref"] = "#/$defs/root" + reference[1:]
-    return own
+def _with_rebased_reference(own: Json) -> Json:
+    is_local = isinstance(reference := own.get("$ref"), str) and reference.startswith("#")
+    return own | {"$ref": "#/$defs/root" + own["$ref"][1:]} if is_local else own
 
 
-def _with_exact_bounds(schema: Any) -> Any:
+def _with_exact_bounds(own: Json) -> Json:
     """Moves huge bounds inwards, since llguidance reads them as doubles and cannot negate the lowest int64."""
-    if not isinstance(schema, dict):
-        return schema
-    own = with_children(schema, _with_exact_bounds)
     for key, sign in [("minimum", 1), ("exclusiveMinimum", 1), ("maximum", -1), ("exclusiveMaximum", -1)]:
         bound = own.get(key)
         is_huge = isinstance(bound, int | float) and 2**53 < abs(bound) <= 1e19

@@ -8,7 +8,7 @@ from forecheck.errors import OptionError
 from forecheck.text.structured.intersection import intersect, intersects_exactly, property_of, types_of
 from forecheck.text.structured.keywords import TYPES as TYPES
 from forecheck.text.structured.keywords import Json as Json
-from forecheck.text.structured.keywords import constraints_of
+from forecheck.text.structured.keywords import constraints_of, rewritten
 from forecheck.text.structured.keywords import type_of as type_of
 from forecheck.text.structured.keywords import with_children as with_children
 
@@ -60,17 +60,13 @@ def forbid_unlisted(parameters: Json) -> Json:
     return parameters | {"additionalProperties": False} if lists_all else parameters
 
 
-def without_examples(schema: Any) -> Any:
+def without_examples(schema: Json) -> Any:
     """Drops `default` and `examples`, which may be large and constrain nothing."""
-    if not isinstance(schema, dict):
-        return schema
-    return with_children({key: schema[key] for key in schema if key not in ("default", "examples")}, without_examples)
+    return rewritten(schema, lambda own: {key: own[key] for key in own if key not in ("default", "examples")})
 
 
-def types_only(schema: Any) -> Any:
-    if not isinstance(schema, dict):
-        return schema
-    return with_children({key: schema[key] for key in schema if key in _STRUCTURE_KEYWORDS}, types_only)
+def types_only(schema: Json) -> Any:
+    return rewritten(schema, lambda own: {key: own[key] for key in own if key in _STRUCTURE_KEYWORDS})
 
 
 def resolve(root: Json, reference: object) -> Any:
