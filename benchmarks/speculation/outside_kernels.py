@@ -85,7 +85,7 @@ class _WiderVocabulary:
             wide = np.resize(logits, self._size)
             wide[logits.size :] = np.minimum(wide[logits.size :], np.quantile(logits, 0.99))
             for sign, row in ((-1, logits.copy()), (1, wide)):
-                sampler._penalties.vocab_size = row.size
+                sampler.penalties.vocab_size = row.size
                 started = time.perf_counter()
                 method(sampler, row, row_input)
                 extra += sign * (time.perf_counter() - started)

@@ -85,7 +85,7 @@ def test_whatever_changes_the_bits_changes_the_key(restarted, tiny, sibling, tmp
     assert [restarted(model, FIRST), restarted(model, FIRST, threads=1)] == [0, 256]
     assert restarted(model, FIRST, weights="f32") == 0
     assert restarted(model, FIRST, kv_cache_dtype="int8") == 0
-    with mock.patch.object(prompt_cache, "FORMAT_VERSION", 0):
+    with mock.patch.object(prompt_cache, "_code_fingerprint", lambda: ["another release"]):
         assert restarted(model, FIRST) == 0
     with mock.patch.dict(os.environ, FORECHECK_ISA=PATHS[-1]):
         assert restarted(model, FIRST) == (0 if len(PATHS) > 1 else 256)

@@ -11,7 +11,7 @@ from scipy import special, stats
 from forecheck import _core
 from forecheck.sampling.filters import filtered
 from forecheck.sampling.logprobs import token_logprob
-from forecheck.sampling.noise import gumbel, stream_key
+from forecheck.sampling.noise import stream_key
 from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import MatchRule
 from forecheck.sampling.settings import SamplingParams
@@ -34,6 +34,10 @@ samplings = st.builds(
     temperature_last=st.booleans(),
     penalties_share_window=st.booleans(),
 )
+
+
+def gumbel(seed, position, ids):
+    return _core.gumbel(stream_key(seed, position), ids)
 
 
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)

@@ -71,4 +71,4 @@ def wait_for_scheduler(engine):
 
 def flush_disk_cache(engine):
     """Waits until the target's pending files are written."""
-    engine._scheduler._submit_and_wait(kv_cache(engine).disk.flush)
+    engine._scheduler._submit_and_wait(kv_cache(engine).disk.store.flush)

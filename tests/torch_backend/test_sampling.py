@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from forecheck import _core
 from forecheck._core import values_at
 from forecheck.sampling import noise
 from forecheck.sampling.device import noise as device_noise
@@ -62,7 +63,7 @@ def penalties_after(sampling, answer=(2, 5)):
 def test_the_noise_is_the_hosts():
     keys, ids = [(seed, position) for seed in (0, -5, 2**70) for position in (0, 1000)], np.arange(150_000)
     actual = device_noise.gumbel([noise.stream_key(*key) for key in keys], torch.empty(len(keys), ids.size)).numpy()
-    expected = np.array([noise.gumbel(*key, ids) for key in keys])
+    expected = np.array([_core.gumbel(noise.stream_key(*key), ids) for key in keys])
     # The lowest values are coarse, but those never win.
     np.testing.assert_allclose(actual[expected > -1], expected[expected > -1], atol=1e-5)
     np.testing.assert_allclose(actual, expected, atol=0.01)

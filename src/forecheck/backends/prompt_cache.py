@@ -24,7 +24,6 @@ from forecheck.backends.sequence_cache import SequenceCache
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.errors import CacheMemoryError
 
-FORMAT_VERSION = 1
 # A token is read from disk at least this many times faster than it is computed.
 _DISK_SPEEDUP = 100
 _TAIL_NAME = re.compile(r"\w+\.(\d{1,8})\.\w+\.(\d{1,8})\.tail\.kv", re.ASCII)
@@ -39,7 +38,7 @@ def model_key(tensors: Sequence[Tensor], *settings: object) -> str | None:
         return None
     # Unlike the modification time, the change time cannot be set back.
     files = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
-    inputs = FORMAT_VERSION, _code_fingerprint(), files, layout, settings
+    inputs = _code_fingerprint(), files, layout, settings
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
 
@@ -58,28 +57,28 @@ class _TailFile(NamedTuple):
 
 class PromptCache:
     def __init__(self, store: DiskStore, key: str, backend: NativeBackend, spec: CacheSpec) -> None:
-        self._store, self._key, self._backend = store, key, backend
+        self.store, self._key, self._backend = store, key, backend
         self._needs_tail = not spec.keeps_all_tokens
         self._has_pages = any(group.bytes_per_token and not group.window for group in spec.groups)
 
     def save(self, seq: SequenceCache) -> None:
         if len(seq.tokens) >= PAGE_TOKENS:
             self._backend.keep(seq.sequence, len(seq.tokens))
-            self._store.write(self._files(seq, seq.tokens, seq.min_restorable_length))
+            self.store.write(self._files(seq, seq.tokens, seq.min_restorable_length))
 
     def matched_length(self, tokens: list[int], salt: str | None) -> int:
         """How many leading tokens have their pages on disk."""
         names = self._page_names(tokens, salt)
-        return PAGE_TOKENS * sum(1 for _ in itertools.takewhile(self._store.__contains__, names))
+        return PAGE_TOKENS * sum(1 for _ in itertools.takewhile(self.store.__contains__, names))
 
     def restore(self, seq: SequenceCache, tokens: list[int], in_memory: int) -> bool:
         """Fills an empty sequence with a prefix of `tokens`, if that beats restoring `in_memory` tokens from memory."""
         salt, limit, tails = seq.salt, len(tokens), self._tails(tokens, seq.salt)
         if tails:
             # The first tail may end a system prompt, so it counts as used even when memory serves it.
-            self._store.touch([*self._page_names(tokens[: tails[-1].length], salt), tails[0].name, tails[-1].name])
+            self.store.touch([*self._page_names(tokens[: tails[-1].length], salt), tails[0].name, tails[-1].name])
             # The conversation has moved past the middle tails. The last but one still serves an edit.
-            self._store.demote([tail.name for tail in tails[1:-2]])
+            self.store.demote([tail.name for tail in tails[1:-2]])
         while True:
             length, min_restorable = self._longest_complete(tokens[:limit], salt, tails)
             if length <= in_memory + length // _DISK_SPEEDUP:
@@ -90,29 +89,23 @@ class PromptCache:
                 return False
             # Read every file even if one fails, so that all the damaged ones are found and written again.
             files = self._files(seq, tokens[:length], min_restorable)
-            if sum(itertools.starmap(self._store.read, files.items())) == len(files):
+            if sum(itertools.starmap(self.store.read, files.items())) == len(files):
                 seq.tokens, seq.min_restorable_length = tokens[:length], min_restorable
                 return True
             seq.clear()
             limit = min(length - 1, self._paged_length(tokens, salt))
             # Tails beyond a lost page cannot be read, and so might stay damaged.
-            self._store.delete(tail.name for tail in tails if limit < tail.length < length)
+            self.store.delete(tail.name for tail in tails if limit < tail.length < length)
 
     def demote(self, seq: SequenceCache, shared: int) -> None:
         """Makes the files of a dead branch, which begins after `shared` tokens, the first to be evicted."""
         pages = list(self._page_names(seq.tokens, seq.salt))[shared // PAGE_TOKENS :]
         tails = [tail.name for tail in self._tails(seq.tokens, seq.salt) if tail.length > shared]
-        self._store.demote([*pages, *tails])
-
-    def flush(self) -> None:
-        self._store.flush()
-
-    def clear(self) -> None:
-        self._store.clear()
+        self.store.demote([*pages, *tails])
 
     def _tails(self, tokens: list[int], salt: str | None) -> list[_TailFile]:
         """The tail files that end a prefix of `tokens`, the shortest first."""
-        names = self._store.names(f"{self._salted_key(salt)}.*.tail.kv") if self._needs_tail else []
+        names = self.store.names(f"{self._salted_key(salt)}.*.tail.kv") if self._needs_tail else []
         matches = filter(None, map(_TAIL_NAME.fullmatch, names))
         tails = sorted(_TailFile(int(match[1]), int(match[2]), match[0]) for match in matches)
         ids = array("i", tokens)

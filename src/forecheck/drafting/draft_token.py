@@ -1,6 +1,6 @@
 """A node of a draft tree: one draft token, and the evidence that the target will accept it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -69,8 +69,3 @@ class DraftToken:
         if any(child.is_private for child in self.children.values()):  # It may have shaped its siblings.
             return []
         return [best[0], *best[0].discarded_chain()] if (best := self.verified_children()) else []
-
-
-def outcomes(root: DraftToken, accepted: Sequence[DraftToken], last_token: int) -> Iterable[tuple[DraftToken, int]]:
-    """Each node of the accepted branch, from the root on, with the token that the target chose after it."""
-    return zip([root, *accepted], [*(node.token for node in accepted), last_token], strict=True)

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from forecheck.drafting.acceptance import AcceptanceCounts, AcceptanceEstimator
@@ -35,31 +36,27 @@ class ClientStatsBySalt:
         self.for_salt.cache_clear()
 
 
+@dataclass(eq=False)
 class Planner:
     """One request's proposers, acceptance estimates and ledger. A `chain_length` of 0 means plain decoding."""
 
-    def __init__(
-        self,
-        proposers: Sequence[Proposer],
-        constraint: TreeConstraint,
-        chain_length: int | None,
-        can_branch: bool,
-        client_stats: ClientStats,
-    ) -> None:
-        self.proposers = proposers
-        self.chain_length = chain_length  # None for `speculation="auto"`
-        self.uses_target_state = any(proposer.uses_target_state for proposer in proposers)
-        self.ledger = Ledger(client_stats.account)
-        self._constraint = constraint
-        self._can_branch = can_branch
-        self._acceptance = AcceptanceEstimator(client_stats.counts)
+    proposers: Sequence[Proposer]
+    constraint: TreeConstraint
+    chain_length: int | None  # None for `speculation="auto"`
+    can_branch: bool
+    client_stats: ClientStats
+
+    def __post_init__(self) -> None:
+        self.uses_target_state = any(proposer.uses_target_state for proposer in self.proposers)
+        self.ledger = Ledger(self.client_stats.account)
+        self._acceptance = AcceptanceEstimator(self.client_stats.counts)
 
     def new_tree(self, tokens: Sequence[int], root: DraftToken, max_depth: int, max_tokens: int) -> DraftTree:
         if self.chain_length is None:
             max_depth = min(max_depth, max_tokens)
-            return DraftTree(tokens, root, max_depth, self._constraint, self._acceptance, self._can_branch, max_tokens)
+            return DraftTree(tokens, root, max_depth, self.constraint, self._acceptance, self.can_branch, max_tokens)
         min_match = max((proposer.min_ngram_match for proposer in self.proposers), default=0)
-        return FixedChain(tokens, root, min(max_depth, self.chain_length), self._constraint, min_match)
+        return FixedChain(tokens, root, min(max_depth, self.chain_length), self.constraint, min_match)
 
     def extend(self, new_tokens: Sequence[int]) -> None:
         for proposer in self.proposers:
@@ -68,7 +65,7 @@ class Planner:
     def commit(self, tree: DraftTree, accepted: Sequence[DraftToken], last_token: int) -> None:
         tree.learn(accepted, last_token)
         for proposer in self.proposers:
-            proposer.commit(tree.root, accepted, last_token)
+            proposer.commit(accepted)
 
     def finish(self, output_tokens: Sequence[int]) -> None:
         for proposer in self.proposers:

@@ -1,11 +1,12 @@
 """The tree of one request's draft tokens for one pass."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from forecheck import _core
 from forecheck.backends.cache_spec import MAX_DRAFT_TOKENS
 from forecheck.drafting.acceptance import AcceptanceCounts, AcceptanceEstimator
-from forecheck.drafting.draft_token import DraftToken, Origin, Source, outcomes
+from forecheck.drafting.draft_token import DraftToken, Origin, Source
 from forecheck.drafting.tree_constraint import TreeConstraint
 from forecheck.sampling.rules import Proposal
 from forecheck.sampling.sampler import NUM_TOP_CHOICES
@@ -15,35 +16,28 @@ _MIN_ROW_PRICE = 0.03
 _MAX_CHOICES = 12  # of a draft model, at one node of the largest trees
 
 
+@dataclass(eq=False)
 class DraftTree:
     """Merges the proposers' draft tokens, and gives each a path probability, by which it competes for a row."""
 
     is_fixed = False
 
-    def __init__(
-        self,
-        tokens: Sequence[int],
-        root: DraftToken,
-        max_depth: int,
-        constraint: TreeConstraint,
-        acceptance: AcceptanceEstimator,
-        can_branch: bool,
-        max_tokens: int = MAX_DRAFT_TOKENS,
-    ) -> None:
-        self.tokens = tokens  # the prompt and the answer so far, lent to the proposers for this step
-        self.root = root
-        self.nodes = [root]  # parents come before children
-        self.max_depth = max_depth
-        self.max_tokens = max_tokens  # that the target may verify
-        self.can_branch = can_branch  # whether the target can verify more than one branch in a pass
-        self.constraint = constraint
-        self.acceptance = acceptance
+    tokens: Sequence[int]  # the prompt and the answer so far, lent to the proposers for this step
+    root: DraftToken
+    max_depth: int
+    constraint: TreeConstraint
+    acceptance: AcceptanceEstimator
+    can_branch: bool  # whether the target can verify more than one branch in a pass
+    max_tokens: int = MAX_DRAFT_TOKENS  # that the target may verify
+
+    def __post_init__(self) -> None:
+        self.nodes = [self.root]  # parents come before children
         # Only a slow target has large trees. Its time is worth fewer tokens, so less likely nodes pay for their rows.
-        self.min_row_price = _MIN_ROW_PRICE * MAX_DRAFT_TOKENS / max_tokens
-        self._num_choices = min(NUM_TOP_CHOICES * max_tokens // MAX_DRAFT_TOKENS, _MAX_CHOICES)
+        self.min_row_price = _MIN_ROW_PRICE * MAX_DRAFT_TOKENS / self.max_tokens
+        self._num_choices = min(NUM_TOP_CHOICES * self.max_tokens // MAX_DRAFT_TOKENS, _MAX_CHOICES)
         self.min_path_prob = self.min_row_price  # a node below this has no hope of a row
         self._credits: list[tuple[Iterable[int], Origin]] = []
-        self._add_forced(root)
+        self._add_forced(self.root)
         self.num_forced = len(self.nodes) - 1  # tokens that a grammar forces right after the root
 
     def add_chain(self, tokens: Iterable[int], match_length: int, source: Source) -> None:
@@ -93,7 +87,8 @@ class DraftTree:
         return verified
 
     def learn(self, accepted: Sequence[DraftToken], last_token: int) -> None:
-        for parent, token in outcomes(self.root, accepted, last_token):
+        """Counts, for each node of the accepted branch, the token that the target chose after it."""
+        for parent, token in zip([self.root, *accepted], [*(node.token for node in accepted), last_token], strict=True):
             self.acceptance.learn(parent, token)
 
     def _nodes_to_verify(self, selected: Iterable[DraftToken]) -> list[DraftToken]:

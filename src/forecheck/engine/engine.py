@@ -16,7 +16,6 @@ from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result
 from forecheck.engine.scheduling.readers import read_chunks, read_chunks_async, read_results
 from forecheck.engine.scheduling.scheduler import Scheduler, closed_error
 from forecheck.errors import PromptError
-from forecheck.models.checkpoint import Checkpoint
 from forecheck.text.prompts import Prompt
 
 
@@ -94,7 +93,8 @@ class Engine:
 
     @cached_property
     def model_info(self) -> ModelInfo:
-        return describe(self._checkpoint, self._texts.encoder, self._models.parameters, self._models.weight_bytes)
+        models, texts = self._require_open()
+        return describe(models.checkpoint, texts.encoder, models.parameters, models.weight_bytes)
 
     @property
     def status(self) -> EngineStatus:
@@ -146,7 +146,7 @@ class Engine:
             raise checks.invalid_value("token_ids", "a list of ids", token_ids)
         last = self.info.vocab_size - 1
         checked = [checks.integer("A token id", token, 0, last) for token in token_ids]
-        return str(self._checkpoint.tokenizer.decode(checked, skip_special_tokens=False))
+        return str(self._models.checkpoint.tokenizer.decode(checked, skip_special_tokens=False))
 
     def token_bytes(self, token_id: int) -> bytes:
         """What one token stands for, which may be a part of a character. A special token gives its spelling."""
@@ -170,12 +170,8 @@ class Engine:
     def _texts(self) -> TextProcessor:
         return self._require_open()[1]
 
-    @property
-    def _checkpoint(self) -> Checkpoint:
-        return self._models.checkpoint
-
     def _check(self, options: Options) -> Settings:
-        return check_options(options, self._checkpoint.sampling_defaults, self.info.vocab_size)
+        return check_options(options, self._models.checkpoint.sampling_defaults, self.info.vocab_size)
 
     def _prepare(self, prompts: Iterable[Prompt], options: Options, n: int = 1) -> list[Callable[[], Request]]:
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):

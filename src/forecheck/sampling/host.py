@@ -7,21 +7,11 @@ import numpy as np
 
 from forecheck.backends.protocol import Logits, PassLogits
 from forecheck.sampling.logprobs import token_logprob
-from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.rules import Proposal, Rule
-from forecheck.sampling.sampler import SamplerOutput, SamplingInput
-from forecheck.text.structured.constraint import GrammarConstraint
+from forecheck.sampling.rules import Proposal
+from forecheck.sampling.sampler import Sampler, SamplerOutput, SamplingInput
 
 
-class HostSampler:
-    def __init__(
-        self, penalties: Penalties, rule: Rule, logprobs: int | None, grammar: GrammarConstraint | None = None
-    ) -> None:
-        self._grammar = grammar
-        self._penalties = penalties
-        self._rule = rule
-        self._logprobs = logprobs
-
+class HostSampler(Sampler):
     def verify(self, logits: PassLogits, row_inputs: Sequence[SamplingInput]) -> Callable[[int], SamplerOutput | None]:
         rows = np.asarray(logits)
         return lambda row: self._output(rows[row], row_inputs[row])
@@ -33,20 +23,22 @@ class HostSampler:
         return np.asarray(logits)
 
     def _scores(self, logits: Logits, path: Sequence[int]) -> Logits:
-        if self._grammar:
-            logits = np.where(self._grammar.token_mask(path), logits, np.float32(-np.inf))
-        return self._penalties.apply(logits, path)
+        if self.grammar:
+            logits = np.where(self.grammar.token_mask(path), logits, np.float32(-np.inf))
+        return self.penalties.apply(logits, path)
 
     def _output(self, logits: Logits, row_input: SamplingInput) -> SamplerOutput | None:
         scores = self._scores(logits, row_input.path)
         if not has_finite_max(scores):
             return None
-        token = self._rule.choose(scores, row_input.position, row_input.draft_tokens, row_input.draw)
-        return SamplerOutput(token, None if self._logprobs is None else token_logprob(logits, token, self._logprobs))
+        token = self.rule.choose(scores, row_input.position, row_input.draft_tokens, row_input.draw)
+        return SamplerOutput(
+            token, None if self.num_logprobs is None else token_logprob(logits, token, self.num_logprobs)
+        )
 
     def _proposal(self, logits: Logits, row_input: SamplingInput) -> Proposal | None:
-        scores = self._scores(_resized(logits, self._penalties.vocab_size), row_input.path)
-        return self._rule.propose(scores, row_input.position) if has_finite_max(scores) else None
+        scores = self._scores(_resized(logits, self.penalties.vocab_size), row_input.path)
+        return self.rule.propose(scores, row_input.position) if has_finite_max(scores) else None
 
 
 def has_finite_max(scores: Logits) -> bool:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from forecheck import _core
 from forecheck.sampling.filters import Candidates, filtered, within
-from forecheck.sampling.noise import gumbel, stream_key
+from forecheck.sampling.noise import stream_key
 from forecheck.sampling.settings import SamplingParams
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class MatchRule:
             # has the scale of the untempered logits, as it does in greedy decoding.
             key, margin = stream_key(self.seed, position), GREEDY_MAX_GAP / temperature
             ids, tempered = filtered(scores, self.sampling, SAMPLED_MAX_GAP, key, margin)
-            noisy = tempered + gumbel(self.seed, position, ids)
+            noisy = tempered + _core.gumbel(key, ids)
             candidates = Candidates(ids, (noisy - noisy.max()) * temperature)
         return Proposal(candidates.ids, _core.softmax(candidates.scores))
 

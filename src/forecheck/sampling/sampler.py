@@ -1,7 +1,9 @@
 """The interface through which the decode loop and the proposers sample from logits, on the CPU or on a GPU."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from forecheck.backends.protocol import Logits, PassLogits
 from forecheck.sampling.logprobs import TokenLogprob
@@ -27,21 +29,26 @@ class SamplerOutput(NamedTuple):
     logprob: TokenLogprob | None
 
 
-class Sampler(Protocol):
+@dataclass
+class Sampler(ABC):
     """Samples for one request. The methods take logits [rows, vocabulary], and give None for a non-finite row.
 
     Each method waits for the pass that computes the logits, so a clock around both calls times that pass on a GPU too.
     """
 
-    def __init__(
-        self, penalties: Penalties, rule: Rule, logprobs: int | None, grammar: GrammarConstraint | None = None
-    ) -> None: ...
+    penalties: Penalties
+    rule: Rule
+    num_logprobs: int | None  # how many top tokens to list with each token; None for no logprobs
+    grammar: GrammarConstraint | None = None
 
+    @abstractmethod
     def verify(self, logits: PassLogits, row_inputs: Sequence[SamplingInput]) -> Callable[[int], SamplerOutput | None]:
         """A function from a row to the target's token. Call it once a row at most, before the penalties record more."""
 
+    @abstractmethod
     def propose(self, logits: PassLogits, row_inputs: Sequence[SamplingInput]) -> Iterable[Proposal | None]:
         """A proposal for each row of a draft model's logits, whose vocabulary may be padded unlike the target's."""
 
+    @abstractmethod
     def fetch(self, logits: PassLogits) -> Logits:
         """Copies whole rows of logits to the CPU."""

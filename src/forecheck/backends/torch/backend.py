@@ -14,13 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from forecheck.backends.protocol import Row
 from forecheck.backends.torch.cache import AttentionSpan, CacheView, SlotCache
-from forecheck.backends.torch.devices import (
-    inference_mode,
-    release_memory,
-    synchronize,
-    upload,
-    without_cudnn_attention,
-)
+from forecheck.backends.torch.devices import inference_mode, release_memory, synchronize, upload
 from forecheck.backends.torch.masks import tree_masks
 from forecheck.backends.torch.model_spec import configured_context
 from forecheck.backends.torch.slots import SlotTree
@@ -32,10 +26,17 @@ _model_lock = threading.Lock()
 @contextmanager
 def exclusive_model_call(threads: int) -> Iterator[None]:
     """Must surround every call of a model. Serialises the calls, and applies this engine's settings."""
-    with _model_lock, without_cudnn_attention():
+    cuda: Any = torch.backends.cuda
+    with _model_lock:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
-        yield
+        # cuDNN's attention, the default on Hopper and Blackwell, plans for each new shape, and each pass has a new one.
+        was_enabled = cuda.cudnn_sdp_enabled()
+        cuda.enable_cudnn_sdp(False)
+        try:
+            yield
+        finally:
+            cuda.enable_cudnn_sdp(was_enabled)
 
 
 class TorchBackend:

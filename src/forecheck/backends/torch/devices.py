@@ -102,18 +102,6 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextmanager
-def without_cudnn_attention() -> Iterator[None]:
-    """cuDNN's attention, the default on Hopper and Blackwell, plans for each new shape, and each pass has a new one."""
-    cuda: Any = torch.backends.cuda
-    was_enabled = cuda.cudnn_sdp_enabled()
-    cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        cuda.enable_cudnn_sdp(was_enabled)
-
-
-@contextmanager
 def inference_mode() -> Iterator[None]:
     """Inference mode, in which running out of memory raises `CacheMemoryError`."""
     try:

@@ -41,8 +41,8 @@ class Proposer(ABC):
     def extend(self, new_tokens: Sequence[int]) -> None:  # noqa: B027
         """Receives each step's new tokens, before `commit`, for a proposer that keeps its own copy of the text."""
 
-    def commit(self, root: DraftToken, accepted: Sequence[DraftToken], last_token: int) -> None:  # noqa: B027
-        """Called once the target has accepted a branch and added `last_token`. No model runs, so it is not batched."""
+    def commit(self, accepted: Sequence[DraftToken]) -> None:  # noqa: B027
+        """Called once the target has accepted a branch, which may be empty. No model runs, so it is not batched."""
 
     def finish(self, output_tokens: Sequence[int]) -> None:  # noqa: B027
         """Called when the request has ended."""

@@ -5,18 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from forecheck.backends.protocol import Logits, Row
-from forecheck.drafting.budget import RowBudget
 from forecheck.drafting.draft_token import DraftToken
 from forecheck.drafting.proposers.head import HeadProposer
 from forecheck.drafting.proposers.stepping import DraftStep, expected_gain
-from forecheck.drafting.tree import DraftTree
 from forecheck.models.heads.head import BIAS_STAGE, DRAFT_STAGE
 
 
 class BlockProposer(HeadProposer):
     """Pays for a block as one step. Its logits then expand any proposer's node, at almost no further cost."""
-
-    _budget: RowBudget  # of the current step
 
     @classmethod
     def expand(cls, batch: Mapping[Self, Sequence[DraftToken]]) -> None:
@@ -27,10 +23,6 @@ class BlockProposer(HeadProposer):
 
     def max_draft_depth(self) -> int:
         return self._loaded.head.num_draft_tokens
-
-    def _begin(self, tree: DraftTree, budget: RowBudget) -> None:
-        super()._begin(tree, budget)
-        self._budget = budget
 
     def _is_runnable(self, node: DraftToken) -> bool:
         return not self.is_expanded(node)

@@ -26,13 +26,12 @@ class DraftModelProposer(SteppingProposer):
         sampler: Sampler,
         boundaries: ReuseBoundaries | None,
     ) -> None:
-        super().__init__(max_length, model.costs, model.supports_trees)
+        super().__init__(
+            max_length, model.costs, model.supports_trees, model.kv_cache.new_sequence(boundaries), sampler
+        )
         self._text = prompt  # in the draft model's tokens; a list of its own, which `extend` lengthens
         self._kv_cache, self._loading = model.kv_cache, model.loading
-        self._cache = model.kv_cache.new_sequence(boundaries)
         self._context = context
-        self._sampler = sampler
-        self._slots: dict[DraftToken, int] = {}  # where each expanded node is in the draft model's cache
 
     @classmethod
     def expand(cls, batch: Mapping[Self, Sequence[DraftToken]]) -> None:
@@ -41,23 +40,24 @@ class DraftModelProposer(SteppingProposer):
         bounds = pairwise(accumulate(map(len, batch.values()), initial=0))
         logits = first._cache.backend.run(rows)  # [nodes, vocabulary]
         for (proposer, nodes), (start, end) in zip(batch.items(), bounds, strict=True):
-            proposals.append(proposer._sampler.propose(logits[start:end], proposer._sampling_inputs(nodes)))
+            proposals.append(proposer._proposals(logits[start:end], nodes))
         for (proposer, nodes), (pending, _), results in zip(batch.items(), parts, proposals, strict=True):
             proposer._cache.extend(pending)
-            for node, proposal in zip(nodes, list(results), strict=True):
+            for node, proposal in zip(nodes, results, strict=True):
                 proposer.add_children(node, proposal)
 
     def extend(self, new_tokens: Sequence[int]) -> None:
         self._text += new_tokens
 
-    def commit(self, root: DraftToken, accepted: Sequence[DraftToken], last_token: int) -> None:
-        self._keep_branch(accepted)
+    def commit(self, accepted: Sequence[DraftToken]) -> None:
+        """Keeps the expanded nodes of the accepted branch in the cache, and drops the rest of the tree."""
+        if expanded := [node for node in accepted if node in self._slots]:
+            tokens = self._in_vocabulary([node.token for node in expanded])
+            self._cache.keep_branch(tokens, [self._slots[node] for node in expanded])
+        self._slots = {}
 
     def allocation(self) -> Allocation:
         return Allocation(self._kv_cache, self._cache, self._window_length(), self._reusable_prefix)
-
-    def num_computed_tokens(self) -> int:
-        return len(self._cache.tokens)
 
     def num_uncomputed_tokens(self) -> int:
         return self._window_length() - len(self._cache.tokens)
@@ -72,16 +72,6 @@ class DraftModelProposer(SteppingProposer):
     def max_draft_depth(self) -> int:
         """Drafts stay within the model's context, since it may have no position embeddings beyond."""
         return self._context - self._window_length() + 1
-
-    def is_expanded(self, node: DraftToken) -> bool:
-        return node in self._slots
-
-    def _keep_branch(self, accepted: Sequence[DraftToken]) -> None:
-        """Keeps the expanded nodes of the accepted branch in the cache, and drops the rest of the tree."""
-        if expanded := [node for node in accepted if node in self._slots]:
-            tokens = self._in_vocabulary([node.token for node in expanded])
-            self._cache.keep_branch(tokens, [self._slots[node] for node in expanded])
-        self._slots = {}
 
     def _rows(self, nodes: Sequence[DraftToken]) -> tuple[list[int], list[Row]]:
         """The uncomputed tokens that go in this pass too, and the rows for those tokens and for `nodes`."""

@@ -16,7 +16,6 @@ from forecheck.drafting.proposers.stepping import SteppingProposer
 from forecheck.drafting.shortlist import Shortlist
 from forecheck.drafting.tree import DraftTree
 from forecheck.models.heads.head import DRAFT_STAGE, Head
-from forecheck.sampling.rules import Proposal
 from forecheck.sampling.sampler import Sampler
 
 
@@ -34,13 +33,10 @@ class HeadProposer(SteppingProposer):
 
     def __init__(self, max_length: int, loaded: LoadedHead, cache: SequenceCache, sampler: Sampler) -> None:
         """`cache` is the request's sequence in the target's KV cache."""
-        super().__init__(max_length, loaded.costs, supports_trees=True)
+        super().__init__(max_length, loaded.costs, supports_trees=True, cache=cache, sampler=sampler)
         self._loaded = loaded
-        self._cache = cache
-        self._sampler = sampler
         # A batch may queue thousands of requests, so a shortlist exists only from a request's first token to its end.
         self._shortlist: Shortlist | None = None
-        self._slots: dict[DraftToken, int] = {}
         self._target_logits: Logits | None = None  # from the last pass, until the accepted rows are known
 
     @classmethod
@@ -61,17 +57,11 @@ class HeadProposer(SteppingProposer):
                 for node, proposal in zip(nodes, proposals[proposer], strict=True):
                     proposer.add_children(node, proposal)
 
-    def commit(self, root: DraftToken, accepted: Sequence[DraftToken], last_token: int) -> None:
-        self._update_shortlist([node.row or 0 for node in (root, *accepted)])
+    def commit(self, accepted: Sequence[DraftToken]) -> None:
+        self._update_shortlist([0, *(node.row or 0 for node in accepted)])  # The root has row 0.
 
     def finish(self, output_tokens: Sequence[int]) -> None:
         self._shortlist = self._target_logits = None
-
-    def is_expanded(self, node: DraftToken) -> bool:
-        return node in self._slots
-
-    def max_draft_depth(self) -> int:
-        return self._max_length
 
     @classmethod
     def _run(cls, stage: int, rows: Sequence[Row], num_rows: Mapping[Self, int]) -> dict[Self, Logits]:
@@ -103,6 +93,3 @@ class HeadProposer(SteppingProposer):
         if not node.depth:
             return self._cache.rows([node.token], wants_logits=True)[0]
         return Row(node.token, self._cache.sequence, self._slots[node.parent], True)
-
-    def _proposals(self, logits: Logits, nodes: Sequence[DraftToken]) -> list[Proposal | None]:
-        return list(self._sampler.propose(logits, self._sampling_inputs(nodes)))

@@ -4,19 +4,22 @@ To expand a node is to run the model on it, and add the model's best choices as 
 """
 
 import math
+import sys
 import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 from forecheck.backends.costs import CostModel, CostTable
+from forecheck.backends.protocol import PassLogits
 from forecheck.backends.runner import BackgroundLoad
+from forecheck.backends.sequence_cache import SequenceCache
 from forecheck.drafting.budget import MAX_DRAFT_PRICE, RowBudget
 from forecheck.drafting.draft_token import DraftToken, Origin
 from forecheck.drafting.proposers.base import Proposer, TargetOutput
 from forecheck.drafting.tree import DraftTree
 from forecheck.sampling.rules import Proposal
-from forecheck.sampling.sampler import SamplingInput
+from forecheck.sampling.sampler import Sampler
 
 # A draft step expands at most this many nodes of a tree, or this share of a large tree's limit.
 _MAX_NODES_PER_STEP, _MAX_SHARE_PER_STEP = 6, 1 / 16
@@ -51,10 +54,14 @@ class SteppingProposer(Proposer):
     min_ngram_match = 2  # A prediction with a shorter match has lost its position.
     lookahead = 0  # how many tokens past its end a fixed chain must be expanded
     _tree: DraftTree  # of the current step
+    _budget: RowBudget  # of the current step
     _loading: BackgroundLoad | None = None  # the `ModelRunner`'s
 
-    def __init__(self, max_length: int, costs: CostModel, supports_trees: bool) -> None:
-        self.costs = costs
+    def __init__(
+        self, max_length: int, costs: CostModel, supports_trees: bool, cache: SequenceCache, sampler: Sampler
+    ) -> None:
+        self.costs, self._cache, self._sampler = costs, cache, sampler
+        self._slots: dict[DraftToken, int] = {}  # where each expanded node is in the model's cache
         self._max_length = max_length  # of the prompt and the answer together
         self._supports_trees = supports_trees
         self._forecast: list[tuple[float, float]] = []
@@ -66,15 +73,12 @@ class SteppingProposer(Proposer):
     def expand(cls, batch: Mapping[Self, Sequence[DraftToken]]) -> None:
         """Runs the model on the nodes in one pass, and calls `add_children` for each. Parents come before children."""
 
-    @abstractmethod
-    def is_expanded(self, node: DraftToken) -> bool: ...
+    def is_expanded(self, node: DraftToken) -> bool:
+        return node in self._slots
 
-    @abstractmethod
     def max_draft_depth(self) -> int:
         """How many tokens ahead the model can draft."""
-
-    def num_computed_tokens(self) -> int:
-        return 0
+        return sys.maxsize
 
     def prefill(self, count: int) -> None:
         """Prefills up to `count` uncomputed tokens. A head has no cache of its own, so it is never behind."""
@@ -115,11 +119,12 @@ class SteppingProposer(Proposer):
         if self._loading:
             self._loading.is_done.wait()
 
-    def _sampling_inputs(self, nodes: Sequence[DraftToken]) -> list[SamplingInput]:
-        return [node.sampling_input(len(self._tree.tokens), node.children.values()) for node in nodes]
+    def _proposals(self, logits: PassLogits, nodes: Sequence[DraftToken]) -> list[Proposal | None]:
+        row_inputs = [node.sampling_input(len(self._tree.tokens), node.children.values()) for node in nodes]
+        return list(self._sampler.propose(logits, row_inputs))
 
     def _begin(self, tree: DraftTree, budget: RowBudget) -> None:
-        self._tree, self._depth_limit = tree, min(tree.max_depth, self.max_draft_depth())
+        self._tree, self._budget, self._depth_limit = tree, budget, min(tree.max_depth, self.max_draft_depth())
         if tree.is_fixed:  # An earlier proposer may have filled the chain.
             self._depth_limit = 0 if len(tree.nodes) > tree.num_forced + 1 else self._depth_limit + self.lookahead
         else:
@@ -208,6 +213,6 @@ class SteppingProposer(Proposer):
     def _timed_prefill(self, count: int) -> float:
         """Prefills `count` tokens, and returns the seconds that it took."""
         self._wait_until_loaded()
-        table, started = self.costs.table([self.num_computed_tokens()]), time.perf_counter()
+        table, started = self.costs.table([len(self._cache.tokens)]), time.perf_counter()
         self.prefill(count)
         return table.record(count, time.perf_counter() - started)

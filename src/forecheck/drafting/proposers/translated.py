@@ -23,11 +23,9 @@ from forecheck.drafting.draft_token import DraftToken
 from forecheck.drafting.proposers.draft_model import DraftModelProposer
 from forecheck.sampling.filters import filtered
 from forecheck.sampling.host import HostSampler, has_finite_max
-from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.rules import GREEDY_MAX_GAP, MatchRule, Rule
+from forecheck.sampling.rules import GREEDY_MAX_GAP, MatchRule
 from forecheck.sampling.sampler import Sampler
 from forecheck.sampling.settings import SamplingParams
-from forecheck.text.structured.constraint import GrammarConstraint
 from forecheck.text.translation import OPEN_TARGET_TOKENS, Tokens, Translator
 
 _CANDIDATE_FILTER = SamplingParams(temperature=1, top_k=48)
@@ -50,9 +48,6 @@ class TranslatedProposer(DraftModelProposer):
         sampler: Sampler,
         boundaries: ReuseBoundaries | None,
         translator: Translator,
-        penalties: Penalties,
-        rule: Rule,
-        grammar: GrammarConstraint | None,
     ) -> None:
         """`prompt` and `boundaries` are in the draft model's tokens. The list `prompt` becomes this proposer's text."""
         super().__init__(prompt, max_length, model, context, sampler, boundaries)
@@ -61,9 +56,8 @@ class TranslatedProposer(DraftModelProposer):
         settled, self._unsettled = translator.split_stable(tuple(prompt))
         del self._text[len(settled) :]
         # Translated probabilities get the target's noise. Nothing is drawn, so `rejection` sees fixed proposals.
-        match_rule = rule if isinstance(rule, MatchRule) else MatchRule(SamplingParams(temperature=0), 0)
-        self._host_sampler = HostSampler(penalties, match_rule, None, grammar)
-        self._vocab_size = penalties.vocab_size
+        rule = sampler.rule if isinstance(sampler.rule, MatchRule) else MatchRule(SamplingParams(temperature=0), 0)
+        self._host_sampler = HostSampler(sampler.penalties, rule, None, sampler.grammar)
         self._forget_tree()
 
     @classmethod
@@ -90,7 +84,7 @@ class TranslatedProposer(DraftModelProposer):
         """No limit here: how many nodes fit depends on their tokenisation, so `_new_rows` enforces the context."""
         return sys.maxsize
 
-    def _keep_branch(self, accepted: Sequence[DraftToken]) -> None:
+    def commit(self, accepted: Sequence[DraftToken]) -> None:
         tail = tuple(self._text[self._cache.offset + len(self._cache.tokens) :][: len(self._suffix_slots)])
         if computed := [tail[:length] for length in range(1, len(tail) + 1) if tail[:length] in self._logits]:
             self._cache.keep_branch(computed[-1], [self._suffix_slots[suffix] for suffix in computed])
@@ -174,7 +168,7 @@ class TranslatedProposer(DraftModelProposer):
     def _add_translated(self, node: DraftToken, best_logit: float) -> None:
         """Adds a node's children. Logits are shifted to the model's scale, on which the repetition penalty depends."""
         probs = {token: prob for token, prob in self._target_probs[node].items() if prob > 0}
-        logits = np.full((1, self._vocab_size), -np.inf, np.float32)
+        logits = np.full((1, self._sampler.penalties.vocab_size), -np.inf, np.float32)
         logits[0, list(probs)] = np.log(list(probs.values())) + best_logit
         (proposal,) = self._host_sampler.propose(logits, [node.sampling_input(len(self._tree.tokens), ())])
         if proposal:

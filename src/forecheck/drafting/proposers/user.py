@@ -42,7 +42,7 @@ class UserProposer(Proposer):
             else:
                 user._propose_if_it_pays(tree, budget)
 
-    def commit(self, root: DraftToken, accepted: Sequence[DraftToken], last_token: int) -> None:
+    def commit(self, accepted: Sequence[DraftToken]) -> None:
         self._last_accepted = len(accepted)
 
     def accept_prior(self, node: DraftToken) -> float:

@@ -169,10 +169,10 @@ def _verify(plan: _Plan, logits: PassLogits) -> _OutputAt | None:
     def output_at(row: int) -> SamplerOutput | None:
         if (token := request.forced_token()) is None:
             return sampled_at(row)
-        if request.num_logprobs is None:
+        if request.sampler.num_logprobs is None:
             return SamplerOutput(token, None)
         (fetched,) = request.sampler.fetch(logits[row : row + 1])
-        return SamplerOutput(token, token_logprob(fetched, token, request.num_logprobs))
+        return SamplerOutput(token, token_logprob(fetched, token, request.sampler.num_logprobs))
 
     return output_at
 

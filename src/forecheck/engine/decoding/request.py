@@ -26,7 +26,6 @@ class Request:
     answer: Answer
     metrics: RequestMetrics
     num_prompt_logprobs: int | None  # how many top tokens to list for each prompt token; None for no logprobs
-    num_logprobs: int | None  # how many top tokens to list for each generated token; None for no logprobs
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)  # generated, and not yet handed to the caller
     error: BaseException | None = None
@@ -84,7 +83,7 @@ class Request:
                 prompt_tokens=self.metrics.prompt_tokens,
                 cached_tokens=self.metrics.cached_tokens,
                 finish_reason=self.answer.finish_reason,
-                stop_reason=self.answer.stop_reason,
+                stop_reason=self.answer.stops.found,
                 stats=self.metrics.stats(self.answer.length) if self.answer.finish_reason else None,
             )
         )

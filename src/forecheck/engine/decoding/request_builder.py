@@ -94,9 +94,7 @@ class RequestBuilder:
             if draft.translator:
                 prompt = prepared.draft_prompt.copy()
                 draft_boundaries = self._boundaries(prompt, self._draft_closing_tokens)
-                model = TranslatedProposer(
-                    prompt, *common, draft_boundaries, draft.translator, penalties, rule, constraint
-                )
+                model = TranslatedProposer(prompt, *common, draft_boundaries, draft.translator)
             else:
                 model = DraftModelProposer(tokens.copy(), *common, boundaries)
         proposers = self._proposers(len(tokens), model)
@@ -104,8 +102,9 @@ class RequestBuilder:
         stats = models.client_stats.for_salt(settings.cache_salt)
         planner = Planner(proposers, tree_constraint, settings.chain_length, models.target.supports_trees, stats)
         metrics = RequestMetrics(len(tokens), lossy=isinstance(rule, ThresholdRule))
-        num_logprobs = settings.prompt_logprobs, settings.logprobs
-        return Request(tokens, cache, planner, penalties, constraint, sampler, answer, metrics, *num_logprobs)
+        return Request(
+            tokens, cache, planner, penalties, constraint, sampler, answer, metrics, settings.prompt_logprobs
+        )
 
     def _answer(self, prompt: list[int], answer_format: AnswerFormat, limit: int) -> Answer:
         settings, processor, budget = self._settings, self._text_processor, self._settings.thinking_budget

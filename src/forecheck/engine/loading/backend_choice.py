@@ -6,7 +6,6 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -66,7 +65,22 @@ def choose_platform(
     def native(note: str | None = None) -> BackendChoice:
         return BackendChoice(NativePlatform(models[0], weights, threads, cache), note)
 
-    on_torch = partial(_torch_platform, models[0], weights, device, threads, limits.context, cache)
+    def on_torch(reason: str, error: type[ForecheckError]) -> Platform:
+        """`reason` says why PyTorch is needed, and `error` is raised if it cannot be imported."""
+        if any(cache):
+            option = "kv_cache_dtype" if cache.kv_cache_dtype else "prompt_cache"
+            raise OptionError(f"{reason} Leave out {option}, which only the native one has.")
+        try:
+            from forecheck.engine.loading.torch_platform import TorchPlatform
+        except (ImportError, OSError) as cause:
+            if not isinstance(cause, ModuleNotFoundError):
+                require_mappable(_TORCH_LIBRARY_BYTES)
+            raise error(
+                f"{reason} That takes PyTorch and transformers ({cause}). "
+                f'Install them with: {shlex.quote(sys.executable)} -m pip install "torch>=2.13" "transformers>=5.27,<6"'
+            ) from None
+        return TorchPlatform(models[0], weights, device, threads, limits.context)
+
     if backend == "native" or gguf or head:
         return native()
     if backend == "torch":
@@ -89,32 +103,6 @@ def gpu_failure_note(cause: Exception) -> str:
     message = str(cause) if isinstance(cause, ForecheckError) else f"{type(cause).__name__}: {cause}"
     first_sentence = re.split(r"\.\s+(?![^(]*\))|\n", message)[0]
     return f"The GPU is not used: {first_sentence.rstrip('.')}."
-
-
-def _torch_platform(
-    target: Checkpoint,
-    weights: str | None,
-    device: str | None,
-    threads: int,
-    context: int | None,
-    cache: CacheOptions,
-    reason: str,
-    error: type[ForecheckError],
-) -> Platform:
-    """`reason` says why PyTorch is needed, and `error` is raised if it cannot be imported."""
-    if any(cache):
-        option = "kv_cache_dtype" if cache.kv_cache_dtype else "prompt_cache"
-        raise OptionError(f"{reason} Leave out {option}, which only the native one has.")
-    try:
-        from forecheck.engine.loading.torch_platform import TorchPlatform
-    except (ImportError, OSError) as cause:
-        if not isinstance(cause, ModuleNotFoundError):
-            require_mappable(_TORCH_LIBRARY_BYTES)
-        raise error(
-            f"{reason} That takes PyTorch and transformers ({cause}). "
-            f'Install them with: {shlex.quote(sys.executable)} -m pip install "torch>=2.13" "transformers>=5.27,<6"'
-        ) from None
-    return TorchPlatform(target, weights, device, threads, context)
 
 
 def _why_not_native(models: Sequence[Checkpoint]) -> str | None:

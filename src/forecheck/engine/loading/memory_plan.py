@@ -32,8 +32,6 @@ class MemoryLimits(NamedTuple):
 
 
 class ModelFootprint(NamedTuple):
-    """The memory that a target or its draft needs."""
-
     name: str
     format: str  # the weights' format, as shown to users
     weight_bytes: int

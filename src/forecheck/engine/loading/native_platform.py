@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import NamedTuple
 
 from forecheck import checks, machine
@@ -70,13 +69,12 @@ class NativePlatform(Platform):
         return CacheSpec(self._in_cache_dtype(selected.head.layer_groups))
 
     def load(self, checkpoint: Checkpoint, weights: str, streaming: StreamingPlan | None = None) -> ModelRunner:
-        return self._load_filled(checkpoint, weights, self.cache_spec(checkpoint), None, streaming)[0]
+        return self._load(checkpoint, weights, self.cache_spec(checkpoint), streaming)[0]
 
     def load_unfilled(self, draft: Checkpoint, weights: str) -> tuple[ModelRunner, Callable[[], None]]:
         """Checks and records a draft model. Also returns the function that reads its weights."""
         fills: list[Callable[[], None]] = []
-        load = partial(self._runtime.load, draft, weights, defer=fills.append)
-        return self._load(load, draft, weights, self.cache_spec(draft), None)[0], fills[0]
+        return self._load(draft, weights, self.cache_spec(draft), defer=fills.append)[0], fills[0]
 
     def choose_head(self, files: HeadFiles, target: Checkpoint) -> SelectedHead:
         weights = "f32" if self._asked_weights == "f32" else self.draft_weights(files)
@@ -98,31 +96,27 @@ class NativePlatform(Platform):
         costs = CostModel(self.head_cache_spec(selected), row_bytes, self._slowdown)
         spec = self.cache_spec(target)
         spec.groups = [*spec.groups, *costs.spec.groups]  # The head's keys and values live in the target's pages.
-        runner, backend = self._load_filled(target, self.weights, spec, selected, streaming)
+        runner, backend = self._load(target, self.weights, spec, streaming, selected)
         return runner, LoadedHead(head, backend, costs, listed < head.outputs)
 
     def _in_cache_dtype(self, groups: Iterable[LayerGroup]) -> list[LayerGroup]:
         return [group.stored_as(self._runtime.kv_cache_dtype) for group in groups]
 
-    def _load_filled(
-        self, model: Checkpoint, weights: str, spec: CacheSpec, head: SelectedHead | None, plan: StreamingPlan | None
-    ) -> tuple[ModelRunner, NativeBackend]:
-        load: Callable[[], NativeBackend] = partial(self._runtime.load, model, weights, head)
-        if plan:
-            spec = plan.applied_to(spec)
-            load = partial(StreamedBackend, self._runtime, model, weights, head, plan)
-        return self._load(load, model, weights, spec, head)
-
     def _load(
         self,
-        load: Callable[[], NativeBackend],
         model: Checkpoint,
         weights: str,
         spec: CacheSpec,
-        head: SelectedHead | None,
+        plan: StreamingPlan | None = None,
+        head: SelectedHead | None = None,
+        defer: Callable[[Callable[[], None]], None] | None = None,
     ) -> tuple[ModelRunner, NativeBackend]:
         key, disk = self._disk and self._disk_key(model, weights, head), None
-        backend = load()
+        if plan:
+            spec = plan.applied_to(spec)
+            backend: NativeBackend = StreamedBackend(self._runtime, model, weights, head, plan)
+        else:
+            backend = self._runtime.load(model, weights, head, defer=defer)
         if self._disk and key and key == self._disk_key(model, weights, head):
             disk = PromptCache(self._disk, key, backend, spec)
         elif self._disk:

@@ -81,7 +81,7 @@ class Scheduler:
 
     def after_fork(self) -> None:
         """Fails, in a forked child, the requests that read ahead: their threads and event loops are the parent's."""
-        self._tasks.append(partial(_fail_read_ahead_requests, self._handles))
+        self._tasks.append(self._fail_read_ahead_requests)
 
     def _submit(self, task: Callable[[], object]) -> None:
         if threading.current_thread() is self._worker.thread:
@@ -187,7 +187,7 @@ class Scheduler:
         for kv_cache in self._models.kv_caches:
             kv_cache.clear()
             if kv_cache.disk:
-                kv_cache.disk.clear()
+                kv_cache.disk.store.clear()
         self._models.client_stats.clear()
         self._update_status()
 
@@ -201,11 +201,15 @@ class Scheduler:
         for kv_cache in self._models.kv_caches:
             kv_cache.clear()
             if kv_cache.disk:
-                kv_cache.disk.flush()  # Pending writes hold pages of the cache.
+                kv_cache.disk.store.flush()  # Pending writes hold pages of the cache.
         self._update_status()
         for backend in {kv_cache.backend for kv_cache in self._models.kv_caches}:
             backend.close()
         del self._models, self._admission
+
+    def _fail_read_ahead_requests(self) -> None:
+        for request in (handle.request for handle in self._handles if handle.read_ahead):
+            request.error = ForecheckError("This request belongs to the process that this one was forked from.")
 
     def _reject_after_close(self) -> None:
         """Fails the streams that were made before the engine closed, and first read afterwards."""
@@ -229,12 +233,6 @@ class Scheduler:
 
 def closed_error() -> ForecheckError:
     return ForecheckError("This engine is closed. Make a new one.")
-
-
-def _fail_read_ahead_requests(handles: list[RequestHandle]) -> None:
-    for handle in handles:
-        if handle.read_ahead:
-            handle.request.error = ForecheckError("This request belongs to the process that this one was forked from.")
 
 
 def _after_fork_in_child() -> None:

@@ -13,39 +13,29 @@ from forecheck.backends.torch.devices import inference_mode, upload
 from forecheck.sampling.device import rules
 from forecheck.sampling.device.filters import penalised
 from forecheck.sampling.logprobs import TokenLogprob
-from forecheck.sampling.penalties import Penalties
-from forecheck.sampling.rules import Draw, Proposal, Rule
-from forecheck.sampling.sampler import NUM_TOP_CHOICES, SamplerOutput, SamplingInput
-from forecheck.text.structured.constraint import GrammarConstraint
+from forecheck.sampling.rules import Draw, Proposal
+from forecheck.sampling.sampler import NUM_TOP_CHOICES, Sampler, SamplerOutput, SamplingInput
 
 
-class DeviceSampler:
-    def __init__(
-        self, penalties: Penalties, rule: Rule, logprobs: int | None, grammar: GrammarConstraint | None = None
-    ) -> None:
-        self._grammar = grammar
-        self._penalties = penalties
-        self._rule = rule
-        self._logprobs = logprobs
-
+class DeviceSampler(Sampler):
     @inference_mode()
     def verify(self, logits: PassLogits, row_inputs: Sequence[SamplingInput]) -> Callable[[int], SamplerOutput | None]:
         logits = torch.as_tensor(logits)
         scores, is_finite = self._scores(logits, row_inputs)
-        ids = rules.choose(self._rule, scores, row_inputs)  # [rows, the token and then the likeliest]
-        if self._logprobs:
-            ids = torch.cat([ids, logits.topk(self._logprobs).indices], 1)
-        logprobs = ids if self._logprobs is None else logits.log_softmax(1).gather(1, ids)
+        ids = rules.choose(self.rule, scores, row_inputs)  # [rows, the token and then the likeliest]
+        if self.num_logprobs:
+            ids = torch.cat([ids, logits.topk(self.num_logprobs).indices], 1)
+        logprobs = ids if self.num_logprobs is None else logits.log_softmax(1).gather(1, ids)
         rows = _fetch(is_finite, ids, logprobs)
         return lambda row: self._output(*found) if (found := rows[row]) else None
 
     @inference_mode()
     def propose(self, logits: PassLogits, row_inputs: Sequence[SamplingInput]) -> Iterable[Proposal | None]:
-        logits, size = torch.as_tensor(logits), self._penalties.vocab_size
+        logits, size = torch.as_tensor(logits), self.penalties.vocab_size
         if logits.shape[1] != size:
             logits = torch.nn.functional.pad(logits, (0, size - logits.shape[1]), value=-math.inf)
         scores, is_finite = self._scores(logits, row_inputs)
-        confidences, drawn = rules.propose(self._rule, scores, row_inputs)
+        confidences, drawn = rules.propose(self.rule, scores, row_inputs)
         choices = confidences.topk(min(NUM_TOP_CHOICES, size)).indices if drawn is None else drawn
         ids = torch.cat([choices, rules.draft_token_ids(row_inputs, logits.device).clamp(min=0)], 1)
         rows = _fetch(is_finite, ids, confidences.gather(1, ids))
@@ -61,17 +51,17 @@ class DeviceSampler:
     def _scores(self, logits: Tensor, row_inputs: Sequence[SamplingInput]) -> tuple[Tensor, Tensor]:
         """The masked and penalised scores, and whether each row is finite [rows, 1]. A non-finite row becomes zeros."""
         paths = [row_input.path for row_input in row_inputs]
-        if self._grammar:
-            allowed = upload(np.stack([self._grammar.token_mask(path) for path in paths]), logits.device)
+        if self.grammar:
+            allowed = upload(np.stack([self.grammar.token_mask(path) for path in paths]), logits.device)
             logits = torch.where(allowed, logits, -math.inf)
-        scores = penalised(logits, self._penalties, paths)
+        scores = penalised(logits, self.penalties, paths)
         is_finite = scores.amax(1, keepdim=True).isfinite()
         return scores.masked_fill(~is_finite, 0), is_finite
 
     def _output(self, ids: NDArray[np.intp], logprobs: NDArray[np.float64]) -> SamplerOutput:
         (token, logprob), *top = zip(ids.tolist(), logprobs.tolist(), strict=True)
         top.sort(key=lambda entry: (-entry[1], entry[0]))
-        return SamplerOutput(token, None if self._logprobs is None else TokenLogprob(token, logprob, top))
+        return SamplerOutput(token, None if self.num_logprobs is None else TokenLogprob(token, logprob, top))
 
 
 def _fetch(is_finite: Tensor, ids: Tensor, values: Tensor) -> list[tuple[NDArray[np.intp], NDArray[np.float64]] | None]:
