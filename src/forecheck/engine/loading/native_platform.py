@@ -116,7 +116,7 @@ class NativePlatform(Platform):
             spec = plan.applied_to(spec)
             backend: NativeBackend = StreamedBackend(self._runtime, model, weights, head, plan)
         else:
-            backend = self._runtime.load(model, weights, head, defer=defer)
+            backend = self._runtime.load(model, weights, head, None, defer)
         if self._disk and key and key == self._disk_key(model, weights, head):
             disk = PromptCache(self._disk, key, backend, spec)
         elif self._disk:
