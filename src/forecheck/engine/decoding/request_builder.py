@@ -89,14 +89,12 @@ class RequestBuilder:
         if head and uses_draft:
             proposer_class = BlockProposer if head.head.block_inputs else HeadProposer
             model = proposer_class(len(tokens) + answer.limit, head, cache, sampler)
-        elif draft and uses_draft and not (draft.loading and draft.loading.has_failed):
+        elif draft and uses_draft and not (draft.runner.loading and draft.runner.loading.has_failed):
             common = len(tokens) + answer.limit, draft.runner, draft.context, sampler
             if draft.translator:
                 prompt = prepared.draft_prompt.copy()
                 draft_boundaries = self._boundaries(prompt, self._draft_closing_tokens)
-                model = TranslatedProposer(
-                    prompt, *common, draft_boundaries, draft.translator, penalties, rule, constraint
-                )
+                model = TranslatedProposer(prompt, *common, draft_boundaries, draft.translator)
             else:
                 model = DraftModelProposer(tokens.copy(), *common, boundaries)
         proposers = self._proposers(len(tokens), model)
@@ -104,8 +102,9 @@ class RequestBuilder:
         stats = models.client_stats.for_salt(settings.cache_salt)
         planner = Planner(proposers, tree_constraint, settings.chain_length, models.target.supports_trees, stats)
         metrics = RequestMetrics(len(tokens), lossy=isinstance(rule, ThresholdRule))
-        num_logprobs = settings.prompt_logprobs, settings.logprobs
-        return Request(tokens, cache, planner, penalties, constraint, sampler, answer, metrics, *num_logprobs)
+        return Request(
+            tokens, cache, planner, penalties, constraint, sampler, answer, metrics, settings.prompt_logprobs
+        )
 
     def _answer(self, prompt: list[int], answer_format: AnswerFormat, limit: int) -> Answer:
         settings, processor, budget = self._settings, self._text_processor, self._settings.thinking_budget
