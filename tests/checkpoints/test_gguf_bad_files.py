@@ -207,7 +207,7 @@ def test_unusable_metadata(tiny, path, metadata, cause):
     ("tensors", "cause"),
     [
         ({"blk.0.ffn_gate_inp.weight": np.ones((8, 72))}, "'blk.0.ffn_gate_inp.weight', which is not supported"),
-        ({"blk.0.attn_q.scale": [2]}, "'blk.0.attn_q.scale', which is not supported"),
+        ({"blk.0.attn_q.zero_point": [2]}, "'blk.0.attn_q.zero_point', which is not supported"),
         ({"blk.0.attn_q_norm.weight": np.ones(12)}, "q_norm.weight that its config does not call for"),
         ({"blk.1.ffn_up.weight": None}, "lacks the tensor model.layers.1.mlp.up_proj"),
         ({"blk.1.attn_k.weight": np.ones((25, 72))}, "k_proj.weight has the shape (25, 72)"),
