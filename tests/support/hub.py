@@ -67,7 +67,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def send_file(self, name, data, headers):
         hub, is_weights = self.server, self.command == "GET" and name.endswith((".gguf", ".safetensors"))
-        start = int(re.match(r"bytes=(\d+)-", self.headers.get("Range", "bytes=0-"))[1]) if hub.takes_ranges else 0
+        first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "bytes=0-")).groups()
+        if last:
+            return self.send_part(data, int(first), int(last), headers)
+        start = int(first) if hub.takes_ranges else 0
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
         if is_weights:
@@ -76,6 +79,15 @@ class _Handler(BaseHTTPRequestHandler):
         if name in hub.garbled:
             data = data[::-1]
         self.answer(206 if start else 200, data[start:], headers, hub.stalls_at if is_weights else None)
+
+    def send_part(self, data, first, last, headers):
+        """Answers a request for a bounded range, which is no download."""
+        if not self.server.takes_ranges:
+            with contextlib.suppress(ConnectionError):  # The client hangs up once it has what it asked for.
+                self.answer(200, data, headers)
+            return
+        self.server.part_bytes += len(part := data[first : last + 1])
+        self.answer(206, part, headers | {"Content-Range": f"bytes {first}-{last}/{len(data)}"})
 
     def answer(self, status, body, headers=None, stalls_at=None):
         self.server.requests += 1
@@ -103,6 +115,7 @@ class Hub(ThreadingHTTPServer):
         self.files, self.branches = self.model | dict.fromkeys(_UNWANTED, b"unwanted"), {}
         self.fetched = set()  # the names of the files that were asked for
         self.sent = []  # each transfer of weights, as its file name and first byte
+        self.part_bytes = 0  # the bytes sent in answer to bounded ranges
         self.garbled = set()  # the files whose content arrives wrong
         self.failures = []  # each answers one request: a pattern for "METHOD /path", a status, and any headers
         self.stalled, self.closing = threading.Event(), threading.Event()

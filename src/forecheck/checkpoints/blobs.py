@@ -8,9 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import HfFileMetadata, constants, hf_hub_url
-from huggingface_hub.file_download import http_get, repo_folder_name, xet_get
+from huggingface_hub.file_download import http_get, xet_get
 from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
 
+from forecheck.checkpoints.hub import repository_folder
 from forecheck.checkpoints.model_names import HubName
 from forecheck.errors import ModelError
 
@@ -28,7 +29,7 @@ def fetch_blob(repository: str, file: str, metadata: HfFileMetadata, should_rech
 
     A blob that is already there is checked only if `should_recheck` says so.
     """
-    checksum, folder = str(metadata.etag), _repo_cache_folder(repository)
+    checksum, folder = str(metadata.etag), repository_folder(repository)
     blob, lock = folder / "blobs" / checksum, folder.parent / ".locks" / folder.name / f"{checksum}.lock"
     if blob.exists() and (not should_recheck(blob) or _matches_checksum(blob, checksum)):
         return
@@ -52,16 +53,12 @@ def fetch_blob(repository: str, file: str, metadata: HfFileMetadata, should_rech
 
 def record_commit(name: HubName, commit: str) -> None:
     """Records the commit that a branch or tag points to, so that its files can be found in the cache offline."""
-    reference = _repo_cache_folder(name.repository) / "refs" / (revision := name.revision or "main")
+    reference = repository_folder(name.repository) / "refs" / (revision := name.revision or "main")
     if revision != commit and not (reference.is_file() and reference.read_text() == commit):
         reference.parent.mkdir(parents=True, exist_ok=True)
         unfinished = reference.with_name(f"{uuid.uuid4().hex}.tmp")
         unfinished.write_text(commit)
         unfinished.replace(reference)
-
-
-def _repo_cache_folder(repository: str) -> Path:
-    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repository, repo_type="model")
 
 
 def _download_rest(url: str, name: str, partial: Path, metadata: HfFileMetadata) -> None:

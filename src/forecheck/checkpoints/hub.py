@@ -36,6 +36,12 @@ def cached_repositories() -> dict[str, Path]:
     return {folder.name.removeprefix(_FOLDER_PREFIX).replace("--", "/"): folder for folder in folders}
 
 
+def repository_folder(repository: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE) / (_FOLDER_PREFIX + repository.replace("/", "--"))
+
+
 def cached_spelling(repository: str) -> str:
     """The repository's name in the letter case that is cached. The Hub ignores case, but its cache does not."""
     same = [each for each in cached_repositories() if each.lower() == repository.lower()]
@@ -103,6 +109,14 @@ def download(name: HubName, file: str) -> Path | None:
                 raise download_failure(name, cause) from cause
             _log.warning("Downloading %s failed with HTTP %d. Trying again in %d s.", file, status, seconds)
             time.sleep(seconds)
+
+
+def is_outdated(name: HubName, file: str) -> bool:
+    """Whether the Hub has other content for a cached file, whose blob is named by its checksum. False offline."""
+    with suppress(ModelError):
+        metadata = file_metadata(name, file)
+        return metadata is not None and metadata.etag != cached_files(name)[file].resolve().name
+    return False
 
 
 def _fetch(name: HubName, file: str, metadata: "HfFileMetadata") -> Path:

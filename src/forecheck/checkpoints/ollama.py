@@ -37,6 +37,12 @@ class ChatSettings:
     family: str = ""
     drops_old_reasoning: bool = False  # whether a `<think>` block is cut from the text of earlier answers
 
+    @property
+    def marks_turns(self) -> bool:
+        """Whether the Go template writes any text of its own, apart from a prompt for filling in the middle."""
+        outside_infill = re.sub(r"(?s){{[- ]*if \.Suffix.*?{{[- ]*(else|end)[- ]*}}", "", self.go_template or "")
+        return bool(re.sub(r"(?s){{.*?}}", "", outside_infill).strip())
+
 
 @dataclass(frozen=True)
 class OllamaModel:

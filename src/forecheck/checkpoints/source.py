@@ -1,14 +1,12 @@
-"""Finds a model's files, in a folder, in Ollama's store or on the Hugging Face Hub."""
+"""Finds a model's folder, on disk or on the Hugging Face Hub, and words the errors for damaged files."""
 
 import json
 import logging
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from forecheck import machine
 from forecheck.checkpoints import adapters, gguf_choice, hub
 from forecheck.checkpoints.model_names import HubName, is_gguf_name, local_path
 from forecheck.checkpoints.ollama import OllamaModel
@@ -19,6 +17,7 @@ from forecheck.errors import ModelError
 from forecheck.files import describe_json_error, read_text
 
 GGUF_MAGIC = b"GGUF"
+PROCESSOR_TEMPLATE = "chat_template.json"  # where some multimodal models keep their only template
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 _log = logging.getLogger("forecheck")
@@ -27,6 +26,7 @@ _INDEX = "model.safetensors.index.json"
 _REQUIRED = ["config.json", "tokenizer.json"]
 _OPTIONAL = [
     "chat_template.jinja",
+    PROCESSOR_TEMPLATE,
     TOOL_TEMPLATE,
     "generation_config.json",
     "special_tokens_map.json",
@@ -90,75 +90,18 @@ class Source:
             raise ModelError(f"{self.name} holds GGUF files. {choices}")
 
 
-class GgufSource:
-    """A GGUF file on disk, in Ollama's store or on the Hub. A file in the Hub's cache is used without the network."""
-
-    def __init__(self, name: Resolved) -> None:
-        self.name, self._on_hub, self._is_new = str(name), name if isinstance(name, HubName) else None, False
-        if isinstance(name, HubName):
-            self.path = hub.cached_files(name).get(str(name.choice)) or self._download(name)
-        else:
-            self.path = name.weights() if isinstance(name, OllamaModel) else local_path(name)
-        if not _false_on_os_error(self.path.is_file):
-            raise ModelError(f"There is no file {name!r}. For a file on the Hub, write owner/repository:file.gguf.")
-        self.versions = FileVersions()
-        for file in gguf_choice.shards_of(self.path.name):
-            self.versions.pin(self.path.with_name(file))
-
-    def _download(self, name: HubName) -> Path:
-        """Warns before the download if the file is larger than the free memory, while another can still be chosen."""
-        shards = (hub.file_metadata(name, file) for file in gguf_choice.shards_of(str(name.choice)))
-        size, available = sum(each.size or 0 for each in shards if each), machine.available_memory()
-        if size > available:
-            _log.warning(
-                "%s has %.1f GB, and %.1f GB of memory is free, so it will be streamed from disk. "
-                "A file with fewer bits per weight would be faster.",
-                *(self.name, size / 1e9, available / 1e9),
-            )
-        self._is_new = True
-        return download_gguf(name)
-
-    def fetchable_neighbours(self) -> list[str]:
-        """The repository's GGUF files, listed only after a download, so that a cached model needs no network."""
-        return neighbours(self._on_hub) if self._on_hub and self._is_new else []
-
-    def shard(self, file: str) -> Path:
-        """The path of another shard, which is downloaded from the same revision if need be."""
-        path = self.path.with_name(file)
-        if self._on_hub and not path.is_file():
-            *folders, _ = str(self._on_hub.choice).split("/")
-            hub.download(self._on_hub._replace(revision=path.parents[len(folders)].name), "/".join([*folders, file]))
-        if not path.is_file():
-            raise ModelError(f"{self.name} is split, and its shard {file} is missing. Put all shards in one folder.")
-        return path
-
-
-def download_gguf(name: HubName) -> Path:
-    is_plain = not {"", ".", ".."} & set(re.split(r"[/\\]", file := str(name.choice)))
-    if not (path := hub.download(name, file) if is_plain else None):
-        raise ModelError(f"{name.repository} has no GGUF file {file!r}. Check the name.")
-    return path
-
-
-def neighbours(name: HubName) -> list[str]:
-    """The names of the repository's GGUF files, or none if the Hub does not list them."""
-    with suppress(ModelError):
-        return [str(name._replace(choice=file)) for file in hub.list_files(name) if is_gguf_name(file)]
-    return []
-
-
 def is_gguf_model(name: Resolved) -> bool:
     """Whether `name` means a GGUF file. The magic bytes count too, since some programs name files by their hash."""
     if not isinstance(name, str):
         return isinstance(name, OllamaModel) or name.has_file_name
     path = local_path(name)
-    if _false_on_os_error(path.is_file):
-        return is_gguf_name(name) or _false_on_os_error(lambda: _starts_with(path, GGUF_MAGIC))
-    return not _false_on_os_error(path.is_dir) and is_gguf_name(name)
+    if false_on_os_error(path.is_file):
+        return is_gguf_name(name) or false_on_os_error(lambda: _starts_with(path, GGUF_MAGIC))
+    return not false_on_os_error(path.is_dir) and is_gguf_name(name)
 
 
 def damaged(path: Path, reason: object) -> ModelError:
-    if _starts_with(path, b"version https://git-lfs"):
+    if false_on_os_error(lambda: _starts_with(path, b"version https://git-lfs")):
         return ModelError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     return ModelError(f"{path} is truncated or corrupt ({reason}). {_replacement_remedy(path)}")
 
@@ -170,6 +113,8 @@ def unfinished(path: Path, reason: str) -> ModelError:
 
 
 def _replacement_remedy(path: Path) -> str:
+    if not false_on_os_error(path.exists):  # The file was read on the Hub.
+        return "Use another file."
     if any(map(hub.is_snapshot, path.parents)) and hub.is_repaired_by_pull(path.name, path):
         return "Download the model again with `forecheck pull`."
     return "Download or copy the model again."
@@ -185,7 +130,7 @@ def _starts_with(path: Path, start: bytes) -> bool:
         return file.read(len(start)) == start
 
 
-def _false_on_os_error(test: Callable[[], bool]) -> bool:
+def false_on_os_error(test: Callable[[], bool]) -> bool:
     try:
         return test()
     except OSError:  # A name too long for a path, or a folder that may not be searched.
@@ -232,9 +177,9 @@ def _weight_names(folder: Path) -> list[str]:
 
 def _local_folder(name: str) -> Path:
     folder = local_path(name)
-    if _false_on_os_error(folder.is_file):
+    if false_on_os_error(folder.is_file):
         raise ModelError(f"{name} is a file, but not GGUF. Name the folder that holds config.json, or a GGUF file.")
-    if not _false_on_os_error(folder.is_dir):
+    if not false_on_os_error(folder.is_dir):
         raise ModelError(f"There is no folder {name!r}, and it is not a Hub id such as owner/model.")
     return folder
 
@@ -276,5 +221,5 @@ def download_settings(name: HubName) -> Path:
 def _has_all_settings(folder: Path) -> bool:
     """Whether the chat template and configs are all cached. Another program may have fetched only some of them."""
     settings = _read_json(folder / "tokenizer_config.json")
-    has_template = "chat_template" in settings or _has_files(folder, ["chat_template.jinja"])
+    has_template = "chat_template" in settings or any(folder.glob("chat_template.*"))
     return bool(settings) and has_template and _has_files(folder, ["generation_config.json"])

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forecheck.checkpoints.direct_reads import bypass_page_cache, new_buffer, read_aligned
+from forecheck.checkpoints.remote_file import RemoteFile
 from forecheck.checkpoints.source import damaged, unfinished
 from forecheck.checkpoints.versions import FileVersions
 from forecheck.checkpoints.zero_runs import Extent, damaged_tensors, zero_run
@@ -99,3 +100,17 @@ class WeightsFile:
                 place = f"its last {len(run):,} bytes" if ends_file else f"{len(run):,} bytes from offset {run.start:,}"
                 raise unfinished(self.path, f"{place} are zeros, which {tensor.name!r:.80} cannot have")
         self._cleared_strides.update(range(run.start // self._stride + 1, run.stop // self._stride))
+
+
+class RemoteWeightsFile(WeightsFile):
+    """A file that is still on the Hub. It serves only the few small tensors that hold settings."""
+
+    def __init__(self, remote: RemoteFile) -> None:
+        super().__init__(remote.label, FileVersions(), ())
+        self._remote = remote
+
+    def read(self, name: str, offset: int, size: int, step: int | None = None) -> Iterator[Bytes]:
+        if len(data := self._remote.read(offset, size)) != size:
+            raise damaged(self.path, f"it ends inside {name}")
+        for start in range(0, size, step := step or size):
+            yield np.frombuffer(data, np.uint8)[start : start + step]

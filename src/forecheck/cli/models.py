@@ -23,7 +23,9 @@ def pull(names: tuple[str, ...], model: tuple[str, ...], draft: str) -> None:
     if not names + model:
         raise OptionError("Name a model, as in: forecheck pull HuggingFaceTB/SmolLM2-1.7B-Instruct")
     for name in names + model:
-        print(escape_controls(pulled_line(forecheck.pull(name, read_draft(draft)))), flush=True)
+        pulled = forecheck.pull(name, read_draft(draft))
+        print(escape_controls(pulled_line(pulled)))
+        print(f"It needs {_size(pulled.memory_bytes)} of memory for {pulled.memory_context:,} tokens.", flush=True)
 
 
 def pulled_line(pulled: PulledModel) -> str:
@@ -46,6 +48,10 @@ def list_models(as_json: bool) -> None:
     width = max(len(escape_controls(each.name)) for each in models)
     print(f"{'NAME':{width}}  {'SIZE':>8}  STORE   RUNS")
     for each in models:
-        size = f"{each.size_bytes / 1e9:.1f} GB" if each.size_bytes >= 1e9 else f"{each.size_bytes / 1e6:.0f} MB"
+        size = _size(each.size_bytes)
         runs = _RUNS_AS_LABELS[each.runs_as] + (f": {each.note}" if each.runs_as is None else "")
         print(escape_controls(f"{escape_controls(each.name):{width}}  {size:>8}  {each.store:6}  {runs}"), flush=True)
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

@@ -34,7 +34,7 @@ def known_head(target: Checkpoint) -> str | None:
     """The Hub id of the head that was trained for a chat model of this shape, if there is one."""
     shape = target.architecture
     found = _HEADS.get((shape.gguf.architecture, shape.hidden_size, len(shape.layers), shape.context))
-    return found if target.has_chat_template else None
+    return found if target.is_chat_model else None
 
 
 def known_drafts(target: Checkpoint, shape: ModelShape) -> list[str]:
@@ -45,4 +45,4 @@ def known_drafts(target: Checkpoint, shape: ModelShape) -> list[str]:
     largest = _MAX_PARAMETER_SHARE * shape.active_parameters
     if not (small := [draft for draft in [*siblings, GENERAL] if draft.parameters <= largest]):
         raise ModelError(TOO_SMALL_FOR_A_DRAFT)
-    return list(dict.fromkeys(draft.chat if target.has_chat_template else draft.base for draft in small))
+    return list(dict.fromkeys(draft.chat if target.is_chat_model else draft.base for draft in small))

@@ -8,10 +8,15 @@ from pathlib import Path
 from forecheck.checkpoints import gguf_choice, hub, ollama
 from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.source import Source
-from forecheck.errors import ModelError, UnsupportedModelError
+from forecheck.engine.loading.backend_choice import choose_platform
+from forecheck.engine.loading.memory_plan import MemoryLimits
+from forecheck.engine.loading.models import check_sampling_defaults
+from forecheck.engine.loading.native_platform import CacheOptions
+from forecheck.errors import ModelError
 from forecheck.models.architectures import find_architecture
 from forecheck.models.checkpoint import open_draft
 from forecheck.models.heads.files import HeadFiles, head_kind
+from forecheck.models.tensor_check import check_tensors
 
 # The suffixes of transformers' classes that generate text.
 _CAUSAL_LM_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForMultimodalLM")
@@ -20,7 +25,7 @@ _CAUSAL_LM_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForMultimodalLM")
 class LocalModel:
     """A model in the Hub's cache or in Ollama's store. `Engine` takes its `name`.
 
-    `runs_as` is "native", "torch", "head" for a draft head, or None. Finding that out may take a second.
+    `runs_as` is "native", "torch", "head" for a draft head, or None. Finding that out may take some seconds.
     """
 
     def __init__(self, name: str, store: str, size_bytes: int, location: str | ollama.OllamaModel) -> None:
@@ -41,16 +46,23 @@ class LocalModel:
     @cached_property
     def _runs_as_and_note(self) -> tuple[str | None, str | None]:
         try:
-            found = open_draft(self._location)
-            found.tensors()
-            if isinstance(found, HeadFiles):
-                return "head", None
-            _ = found.architecture
+            runs_as, note = _try_loading(self._location)
         except ModelError as cause:
-            # Only a folder can go to PyTorch.
-            needs_torch = isinstance(cause, UnsupportedModelError) and Path(str(self._location)).is_dir()
-            return "torch" if needs_torch else None, str(cause).replace(str(self._location), self.name)
-        return "native", None
+            runs_as, note = None, str(cause)
+        return runs_as, note and note.replace(str(self._location), self.name)
+
+
+def _try_loading(location: str | ollama.OllamaModel) -> tuple[str, str | None]:
+    """Makes the checks that loading makes before it reads the weights. Returns the backend, and any note on it."""
+    found = open_draft(location)
+    tensors = found.tensors()
+    if isinstance(found, HeadFiles):
+        return "head", None
+    platform, note, _ = choose_platform([found], None, "auto", "cpu", None, 1, MemoryLimits(), CacheOptions())
+    check_sampling_defaults(found, platform.shape_of(found))
+    if platform.backend == "native":
+        check_tensors(found.architecture, tensors)
+    return platform.backend, note
 
 
 def local_models() -> list[LocalModel]:

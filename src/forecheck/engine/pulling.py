@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from forecheck import checks
+from forecheck.checkpoints.gguf.source import GgufSource, download_gguf, neighbours
 from forecheck.checkpoints.gguf_choice import shards_of
-from forecheck.checkpoints.hub import cached_files, download
+from forecheck.checkpoints.hub import cached_files, download, is_outdated
 from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.resolve import Resolved, resolve
-from forecheck.checkpoints.source import download_gguf, download_settings, neighbours
+from forecheck.checkpoints.source import download_settings
 from forecheck.engine.decoding.text_processor import prompt_encoder
 from forecheck.engine.description import ModelInfo, describe
 from forecheck.engine.loading.backend_choice import choose_platform
@@ -24,7 +25,7 @@ from forecheck.engine.loading.models import (
     models_and_head,
 )
 from forecheck.engine.loading.native_platform import CacheOptions
-from forecheck.models.checkpoint import Checkpoint, open_checkpoint, open_draft
+from forecheck.models.checkpoint import Checkpoint, open_checkpoint, open_draft, open_gguf
 from forecheck.models.heads.files import HeadFiles
 
 # The context that memory is estimated for: an agent's conversation. Hardly any machine fits many models' maximum.
@@ -40,7 +41,8 @@ class PulledModel:
     context: int  # unless memory is too short for it
     draft: str | None
     draft_note: str | None  # why `draft="auto"` found no model
-    memory_bytes: int  # for both models, with a sequence of the given context, or else of up to 32,768 tokens
+    memory_bytes: int  # for both models, with a sequence of `memory_context` tokens
+    memory_context: int  # the given context, or else the model's own up to 32,768
     model_info: ModelInfo
 
 
@@ -58,9 +60,9 @@ def pull(
     Without `update`, what is cached is taken as it is and needs no network.
     """
     is_auto, update = is_auto_draft(draft), checks.boolean("update", update)
-    name, asked_hub = _fetch(check_name("model", model), update)
+    name, was_updated = _fetch(check_name("model", model), update)
     target = open_checkpoint(name).for_context(context)
-    if isinstance(name, HubName) and name.has_file_name and asked_hub:
+    if isinstance(name, HubName) and name.has_file_name and was_updated:
         target = replace(target, fetchable_neighbours=partial(neighbours, name))
     named_draft = None if draft is None or is_auto else open_draft(_fetch(check_name("draft", draft), update)[0])
     platform = choose_platform(
@@ -68,30 +70,39 @@ def pull(
     ).platform
     loader, shape = Loader(platform, target, MemoryLimits()), platform.shape_of(target)
     check_context(target, shape, context)
+    if target.gguf_format:
+        check_sampling_defaults(target, shape)
     footprints = [_fetch_weights(loader, files) for files in (target, named_draft) if files]
     found, reasons = first_usable_draft(loader, partial(_fetch_weights, loader)) if is_auto else (None, [])
     footprints += [found] if found else []
-    check_sampling_defaults(target, shape)  # This comes last, so that a refused model is still complete and listed.
+    check_sampling_defaults(target, shape)  # For a folder this comes last, so that it is complete and can be edited.
     encoder = prompt_encoder(target, shape.vocab_size)
+    memory_context = context or min(shape.context, _TYPICAL_CONTEXT)
     return PulledModel(
         model=target.name,
         weights=footprints[0].format,
         context=context or shape.context,
         draft=footprints[1].name if footprints[1:] else None,
         draft_note=None if footprints[1:] else " ".join(reasons) or None,
-        memory_bytes=needed_memory(footprints, context or _TYPICAL_CONTEXT),
+        memory_bytes=needed_memory(footprints, memory_context),
+        memory_context=memory_context,
         model_info=describe(target, encoder, shape.parameters, footprints[0].weight_bytes),
     )
 
 
 def _fetch(name: str, update: bool) -> tuple[Resolved, bool]:
-    """Returns the resolved name, and whether the Hub was asked."""
+    """Returns the resolved name, and whether its cached files were compared with the Hub's."""
     found = resolve(name, asks_hub=update)
-    if not isinstance(found, HubName) or not (
-        update or (found.has_file_name and found.choice not in cached_files(found))
-    ):
+    if not isinstance(found, HubName) or not update:
         return found, False
-    (download_gguf if found.has_file_name else download_settings)(found)
+    if not found.has_file_name:
+        download_settings(found)
+    elif found.choice not in cached_files(found):
+        return found, False  # It is downloaded once its header has been accepted.
+    else:
+        if is_outdated(found, str(found.choice)):
+            open_gguf(GgufSource(found, asks_hub=True))  # A version that is refused must not replace the cached one.
+        download_gguf(found)
     _repair_weights(found)
     return found, True
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ from forecheck.checkpoints import ollama
 from forecheck.checkpoints.generation_config import generation_sampling
 from forecheck.checkpoints.gguf.sampling import gguf_sampling
 from forecheck.checkpoints.gguf.settings import GgufSettings, infill_end_tokens
+from forecheck.checkpoints.gguf.source import GgufSource
 from forecheck.checkpoints.infill_tokens import file_end_tokens
 from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.resolve import Resolved, resolve
 from forecheck.checkpoints.safetensors import MISMATCH_REMEDY, read_weights
-from forecheck.checkpoints.source import TOOL_TEMPLATE, GgufSource, Source, damaged, is_gguf_model
+from forecheck.checkpoints.source import PROCESSOR_TEMPLATE, TOOL_TEMPLATE, Source, damaged, is_gguf_model
 from forecheck.checkpoints.tensors import Tensors
 from forecheck.errors import ModelError, UnsupportedModelError
 from forecheck.files import read_text
@@ -28,6 +29,7 @@ from forecheck.models.heads import files
 from forecheck.models.heads.files import HeadFiles
 from forecheck.models.heads.mtp import Mtp
 from forecheck.models.rope import EXTENDS_CONTEXT
+from forecheck.models.tensor_check import check_tensors
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,12 @@ class Checkpoint:
     def has_chat_template(self) -> bool:
         settings = self.ollama_chat or ollama.ChatSettings()
         return bool(self.chat_template or settings.renderer) or settings.go_template is not None
+
+    @property
+    def is_chat_model(self) -> bool:
+        """Whether a template marks turns. Ollama gives base models one that only passes the prompt on."""
+        settings = self.ollama_chat or ollama.ChatSettings()
+        return bool(self.chat_template or settings.renderer) or settings.marks_turns
 
     def with_chat_template(self, source: str) -> "Checkpoint":
         """A copy with the user's template in place of all of the model's own."""
@@ -89,22 +97,46 @@ def open_checkpoint(name: Resolved) -> Checkpoint:
 def open_draft(name: Resolved) -> Checkpoint | HeadFiles:
     found = resolve(name) if isinstance(name, str) else name
     if not isinstance(found, ollama.OllamaModel):
-        return _open_gguf(GgufSource(found)) if is_gguf_model(found) else _open_folder(found)
-    if isinstance(opened := _open_gguf(GgufSource(found), found), HeadFiles):
+        return open_gguf(GgufSource(found)) if is_gguf_model(found) else _open_folder(found)
+    if isinstance(opened := _read_gguf(GgufSource(found), found), HeadFiles):
         return opened
     return replace(
         opened, ollama_chat=found.chat_settings(), opening_messages=found.messages(), bundled_draft=found.draft()
     )
 
 
-def _open_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = None) -> Checkpoint | HeadFiles:
+def open_gguf(source: GgufSource) -> Checkpoint | HeadFiles:
+    """A model on the Hub is opened from its headers alone, and is downloaded when its tensors are asked for."""
+    opened = _read_gguf(source)
+    if not source.needs_download:
+        return opened
+
+    @cache
+    def downloaded() -> tuple[Tensors, Callable[[], HeadFiles] | None]:
+        source.download()
+        local = _read_gguf(source)
+        return local.tensors(), local.builtin_head() if isinstance(local, Checkpoint) else None
+
+    if isinstance(opened, HeadFiles):
+        return replace(opened, tensors=lambda: downloaded()[0])
+    check_tensors(opened.architecture, opened.tensors())
+    return replace(
+        opened,
+        path=source.path,
+        tensors=lambda: downloaded()[0],
+        builtin_head=lambda: downloaded()[1],
+        needs_download=lambda: source.needs_download,
+    )
+
+
+def _read_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = None) -> Checkpoint | HeadFiles:
     # Imported late, because these modules import the `gguf` package, which safetensors models do not need.
     from forecheck.checkpoints.gguf import fused_qkv, shards, tensors, vocabulary
 
     name, header = source.name, shards.first_shard(source)
     if kind := files.GGUF_KINDS.get(str(header.metadata.values.get("general.architecture"))):
         return files.head_in_gguf(name, kind, header.metadata, shards.stored_tensors(source, header))
-    # The first shard is enough to refuse most models, so the others are fetched last.
+    # The first shard is enough to refuse most models, so the others are read last.
     architecture = find_gguf_architecture(header.metadata)
     layout, metadata = architecture.gguf, architecture.restate_gguf(header.metadata)
     vocab = vocabulary.Vocabulary(metadata)
@@ -153,6 +185,8 @@ def _open_folder(name: str | HubName) -> Checkpoint | HeadFiles:
         return files.head_in_folder(source, kind, raw_config)
     architecture = find_architecture(raw_config)
     tokenizer, settings = _read_tokenizer(source), source.json("tokenizer_config.json")
+    if not settings.get("chat_template"):
+        settings["chat_template"] = source.json(PROCESSOR_TEMPLATE).get("chat_template")
     named_tokens = _named_tokens(source.json("special_tokens_map.json")) | _named_tokens(settings)
 
     # Chat models often name their end-of-turn token in only one of the three places.

@@ -15,9 +15,10 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 
 from forecheck import _core
 from forecheck.checkpoints.gguf.metadata import Metadata, Value
+from forecheck.checkpoints.remote_file import RemoteFile
 from forecheck.checkpoints.source import GGUF_MAGIC, damaged
 from forecheck.checkpoints.versions import FileVersions
-from forecheck.checkpoints.weights_file import WeightsFile
+from forecheck.checkpoints.weights_file import RemoteWeightsFile, WeightsFile
 from forecheck.checkpoints.zero_runs import Extent
 from forecheck.errors import ModelError
 
@@ -51,13 +52,18 @@ class Header:
     tensors: list[StoredTensor]
 
 
-def read_header(path: Path, versions: FileVersions | None = None) -> Header:
+def read_header(path: Path | RemoteFile, versions: FileVersions | None = None) -> Header:
     """Reads a file's metadata and tensor list. The shards of one model share their `versions`."""
-    versions = versions or FileVersions()
-    with versions.open(path) as stream:
-        _check_magic_and_version(path, stream.read(8))
-        metadata, placed = _Parser(path, stream).header()
-    file = WeightsFile(path, versions, [extent for extent, _ in placed])
+    file: WeightsFile
+    if isinstance(path, RemoteFile):
+        with path.open() as stream:
+            metadata, placed = _Parser(path.label, stream, path.size).header()
+        file = RemoteWeightsFile(path)
+    else:
+        versions = versions or FileVersions()
+        with versions.open(path) as stream:
+            metadata, placed = _Parser(path, stream, os.fstat(stream.fileno()).st_size).header()
+        file = WeightsFile(path, versions, [extent for extent, _ in placed])
     return Header(metadata, [StoredTensor(each.name, file, each.start, kind, each.shape) for each, kind in placed])
 
 
@@ -81,13 +87,14 @@ _Entry = tuple[Extent, GGMLQuantizationType]
 class _Parser:
     """Parses a header by plain reads. With mmap, a file truncated meanwhile would kill the process with SIGBUS."""
 
-    def __init__(self, path: Path, stream: BinaryIO) -> None:
+    def __init__(self, path: Path, stream: BinaryIO, file_bytes: int) -> None:
+        _check_magic_and_version(path, start := stream.read(8))
         self._path = path
         self._stream = stream
-        self._file_bytes = os.fstat(stream.fileno()).st_size
+        self._file_bytes = file_bytes
         self._limit = min(self._file_bytes, _MAX_HEADER_BYTES)
-        self._position = stream.tell()
-        self._data = bytearray(self._position)  # the bytes read so far, with zeros for the magic and version
+        self._position = len(start)
+        self._data = bytearray(start)  # the bytes read so far
         self._strings_left = _MAX_STRINGS
 
     def header(self) -> tuple[Metadata, list[_Entry]]:

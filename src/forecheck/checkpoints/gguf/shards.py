@@ -3,7 +3,8 @@
 import re
 
 from forecheck.checkpoints.gguf.header import Header, StoredTensor, read_header
-from forecheck.checkpoints.source import GgufSource, damaged
+from forecheck.checkpoints.gguf.source import GgufSource
+from forecheck.checkpoints.source import damaged
 from forecheck.errors import ModelError
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
@@ -11,7 +12,7 @@ _REMEDY = "Download all its shards again."
 
 
 def first_shard(source: GgufSource) -> Header:
-    named = read_header(source.path, source.versions)
+    named = read_header(source.shard(source.path.name), source.versions)
     return _read_shard(source, named, 0) if named.metadata.get("split.no", int, 0) else named
 
 

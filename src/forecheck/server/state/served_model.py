@@ -34,7 +34,7 @@ class ServedModel:
         """Wraps a loaded engine, as a server's only model, which is never unloaded."""
         info = engine.info
         known = {field: getattr(info, field) for field in ("model", "weights", "context", "draft", "draft_note")}
-        pulled = PulledModel(**known, memory_bytes=0, model_info=engine.model_info)
+        pulled = PulledModel(**known, memory_bytes=0, memory_context=0, model_info=engine.model_info)
         served = cls(name, pulled, lambda: engine, defaults)
         served.load()
         return served
