@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result, Stats, ToolCall
     from forecheck.errors import ContextLengthError, ForecheckError, ModelError, OptionError, PromptError
     from forecheck.sampling.logprobs import TokenLogprob
+    from forecheck.text.chat.ollama.go_template import render_go_template
     from forecheck.text.infill import Infill
     from forecheck.text.structured.parser import ToolCallPart
 
@@ -41,6 +42,7 @@ __all__ = [
     "ToolCallPart",
     "local_models",
     "pull",
+    "render_go_template",
 ]
 
 _HOMES = (
@@ -51,6 +53,7 @@ _HOMES = (
     "engine.engine",
     "engine.pulling",
     "engine.local",
+    "text.chat.ollama.go_template",
 )
 
 if not TYPE_CHECKING:

@@ -157,7 +157,9 @@ def test_families_that_take_whole_words_and_add_a_start_token(rebuild, byte_voca
         ),
         ("smollm starcoder refact minerva-7b command-r", "camelCase|'s| |1|2|3|4|5|;|\n|/| 你好", False, False),
         ("llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2", "camelCase|'s| |123|45|;\n|/| 你好", True, True),
-        ("dbrx smaug-bpe", "camelCase|'s| |123|45|;\n|/| 你好", False, False),
+        ("dbrx smaug-bpe chatglm-bpe", "camelCase|'s| |123|45|;\n|/| 你好", False, False),
+        ("glm4 glm5", "camelCase|'s| |123|45|;\n|/| 你好", True, False),
+        ("deepseek-v3", "camelCase|'s| |123|45|;\n|/| |你好", False, False),
         ("qwen2 deepseek-r1-qwen megrez kormo qwen35", "camelCase|'s| |1|2|3|4|5|;\n|/| 你好", False, False),
         ("tekken pixtral", "camel|Case|'s| |1|2|3|4|5|;\n/| 你好", True, True),
         ("gpt-4o", "camel|Case's| |123|45|;\n/| 你好", False, False),
@@ -192,9 +194,13 @@ def test_keys_that_change_no_id(rebuild, byte_vocabulary):
 
 @pytest.mark.parametrize(
     ("marker", "token", "pre", "words"),
-    [("<|eot_id|>", 128009, None, "WE|'LL| |123|45"), ("<|im_end|>", 151645, "default", "WE|'LL| |1|2|3|4|5")],
+    [
+        ("<|eot_id|>", 128009, None, "WE|'LL| |123|45"),
+        ("<|endoftext|>", 154820, "default", "WE|'LL| |123|45"),
+        ("<|im_end|>", 151645, "default", "WE|'LL| |1|2|3|4|5"),
+    ],
 )
-def test_llama_3_and_qwen_need_not_name_their_rules(rebuild, byte_vocabulary, marker, token, pre, words):
+def test_llama_3_glm_and_qwen_need_not_name_their_rules(rebuild, byte_vocabulary, marker, token, pre, words):
     vocabulary, merges = byte_vocabulary
     splitter = rebuild(Tokenizer(models.BPE(vocabulary | {marker: token}, merges)), pre, token + 1).tokenizer
     text = words.replace("|", "")
@@ -334,6 +340,21 @@ def test_padding_gives_way_to_another_releases_tokens(tiny, tmp_path):
     assert have_same_ids(rebuilt.tokenizer, later)
     assert have_same_ids(later, rebuilt.tokenizer)
     assert rebuilt.tokenizer.decode([VOCAB_SIZE + 1], skip_special_tokens=False) == ""
+
+
+@pytest.mark.parametrize(
+    ("family_token", "ends"), [("[gMASK]", {"<|user|>", "<|observation|>"}), ("<|system|>", set())]
+)
+def test_only_glm_ends_at_the_next_role(rebuild, byte_vocabulary, family_token, ends):
+    original = Tokenizer(models.BPE(*byte_vocabulary))
+    original.add_special_tokens([*SPECIALS, family_token, "<|user|>", "<|observation|>"])
+    assert set(map(original.id_to_token, rebuild(original).end_tokens)) == {"<|end|>"} | ends
+
+
+def test_tekken_need_not_be_named(rebuild):
+    ids = {spelling: i for i, spelling in enumerate([*SPECIALS[:3], "[INST]", "a"])}
+    splitter = rebuild(Tokenizer(models.BPE(ids, [])), "default").tokenizer.pre_tokenizer
+    assert [word for word, _ in splitter.pre_tokenize_str("camelCase12")] == ["camel", "Case", "1", "2"]
 
 
 def test_gpt_oss_goes_on_after_the_end_of_a_message(rebuild, byte_vocabulary):

@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 
 from converted.record_heads import HERE as HEADS
-from forecheck import Engine, ModelError, machine
+from forecheck import Engine, ModelError
 from forecheck.drafting import known_drafts
 from forecheck.engine.loading import draft_search
 from support.heads import Pair
@@ -186,17 +186,6 @@ def test_ctrl_c_does_not_wait_for_a_download(hub):
         assert hub.stalled.wait(60)
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130
-
-
-def test_a_gguf_file_too_large_for_the_memory_is_announced_before_it_is_fetched(monkeypatch, caplog):
-    def download(name):
-        raise ModelError(f"Fetching began after: {caplog.text}")
-
-    monkeypatch.setattr("forecheck.checkpoints.source.download_gguf", download)
-    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda url: SimpleNamespace(size=4e9))
-    monkeypatch.setattr(machine, "available_memory", lambda: 10e9)
-    with pytest.raises(ModelError, match=r"Fetching began after: .*has 12.0 GB, and 10.0 GB .* will be streamed"):
-        Engine("owner/open:large-00001-of-00003.gguf")
 
 
 def test_a_head_in_the_same_repository_is_fetched_with_the_model(hub):

@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,8 @@ from forecheck import Engine, ModelError
 from forecheck.checkpoints import hub
 from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.resolve import resolve
+from forecheck.drafting.known_drafts import GENERAL, known_drafts
+from forecheck.models.checkpoint import open_checkpoint
 from support import go_templates
 from support.gguf_files import write_gguf
 from support.servers import serving, serving_engine
@@ -226,14 +229,24 @@ def test_the_files_template_stands_in_for_a_renderer_that_it_matches(create, wit
 
 
 @pytest.mark.parametrize(
+    "jinja",
+    [None, "Be an owl." + CHATML, CHATML.replace("<function=", "<tool_call>")],
+    ids=["no template", "other turns", "other calls"],
+)
+def test_a_built_in_template_stands_in_if_the_files_does_not(create, with_jinja, jinja):
+    create(model=with_jinja(jinja), config={"renderer": "qwen3.5"})
+    off = prompt_of(template_options={"enable_thinking": False})
+    assert off == "<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+
+
+@pytest.mark.parametrize(
     ("renderer", "jinja", "reason"),
     [
         ("cogito", CHATML, "does not have"),
-        ("qwen3.5", None, "has no template"),
-        ("qwen3.5", "Be an owl." + CHATML, "gives another prompt"),
-        ("qwen3.5", CHATML.replace("<function=", "<tool_call>"), "gives another prompt"),
+        ("qwen3.8", None, "has no template"),
+        ("glimmer", CHATML, "gives another prompt"),
     ],
-    ids=["unknown", "no template", "other turns", "other calls"],
+    ids=["unknown", "no template", "other turns"],
 )
 def test_any_other_renderer_refuses_chat_by_name(create, with_jinja, renderer, jinja, reason):
     create(model=with_jinja(jinja), template="{{ .Prompt }}", config={"renderer": renderer})
@@ -286,8 +299,44 @@ def test_ollamas_routes_use_the_stored_template(create):
         assert answer("hello") == answer("Owl: hello?", raw=True)
         assert answer("hello", system="Wise cat") == answer("Wise cat: hello?", raw=True)
         assert answer("hello", suffix="end") == answer("<hello|end>", raw=True)
+        own = "{{ .Prompt }}, says {{ .System }}"
+        assert answer("hello", template=own) == answer("hello, says Owl", raw=True)
+        assert answer("hello", template=own, system="Cat") == answer("hello, says Cat", raw=True)
+        assert answer("hello", template="{{ .Suffix }}/{{ .Prompt }}", suffix="end") == answer("end/hello", raw=True)
         shown = server.http.post("/api/show", json={"model": "owl"}).json()
     assert (shown["template"], shown["system"], "insert" in shown["capabilities"]) == (template, "Owl", True)
+
+
+@pytest.mark.parametrize(
+    ("template", "is_chat_model"),
+    [
+        ("{{ .Prompt }}", False),
+        ("{{- if .Suffix }}<PRE> {{ .Prompt }} <SUF>{{ .Suffix }} <MID>\n{{- else }}{{ .Prompt }}\n{{- end }}", False),
+        (go_templates.EXCHANGE, True),
+    ],
+    ids=["plain", "infill", "turns"],
+)
+def test_a_template_without_turns_gets_a_base_draft(create, with_jinja, template, is_chat_model):
+    create(model=with_jinja(None), template=template)
+    shape = SimpleNamespace(model_type="llama", active_parameters=1e9)
+    assert known_drafts(open_checkpoint("owl"), shape) == [GENERAL.chat if is_chat_model else GENERAL.base]
+
+
+@pytest.mark.parametrize(
+    ("changes", "layers", "message"),
+    [
+        ({"tensors": {"blk.1.ffn_up.weight": None}}, {}, "lacks the tensor"),
+        ({"tensors": {"blk.0.attn_norm.weight": [1.0, 2.0]}}, {}, "has the shape"),
+        ({}, {"params": {"typical_p": 0.7}}, "typical_p"),
+    ],
+    ids=["missing", "misshapen", "sampler"],
+)
+def test_the_list_gives_the_error_that_loading_does(create, tiny, tmp_path, changes, layers, message):
+    create(model=write_gguf(tiny, tmp_path / "own.gguf", **changes).read_bytes(), **layers)
+    with pytest.raises(ModelError, match=message) as raised:
+        Engine("owl", None)
+    listed = [(each.runs_as, each.note) for each in forecheck.local_models() if each.store == "ollama"]
+    assert listed == [(None, str(raised.value))]
 
 
 def test_the_stored_draft_is_the_first_choice(create, sibling, tmp_path):

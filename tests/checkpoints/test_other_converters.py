@@ -46,6 +46,13 @@ def test_a_file_that_names_no_pre_tokenizer_gets_its_familys(name, pieces):
     assert [piece for piece, _ in tokenizer.pre_tokenizer.pre_tokenize_str("LowWorld1234")] == pieces
 
 
+def test_ollamas_keys_for_llamas_head_size(tmp_path):
+    path = record.HERE / "llama-fused.gguf"
+    config = open_checkpoint(str(path)).raw_config
+    keys = {"llama.attention.head_dim": config["head_dim"], "llama.rope.dimension_count": config["head_dim"] + 2}
+    assert open_checkpoint(str(edited_gguf(path, tmp_path / "model.gguf", keys))).raw_config == config
+
+
 def renaming(old, new):
     return lambda tensors: {name.replace(old, new): entry for name, entry in tensors.items()}
 

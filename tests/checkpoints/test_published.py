@@ -1,4 +1,4 @@
-"""The settings of published models, from public repositories and logs. Lists that a log cut short are completed."""
+"""The settings of published models, from public repositories and logs. What a log cut short is completed."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from forecheck.checkpoints.gguf import byte_level
 from forecheck.checkpoints.gguf.metadata import Metadata
 from forecheck.checkpoints.gguf.settings import GgufSettings
 from forecheck.models.architectures import find_gguf_architecture, parse_config
@@ -43,6 +44,11 @@ def test_a_config_gives_the_text_models_known_size(name):
 def test_a_file_is_read_and_gives_any_known_size(name):
     architecture = from_file(name)
     assert architecture.layers
+    stored = FILES[name]["gguf"]
+    if "rope_factors_long.weight" not in FILES[name].get("tensors", []):  # LongRoPE keeps to its original context.
+        assert architecture.context == stored[f"{stored['general.architecture']}.context_length"]
+    if stored.get("tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.pre" in stored:
+        byte_level.build(Metadata(Path(name), stored | {"tokenizer.ggml.merges": []}), {})
     if "billions" in FILES[name]:
         assert architecture.parameters / 1e9 == pytest.approx(FILES[name]["billions"], rel=0.015)
 

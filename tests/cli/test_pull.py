@@ -15,7 +15,7 @@ DOWNLOAD_CHUNK_BYTES = 10 << 20
 
 
 def list_models(hub):
-    models = json.loads(hub.run("list", "--json").stdout)["models"]
+    models = json.loads(hub.run_in_process("list", "--json").stdout)["models"]
     return {each.pop("name"): each for each in models}
 
 
@@ -107,19 +107,21 @@ def test_the_list_says_how_each_runs_without_a_request(gguf_hub, tmp_path):
     hub.branches["v2"] = hub.model
     assert hub.run("pull", "owner/open:split/", "owner/open:F16", "owner/open@v2").returncode == 0
     next(tmp_path.glob("home/hub/*/snapshots/*/split/*3-of*")).unlink()
-    for name, config in [("mamba", "MambaForCausalLM"), ("bert", "BertForMaskedLM")]:
+    for name, config in [("mamba", "MambaForCausalLM"), ("bloom", "BloomForCausalLM"), ("bert", "BertForMaskedLM")]:
         (snapshot := tmp_path / f"home/hub/models--other--{name}/snapshots/abc").mkdir(parents=True)
         files = hub.model | {"config.json": json.dumps({"model_type": name, "architectures": [config]}).encode()}
         for file, data in files.items():
             (snapshot / file).write_bytes(data)
     hub.requests, models = 0, list_models(hub)
     assert {name: each["runs_as"] for name, each in models.items()} == {
-        "other/mamba@abc": "torch",
+        "other/bloom@abc": "torch",
+        "other/mamba@abc": None,
         "owner/open:split/tiny-00001-of-00003.gguf": None,
         "owner/open:tiny-F16.gguf": "native",
         "owner/open@v2": "native",
     }
-    rows = hub.run("list").stdout.splitlines()[1:]
+    assert "cannot roll back" in models["other/mamba@abc"]["note"]
+    rows = hub.run_in_process("list").stdout.splitlines()[1:]
     assert [row.split()[0] for row in rows] == list(models)
-    assert "tiny-00003-of-00003.gguf is missing" in rows[1]
+    assert "tiny-00003-of-00003.gguf is missing" in rows[2]
     assert hub.requests == 0

@@ -7,6 +7,7 @@ import pytest
 from forecheck import Engine, ModelError
 from forecheck.text.chat.jinja_template import JinjaTemplate
 from support.commands import forecheck
+from support.models import edited_copy
 
 PLAIN = "\n{% for m in messages %}{{ m.content }}!{% endfor %}\n  \n"
 WITH_TOOLS = "{% macro n(x) %}{{ x | length }}{% endmacro %}{{ n(tools) }} tools\n"
@@ -47,3 +48,12 @@ def test_the_command_takes_a_tokenizer_config(tiny, engine):
     arguments = ["--chat-template", tiny / "tokenizer_config.json", "--json", "--max-tokens", 1]
     result = json.loads(forecheck("generate", "a", "-m", tiny, *arguments)[0])
     assert result["stats"]["prompt_tokens"] == len(engine.encode(MESSAGES))
+
+
+def test_a_folders_chat_template_json_is_read_if_it_has_no_other_template(tiny, tmp_path, engine):
+    folder = edited_copy(tiny, tmp_path / "bare", "tokenizer_config.json", chat_template=None)
+    both = edited_copy(tiny, tmp_path / "both")
+    for each in (folder, both):
+        (each / "chat_template.json").write_text(json.dumps({"chat_template": PLAIN}))
+    assert Engine(folder, None).encode(MESSAGES) == engine.encode(rendered(PLAIN), add_special_tokens=False)
+    assert Engine(both, None).encode(MESSAGES) == engine.encode(MESSAGES)

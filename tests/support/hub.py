@@ -23,7 +23,7 @@ _UNWANTED = ["pytorch_model.bin", "modeling_llama.py", "consolidated.safetensors
 
 
 def commit_of(files):
-    return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+    return hashlib.sha1(b"\0".join(name.encode() + b"\0" + data for name, data in sorted(files.items()))).hexdigest()
 
 
 def _etag(name, data, is_mirror):

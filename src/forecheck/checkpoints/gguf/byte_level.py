@@ -49,11 +49,15 @@ _DEEPSEEK_LETTERS = (
     "\U00010cc0-\U00010cf2\U000118a0-\U000118df\U0001e900-\U0001e943]+"
 )
 
+_DEEPSEEK_V3_ASIAN = r"[\u4e00-\u9fa5\u3040-\u30ff]+"
+_DEEPSEEK_V3 = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+
 _RULES_BY_NAMES = {
     "gpt-2 phi-2 a.x-4.0 mellum trillion granite-docling": _PreTokenizer((_GPT2,)),
     "smollm starcoder refact minerva-7b": _PreTokenizer((_DIGIT, _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": _PreTokenizer((_LLAMA3,), ignore_merges=True, adds_bos=True),
-    "dbrx smaug-bpe": _PreTokenizer((_LLAMA3,)),
+    "dbrx smaug-bpe chatglm-bpe": _PreTokenizer((_LLAMA3,)),
+    "glm4 glm5": _PreTokenizer((_LLAMA3,), ignore_merges=True),
     "qwen2 deepseek-r1-qwen": _PreTokenizer((_QWEN2,), nfc=True),
     "qwen35": _PreTokenizer((_QWEN35,), nfc=True),
     "mpt olmo": _PreTokenizer((_GPT2,), nfc=True),
@@ -65,12 +69,14 @@ _RULES_BY_NAMES = {
     "seed-coder": _PreTokenizer((_SEED_CODER,)),
     "minicpm5": _PreTokenizer((_DIGITS, _MINICPM5), ignore_merges=True),
     "viking": _PreTokenizer((_VIKING, _DIGIT)),
+    "deepseek-v3": _PreTokenizer((_DIGITS, _DEEPSEEK_V3_ASIAN, _DEEPSEEK_V3)),
     "deepseek-coder": _PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_ASIAN, _DIGIT)),
     "deepseek-llm": _PreTokenizer((r"[\r\n]", _DEEPSEEK_LETTERS, _DEEPSEEK_SIGNS, r"\s+$", _DEEPSEEK_ASIAN, _NUMBER)),
 }
 _RULES = {name: rules for names, rules in _RULES_BY_NAMES.items() for name in names.split()}
 # Older files, and some from Ollama's converter, name no pre-tokenizer. A token and its id identify these ones.
 _NAMES_BY_MARKER = {("<|eot_id|>", 128009): "llama-bpe", ("<|im_end|>", 151645): "qwen2", ("<repo_name>", 3): "smollm"}
+_NAMES_BY_MARKER |= {("[INST]", 3): "tekken", ("<|endoftext|>", 154820): "glm4"}
 
 
 def build(metadata: Metadata, ids: dict[str, int]) -> tuple[Tokenizer, bool]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from forecheck.checkpoints.gguf import advice
 from forecheck.checkpoints.source import damaged
 from forecheck.errors import ModelError
 
@@ -57,7 +58,7 @@ class Metadata:
     def unsupported(self, key: str) -> ModelError:
         return ModelError(
             f"{self.path} sets {key:.80} to {self.describe(key)}, which is not supported. "
-            "Use another file, or the model's safetensors."
+            + advice.for_setting(self.values)
         )
 
     def refusal(self, key: str, allowed: str) -> ModelError:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from forecheck.checkpoints.gguf import advice
 from forecheck.checkpoints.gguf.metadata import Metadata, Scalar
 from forecheck.errors import ModelError
 
@@ -201,7 +202,7 @@ def architecture_name(metadata: Metadata, known: Collection[str]) -> str:
     if (name := metadata.get("general.architecture", str)) not in known:
         raise ModelError(
             f"{metadata.path} has the architecture {name!r:.40}, which is none of {', '.join(known)}. "
-            "Use the model's safetensors with the PyTorch backend."
+            + advice.for_architecture(name)
         )
     # A file with this key has the usual tensors, but they expect Hadamard-rotated inputs.
     metadata.require_neutral("prism.hadamard.version")

@@ -125,6 +125,8 @@ class Vocabulary:
         found = [*map(self._special_token_id, ("eos", "eot", "eom")), *map(self._ids.get, _END_SPELLINGS)]
         found += [i for i in map(self._ids.get, _AMBIGUOUS_END_SPELLINGS) if i in control]
         found += [self._ids.get("<eos>")] if self._is_gemma4 else []  # Some of its files type that as text.
+        # GLM ends a turn by opening the next role's, which its first files do not record.
+        found += map(self._ids.get, ("<|user|>", "<|observation|>")) if "[gMASK]" in self._ids else []
         # Ollama's converter lists all the end tokens.
         if isinstance(listed := self._metadata.values.get("tokenizer.ggml.eos_token_ids"), np.ndarray):
             found += map(int, np.intersect1d(listed, np.arange(len(self._spellings))))

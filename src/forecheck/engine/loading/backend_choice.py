@@ -5,11 +5,11 @@ import platform
 import re
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forecheck import checks
 from forecheck.engine.loading.loader import Loader
@@ -25,6 +25,8 @@ _DEVICE = re.compile(r"cpu|mps|cuda(:\d{1,3})?", re.ASCII)
 # The device files of NVIDIA's, AMD's and WSL's GPU drivers.
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _TORCH_LIBRARY_BYTES = 1 << 30
+# Words in the names of models and layers that are recurrent, or that attend through an indexer.
+_NOT_PLAIN_ATTENTION = re.compile("mamba|jamba|zamba|bamba|rwkv|lstm|recurrent|hybrid|_h1?\\b|linear|conv|sparse|index")
 
 
 class BackendChoice(NamedTuple):
@@ -110,11 +112,24 @@ def _torch_platform(
     except (ImportError, OSError) as cause:
         if not isinstance(cause, ModuleNotFoundError):
             require_mappable(_TORCH_LIBRARY_BYTES)
+        if obstacle := _torch_obstacle(target.raw_config):
+            raise error(f"{reason} The PyTorch backend would refuse {target.name}, since {obstacle}.") from None
         raise error(
             f"{reason} That takes PyTorch and transformers ({cause}). "
             f'Install them with: {shlex.quote(sys.executable)} -m pip install "torch>=2.13" "transformers>=5.27,<6"'
         ) from None
     return TorchPlatform(target, weights, device, threads, context)
+
+
+def _torch_obstacle(config: Mapping[str, Any]) -> str | None:
+    """Why installing PyTorch would not help, as far as a config.json shows it, with what to do instead."""
+    parts = [config, *(part for part in config.values() if isinstance(part, dict))]
+    if any(part.get("quantization_config") for part in parts):
+        return "it is quantised. Use the model's float weights or a GGUF file"
+    names = (f"{part.get('model_type')} {part.get('layer_types')}" for part in parts)
+    if config.get("is_encoder_decoder") or any(map(_NOT_PLAIN_ATTENTION.search, names)):
+        return "not all its layers have plain causal attention. Use another model"
+    return None
 
 
 def _why_not_native(models: Sequence[Checkpoint]) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from forecheck import checks
 from forecheck.checkpoints.gguf.layout import GgufLayout
+from forecheck.checkpoints.gguf.metadata import Metadata
 from forecheck.checkpoints.gguf.settings import GgufSettings
 from forecheck.models.architecture import Architecture, KnownDraft
 from forecheck.models.config import MAX_SIZE, Config
@@ -137,6 +138,14 @@ class Llama(Architecture):
         hidden = self.drop_unneeded_rows(net, hidden, index)
         normed = self.norm.record(net, hidden, f"{name}.{self.feed_forward_norm}")
         return add(hidden, feed_forward.record(net, normed, f"{name}.mlp"), "post_feedforward_layernorm")
+
+    @classmethod
+    def restate_gguf(cls, metadata: Metadata) -> Metadata:
+        """Ollama's converter has its own key for a head's size, and gives RoPE's as the width over the heads."""
+        values = dict(super().restate_gguf(metadata).values)
+        if (head_dim := values.pop("llama.attention.head_dim", None)) is not None:
+            values["llama.rope.dimension_count"] = head_dim
+        return Metadata(metadata.path, values)
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:

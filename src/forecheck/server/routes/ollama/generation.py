@@ -123,6 +123,8 @@ class GenerateHandler(_OllamaHandler):
     def __init__(self, served: ServedModel, body: Json) -> None:
         request = GenerateRequest.parse(body)
         self._prompt = prompt = request.engine_prompt(served.model_info.chat_template is not None)
+        if request.template and not isinstance(prompt, str):
+            prompt = request.through_own_template(prompt, served.model_info.opening_messages)
         prompts = [prompt] if request.prompt or request.suffix else []
         super().__init__(served, request, prompts, request.engine_options(isinstance(prompt, list)))
         self._texts: list[str] = []

@@ -1,12 +1,13 @@
 """Reads requests to `/api/chat` and `/api/generate` as prompts and options."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
-from forecheck import Infill
-from forecheck.server.errors import ApiError, unsupported
+from forecheck import Infill, render_go_template
+from forecheck.server.errors import ApiError
 from forecheck.server.parsing.body import Json
 from forecheck.server.parsing.chat_fields import TemplateFields
 from forecheck.server.parsing.fields import GenerationRequest, RequestBody, ThinkingBudgetFields, first_given
@@ -117,18 +118,23 @@ class GenerateRequest(OllamaRequest):
     context: ListOf[int] = []
 
     def engine_prompt(self, has_template: bool) -> str | Infill | list[Json]:
-        if self.template:
-            raise unsupported("template", "Start the server with --chat-template, or send the text with raw.")
-        if self.raw and (self.system or self.context):
-            raise ApiError("raw mode does not support system or context.", "raw")
+        if self.raw and (self.template or self.system or self.context):
+            raise ApiError("raw mode does not support template, system or context.", "raw")
         if self.suffix:
             return Infill(self.prompt, self.suffix)
-        if self.raw or not (has_template or self.system or self.context):
+        if self.raw or not (has_template or self.template or self.system or self.context):
             return self.prompt
         earlier = self._earlier_messages()
         if self.system:
             earlier = [{"role": "system", "content": self.system}, *(m for m in earlier if m["role"] != "system")]
         return [*earlier, {"role": "user", "content": self.prompt}]
+
+    def through_own_template(self, prompt: Infill | list[Json], stored: Sequence[Mapping[str, str]]) -> str:
+        """The prompt as the request's `template` writes it, after the model's `stored` system message and turns."""
+        if isinstance(prompt, list):
+            system = [each for each in [*prompt, *stored] if each["role"] == "system"][:1]
+            prompt = [dict(each) for each in (*system, *(m for m in [*stored, *prompt] if m["role"] != "system"))]
+        return render_go_template(self.template, prompt, self.engine_options(is_chat=True)["template_options"])
 
     def _earlier_messages(self) -> list[Json]:
         """The earlier messages. Our `context` holds their JSON's bytes, not tokens, so the template sees them again."""

@@ -6,15 +6,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from forecheck.errors import ModelError
+from forecheck.errors import ModelError, OptionError
 from forecheck.text.chat.go.functions import SHORT_CIRCUITS
 from forecheck.text.chat.go.interpreter import Interpreter
 from forecheck.text.chat.go.parser import parse
 from forecheck.text.chat.go.syntax import Block, GoTemplateError, LimitError, Node, Nodes, Path, Pipeline, paths_in
 from forecheck.text.chat.go.values import Map
-from forecheck.text.chat.messages import Message
+from forecheck.text.chat.messages import Message, check_message
 from forecheck.text.chat.ollama.template_data import FUNCTIONS, go_messages, go_tools
 from forecheck.text.chat.template import ChatTemplate, refusal
+from forecheck.text.infill import Infill
 
 # The steps that one prompt may take. Published templates take under 200 for a message.
 _BASE_STEPS, _STEPS_PER_ITEM, _MAX_STEPS = 200_000, 10_000, 20_000_000
@@ -109,6 +110,20 @@ class GoTemplate(ChatTemplate):
             wanted = effort != "none"
         level = _THINK_LEVELS.get(str(effort), str(effort)) if effort and effort != "none" else "medium"
         return {"Think": bool(wanted), "ThinkLevel": level if wanted else "", "IsThinkSet": wanted is not None}
+
+
+def render_go_template(
+    source: str, prompt: Sequence[Mapping[str, Any]] | Infill, template_options: Mapping[str, Any] | None = None
+) -> str:
+    """The text that Ollama would make of messages, or of a prefix and a suffix, with this Go template."""
+    template = GoTemplate(source)
+    try:
+        if isinstance(prompt, Infill):
+            return template.render_infill(prompt.prefix, prompt.suffix)
+        messages = [check_message(message, index) for index, message in enumerate(prompt)]
+        return template.render(messages, [], template_options or {})
+    except ModelError as error:  # The template is the caller's, so the model is not at fault.
+        raise OptionError(f"The Go template cannot be run: {error.__context__}.", param="template") from None
 
 
 def _unusable(cause: GoTemplateError) -> ModelError:

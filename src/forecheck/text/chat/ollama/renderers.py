@@ -1,6 +1,7 @@
 """Finds a Jinja template for a model whose prompt Ollama builds in code, with a "renderer".
 
-Most renderers imitate the publisher's Jinja template, which the GGUF file may hold. It is used if it passes a trial.
+Most renderers imitate the publisher's Jinja template, which is used if the GGUF file holds it and it passes a trial.
+Ollama's converter often leaves the template out, so most renderers have a built-in template too.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,11 @@ class _Renderer(NamedTuple):
 
     prompt: str  # for a question, an answer and a second question, without the start token
     call_mark: str  # a part of its notation for tools
-    defaults: Mapping[str, Any]  # the template variables that give Ollama's default for `think`
+    defaults: Mapping[
+        str, Any
+    ]  # the template variables that give Ollama's default for `think`, or choose a built-in style
+    built_in: str | None = None  # the file of its built-in template
+    has_preamble: bool = False  # whether a system message with the date comes before `prompt`
 
 
 def _chatml(before_answer: str = "", opening: str = "") -> str:
@@ -29,22 +34,28 @@ def _chatml(before_answer: str = "", opening: str = "") -> str:
 
 
 _THINKS = {"enable_thinking": True}
-_NEMOTRON = _Renderer(
-    "<|im_start|>system\n<|im_end|>\n" + _chatml("<think></think>", "<think>\n"), "<function=", _THINKS
-)
-_LFM2 = _Renderer(_chatml(), "List of tools: ", {})
+_XML = "xml_calls.jinja"
+_NEMOTRON = "<|im_start|>system\n<|im_end|>\n" + _chatml("<think></think>", "<think>\n")
+_GLIMMER_TURN = "<|start|>user<|message|>{question}<|eot|><|start|>assistant"
 _RENDERERS = {
+    "glimmer": _Renderer(
+        f"<|eot|>{_GLIMMER_TURN} to=user<|message|>{{answer}}<|eot|>{_GLIMMER_TURN}",
+        "<atem:invoke",
+        {},
+        has_preamble=True,
+    ),
     "glm-4.7": _Renderer(
         "[gMASK]<sop><|user|>{question}<|assistant|></think>{answer}<|user|>{question}<|assistant|><think>",
         "<arg_key>",
         _THINKS,
+        "glm.jinja",
     ),
-    "lfm2": _LFM2,
-    "lfm2-thinking": _LFM2,
-    "nemotron-3-nano": _NEMOTRON,
-    "nemotron-3.5-nano": _NEMOTRON,
-    "qwen3-coder": _Renderer(_chatml(), "<function=", {}),
-    "qwen3.5": _Renderer(_chatml(opening="<think>\n"), "<function=", _THINKS),
+    "lfm2": _Renderer(_chatml(), "List of tools: ", {}, "lfm2.jinja"),
+    "lfm2-thinking": _Renderer(_chatml(), "List of tools: ", _THINKS | {"thinks": True}, "lfm2.jinja"),
+    "nemotron-3-nano": _Renderer(_NEMOTRON, "<function=", _THINKS | {"style": "nemotron-3"}, _XML),
+    "nemotron-3.5-nano": _Renderer(_NEMOTRON, "<function=", _THINKS | {"style": "nemotron-3.5"}, _XML),
+    "qwen3-coder": _Renderer(_chatml(), "<function=", {"style": "qwen3-coder"}, _XML),
+    "qwen3.5": _Renderer(_chatml(opening="<think>\n"), "<function=", _THINKS | {"style": "qwen3.5"}, _XML),
     "qwen3.8": _Renderer(
         _chatml("<think>\n\n</think>\n\n", "<think>\n"), "<function=", _THINKS | {"reasoning_effort": "medium"}
     ),
@@ -54,18 +65,23 @@ _RENDERERS = {
 def renderer_template(settings: ChatSettings, file_source: str | None, named_tokens: Mapping[str, str]) -> ChatTemplate:
     """`file_source` is the GGUF file's Jinja template. If nothing fits, the result refuses every conversation."""
     if settings.renderer in ("gemma4-small", "gemma4-large"):  # Ollama's own files of Gemma 4 have no template.
-        source = resources.files(__package__).joinpath("gemma4.jinja").read_text("utf-8")
         is_large, thinks = settings.renderer == "gemma4-large", settings.parser == "gemma4"
-        return JinjaTemplate(source, named_tokens, {"closes_empty_thought": is_large, "enable_thinking": thinks})
+        return _built_in("gemma4.jinja", named_tokens, {"closes_empty_thought": is_large, "enable_thinking": thinks})
     if not (renderer := _RENDERERS.get(settings.renderer)):
         return _MissingRenderer(settings.renderer, "which Forecheck does not have")
-    if not file_source:
-        return _MissingRenderer(settings.renderer, "and the GGUF file has no template to stand in for it")
-    template = JinjaTemplate(file_source, named_tokens, renderer.defaults)
-    with suppress(ModelError):
-        if _writes_like(template, renderer, named_tokens.get("bos_token", "")):
-            return template
-    return _MissingRenderer(settings.renderer, "and the GGUF file's template gives another prompt")
+    if file_source:
+        template = JinjaTemplate(file_source, named_tokens, renderer.defaults)
+        with suppress(ModelError):
+            if _writes_like(template, renderer, named_tokens.get("bos_token", "")):
+                return template
+    if renderer.built_in:
+        return _built_in(renderer.built_in, named_tokens, renderer.defaults)
+    lack = "file's template gives another prompt" if file_source else "file has no template to stand in for it"
+    return _MissingRenderer(settings.renderer, f"and the GGUF {lack}")
+
+
+def _built_in(file: str, named_tokens: Mapping[str, str], defaults: Mapping[str, Any]) -> JinjaTemplate:
+    return JinjaTemplate(resources.files(__package__).joinpath(file).read_text("utf-8"), named_tokens, defaults)
 
 
 def _writes_like(template: ChatTemplate, renderer: _Renderer, start_token: str) -> bool:
@@ -74,7 +90,8 @@ def _writes_like(template: ChatTemplate, renderer: _Renderer, start_token: str) 
     )
     expected = renderer.prompt.format(question=probes.QUESTION, answer=probes.TEXT)
     with_tools = probes.try_render(template, [probes.USER_TURN], probes.TOOLS)
-    return plain in (expected, start_token + expected) and renderer.call_mark in with_tools
+    is_same = plain.endswith(expected) if renderer.has_preamble else plain in (expected, start_token + expected)
+    return is_same and renderer.call_mark in with_tools
 
 
 class _MissingRenderer(ChatTemplate):
