@@ -352,8 +352,8 @@ def test_only_glm_ends_at_the_next_role(rebuild, byte_vocabulary, family_token, 
 
 
 def test_tekken_need_not_be_named(rebuild):
-    ids = {spelling: i for i, spelling in enumerate([*SPECIALS[:3], "[INST]", "a"])}
-    splitter = rebuild(Tokenizer(models.BPE(ids, [])), "default").tokenizer.pre_tokenizer
+    ids = {spelling: i for i, spelling in enumerate([*SPECIALS[:3], "[INST]", "a", "aa"])}
+    splitter = rebuild(Tokenizer(models.BPE(ids, [("a", "a")])), "default").tokenizer.pre_tokenizer
     assert [word for word, _ in splitter.pre_tokenize_str("camelCase12")] == ["camel", "Case", "1", "2"]
 
 

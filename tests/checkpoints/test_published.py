@@ -48,7 +48,8 @@ def test_a_file_is_read_and_gives_any_known_size(name):
     if "rope_factors_long.weight" not in FILES[name].get("tensors", []):  # LongRoPE keeps to its original context.
         assert architecture.context == stored[f"{stored['general.architecture']}.context_length"]
     if stored.get("tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.pre" in stored:
-        byte_level.build(Metadata(Path(name), stored | {"tokenizer.ggml.merges": []}), {})
+        metadata = Metadata(Path(name), stored | {"tokenizer.ggml.merges": []})
+        byte_level.build(find_gguf_architecture(metadata).restate_gguf(metadata), {})
     if "billions" in FILES[name]:
         assert architecture.parameters / 1e9 == pytest.approx(FILES[name]["billions"], rel=0.015)
 

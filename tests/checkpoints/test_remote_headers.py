@@ -10,6 +10,7 @@ from converted.record import HERE as CONVERTED
 from forecheck import Engine, ModelError, OptionError, machine, pull
 from forecheck.checkpoints.model_names import HubName
 from forecheck.models.checkpoint import open_checkpoint
+from forecheck.models.tensor_check import check_tensors
 from support.gguf_files import write_gguf
 from support.hub import serving_hub
 
@@ -80,7 +81,7 @@ def test_a_bad_option_or_draft_is_refused_before_the_download(hub, publish):
 
 def test_a_fault_in_the_last_shard_is_found_before_the_first_is_fetched(hub, publish):
     first = publish(tensors_per_shard=8, **FAULTS["unknown tensor"][0])
-    with pytest.raises(ModelError, match="blk.0.owl.weight"):
+    with pytest.raises(ModelError, match=r"blk\.0\.owl"):
         Engine(f"owner/open:{first.name}", None)
     assert (hub.sent, hub.part_bytes) == ([], len(hub.files) * ONE_REQUEST)
 
@@ -106,6 +107,14 @@ def test_a_long_header_and_settings_in_tensors_are_read_as_on_disk(hub, publish,
             open_checkpoint(HubName("owner/open", None, path.name)).raw_config == open_checkpoint(str(path)).raw_config
         )
     assert hub.sent == []
+
+
+@pytest.mark.parametrize(
+    "path", sorted([*CONVERTED.glob("*.gguf"), *CONVERTED.glob("ollama/*.gguf")]), ids=lambda path: path.stem
+)
+def test_each_converters_files_pass_the_check_of_tensors(path):
+    opened = open_checkpoint(str(path))
+    check_tensors(opened.architecture, opened.tensors())
 
 
 def test_an_accepted_file_is_fetched_once_and_pull_gives_its_memory(hub, publish):

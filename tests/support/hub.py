@@ -78,7 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
             data = bytes(len(data)) if hub.corrupts else data
         if name in hub.garbled:
             data = data[::-1]
-        self.answer(206 if start else 200, data[start:], headers, hub.stalls_at if is_weights else None)
+        return self.answer(206 if start else 200, data[start:], headers, hub.stalls_at if is_weights else None)
 
     def send_part(self, data, first, last, headers):
         """Answers a request for a bounded range, which is no download."""

@@ -47,7 +47,7 @@ def test_other_architectures_get_no_such_advice(tiny, tmp_path, architecture):
     "changes",
     [
         {"model_type": "mamba"},
-        {"model_type": "falcon_h1"},
+        {"model_type": "rwkv"},
         {"model_type": "t5", "is_encoder_decoder": True},
         {"quantization_config": {"quant_method": "awq"}},
     ],

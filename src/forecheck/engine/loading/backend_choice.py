@@ -26,7 +26,7 @@ _DEVICE = re.compile(r"cpu|mps|cuda(:\d{1,3})?", re.ASCII)
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _TORCH_LIBRARY_BYTES = 1 << 30
 # Words in the names of models and layers that are recurrent, or that attend through an indexer.
-_NOT_PLAIN_ATTENTION = re.compile("mamba|jamba|zamba|bamba|rwkv|lstm|recurrent|hybrid|_h1?\\b|linear|conv|sparse|index")
+_NOT_PLAIN_ATTENTION = re.compile(r"[mjzb]amba|rwkv|lstm|recurrent|hybrid|_h1?\b|linear|conv|sparse|index")
 
 
 class BackendChoice(NamedTuple):
@@ -118,18 +118,25 @@ def _torch_platform(
             f"{reason} That takes PyTorch and transformers ({cause}). "
             f'Install them with: {shlex.quote(sys.executable)} -m pip install "torch>=2.13" "transformers>=5.27,<6"'
         ) from None
-    return TorchPlatform(target, weights, device, threads, context)
+    chosen = TorchPlatform(target, weights, device, threads, context)
+    if _has_other_layers(target.raw_config):  # transformers lists RWKV's layers as attention.
+        raise chosen.shape_of(target).rollback_error()
+    return chosen
 
 
 def _torch_obstacle(config: Mapping[str, Any]) -> str | None:
     """Why installing PyTorch would not help, as far as a config.json shows it, with what to do instead."""
-    parts = [config, *(part for part in config.values() if isinstance(part, dict))]
-    if any(part.get("quantization_config") for part in parts):
+    if any(isinstance(part, dict) and part.get("quantization_config") for part in [config, *config.values()]):
         return "it is quantised. Use the model's float weights or a GGUF file"
-    names = (f"{part.get('model_type')} {part.get('layer_types')}" for part in parts)
-    if config.get("is_encoder_decoder") or any(map(_NOT_PLAIN_ATTENTION.search, names)):
+    if config.get("is_encoder_decoder") or _has_other_layers(config):
         return "not all its layers have plain causal attention. Use another model"
     return None
+
+
+def _has_other_layers(config: Mapping[str, Any]) -> bool:
+    """Whether a config names recurrent or indexed layers: in its list of layers, or else in its `model_type`."""
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    return bool(_NOT_PLAIN_ATTENTION.search(str(text.get("layer_types") or text.get("model_type"))))
 
 
 def _why_not_native(models: Sequence[Checkpoint]) -> str | None:
