@@ -97,9 +97,10 @@ def fail_with(monkeypatch):
         def download(*arguments, **options):
             raise error
 
+        no_checksum = SimpleNamespace(size=0, etag=None, commit_hash=None)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
         monkeypatch.setattr(huggingface_hub, "list_repo_files", download)
-        monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda url: SimpleNamespace(size=0, etag=None))
+        monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda url: no_checksum)
 
     return fail_with
 
