@@ -40,7 +40,7 @@ def test_the_advice_for_a_gguf_architecture_works(tiny, tmp_path, architecture, 
 
 @pytest.mark.parametrize("architecture", ["mamba2", "rwkv7", "nomic-bert", "t5"])
 def test_other_architectures_get_no_such_advice(tiny, tmp_path, architecture):
-    assert refusal_of(architecture, tiny, tmp_path).endswith("Use a model with one of those.")
+    assert "lacks. Use another model" in refusal_of(architecture, tiny, tmp_path)
 
 
 @pytest.mark.parametrize(

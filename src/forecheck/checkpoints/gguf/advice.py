@@ -19,7 +19,7 @@ _NOT_FOR_TORCH = (".ssm.", ".shortconv.", "prism.")
 def for_architecture(name: str) -> str:
     if name in TORCH_ARCHITECTURES:
         return "Its unquantised safetensors run on the PyTorch backend, so name that repository or folder instead."
-    return "Use a model with one of those."
+    return "Use another model, such as Llama 3, Qwen3 or Gemma 3."
 
 
 def for_setting(keys: Collection[str]) -> str:

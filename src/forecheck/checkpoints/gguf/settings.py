@@ -201,7 +201,7 @@ def architecture_name(metadata: Metadata, known: Collection[str]) -> str:
         raise ModelError(f"{metadata.path} is {kinds.get(kind, found)}. Name the language model's own GGUF file.")
     if (name := metadata.get("general.architecture", str)) not in known:
         raise ModelError(
-            f"{metadata.path} has the architecture {name!r:.40}, which is none of {', '.join(known)}. "
+            f"{metadata.path} has the architecture {name!r:.40}, which the native backend lacks. "
             + advice.for_architecture(name)
         )
     # A file with this key has the usual tensors, but they expect Hadamard-rotated inputs.
