@@ -21,7 +21,7 @@ QWEN, LLAMA = {"<|im_end|>": 151645}, {"<|eot_id|>": 128009}
 
 
 def drafts_for(architecture, vocabulary, parameters, template="x"):
-    target = SimpleNamespace(tokenizer=SimpleNamespace(token_to_id=vocabulary.get), has_chat_template=bool(template))
+    target = SimpleNamespace(tokenizer=SimpleNamespace(token_to_id=vocabulary.get), is_chat_model=bool(template))
     return known_drafts.known_drafts(target, SimpleNamespace(model_type=architecture, active_parameters=parameters))
 
 
