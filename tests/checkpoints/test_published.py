@@ -78,3 +78,8 @@ def test_a_file_and_its_config_describe_one_model(file, config):
     # Only the first four layers are compared: Gemma's full layers take their RoPE divisors from a tensor.
     for ours, theirs in zip(first.layers[:4], second.layers, strict=False):
         assert getattr(ours.mixer, "rope", None) == getattr(theirs.mixer, "rope", None)
+
+
+def test_an_older_file_of_deepseek_r1_gets_the_published_groups():
+    experts = from_file("deepseek-r1-671b-ollama").layers[-1].feed_forward
+    assert (experts.groups, experts.top_groups) == (8, 4)

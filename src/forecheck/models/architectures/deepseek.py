@@ -35,6 +35,7 @@ _GGUF_NAMES = {
     "blk.N.exp_probs_b:.bias": "model.layers.N.mlp.gate.e_score_correction_bias",
 }
 _ROPE_DIM_UNIT = 16
+_V3_EXPERTS = 256
 _OLLAMA_GLM = "glm4moelite"
 
 
@@ -120,7 +121,7 @@ class DeepseekV2(Llama):
         for part in ("key", "value"):
             keys.override(f"attention.{part}_length", rope_dim)
         mscale = 10 * keys.get("rope.scaling.yarn_log_multiplier", float, 0.0)
-        config = super().from_gguf(keys) | {
+        config: dict[str, Any] = super().from_gguf(keys) | {
             "num_hidden_layers": keys.layers - keys.get("nextn_predict_layers", int, 0),
             "q_lora_rank": keys.get("attention.q_lora_rank", int, 0) or None,
             "kv_lora_rank": keys.size("attention.kv_lora_rank"),
@@ -138,6 +139,9 @@ class DeepseekV2(Llama):
         # The first files of GLM do not state their gating, but only a router with a sigmoid has biases.
         has_biases = keys.has_tensor_ending("exp_probs_b.bias")
         keys.require_neutral("expert_gating_func", 0, experts.GGUF_SIGMOID if has_biases else experts.GGUF_SOFTMAX)
+        # Older files of V3 and R1 do not record their groups.
+        if has_biases and "expert_group_count" not in keys and config["num_local_experts"] == _V3_EXPERTS:
+            config |= {key: DeepseekV3.defaults[key] for key in ("n_group", "topk_group")}
         if has_biases:
             return config | {"model_type": DeepseekV3.model_type}
         return config | {"topk_method": "greedy" if config["topk_group"] == config["n_group"] else "grouped"}
@@ -148,7 +152,7 @@ class DeepseekV3(DeepseekV2):
     defaults: ClassVar = {
         **DeepseekV2.defaults,
         "max_position_embeddings": 4096,
-        "n_routed_experts": 256,
+        "n_routed_experts": _V3_EXPERTS,
         "n_shared_experts": 1,
         "num_experts_per_tok": 8,
         "first_k_dense_replace": 3,

@@ -14,8 +14,8 @@ from forecheck.text.chat.repairs import Messages, Repair
 from forecheck.text.chat.template import ChatTemplate
 from forecheck.text.chat.tool_listing import ToolListing, remove_disguises
 from forecheck.text.chat.tool_results import in_call_order
+from forecheck.text.structured.keywords import Json
 from forecheck.text.structured.markup import LLAMA
-from forecheck.text.structured.schemas import Json
 from forecheck.text.structured.settings import StructureOptions
 
 _TOOL_INSTRUCTIONS = (

@@ -6,7 +6,7 @@ from typing import Any
 from forecheck.errors import PromptError
 from forecheck.text.chat.messages import Message
 from forecheck.text.chat.template import ChatTemplate
-from forecheck.text.structured.schemas import Json
+from forecheck.text.structured.keywords import Json
 
 # Each probe is a single word, which no Jinja filter changes. KEYS is sorted, since some templates sort keys.
 QUESTION, TEXT, THOUGHT, RESULT, SYSTEM = "probequestion", "probetext", "probethought", "proberesult", "probesystem"

@@ -6,7 +6,7 @@ from os.path import commonprefix
 
 from forecheck.text.chat import probes
 from forecheck.text.chat.template import ChatTemplate
-from forecheck.text.structured.schemas import Json
+from forecheck.text.structured.keywords import Json
 
 LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _OPTION = "reasoning_effort"

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from forecheck.text.structured.schemas import TYPES, Json, branches, properties_of, resolve, type_of, with_children
+from forecheck.text.structured.keywords import TYPES, Json, type_of, with_children
+from forecheck.text.structured.schemas import branches, properties_of, resolve
 
 _NULL = {"type": "null"}
 _TYPE_OF_KEYWORD = {"properties": "object", "required": "object", "additionalProperties": "object", "items": "array"}
@@ -51,11 +52,8 @@ class SchemaSimplifier:
         return {key: each[key] for each in sources for key in ("description", "default") if each.get(key) is not None}
 
 
-def with_nullable(schema: Any) -> Any:
+def with_nullable(schema: Json) -> Json:
     """Rewrites a simplified schema as OpenAPI does, with `"nullable": true` in place of a null branch."""
-    if not isinstance(schema, dict):
-        return schema
-    schema = with_children(schema, with_nullable)
     if _NULL in (choices := schema.get("oneOf", [])):
         others = [each for each in choices if each != _NULL]
         del schema["oneOf"]
@@ -63,11 +61,8 @@ def with_nullable(schema: Any) -> Any:
     return schema
 
 
-def with_type_lists(schema: Any) -> Any:
+def with_type_lists(schema: Json) -> Json:
     """Rewrites a simplified schema so that a choice among bare types becomes a list in `type`."""
-    if not isinstance(schema, dict):
-        return schema
-    schema = with_children(schema, with_type_lists)
     choices = schema.pop("oneOf", [])
     if choices and all(each.keys() == {"type"} for each in choices):
         return {"type": [each["type"] for each in choices]} | schema
@@ -75,11 +70,8 @@ def with_type_lists(schema: Any) -> Any:
     return schema | ({"oneOf": [{"type": ["null"]} if each == _NULL else each for each in choices]} if choices else {})
 
 
-def with_one_type(schema: Any) -> Any:
+def with_one_type(schema: Json) -> Json:
     """Cuts each choice in a simplified schema down to its first branch."""
-    if not isinstance(schema, dict):
-        return schema
-    schema = with_children(schema, with_one_type)
     return next(iter(schema.pop("oneOf", [])), {}) | schema
 
 

@@ -15,8 +15,9 @@ from forecheck.text.chat import probes
 from forecheck.text.chat.repairs import to_json
 from forecheck.text.chat.simple_schemas import SchemaSimplifier, with_nullable, with_one_type, with_type_lists
 from forecheck.text.chat.template import ChatTemplate
+from forecheck.text.structured.keywords import Json, rewritten, type_of, with_children
 from forecheck.text.structured.normalising import normalised
-from forecheck.text.structured.schemas import Json, branches, properties_of, type_of, with_children
+from forecheck.text.structured.schemas import branches, properties_of
 
 # The keywords that restrict a value, other than those that hold schemas.
 _RESTRICTIONS = frozenset(
@@ -199,11 +200,11 @@ def _shown_parameter(given: Any, simplifier: SchemaSimplifier, prober: _SchemaPr
     if not isinstance(own, dict) or not prober.hidden_keywords(own):
         return own
     plain = _disguised(simplifier.simplify(given), dropped_names)
-    flagged = with_nullable(plain)
-    for form in (flagged, with_type_lists(plain)):
+    flagged = rewritten(plain, with_nullable)
+    for form in (flagged, rewritten(plain, with_type_lists)):
         if not prober.hidden_keywords(form):
             return form
-    simple = with_one_type(flagged)
+    simple = rewritten(flagged, with_one_type)
     hidden_keywords = prober.hidden_keywords(simple)
     note = {key: value for key, value in plain.items() if key != "description"}
     if simple == flagged and "nullable" not in hidden_keywords:

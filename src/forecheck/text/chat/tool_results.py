@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from forecheck.text.chat.messages import Message
-from forecheck.text.structured.schemas import Json
+from forecheck.text.structured.keywords import Json
 
 
 @dataclass

@@ -5,6 +5,7 @@ import re
 from functools import lru_cache
 from os.path import commonprefix
 
+from forecheck.text.structured.keywords import Json, type_of
 from forecheck.text.structured.loose_format import loose_format, padded
 from forecheck.text.structured.markup import (
     ANY_WHITESPACE,
@@ -16,7 +17,7 @@ from forecheck.text.structured.markup import (
     pattern_of,
 )
 from forecheck.text.structured.reader import Emit, Step, StreamReader
-from forecheck.text.structured.schemas import Json, argument_branches, type_of
+from forecheck.text.structured.schemas import argument_branches
 
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _CDATA = "<![CDATA["

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from forecheck.text.structured.keywords import Json
 from forecheck.text.structured.markup import (
     ANY_WHITESPACE,
     PADDING,
@@ -14,7 +15,7 @@ from forecheck.text.structured.markup import (
 )
 from forecheck.text.structured.rules import ANYTHING, RuleSet, choice, frame, lexeme
 from forecheck.text.structured.scalar_rules import BARE_KEY, none_of
-from forecheck.text.structured.schemas import Json, branches, properties_of
+from forecheck.text.structured.schemas import branches, properties_of
 from forecheck.text.structured.settings import Function
 from forecheck.text.structured.value_rules import ValueRules
 

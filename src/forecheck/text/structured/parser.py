@@ -9,6 +9,7 @@ from functools import partial
 from forecheck.text.structured.argument_parser import read_arguments
 from forecheck.text.structured.call_triggers import PROSE, UNDECIDED, CallTrigger, triggers_in_text, triggers_in_thought
 from forecheck.text.structured.integer_arguments import IntegerRewriter
+from forecheck.text.structured.keywords import Json
 from forecheck.text.structured.loose_format import loose_format
 from forecheck.text.structured.markdown_code import open_tail
 from forecheck.text.structured.markup import (
@@ -26,7 +27,6 @@ from forecheck.text.structured.markup import (
     unmarked,
 )
 from forecheck.text.structured.reader import Emit, Step, StreamReader, without_whitespace
-from forecheck.text.structured.schemas import Json
 from forecheck.text.structured.settings import NAME_CHARACTER, StructureOptions
 
 

@@ -6,11 +6,7 @@ from urllib.parse import unquote
 
 from forecheck.errors import OptionError
 from forecheck.text.structured.intersection import intersect, intersects_exactly, property_of, types_of
-from forecheck.text.structured.keywords import TYPES as TYPES
-from forecheck.text.structured.keywords import Json as Json
-from forecheck.text.structured.keywords import constraints_of, rewritten
-from forecheck.text.structured.keywords import type_of as type_of
-from forecheck.text.structured.keywords import with_children as with_children
+from forecheck.text.structured.keywords import Json, constraints_of, rewritten
 
 # llguidance's time is superlinear in the first two, and it follows references on a stack that it does not guard.
 MAX_ENTRIES = 1000

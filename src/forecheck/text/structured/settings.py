@@ -8,8 +8,9 @@ from typing import Any
 
 from forecheck import checks
 from forecheck.errors import OptionError
+from forecheck.text.structured.keywords import Json
 from forecheck.text.structured.normalising import normalised, unwrapped
-from forecheck.text.structured.schemas import Json, check_limits, forbid_unlisted, without_examples
+from forecheck.text.structured.schemas import check_limits, forbid_unlisted, without_examples
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
