@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -9,6 +10,9 @@ MISSING = [tool for tool in ("verilator", "qemu-riscv32") if not shutil.which(to
 if not library_folder().is_dir():
     MISSING.append("picolibc")
 NEED_NONE = ("test_proof.py", "test_package.py")
+
+# As in the command: the default threshold keeps scanning the millions of objects of a design.
+gc.set_threshold(100_000)
 
 
 def pytest_runtest_setup(item):

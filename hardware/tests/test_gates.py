@@ -86,14 +86,14 @@ def late_bits():
     return sample(load_workload("chain"), PRACTICAL).late
 
 
-def governed(setup, target, margin=1, scale=30, **changes):
+def governed(target, margin=1):
     clock = Overclock(late_bits(), error_target=target, margin=margin)
-    return exact_stats(load_workload("chain", scale=scale), setup, overclock=clock, **changes)
+    return exact_stats(load_workload("chain", scale=30), DEFAULT, overclock=clock)
 
 
 @pytest.mark.parametrize("target", [3e-4, 2e-3])
 def test_the_governor_holds_its_rate(target):
-    stats = governed(DEFAULT, target)
+    stats = governed(target)
     assert stats.recoveries / stats.fast_cycles == pytest.approx(target, rel=0.15)
     # Errors rise steeply, so it settles where the gates are first late.
     first_late = (np.flatnonzero(late_bits().rates.any(axis=1))[-1] + 1) / len(late_bits().rates)
@@ -101,14 +101,16 @@ def test_the_governor_holds_its_rate(target):
 
 
 def test_a_margin_is_spent_in_full():
-    assert governed(DEFAULT, 1e-3, 1.5).mean_period == pytest.approx(
-        governed(DEFAULT, 1e-3).mean_period / 1.5, rel=0.03
-    )
+    assert governed(1e-3, 1.5).mean_period == pytest.approx(governed(1e-3).mean_period / 1.5, rel=0.03)
 
 
 @pytest.mark.parametrize(("setup", "limit"), [(DEFAULT, 0.34), (PRACTICAL, 0.834)], ids=["default", "practical"])
 def test_the_governor_stops_at_the_checkers_limit(setup, limit):
-    assert limit <= governed(setup, 1e-3, scale=3, core=CoreHealth.DEAD).shortest_period < limit + 0.02
+    """A dead core's state is erased in every cycle, so late bits would change nothing, and flipping them is slow."""
+    stats = exact_stats(
+        load_workload("chain", scale=3), setup, overclock=Overclock(error_target=1e-3), core=CoreHealth.DEAD
+    )
+    assert limit <= stats.shortest_period < limit + 0.02
 
 
 def test_the_voltage_model():

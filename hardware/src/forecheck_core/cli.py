@@ -1,5 +1,6 @@
 """The `forecheck-core` command."""
 
+import gc
 import json
 import os
 import re
@@ -291,6 +292,8 @@ def _say(message: str) -> None:
 
 
 def main() -> None:
+    # A design and its gates are millions of objects with little garbage, which the default threshold keeps scanning.
+    gc.set_threshold(100_000)
     # Ending by an exception stops the simulator too, and removes its files.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) != signal.SIG_IGN:

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from forecheck_core.gates.netlist import FlipFlop, Netlist
 from forecheck_core.gates.settling import Settling, Wave, settle
-from forecheck_core.gates.synthesis import synthesise
+from forecheck_core.gates.synthesis import synthesise, system_verilog
 from forecheck_core.logic.design import Design
 from forecheck_core.logic.governor import PERIOD_STEPS
-from forecheck_core.logic.system import System
 from forecheck_core.programs.elf import Program
 from forecheck_core.simulation.run import LateBits, Run, Setup, run_program
 
@@ -35,7 +34,7 @@ class Sample:
 
 @cache
 def fast_side(design: Design) -> Netlist:
-    return synthesise(System(design), without=("checker", "governor"))
+    return synthesise(system_verilog(design), without=("checker", "governor"))
 
 
 def sample(program: Program, setup: Setup, *, reads_stdin: bool = False) -> Sample:

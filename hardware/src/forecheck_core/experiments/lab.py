@@ -11,10 +11,9 @@ from rich.console import Console
 from rich.progress import track
 
 from forecheck_core.errors import CoreError
-from forecheck_core.gates.synthesis import synthesise
+from forecheck_core.gates.synthesis import synthesise, system_verilog
 from forecheck_core.gates.timing import CriticalPath, critical_paths
 from forecheck_core.logic.design import Design, Machine
-from forecheck_core.logic.system import System
 from forecheck_core.programs.elf import Program
 from forecheck_core.programs.reference import run_on_qemu
 from forecheck_core.programs.workloads import KERNELS, load_workload
@@ -91,5 +90,5 @@ class Silicon:
 @cache
 def silicon(design: Design) -> Silicon:
     with CONSOLE.status(f"Synthesising the system with N = {design.checkers}, which takes minutes"):
-        netlist = synthesise(System(design))
+        netlist = synthesise(system_verilog(design))
         return Silicon(netlist.areas(), len(netlist.flip_flops), *critical_paths(netlist))

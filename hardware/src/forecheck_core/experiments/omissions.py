@@ -10,6 +10,7 @@ from forecheck_core.experiments.recovery import TARGET_CYCLES
 from forecheck_core.gates.synthesis import synthesise
 from forecheck_core.logic.core.arithmetic_unit import ArithmeticUnit
 from forecheck_core.logic.design import RARE_CASES, Omission, Omissions
+from forecheck_core.logic.system import to_verilog
 from forecheck_core.programs.workloads import WORKLOADS, load_rare_case
 
 _OPERATIONS, _PERIOD = 4000, 20
@@ -22,7 +23,8 @@ def gates_saved(omissions: Omissions) -> int:
     """The arithmetic unit holds every omission. Mapped for speed, it would spend a shorter path on larger gates."""
     with CONSOLE.status("Synthesising the arithmetic unit"):
         complete, without = (
-            synthesise(ArithmeticUnit(each), for_area=True).areas().total() for each in (frozenset(), omissions)
+            synthesise(to_verilog(ArithmeticUnit(each), "top"), for_area=True).areas().total()
+            for each in (frozenset(), omissions)
         )
     return complete - without
 

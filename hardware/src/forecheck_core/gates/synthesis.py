@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from amaranth.lib.wiring import Component
-
-from forecheck_core.cache import cached_folder
+from forecheck_core.cache import cached_folder, package_sources
 from forecheck_core.gates.cells import FLIP_FLOP, genlib
 from forecheck_core.gates.netlist import Netlist, read_blif
 from forecheck_core.logic.checker.lane import LANE_MODULE, THIN_LANE_MODULE
-from forecheck_core.logic.system import to_verilog
+from forecheck_core.logic.design import Design
+from forecheck_core.logic.system import System, to_verilog
 from forecheck_core.tools import run_yosys
 
 # These stay modules of their own, so that each has an area and the lane is mapped once.
@@ -18,13 +17,22 @@ _PARTS = ("core", "queue", "checker", "checker.links", "governor")
 _RESTRUCTURING = "strash; balance; rewrite; balance; rewrite -z; balance"
 
 
-def synthesise(component: Component, *, for_area: bool = False, without: Sequence[str] = ()) -> Netlist:
+def system_verilog(design: Design) -> str:
+    """The whole system as the module `top`. It is cached, since Amaranth takes longer than reading the gates does."""
+
+    def fill(folder: Path) -> None:
+        (folder / "top.v").write_text(to_verilog(System(design), "top"))
+
+    inputs: list[str | bytes] = [design.cache_key, version("amaranth"), *package_sources("logic")]
+    return (cached_folder("verilog", inputs, fill) / "top.v").read_text()
+
+
+def synthesise(verilog: str, *, for_area: bool = False, without: Sequence[str] = ()) -> Netlist:
     """Each module is made as fast as it can be and then as small, unless it is mapped `for_area` alone.
 
-    The ports of the instances that it is `without` become the netlist's own.
+    The top module must be named `top`. The ports of the instances that it is `without` become the netlist's own.
     """
     mapping = f"{_RESTRUCTURING}; &get -n; &nf{' -R 10000' * for_area}; &put\n".replace("; ", "\n")
-    verilog = to_verilog(component, "top")
     kept = " ".join([LANE_MODULE, THIN_LANE_MODULE, *(f"top.{part}" for part in _PARTS)])
     script = [
         "read_verilog design.v",

@@ -60,6 +60,11 @@ class Design:
     omissions: Omissions = frozenset(RARE_CASES)
     sharing: Sharing | None = None
 
+    @property
+    def cache_key(self) -> str:
+        """Equal for equal designs in every process, which the order of a set is not."""
+        return repr((self.checkers, sorted(self.omissions), self.sharing))
+
 
 class Machine(StrEnum):
     DEFAULT = "default"

@@ -31,13 +31,7 @@ class Build:
 
 def simulator(build: Build) -> Path:
     """The simulator's executable, from the cache if it is there."""
-    choices = (
-        build.design.checkers,
-        sorted(build.design.omissions),
-        build.design.sharing,
-        build.faulty_side,
-        build.traces,
-    )
+    choices = (build.design.cache_key, build.faulty_side, build.traces)
     inputs: list[str | bytes] = [repr(choices), version("amaranth"), *package_sources("logic", "simulation")]
     return cached_folder("simulator", inputs, lambda folder: _compile(build, folder)) / "simulator"
 
