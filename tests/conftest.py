@@ -19,6 +19,11 @@ os.environ["OLLAMA_MODELS"] = os.devnull
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_configure():
+    """As in the command: imports make millions of objects, which the default threshold keeps scanning."""
+    gc.set_threshold(100_000)
+
+
 def pytest_collection_finish():
     """Closing an engine collects garbage, which would otherwise walk all the objects of torch and of pytest."""
     gc.collect()

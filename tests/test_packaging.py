@@ -31,7 +31,7 @@ def test_it_runs_outside_the_checkout_on_its_oldest_dependencies_without_pytorch
     programs = tmp_path / "new" / "bin"
     # The other tests run the optimised core, which takes minutes to compile. Optimising changes no bit of an answer.
     monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0")
-    run(programs / "pip", "install", "--quiet", *(tmp_path / "dist").iterdir(), *PINS)
+    run(programs / "pip", "install", "--quiet", "--no-compile", *(tmp_path / "dist").iterdir(), *PINS)
     assert "torch" not in run(programs / "pip", "list")
     page = Path(forecheck.__file__).parent / "server" / "page"
     installed = (tmp_path / "new").glob("lib/*/site-packages/forecheck/server/page/*")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -18,9 +19,10 @@ from support.scripts import LinearCosts, ids_of, reciting
 PROMPTS = [ids_of("hello world"), ids_of("once upon a time")]
 
 
-def failed_checks(engine):
-    checks = list(verify(engine, PROMPTS, max_tokens=32, samples=SAMPLES, seed=0, rule=None))
-    assert len(checks) == 5
+def failed_checks(engine, first=None):
+    """The names of the checks that fail, among all five or the `first` few."""
+    checks = list(islice(verify(engine, PROMPTS, max_tokens=32, samples=SAMPLES, seed=0, rule=None), first))
+    assert len(checks) == (first or 5)
     return {check.name for check in checks if not check.passed}
 
 
@@ -59,7 +61,7 @@ def test_noise_that_depends_on_the_draft_is_caught(engine, monkeypatch):
         return exact(self, scores, position + 1000 * bool(guesses), guesses, draw)
 
     monkeypatch.setattr(rules.MatchRule, "choose", drifting)
-    assert "seeded equality" in failed_checks(engine)
+    assert "seeded equality" in failed_checks(engine, first=2)
 
 
 def test_one_wrong_bit_in_a_checked_row_is_caught(engine, monkeypatch):
@@ -71,7 +73,7 @@ def test_one_wrong_bit_in_a_checked_row_is_caught(engine, monkeypatch):
         return logits
 
     monkeypatch.setattr(backend, "run", run)
-    assert failed_checks(engine) >= {"greedy equality", "seeded equality"}
+    assert failed_checks(engine, first=2) == {"greedy equality", "seeded equality"}
 
 
 def test_a_mask_that_depends_on_the_guesses_is_caught(engine, monkeypatch):

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,7 +24,7 @@ _UNWANTED = ["pytorch_model.bin", "modeling_llama.py", "consolidated.safetensors
 
 
 def commit_of(files):
-    return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+    return hashlib.sha1(repr(sorted((name, zlib.crc32(data)) for name, data in files.items())).encode()).hexdigest()
 
 
 def _etag(name, data, is_mirror):
