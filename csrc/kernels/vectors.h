@@ -3,7 +3,10 @@
 #pragma once
 
 #define FORECHECK_INLINE static inline __attribute__((always_inline))
+// Unrolling changes no result and takes most of the compile time, so the emulated builds of the tests turn it off.
+#ifndef FORECHECK_UNROLL
 #define FORECHECK_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 constexpr int kStripRows = kTileVectors * kLanes;
 

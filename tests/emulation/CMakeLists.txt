@@ -10,18 +10,17 @@ target_compile_options(server PRIVATE -O1)
 add_executable(core_server)
 target_link_libraries(core_server PRIVATE server)
 
-# Only NEON is run from the library. Its other paths need only compile, which is far quicker unoptimised.
-file(GLOB unused_paths ../../csrc/isa/*.cpp)
+# The Arm build runs NEON, optimised as users get it. The library's other paths need only compile, which is far quicker
+# unoptimised.
 if(CMAKE_CROSSCOMPILING)
-  list(FILTER unused_paths EXCLUDE REGEX "/neon.cpp$")
+  set_property(SOURCE ../../csrc/isa/generic.cpp TARGET_DIRECTORY forecheck_core APPEND PROPERTY COMPILE_OPTIONS -O0)
+else()
+  target_compile_options(forecheck_core PRIVATE -O0)
 endif()
-set_property(SOURCE ${unused_paths} TARGET_DIRECTORY forecheck_core APPEND PROPERTY COMPILE_OPTIONS -O0)
 
-# Each of these servers builds one path for the baseline CPU, over portable intrinsics, and shares all other objects.
-foreach(path avxvnni zen4)
-  add_executable(${path}_server emulated_dispatch.cpp ../../csrc/isa/${path}.cpp)
-  target_link_libraries(${path}_server PRIVATE server)
-  target_include_directories(${path}_server SYSTEM PRIVATE include)
-  target_compile_definitions(${path}_server PRIVATE EMULATED_PATH=${path})
-  target_compile_options(${path}_server PRIVATE -Wno-psabi -O1)
-endforeach()
+# This server builds the VNNI paths for AVX2, over emulated intrinsics, and shares all other objects.
+add_executable(vnni_server emulated_dispatch.cpp ../../csrc/isa/avxvnni.cpp ../../csrc/isa/zen4.cpp)
+target_link_libraries(vnni_server PRIVATE server)
+target_include_directories(vnni_server SYSTEM PRIVATE include)
+target_compile_definitions(vnni_server PRIVATE FORECHECK_UNROLL=)
+target_compile_options(vnni_server PRIVATE -mavx2 -mfma -mf16c -Wno-psabi -O1)

@@ -1,8 +1,19 @@
-// Replaces `isa/dispatch.cpp` with the one emulated kernel path, whatever the CPU supports.
+// Replaces `isa/dispatch.cpp` with the emulated kernel paths, whatever the CPU supports.
+#include <stdexcept>
+
 #include "isa/dispatch.h"
 
-namespace forecheck::EMULATED_PATH {
-extern const Kernels kKernels;
+namespace forecheck {
+
+// clang-format off: one line for each kernel path.
+namespace zen4 { extern const Kernels kKernels; }
+namespace avxvnni { extern const Kernels kKernels; }
+// clang-format on
+
+const Kernels& find_kernels(const std::string& path) {
+  for (const Kernels* kernels : {&zen4::kKernels, &avxvnni::kKernels})
+    if (path == kernels->name) return *kernels;
+  throw std::invalid_argument("no such kernel path is emulated");
 }
 
-const forecheck::Kernels& forecheck::find_kernels(const std::string&) { return EMULATED_PATH::kKernels; }
+}  // namespace forecheck

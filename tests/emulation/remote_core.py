@@ -138,6 +138,6 @@ _local = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(_local)
 core = sys.modules["forecheck._core"] = types.ModuleType("_core")
 core.__getattr__ = functools.partial(getattr, _local)
-core.kernel_paths = lambda: [os.environ["CORE_SERVER_PATH"]]
+core.kernel_paths = os.environ["CORE_SERVER_PATHS"].split
 core.packed_bytes = functools.partial(_call_for_int, "packed_bytes")
 core.ThreadPool, core.Matrix, core.Graph, core.Program = ThreadPool, Matrix, Graph, Program

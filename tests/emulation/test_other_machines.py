@@ -47,11 +47,11 @@ def build(folder, target, **settings):
     return folder / target
 
 
-def run_kernel_tests(path, server, tests=TESTS):
+def run_kernel_tests(paths, server, tests=TESTS):
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "emulation.remote_core", "-rp", *tests]
     command += ["-k", f"not ({NEAR_RELATIVES})"]
-    report = run(*command, CORE_SERVER=server, CORE_SERVER_PATH=path, LOCAL_CORE=_core.__file__)
-    assert f"test_product_matches_float64[70-1280-q6_k-{path}]" in report
+    report = run(*command, CORE_SERVER=server, CORE_SERVER_PATHS=" ".join(paths), LOCAL_CORE=_core.__file__)
+    assert all(f"test_product_matches_float64[70-1280-q6_k-{path}]" in report for path in paths)
 
 
 @pytest.fixture(scope="module")
@@ -65,22 +65,24 @@ def test_neon_under_qemu(tmp_path):
     need("g++-aarch64-linux-gnu and qemu-user", "aarch64-linux-gnu-g++", "qemu-aarch64")
     arm = {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": "aarch64", "CMAKE_EXE_LINKER_FLAGS": "-static"}
     server = build(tmp_path, "core_server", CMAKE_CXX_COMPILER="aarch64-linux-gnu-g++", **arm)
-    run_kernel_tests("neon", f"qemu-aarch64 -cpu neoverse-n1 '{server}'")
+    run_kernel_tests(["neon"], f"qemu-aarch64 -cpu neoverse-n1 '{server}'")
 
     # A CPU without dot products, such as the Raspberry Pi 4's, must not be offered the path.
+    any_test = ["--noconftest", "tests/kernels/test_experts.py"]  # The conftest takes seconds to import PyTorch.
     with pytest.raises(AssertionError, match="no such kernel path"):
-        run_kernel_tests("neon", f"qemu-aarch64 -cpu cortex-a72 '{server}'", ["tests/kernels/test_experts.py"])
+        run_kernel_tests(["neon"], f"qemu-aarch64 -cpu cortex-a72 '{server}'", any_test)
 
 
-@pytest.mark.parametrize("path", ["avxvnni", "zen4"])
-def test_vnni_through_emulated_intrinsics(clang_folder, path):
+@pytest.mark.skipif("avx2" not in PATHS, reason="the emulation runs on AVX2")
+def test_vnni_through_emulated_intrinsics(clang_folder):
     """`zen4` runs all the instructions that `avx512` does."""
-    if path in PATHS and not os.environ.get("EMULATE_ALL"):
-        pytest.skip("the other tests run it on this CPU")
+    paths = [path for path in ("zen4", "avxvnni") if path not in PATHS or os.environ.get("EMULATE_ALL")]
+    if not paths:
+        pytest.skip("the other tests run them on this CPU")
     need("libsimde-dev and clang", "/usr/include/simde/x86/avx512.h", "clang++")
     # GCC is far slower to compile vectors that are wider than the CPU's.
-    server = build(clang_folder, f"{path}_server", CMAKE_CXX_COMPILER="clang++")
-    run_kernel_tests(path, f"'{server}'")
+    server = build(clang_folder, "vnni_server", CMAKE_CXX_COMPILER="clang++")
+    run_kernel_tests(paths, f"'{server}'")
 
 
 def test_clang_compiles_every_path_without_warnings(clang_folder):
