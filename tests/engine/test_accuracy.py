@@ -53,7 +53,10 @@ PROMPTS = [
 def logprob_errors(engine, reference, prompt, top=5, **options):
     """How far the logprobs of each written token and its best rivals are from the reference's."""
     result = engine.generate(prompt, logprobs=top, ignore_eos=True, **options)
-    tokens = engine.encode(prompt)
+    return errors_of(result, reference, engine.encode(prompt))
+
+
+def errors_of(result, reference, tokens):
     with torch.no_grad():
         expected = reference(torch.tensor([tokens + result.token_ids])).logits[0, len(tokens) - 1 :].log_softmax(-1)
     return np.abs(
@@ -77,7 +80,8 @@ def real_reference():
 @pytest.mark.parametrize(("weights", "limit"), [("f32", 0.005), ("bf16", 0.005), ("f16", 0.005), ("q8_0", 0.06)])
 def test_real_model(real_reference, weights, limit):
     engine = Engine(SMALL, None, weights=weights)
-    errors = [logprob_errors(engine, real_reference, prompt, top=0, max_tokens=64, seed=0) for prompt in PROMPTS]
+    results = engine.generate_batch(PROMPTS, logprobs=0, ignore_eos=True, max_tokens=64, seed=0)
+    errors = [errors_of(results[i], real_reference, engine.encode(prompt)) for i, prompt in enumerate(PROMPTS)]
     assert np.concatenate(errors).mean() < limit
 
 

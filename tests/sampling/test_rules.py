@@ -1,6 +1,7 @@
 """The exact rules give the target's joint distribution through the whole engine. The lossy one does not.
 
 The planner's costs are fixed, so that every run is the same and no test can fail by chance.
+The lossy rule must be caught with fewer samples than the exact rules are tested on.
 """
 
 import numpy as np
@@ -69,7 +70,7 @@ def test_toy_models(toy, scenario, rule):
     sampling, has_draft, options = SCENARIOS[scenario]
     engine = fix_costs(toy(markov(1), markov(2) if has_draft else None))
     if rule is LOSSY:
-        assert p_value(engine, PROMPT, sampling, 1500, 4, **options, **rule) < MISFITS
+        assert p_value(engine, PROMPT, sampling, 300, 4, **options, **rule) < MISFITS
     else:
         assert p_value(engine, PROMPT, sampling, 1500, 4, **options, **rule) > FITS
 
@@ -83,7 +84,7 @@ def test_a_draft_with_another_tokenizer(tiny, foreign, scenario, rule):
         lambda history: dict(zip(tokens, np.random.default_rng(history[-2:]).dirichlet([2] * 6), strict=True))
     )
     (sampling, _, options), engine = SCENARIOS[scenario], fix_costs(toy_engine((tiny, foreign), markov(1), draft))
-    p = p_value(engine, PROMPT, sampling, 1000, 4, **options, **rule)
+    p = p_value(engine, PROMPT, sampling, 300 if rule is LOSSY else 1000, 4, **options, **rule)
     assert p < MISFITS if rule is LOSSY else p > FITS
 
 
@@ -111,7 +112,8 @@ def real_pair():
 
 @pytest.mark.parametrize("rule", [{"accept": "match"}, {"accept": "rejection"}, LOSSY], ids=lambda rule: rule["accept"])
 def test_a_real_pair(real_pair, rule):
-    p = p_value(real_pair, real_pair.encode("She opened the door and"), SamplingParams(top_k=3), 300, 3, **rule)
+    prompt, samples = real_pair.encode("She opened the door and"), 120 if rule is LOSSY else 300
+    p = p_value(real_pair, prompt, SamplingParams(top_k=3), samples, 3, **rule)
     assert p < MISFITS if rule is LOSSY else p > FITS
 
 
