@@ -25,7 +25,9 @@ lint: .venv/.installed-for-tests
 check: lint
 	HF_HUB_OFFLINE=1 $(PYTEST) @tests/quick.txt
 
-test: test-engine test-hardware
+# The halves run at once, so that no core idles while one of them downloads, installs or lints.
+test:
+	@$(MAKE) --jobs --no-print-directory test-engine test-hardware
 
 test-engine: lint emulators browser
 	$(PYTEST)
@@ -74,17 +76,21 @@ hardware: .venv/.installed-hardware simulator
 	@$(BIN)/forecheck-core run hardware/examples/primes.c --fault-rate 0.01 --stats .venv/stats.json
 	@cat .venv/stats.json
 
-test-hardware: .venv/.installed-hardware simulator
-	$(BIN)/ruff check hardware
-	$(BIN)/ruff format --check hardware
-	cd hardware && ../$(BIN)/mypy
-	cd hardware && ../$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+# These tests have an environment of their own, so that they can start while the engine is being installed.
+HARDWARE := build/hardware
+
+test-hardware: $(HARDWARE)/.installed simulator
+	$(HARDWARE)/bin/ruff check hardware
+	$(HARDWARE)/bin/ruff format --check hardware
+	cd hardware && ../$(HARDWARE)/bin/mypy
+	cd hardware && ../$(HARDWARE)/bin/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # Debian's packages $(1), for testing $(2). Only root and CI install them: others are told how.
+# apt fails if another apt is running, so parallel jobs take turns.
 define install-packages
 if ! command -v apt-get >/dev/null || dpkg -s $(1) >/dev/null 2>&1; then :; \
 elif [ "$$(id -u)" = 0 ] || [ -n "$$CI" ]; then \
-	$$([ "$$(id -u)" = 0 ] || echo sudo) sh -c 'apt-get update -qq && apt-get install -qq -y $(1)' >/dev/null; \
+	$$([ "$$(id -u)" = 0 ] || echo sudo) flock --close Makefile sh -c 'apt-get update -qq && apt-get install -qq -y $(1)' >/dev/null; \
 else echo "To test $(2) too: sudo apt-get install $(1)" >&2; fi
 endef
 
@@ -116,11 +122,17 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.installed-hardware: hardware/pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable "hardware/[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable hardware/
+	@touch $@
+
+$(HARDWARE)/.installed: hardware/pyproject.toml
+	$(PYTHON) -m venv $(HARDWARE)
+	$(HARDWARE)/bin/pip install --quiet --no-compile --editable "hardware/[dev]"
 	@touch $@
 
 .venv/.installed-for-tests: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable ".[dev]" --config-settings=cmake.define.FORECHECK_WERROR=ON
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]" \
+		$(addprefix --config-settings=cmake.define.,FORECHECK_WERROR=ON $(if $(CI),FORECHECK_THIS_CPU_ONLY=ON))
 	@touch $@ .venv/.installed
 
 $(OLDEST)/.pinned: pyproject.toml
