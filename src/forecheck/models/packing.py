@@ -32,10 +32,8 @@ class MatrixSource:
         is_aligned = all(first % each.row_unit == 0 for first, each in zip(self.first_rows, self.tensors, strict=True))
         return unit if is_aligned else self.rows + -self.rows % ROW_PADDING
 
-    def set_transforms(self, matrix: Matrix) -> None:
-        """Gives the matrix its tensors' scales and their rotation, which it applies to each product."""
-        if rotation := self.tensors[0].rotation:
-            matrix.set_rotation(rotation.size, rotation.signs, rotation.order)
+    def read_scales(self, matrix: Matrix) -> None:
+        """Gives the matrix its tensors' scales, which stay in memory even if it is streamed."""
         for first, tensor in zip(self.first_rows, self.tensors, strict=True):
             if tensor.scale != 1:
                 matrix.scale_rows(first, first + tensor.shape[0], tensor.scale)

@@ -168,7 +168,12 @@ class Weights:
         self._tensors.require_unchanged()
 
     def _fill_jobs(self) -> list[Callable[[], None]]:
-        return [
+        scales: list[Callable[[], None]] = [
+            partial(source.read_scales, matrix)
+            for matrix, source in self._sources.items()
+            if any(tensor.read_scales for tensor in source.tensors)
+        ]
+        return scales + [
             partial(source.fill, matrix, first, first + tensor.shape[0])
             for matrix in self._unfilled
             for source in [self._sources[matrix]]
@@ -192,6 +197,7 @@ class Weights:
             from forecheck.checkpoints.gguf.tensors import codebook  # Late, to spare importing `gguf`.
 
             matrix.set_codebook(codebook(source.packed_as))
-        source.set_transforms(matrix)
+        if rotation := tensors[0].rotation:
+            matrix.set_rotation(rotation.size, rotation.signs, rotation.order)
         self._sources[matrix] = source
         return matrix

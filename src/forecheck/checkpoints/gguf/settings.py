@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from forecheck.checkpoints.gguf import advice
 from forecheck.checkpoints.gguf.metadata import Metadata, Scalar
 from forecheck.errors import ModelError
 
@@ -200,8 +201,8 @@ def architecture_name(metadata: Metadata, known: Collection[str]) -> str:
         raise ModelError(f"{metadata.path} is {kinds.get(kind, found)}. Name the language model's own GGUF file.")
     if (name := metadata.get("general.architecture", str)) not in known:
         raise ModelError(
-            f"{metadata.path} has the architecture {name!r:.40}, which is none of {', '.join(known)}. "
-            "Use the model's safetensors with the PyTorch backend."
+            f"{metadata.path} has the architecture {name!r:.40}, which the native backend lacks. "
+            + advice.for_architecture(name)
         )
     return name
 
