@@ -167,7 +167,7 @@ def test_random_damage_raises_nothing_else(valid_file, path, capfd):
         (YARN | {"llama.rope.scaling.yarn_ext_factor": 0.0}, "yarn_ext_factor to 0"),
         (YARN | {"llama.rope.scaling.yarn_log_multiplier": 1.0}, "yarn_log_multiplier to 1"),
         (YARN | {"llama.rope.scaling.yarn_truncate": "no"}, "yarn_truncate must be true or false"),
-        ({"prism.hadamard.version": 1}, "prism.hadamard.version to 1"),
+        ({"prism.hadamard.version": 3}, "prism.hadamard.version to 3"),
         ({"tokenizer.ggml.normalizer.lowercase": True}, "lowercase to True"),
         ({"tokenizer.ggml.normalizer.strip_accents": True}, "strip_accents to True"),
         ({"tokenizer.ggml.remove_extra_whitespaces": True}, "remove_extra_whitespaces to True"),
@@ -207,7 +207,7 @@ def test_unusable_metadata(tiny, path, metadata, cause):
     ("tensors", "cause"),
     [
         ({"blk.0.ffn_gate_inp.weight": np.ones((8, 72))}, "'blk.0.ffn_gate_inp.weight', which is not supported"),
-        ({"blk.0.attn_q.scale": [2]}, "'blk.0.attn_q.scale', which is not supported"),
+        ({"blk.0.attn_q.zero_point": [2]}, "'blk.0.attn_q.zero_point', which is not supported"),
         ({"blk.0.attn_q_norm.weight": np.ones(12)}, "q_norm.weight that its config does not call for"),
         ({"blk.1.ffn_up.weight": None}, "lacks the tensor model.layers.1.mlp.up_proj"),
         ({"blk.1.attn_k.weight": np.ones((25, 72))}, "k_proj.weight has the shape (25, 72)"),

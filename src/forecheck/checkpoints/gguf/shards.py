@@ -3,7 +3,9 @@
 import re
 
 from forecheck.checkpoints.gguf.header import Header, StoredTensor, read_header
-from forecheck.checkpoints.source import GgufSource, damaged
+from forecheck.checkpoints.gguf.rotations import with_rotations
+from forecheck.checkpoints.gguf.source import GgufSource
+from forecheck.checkpoints.source import damaged
 from forecheck.errors import ModelError
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
@@ -11,7 +13,7 @@ _REMEDY = "Download all its shards again."
 
 
 def first_shard(source: GgufSource) -> Header:
-    named = read_header(source.path, source.versions)
+    named = read_header(source.shard(source.path.name), source.versions)
     return _read_shard(source, named, 0) if named.metadata.get("split.no", int, 0) else named
 
 
@@ -26,7 +28,7 @@ def stored_tensors(source: GgufSource, first: Header) -> dict[str, StoredTensor]
         raise ModelError(f"The shards of {source.name} hold {len(by_name)} tensors, not {expected}. {_REMEDY}")
     if not by_name:
         raise ModelError(f"{source.name} holds no tensors. Name a whole model, not a vocabulary.")
-    return by_name
+    return with_rotations(first.metadata, by_name)
 
 
 def _read_shard(source: GgufSource, known: Header, index: int) -> Header:
