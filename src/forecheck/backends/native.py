@@ -17,6 +17,9 @@ from forecheck.models.checkpoint import Checkpoint
 from forecheck.models.heads.files import HeadFiles
 from forecheck.models.heads.head import Head
 from forecheck.models.heads.recorder import HeadRecorder
+from forecheck.models.lora.delta_net import delta_net_arrangements
+from forecheck.models.lora.recording import LoraRecorder
+from forecheck.models.lora.updates import Updates
 from forecheck.models.recorder import Recorder
 from forecheck.models.streaming import WeightStreamer
 from forecheck.models.weights import DRAFT_FORMAT, STORED, Weights, packed_format, vocabulary_format
@@ -33,6 +36,13 @@ def _with_cache_memory_error(call: Callable[[], _Result]) -> _Result:
         return call()
     except MemoryError:
         raise CacheMemoryError("The cache ran out of memory. Use a shorter prompt or free some memory.") from None
+
+
+def _lora_format(checkpoint: Checkpoint, weights_format: str) -> str:
+    """The format of adapters' factors. bf16 halves their cost, and rounds less than a quantised base's inputs do."""
+    return (
+        "f32" if (checkpoint.gguf_format if weights_format == STORED else weights_format) in ("f32", "f16") else "bf16"
+    )
 
 
 class HeadError(ModelError):
@@ -123,6 +133,11 @@ class NativeRuntime:
         return parameters * _core.packed_bytes(self.kernel_path, packed_as, 32, 256) // (32 * 256)
 
     def weight_bytes(self, checkpoint: Checkpoint, weights_format: str) -> int:
+        adapted = sum(adapter.parameters for adapter in checkpoint.adapters)
+        lora_bytes = self.packed_bytes(adapted, _lora_format(checkpoint, weights_format))
+        return self._base_bytes(checkpoint, weights_format) + lora_bytes
+
+    def _base_bytes(self, checkpoint: Checkpoint, weights_format: str) -> int:
         size = self.packed_bytes
         if weights_format == STORED:
             return sum(size(math.prod(tensor.shape), packed_format(tensor, STORED)) for tensor in checkpoint.tensors())
@@ -155,7 +170,14 @@ class NativeRuntime:
             net = Recorder(
                 graph, weights, architecture.hidden_size, max([0, *selected.head.target_layers]) if selected else 0
             )
+            if checkpoint.adapters:
+                updates = Updates(checkpoint.adapters, delta_net_arrangements(architecture, weights))
+                net.lora = LoraRecorder(graph, updates, self.kernel_path, _lora_format(checkpoint, weights_format))
             logits = architecture.record(net)
+            if net.lora:
+                net.lora.updates.refuse_unused(weights)
+                if streamer:
+                    streamer.fixed_bytes += net.lora.packed_bytes
             if selected:
                 logits = self._load_head(selected, net, logits)
             weights.refuse_unused()

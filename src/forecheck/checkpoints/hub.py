@@ -119,12 +119,12 @@ def _fetch(name: HubName, file: str, metadata: "HfFileMetadata") -> Path:
     return Path(path)
 
 
-def is_reachable(repository: str) -> bool:
+def is_reachable(repository: str, file: str = "config.json") -> bool:
     """Probes the repository with a single request. A failing download would retry for half a minute."""
     from huggingface_hub import file_exists
 
     try:
-        return file_exists(repository, "config.json")
+        return file_exists(repository, file)
     except Exception:
         return False
 

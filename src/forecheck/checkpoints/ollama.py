@@ -47,13 +47,9 @@ class OllamaModel:
         return "{}/{}/{}:{}".format(*self.manifest.parts[-4:]).removeprefix(f"{_HOST}/").removeprefix(f"{_NAMESPACE}/")
 
     def weights(self) -> Path:
-        if "adapter" in self._layers:
-            raise ModelError(f"Ollama's {self} has a LoRA adapter, which Forecheck cannot apply. Merge it in first.")
         if "model" not in self._layers:
             raise ModelError(f"Ollama's {self} has no GGUF file. It may be a cloud model, or one for MLX.")
-        if not os.path.isfile(path := self._layers["model"]):  # noqa: PTH113 - Path's raises without permission.
-            raise self._damaged(f"{path} is missing")
-        return path
+        return self._require(self._layers["model"])
 
     def sampling(self) -> StoredSampling:
         """The model's sampling parameters under the engine's names. Load parameters, such as `num_ctx`, are ignored."""
@@ -87,19 +83,32 @@ class OllamaModel:
         """The GGUF file of the draft model or head that the Modelfile's `DRAFT` names."""
         return self._layers.get("draft")
 
-    @cached_property
+    def adapters(self) -> list[Path]:
+        """The GGUF files of the LoRA adapters that the Modelfile's `ADAPTER` lines name."""
+        return [self._require(path) for kind, path in self._blobs if kind == "adapter"]
+
+    def _require(self, blob: Path) -> Path:
+        if not os.path.isfile(blob):  # noqa: PTH113 - Path's raises without permission.
+            raise self._damaged(f"{blob} is missing")
+        return blob
+
+    @property
     def _layers(self) -> dict[str, Path]:
-        """The manifest's "config" blob, and its layers by the last word of their media type, such as "model"."""
+        return dict(self._blobs)
+
+    @cached_property
+    def _blobs(self) -> list[tuple[str, Path]]:
+        """The manifest's "config" blob, and its layers with the last word of their media type, such as "model"."""
         try:
             manifest = json.loads(read_text(self.manifest, ModelError))
-            digests = {layer["mediaType"].rpartition(".")[2]: layer["digest"] for layer in manifest["layers"] or []}
+            digests = [(layer["mediaType"].rpartition(".")[2], layer["digest"]) for layer in manifest["layers"] or []]
             if config := (manifest.get("config") or {}).get("digest"):
-                digests["config"] = config
-            if not all(re.fullmatch("sha256[:-][0-9a-fA-F]{64}", digest) for digest in digests.values()):
+                digests.append(("config", config))
+            if not all(re.fullmatch("sha256[:-][0-9a-fA-F]{64}", digest) for _, digest in digests):
                 raise ValueError
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise self._damaged(f"{self.manifest} is no manifest") from None
-        return {kind: self.manifest.parents[4] / "blobs" / digest.replace(":", "-") for kind, digest in digests.items()}
+        return [(kind, self.manifest.parents[4] / "blobs" / digest.replace(":", "-")) for kind, digest in digests]
 
     def _text(self, kind: str) -> str:
         return read_text(self._layers[kind], ModelError) if kind in self._layers else ""

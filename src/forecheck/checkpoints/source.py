@@ -33,6 +33,7 @@ _OPTIONAL = [
     "tokenizer_config.json",
     _INDEX,
 ]
+SETTINGS_FILES = ["tokenizer.json", *_OPTIONAL]  # what a folder may have beside its config and its weights
 
 
 class Source:
@@ -48,14 +49,14 @@ class Source:
             self.folder = _hub_folder(name, needs_tokenizer)
             self._on_hub = name._replace(revision=self.folder.name)
         else:
-            self.folder = _local_folder(name)
+            self.folder = local_folder(name)
         # Every file's version is pinned before any is read, so that config, tokenizer and weights belong together.
         for file in [*_REQUIRED, *_OPTIONAL]:
             self.versions.pin(self.folder / file)
             _refuse_zero_ending(self.folder / file)
         for file in _weight_names(self.folder):
             self.versions.pin(self.folder / file)
-        adapters.refuse_adapter(self.name, self.folder)
+        self.is_adapter = adapters.is_adapter(self.name, self.folder)
 
     def require(self, file: str) -> Path:
         if not (self.folder / file).is_file():
@@ -230,7 +231,7 @@ def _weight_names(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def _local_folder(name: str) -> Path:
+def local_folder(name: str) -> Path:
     folder = local_path(name)
     if _false_on_os_error(folder.is_file):
         raise ModelError(f"{name} is a file, but not GGUF. Name the folder that holds config.json, or a GGUF file.")
@@ -240,7 +241,10 @@ def _local_folder(name: str) -> Path:
 
 
 def _hub_folder(name: HubName, needs_tokenizer: Callable[[dict[str, Any]], bool]) -> Path:
-    config = hub.cached_files(name).get("config.json")
+    files = hub.cached_files(name)
+    if adapters.CONFIG in files and adapters.WEIGHTS in files:
+        return files[adapters.CONFIG].parent
+    config = files.get("config.json")
     if config and _has_files(config.parent, _weight_names(config.parent)) and not needs_tokenizer(_read_json(config)):
         return config.parent
     cached = config.parent if config else None
@@ -263,12 +267,12 @@ def download_settings(name: HubName) -> Path:
     """Downloads the config and tokenizer files from one commit, one by one, since some mirrors cannot list files."""
     config = hub.download(name, "config.json")
     if adapter := adapters.download_config(name._replace(revision=config.parent.name) if config else name):
-        return adapter.parent  # `Source` refuses it.
+        return adapter.parent
     if not config:
         raise ModelError(
             f"{name} is no folder, and the Hub has no config.json for it. Check the name, or add a GGUF file's."
         )
-    for file in ["tokenizer.json", *_OPTIONAL]:
+    for file in SETTINGS_FILES:
         hub.download(name._replace(revision=config.parent.name), file)
     return config.parent
 

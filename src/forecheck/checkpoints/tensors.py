@@ -157,6 +157,9 @@ class Tensors:
     def files(self) -> list[WeightsFile]:
         return list(dict.fromkeys(tensor.file for tensor in self))
 
+    def with_tensors(self, tensors: Iterable[Tensor], mismatch_remedy: str) -> "Tensors":
+        return Tensors(self._model, tensors, mismatch_remedy)
+
     def require_unchanged(self) -> None:
         """Raises ModelError if any of the model's files has changed since it was opened. Call after the last read."""
         for versions in {file.versions for file in self.files}:

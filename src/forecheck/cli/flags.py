@@ -1,7 +1,10 @@
 """The flags that several commands share. Their values are checked by the engine."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -70,8 +73,11 @@ THRESHOLD = _speculation_flag("--threshold", float, "Accept guesses at least thi
 _DRAFT_HELP = "What guesses tokens: auto, a small model, a draft head, or none for lookup alone."
 DRAFT = _model_flag("--draft", str, _DRAFT_HELP, default="auto", shell_complete=complete_model_name)
 _CONTEXT_HELP = "The most tokens in a prompt plus its answer. Default: the model's own, as far as memory allows."
+_LORA_HELP = "Apply a LoRA adapter: PEFT's folder or Hub id, or a GGUF file."
 LOADING_FLAGS = [
     DRAFT,
+    _model_flag("--lora", str, _LORA_HELP, multiple=True, metavar="NAME"),
+    _model_flag("--lora-scaled", str, "Apply a LoRA adapter at this scale.", multiple=True, metavar="NAME:SCALE"),
     _model_flag("--weights", str, "Load safetensors as q8_0 (default), q5_0, q4_0, bf16, f16 or f32."),
     _model_flag("--backend", str, "What runs the model: auto, native or torch.", default="auto"),
     _model_flag("--device", str, "cpu, cuda, cuda:N or mps. Default: a GPU if PyTorch finds one."),
@@ -122,6 +128,7 @@ def load_engine(values: FlagValues, cache_gb: float | None = None) -> Engine:
         if each.name and each.name in values
     }
     arguments["draft"] = read_draft(values["draft"])
+    arguments["lora"] = _read_lora(values["lora"], arguments.pop("lora_scaled"))
     if values["chat_template"]:
         arguments["chat_template"] = read_text(values["chat_template"], OptionError)
     engine = Engine(**arguments, cache_gb=cache_gb)
@@ -131,6 +138,23 @@ def load_engine(values: FlagValues, cache_gb: float | None = None) -> Engine:
 
 def read_draft(name: str) -> str | None:
     return None if name.lower() == "none" else name
+
+
+def _read_lora(plain: Iterable[str], scaled: Iterable[str]) -> dict[str, float]:
+    """As in llama.cpp, commas separate several adapters, and one that is named twice applies twice."""
+    scales: dict[str, float] = defaultdict(float)
+    for text in plain:
+        for name in [text] if os.path.exists(text) else text.split(","):  # noqa: PTH110 - Path's may raise.
+            scales[name] += 1
+    for text in (part for each in scaled for part in re.split(r"(?<=[\d.]),(?=.+:)", each)):
+        name, _, scale = text.rpartition(":")
+        try:
+            scales[name] += float(scale if name else "")
+        except ValueError:
+            raise OptionError(
+                f"--lora-scaled takes an adapter and a number, as in my-lora:0.5, not {text!r}."
+            ) from None
+    return scales
 
 
 def read_options(values: FlagValues) -> dict[str, Any]:

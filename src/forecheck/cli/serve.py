@@ -75,6 +75,8 @@ def _prepare_models(values: FlagValues) -> "list[ServedModel]":
     loads = [partial(load_engine, {**values, "model": source}, values["cache_gb"]) for source in sources]
     if len(sources) == 1:
         return [ServedModel.from_engine(loads[0](), names[0], defaults)]
+    if values["lora"] or values["lora_scaled"]:
+        raise OptionError("--lora goes with one --model. To serve several, name each adapter's folder as a --model.")
     models, draft = [], flags.read_draft(values["draft"])
     for name, source, load in zip(names, sources, loads, strict=True):
         pulled = forecheck.pull(

@@ -83,7 +83,8 @@ def load_line(info: EngineInfo) -> str:
     draft = f"{kind}{info.draft} ({info.draft_weights})" if info.draft else "no draft model, lookup only"
     threads = f"{info.threads} thread" + "s" * (info.threads != 1)
     runner = f"{info.kernel_path} kernels" if info.backend == "native" else f"PyTorch on {info.device}"
-    line = f"{info.model}: {info.weights} weights, {runner}, {threads}, context {info.context}, {draft}"
+    adapters = "".join(f", LoRA {name}" + f" at scale {scale:g}" * (scale != 1) for name, scale in info.lora.items())
+    line = f"{info.model}: {info.weights} weights{adapters}, {runner}, {threads}, context {info.context}, {draft}"
     if info.streaming:
         return f"{line}. {_streaming_note(info.streaming)}"
     return f"{line}. Why PyTorch: {info.backend_note}" if info.backend_note else line

@@ -10,7 +10,7 @@ from forecheck.engine.decoding.request_builder import RequestBuilder
 from forecheck.engine.decoding.text_processor import TextProcessor
 from forecheck.engine.description import ModelInfo, describe
 from forecheck.engine.forking import fork_guard
-from forecheck.engine.loading.models import ModelName, Models, cache_options, load_models, memory_limits
+from forecheck.engine.loading.models import Lora, ModelName, Models, cache_options, load_models, memory_limits
 from forecheck.engine.options import Options, Settings, check_options
 from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result
 from forecheck.engine.scheduling.readers import read_chunks, read_chunks_async, read_results
@@ -29,6 +29,8 @@ class Engine:
         model: A Hugging Face id or URL, `"owner/repository:Q4_K_M"`, a folder, a GGUF file, or an Ollama name.
         draft: What guesses tokens: a smaller model with any tokenizer, a draft head, `"auto"` to pick one of those,
             or None for lookup alone.
+        lora: A LoRA adapter: PEFT's folder or Hub id, or a GGUF file. Or a list of them, or a dict of each one's scale,
+            such as `{"my-adapter": 0.5}`. Native only.
         weights: The format that safetensors are loaded in: `"q8_0"` (the default), `"q5_0"`, `"q4_0"`, `"bf16"`,
             `"f16"` or `"f32"`. A GGUF file runs as stored. PyTorch takes only the last three, and has its own default.
         backend: `"native"`, `"torch"`, or `"auto"`, which takes PyTorch for a GPU or for a model that is not native.
@@ -50,6 +52,7 @@ class Engine:
         model: ModelName,
         draft: ModelName | None = "auto",
         *,
+        lora: Lora | None = None,
         weights: str | None = None,
         backend: str = "auto",
         device: str | None = None,
@@ -66,7 +69,7 @@ class Engine:
         cache = cache_options(kv_cache_dtype, prompt_cache, prompt_cache_gb)
         limits = memory_limits(context, cache_gb, memory_gb)
         models = load_models(
-            model, draft, weights, backend, device, threads, limits, shared_lookup, chat_template, cache
+            model, draft, weights, backend, device, threads, limits, shared_lookup, chat_template, cache, lora
         )
         self._info, self._scheduler = models.info, Scheduler(models)
         texts = TextProcessor(models.checkpoint, models.info.vocab_size, models.draft)

@@ -1,7 +1,7 @@
 """What an engine returns: chunks, results, statistics and status."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal, Self
 
@@ -94,6 +94,7 @@ class EngineInfo:
 
     model: str
     weights: str
+    lora: dict[str, float] = field(default_factory=dict, hash=False)  # each adapter's name, with its scale
     backend: str
     backend_note: str | None  # why `backend="auto"` took PyTorch
     device: str

@@ -3,30 +3,33 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from forecheck import checks
-from forecheck.checkpoints import ollama
+from forecheck.checkpoints import ollama, tokenizer_files
+from forecheck.checkpoints.adapters import MERGE_REMEDY
 from forecheck.checkpoints.generation_config import generation_sampling
 from forecheck.checkpoints.gguf.sampling import gguf_sampling
 from forecheck.checkpoints.gguf.settings import GgufSettings, infill_end_tokens
 from forecheck.checkpoints.infill_tokens import file_end_tokens
+from forecheck.checkpoints.lora.adapter import Adapter
+from forecheck.checkpoints.lora.peft import PeftSource
 from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.resolve import Resolved, resolve
 from forecheck.checkpoints.safetensors import MISMATCH_REMEDY, read_weights
-from forecheck.checkpoints.source import TOOL_TEMPLATE, GgufSource, Source, damaged, is_gguf_model
+from forecheck.checkpoints.source import GgufSource, Source, is_gguf_model
 from forecheck.checkpoints.tensors import Tensors
 from forecheck.errors import ModelError, UnsupportedModelError
-from forecheck.files import read_text
 from forecheck.models.architecture import Architecture
 from forecheck.models.architectures import find_architecture, find_gguf_architecture, parse_config
 from forecheck.models.heads import files
 from forecheck.models.heads.files import HeadFiles
 from forecheck.models.heads.mtp import Mtp
+from forecheck.models.lora import opening, replacements
 from forecheck.models.rope import EXTENDS_CONTEXT
 
 
@@ -47,6 +50,8 @@ class Checkpoint:
     opening_messages: Sequence[Mapping[str, str]] = ()  # put before every chat, such as a system message
     ollama_chat: ollama.ChatSettings | None = None  # may name a template that applies in place of `chat_template`
     bundled_draft: Path | None = None  # the draft that the model's publisher ships with it
+    adapters: Sequence[Adapter] = ()
+    adapter_templates: frozenset[str] = frozenset()  # the adapters' own chat templates, of which the last one applies
     needs_download: Callable[[], bool] = lambda: False  # whether calling `tensors` would start a download
     # Returns a function that opens the checkpoint's built-in MTP head, or None. May download the weights.
     builtin_head: Callable[[], Callable[[], HeadFiles] | None] = lambda: None
@@ -61,6 +66,22 @@ class Checkpoint:
     def with_chat_template(self, source: str) -> "Checkpoint":
         """A copy with the user's template in place of all of the model's own."""
         return replace(self, chat_template=source, tool_template=None, ollama_chat=None)
+
+    def with_adapter(self, name: str | HubName, scale: float = 1.0) -> "Checkpoint":
+        """A copy with one more LoRA adapter, and with any tokens, chat template and whole tensors that it brings."""
+        try:
+            adapter = opening.open_adapter(name, scale, self.architecture)
+        except UnsupportedModelError as cause:
+            raise ModelError(f"{cause} Only the native backend can apply {name}. {MERGE_REMEDY}") from None
+        opening.warn_of_another_base(adapter, self.name)
+        opening.refuse_conflicts([*self.adapters, adapter])
+        config, is_gguf = replacements.with_vocabulary_of(adapter, self.raw_config), self.gguf_format is not None
+        adapted = replace(self, adapters=[*self.adapters, adapter], raw_config=config)
+        if adapter.replacements:
+            adapted = replace(
+                adapted, tensors=lambda: replacements.replace_tensors(self.tensors(), adapter, config, is_gguf)
+            )
+        return _with_settings_of(adapter.source, adapted) if adapter.source else adapted
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -92,9 +113,10 @@ def open_draft(name: Resolved) -> Checkpoint | HeadFiles:
         return _open_gguf(GgufSource(found)) if is_gguf_model(found) else _open_folder(found)
     if isinstance(opened := _open_gguf(GgufSource(found), found), HeadFiles):
         return opened
-    return replace(
+    opened = replace(
         opened, ollama_chat=found.chat_settings(), opening_messages=found.messages(), bundled_draft=found.draft()
     )
+    return reduce(Checkpoint.with_adapter, map(str, found.adapters()), opened)
 
 
 def _open_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = None) -> Checkpoint | HeadFiles:
@@ -147,21 +169,16 @@ def _open_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = Non
 
 def _open_folder(name: str | HubName) -> Checkpoint | HeadFiles:
     source = Source(name, needs_tokenizer=lambda config: not files.head_kind(config))
+    if source.is_adapter:
+        return _open_base_of(PeftSource(name)).with_adapter(name)
     source.require("config.json")
     raw_config, generation = source.json("config.json"), source.json("generation_config.json")
     if kind := files.head_kind(raw_config):
         return files.head_in_folder(source, kind, raw_config)
     architecture = find_architecture(raw_config)
-    tokenizer, settings = _read_tokenizer(source), source.json("tokenizer_config.json")
-    named_tokens = _named_tokens(source.json("special_tokens_map.json")) | _named_tokens(settings)
-
-    # Chat models often name their end-of-turn token in only one of the three places.
-    end_tokens = [tokenizer.token_to_id(named_tokens["eos_token"])] if "eos_token" in named_tokens else []
-    for section in (raw_config, raw_config.get("text_config"), generation):
-        listed = section.get("eos_token_id") if isinstance(section, dict) else None
-        end_tokens += listed if isinstance(listed, list) else [listed]
-
-    end_ids = file_end_tokens(tokenizer).union(filter(checks.is_integer, end_tokens))
+    tokenizer = tokenizer_files.read_tokenizer(source)
+    chat_template, tool_template = tokenizer_files.chat_templates(source)
+    end_ids = file_end_tokens(tokenizer) | tokenizer_files.end_tokens(source, tokenizer)
     sampling = generation_sampling(generation, end_ids)
     return Checkpoint(
         name=source.name,
@@ -169,9 +186,9 @@ def _open_folder(name: str | HubName) -> Checkpoint | HeadFiles:
         raw_config=raw_config,
         gguf_format=None,
         tokenizer=tokenizer,
-        chat_template=_chat_template(source.folder / "chat_template.jinja", settings, "default"),
-        tool_template=_chat_template(source.folder / TOOL_TEMPLATE, settings, "tool_use"),
-        named_tokens=named_tokens,
+        chat_template=chat_template,
+        tool_template=tool_template,
+        named_tokens=tokenizer_files.named_tokens(source),
         end_tokens=end_ids,
         sampling_defaults=sampling.defaults,
         unsupported_sampling=sampling.unsupported,
@@ -183,39 +200,38 @@ def _open_folder(name: str | HubName) -> Checkpoint | HeadFiles:
     )
 
 
+def _open_base_of(adapter: PeftSource) -> Checkpoint:
+    remedy = f"Name the base model as --model, and {adapter.name} as --lora."
+    if not (name := adapter.base_name):
+        raise ModelError(f"{adapter.name} is an adapter that does not name its base model. {remedy}")
+    try:
+        found = resolve(name)
+        if not is_gguf_model(found) and not isinstance(found, ollama.OllamaModel) and Source(found).is_adapter:
+            raise ModelError("It is an adapter too.")
+        base = open_checkpoint(found)
+        _ = base.architecture
+    except ModelError as cause:
+        raise ModelError(f"{adapter.name} is an adapter for {name}, which does not load. {cause} {remedy}") from None
+    return base
+
+
+def _with_settings_of(adapter: Source, base: Checkpoint) -> Checkpoint:
+    """An adapter has learnt the tokens and the chat template that were saved with it, so they replace the base's."""
+    tokenizer = opening.choose_tokenizer(adapter, base.tokenizer, base.architecture.vocab_size)
+    end_tokens = base.end_tokens | tokenizer_files.end_tokens(adapter, tokenizer)
+    named_tokens = base.named_tokens | tokenizer_files.named_tokens(adapter)
+    adapted = replace(base, tokenizer=tokenizer, end_tokens=end_tokens, named_tokens=named_tokens)
+    if generation := adapter.json("generation_config.json"):
+        sampling = generation_sampling(generation, end_tokens)
+        adapted = replace(adapted, sampling_defaults=sampling.defaults, unsupported_sampling=sampling.unsupported)
+    template, tool_template = tokenizer_files.chat_templates(adapter)
+    if not template:
+        return adapted
+    templates = base.adapter_templates | {template}
+    return replace(adapted.with_chat_template(template), tool_template=tool_template, adapter_templates=templates)
+
+
 def _read_tensors(source: Source, architecture: type[Architecture] | None) -> Tensors:
     stored = read_weights(source)
     named = architecture.restate_safetensors(stored) if architecture else stored
     return Tensors(source.name, named, MISMATCH_REMEDY)
-
-
-def _read_tokenizer(source: Source) -> tokenizers.Tokenizer:
-    path = source.require("tokenizer.json")
-    text = read_text(path, ModelError)
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(text)
-    except Exception as cause:  # The library raises nothing narrower.
-        source.json(path.name)  # Raises a more exact error for a JSON syntax mistake or a truncated file.
-        raise damaged(path, cause) from None
-    # Some files keep truncation or padding from training, which would silently change a prompt.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    spellings = {
-        key: value.get("content") if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if key.endswith("_token")
-    }
-    return {key: spelling for key, spelling in spellings.items() if isinstance(spelling, str)}
-
-
-def _chat_template(path: Path, settings: dict[str, Any], name: str) -> str | None:
-    if path.is_file():
-        return read_text(path, ModelError)
-    given = settings.get("chat_template")
-    entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
-    named = (entry.get("template") for entry in entries if isinstance(entry, dict) and entry.get("name") == name)
-    return template if isinstance(template := next(named, None), str) and template else None

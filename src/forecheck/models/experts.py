@@ -57,7 +57,7 @@ class MixtureOfExperts:
 
     def router_logits(self, net: Recorder, x: int, router: str) -> int:
         """The router is not quantised: it is small, and its errors swap whole experts."""
-        logits = net.graph.linear(x, net.weights.unquantised_matrix(router, self.num_experts, net.width))
+        logits = net.matmul(x, router, net.weights.unquantised_matrix(router, self.num_experts, net.width))
         return net.add_bias(logits, f"{router}.bias", self.num_experts) if self.bias else logits
 
     def run_experts(self, net: Recorder, router_input: int, x: int, name: str) -> int:

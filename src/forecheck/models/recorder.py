@@ -4,11 +4,13 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from forecheck._core import Graph, Matrix
+from forecheck.models.lora.recording import LoraRecorder
 from forecheck.models.weights import Weights
 
 
 class Recorder:
     tables: tuple[Matrix, Matrix]  # the embedding and the LM head
+    lora: LoraRecorder | None = None  # set if the model has adapters
     has_constant_position = False  # whether RoPE gives every row the first position after the cached tokens
 
     def __init__(self, graph: Graph, weights: Weights, width: int, last_full_state: int = 0) -> None:
@@ -48,9 +50,15 @@ class Recorder:
 
         A checkpoint may store them as the one layer `fused`, with their rows in the same order.
         """
+        results = self._project_base(x, width, outputs, bias, fused)
+        return self.lora.add_to_projection(x, results, outputs, fused) if self.lora else results
+
+    def _project_base(
+        self, x: int, width: int, outputs: Mapping[str, int], bias: bool, fused: str | None = None
+    ) -> list[int]:
         if fused and f"{fused}.weight" in self.weights:
             *starts, total = itertools.accumulate(outputs.values(), initial=0)
-            together = self.linear(x, width, fused, total, bias)
+            (together,) = self._project_base(x, width, {fused: total}, bias)
             return [self.graph.columns(together, *part) for part in zip(starts, outputs.values(), strict=True)]
         results = []
         for matrix, members in self.weights.fused_matrices(outputs, width):
@@ -65,6 +73,15 @@ class Recorder:
 
     def linear(self, x: int, width: int, name: str, outputs: int, bias: bool = False) -> int:
         return self.project(x, width, {name: outputs}, bias)[0]
+
+    def matmul(self, x: int, name: str, matrix: Matrix) -> int:
+        """Applies the linear layer `name`, whose matrix the caller has loaded, such as the LM head."""
+        product = self.graph.linear(x, matrix)
+        return self.lora.add_to_projection(x, [product], {name: matrix.shape[0]})[0] if self.lora else product
+
+    def embed(self, name: str, table: Matrix) -> int:
+        embedded = self.graph.embed(table)
+        return self.lora.add_to_embedding(embedded, name, table.shape[0]) if self.lora else embedded
 
     def scale(self, x: int, factor: float, width: int | None = None) -> int:
         width = width or self.width

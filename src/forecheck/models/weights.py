@@ -62,6 +62,7 @@ class Weights:
         self._sources: dict[Matrix, MatrixSource] = {}
         self._unfilled: list[Matrix] = []
         self._used: set[str] = set()
+        self.ignored: set[str] = set()  # tensors that a file may have, but that the model never reads
         # A layer asks for the next one's router and experts too, to guess which experts to read.
         self._by_layer: dict[str, Matrix] = {}
 
@@ -85,7 +86,7 @@ class Weights:
         return self._tensors.ids(name, count)
 
     def ignore(self, *names: str) -> None:
-        self._used.update(names)
+        self.ignored.update(names)
 
     def experts(self, layers: Sequence[str], rows: int, columns: int) -> Matrix:
         """Stacks the same linear layer of every expert, for `Graph.expert_linear`."""
@@ -139,7 +140,7 @@ class Weights:
         return self.vocabulary_table(embedding, *shape), lm_head()
 
     def refuse_unused(self) -> None:
-        self._tensors.refuse_unused(self._used)
+        self._tensors.refuse_unused(self._used | self.ignored)
 
     def fill(self, threads: int) -> None:
         executor, jobs = ThreadPoolExecutor(threads, initializer=numa_initializer()), self._fill_jobs()

@@ -29,6 +29,7 @@ _HEALTH_CHECK_SECONDS = 2
 _ENGINE_ARGUMENTS = {
     "model",
     "draft",
+    "lora",
     "weights",
     "backend",
     "context",
@@ -50,6 +51,7 @@ class Arguments(BaseModel):
     gpus: NonNegativeFloat = 0
     replicas: PositiveInt = 1
     draft: str | None = "auto"
+    lora: str | None = None
     weights: str | None = None
     backend: str = "auto"
     context: int | None = None

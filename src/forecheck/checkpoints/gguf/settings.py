@@ -195,7 +195,9 @@ class GgufSettings:
 def architecture_name(metadata: Metadata, known: Collection[str]) -> str:
     kind = metadata.get("general.type", str, "model")
     if kind != "model" or metadata.get("general.architecture", str) == "clip":
-        kinds = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
+        if kind == "adapter":
+            raise ModelError(f"{metadata.path} is a LoRA adapter. Give it as --lora, and its base model as --model.")
+        kinds = {"imatrix": "an importance matrix"}
         found = "a vision or audio encoder" if kind in ("model", "mmproj", "clip-vision") else f"of type {kind!r:.40}"
         raise ModelError(f"{metadata.path} is {kinds.get(kind, found)}. Name the language model's own GGUF file.")
     if (name := metadata.get("general.architecture", str)) not in known:

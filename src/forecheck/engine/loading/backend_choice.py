@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from forecheck import checks
+from forecheck.checkpoints.adapters import MERGE_REMEDY
 from forecheck.engine.loading.loader import Loader
 from forecheck.engine.loading.memory_limit import require_mappable
 from forecheck.engine.loading.memory_plan import MemoryLimits
@@ -60,6 +61,12 @@ def choose_platform(
             f"{head.name} is a draft head, which runs on the native backend and the CPU only. "
             "Leave out backend and device, or name a small model."
         )
+    adapter = next((each for model in models for each in model.adapters), None)
+    if adapter and (backend == "torch" or wants_gpu):
+        raise OptionError(
+            f"{adapter.name} is a LoRA adapter, which runs on the native backend and the CPU only. "
+            f"Leave out backend and device, or do this: {MERGE_REMEDY}"
+        )
     if backend == "native" and wants_gpu:
         raise OptionError(f"The native backend runs on the CPU only. For the device {device}, leave out backend.")
 
@@ -67,7 +74,7 @@ def choose_platform(
         return BackendChoice(NativePlatform(models[0], weights, threads, cache), note)
 
     on_torch = partial(_torch_platform, models[0], weights, device, threads, limits.context, cache)
-    if backend == "native" or gguf or head:
+    if backend == "native" or gguf or head or adapter:
         return native()
     if backend == "torch":
         return BackendChoice(on_torch("The backend is torch.", OptionError))

@@ -105,6 +105,9 @@ class Loader:
         return LoadResult(self._load_target(plan.streaming), plan)
 
     def _is_target(self, model: Checkpoint) -> bool:
+        """The target's base counts as the target too, since it guesses better with the target's adapters."""
+        if not {each.name for each in model.adapters} <= {each.name for each in self.target.adapters}:
+            return False
         with suppress(OSError):  # A file that has vanished is reported when it is read.
             return model.path.samefile(self.target.path)
         return model is self.target

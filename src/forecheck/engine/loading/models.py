@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +36,9 @@ from forecheck.sampling.sampler import Sampler
 from forecheck.text.chat.template_sources import template_source
 
 ModelName = str | os.PathLike[str]
+Lora = ModelName | Sequence[ModelName] | Mapping[str, float] | Mapping[Path, float]
+
+_MAX_LORA_SCALE = 1000
 
 _Used = TypeVar("_Used")
 _log = logging.getLogger("forecheck")
@@ -97,6 +100,7 @@ def load_models(
     shared_lookup: bool,
     chat_template: str | None,
     cache: CacheOptions,
+    lora: Lora | None,
 ) -> Models:
     answer_index = AnswerIndexes() if checks.boolean("shared_lookup", shared_lookup) else None
     threads = machine.default_threads() if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
@@ -104,7 +108,16 @@ def load_models(
     if chat_template is not None and not (isinstance(chat_template, str) and chat_template.strip()):
         raise checks.invalid_value("chat_template", "the text of a Jinja or Go template", chat_template)
     template = chat_template and template_source(chat_template)
+    adapters = _check_lora(lora)
     target = open_checkpoint(check_name("model", model)).for_context(limits.context)
+    for name, scale in adapters:
+        target = target.with_adapter(name, scale)
+    if len(names := [each.name for each in target.adapters]) > len(set(names)):
+        raise OptionError(
+            f"An adapter is named twice among {', '.join(names)}. Name it once, with a scale.", param="lora"
+        )
+    if len(target.adapter_templates) > 1 and not template:
+        raise OptionError(f"{' and '.join(names)} differ in their chat templates. Choose one with --chat-template.")
     target = target.with_chat_template(template) if template else target
     named_draft = None if draft is None or is_auto else open_draft(check_name("draft", draft))
     models, head = models_and_head(target, named_draft)
@@ -125,6 +138,7 @@ def load_models(
     info = EngineInfo(
         model=target.name,
         weights=format_name(target, platform.weights),
+        lora={each.name: each.scale for each in target.adapters},
         backend=platform.backend,
         backend_note=choice.note,
         device=platform.device,
@@ -198,6 +212,18 @@ def check_name(argument: str, value: object, wanted: str = "a Hub id, a folder o
     if not isinstance(name, str) or not name or "\0" in name:
         raise checks.invalid_value(argument, wanted, value)
     return name
+
+
+def _check_lora(lora: Lora | None) -> list[tuple[str, float]]:
+    if lora is None:
+        return []
+    names = lora if isinstance(lora, list | tuple) else [lora]
+    pairs = lora.items() if isinstance(lora, Mapping) else [(name, 1) for name in names]
+    with checks.argument("lora"):
+        return [
+            (check_name("lora", name), checks.number("An adapter's scale", scale, -_MAX_LORA_SCALE, _MAX_LORA_SCALE))
+            for name, scale in pairs
+        ]
 
 
 def is_auto_draft(draft: object) -> bool:

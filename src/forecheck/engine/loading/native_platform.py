@@ -137,7 +137,11 @@ class NativePlatform(Platform):
     def _disk_key(self, model: Checkpoint, weights: str, head: SelectedHead | None) -> str | None:
         with as_head_error():
             tensors = list(head.files.tensors()) if head else []
-        settings = self.kernel_path, self._runtime.kv_cache_dtype, weights, model.raw_config
+        adapters = [
+            model_key(each.tensors, each.scale, [factors.gain for factors in each.factors.values()])
+            for each in model.adapters
+        ]
+        settings = self.kernel_path, self._runtime.kv_cache_dtype, weights, model.raw_config, adapters
         return model_key([*model.tensors(), *tensors], *settings, head and (head.weights, head.files.raw_config))
 
 

@@ -73,14 +73,14 @@ class GPT2(Architecture):
         graph, shape = net.graph, (self.vocab_size, self.hidden_size)
         embedding, head = net.tables = net.weights.embedding_and_head("wte", "lm_head", shape, self.tied_embeddings)
         positions = net.weights.unquantised_matrix("wpe", self.context, self.hidden_size)
-        hidden = graph.add(graph.embed(embedding), graph.embed_positions(positions))  # [rows, width]
+        hidden = graph.add(net.embed("wte", embedding), graph.embed_positions(positions))  # [rows, width]
         for index, (attention, mlp) in enumerate(self.layers):
             name, hidden = f"h.{index}", net.add_hidden_state(hidden)
             hidden = graph.add(hidden, attention.record(net, self._norm(net, hidden, f"{name}.ln_1"), f"{name}.attn"))
             hidden = self.drop_unneeded_rows(net, hidden, index)
             hidden = graph.add(hidden, mlp.record(net, self._norm(net, hidden, f"{name}.ln_2"), f"{name}.mlp"))
         normed = self._norm(net, net.add_hidden_state(hidden), "ln_f")
-        return graph.linear(net.wanted_rows(net.add_hidden_state(normed)), head)
+        return net.matmul(net.wanted_rows(net.add_hidden_state(normed)), "lm_head", head)
 
     def _norm(self, net: Recorder, x: int, name: str) -> int:
         normed = net.graph.rms_norm(net.graph.centre(x), [1.0] * net.width, self._epsilon)

@@ -114,11 +114,11 @@ class Llama(Architecture):
         hidden = net.add_hidden_state(self.record_layers(net, hidden))
         hidden = net.wanted_rows(net.add_hidden_state(self.final_norm.record(net, hidden, "model.norm")))
         # Scaling the LM head's input equals scaling the logits, and is far cheaper.
-        logits = net.graph.linear(net.scale(hidden, self.logit_scale), net.tables[1])
+        logits = net.matmul(net.scale(hidden, self.logit_scale), "lm_head", net.tables[1])
         return net.graph.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
 
     def record_embedding(self, net: Recorder) -> int:
-        return net.scale(net.graph.embed(net.tables[0]), self.embedding_scale)
+        return net.scale(net.embed("model.embed_tokens", net.tables[0]), self.embedding_scale)
 
     def record_layers(self, net: Recorder, hidden: int) -> int:
         for index in range(len(self.layers)):

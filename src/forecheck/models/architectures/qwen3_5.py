@@ -73,7 +73,8 @@ class _WithSharedExpert(experts.MixtureOfExperts):
 
     def record(self, net: Recorder, x: int, name: str) -> int:
         graph, shared = net.graph, self.shared.record(net, x, f"{name}.shared_expert")
-        gate = graph.linear(x, net.weights.unquantised_matrix(f"{name}.shared_expert_gate", 1, net.width))  # [rows, 1]
+        layer = f"{name}.shared_expert_gate"
+        gate = net.matmul(x, layer, net.weights.unquantised_matrix(layer, 1, net.width))  # [rows, 1]
         return graph.add(super().record(net, x, name), graph.multiply(shared, graph.sigmoid(gate)))
 
 

@@ -1,0 +1,1 @@
+"""Reads LoRA adapters, from the files of PEFT and of llama.cpp."""
