@@ -1,4 +1,4 @@
-"""A model that comes with an adapter is refused, and never runs as its base model."""
+"""A model that has an adapter beside it is refused, since it may or may not have that adapter merged in."""
 
 import shutil
 
@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from forecheck import Engine, ModelError, local_models, pull
 from support.heads import Pair
 
-REFUSAL = r"holds an adapter \(adapter_config.json\).*merge_and_unload"
+REFUSAL = r"holds an adapter \(adapter_config.json\) beside a model.*--lora"
 ADAPTER = {"adapter_config.json": b'{"peft_type": "LORA"}', "adapter_model.safetensors": b"weights"}
 
 
@@ -31,11 +31,6 @@ def copy(tiny, tmp_path):
 def test_beside_a_model(copy, backend, weights):
     with pytest.raises(ModelError, match=REFUSAL):
         Engine(add_adapter(copy, weights), None, backend=backend)
-
-
-def test_alone(tmp_path):
-    with pytest.raises(ModelError, match=REFUSAL):
-        Engine(add_adapter(tmp_path))
 
 
 def test_beside_a_draft_or_a_head(tiny, copy, tmp_path):
@@ -65,10 +60,9 @@ def test_a_tensor_outside_the_layers_goes_unused_on_pytorch(copy, caplog):
     assert "go unused, such as v_head.summary.weight" in caplog.text
 
 
-@pytest.mark.parametrize("has_model", [True, False])
-def test_on_the_hub_before_any_weights_are_fetched(hub, monkeypatch, has_model):
+def test_on_the_hub_before_any_weights_are_fetched(hub, monkeypatch):
     hub.connect(monkeypatch)
-    hub.files = (hub.files if has_model else {}) | ADAPTER
+    hub.files = hub.files | ADAPTER
     for opening in (Engine, pull):
         with pytest.raises(ModelError, match=REFUSAL):
             opening("owner/open", None)

@@ -7,6 +7,7 @@ import json
 import pytest
 
 import forecheck
+from converted.record import HERE as CONVERTED
 from forecheck import Engine, ModelError
 from forecheck.checkpoints import hub
 from forecheck.checkpoints.model_names import HubName
@@ -297,10 +298,23 @@ def test_the_stored_draft_is_the_first_choice(create, sibling, tmp_path):
     assert Engine("owl", None).info.draft is None
 
 
+def test_every_adapter_of_a_manifest_applies(create, tmp_path):
+    base, adapter = CONVERTED / "mixtral.gguf", CONVERTED / "lora" / "mixtral.gguf"
+    # The second blob differs from the first by padding alone.
+    create(model=base.read_bytes(), adapter=adapter.read_bytes(), **{"second.adapter": adapter.read_bytes() + b" "})
+    stored, options = Engine("owl", None), {"temperature": 0, "max_tokens": 1, "logprobs": 0}
+    assert list(stored.info.lora.values()) == [1, 1]
+    found, once, twice = (
+        engine.generate("hello", **options).logprobs[0].logprob
+        for engine in (stored, Engine(base, None, lora=adapter), Engine(base, None, lora={adapter: 2}))
+    )
+    assert found == pytest.approx(twice, abs=1e-3) != once
+
+
 @pytest.mark.parametrize(
     ("layers", "message"),
     [
-        ({"adapter": b"GGUF"}, "LoRA adapter"),
+        ({"adapter": b"GGUF"}, "is no GGUF file|truncated"),
         ({"params": b'{"top_k": '}, "params cannot be read"),
         ({"params": {"top_p": 7}}, "parameters of owl:latest: top_p"),
         ({"params": {"top_k": "many"}}, "parameters of owl:latest: top_k"),

@@ -67,7 +67,12 @@ def run(*command):
 
 
 def convert(source, name, width, folder, path):
-    architecture, settings, flags = CASES[name]
+    write_source(name, width, folder)
+    run_converter(source, folder, path, *CASES[name][2])
+
+
+def write_source(name, width, folder):
+    architecture, settings, _ = CASES[name]
     sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": 4}
     if "gemma" in name:
         sizes |= {"vocab_size": 272, "vocab_size_per_layer_input": 272}
@@ -78,7 +83,6 @@ def convert(source, name, width, folder, path):
         sizes["rope_parameters"] = LONGROPE | factors | {"partial_rotary_factor": 0.75}
     write_tiny(folder, architecture, **sizes | settings)
     add_tokenizer(folder, name)
-    run_converter(source, folder, path, *flags)
 
 
 def add_tokenizer(folder, name):

@@ -11,7 +11,7 @@ FEATURES = [
     *("schemas", "tool calls", "reasoning", "stops", "penalties", "rejections"),
     *("shared passes", "cached prefixes", "cached prefixes of freed layers", "preemptions", "cancellations"),
     *(f"tokens from {origin}" for origin in ("model", "lookup", "prediction", "drafter", "grammar")),
-    *("translated guesses", "guesses of a head", "tokens from other answers", "streamed weights"),
+    *("translated guesses", "guesses of a head", "tokens from other answers", "streamed weights", "adapters"),
     *("grammars", "8-bit caches", "prefixes from disk", "cached prefixes under a salt", "thoughts with a budget"),
     *(f"calls of {model}" for model in ("llama", "ministral3", "qwen3_5_moe_text", "gemma4_text")),
     *(f"calls of {model}" for model in ("gpt_oss", "lfm2_moe")),

@@ -19,7 +19,8 @@ from forecheck.backends.prompt_cache import PromptCache
 from forecheck.engine.decoding.request import Request
 from forecheck.sampling.host import HostSampler
 from support import heads, internals, templates
-from support.models import END, OTHER_MERGES, byte_tokenizer, edited_copy, randomise, write_tiny
+from support.lora import recordings, write_adapter
+from support.models import END, OTHER_MERGES, VOCAB_SIZE, byte_tokenizer, edited_copy, randomise, write_tiny
 from support.scripts import Replay, fix_costs
 from support.streaming import set_budget, streamed_engine
 from support.structures import (
@@ -103,7 +104,7 @@ def _output_with_checksum(sampler, logits, row_input, real=HostSampler._output):
 class Hunt:
     def __init__(self, folder):
         self._folder = folder
-        self._engine = functools.cache(self._load)
+        self._engine, self._adapter = functools.cache(self._load), functools.cache(self._write_adapter)
         self.seen = Counter()  # how often each feature really came into play
         self.differences = []
 
@@ -126,11 +127,13 @@ class Hunt:
         # The cache is not drawn at random, which would double the number of engines to load.
         cache = CACHES[(TARGETS.index(target) + list(DRAFTS).index(draft)) % len(CACHES)]
         is_streamed = (TARGETS.index(target) + list(DRAFTS).index(draft)) % 5 == 0
-        engine = self._engine(target, draft, *cache, is_streamed)
+        # Engines with either scale and with no adapter share one folder of cached prompts.
+        lora_scale = [None, 1, None, None, -0.5, None, None][(TARGETS.index(target) + list(DRAFTS).index(draft)) % 7]
+        engine = self._engine(target, draft, *cache, is_streamed, lora_scale)
         _change_budget(engine, rng)
         fix_costs(engine, row=rng.choice([0, 0.01, 0.1]), draft=rng.choice([0.001, 0.05]))
         reference, common_prefix = (
-            self._engine(target, "none", cache[0], False, False, "reference"),
+            self._engine(target, "none", cache[0], False, False, lora_scale, "reference"),
             _random_text(rng, rng.choice([30, 30, 120])),
         )
         cases = [self._random_case(rng, reference, common_prefix) for _ in range(rng.randint(1, 4))]
@@ -153,10 +156,11 @@ class Hunt:
                 self.differences.append((seed, case.prompt, case.options, speculation))
             self._count_features(internals.models(engine), case, speculation, found, len(runs) > 1)
         self.seen["streamed weights"] += len(runs) * is_streamed
+        self.seen["adapters"] += len(runs) * bool(engine.info.lora)
         self.seen["8-bit caches"] += len(runs) * (cache[0] == "int8")
         self.seen["preemptions"] += engine.status.preemptions - preemptions
 
-    def _load(self, target, draft, kv_cache_dtype, has_disk, is_streamed, role=None):
+    def _load(self, target, draft, kv_cache_dtype, has_disk, is_streamed, lora_scale, role=None):
         load = streamed_engine if is_streamed else Engine
         disk = self._folder / "prompts" if has_disk else None
         arguments = {"threads": 1, "kv_cache_dtype": kv_cache_dtype, "prompt_cache": disk, "prompt_cache_gb": 0.02}
@@ -172,6 +176,8 @@ class Hunt:
                 own.save(str(folder / "tokenizer.json"))
             return folder
 
+        if lora_scale:
+            arguments["lora"] = {self._adapter(architecture, tokenizer.get_vocab_size() + 3): lora_scale}
         if "head" in draft:
             from transformers import AutoModelForCausalLM
 
@@ -183,6 +189,15 @@ class Hunt:
             randomise(head, seed=5)
             return load(folder, head.save(folder / "head", folder), **arguments)
         return load(write("target"), DRAFTS[draft] and write(draft, **DRAFTS[draft]), **arguments)
+
+    def _write_adapter(self, architecture, vocab_size):
+        """An adapter on every linear layer, the embedding and the LM head."""
+        recorded = recordings()[architecture]
+        shapes = {
+            name: [vocab_size if size == VOCAB_SIZE else size for size in shape]
+            for name, shape in recorded["shapes"].items()
+        }
+        return write_adapter(self._folder / f"{architecture} adapter", recorded["config"], shapes)
 
     def _random_case(self, rng, reference, common_prefix):
         def maybe(odds, **choices):

@@ -79,9 +79,9 @@ class Recorder:
         product = self.graph.linear(x, matrix)
         return self.lora.add_to_projection(x, [product], {name: matrix.shape[0]})[0] if self.lora else product
 
-    def embed(self, name: str, table: Matrix) -> int:
-        embedded = self.graph.embed(table)
-        return self.lora.add_to_embedding(embedded, name, table.shape[0]) if self.lora else embedded
+    def adapt_embedding(self, embedded: int, name: str = "model.embed_tokens") -> int:
+        """Adds the adapters' updates to what was read from the embedding table."""
+        return self.lora.add_to_embedding(embedded, name, self.tables[0].shape[0]) if self.lora else embedded
 
     def scale(self, x: int, factor: float, width: int | None = None) -> int:
         width = width or self.width

@@ -73,7 +73,8 @@ class GPT2(Architecture):
         graph, shape = net.graph, (self.vocab_size, self.hidden_size)
         embedding, head = net.tables = net.weights.embedding_and_head("wte", "lm_head", shape, self.tied_embeddings)
         positions = net.weights.unquantised_matrix("wpe", self.context, self.hidden_size)
-        hidden = graph.add(net.embed("wte", embedding), graph.embed_positions(positions))  # [rows, width]
+        embedded = net.adapt_embedding(graph.embed(embedding), "wte")
+        hidden = graph.add(embedded, graph.embed_positions(positions))  # [rows, width]
         for index, (attention, mlp) in enumerate(self.layers):
             name, hidden = f"h.{index}", net.add_hidden_state(hidden)
             hidden = graph.add(hidden, attention.record(net, self._norm(net, hidden, f"{name}.ln_1"), f"{name}.attn"))

@@ -118,7 +118,7 @@ class Llama(Architecture):
         return net.graph.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
 
     def record_embedding(self, net: Recorder) -> int:
-        return net.scale(net.embed("model.embed_tokens", net.tables[0]), self.embedding_scale)
+        return net.scale(net.adapt_embedding(net.graph.embed(net.tables[0])), self.embedding_scale)
 
     def record_layers(self, net: Recorder, hidden: int) -> int:
         for index in range(len(self.layers)):

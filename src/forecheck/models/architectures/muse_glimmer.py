@@ -65,8 +65,9 @@ class MuseGlimmer(Llama):
         return GatedMlp(config.size("intermediate_size"))
 
     def record_embedding(self, net: Recorder) -> int:
+        """In transformers the norm is a part of the embedding, so an adapter's update comes after it."""
         norm = RmsNorm(self.norm.epsilon, has_weights=False)
-        return norm.record(net, super().record_embedding(net), "model.embed_tokens.embed_norm")
+        return net.adapt_embedding(norm.record(net, net.graph.embed(net.tables[0]), "model.embed_tokens.embed_norm"))
 
     @classmethod
     def restate_safetensors(cls, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
