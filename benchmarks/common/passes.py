@@ -14,8 +14,8 @@ def any_tokens(count: int) -> list[int]:
     return [300 + i % 800 for i in range(count)]
 
 
-def load(model: str, threads: int) -> SequenceCache:
-    checkpoint = open_checkpoint(model)
+def load(model: str, threads: int, lora: str | None = None) -> SequenceCache:
+    checkpoint = open_checkpoint(model).with_adapter(lora) if lora else open_checkpoint(model)
     return SequenceCache(
         NativeRuntime(threads).load(checkpoint, STORED), CacheSpec(checkpoint.architecture.layer_groups)
     )

@@ -28,6 +28,7 @@ SETTINGS = {
         {},
         _SOME | {"rank_pattern": {"v_proj": 5}, "alpha_pattern": {"^model.layers.1.mlp.up_proj": 11, "[qv]_proj": 2}},
     ),
+    "high rank": ({}, _SOME | {"rank_pattern": {"q_proj": 40, "v_proj": 33}, "lora_bias": True}),
     "one layer": ({}, {"target_modules": ["k_proj", "down_proj"], "layers_to_transform": [1]}),
     "biases": ({"attention_bias": True, "mlp_bias": True}, _SOME | {"lora_bias": True, "bias": "all"}),
     "saved modules": ({}, _SOME | {"modules_to_save": ["lm_head", "embed_tokens", "input_layernorm"]}),
@@ -66,8 +67,8 @@ def all_layers(case, model):
     kinds = ("Linear", "Conv1D")
     linear = [name for name, each in model.named_modules() if type(each).__name__ in kinds and "vision" not in name]
     embedding = [name for name, each in model.named_modules() if each is model.get_input_embeddings()]
-    # llama.cpp's converter cannot reorder these factors, and its graph reads no adapter for the others.
-    left_out = {"qwen35.gguf": ("out_proj",), "qwen3next.gguf": ("qkvz",), "gemma4-edge.gguf": ("model_projection",)}
+    # llama.cpp's converter cannot reorder the first one's factors, and its graph applies no adapter to the second.
+    left_out = {"qwen3next.gguf": ("qkvz",), "gemma4-edge.gguf": ("model_projection",)}
     return [name for name in linear + embedding if not name.endswith(left_out.get(case, ()))]
 
 

@@ -54,13 +54,12 @@ def test_either_kind_of_adapter_on_either_kind_of_base(case, tmp_path):
                 assert worst_error(case, "llama.cpp at 0.7", base, {adapter: 0.7}) < 0.03
 
 
-@pytest.mark.parametrize(("name", "layers"), [("qwen35", "out_proj"), ("qwen3next", "in_proj_qkvz")])
-def test_the_layers_that_the_converter_refuses_are_reordered_for_a_gguf_base(name, layers, tmp_path):
-    shapes = factor_shapes(f"model.layers.0.linear_attn.{layers}", 32 if name == "qwen35" else 96, 32)
-    adapters, tokens = {write_adapter(tmp_path / "adapter", LORA, shapes): 3}, RECORDED[f"{name}.gguf"]["tokens"]
-    expected = logprobs(write_base(f"{name}.gguf", tmp_path / "base"), adapters, tokens)
-    assert np.abs(logprobs(HERE / f"{name}.gguf", adapters, tokens) - expected).max() < 0.05
-    assert np.abs(logprobs(HERE / f"{name}.gguf", {}, tokens) - expected).max() > 0.5
+def test_a_grouped_projection_which_the_converter_refuses_is_split_for_a_gguf_base(tmp_path):
+    case, shapes = "qwen3next.gguf", factor_shapes("model.layers.0.linear_attn.in_proj_qkvz", 96, 32)
+    adapters, tokens = {write_adapter(tmp_path / "adapter", LORA, shapes): 3}, RECORDED[case]["tokens"]
+    expected = logprobs(write_base(case, tmp_path / "base"), adapters, tokens)
+    assert np.abs(logprobs(HERE / case, adapters, tokens) - expected).max() < 0.05
+    assert np.abs(logprobs(HERE / case, {}, tokens) - expected).max() > 0.5
 
 
 def test_adapters_add_up(tmp_path):

@@ -27,6 +27,8 @@ from forecheck.models.weights import DRAFT_FORMAT, STORED, Weights, packed_forma
 MAX_THREADS = 1024
 KV_CACHE_DTYPES = ("f16", "int8")
 
+_LORA_PADDING = 2  # about how much the zeros in their packed matrices enlarge adapters
+
 _Result = TypeVar("_Result")
 _log = logging.getLogger("forecheck")
 
@@ -39,10 +41,9 @@ def _with_cache_memory_error(call: Callable[[], _Result]) -> _Result:
 
 
 def _lora_format(checkpoint: Checkpoint, weights_format: str) -> str:
-    """The format of adapters' factors. bf16 halves their cost, and rounds less than a quantised base's inputs do."""
-    return (
-        "f32" if (checkpoint.gguf_format if weights_format == STORED else weights_format) in ("f32", "f16") else "bf16"
-    )
+    """The format of adapters' factors: as precise as the base, or as the inputs of a quantised one."""
+    base = checkpoint.gguf_format if weights_format == STORED else weights_format
+    return "f32" if base in ("f32", "f16") else "bf16" if base == "bf16" else "q8_0"
 
 
 class HeadError(ModelError):
@@ -133,7 +134,7 @@ class NativeRuntime:
         return parameters * _core.packed_bytes(self.kernel_path, packed_as, 32, 256) // (32 * 256)
 
     def weight_bytes(self, checkpoint: Checkpoint, weights_format: str) -> int:
-        adapted = sum(adapter.parameters for adapter in checkpoint.adapters)
+        adapted = _LORA_PADDING * sum(adapter.parameters for adapter in checkpoint.adapters)
         lora_bytes = self.packed_bytes(adapted, _lora_format(checkpoint, weights_format))
         return self._base_bytes(checkpoint, weights_format) + lora_bytes
 

@@ -9,6 +9,10 @@ from forecheck import _core
 from forecheck.checkpoints.tensors import Floats
 from forecheck.errors import ModelError
 from forecheck.models.lora.updates import Update, Updates
+from forecheck.models.packing import ROW_PADDING
+
+# Up to this total rank, the layers of a projection share one B. Its zero blocks then cost less than more matmuls would.
+_MAX_JOINT_RANK = 64
 
 
 class LoraRecorder:
@@ -23,25 +27,32 @@ class LoraRecorder:
         graph = self._graph
         if not (update := self.updates.find(outputs, graph.width(x), fused)):
             return list(results)
-        return self._add(results, graph.linear(x, self._matrix(update.a)), update)
+        a, b = _packable(update)
+        reduced = graph.linear(x, self._matrix(a))  # [rows, rank]
+        bounds = list(itertools.pairwise(itertools.accumulate(outputs.values(), initial=0)))
+        if len(a) <= _MAX_JOINT_RANK:
+            joint = self._expand(reduced, b, update.bias)
+            changes = [graph.columns(joint, start, end - start) for start, end in bounds]
+        else:
+            changes = [self._expand_block(reduced, b[start:end], update.bias[start:end]) for start, end in bounds]
+        return list(map(graph.add, results, changes))
 
     def add_to_embedding(self, embedded: int, layer: str, vocab_size: int) -> int:
-        if not (update := self.updates.find({layer: self._graph.width(embedded)}, vocab_size)):
+        graph = self._graph
+        if not (update := self.updates.find({layer: graph.width(embedded)}, vocab_size)):
             return embedded
-        return self._add([embedded], self._graph.embed(self._matrix(update.a.T)), update)[0]
+        a, b = _packable(update)
+        return graph.add(embedded, self._expand(graph.embed(self._matrix(a.T)), b, update.bias))
 
-    def _add(self, results: Sequence[int], reduced: int, update: Update) -> list[int]:
-        """`reduced` is A·x. Each result reads only those of its columns for which its own rows of B are not zero."""
-        graph, updated = self._graph, []
-        bounds = itertools.accumulate(map(graph.width, results), initial=0)
-        for result, (start, end) in zip(results, itertools.pairwise(bounds), strict=True):
-            b, bias, total = update.b[start:end], update.bias[start:end], result
-            if (ranks := np.flatnonzero(b.any(axis=0))).size:
-                first, count = int(ranks[0]), int(ranks[-1] - ranks[0] + 1)
-                product = graph.linear(graph.columns(reduced, first, count), self._matrix(b[:, first : first + count]))
-                total = graph.add(total, product)
-            updated.append(graph.affine(total, [1.0] * bias.size, bias.tolist()) if bias.any() else total)
-        return updated
+    def _expand(self, reduced: int, b: Floats, bias: Floats) -> int:
+        product = self._graph.linear(reduced, self._matrix(b))
+        return self._graph.affine(product, [1.0] * bias.size, bias.tolist()) if bias.any() else product
+
+    def _expand_block(self, reduced: int, b: Floats, bias: Floats) -> int:
+        """Like `_expand`, without the columns of zeros on either side of B."""
+        used = np.flatnonzero(b.any(axis=0)).tolist() or [0]
+        first, end = used[0], used[-1] + 1
+        return self._expand(self._graph.columns(reduced, first, end - first), b[:, first:end], bias)
 
     def _matrix(self, values: Floats) -> _core.Matrix:
         rows, columns = values.shape
@@ -50,3 +61,16 @@ class LoraRecorder:
             raise ModelError("An adapter's weights are too large for its scale. The file is probably corrupt.")
         self.packed_bytes += _core.packed_bytes(*self._layout, rows, columns)
         return matrix
+
+
+def _packable(update: Update) -> tuple[Floats, Floats]:
+    """A and B with the same product, rescaled for 8 bits, and padded so that B's inputs need no step of their own.
+
+    A block of 8-bit values shares one 16-bit scale. So each rank gets the same magnitude in A as in B, which keeps a
+    small B from underflowing, and makes a rank's share of a block's range follow its share of the update.
+    """
+    roots_a, roots_b = np.sqrt(np.abs(update.a).max(axis=1)), np.sqrt(np.abs(update.b).max(axis=0))
+    a = update.a / np.where(roots_a, roots_a, 1)[:, None] * roots_b[:, None]
+    b = update.b / np.where(roots_b, roots_b, 1) * roots_a
+    padding = (0, -len(a) % ROW_PADDING)
+    return np.pad(a, (padding, (0, 0))), np.pad(b, ((0, 0), padding))

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -51,9 +51,8 @@ class Updates:
         fused = fused or next(iter(outputs))
         arrangement = self._arrangements.get(fused, Arrangement(outputs))
         *starts, total = itertools.accumulate(arrangement.parts.values(), initial=0)
-        places = {fused: (0, total)} | dict(
-            zip(arrangement.parts, zip(starts, arrangement.parts.values(), strict=True), strict=True)
-        )
+        places = {fused: (0, total)}
+        places |= {layer: (start, rows) for start, (layer, rows) in zip(starts, arrangement.parts.items(), strict=True)}
         self._used.update(places)
         blocks = [
             _rearranged(block, adapter, arrangement)
@@ -67,7 +66,7 @@ class Updates:
 
     def refuse_unused(self, weights: Weights) -> None:
         for adapter in self._adapters:
-            unused: Collection[str] = sorted(adapter.factors.keys() - self._used)
+            unused = sorted(adapter.factors.keys() - self._used)
             for layer in unused:
                 if f"{layer}.weight" not in weights:
                     raise ModelError(f"{adapter.name} is an adapter for another model: this one has no {layer}.")
