@@ -57,9 +57,8 @@ class Recorder:
         self, x: int, width: int, outputs: Mapping[str, int], bias: bool, fused: str | None = None
     ) -> list[int]:
         if fused and f"{fused}.weight" in self.weights:
-            *starts, total = itertools.accumulate(outputs.values(), initial=0)
-            (together,) = self._project_base(x, width, {fused: total}, bias)
-            return [self.graph.columns(together, *part) for part in zip(starts, outputs.values(), strict=True)]
+            (together,) = self._project_base(x, width, {fused: sum(outputs.values())}, bias)
+            return self.split(together, *outputs.values())
         results = []
         for matrix, members in self.weights.fused_matrices(outputs, width):
             stacked, start = self.graph.linear(x, matrix), 0
@@ -82,6 +81,11 @@ class Recorder:
     def adapt_embedding(self, embedded: int, name: str = "model.embed_tokens") -> int:
         """Adds the adapters' updates to what was read from the embedding table."""
         return self.lora.add_to_embedding(embedded, name, self.tables[0].shape[0]) if self.lora else embedded
+
+    def split(self, x: int, *widths: int) -> list[int]:
+        """Divides the columns of `x` into consecutive parts of these widths."""
+        starts = itertools.accumulate(widths, initial=0)
+        return [self.graph.columns(x, start, width) for start, width in zip(starts, widths, strict=False)]
 
     def scale(self, x: int, factor: float, width: int | None = None) -> int:
         width = width or self.width
