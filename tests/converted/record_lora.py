@@ -40,7 +40,9 @@ SETTINGS = {
 }
 # These adapt the models of `record.CASES`, and go through llama.cpp's converter too.
 CONVERTED = ["phi4", "qwen35", "qwen3next", "lfm2", "gemma4-edge", "mixtral"]
-CASES = [*ARCHITECTURES, *SETTINGS, *(f"{name}.gguf" for name in CONVERTED)]
+# And these adapt a GGUF file with PEFT's own files alone.
+UNCONVERTED = ["llama-fused", "granite4-dense", "nemotron", "deepseek-v3"]
+CASES = [*ARCHITECTURES, *SETTINGS, *(f"{name}.gguf" for name in CONVERTED + UNCONVERTED)]
 
 
 def write_base(case, folder):
@@ -69,6 +71,8 @@ def all_layers(case, model):
     embedding = [name for name, each in model.named_modules() if each is model.get_input_embeddings()]
     # llama.cpp's converter cannot reorder the first one's factors, and its graph applies no adapter to the second.
     left_out = {"qwen3next.gguf": ("qkvz",), "gemma4-edge.gguf": ("model_projection",)}
+    if model.config.model_type == "nemotron_h":  # PEFT refuses these, since Mamba's fused kernel would bypass them.
+        left_out[case] = ("out_proj",)
     return [name for name in linear + embedding if not name.endswith(left_out.get(case, ()))]
 
 
@@ -85,12 +89,12 @@ def record_case(case, source, programs, folder):
     shapes = {name.removeprefix(PREFIX): values.shape for name, values in saved.items()}
     recorded = {"case": case, "config": config, "shapes": shapes, "tokens": TOKENS}
     write_adapter(adapter, config, shapes)
-    if case.endswith(".gguf"):
+    if is_converted := case.removesuffix(".gguf") in CONVERTED and case.endswith(".gguf"):
         path = RECORDINGS.with_name(case)
         # This converter has no --no-mtp, and insists that a Qwen has such layers.
         stated = edited_copy(base, folder / "stated", mtp_num_hidden_layers=1)
         run(sys.executable, source / "convert_lora_to_gguf.py", adapter, "--base", stated, "--outfile", path)
-    if case.endswith(".gguf") and "qwen" not in case:  # llama.cpp cannot apply an adapter to those files' fused layers.
+    if is_converted and "qwen" not in case:  # llama.cpp cannot apply an adapter to those files' fused layers.
         tokens, logprobs = llama_cpp_logprobs(programs, record.HERE / case, folder, "--lora-scaled", f"{path}:0.7")
         recorded |= {"tokens": tokens, "llama.cpp at 0.7": top_logprobs(logprobs)}
     with torch.no_grad():

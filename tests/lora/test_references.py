@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from converted.record import CONTEXT, HERE, logprob_errors
-from converted.record_lora import CONVERTED, SETTINGS, write_base
+from converted.record_lora import CONVERTED, SETTINGS, UNCONVERTED, write_base
 from forecheck.backends.native import NativeRuntime
 from forecheck.models.checkpoint import open_checkpoint
 from forecheck.models.weights import STORED
@@ -32,7 +32,7 @@ def adapter_of(case, folder):
     return write_adapter(folder / "adapter", RECORDED[case]["config"], RECORDED[case]["shapes"])
 
 
-@pytest.mark.parametrize("architecture", [each for each in ARCHITECTURES if each in RECORDED])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_layer_of_an_architecture(architecture, tiny_of, tmp_path):
     base = tiny_of(architecture)
     assert worst_error(architecture, "peft", base, {adapter_of(architecture, tmp_path): 1}) < 0.03
@@ -52,6 +52,11 @@ def test_either_kind_of_adapter_on_either_kind_of_base(case, tmp_path):
             assert worst_error(case, "peft", base, {adapter: 1}) < 0.03
             if "qwen" not in case:
                 assert worst_error(case, "llama.cpp at 0.7", base, {adapter: 0.7}) < 0.03
+
+
+@pytest.mark.parametrize("case", [f"{name}.gguf" for name in UNCONVERTED])
+def test_pefts_adapter_on_a_gguf_base(case, tmp_path):
+    assert worst_error(case, "peft", HERE / case, {adapter_of(case, tmp_path): 1}) < 0.03
 
 
 def test_a_grouped_projection_which_the_converter_refuses_is_split_for_a_gguf_base(tmp_path):

@@ -70,6 +70,10 @@ class Architecture(ABC):
         """The language model's tensors, under the names that `record` asks for."""
         return tensors
 
+    def restate_adapter(self, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
+        """Like `restate_safetensors`, for the tensors of a PEFT adapter, whose base may be a GGUF file."""
+        return self.restate_safetensors(tensors)
+
     @property
     def num_kv_layers(self) -> int:
         return len(self.layers)

@@ -45,10 +45,16 @@ class LatentAttention:
         latents, rope_keys = net.split(compressed, self.latent_dim, self.rope_dim)
         latents = self.norm.record(net, latents, f"{name}.kv_a_layernorm", self.latent_dim)
         cached = graph.concat(latents, self._rotate(net, rope_keys))
-        absorbed = graph.head_linear(graph.head_columns(queries, head_dim, 0, self.nope_dim), heads, key_maps)
+        absorbed = graph.head_linear(plain := graph.head_columns(queries, head_dim, 0, self.nope_dim), heads, key_maps)
+        lora = net.lora and net.lora.for_heads(
+            f"{name}.kv_b_proj", heads, self.nope_dim, self.value_dim, self.latent_dim
+        )
+        absorbed = graph.add(absorbed, lora.absorb_keys(plain)) if lora else absorbed
         rope_queries = self._rotate(net, graph.head_columns(queries, head_dim, self.nope_dim, self.rope_dim))
         mixed = graph.attend_latent(graph.concat(absorbed, rope_queries, heads), cached, self.scale)
-        values = graph.head_linear(graph.head_columns(mixed, self._cached_dim, 0, self.latent_dim), heads, value_maps)
+        mixed = graph.head_columns(mixed, self._cached_dim, 0, self.latent_dim)
+        values = graph.head_linear(mixed, heads, value_maps)
+        values = graph.add(values, lora.expand_values(mixed)) if lora else values
         return net.linear(values, heads * self.value_dim, f"{name}.o_proj", net.width, self.bias)
 
     @property

@@ -1,10 +1,13 @@
 """Granite without experts: Llama with multipliers on the embedding, attention, residuals and logits."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from forecheck.checkpoints.gguf.layout import GgufLayout
 from forecheck.checkpoints.gguf.settings import GgufSettings
+from forecheck.checkpoints.tensor_names import renamed
+from forecheck.checkpoints.tensors import Tensor
 from forecheck.models.architectures.llama import GGUF_NAMES, Llama
 from forecheck.models.config import Config
 from forecheck.models.layers import Attention
@@ -24,6 +27,10 @@ class Granite(Llama):
     def attention(self, config: Config, is_sliding: bool) -> Attention:
         return replace(super().attention(config, is_sliding), scale=config.positive("attention_multiplier", 1))
 
+    def restate_adapter(self, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
+        """A GGUF file of Granite 4 without Mamba is read as Granite 3, and its adapters keep Granite 4's names."""
+        return super().restate_adapter(rename_shared_mlp(tensors, self.has_experts))
+
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
         # For Granite, false means a model without rope.
@@ -40,3 +47,10 @@ class Granite(Llama):
             "residual_multiplier": keys.get("residual_scale", float, 0.0) or 1,
             "logits_scaling": keys.get("logit_scale", float),
         }
+
+
+def rename_shared_mlp(tensors: Iterable[Tensor], has_experts: bool) -> Iterable[Tensor]:
+    """Gives Granite 4's MLP the name of a shared expert, or Llama's name if there are no experts."""
+    mlp = "mlp.shared_experts" if has_experts else "mlp"
+    parts = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
+    return renamed(tensors, {f"shared_mlp.{theirs}": f"{mlp}.{ours}" for theirs, ours in parts.items()})

@@ -6,10 +6,9 @@ from typing import Any, ClassVar
 
 from forecheck.checkpoints.gguf.layout import GgufLayout
 from forecheck.checkpoints.gguf.settings import GgufSettings
-from forecheck.checkpoints.tensor_names import renamed
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.models import experts, mamba
-from forecheck.models.architectures.granite import Granite
+from forecheck.models.architectures.granite import Granite, rename_shared_mlp
 from forecheck.models.architectures.granite_moe import GraniteMoe
 from forecheck.models.architectures.llama import FULL, LINEAR
 from forecheck.models.config import Config
@@ -53,9 +52,7 @@ class GraniteHybrid(Granite):
     @classmethod
     def restate_safetensors(cls, tensors: Iterable[Tensor]) -> Iterable[Tensor]:
         tensors = list(GraniteMoe.restate_safetensors(tensors))
-        mlp = "mlp.shared_experts" if any(".mlp.experts." in tensor.name for tensor in tensors) else "mlp"
-        parts = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
-        return renamed(tensors, {f"shared_mlp.{theirs}": f"{mlp}.{ours}" for theirs, ours in parts.items()})
+        return rename_shared_mlp(tensors, any(".mlp.experts." in tensor.name for tensor in tensors))
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:

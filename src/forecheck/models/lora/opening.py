@@ -27,7 +27,7 @@ def open_adapter(name: str | HubName, scale: float, architecture: Architecture) 
     if isinstance(found := resolve(name) if isinstance(name, str) else name, OllamaModel):
         raise ModelError(f"{found} is a model in Ollama's store, and no adapter. Name it as the model.")
     if not is_gguf_model(found):
-        return peft.read_adapter(peft.PeftSource(found), scale, architecture.restate_safetensors)
+        return peft.read_adapter(peft.PeftSource(found), scale, architecture.restate_adapter)
     from forecheck.checkpoints.lora import gguf_file  # Late, to spare importing `gguf`.
 
     head_dim = next((mixer.head_dim for mixer, _ in architecture.layers if isinstance(mixer, Attention)), 0)

@@ -1,7 +1,8 @@
 """Records B·A·x beside a layer's own product. Merging it into quantised weights would round a small update away."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,13 @@ from forecheck.models.packing import ROW_PADDING
 
 # Up to this total rank, the layers of a projection share one B. Its zero blocks then cost less than more matmuls would.
 _MAX_JOINT_RANK = 64
+
+
+class LatentUpdate(NamedTuple):
+    """Records what an adapter adds to latent attention's two maps, each of which differs from head to head."""
+
+    absorb_keys: Callable[[int], int]  # from queries to the latents' space
+    expand_values: Callable[[int], int]  # from the latents' space to values
 
 
 class LoraRecorder:
@@ -44,9 +52,28 @@ class LoraRecorder:
         a, b = _packable(update)
         return graph.add(embedded, self._expand(graph.embed(self._matrix(a.T)), b, update.bias))
 
+    def for_heads(self, layer: str, heads: int, key_dim: int, value_dim: int, latent_dim: int) -> LatentUpdate | None:
+        """The update to latent attention's `layer`, which has each head's rows for its key and then for its value."""
+        if not (update := self.updates.find({layer: heads * (key_dim + value_dim)}, latent_dim)):
+            return None
+        a, b = _packable(update)
+        a = np.broadcast_to(a, (heads, *a.shape))  # [heads, rank, latent_dim]
+        b = b.reshape(heads, key_dim + value_dim, -1)
+        # A bias on the keys moves all of a query's scores alike, and so changes nothing.
+        bias = update.bias.reshape(heads, -1)[:, key_dim:].ravel()
+        return LatentUpdate(
+            lambda queries: self._by_head(self._by_head(queries, b[:, :key_dim].swapaxes(1, 2)), a.swapaxes(1, 2)),
+            lambda latents: self._shift(self._by_head(self._by_head(latents, a), b[:, key_dim:]), bias),
+        )
+
+    def _by_head(self, x: int, maps: Floats) -> int:
+        return self._graph.head_linear(x, len(maps), self._matrix(np.concatenate(maps)))
+
     def _expand(self, reduced: int, b: Floats, bias: Floats) -> int:
-        product = self._graph.linear(reduced, self._matrix(b))
-        return self._graph.affine(product, [1.0] * bias.size, bias.tolist()) if bias.any() else product
+        return self._shift(self._graph.linear(reduced, self._matrix(b)), bias)
+
+    def _shift(self, x: int, bias: Floats) -> int:
+        return self._graph.affine(x, [1.0] * bias.size, bias.tolist()) if bias.any() else x
 
     def _expand_block(self, reduced: int, b: Floats, bias: Floats) -> int:
         """Like `_expand`, without the columns of zeros on either side of B."""
