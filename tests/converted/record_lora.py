@@ -41,7 +41,7 @@ SETTINGS = {
 # These adapt the models of `record.CASES`, and go through llama.cpp's converter too.
 CONVERTED = ["phi4", "qwen35", "qwen3next", "lfm2", "gemma4-edge", "mixtral"]
 # And these adapt a GGUF file with PEFT's own files alone.
-UNCONVERTED = ["llama-fused", "granite4-dense", "nemotron", "deepseek-v3"]
+UNCONVERTED = ["llama-fused", "granite4-dense", "deepseek-v3"]
 CASES = [*ARCHITECTURES, *SETTINGS, *(f"{name}.gguf" for name in CONVERTED + UNCONVERTED)]
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gguf
 import pytest
 
 from converted.record import HERE
@@ -170,6 +171,18 @@ def test_wrong_files_are_refused(tiny, adapter, tmp_path):
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
     with pytest.raises(ModelError, match="Pickled weights"):
         Engine(tiny, None, lora=adapter)
+
+
+def test_an_activated_lora_is_refused_in_gguf_too(tiny, tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "alora.gguf", "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_array("adapter.alora.invocation_tokens", [1, 2])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    with pytest.raises(ModelError, match=r"sets adapter\.alora\.invocation_tokens"):
+        Engine(tiny, None, lora=tmp_path / "alora.gguf")
 
 
 def test_wrong_arguments_are_refused(tiny, adapter):

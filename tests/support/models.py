@@ -159,7 +159,9 @@ def write_tiny(
     if architecture == "muse_glimmer":
         settings = {"text_config": settings, "vision_config": _GLIMMER_VISION}
         settings |= {"out_hidden_size": 32, "projector_hidden_size": 8}
-    model = model_class(architecture).from_config(AutoConfig.for_model(architecture, **settings))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)  # `randomise` keeps a vector's rounded initial values, which for Mamba are random.
+        model = model_class(architecture).from_config(AutoConfig.for_model(architecture, **settings))
     randomise(model, seed, disturbance)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))

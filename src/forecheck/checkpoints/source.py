@@ -42,6 +42,8 @@ class Source:
     A model that is wholly in the Hub's cache is used without touching the network.
     """
 
+    is_adapter: bool  # whether the folder holds an adapter in place of a model
+
     def __init__(self, name: str | HubName, needs_tokenizer: Callable[[dict[str, Any]], bool] = lambda _: True) -> None:
         """`needs_tokenizer` says, given config.json, whether tokenizer files are required. A draft head has none."""
         self.name, self._on_hub, self.versions = str(name), None, FileVersions()

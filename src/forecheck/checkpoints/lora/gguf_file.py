@@ -52,7 +52,7 @@ def _check_metadata(name: str, metadata: Metadata, layout: GgufLayout) -> float:
             f"{name} is an adapter for another model: its architecture is {found!r:.40}, not {layout.architecture!r}."
         )
     unknown = [key for key in metadata.values if key.startswith("adapter.") and key not in _KNOWN_KEYS]
-    for key in unknown if metadata.get("adapter.type", str) == "lora" else ["adapter.type"]:
+    if key := min(unknown, default=None) if metadata.get("adapter.type", str) == "lora" else "adapter.type":
         raise ModelError(f"The adapter {name} sets {key:.80} to {metadata.describe(key)}, which is not supported.")
     if not math.isfinite(alpha := metadata.get(_ALPHA, float, 0.0)):
         raise metadata.refusal(_ALPHA, "a finite number")

@@ -97,7 +97,7 @@ def read_adapter(source: PeftSource, scale: float, restate: Callable[[Iterable[T
 
 def _hub_folder(name: HubName) -> Path:
     cached = hub.cached_files(name)
-    if config := cached.get(CONFIG) if WEIGHTS in cached else None:
+    if WEIGHTS in cached and (config := cached.get(CONFIG)):
         # PEFT itself fetches no tokenizer files, so a cached adapter may still lack its chat template.
         if "tokenizer_config.json" in cached or not hub.is_reachable(name.repository, CONFIG):
             return config.parent

@@ -71,9 +71,8 @@ class PeftConfig:
 
     def _unsupported(self, key: str) -> ModelError:
         method = f" ({_METHODS[key]})" if key in _METHODS else ""
-        # An aLoRA acts only after its invocation, which no merged model can do.
-        remedy = "Run it with PEFT." if key == "alora_invocation_tokens" else MERGE_REMEDY
-        if key == "peft_type" and str(self._values[key]).endswith(("_TUNING", "_PROMPT")):
-            remedy = "Run it with PEFT."
+        # Neither a learnt prompt nor an aLoRA, which acts only after its invocation, can be merged.
+        is_prompt = key == "peft_type" and str(self._values[key]).endswith(("_TUNING", "_PROMPT"))
+        remedy = "Run it with PEFT." if is_prompt or key == "alora_invocation_tokens" else MERGE_REMEDY
         setting = f"{key:.60} to {reprlib.repr(self._values[key])}{method}"
-        return ModelError(f"The adapter {self._adapter} sets {setting}, which is not supported. {remedy}")
+        return ModelError(f"The {CONFIG} of {self._adapter} sets {setting}, which is not supported. {remedy}")

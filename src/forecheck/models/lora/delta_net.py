@@ -43,7 +43,8 @@ def _stored_order(net: DeltaNet, ranges: list[_Range], is_tiled: bool, is_groupe
     """The index that each stored row would have in a file that is neither tiled nor grouped. See `DeltaNet`."""
     pieces, start = [], 0
     for width, has_value_heads in ranges:
-        rows = np.arange(start, start := start + width)
+        rows: Order = np.arange(start, start + width)
+        start += width
         if is_tiled and has_value_heads:
             rows = rows.reshape(net.key_heads, net.heads // net.key_heads, -1).swapaxes(0, 1)
         pieces.append(rows.reshape(net.key_heads if is_grouped else 1, -1))
