@@ -206,6 +206,13 @@ def test_from_the_hub_and_then_offline(hub, monkeypatch, tiny, adapter, is_mirro
     assert answer(Engine("owner/open", None), HELLO) == expected
 
 
+def test_a_gguf_adapter_from_the_hub(hub, monkeypatch):
+    base, file = HERE / "mixtral.gguf", HERE / "lora" / "mixtral.gguf"
+    hub.connect(monkeypatch)
+    hub.files = {"owl-f16.gguf": file.read_bytes()}
+    assert answer(Engine(base, None, lora="owner/open")) == answer(Engine(base, None, lora=file))
+
+
 def test_another_fine_tune_as_the_base_gets_a_warning(hub, monkeypatch, tmp_path, caplog):
     hub.connect(monkeypatch)
     for base, warns in [("unsloth/Open-bnb-4bit", False), ("owner/open-instruct", True)]:

@@ -6,7 +6,7 @@ from typing import Any
 import tokenizers
 
 from forecheck import checks
-from forecheck.checkpoints.source import TOOL_TEMPLATE, Source, damaged
+from forecheck.checkpoints.source import PROCESSOR_TEMPLATE, TOOL_TEMPLATE, Source, damaged
 from forecheck.errors import ModelError
 from forecheck.files import read_text
 
@@ -49,6 +49,8 @@ def end_tokens(source: Source, tokenizer: tokenizers.Tokenizer) -> frozenset[int
 def chat_templates(source: Source) -> tuple[str | None, str | None]:
     """The default template, and the one for requests with tools."""
     settings = source.json("tokenizer_config.json")
+    if not settings.get("chat_template"):
+        settings["chat_template"] = source.json(PROCESSOR_TEMPLATE).get("chat_template")
     return (
         _chat_template(source.folder / "chat_template.jinja", settings, "default"),
         _chat_template(source.folder / TOOL_TEMPLATE, settings, "tool_use"),

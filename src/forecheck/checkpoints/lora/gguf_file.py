@@ -6,9 +6,9 @@ from forecheck.checkpoints.adapters import MERGE_REMEDY
 from forecheck.checkpoints.gguf.header import StoredTensor, read_header
 from forecheck.checkpoints.gguf.layout import GgufLayout
 from forecheck.checkpoints.gguf.metadata import Metadata
+from forecheck.checkpoints.gguf.source import GgufSource
 from forecheck.checkpoints.gguf.tensors import translate
 from forecheck.checkpoints.lora.adapter import Adapter, Factors, unscalable
-from forecheck.checkpoints.source import GgufSource
 from forecheck.errors import ModelError
 
 _ALPHA = "adapter.lora.alpha"
@@ -18,6 +18,8 @@ _SUFFIXES = (".lora_a", ".lora_b")
 
 
 def read_adapter(source: GgufSource, scale: float, layout: GgufLayout, head_dim: int) -> Adapter:
+    if source.needs_download:
+        source.download()
     name, header = source.name, read_header(source.path, source.versions)
     alpha = _check_metadata(name, header.metadata, layout)
     if not header.tensors:

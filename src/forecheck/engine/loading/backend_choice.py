@@ -5,11 +5,10 @@ import platform
 import re
 import shlex
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module, metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forecheck import checks
 from forecheck.checkpoints.adapters import MERGE_REMEDY
@@ -26,6 +25,8 @@ _DEVICE = re.compile(r"cpu|mps|cuda(:\d{1,3})?", re.ASCII)
 # The device files of NVIDIA's, AMD's and WSL's GPU drivers.
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _TORCH_LIBRARY_BYTES = 1 << 30
+# Words in the names of models and layers that are recurrent, or that attend through an indexer.
+_NOT_PLAIN_ATTENTION = re.compile(r"[mjzb]amba|rwkv|lstm|recurrent|hybrid|_h1?\b|linear|conv|sparse|index")
 
 
 class BackendChoice(NamedTuple):
@@ -73,7 +74,27 @@ def choose_platform(
     def native(note: str | None = None) -> BackendChoice:
         return BackendChoice(NativePlatform(models[0], weights, threads, cache), note)
 
-    on_torch = partial(_torch_platform, models[0], weights, device, threads, limits.context, cache)
+    def on_torch(reason: str, error: type[ForecheckError]) -> Platform:
+        """`reason` says why PyTorch is needed, and `error` is raised if it cannot be imported."""
+        if any(cache):
+            option = "kv_cache_dtype" if cache.kv_cache_dtype else "prompt_cache"
+            raise OptionError(f"{reason} Leave out {option}, which only the native one has.")
+        try:
+            from forecheck.engine.loading.torch_platform import TorchPlatform
+        except (ImportError, OSError) as cause:
+            if not isinstance(cause, ModuleNotFoundError):
+                require_mappable(_TORCH_LIBRARY_BYTES)
+            if obstacle := _torch_obstacle(models[0].raw_config):
+                raise error(f"{reason} The PyTorch backend would refuse {models[0].name}, since {obstacle}.") from None
+            raise error(
+                f"{reason} That takes PyTorch and transformers ({cause}). "
+                f'Install them with: {shlex.quote(sys.executable)} -m pip install "torch>=2.13" "transformers>=5.27,<6"'
+            ) from None
+        chosen = TorchPlatform(models[0], weights, device, threads, limits.context)
+        if _has_other_layers(models[0].raw_config):  # transformers lists RWKV's layers as attention.
+            raise chosen.shape_of(models[0]).rollback_error()
+        return chosen
+
     if backend == "native" or gguf or head or adapter:
         return native()
     if backend == "torch":
@@ -98,30 +119,19 @@ def gpu_failure_note(cause: Exception) -> str:
     return f"The GPU is not used: {first_sentence.rstrip('.')}."
 
 
-def _torch_platform(
-    target: Checkpoint,
-    weights: str | None,
-    device: str | None,
-    threads: int,
-    context: int | None,
-    cache: CacheOptions,
-    reason: str,
-    error: type[ForecheckError],
-) -> Platform:
-    """`reason` says why PyTorch is needed, and `error` is raised if it cannot be imported."""
-    if any(cache):
-        option = "kv_cache_dtype" if cache.kv_cache_dtype else "prompt_cache"
-        raise OptionError(f"{reason} Leave out {option}, which only the native one has.")
-    try:
-        from forecheck.engine.loading.torch_platform import TorchPlatform
-    except (ImportError, OSError) as cause:
-        if not isinstance(cause, ModuleNotFoundError):
-            require_mappable(_TORCH_LIBRARY_BYTES)
-        raise error(
-            f"{reason} That takes PyTorch and transformers ({cause}). "
-            f'Install them with: {shlex.quote(sys.executable)} -m pip install "torch>=2.13" "transformers>=5.27,<6"'
-        ) from None
-    return TorchPlatform(target, weights, device, threads, context)
+def _torch_obstacle(config: Mapping[str, Any]) -> str | None:
+    """Why installing PyTorch would not help, as far as a config.json shows it, with what to do instead."""
+    if any(isinstance(part, dict) and part.get("quantization_config") for part in [config, *config.values()]):
+        return "it is quantised. Use the model's float weights or a GGUF file"
+    if config.get("is_encoder_decoder") or _has_other_layers(config):
+        return "not all its layers have plain causal attention. Use another model"
+    return None
+
+
+def _has_other_layers(config: Mapping[str, Any]) -> bool:
+    """Whether a config names recurrent or indexed layers: in its list of layers, or else in its `model_type`."""
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    return bool(_NOT_PLAIN_ATTENTION.search(str(text.get("layer_types") or text.get("model_type"))))
 
 
 def _why_not_native(models: Sequence[Checkpoint]) -> str | None:

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 from forecheck.checkpoints import tokenizer_files
+from forecheck.checkpoints.gguf.source import GgufSource
 from forecheck.checkpoints.lora import peft
 from forecheck.checkpoints.lora.adapter import Adapter
 from forecheck.checkpoints.model_names import HubName, hub_name, is_local
 from forecheck.checkpoints.ollama import OllamaModel
 from forecheck.checkpoints.resolve import resolve
-from forecheck.checkpoints.source import GgufSource, Source, is_gguf_model
+from forecheck.checkpoints.source import Source, is_gguf_model
 from forecheck.errors import ModelError
 from forecheck.models.architecture import Architecture
 from forecheck.models.layers import Attention
