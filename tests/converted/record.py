@@ -83,11 +83,12 @@ def run(*command):
 
 
 def convert(source, name, width, folder, path):
-    write_folder(name, width, folder)
+    write_source(name, width, folder)
+    write_config_as_published(folder, name)
     run_converter(source, folder, path, *CASES[name][2])
 
 
-def write_folder(name, width, folder, **changes):
+def write_source(name, width, folder, **changes):
     architecture, settings, _ = CASES[name]
     sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": 4}
     if "gemma" in name:
@@ -101,7 +102,6 @@ def write_folder(name, width, folder, **changes):
         sizes["rope_parameters"] = LONGROPE | factors | {"partial_rotary_factor": 0.75}
     write_tiny(folder, architecture, **sizes | settings | changes)
     add_tokenizer(folder, name)
-    write_config_as_published(folder, name)
 
 
 def add_tokenizer(folder, name):
