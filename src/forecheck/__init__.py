@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from forecheck.engine.engine import Engine
     from forecheck.engine.local import LocalModel, local_models
     from forecheck.engine.options import Options
+    from forecheck.engine.pooling.results import Embeddings, RankedDocument
     from forecheck.engine.pulling import PulledModel, pull
     from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result, Stats, ToolCall
     from forecheck.errors import ContextLengthError, ForecheckError, ModelError, OptionError, PromptError
@@ -22,6 +23,7 @@ __all__ = [
     "Chunk",
     "ContextLengthError",
     "Drafter",
+    "Embeddings",
     "Engine",
     "EngineInfo",
     "EngineStatus",
@@ -34,6 +36,7 @@ __all__ = [
     "Options",
     "PromptError",
     "PulledModel",
+    "RankedDocument",
     "Result",
     "Stats",
     "StreamingInfo",

@@ -122,7 +122,8 @@ class Graph(Remote):
 
 
 class Program(Remote):
-    def run(self, rows, stage=0, shortlists=None):
+    def run(self, rows, stage=0, shortlists=None, inputs=None):
+        assert inputs is None
         rows = [(token, name, _optional(parent), wanted) for token, name, parent, wanted in rows]
         reply = _call("run", self, rows, stage, b"" if shortlists is None else shortlists.tobytes())
         return np.frombuffer(reply, np.float32, offset=8).reshape(-1, *struct.unpack("<q", reply[:8])).copy()

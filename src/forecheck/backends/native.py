@@ -19,6 +19,7 @@ from forecheck.models.heads.recorder import HeadRecorder
 from forecheck.models.lora.delta_net import delta_net_arrangements
 from forecheck.models.lora.recording import LoraRecorder
 from forecheck.models.lora.updates import Updates
+from forecheck.models.pooler import record_model
 from forecheck.models.recorder import Recorder
 from forecheck.models.streaming import WeightStreamer
 from forecheck.models.weights import DRAFT_FORMAT, STORED, Weights, packed_format, vocabulary_format
@@ -28,6 +29,7 @@ KV_CACHE_DTYPES = ("f16", "int8")
 
 _LORA_PADDING = 2  # about how much the zeros in their packed matrices enlarge adapters
 
+RowTuple = tuple[int, int, int | None, bool]  # the fields of a `Row`, which takes longer to make
 _Result = TypeVar("_Result")
 
 
@@ -78,8 +80,9 @@ class NativeBackend:
     def __init__(self, program: _core.Program, pool: _core.ThreadPool, vocab_size: int) -> None:
         self.program, self.pool, self.vocab_size = program, pool, vocab_size
 
-    def run(self, rows: Sequence[Row]) -> Logits:
-        return _with_cache_memory_error(lambda: self.program.run(rows))
+    def run(self, rows: Sequence[RowTuple], inputs: NDArray[np.float32] | None = None) -> Logits:
+        """`inputs` is [rows, width], for a graph that reads numbers beside each row's token."""
+        return _with_cache_memory_error(lambda: self.program.run(rows, 0, None, inputs))
 
     def run_head(self, stage: int, rows: Sequence[Row], shortlists: NDArray[np.uint8] | None) -> Logits:
         """Runs one stage of the draft head. The rows must be dropped before the next `run`.
@@ -164,7 +167,7 @@ class NativeRuntime:
             if checkpoint.adapters:
                 updates = Updates(checkpoint.adapters, delta_net_arrangements(architecture, weights))
                 net.lora = LoraRecorder(graph, updates, self.kernel_path, _lora_format(checkpoint, weights_format))
-            logits = architecture.record(net)
+            logits = record_model(architecture, checkpoint.pooling, net)
             if net.lora:
                 net.lora.updates.refuse_unused(weights)
                 if streamer:

@@ -1,13 +1,13 @@
 """How an embedding model or a reranker turns its hidden states into one vector or one score, by its own files."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from forecheck import checks
 from forecheck.checkpoints.gguf.settings import GgufSettings
 from forecheck.checkpoints.safetensors import read_header
-from forecheck.checkpoints.source import ENCODER_SETTINGS, PROMPT_SETTINGS, Source
+from forecheck.checkpoints.source import ENCODER_SETTINGS, PROMPT_SETTINGS, Source, is_classifier
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.errors import ModelError
 
@@ -17,8 +17,8 @@ _MODES: dict[str, Mode] = {"cls": "cls", "mean": "mean", "lasttoken": "last"}
 _GGUF_MODES: dict[int, Mode] = {1: "mean", 2: "cls", 3: "last"}
 _GGUF_RANK = 4
 # The layers after the pooling: llama.cpp's names, and then Ollama's.
-GGUF_NAMES = {"dense_2": "dense.0", "dense_3": "dense.1", "dense.0": "dense.0", "dense.1": "dense.1"}
-GGUF_NAMES |= {"cls": "classifier.dense", "cls.output": "classifier.out_proj"}
+POOLING_GGUF_NAMES = {"dense_2": "dense.0", "dense_3": "dense.1", "dense.0": "dense.0", "dense.1": "dense.1"}
+POOLING_GGUF_NAMES |= {"cls": "classifier.dense", "cls.output": "classifier.out_proj"}
 
 
 class Dense(NamedTuple):
@@ -46,7 +46,7 @@ class Pooling:
 
 def pooling_in_folder(source: Source, config: Mapping[str, Any]) -> Pooling | None:
     """Reads sentence-transformers' files. Returns None for a model that writes text."""
-    if "ForSequenceClassification" in str(config.get("architectures")):
+    if is_classifier(config):
         pooling = Pooling("rerank", "cls", _CLASSIFIER, _has_sigmoid(source, config))
     elif modules := source.modules():
         pooling = _from_modules(source, modules)
@@ -111,8 +111,11 @@ def _is_activation(source: Source, config: Mapping[str, Any], default: str) -> b
     return name == default
 
 
-def dense_tensors(source: Source, pooling: Pooling) -> Iterator[Tensor]:
-    """The tensors of the dense layers that have files of their own."""
+def with_pooling_tensors(stored: Iterable[Tensor], source: Source, pooling: Pooling) -> Iterator[Tensor]:
+    """Adds the dense layers that have files of their own. A decoder saved without its LM head also gets its prefix."""
+    for tensor in stored:
+        is_bare = tensor.name.startswith(("embed_tokens.", "layers.", "norm."))
+        yield replace(tensor, name=f"model.{tensor.name}") if is_bare else tensor
     for layer in pooling.dense:
         for tensor in read_header(source.require(layer.file), source.versions) if layer.file else ():
             yield replace(tensor, name=tensor.name.replace("linear", layer.name))
@@ -134,5 +137,5 @@ def pooling_in_gguf(model: str, keys: GgufSettings) -> Pooling | None:
     if kind not in _GGUF_MODES:
         raise keys.unsupported("pooling_type")
     keys.ignore("dense_2_feat_", "dense_3_feat_", "classifier.output_labels")
-    dense = sorted(ours for theirs, ours in GGUF_NAMES.items() if f"{theirs}.weight" in keys.tensors)
+    dense = sorted(ours for theirs, ours in POOLING_GGUF_NAMES.items() if f"{theirs}.weight" in keys.tensors)
     return Pooling("embed", _GGUF_MODES[kind], tuple(map(Dense, dense)), keys.get("normalize_embeddings", bool, True))

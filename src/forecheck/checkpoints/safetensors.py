@@ -21,11 +21,11 @@ _cached: WeakKeyDictionary[Source, list[Tensor]] = WeakKeyDictionary()
 def read_weights(source: Source) -> list[Tensor]:
     """Lists the tensors of all the model's shards, which are downloaded if need be."""
     if source not in _cached:
-        _cached[source] = [tensor for path in source.weight_files() for tensor in _read_header(path, source.versions)]
+        _cached[source] = [tensor for path in source.weight_files() for tensor in read_header(path, source.versions)]
     return _cached[source]
 
 
-def _read_header(path: Path, versions: FileVersions) -> list[Tensor]:
+def read_header(path: Path, versions: FileVersions) -> list[Tensor]:
     with versions.open(path) as stream:
         # The library checks the header against the file. Reading is done here, as it gives no offsets and no bf16.
         try:

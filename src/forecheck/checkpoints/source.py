@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,9 @@ from forecheck.files import describe_json_error, read_text
 GGUF_MAGIC = b"GGUF"
 PROCESSOR_TEMPLATE = "chat_template.json"  # where some multimodal models keep their only template
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+# The files of sentence-transformers, which an embedding model has.
+MODULES, ENCODER_SETTINGS = "modules.json", "sentence_bert_config.json"
+PROMPT_SETTINGS = "config_sentence_transformers.json"
 
 _log = logging.getLogger("forecheck")
 _WEIGHTS = "model.safetensors"
@@ -69,6 +72,10 @@ class Source:
     def json(self, file: str) -> dict[str, Any]:
         """The file's object, or an empty one if there is no such file."""
         return _read_json(self.folder / file)
+
+    def modules(self) -> list[tuple[str, str]]:
+        """The class name and the folder of each module of an embedding model. Other models have none."""
+        return _read_modules(self.folder)
 
     def needs_download(self) -> bool:
         return bool(self._on_hub) and not _has_files(self.folder, _weight_names(self.folder))
@@ -141,18 +148,42 @@ def false_on_os_error(test: Callable[[], bool]) -> bool:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := _parse_json(path, {}), dict):
+        raise damaged(path, "it holds no JSON object")
+    return content
+
+
+def _parse_json(path: Path, default: object) -> object:
     if not path.is_file():
-        return {}
+        return default
     _refuse_zero_ending(path)
     try:
-        content = json.loads(read_text(path, ModelError))
+        return json.loads(read_text(path, ModelError))
     except (ValueError, RecursionError) as cause:
         if isinstance(cause, json.JSONDecodeError) and not _is_truncated(cause):
             raise ModelError(describe_json_error(path, cause)) from None
         raise damaged(path, cause) from None
-    if not isinstance(content, dict):
-        raise damaged(path, "it holds no JSON object")
-    return content
+
+
+def _read_modules(folder: Path) -> list[tuple[str, str]]:
+    listed = _parse_json(folder / MODULES, [])
+    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+        raise damaged(folder / MODULES, "it holds no list of modules")
+    modules = [(str(each.get("type")).rpartition(".")[2], str(each.get("path", ""))) for each in listed]
+    for _, path in modules:
+        if not re.fullmatch(r"[\w-]*", path):
+            raise damaged(folder / MODULES, f"{path!r:.60} is no folder of this model")
+    return modules
+
+
+def _module_files(folder: Path) -> list[str]:
+    """The files of an embedding model's modules."""
+    by_kind = {"Pooling": ["config.json"], "Dense": ["config.json", _WEIGHTS]}
+    return [f"{path}/{file}" for kind, path in _read_modules(folder) for file in by_kind.get(kind, [])]
+
+
+def is_classifier(config: Mapping[str, Any]) -> bool:
+    return "ForSequenceClassification" in str(config.get("architectures"))
 
 
 def _is_truncated(cause: json.JSONDecodeError) -> bool:
@@ -219,13 +250,20 @@ def download_settings(name: HubName) -> Path:
         raise ModelError(
             f"{name} is no folder, and the Hub has no config.json for it. Check the name, or add a GGUF file's."
         )
+    commit = name._replace(revision=config.parent.name)
     for file in SETTINGS_FILES:
-        hub.download(name._replace(revision=config.parent.name), file)
+        hub.download(commit, file)
+    # The modules' own files come last, so that a folder which has them has everything.
+    if hub.download(commit, MODULES) or is_classifier(_read_json(config)):
+        for file in [ENCODER_SETTINGS, PROMPT_SETTINGS, *_module_files(config.parent)]:
+            hub.download(commit, file)
     return config.parent
 
 
 def _has_all_settings(folder: Path) -> bool:
     """Whether the chat template and configs are all cached. Another program may have fetched only some of them."""
     settings = _read_json(folder / "tokenizer_config.json")
+    if _has_files(folder, [MODULES]) or is_classifier(_read_json(folder / "config.json")):
+        return bool(settings) and _has_files(folder, _module_files(folder))
     has_template = "chat_template" in settings or any(folder.glob("chat_template.*"))
     return bool(settings) and has_template and _has_files(folder, ["generation_config.json"])

@@ -6,11 +6,12 @@ import sys
 import rich_click as click
 
 from forecheck import ForecheckError
-from forecheck.cli import bench, chat, completion, generate, models, serve, terminal, verify
+from forecheck.cli import bench, chat, completion, embed, generate, models, serve, terminal, verify
 
 _COMMANDS = [
     generate.generate,
     chat.chat,
+    embed.embed,
     serve.serve,
     models.pull,
     models.list_models,

@@ -29,6 +29,8 @@ def pull(names: tuple[str, ...], model: tuple[str, ...], draft: str) -> None:
 
 
 def pulled_line(pulled: PulledModel) -> str:
+    if pulled.model_info.task != "generate":
+        return f"{pulled.model} is ready to {pulled.model_info.task}."
     draft = f"draft {pulled.draft}" if pulled.draft else "no draft model"
     return f"{pulled.model} is ready, with {draft}. {pulled.draft_note or ''}".rstrip()
 

@@ -84,7 +84,8 @@ def load_line(info: EngineInfo) -> str:
     threads = f"{info.threads} thread" + "s" * (info.threads != 1)
     runner = f"{info.kernel_path} kernels" if info.backend == "native" else f"PyTorch on {info.device}"
     adapters = "".join(f", LoRA {name}" + f" at scale {scale:g}" * (scale != 1) for name, scale in info.lora.items())
-    line = f"{info.model}: {info.weights} weights{adapters}, {runner}, {threads}, context {info.context}, {draft}"
+    line = f"{info.model}: {info.weights} weights{adapters}, {runner}, {threads}, context {info.context}"
+    line += f", {draft}" if info.task == "generate" else ""
     if info.streaming:
         return f"{line}. {_streaming_note(info.streaming)}"
     return f"{line}. Why PyTorch: {info.backend_note}" if info.backend_note else line

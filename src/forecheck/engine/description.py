@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from forecheck.engine.results import Task
 from forecheck.errors import ModelError
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.text.prompts import PromptEncoder
@@ -23,6 +24,8 @@ class ModelInfo:
     can_think: bool
     can_call_tools: bool
     can_infill: bool
+    task: Task = "generate"
+    dimensions: int | None = None  # of an embedding model's vectors
 
 
 def describe(checkpoint: Checkpoint, encoder: PromptEncoder, parameters: int, weight_bytes: int) -> ModelInfo:

@@ -1,6 +1,6 @@
 """The public face of the engine."""
 
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
 from functools import cached_property, partial
 from typing import Self, Unpack
 
@@ -12,17 +12,24 @@ from forecheck.engine.description import ModelInfo, describe
 from forecheck.engine.forking import fork_guard
 from forecheck.engine.loading.models import Lora, ModelName, Models, cache_options, load_models, memory_limits
 from forecheck.engine.options import Options, Settings, check_options
-from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result
+from forecheck.engine.pooling.model import EmbedOptions, PoolingModel, Text
+from forecheck.engine.pooling.results import Embeddings, RankedDocument
+from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result, Task
 from forecheck.engine.scheduling.readers import read_chunks, read_chunks_async, read_results
 from forecheck.engine.scheduling.scheduler import Scheduler, closed_error
-from forecheck.errors import PromptError
+from forecheck.errors import OptionError, PromptError
 from forecheck.text.prompts import Prompt
+
+_KINDS = {"generate": "a language model", "embed": "an embedding model", "rerank": "a reranker"}
 
 
 class Engine:
     """A loaded language model, which uses speculative decoding to write its own answers faster.
 
     Any thread may call an engine. Requests that overlap are batched.
+
+    An embedding model or a reranker loads in the same way, for `embed` or `rerank`. It always runs natively, and only
+    `lora`, `weights`, `threads`, `context` and `memory_gb` apply to it.
 
     Args:
         model: A Hugging Face id or URL, `"owner/repository:Q4_K_M"`, a folder, a GGUF file, or an Ollama name.
@@ -45,6 +52,9 @@ class Engine:
         prompt_cache: A folder that keeps the KV cache across restarts. It reveals prompts and answers. Native only.
         prompt_cache_gb: The most disk space that `prompt_cache` uses.
     """
+
+    _worker: Scheduler | PoolingModel
+    _loaded: tuple[Models, TextProcessor] | None = None  # for a model that generates, until the engine is closed
 
     def __init__(
         self,
@@ -70,12 +80,18 @@ class Engine:
         models = load_models(
             model, draft, weights, backend, device, threads, limits, shared_lookup, chat_template, cache, lora
         )
-        self._info, self._scheduler = models.info, Scheduler(models)
-        texts = TextProcessor(models.checkpoint, models.info.vocab_size, models.draft)
-        self._loaded: tuple[Models, TextProcessor] | None = models, texts
+        if isinstance(models, Models):
+            self._worker, self._info = Scheduler(models), models.info
+            self._loaded = models, TextProcessor(models.checkpoint, models.info.vocab_size, models.draft)
+        else:
+            self._worker = pooling_model = PoolingModel(models)
+            self._info = pooling_model.info
 
     def __enter__(self) -> Self:
-        self._require_open()
+        if isinstance(self._worker, PoolingModel):
+            self._worker.require_open()
+        else:
+            self._require_open()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -83,7 +99,9 @@ class Engine:
 
     def close(self) -> None:
         """Gives the memory back. Requests that are under way, and any later ones, raise ForecheckError."""
-        if self._loaded:
+        if isinstance(self._worker, PoolingModel):
+            self._worker.close()
+        elif self._loaded:
             self._scheduler.close()
             if (draft := self._loaded[0].draft) and draft.runner.loading:
                 draft.runner.loading.is_done.wait()  # Its thread holds the draft's weights.
@@ -96,12 +114,14 @@ class Engine:
 
     @cached_property
     def model_info(self) -> ModelInfo:
+        if isinstance(self._worker, PoolingModel):
+            return self._worker.plan.description
         models, texts = self._require_open()
         return describe(models.checkpoint, texts.encoder, models.parameters, models.weight_bytes)
 
     @property
     def status(self) -> EngineStatus:
-        return self._scheduler.status
+        return self._worker.status
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         """The whole answer to a string, a list of token ids, a list of chat messages or an `Infill`."""
@@ -129,6 +149,26 @@ class Engine:
         requests = self._prepare(prompts, options, checks.integer("n", n, 1))
         return [read_chunks_async(self._scheduler, open_request) for open_request in requests]
 
+    def embed(self, texts: str | Iterable[Text], **options: Unpack[EmbedOptions]) -> Embeddings:
+        """The vector of each text, from an embedding model. It has the same bits in any batch."""
+        return self._pooling_model("embed").embed(texts, **options).run()
+
+    def aembed(self, texts: str | Iterable[Text], **options: Unpack[EmbedOptions]) -> Awaitable[Embeddings]:
+        """As `embed`, for `await`. Bad input raises here, and cancelling the task that waits cancels."""
+        return self._pooling_model("embed").embed(texts, **options)
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate: bool = False
+    ) -> list[RankedDocument]:
+        """The documents, or the first `top_n`, by their relevance to the query, from a reranker."""
+        return self._pooling_model("rerank").rerank(query, documents, top_n, truncate).run()
+
+    def arerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate: bool = False
+    ) -> Awaitable[list[RankedDocument]]:
+        """As `rerank`, for `await`."""
+        return self._pooling_model("rerank").rerank(query, documents, top_n, truncate)
+
     def encode(
         self, prompt: Prompt, *, must_fit: bool = False, add_special_tokens: bool = True, **options: Unpack[Options]
     ) -> list[int]:
@@ -137,6 +177,8 @@ class Engine:
         With `must_fit`, a prompt that is too long is refused as `generate` would, without tokenising all of it.
         Without `add_special_tokens`, a string gets no start token.
         """
+        if isinstance(self._worker, PoolingModel):
+            return self._worker.encoder.encode(prompt, checks.boolean("add_special_tokens", add_special_tokens))
         self._scheduler.check_process()
         context = self.info.context if checks.boolean("must_fit", must_fit) else None
         adds_start = checks.boolean("add_special_tokens", add_special_tokens)
@@ -160,7 +202,23 @@ class Engine:
         self._require_open()
         self._scheduler.clear_cache()
 
+    @property
+    def _scheduler(self) -> Scheduler:
+        if isinstance(self._worker, PoolingModel):
+            raise self._wrong_task("generate")
+        return self._worker
+
+    def _pooling_model(self, task: Task) -> PoolingModel:
+        if not isinstance(self._worker, PoolingModel) or self.info.task != task:
+            raise self._wrong_task(task)
+        return self._worker
+
+    def _wrong_task(self, task: Task) -> OptionError:
+        return OptionError(f"This model is {_KINDS[self.info.task]}, and that needs {_KINDS[task]}.", param="model")
+
     def _require_open(self) -> tuple[Models, TextProcessor]:
+        if isinstance(self._worker, PoolingModel):
+            raise self._wrong_task("generate")
         if not (loaded := self._loaded):
             raise closed_error()
         return loaded

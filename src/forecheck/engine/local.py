@@ -7,13 +7,14 @@ from pathlib import Path
 
 from forecheck.checkpoints import gguf_choice, hub, ollama
 from forecheck.checkpoints.model_names import HubName
-from forecheck.checkpoints.source import Source
+from forecheck.checkpoints.source import Source, is_classifier
 from forecheck.engine.loading.backend_choice import choose_platform
 from forecheck.engine.loading.memory_plan import MemoryLimits
 from forecheck.engine.loading.models import check_sampling_defaults
 from forecheck.engine.loading.native_platform import CacheOptions
 from forecheck.errors import ModelError
 from forecheck.models.architectures import find_architecture
+from forecheck.models.architectures.bert import Bert
 from forecheck.models.checkpoint import open_draft
 from forecheck.models.heads.files import HeadFiles, head_kind
 from forecheck.models.tensor_check import check_tensors
@@ -58,15 +59,18 @@ def _try_loading(location: str | ollama.OllamaModel) -> tuple[str, str | None]:
     tensors = found.tensors()
     if isinstance(found, HeadFiles):
         return "head", None
+    if found.pooling:
+        check_tensors(found.architecture, found.pooling, tensors)
+        return "native", None
     platform, note, _ = choose_platform([found], None, "auto", "cpu", None, 1, MemoryLimits(), CacheOptions())
     check_sampling_defaults(found, platform.shape_of(found))
     if platform.backend == "native":
-        check_tensors(found.architecture, tensors)
+        check_tensors(found.architecture, None, tensors)
     return platform.backend, note
 
 
 def local_models() -> list[LocalModel]:
-    """The local language models, sorted by name. Other kinds of model in the Hub's cache are left out."""
+    """The local language models, embedding models and rerankers, sorted by name. Other kinds are left out."""
     models = [model for name, folder in hub.cached_repositories().items() for model in _hub_models(name, folder)]
     for stored in ollama.stored_models():
         size = 0
@@ -103,10 +107,13 @@ def _snapshot_models(snapshot: Path) -> Iterator[tuple[str | None, Path, list[Pa
 
 def _is_language_model(folder: Path) -> bool:
     try:
-        config = Source(str(folder)).json("config.json")
+        source = Source(str(folder))
+        config, has_modules = source.json("config.json"), bool(source.modules())
     except ModelError:
         return True  # The listing then shows what is wrong with the model.
     classes = str(config.get("architectures"))
     is_multimodal = "text_config" in config and "ForConditionalGeneration" in classes
     is_causal = any(suffix in classes for suffix in _CAUSAL_LM_SUFFIXES)
-    return bool(find_architecture(config) or head_kind(config) or is_multimodal or is_causal)
+    if (architecture := find_architecture(config)) and issubclass(architecture, Bert):
+        return has_modules or (is_classifier(config) and len(config.get("id2label") or ()) == 1)
+    return bool(architecture or head_kind(config) or is_multimodal or is_causal)

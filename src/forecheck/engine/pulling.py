@@ -25,6 +25,7 @@ from forecheck.engine.loading.models import (
     models_and_head,
 )
 from forecheck.engine.loading.native_platform import CacheOptions
+from forecheck.engine.loading.pooling_plan import PoolingPlan, plan_pooling
 from forecheck.models.checkpoint import Checkpoint, open_checkpoint, open_draft, open_gguf
 from forecheck.models.heads.files import HeadFiles
 
@@ -64,6 +65,8 @@ def pull(
     target = open_checkpoint(name).for_context(context)
     if isinstance(name, HubName) and name.has_file_name and was_updated:
         target = replace(target, fetchable_neighbours=partial(neighbours, name))
+    if target.pooling:
+        return _pulled_pooling(plan_pooling(target, target.pooling, weights, 1, MemoryLimits(context)))
     named_draft = None if draft is None or is_auto else open_draft(_fetch(check_name("draft", draft), update)[0])
     platform = choose_platform(
         *models_and_head(target, named_draft), backend, None, weights, 1, MemoryLimits(context), CacheOptions()
@@ -87,6 +90,19 @@ def pull(
         memory_bytes=needed_memory(footprints, memory_context),
         memory_context=memory_context,
         model_info=describe(target, encoder, shape.parameters, footprints[0].weight_bytes),
+    )
+
+
+def _pulled_pooling(plan: PoolingPlan) -> PulledModel:
+    return PulledModel(
+        model=plan.checkpoint.name,
+        weights=plan.weights_name,
+        context=plan.context,
+        draft=None,
+        draft_note=None,
+        memory_bytes=plan.memory_bytes,
+        memory_context=plan.context,
+        model_info=plan.description,
     )
 
 

@@ -13,6 +13,8 @@ from forecheck.text.structured.parser import ToolCallPart
 
 FinishReason = Literal["stop", "length"]
 
+Task = Literal["generate", "embed", "rerank"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
@@ -108,6 +110,7 @@ class EngineInfo:
     draft_head: str | None = None  # the kind, if the draft is a head
     draft_note: str | None  # why `draft="auto"` found no model
     streaming: StreamingInfo | None = None  # if the model does not fit in memory
+    task: Task = "generate"  # which of the engine's methods the model is for
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from forecheck.checkpoints.gguf.settings import GgufSettings
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.models.config import Config
 from forecheck.models.experts import MixtureOfExperts
-from forecheck.models.layers import Layer, LayerGroup
+from forecheck.models.layers import Attention, Layer, LayerGroup
 from forecheck.models.recorder import Recorder
 
 
@@ -41,6 +41,7 @@ class Architecture(ABC):
     hidden_size: int
     layers: list[Layer]
     embedding_scale = 1.0
+    token_types = 1  # how many kinds of token an encoder tells apart, such as those of a query and of a document
     mxfp4_parameters = 0  # how many parameters the safetensors store as MXFP4
 
     def __init__(self, config: Config) -> None:
@@ -98,6 +99,11 @@ class Architecture(ABC):
         """The share of the experts that one token is routed to."""
         total = self.expert_parameters(lambda part: part.num_experts)
         return self.expert_parameters(lambda part: part.top_k) / max(1, total)
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether a token sees only those before it, as it must for the model to write text."""
+        return all(mixer.is_causal for mixer, _ in self._layer_counts if isinstance(mixer, Attention))
 
     @property
     def has_experts(self) -> bool:

@@ -20,13 +20,20 @@ from forecheck.checkpoints.infill_tokens import file_end_tokens
 from forecheck.checkpoints.lora.adapter import Adapter
 from forecheck.checkpoints.lora.peft import PeftSource
 from forecheck.checkpoints.model_names import HubName
+from forecheck.checkpoints.pooling import (
+    POOLING_GGUF_NAMES,
+    Pooling,
+    pooling_in_folder,
+    pooling_in_gguf,
+    with_pooling_tensors,
+)
 from forecheck.checkpoints.resolve import Resolved, resolve
 from forecheck.checkpoints.safetensors import MISMATCH_REMEDY, read_weights
-from forecheck.checkpoints.source import Source, is_gguf_model
+from forecheck.checkpoints.source import MODULES, Source, is_gguf_model
 from forecheck.checkpoints.tensors import Tensors
 from forecheck.errors import ModelError, UnsupportedModelError
 from forecheck.models.architecture import Architecture
-from forecheck.models.architectures import find_architecture, find_gguf_architecture, parse_config
+from forecheck.models.architectures import find_architecture, find_gguf_architecture, parse_config, reporting_bad_config
 from forecheck.models.heads import files
 from forecheck.models.heads.files import HeadFiles
 from forecheck.models.heads.mtp import Mtp
@@ -52,6 +59,7 @@ class Checkpoint:
     opening_messages: Sequence[Mapping[str, str]] = ()  # put before every chat, such as a system message
     ollama_chat: ollama.ChatSettings | None = None  # may name a template that applies in place of `chat_template`
     bundled_draft: Path | None = None  # the draft that the model's publisher ships with it
+    pooling: Pooling | None = None  # set for an embedding model or a reranker, which writes no text
     adapters: Sequence[Adapter] = ()
     adapter_templates: frozenset[str] = frozenset()  # the adapters' own chat templates, of which the last one applies
     needs_download: Callable[[], bool] = lambda: False  # whether calling `tensors` would start a download
@@ -95,11 +103,17 @@ class Checkpoint:
     def architecture(self) -> Architecture:
         """Raises UnsupportedModelError for a valid model that only another backend could run."""
         try:
-            return parse_config(self.raw_config, self.name)
+            architecture = parse_config(self.raw_config, self.name)
         except UnsupportedModelError as cause:
-            if self.gguf_format is None:
+            if self.gguf_format is None and not self.pooling:
                 raise
             raise ModelError(str(cause)) from None
+        if not (architecture.is_causal or self.pooling):
+            raise ModelError(
+                f"{self.name} attends both ways, like BERT or with use_bidirectional_attention, so it cannot "
+                f"write text. Nor does it say how to pool a text, in {'pooling_type' if self.gguf_format else MODULES}."
+            )
+        return architecture
 
     def for_context(self, context: int | None) -> "Checkpoint":
         """The checkpoint to run at this context. LongRoPE reaches past its original one only with other factors."""
@@ -141,7 +155,7 @@ def open_gguf(source: GgufSource) -> Checkpoint | HeadFiles:
 
     if isinstance(opened, HeadFiles):
         return replace(opened, tensors=lambda: downloaded()[0])
-    check_tensors(opened.architecture, opened.tensors())
+    check_tensors(opened.architecture, opened.pooling, opened.tensors())
     return replace(
         opened,
         path=source.path,
@@ -162,7 +176,6 @@ def _read_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = Non
     architecture = find_gguf_architecture(header.metadata)
     layout, metadata = architecture.gguf, architecture.restate_gguf(header.metadata)
     vocab = vocabulary.Vocabulary(metadata)
-    tokenizer = vocab.tokenizer()
     stored = shards.stored_tensors(source, header)
     stored = {key: each for key, each in stored.items() if not key.startswith(layout.skipped_prefixes)}
     stored = fused_qkv.split_qkv(stored, layout)
@@ -172,6 +185,8 @@ def _read_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = Non
         return open_head()
     keys = GgufSettings(metadata, metadata.get("general.architecture", str), stored)
     raw_config: dict[str, Any] = {"vocab_size": vocab.size, "tie_word_embeddings": "output.weight" not in stored}
+    pooling = pooling_in_gguf(name, keys)
+    tokenizer = vocab.tokenizer(is_pooling=bool(pooling))
     raw_config |= architecture.from_gguf(keys)
     keys.refuse_unread()
     head_dim = raw_config.get("head_dim", 0)
@@ -179,6 +194,7 @@ def _read_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = Non
     # Blocks past the model's own layers belong to its MTP head.
     extra = tuple(f"blk.{index}." for index in range(raw_config.get("num_hidden_layers", keys.layers), keys.layers))
     stored = {key: each for key, each in stored.items() if not (key.startswith(extra) or key in keys.settings_tensors)}
+    layout = layout._replace(names={**layout.names, **POOLING_GGUF_NAMES}) if pooling else layout
     weights = tensors.translate(name, layout, stored, head_dim)
     sampling = gguf_sampling(metadata, ollama_model)
     return Checkpoint(
@@ -194,6 +210,7 @@ def _read_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = Non
         sampling_defaults=sampling.defaults,
         unsupported_sampling=sampling.unsupported,
         tensors=lambda: weights,
+        pooling=pooling,
         builtin_head=lambda: open_head if has_mtp else None,
         fetchable_neighbours=source.fetchable_neighbours,
     )
@@ -208,6 +225,8 @@ def _open_folder(name: str | HubName) -> Checkpoint | HeadFiles:
     if kind := files.head_kind(raw_config):
         return files.head_in_folder(source, kind, raw_config)
     architecture = find_architecture(raw_config)
+    with reporting_bad_config(source.name):
+        pooling = pooling_in_folder(source, raw_config)
     tokenizer = tokenizer_files.read_tokenizer(source)
     chat_template, tool_template = tokenizer_files.chat_templates(source)
     end_ids = file_end_tokens(tokenizer) | tokenizer_files.end_tokens(source, tokenizer)
@@ -224,7 +243,8 @@ def _open_folder(name: str | HubName) -> Checkpoint | HeadFiles:
         end_tokens=end_ids,
         sampling_defaults=sampling.defaults,
         unsupported_sampling=sampling.unsupported,
-        tensors=lambda: _read_tensors(source, architecture),
+        tensors=lambda: _read_tensors(source, architecture, pooling),
+        pooling=pooling,
         needs_download=source.needs_download,
         builtin_head=lambda: (
             files.mtp_in_folder(source, raw_config) if architecture and architecture.ships_with_mtp else None
@@ -263,7 +283,7 @@ def _with_settings_of(adapter: Source, base: Checkpoint) -> Checkpoint:
     return replace(adapted.with_chat_template(template), tool_template=tool_template, adapter_templates=templates)
 
 
-def _read_tensors(source: Source, architecture: type[Architecture] | None) -> Tensors:
-    stored = read_weights(source)
+def _read_tensors(source: Source, architecture: type[Architecture] | None, pooling: Pooling | None) -> Tensors:
+    stored = with_pooling_tensors(read_weights(source), source, pooling) if pooling else read_weights(source)
     named = architecture.restate_safetensors(stored) if architecture else stored
     return Tensors(source.name, named, MISMATCH_REMEDY)

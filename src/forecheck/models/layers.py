@@ -65,6 +65,12 @@ class RmsNorm:
         return net.graph.rms_norm(x, weight, self.epsilon)
 
 
+def layer_norm(net: Recorder, x: int, name: str, epsilon: float) -> int:
+    normed = net.graph.rms_norm(net.graph.centre(x), [1.0] * net.width, epsilon)
+    weight, bias = (net.weights.vector(f"{name}.{part}", net.width) for part in ("weight", "bias"))
+    return net.graph.affine(normed, weight, bias)
+
+
 @dataclass(frozen=True, eq=False)
 class Attention:
     heads: int
@@ -77,6 +83,7 @@ class Attention:
     qkv_bias: bool = False
     output_bias: bool = False
     has_sinks: bool = False
+    is_causal: bool = True  # if not, a token attends to later ones too, as far as the window goes
     module = "self_attn"
 
     @property
@@ -103,6 +110,8 @@ class Attention:
     def attend(self, net: Recorder, name: str, queries: int, keys: int, values: int) -> int:
         queries = self.norm_and_rope(net, queries, f"{name}.q_norm")
         keys = self.norm_and_rope(net, keys, f"{name}.k_norm")
+        if not self.is_causal:
+            return net.attend_both_ways((queries, keys, values), self.head_dim, self.scale, self.window)
         sinks = net.weights.vector(f"{name}.sinks", self.heads) if self.has_sinks else []
         return net.attend(name, (queries, keys, values), self.head_dim, self.scale, self.window, sinks)
 

@@ -7,7 +7,12 @@ from forecheck.models.architectures.llama import Llama
 from forecheck.models.recorder import Recorder
 
 
-def record_pooled(architecture: Architecture, pooling: Pooling, net: Recorder) -> int:
+def record_model(architecture: Architecture, pooling: Pooling | None, net: Recorder) -> int:
+    """Returns the logits, or with a `pooling` the pooled outputs."""
+    return _record_pooled(architecture, pooling, net) if pooling else architecture.record(net)
+
+
+def _record_pooled(architecture: Architecture, pooling: Pooling, net: Recorder) -> int:
     """Returns [wanted rows, outputs]. A text's wanted row is its first for "cls" pooling, and otherwise its last."""
     if not isinstance(architecture, Llama):
         raise ModelError(f"Forecheck cannot pool the hidden states of {architecture.model_type}.")

@@ -40,6 +40,12 @@ class Recorder:
         queries, keys, values = parts
         return self.graph.attend(queries, keys, values, head_dim, scale, window, sinks)
 
+    def attend_both_ways(self, parts: Sequence[int], head_dim: int, scale: float, window: int | None) -> int:
+        """Attends to a text that is whole in the pass. No later pass reads the cache, so all layers reuse one's."""
+        (queries, keys, values), kind = parts, f"{self.graph.width(parts[1])} columns of {head_dim} within {window}"
+        self.shared[kind] = self.graph.store(keys, values, head_dim, window, self.shared.get(kind))
+        return self.graph.attend_shared(queries, self.shared[kind], scale, "both_ways")
+
     def attend_shared(self, queries: int, kind: str, scale: float) -> int:
         return self.graph.attend_shared(queries, self.shared[kind], scale)
 

@@ -4,8 +4,10 @@ import math
 from contextlib import suppress
 
 from forecheck import _core
+from forecheck.checkpoints.pooling import Pooling
 from forecheck.checkpoints.tensors import Tensors
 from forecheck.models.architecture import Architecture
+from forecheck.models.pooler import record_model
 from forecheck.models.recorder import Recorder
 from forecheck.models.weights import DRAFT_FORMAT, Weights
 
@@ -17,7 +19,7 @@ class _UnreadWeights(Weights):
         return [1.0] * math.prod(self._take(name, *shape).shape)
 
 
-def check_tensors(architecture: Architecture, tensors: Tensors) -> None:
+def check_tensors(architecture: Architecture, pooling: Pooling | None, tensors: Tensors) -> None:
     """Records the forward pass as loading does, and so raises the same error for a missing, spare or misshapen tensor.
 
     The matrices are never filled, so they take address space and no memory.
@@ -25,5 +27,5 @@ def check_tensors(architecture: Architecture, tensors: Tensors) -> None:
     kernel_path = _core.kernel_paths()[0]
     weights = _UnreadWeights(tensors, kernel_path, DRAFT_FORMAT)
     with suppress(MemoryError):  # Where address space is limited, the model may still be streamed.
-        architecture.record(Recorder(_core.Graph(kernel_path), weights, architecture.hidden_size, 0))
+        record_model(architecture, pooling, Recorder(_core.Graph(kernel_path), weights, architecture.hidden_size, 0))
         weights.refuse_unused()

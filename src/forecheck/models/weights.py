@@ -115,10 +115,11 @@ class Weights:
             layers = list(run)
             yield self._stack([tensors[layer] for layer in layers], self._format, "dense"), layers
 
-    def unquantised_matrix(self, layer: str, rows: int, columns: int) -> Matrix:
+    def unquantised_matrix(self, layer: str, rows: int, columns: int, first_row: int = 0) -> Matrix:
         """A matrix in its stored format and in memory, for one that is too small to be worth quantising."""
         if layer not in self._by_layer:
-            self._by_layer[layer] = self._stack([self._take(f"{layer}.weight", rows, columns)], STORED, None)
+            tensor = self._take(f"{layer}.weight", rows, columns).row_range(first_row, rows)
+            self._by_layer[layer] = self._stack([tensor], STORED, None)
         return self._by_layer[layer]
 
     def vocabulary_table(

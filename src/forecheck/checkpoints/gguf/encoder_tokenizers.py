@@ -53,7 +53,11 @@ def _character_map(metadata: Metadata) -> normalizers.Normalizer:
     """SentencePiece's table of Unicode normalisations. Some of Ollama's files spell it in base64."""
     stored = metadata.values[_CHARACTER_MAP]
     try:
-        table = stored.tobytes() if isinstance(stored, np.ndarray) else base64.b64decode("".join(metadata.strings(_CHARACTER_MAP)))
+        table = (
+            stored.tobytes()
+            if isinstance(stored, np.ndarray)
+            else base64.b64decode("".join(metadata.strings(_CHARACTER_MAP)))
+        )
         return normalizers.Precompiled(table)
     except Exception:  # The library raises nothing narrower.
         raise metadata.refusal(_CHARACTER_MAP, "SentencePiece's table") from None

@@ -6,13 +6,15 @@ import numpy as np
 from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, processors
 
-from forecheck.checkpoints.gguf import byte_level, sentencepiece
+from forecheck.checkpoints.gguf import byte_level, encoder_tokenizers, sentencepiece
 from forecheck.checkpoints.gguf.metadata import Metadata
 from forecheck.checkpoints.source import damaged
 from forecheck.errors import ModelError
 
 _NAMED_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+# The encoders' kinds of tokenizer, WordPiece and Unigram, with the ids of the tokens that a file may leave unnamed.
+_ENCODER_IDS = {"bert": {"unknown": 100, "cls": 101, "seperator": 102}, "t5": {"bos": 0, "eos": 2, "unknown": 3}}
 # The converter keeps only one of a model's end tokens, so the others are known by their spelling.
 _END_SPELLINGS = (
     "<|eot_id|>",
@@ -48,19 +50,22 @@ class Vocabulary:
     def __init__(self, metadata: Metadata) -> None:
         self._metadata = metadata
         model = metadata.get("tokenizer.ggml.model", str)
-        if model not in ("gpt2", "llama", "gemma4"):
+        if model not in ("gpt2", "llama", "gemma4", *_ENCODER_IDS):
             raise ModelError(
                 f"{metadata.path} has a tokenizer of the kind {model!r:.40}, which is not supported. "
                 "Use a file with byte-level BPE or SentencePiece, or the model's safetensors."
             )
-        for key, neutral in _NEUTRAL_VALUES.items():
+        for key, neutral in () if model in _ENCODER_IDS else _NEUTRAL_VALUES.items():
             metadata.require_neutral(f"tokenizer.ggml.{key}", *neutral)
-        self._is_sentencepiece = model != "gpt2"
+        self._model, self._is_sentencepiece = model, model in ("llama", "gemma4")
         self._is_gemma4 = "gemma4" in (model, metadata.get("tokenizer.ggml.pre", str, ""))
         self._spellings = list(metadata.strings("tokenizer.ggml.tokens"))
         self.size = len(self._spellings)
         self._types = metadata.numbers("tokenizer.ggml.token_type", self.size).copy()
         self._drop_padding()
+        if model == "bert":
+            control = set(self._ids_of_type(TokenType.CONTROL))
+            self._spellings = encoder_tokenizers.wordpiece_spellings(self._spellings, control)
         self._ids = dict(zip(self._spellings, range(self.size), strict=False))
         if len(self._ids) != len(self._spellings):
             twice = next(spelling for i, spelling in enumerate(self._spellings) if self._ids[spelling] != i)
@@ -76,8 +81,11 @@ class Vocabulary:
         markers = (named["bos"], *map(self._ids.get, _TURN_START_SPELLINGS), *self.end_tokens)
         self._types[[i for i in markers if i is not None]] = TokenType.CONTROL
 
-    def tokenizer(self) -> Tokenizer:
-        if self._is_sentencepiece:
+    def tokenizer(self, is_pooling: bool = False) -> Tokenizer:
+        """For a pooling model, the tokenizer also ends each text, and joins a pair of them, as the model expects."""
+        if self._model in _ENCODER_IDS:
+            tokenizer, adds_bos = self._encoder_tokenizer(), True
+        elif self._is_sentencepiece:
             unknown = self.named_tokens.get("unk_token")
             tokenizer = sentencepiece.build(self._metadata, self._ids, self._types, unknown, has_merges=self._is_gemma4)
             adds_bos = True
@@ -90,7 +98,34 @@ class Vocabulary:
             # The template's own name for the token, since a spelling may hold what its syntax reserves.
             start = {"id": "bos", "ids": [self._ids[bos]], "tokens": [bos]}
             tokenizer.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[start])
+        if is_pooling:
+            tokenizer.post_processor = self._pooling_template(has_start=bool(tokenizer.encode("").ids))
         return tokenizer
+
+    def _encoder_tokenizer(self) -> Tokenizer:
+        unknown = self._required_token_id("unknown")
+        if self._model == "bert":
+            return encoder_tokenizers.build_wordpiece(self._metadata, self._ids, self._spellings[unknown])
+        return encoder_tokenizers.build_unigram(self._metadata, self._spellings, unknown)
+
+    def _pooling_template(self, has_start: bool) -> processors.TemplateProcessing:
+        """BERT tells the two texts of a pair apart by their type, and RoBERTa by a second end token between them."""
+        if self._model == "bert":
+            ids = {"bos": self._special_token_id("bos"), "eos": self._required_token_id("seperator")}
+            ids["bos"] = self._required_token_id("cls") if ids["bos"] is None else ids["bos"]
+            single, pair = "bos $A eos", "bos $A eos $B:1 eos:1"
+        else:
+            has_end = self._metadata.get("tokenizer.ggml.add_eos_token", bool, True)
+            ids = {name: self._required_token_id(name) for name in ["bos"] * has_start + ["eos"] * has_end}
+            single = "bos " * has_start + "$A" + " eos" * has_end
+            pair = single + " eos" * has_end + " $B" + " eos" * has_end
+        tokens = [{"id": name, "ids": [token], "tokens": [name]} for name, token in ids.items()]
+        return processors.TemplateProcessing(single=single, pair=pair, special_tokens=tokens)
+
+    def _required_token_id(self, name: str) -> int:
+        if (token := self._special_token_id(name)) is None:
+            raise self._metadata.refusal(f"tokenizer.ggml.{name}_token_id", "a token's id")
+        return token
 
     def _added_tokens(self) -> list[AddedToken]:
         """The special and user-defined tokens. Phi-3's strip the spaces after them, which only its name reveals."""
@@ -136,7 +171,7 @@ class Vocabulary:
 
     def _special_token_id(self, name: str) -> int | None:
         """A special token's id, or None if it is outside the vocabulary: converters write -1 or 2**32 - 1 for none."""
-        default = _SENTENCEPIECE_IDS.get(name, -1) if self._is_sentencepiece else -1
+        default = (_SENTENCEPIECE_IDS if self._is_sentencepiece else _ENCODER_IDS.get(self._model, {})).get(name, -1)
         token = self._metadata.get(f"tokenizer.ggml.{name}_token_id", int, default)
         return token if 0 <= token < len(self._spellings) else None
 

@@ -27,6 +27,7 @@ from forecheck.engine.loading.memory_limit import within_memory_limit
 from forecheck.engine.loading.memory_plan import MemoryLimits
 from forecheck.engine.loading.native_platform import CacheOptions, NativePlatform
 from forecheck.engine.loading.platform import Platform
+from forecheck.engine.loading.pooling_plan import PoolingPlan, plan_pooling
 from forecheck.engine.options import check_options
 from forecheck.engine.results import EngineInfo
 from forecheck.errors import ModelError, OptionError
@@ -101,7 +102,8 @@ def load_models(
     chat_template: str | None,
     cache: CacheOptions,
     lora: Lora | None,
-) -> Models:
+) -> Models | PoolingPlan:
+    """Loads a language model. For an embedding model or a reranker, it only makes the plan."""
     answer_index = AnswerIndexes() if checks.boolean("shared_lookup", shared_lookup) else None
     threads = machine.default_threads() if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
     is_auto = is_auto_draft(draft)
@@ -116,6 +118,8 @@ def load_models(
         raise OptionError(
             f"An adapter is named twice among {', '.join(names)}. Name it once, with a scale.", param="lora"
         )
+    if target.pooling:
+        return plan_pooling(target, target.pooling, weights, threads, limits)
     if len(target.adapter_templates) > 1 and not template:
         raise OptionError(f"{' and '.join(names)} differ in their chat templates. Choose one with --chat-template.")
     target = target.with_chat_template(template) if template else target
@@ -233,6 +237,8 @@ def is_auto_draft(draft: object) -> bool:
 def models_and_head(
     target: Checkpoint, draft: Checkpoint | HeadFiles | None
 ) -> tuple[list[Checkpoint], HeadFiles | None]:
+    if isinstance(draft, Checkpoint) and draft.pooling:
+        raise ModelError(f"{draft.name} writes no text, so it cannot be a draft. Name a small language model.")
     return ([target, draft], None) if isinstance(draft, Checkpoint) else ([target], draft)
 
 

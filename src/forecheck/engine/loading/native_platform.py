@@ -40,7 +40,7 @@ class NativePlatform(Platform):
     def __init__(self, target: Checkpoint, weights: str | None, threads: int, cache: CacheOptions) -> None:
         self._runtime, self._disk = NativeRuntime(threads, cache.kv_cache_dtype or "f16"), cache.disk
         self.backend, self.device, self.kernel_path = "native", "cpu", self._runtime.kernel_path
-        self.weights = _target_weights(target, weights)
+        self.weights = target_weights(target, weights)
         self._asked_weights = weights
         self.sampler, self.supports_batching, self.supports_page_sharing = HostSampler, True, True
         memory_remedies = {STORED: ["a file with fewer bits per weight"], "q4_0": []}
@@ -139,7 +139,7 @@ class NativePlatform(Platform):
         return model_key([*model.tensors(), *tensors], *settings, head and (head.weights, head.files.raw_config))
 
 
-def _target_weights(target: Checkpoint, asked: str | None) -> str:
+def target_weights(target: Checkpoint, asked: str | None) -> str:
     if target.gguf_format is None:
         return checks.choice("weights", "q8_0" if asked is None else asked, FORMATS)
     if asked not in (None, target.gguf_format):

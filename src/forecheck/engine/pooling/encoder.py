@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
@@ -55,13 +55,22 @@ class TextEncoder:
 
     def tokenize(self, text: object, label: str, prefix: str = "") -> list[int]:
         """The text's own tokens. Those of a long text end somewhere past the context."""
-        if not isinstance(text, str):
-            raise PromptError(f"{label} must be a string, not {type(text).__name__}.")
-        text, tokens = prefix + require_unicode(text, label), list[int]()
-        for piece in encode_in_pieces(self._tokenizer, text.lower() if self._pooling.lowercase else text):
+        tokens: list[int] = []
+        for piece in self._pieces(text, label, prefix):
             if len(tokens := tokens + piece) > self._context:
                 break
         return tokens
+
+    def encode(self, text: object, adds_special_tokens: bool) -> list[int]:
+        """All of a text's tokens, however many, for a caller that wants to count them."""
+        start, end = self._frames[1].parts if adds_special_tokens else ([], [])
+        return [*start, *itertools.chain.from_iterable(self._pieces(text, "The text", "")), *end]
+
+    def _pieces(self, text: object, label: str, prefix: str) -> Iterator[list[int]]:
+        if not isinstance(text, str):
+            raise PromptError(f"{label} must be a string, not {type(text).__name__}.")
+        text = prefix + require_unicode(text, label)
+        return encode_in_pieces(self._tokenizer, text.lower() if self._pooling.lowercase else text)
 
     def frame(self, texts: Sequence[list[int]], label: str, truncate: bool) -> EncodedText:
         """Joins one or two texts with their special tokens. Truncation takes from the end of the longer first."""

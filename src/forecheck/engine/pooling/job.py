@@ -8,47 +8,45 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from forecheck.backends.native import NativeBackend
-from forecheck.checkpoints.pooling import Mode
 from forecheck.checkpoints.tensors import Floats
 from forecheck.engine.forking import fork_guard
+from forecheck.engine.loading.pooling_plan import PASS_ROWS, PoolingPlan
 from forecheck.engine.pooling.encoder import EncodedText
 
-# Short texts share a pass up to this many rows: enough to amortise the weights, and few enough for the CPU's cache.
-_PASS_ROWS = 256
 _sequence_ids = itertools.count()
 _Result = TypeVar("_Result")
 
 
 class PoolingRunner(NamedTuple):
     backend: Callable[[], NativeBackend]  # raises once the engine is closed
-    mode: Mode
-    is_causal: bool
-    has_token_types: bool
+    plan: PoolingPlan
 
     def passes(self, texts: Sequence[EncodedText]) -> Iterator[Floats]:
         """Yields the outputs [texts, width] of each pass, in order. A text's output depends on that text alone."""
         batch, rows = list[EncodedText](), 0
         for text in texts:
-            if batch and rows + len(text.tokens) > _PASS_ROWS:
+            if batch and rows + len(text.tokens) > PASS_ROWS:
                 yield from self._run(batch)
                 batch, rows = [], 0
             batch.append(text)
             rows += len(text.tokens)
-        yield from self._run(batch)
+        if batch:
+            yield from self._run(batch)
 
     def _run(self, texts: Sequence[EncodedText]) -> Iterator[Floats]:
         backend, sequences, rows = self.backend(), [next(_sequence_ids) for _ in texts], []
         for sequence, (tokens, *_) in zip(sequences, texts, strict=True):
-            wanted = 0 if self.mode == "cls" else len(tokens) - 1
+            wanted = 0 if self.plan.pooling.mode == "cls" else len(tokens) - 1
             rows += [(token, sequence, i - 1 if i else None, i == wanted) for i, token in enumerate(tokens)]
-        types = [np.arange(len(text.tokens)) >= text.second_start for text in texts if self.has_token_types]
-        inputs = np.concatenate(types, dtype=np.float32)[:, None] if types else None
-        # Only where the last token stands for all the earlier ones can a long text take several passes.
-        step = _PASS_ROWS if self.is_causal and self.mode == "last" else max(1, len(rows))
+        inputs = None
+        if self.plan.checkpoint.architecture.token_types > 1:
+            types = [np.arange(len(text.tokens)) >= text.second_start for text in texts]
+            inputs = np.concatenate(types, dtype=np.float32)[:, None]
+        step = PASS_ROWS if self.plan.is_chunked else len(rows)
         try:
             for start in range(0, len(rows), step):
                 with fork_guard.busy():
-                    outputs = self.backend().run_with_inputs(rows[start : start + step], inputs)
+                    outputs = self.backend().run(rows[start : start + step], inputs)
                 yield outputs
         finally:
             for sequence in sequences:

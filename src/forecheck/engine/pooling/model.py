@@ -1,16 +1,16 @@
 """A loaded embedding model or reranker."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import TypedDict, TypeVar
 
 import numpy as np
 
-from forecheck import checks
+from forecheck import checks, machine
 from forecheck.backends.native import NativeBackend, NativeRuntime
 from forecheck.checkpoints.tensors import Floats
+from forecheck.engine.loading.pooling_plan import PoolingPlan
 from forecheck.engine.pooling.encoder import EncodedText, TextEncoder
 from forecheck.engine.pooling.job import Job, PoolingRunner
-from forecheck.engine.pooling.plan import PoolingPlan
 from forecheck.engine.pooling.results import Embeddings, RankedDocument
 from forecheck.engine.results import EngineInfo, EngineStatus
 from forecheck.engine.scheduling.scheduler import closed_error
@@ -20,23 +20,31 @@ Text = str | Sequence[int]
 _Item = TypeVar("_Item")
 
 
+class EmbedOptions(TypedDict, total=False):
+    """The keyword arguments of `Engine.embed`."""
+
+    prompt_name: str | None  # which of the model's prefixes goes before each text, such as "query" or "document"
+    dimensions: int | None  # how many leading dimensions to keep
+    normalize: bool | None  # whether each vector gets the length 1. Default: as the model's files say
+    truncate: bool  # whether a text that is too long is cut, in place of an error
+
+
 class PoolingModel:
-    def __init__(self, plan: PoolingPlan, threads: int) -> None:
-        checkpoint, architecture, runtime = plan.checkpoint, plan.checkpoint.architecture, NativeRuntime(threads)
+    def __init__(self, plan: PoolingPlan) -> None:
+        checkpoint, architecture, runtime = plan.checkpoint, plan.checkpoint.architecture, NativeRuntime(plan.threads)
         self.plan, self._pooling = plan, plan.pooling
         self.encoder = TextEncoder(checkpoint.tokenizer, plan.pooling, plan.context, architecture.vocab_size)
         self._backend: NativeBackend | None = runtime.load(checkpoint, plan.weights)
-        self._runner = PoolingRunner(
-            self._open_backend, plan.pooling.mode, architecture.is_causal, architecture.token_types > 1
-        )
+        self._runner = PoolingRunner(self.require_open, plan)
         self.info = EngineInfo(
             model=checkpoint.name,
             weights=plan.weights_name,
+            lora={each.name: each.scale for each in checkpoint.adapters},
             backend="native",
             backend_note=None,
             device="cpu",
             kernel_path=runtime.kernel_path,
-            threads=threads,
+            threads=plan.threads,
             context=plan.context,
             vocab_size=architecture.vocab_size,
             has_chat_template=False,
@@ -51,14 +59,15 @@ class PoolingModel:
 
     def close(self) -> None:
         self._backend = None
+        machine.release_free_memory()
 
     def embed(
         self,
         texts: str | Iterable[Text],
-        prompt_name: str | None,
-        dimensions: int | None,
-        normalize: bool | None,
-        truncate: bool,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        truncate: bool = False,
     ) -> Job[Embeddings]:
         width, prefix = self.plan.description.dimensions or 0, self.encoder.prefix(prompt_name)
         width = width if dimensions is None else checks.integer("dimensions", dimensions, 1, width)
@@ -76,16 +85,22 @@ class PoolingModel:
             if normalize:
                 vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
             truncated = [index for index, text in enumerate(encoded) if text.is_truncated]
-            return Embeddings(vectors=vectors, prompt_tokens=sum(len(each.tokens) for each in encoded), truncated=truncated)
+            return Embeddings(
+                vectors=vectors, prompt_tokens=sum(len(each.tokens) for each in encoded), truncated=truncated
+            )
 
         return Job(self._runner.passes(encoded), finish)
 
-    def rerank(self, query: str, documents: Iterable[str], top_n: int | None, truncate: bool) -> Job[list[RankedDocument]]:
+    def rerank(
+        self, query: str, documents: Iterable[str], top_n: int | None, truncate: bool
+    ) -> Job[list[RankedDocument]]:
         count = None if top_n is None else checks.integer("top_n", top_n, 1)
         truncate, listed = checks.boolean("truncate", truncate), list(_listed(documents, "documents"))
         first = self.encoder.tokenize(query, "The query", self._pooling.default_prompt)
         pairs = [
-            self.encoder.frame([first, self.encoder.tokenize(text, f"Document {i}")], f"With the query, document {i}", truncate)
+            self.encoder.frame(
+                [first, self.encoder.tokenize(text, f"Document {i}")], f"With the query, document {i}", truncate
+            )
             for i, text in enumerate(listed)
         ]
 
@@ -111,7 +126,7 @@ class PoolingModel:
             raise ModelError(f"{self.info.model} computed NaN or infinity. Its weights are probably corrupt.")
         return joined
 
-    def _open_backend(self) -> NativeBackend:
+    def require_open(self) -> NativeBackend:
         if not (backend := self._backend):
             raise closed_error()
         return backend

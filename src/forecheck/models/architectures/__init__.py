@@ -9,6 +9,7 @@ from forecheck.checkpoints.gguf.settings import architecture_name
 from forecheck.errors import ModelError, OptionError, UnsupportedModelError
 from forecheck.models.architecture import Architecture
 from forecheck.models.architectures import (
+    bert,
     deepseek,
     gemma3,
     gemma4,
@@ -67,6 +68,10 @@ ARCHITECTURES: tuple[type[Architecture], ...] = (
     phi3.Phi3,
     muse_glimmer.MuseGlimmer,
     gpt2.GPT2,
+    bert.Bert,
+    bert.Roberta,
+    bert.XlmRoberta,
+    bert.NomicBert,
 )
 
 

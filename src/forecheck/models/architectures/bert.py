@@ -83,7 +83,8 @@ class Bert(Llama):
         super().__init__(config | {"rms_norm_eps": config.fraction("layer_norm_eps"), "tie_word_embeddings": True})
         self.token_types = config.size("type_vocab_size", 2)
         self._table_rows = checks.integer("max_position_embeddings", self.context, 2, MAX_SIZE)
-        self.context -= self.first_position(config)
+        self._first_row = self.first_position(config)
+        self.context -= self._first_row
 
     def first_position(self, config: Config) -> int:
         """The first token's row in the table of position embeddings."""
@@ -113,13 +114,13 @@ class Bert(Llama):
         """Adds each token's position and type. A row's input is 1 in the second text of a pair, and otherwise 0."""
         graph, width = net.graph, net.width
         types = np.reshape(net.weights.vector("model.embed_types.weight", self.token_types, width), (-1, width))
-        hidden = graph.affine(graph.embed(net.tables[0]), [1.0] * width, types[0].tolist())
+        hidden = graph.affine(super().record_embedding(net), [1.0] * width, types[0].tolist())
         if self.token_types > 1:
             to_second_type = graph.affine(hidden, [0.0] * width, (types[1] - types[0]).tolist())
             hidden = graph.add(hidden, graph.multiply(to_second_type, graph.input(1)))
         if not self.has_position_table:
             return hidden
-        positions = net.weights.last_rows("model.embed_positions", self._table_rows, width, self.context)
+        positions = net.weights.unquantised_matrix("model.embed_positions", self._table_rows, width, self._first_row)
         return graph.add(hidden, graph.embed_positions(positions))
 
     @classmethod
@@ -175,7 +176,9 @@ class NomicBert(Bert):
     def __init__(self, config: Config) -> None:
         off = ("causal", "prenorm", "use_rms_norm", "parallel_block", "rotary_emb_interleaved", "moe_every_n_layers")
         config.require({key: [False] for key in off} | {"rotary_emb_fraction": [1], "rotary_emb_scale_base": []})
-        super().__init__(config | {ours: config.values[theirs] for theirs, ours in self._KEYS.items() if theirs in config})
+        super().__init__(
+            config | {ours: config.values[theirs] for theirs, ours in self._KEYS.items() if theirs in config}
+        )
 
     def attention(self, config: Config, is_sliding: bool) -> Attention:
         return replace(Llama.attention(self, config, is_sliding), is_causal=False)

@@ -19,6 +19,7 @@ from forecheck.models.layers import Attention, FeedForward, GatedMlp
 
 # GGUF files record neither the period of the full layers nor the query scale, which differs in the 27B.
 _FULL_LAYER_PERIOD, _LAYERS_OF_27B = 6, 62
+_EMBEDDING_GEMMA = "gemma-embedding"
 
 
 class Gemma3(Llama):
@@ -34,7 +35,14 @@ class Gemma3(Llama):
         "sliding_window": 4096,
         "rope_theta": 1e6,
     }
-    gguf = GgufLayout("gemma3", SANDWICH_GGUF_NAMES, norms_add_one=True, skipped_prefixes=ENCODER_PREFIXES)
+    implements: ClassVar[tuple[str, ...]] = ("use_bidirectional_attention",)
+    gguf = GgufLayout(
+        "gemma3",
+        SANDWICH_GGUF_NAMES | {"norm": "model.norm"},  # The second name is in Ollama's EmbeddingGemma.
+        norms_add_one=True,
+        skipped_prefixes=ENCODER_PREFIXES,
+        aliases=(_EMBEDDING_GEMMA,),
+    )
     siblings: ClassVar = {("<end_of_turn>", 106): KnownDraft("google/gemma-3-270m-it", "google/gemma-3-270m", 268e6)}
     norm_offset = 1.0
     feed_forward_norm = "pre_feedforward_layernorm"
@@ -49,7 +57,11 @@ class Gemma3(Llama):
 
     def attention(self, config: Config, is_sliding: bool) -> Attention:
         scale = config.positive("query_pre_attn_scalar") ** -0.5
-        return replace(super().attention(config, is_sliding), scale=scale, qk_norm=self.norm)
+        attention = replace(super().attention(config, is_sliding), scale=scale, qk_norm=self.norm)
+        if not config.flag("use_bidirectional_attention"):
+            return attention
+        # The window is then centred on the token.
+        return replace(attention, is_causal=False, window=attention.window and attention.window // 2 + 1)
 
     def rope_settings(self, config: Config, is_sliding: bool) -> dict[str, Any]:
         """The sliding-window layers have their own RoPE base, and are never scaled."""
@@ -74,6 +86,7 @@ class Gemma3(Llama):
         if embedding := keys.tensors.get("token_embd.weight"):
             config["vocab_size"] = embedding.shape[0]
         return config | {
+            "use_bidirectional_attention": not keys.get("attention.causal", bool, "dense.0.weight" not in keys.tensors),
             "query_pre_attn_scalar": width // config["num_attention_heads"] if is_27b else config["head_dim"],
             "final_logit_softcapping": keys.get("final_logit_softcapping", float, 0.0) or None,
         }
@@ -85,6 +98,8 @@ class Gemma3(Llama):
 
     @classmethod
     def restate_gguf(cls, metadata: Metadata) -> Metadata:
+        if metadata.get("general.architecture", str) == _EMBEDDING_GEMMA:
+            return metadata | {f"{_EMBEDDING_GEMMA}.attention.causal": False}
         return _from_ollama(metadata)
 
 

@@ -10,7 +10,7 @@ from forecheck.checkpoints.gguf.settings import GgufSettings
 from forecheck.checkpoints.tensors import Tensor, Transposed
 from forecheck.models.architecture import Architecture, KnownDraft
 from forecheck.models.config import MAX_SIZE, TANH_GELU, Config
-from forecheck.models.layers import Attention, Layer
+from forecheck.models.layers import Attention, Layer, layer_norm
 from forecheck.models.recorder import Recorder
 
 _GGUF_NAMES = {
@@ -84,9 +84,7 @@ class GPT2(Architecture):
         return net.matmul(net.wanted_rows(net.add_hidden_state(normed)), "lm_head", head)
 
     def _norm(self, net: Recorder, x: int, name: str) -> int:
-        normed = net.graph.rms_norm(net.graph.centre(x), [1.0] * net.width, self._epsilon)
-        weight, bias = (net.weights.vector(f"{name}.{part}", net.width) for part in ("weight", "bias"))
-        return net.graph.affine(normed, weight, bias)
+        return layer_norm(net, x, name, self._epsilon)
 
     @classmethod
     def restate_safetensors(cls, tensors: Iterable[Tensor]) -> Iterator[Tensor]:

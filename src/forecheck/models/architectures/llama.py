@@ -111,12 +111,15 @@ class Llama(Architecture):
     def record(self, net: Recorder) -> int:
         shape = self.vocab_size, self.hidden_size
         net.tables = net.weights.embedding_and_head("model.embed_tokens", "lm_head", shape, self.tied_embeddings)
-        hidden = self.record_embedding(net)  # [rows, width]
-        hidden = net.add_hidden_state(self.record_layers(net, hidden))
-        hidden = net.wanted_rows(net.add_hidden_state(self.final_norm.record(net, hidden, "model.norm")))
+        hidden = net.wanted_rows(net.add_hidden_state(self.record_hidden(net)))
         # Scaling the LM head's input equals scaling the logits, and is far cheaper.
         logits = net.matmul(net.scale(hidden, self.logit_scale), "lm_head", net.tables[1])
         return net.graph.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
+
+    def record_hidden(self, net: Recorder) -> int:
+        """The last hidden state, after the final norm."""
+        hidden = net.add_hidden_state(self.record_layers(net, self.record_embedding(net)))
+        return self.final_norm.record(net, hidden, "model.norm")
 
     def record_embedding(self, net: Recorder) -> int:
         return net.scale(net.adapt_embedding(net.graph.embed(net.tables[0])), self.embedding_scale)
