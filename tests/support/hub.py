@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,7 +24,7 @@ _UNWANTED = ["pytorch_model.bin", "modeling_llama.py", "consolidated.safetensors
 
 
 def commit_of(files):
-    return hashlib.sha1(b"\0".join(name.encode() + b"\0" + data for name, data in sorted(files.items()))).hexdigest()
+    return hashlib.sha1(repr(sorted((name, zlib.crc32(data)) for name, data in files.items())).encode()).hexdigest()
 
 
 def _etag(name, data, is_mirror):
