@@ -47,7 +47,7 @@ CASES = [*ARCHITECTURES, *SETTINGS, *(f"{name}.gguf" for name in CONVERTED + UNC
 
 def write_base(case, folder):
     if case.endswith(".gguf"):
-        record.write_source(case.removesuffix(".gguf"), 32, folder)
+        record.write_folder(case.removesuffix(".gguf"), 32, folder)
         return folder
     return write_tiny(folder, **SETTINGS[case][0]) if case in SETTINGS else write_tiny(folder, case)
 

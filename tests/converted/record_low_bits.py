@@ -70,7 +70,7 @@ def main(source, programs, names):
         case, width, settings = CASES[name]
         with tempfile.TemporaryDirectory() as scratch:
             folder, path, quantise = Path(scratch), HERE / f"{name}.gguf", programs / "llama-quantize"
-            record.write_source(case, width, folder, **settings)
+            record.write_folder(case, width, folder, **settings)
             tensors = load_file(folder / "model.safetensors")
             if name == "nvfp4":
                 store_as_nvfp4(folder, tensors)
