@@ -238,3 +238,17 @@ def test_latent_attention_matches_float64_and_caches_one_f16_vector(path, heads,
     assert model.run(rows)[1::2].tobytes() == actual[250:270].tobytes()
     model.keep(1, 250, list(range(251, 290, 2)))
     assert model.run(chain(range(270, 300), 1, 270)).tobytes() == actual[270:].tobytes()
+
+
+@pytest.mark.parametrize("window", [None, 1, 5, 270])
+def test_attending_both_ways_matches_float64(path, window):
+    inputs, distances = random_inputs(300, 1, 1, 12), np.abs(np.subtract.outer(range(300), range(300)))
+
+    def operation(graph, x):
+        queries, keys, values = (graph.columns(x, 12 * part, 12) for part in range(3))
+        return graph.attend_shared(queries, graph.store(keys, values, 12, window), 0.3, "both_ways")
+
+    queries, keys, values = np.split(inputs, 3, axis=1)
+    scores = np.where(distances < (window or 300), 0.3 * queries @ rounded_to_f16(keys).T, -np.inf)
+    actual = program(path, inputs, operation).run(chain(range(300)))
+    np.testing.assert_allclose(actual, softmax(scores, axis=1) @ rounded_to_f16(values), rtol=0, atol=1e-5)

@@ -119,6 +119,7 @@ def test_random_graphs_run_or_are_refused(path):
                     (graph.scatter, a, [rng.choice([-1, 0, 32])] * (size % 100), size, rng.choice([None, b])),
                     (graph.delta_rule, a, a, b, c, c, size, rng.random() < 0.5),
                     (graph.gelu, a),
+                    (graph.mean_rows, a),
                     (graph.centre, a),
                     (graph.affine, a, [1.0] * (size % 100), [0.0] * rng.choice([2, 64])),
                     (graph.embed_positions, rng.choice(matrices)),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 from support.operations import PATHS, apply, matrix
 
@@ -46,6 +46,18 @@ def test_centre_and_affine(path, width):
     np.testing.assert_array_equal(actual, inputs * scale + shift)
     error = apply(path, inputs, lambda graph, x: graph.centre(x)) - (inputs - inputs.mean(1, np.float64)[:, None])
     assert (np.abs(error) <= 2.0**-22 * np.abs(inputs).max(1, keepdims=True)).all()
+
+
+def test_exact_gelu(path):
+    inputs = np.vstack([rows_of_every_scale(301), np.linspace(-7, 7, 301, dtype=np.float32)])
+    expected = inputs * ndtr(inputs.astype(np.float64))
+    np.testing.assert_allclose(apply(path, inputs, lambda g, x: g.gelu_erf(x)), expected, rtol=1e-6, atol=6e-7)
+
+
+def test_squared_relu_and_softplus(path):
+    inputs = rows_of_every_scale(301)
+    assert (apply(path, inputs, lambda g, x: g.squared_relu(x)) == np.maximum(inputs, 0) ** 2).all()
+    np.testing.assert_allclose(apply(path, inputs, lambda g, x: g.softplus(x)), np.logaddexp(0, inputs), 1e-6, 1e-17)
 
 
 def test_gelu(path):

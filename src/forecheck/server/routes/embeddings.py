@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Awaitable, Mapping
 from typing import Any, Generic, Literal, TypeVar
 
-from forecheck import Chunk, Embeddings, RankedDocument
+from forecheck import Chunk, ContextLengthError, Embeddings, RankedDocument
 from forecheck.server import limits
 from forecheck.server.errors import ApiError
 from forecheck.server.parsing.body import Json
@@ -15,18 +15,30 @@ from forecheck.server.parsing.types import Integer, JsonModel, ListOf
 from forecheck.server.routes.handler import RouteHandler
 from forecheck.server.state.served_model import ServedModel
 
-_Result = TypeVar("_Result")
+_Result = TypeVar("_Result", bound=Embeddings | list[RankedDocument])
 # The names that Cohere's and NVIDIA's clients have for the two kinds of text.
 _INPUT_TYPES = {"search_query": "query", "search_document": "document", "passage": "document"}
 
 
 class _PoolingHandler(RouteHandler, Generic[_Result]):
-    def __init__(self, served: ServedModel, job: Awaitable[_Result]) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         super().__init__(served, [], {}, 1, streamed=False)
-        self._job, self._started = job, time.perf_counter_ns()
+        self._started = time.perf_counter_ns()
+        try:
+            self._job = self.start(body)
+        except ContextLengthError as error:  # The usual wording speaks of an answer, and names no text.
+            raise ApiError(str(error), code="context_length_exceeded") from None
 
-    async def compute(self) -> None:
+    @abstractmethod
+    def start(self, body: Json) -> Awaitable[_Result]:
+        """Validates the request and tokenises its texts."""
+
+    async def compute(self) -> int:
         self._result = await self._job
+        return self.prompt_tokens(self._result)
+
+    def prompt_tokens(self, result: Embeddings | list[RankedDocument]) -> int:
+        return result.prompt_tokens if isinstance(result, Embeddings) else sum(each.prompt_tokens for each in result)
 
     def full_reply(self, answers: Mapping[int, list[Chunk]]) -> Json:
         return self.reply(self._result)
@@ -46,18 +58,16 @@ class _EmbeddingsRequest(RequestBody):
 
 
 class EmbeddingsHandler(_PoolingHandler[Embeddings]):
-    def __init__(self, served: ServedModel, body: Json) -> None:
+    def start(self, body: Json) -> Awaitable[Embeddings]:
         request = self._request = _EmbeddingsRequest.parse(body)
-        is_one_text = isinstance(request.input, str) or any(type(first) is int for first in request.input[:1])
-        if not (texts := [request.input] if is_one_text else request.input):
+        if not (texts := [request.input] if isinstance(request.input, str) else request.input):
             raise ApiError("input is an empty list. Give a text, or a list of texts.", "input")
-        job = served.engine.aembed(
-            _within_limit(texts),
+        return self.served.engine.aembed(
+            _checked_texts(texts),
             prompt_name=request.prompt_name or _INPUT_TYPES.get(request.input_type or "", request.input_type),
             dimensions=request.dimensions,
             truncate=request.truncate,
         )
-        super().__init__(served, job)
 
     def reply(self, result: Embeddings) -> Json:
         is_base64 = self._request.encoding_format == "base64"
@@ -84,14 +94,13 @@ class _OllamaEmbedRequest(_OllamaRequest):
 class OllamaEmbedHandler(_PoolingHandler[Embeddings]):
     """As in Ollama, vectors have the length 1, and a long text is cut unless the request says otherwise."""
 
-    def __init__(self, served: ServedModel, body: Json) -> None:
+    def start(self, body: Json) -> Awaitable[Embeddings]:
         request = _OllamaEmbedRequest.parse(body)
         texts = [request.input] if request.input and isinstance(request.input, str) else list(request.input)
-        dimensions = min(request.dimensions or 0, served.model_info.dimensions or 0) or None
-        job = served.engine.aembed(
-            _within_limit(texts), dimensions=dimensions, normalize=True, truncate=request.truncate
+        dimensions = min(request.dimensions or 0, self.served.model_info.dimensions or 0) or None
+        return self.served.engine.aembed(
+            _checked_texts(texts), dimensions=dimensions, normalize=True, truncate=request.truncate
         )
-        super().__init__(served, job)
 
     def reply(self, result: Embeddings) -> Json:
         reply = {"model": self.served.name, "embeddings": (vector.tolist() for vector in result.vectors)}
@@ -106,12 +115,12 @@ class _OllamaEmbeddingsRequest(_OllamaRequest):
 class OllamaEmbeddingsHandler(_PoolingHandler[Embeddings]):
     """Ollama's older route, for one text. It does not normalise, and indexes that were built on it rely on that."""
 
-    def __init__(self, served: ServedModel, body: Json) -> None:
+    def start(self, body: Json) -> Awaitable[Embeddings]:
         prompt = _OllamaEmbeddingsRequest.parse(body).prompt
-        super().__init__(served, served.engine.aembed([prompt] if prompt else [], normalize=False))
+        return self.served.engine.aembed([prompt] if prompt else [], normalize=False)
 
     def reply(self, result: Embeddings) -> Json:
-        return {"embedding": result.vectors.ravel().tolist()}
+        return {"embedding": iter(result.vectors.ravel().tolist())}
 
 
 class _Document(JsonModel):
@@ -128,12 +137,12 @@ class _RerankRequest(RequestBody):
 
 
 class RerankHandler(_PoolingHandler[list[RankedDocument]]):
-    def __init__(self, served: ServedModel, body: Json) -> None:
+    def start(self, body: Json) -> Awaitable[list[RankedDocument]]:
         request = self._request = _RerankRequest.parse(body)
         if (request.top_n or 0) < 0:
             raise ApiError("top_n must not be negative.", "top_n")
         texts = [each if isinstance(each, str) else each.text for each in _within_limit(request.documents)]
-        super().__init__(served, served.engine.arerank(request.query, texts, truncate=request.truncate))
+        return self.served.engine.arerank(request.query, texts, truncate=request.truncate)
 
     def reply(self, result: list[RankedDocument]) -> Json:
         results = [
@@ -141,9 +150,17 @@ class RerankHandler(_PoolingHandler[list[RankedDocument]]):
             | ({"document": {"text": each.document}} if self._request.return_documents else {})
             for each in result[: self._request.top_n or None]
         ]
-        tokens = sum(each.prompt_tokens for each in result)
+        tokens = self.prompt_tokens(result)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"id": self.id, "object": "list", "model": self.served.name, "results": results, "usage": usage}
+
+
+def _checked_texts(texts: list[Any]) -> list[Any]:
+    # LangChain sends the ids of OpenAI's tokenizer by default, which this model would read as other words.
+    if any(isinstance(text, list | int) for text in _within_limit(texts)):
+        message = "Send input as text, not as token ids. In LangChain, set check_embedding_ctx_length=False."
+        raise ApiError(message, "input")
+    return texts
 
 
 def _within_limit(texts: list[Any]) -> list[Any]:
