@@ -187,10 +187,10 @@ def is_classifier(config: Mapping[str, Any]) -> bool:
 
 
 def _is_truncated(cause: json.JSONDecodeError) -> bool:
-    """Whether a JSON error looks like truncation. If a closing brace follows it, a typo is more likely."""
+    """Whether a JSON error looks like truncation. If a closing bracket follows it, a typo is more likely."""
     if cause.msg == "Extra data":
         return False
-    return cause.msg.startswith("Unterminated string") or "}" not in cause.doc[cause.pos :]
+    return cause.msg.startswith("Unterminated string") or not re.search(r"}|\]\s*\Z", cause.doc[cause.pos :])
 
 
 def _has_files(folder: Path, names: list[str]) -> bool:
