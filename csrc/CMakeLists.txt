@@ -10,9 +10,12 @@ add_library(forecheck_core STATIC
   runtime/attention.cpp
   runtime/convolution.cpp
   runtime/delta_net.cpp
+  runtime/disk_table.cpp
   runtime/graph.cpp
   runtime/graph_experts.cpp
   runtime/graph_mixers.cpp
+  runtime/graph_ngrams.cpp
+  runtime/indexed_attention.cpp
   runtime/matrix.cpp
   runtime/memory.cpp
   runtime/program.cpp

@@ -247,6 +247,12 @@ NB_MODULE(_core, module) {
       .def_prop_ro("shape", [](const Matrix& self) { return std::tuple(self.rows(), self.columns()); })
       .def("set_codebook", &Matrix::set_codebook);
 
+  nb::class_<DiskTable>(module, "DiskTable")
+      .def(nb::init<std::shared_ptr<Matrix>, std::string, size_t>())
+      .def("add_file", &DiskTable::add_file)
+      .def("add_rows", &DiskTable::add_rows)
+      .def_prop_ro("rows", &DiskTable::rows);
+
   nb::class_<Graph>(module, "Graph")
       .def(
           "__init__",
@@ -256,6 +262,9 @@ NB_MODULE(_core, module) {
           "path"_a, "cache_format"_a = "f16")
       .def("embed", &Graph::embed)
       .def("embed_positions", &Graph::embed_positions)
+      .def("embed_ngrams", &Graph::embed_ngrams)
+      .def("root_similarity", &Graph::root_similarity)
+      .def("attend_indexed", &Graph::attend_indexed)
       .def("linear", &Graph::linear)
       .def("columns", &Graph::columns)
       .def("add", &Graph::add)

@@ -37,7 +37,7 @@ struct CacheLayout {
     Advance advance;
   };
 
-  // A hidden state that is cached with each slot, for a draft head's rows that descend from it.
+  // A hidden state that is cached with each slot, for a draft head's rows that descend from it, or for an indexer.
   struct HiddenState {
     PageRegion region;  // [kPageSlots, width]
     int width;
@@ -56,8 +56,8 @@ struct CacheLayout {
     heads.push_back({reserve(window, kv_head_bytes(format, dim)), dim, round_up<int>(dim, kHeadPadding)});
   }
 
-  int add_hidden_state(int width) {
-    hidden_states.push_back({reserve(2, hidden_state_bytes(width)), width});
+  int add_hidden_state(int width, int window = 2) {
+    hidden_states.push_back({reserve(window, hidden_state_bytes(width)), width});
     return int(hidden_states.size()) - 1;
   }
 

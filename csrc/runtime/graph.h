@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "runtime/attention.h"
+#include "runtime/disk_table.h"
 #include "runtime/matrix.h"
 
 namespace forecheck {
@@ -29,6 +30,11 @@ class Graph {
   int embed(std::shared_ptr<Matrix> table);
   // A position past the table's end, which only a draft reaches, gets the last row.
   int embed_positions(std::shared_ptr<Matrix> table);
+  // Concatenates a row of `table` for each head. The heads take the n-grams that end with the row's token in equal
+  // shares, from 2 tokens up. An n-gram's hash is the XOR of its tokens times `multipliers`, the last token first, and
+  // selects the row `offset + hash mod size`. `end_token` replaces whatever precedes it, or precedes the text.
+  int embed_ngrams(std::shared_ptr<DiskTable> table, std::vector<int64_t> multipliers, std::vector<int64_t> offsets,
+                   std::vector<int64_t> sizes, int end_token);
   int linear(int x, std::shared_ptr<Matrix> weights);
   // Like `linear`, but computes only the outputs on each row's shortlist, if it has one. The rest are minus infinity.
   int linear_listed(int x, std::shared_ptr<Matrix> weights);
@@ -45,6 +51,8 @@ class Graph {
   int multiply(int a, int b);
   int affine(int x, std::vector<float> scale, std::vector<float> shift);
   int centre(int x);  // subtracts each row's mean
+  // One column for each head: the signed square root of the two heads' dot product over sqrt(head_dim).
+  int root_similarity(int a, int b, int head_dim);
   // Normalises every `weight.size()` columns: the whole row, or each head.
   int rms_norm(int x, std::vector<float> weight, float epsilon);
   // `gelu` and `gelu_gate` use the tanh approximation.
@@ -74,6 +82,11 @@ class Graph {
   int store(int keys, int values, int head_dim, std::optional<int> window, std::optional<int> earlier);
   // Attends to the cache of the `attend` or `store` whose result is `earlier`. `view` names an `AttentionView`.
   int attend_shared(int queries, int earlier, float scale, std::string view);
+  // Like `attend`, but a row attends only to the `top_blocks` blocks of `block_size` positions that score highest, and
+  // to the incomplete last one. A block's score is the sum over the heads of `index_queries` of max(0, query . key),
+  // where the key is the `index_keys` of the block's last row.
+  int attend_indexed(int queries, int keys, int values, int head_dim, float scale, int index_queries, int index_keys,
+                     int block_size, int top_blocks);
   // Caches `x` with each row's slot, in a new region or in an `earlier` call's. Rows that `x` lacks get zeros.
   int remember(int x, std::optional<int> earlier);
   // Reads what that `remember` cached for each row's parent, or zeros if there is no parent.
@@ -134,6 +147,8 @@ class Graph {
   int elementwise(Unary kernel, int x);
   template <class Kernel>
   int elementwise(Kernel kernel, int a, int b);
+  // Column i is 1 plus the id of the token i places before the row's own, or 0 before the text's start.
+  int recent_tokens(int count);
   KvLayer add_layer(const Value& keys, const Value& values, int head_dim, std::optional<int> window);
   // Transforms queries or keys for the 8-bit cache, and leaves them as they are for f16.
   Value hadamard(const Value& heads, int head_dim);

@@ -56,7 +56,7 @@ class ThreadPool:
         """Returns each loop's seconds since the last loop, threads, bytes read, and seconds for each item."""
 
 class ReadError(Exception):
-    """A pass needs a streamed chunk that could not be read."""
+    """A pass needs a streamed chunk, or a row of a `DiskTable`, that could not be read."""
 
 class WeightCacheStats:
     resident_bytes: int
@@ -91,12 +91,44 @@ class Matrix:
         """Packs rows given as bytes in the format `source`. Returns False if a value is not finite."""
     def set_codebook(self, entries: Sequence[int], /) -> None: ...
 
+class DiskTable:
+    """An embedding table whose rows are read from its files as they are needed. See `runtime/disk_table.h`."""
+
+    def __init__(self, decoder: Matrix, format: str, row_bytes: int, /) -> None: ...
+    def add_file(self, descriptor: int, path: str, /) -> int: ...
+    def add_rows(self, file: int, offset: int, count: int, /) -> None: ...
+    @property
+    def rows(self) -> int: ...
+
 class Graph:
     """Records the operations that `runtime/graph.h` describes. An int identifies a tensor [rows, width]."""
 
     def __init__(self, path: str, cache_format: str = "f16", /) -> None: ...
     def embed(self, table: Matrix, /) -> int: ...
     def embed_positions(self, table: Matrix, /) -> int: ...
+    def embed_ngrams(
+        self,
+        table: DiskTable,
+        multipliers: Sequence[int],
+        offsets: Sequence[int],
+        sizes: Sequence[int],
+        end_token: int,
+        /,
+    ) -> int: ...
+    def root_similarity(self, a: int, b: int, head_dim: int, /) -> int: ...
+    def attend_indexed(
+        self,
+        queries: int,
+        keys: int,
+        values: int,
+        head_dim: int,
+        scale: float,
+        index_queries: int,
+        index_keys: int,
+        block_size: int,
+        top_blocks: int,
+        /,
+    ) -> int: ...
     def linear(self, x: int, weights: Matrix, /) -> int: ...
     def linear_listed(self, x: int, weights: Matrix, /) -> int: ...
     def scatter(self, x: int, indices: Sequence[int], width: int, routing: int | None = None, /) -> int: ...

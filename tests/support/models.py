@@ -94,6 +94,11 @@ ARCHITECTURES = {
     | {"max_position_embeddings": 2048, "original_max_position_embeddings": 512, "rope_parameters": LONGROPE}
     | {"pad_token_id": None},
     "qwen3_next": _QWEN3_5_MOE,
+    # With few heads in the indexer, many blocks would score 0, and transformers breaks such ties in no fixed way.
+    "qwen4_exp_text": _QWEN3_5_MOE
+    | {"hc_lowrank": 20, "output_gate_type": "sigmoid", "ple_layer_ids": [1], "ple_embed_dim": 40}
+    | {"heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 3, "indexer_n_heads": 16}
+    | {"indexer_kv_heads": 1, "indexer_head_dim": 20, "indexer_budget": 16, "indexer_compress_ratio": 4},
     "lfm2_moe": _LFM2 | _SMALL_EXPERTS | {"num_dense_layers": 1},
     "lfm3": _LFM2
     | {"layer_types": ["conv", "sliding_attention", "full_attention"], "head_dim": 16, "sliding_window": 8},

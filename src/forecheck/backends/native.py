@@ -18,7 +18,7 @@ from forecheck.models.heads.files import HeadFiles
 from forecheck.models.heads.head import Head
 from forecheck.models.heads.recorder import HeadRecorder
 from forecheck.models.recorder import Recorder
-from forecheck.models.streaming import WeightStreamer
+from forecheck.models.streaming import WeightStreamer, read_errors_as_model_errors
 from forecheck.models.weights import DRAFT_FORMAT, STORED, Weights, packed_format, vocabulary_format
 
 MAX_THREADS = 1024
@@ -70,7 +70,8 @@ class NativeBackend:
         self.program, self.pool, self.vocab_size = program, pool, vocab_size
 
     def run(self, rows: Sequence[Row]) -> Logits:
-        return _with_cache_memory_error(lambda: self.program.run(rows))
+        with read_errors_as_model_errors():
+            return _with_cache_memory_error(lambda: self.program.run(rows))
 
     def run_head(self, stage: int, rows: Sequence[Row], shortlists: NDArray[np.uint8] | None) -> Logits:
         """Runs one stage of the draft head. The rows must be dropped before the next `run`.
@@ -123,10 +124,10 @@ class NativeRuntime:
         return parameters * _core.packed_bytes(self.kernel_path, packed_as, 32, 256) // (32 * 256)
 
     def weight_bytes(self, checkpoint: Checkpoint, weights_format: str) -> int:
-        size = self.packed_bytes
+        size, architecture = self.packed_bytes, checkpoint.architecture
         if weights_format == STORED:
-            return sum(size(math.prod(tensor.shape), packed_format(tensor, STORED)) for tensor in checkpoint.tensors())
-        architecture = checkpoint.architecture
+            loaded = (tensor for tensor in checkpoint.tensors() if not architecture.stays_on_disk(tensor.name))
+            return sum(size(math.prod(tensor.shape), packed_format(tensor, STORED)) for tensor in loaded)
         vocabulary, mxfp4 = architecture.vocabulary_parameters, architecture.mxfp4_parameters
         rest = size(architecture.parameters - vocabulary - mxfp4, weights_format)
         return rest + size(vocabulary, vocabulary_format(weights_format)) + size(mxfp4, "mxfp4")

@@ -66,9 +66,8 @@ class StreamedBackend(NativeBackend):
         )
 
     def run(self, rows: Sequence[Row]) -> Logits:
-        with read_errors_as_model_errors():
-            self.streamer.cache.set_budget(max(0, self.budget - self._draft_cache_bytes()))
-            return super().run(rows)
+        self.streamer.cache.set_budget(max(0, self.budget - self._draft_cache_bytes()))
+        return super().run(rows)
 
     def run_head(self, stage: int, rows: Sequence[Row], shortlists: NDArray[np.uint8] | None) -> Logits:
         with read_errors_as_model_errors():

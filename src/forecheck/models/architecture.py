@@ -127,6 +127,10 @@ class Architecture(ABC):
         """How often each distinct layer occurs. Summing over these is quick even if a corrupt config has millions."""
         return Counter(self.layers)
 
+    def stays_on_disk(self, tensor: str) -> bool:
+        """Whether a tensor is never loaded. It then takes no memory, and `parameters` leaves it out."""
+        return False
+
     def drop_unneeded_rows(self, net: Recorder, hidden: int, index: int) -> int:
         """Keeps only the rows that need logits after the last layer with a cache, unless a draft head reads more."""
         return net.wanted_rows(hidden) if index >= max(self.num_kv_layers - 1, net.last_full_state) else hidden

@@ -21,6 +21,7 @@ class DeltaNet:
     norm: RmsNorm
     is_tiled: bool = False  # whether value heads map to key heads as 0,1,0,1 (GGUF) rather than 0,0,1,1
     is_grouped: bool = False  # whether a fused projection has each key head's rows of all its parts together
+    has_sigmoid_gate: bool = False  # whether the output's gate is a sigmoid, rather than SiLU
     module = "linear_attn"
 
     @property
@@ -46,7 +47,8 @@ class DeltaNet:
         values = graph.columns(mixed, 2 * key_width, value_width)
         decays = graph.decay(net.add_bias(steps, f"{name}.dt_bias", self.heads), self._decay_rates(net, name))
         read = graph.delta_rule(queries, keys, values, decays, graph.sigmoid(betas), self.key_dim, self.is_tiled)
-        gated = graph.silu_gate(gate, self.norm.record(net, read, f"{name}.norm", self.value_dim))
+        normed = self.norm.record(net, read, f"{name}.norm", self.value_dim)
+        gated = graph.multiply(normed, graph.sigmoid(gate)) if self.has_sigmoid_gate else graph.silu_gate(gate, normed)
         return net.linear(gated, value_width, f"{name}.out_proj", net.width)
 
     @property

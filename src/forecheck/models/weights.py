@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from forecheck._core import Matrix, formats
+from forecheck._core import DiskTable, Matrix, formats
 from forecheck.checkpoints.tensors import Reordered, Tensor, Tensors
+from forecheck.errors import ModelError
 from forecheck.models.packing import ROW_PADDING, MatrixSource, numa_initializer
-from forecheck.models.streaming import Access, WeightStreamer
+from forecheck.models.streaming import Access, WeightStreamer, read_errors_as_model_errors
 
 # The formats that weights can be quantised to on load, and those that can only be read from a GGUF file.
 FORMATS = tuple(name for name, is_converted, *_ in formats() if is_converted)
@@ -123,6 +124,26 @@ class Weights:
         tensor = self._take(f"{layer}.weight", rows, columns)
         tensor = tensor if order is None else Reordered.of(tensor, order)
         return self._stack([tensor], vocabulary_format(self._format), access)
+
+    def disk_table(self, shards: Sequence[str], columns: int) -> DiskTable:
+        """An embedding that stays in its files, in its stored format. Its rows are those of these tensors, in turn."""
+        tensors = [self._take(name, found.rows if (found := self.find(name)) else 1, columns) for name in shards]
+        first, numbers = tensors[0], {}
+        for tensor in tensors:
+            if tensor.format != packed_format(first, STORED):
+                raise ModelError(
+                    f"{tensor.path} stores {tensor.name} as {tensor.format}, which is not supported for a table that "
+                    "stays on disk. All of it must have one type that has kernels, such as BF16, Q8_0 or IQ4_NL."
+                )
+        table = DiskTable(self._stack([first.row_range(0, 1)], STORED, None), first.format, first.row_bytes)
+        for file in dict.fromkeys(tensor.file for tensor in tensors):
+            with file.versions.open(file.path) as opened, read_errors_as_model_errors():
+                numbers[file] = table.add_file(
+                    opened.fileno(), str(file.path).encode(errors="backslashreplace").decode()
+                )
+        for tensor in tensors:
+            table.add_rows(numbers[tensor.file], tensor.offset, tensor.rows)
+        return table
 
     def embedding_and_head(
         self, embedding: str, head: str, shape: tuple[int, int], is_tied: bool

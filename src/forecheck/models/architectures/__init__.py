@@ -29,6 +29,7 @@ from forecheck.models.architectures import (
     qwen3_5,
     qwen3_moe,
     qwen3_next,
+    qwen4_exp,
     smollm3,
 )
 from forecheck.models.config import FIXED_SETTINGS, Config
@@ -46,6 +47,7 @@ ARCHITECTURES: tuple[type[Architecture], ...] = (
     qwen3_5.Qwen35,
     qwen3_5.Qwen35Moe,
     qwen3_next.Qwen3Next,
+    qwen4_exp.Qwen4Exp,
     gemma3.Gemma3,
     gemma4.Gemma4,
     gemma4.Gemma4Unified,

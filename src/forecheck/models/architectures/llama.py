@@ -111,14 +111,16 @@ class Llama(Architecture):
         shape = self.vocab_size, self.hidden_size
         net.tables = net.weights.embedding_and_head("model.embed_tokens", "lm_head", shape, self.tied_embeddings)
         hidden = self.record_embedding(net)  # [rows, width]
-        hidden = net.add_hidden_state(self.record_layers(net, hidden))
-        hidden = net.wanted_rows(net.add_hidden_state(self.final_norm.record(net, hidden, "model.norm")))
+        hidden = net.wanted_rows(net.add_hidden_state(self.record_final_norm(net, self.record_layers(net, hidden))))
         # Scaling the LM head's input equals scaling the logits, and is far cheaper.
         logits = net.graph.linear(net.scale(hidden, self.logit_scale), net.tables[1])
         return net.graph.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
 
     def record_embedding(self, net: Recorder) -> int:
         return net.scale(net.graph.embed(net.tables[0]), self.embedding_scale)
+
+    def record_final_norm(self, net: Recorder, hidden: int) -> int:
+        return self.final_norm.record(net, net.add_hidden_state(hidden), "model.norm")
 
     def record_layers(self, net: Recorder, hidden: int) -> int:
         for index in range(len(self.layers)):

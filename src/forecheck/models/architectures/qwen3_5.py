@@ -18,7 +18,7 @@ from forecheck.models.layers import Attention, GatedMlp, Mixer, RmsNorm
 from forecheck.models.recorder import Recorder
 from forecheck.models.rope import Rope, parse_partial_rope
 
-_LINEAR = "linear_attention"
+LINEAR = "linear_attention"
 _DELTA_NAMES = {
     "attn_qkv": "in_proj_qkv",
     "attn_gate": "in_proj_z",
@@ -49,7 +49,7 @@ def gguf_layout(architecture: str, fused_qkvz: str, fused_ba: str) -> GgufLayout
     return GgufLayout(architecture, _GGUF_NAMES | delta, skipped_prefixes=skipped, has_gated_queries=True)
 
 
-class _QueryGatedAttention(Attention):
+class QueryGatedAttention(Attention):
     """Attention with a sigmoid gate on its output. q_proj yields each head's query followed by its gate."""
 
     def parameters(self, width: int) -> int:
@@ -60,8 +60,12 @@ class _QueryGatedAttention(Attention):
         queries, gates = (
             net.graph.head_columns(both, 2 * self.head_dim, start, self.head_dim) for start in (0, self.head_dim)
         )
-        mixed = self.attend(net, name, queries, keys, values)
+        mixed = self.mix(net, x, name, queries, keys, values)
         return self.output(net, net.graph.multiply(mixed, net.graph.sigmoid(gates)), name)
+
+    def mix(self, net: Recorder, x: int, name: str, queries: int, keys: int, values: int) -> int:
+        """The heads' outputs before the gate. `x` is the block's input, from which a subclass chooses what to see."""
+        return self.attend(net, name, queries, keys, values)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -92,6 +96,7 @@ class Qwen35(Llama):
     }
     ships_with_mtp = True
     tiles_gguf_value_heads = True  # whether converters reorder the value heads: see `DeltaNet.is_tiled`
+    output_gates = ("silu", "swish")  # the values that `output_gate_type` may have
     implements = ("partial_rotary_factor",)
     gguf = gguf_layout("qwen35", "attn_qkv_gate", "ssm_beta_alpha")
     siblings: ClassVar = {("<|im_end|>", 248046): KnownDraft("Qwen/Qwen3.5-0.8B", "Qwen/Qwen3.5-0.8B-Base", 752e6)}
@@ -101,12 +106,14 @@ class Qwen35(Llama):
         super().__init__(config)
 
     def mixers(self, config: Config, count: int) -> Sequence[Mixer]:
-        config.require({"attn_output_gate": [True], "output_gate_type": ["silu", "swish"], "hidden_act": ["silu"]})
+        config.require({"attn_output_gate": [True], "output_gate_type": [*self.output_gates], "hidden_act": ["silu"]})
         period = config.size("full_attention_interval", 4)
-        kinds = config.by_layer("layer_types", count, [FULL, _LINEAR])
-        attention = _QueryGatedAttention(**vars(replace(self.attention(config, is_sliding=False), qk_norm=self.norm)))
-        by_kind: dict[str, Mixer] = {FULL: attention, _LINEAR: self.delta_net(config)}
-        return [by_kind[kinds[index] if kinds else _LINEAR if (index + 1) % period else FULL] for index in range(count)]
+        kinds = config.by_layer("layer_types", count, [FULL, LINEAR])
+        by_kind: dict[str, Mixer] = {FULL: self.gated_attention(config), LINEAR: self.delta_net(config)}
+        return [by_kind[kinds[index] if kinds else LINEAR if (index + 1) % period else FULL] for index in range(count)]
+
+    def gated_attention(self, config: Config) -> QueryGatedAttention:
+        return QueryGatedAttention(**vars(replace(self.attention(config, is_sliding=False), qk_norm=self.norm)))
 
     def rope(self, settings: Config, head_dim: int) -> Rope:
         """Plain RoPE on a part of each head. Multimodal RoPE reduces to that, as text has one position on all axes."""
@@ -142,7 +149,7 @@ class Qwen35(Llama):
             "tiled_value_heads": keys.get("ssm.v_head_reordered", bool, cls.tiles_gguf_value_heads),
             "num_hidden_layers": layers,
             "partial_rotary_factor": rotary_share,
-            "layer_types": [_LINEAR if flag else FULL for flag in flags[:layers]] if flags else None,
+            "layer_types": [LINEAR if flag else FULL for flag in flags[:layers]] if flags else None,
             "full_attention_interval": keys.size("full_attention_interval", 4),
             "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
             "linear_key_head_dim": keys.size("ssm.state_size"),
