@@ -174,10 +174,10 @@ int Graph::attend_indexed(int queries_number, int keys_number, int values_number
   require(queries.width % keys.width == 0 && indexer.queries.width % indexer.keys.width == 0 && scale > 0,
           "attend_indexed needs the same number of query heads for each key head, and a positive scale");
   require(block_size > 0 && block_size <= kMaxSize && top_blocks > 0, "attend_indexed needs to choose some blocks");
-  const KvLayer layer = add_layer(keys, values, head_dim, std::nullopt);
+  const KvLayer layer = add_layer(cache_format_, keys, values, head_dim, std::nullopt);
   indexer.cached_keys = layout_.add_hidden_state(indexer.keys.width, layer.window);
   record_store(layer, keys, values);
-  const IndexedAttention attention{layer, indexer, hadamard(queries, head_dim), scale};
+  const IndexedAttention attention{layer, indexer, hadamard(queries, layer), scale};
   return record_run({attention.queries, indexer.queries, indexer.keys}, queries.width, false, attention);
 }
 

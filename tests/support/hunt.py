@@ -42,6 +42,9 @@ TARGETS = [
     ("gpt_oss", templates.HARMONY, "special"),
     ("lfm2_moe", templates.PYTHONIC, "special"),
     ("lfm3", templates.PYTHONIC, "added"),
+    ("nemotron_h", templates.XML, "added"),
+    ("deepseek_v3", QWEN_STYLE, "added"),
+    ("qwen4_exp_text", templates.XML, "added"),
 ]
 DRAFTS = {
     "fair": {"disturbance": 0.15},

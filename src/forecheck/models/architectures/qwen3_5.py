@@ -11,14 +11,13 @@ from forecheck.checkpoints.tensor_names import MTP_PREFIX, text_model
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.models import experts
 from forecheck.models.architecture import KnownDraft
-from forecheck.models.architectures.llama import FULL, GGUF_NAMES, Llama
+from forecheck.models.architectures.llama import FULL, GGUF_NAMES, LINEAR, Llama
 from forecheck.models.config import MAX_SIZE, Config
 from forecheck.models.delta_net import DeltaNet
 from forecheck.models.layers import Attention, GatedMlp, Mixer, RmsNorm
 from forecheck.models.recorder import Recorder
 from forecheck.models.rope import Rope, parse_partial_rope
 
-LINEAR = "linear_attention"
 _DELTA_NAMES = {
     "attn_qkv": "in_proj_qkv",
     "attn_gate": "in_proj_z",

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from forecheck import _core, checks
 from forecheck.checkpoints.gguf.settings import GgufSettings
-from forecheck.models.architectures.llama import FULL
-from forecheck.models.architectures.qwen3_5 import LINEAR, QueryGatedAttention, Qwen35Moe
+from forecheck.models.architectures.llama import FULL, LINEAR
+from forecheck.models.architectures.qwen3_5 import QueryGatedAttention, Qwen35Moe
 from forecheck.models.config import MAX_SIZE, Config
 from forecheck.models.delta_net import DeltaNet
 from forecheck.models.experts import MixtureOfExperts
