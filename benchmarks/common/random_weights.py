@@ -19,7 +19,8 @@ Model = tuple[dict[str, Any], Shapes, list[Shapes]]
 
 # Where a block has its f16 scales, if not first.
 _SCALES = {Type.Q2_K: [80, 82], Type.Q3_K: [108], Type.Q4_K: [0, 2], Type.Q6_K: [208], Type.MXFP4: []}
-_FLOATS = ("ffn_gate_inp", "ssm_conv1d", ".bias")
+_LISTS_OF_64_BITS = ("ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes")
+_FLOATS = ("ffn_gate_inp", "_conv1d", ".bias")
 
 
 def attention(width: int, heads: int, kv_heads: int, dim: int, gated: bool = False) -> Shapes:
@@ -97,6 +98,47 @@ def qwen35moe(layers: int) -> Model:
     keys |= {"expert_count": 256, "expert_used_count": 8}
     keys |= {"expert_feed_forward_length": 512, "expert_shared_feed_forward_length": 512}
     return keys, tables | {"output": tables["token_embd"]}, blocks
+
+
+def qwen4exp(layers: int) -> Model:
+    """Qwen3.8-Flash-Next, which has 48 layers, with a hundredth of its n-gram table"""
+    keys = qwen35(layers)[0] | head_keys(24, 2, 256) | {"ssm.time_step_rank": 48, "ssm.inner_size": 6144}
+    keys |= {
+        "expert_count": 512,
+        "expert_used_count": 10,
+        "hyper_connection.count": 4,
+        "hyper_connection.low_rank": 320,
+    }
+    keys |= {"expert_feed_forward_length": 640, "expert_shared_feed_forward_length": 640}
+    keys |= {"attention.indexer.head_count": 4, "attention.indexer.key_length": 128, "attention.indexer.top_k": 2048}
+    keys |= {"attention.compress_ratios": [4 * (i % 4 == 3) for i in range(layers)], "ple.layers": [1]}
+    keys |= {"ple.ngram_size": 3, "ple.heads_per_ngram": 8, "ple.conv_kernel": 4, "ple.eos_token_id": 248044}
+    keys |= {"ple.layer_multipliers": [23703573157769, 20109073645365, 8052911324071]}
+    keys |= {"ple.head_offsets": list(range(0, 3200000, 200000)), "ple.head_vocab_sizes": list(range(199984, 200000))}
+    keys |= {"embedding_length_per_layer_input": 160}
+    full = attention(2560, 24, 2, 256, gated=True) | {"attn_q_norm": (256,), "attn_k_norm": (256,)}
+    full |= {
+        "indexer.q_proj": (512, 2560),
+        "indexer.k_proj": (128, 2560),
+        "indexer.q_norm": (128,),
+        "indexer.k_norm": (128,),
+    }
+    del full["attn_norm"]
+    delta: Shapes = {"attn_qkv_gate": (16384, 2560), "ssm_beta_alpha": (96, 2560), "ssm_out": (2560, 6144)}
+    delta |= {"ssm_conv1d": (10240, 4), "ssm_norm": (128,), "ssm_a": (48,), "ssm_dt.bias": (48,)}
+    rest = (
+        mlp(2560, 640, "_exps", 512)
+        | mlp(2560, 640, "_shexp")
+        | {"ffn_gate_inp": (512, 2560), "ffn_gate_inp_shexp": (2560,)}
+    )
+    for block in ("hc_attn", "hc_ffn"):
+        rest |= {f"{block}_norm": (10240,), f"{block}_down_inject": (324, 10240), f"{block}_up": (10240, 320)}
+    blocks = [(delta if i % 4 < 3 else full) | rest for i in range(layers)]
+    blocks[1] |= {"ple_key": (10240, 2560), "ple_value": (2560, 2560), "ple_conv1d": (10240, 4)}
+    blocks[1] |= {f"ple_norm_{part}": (10240,) for part in ("key", "query", "conv")}
+    tables: Shapes = dict.fromkeys(["token_embd", "output"], (248320, 2560))
+    tables |= {"output_hc_norm": (10240,), "output_hc_down": (320, 10240), "output_hc_up": (10240, 320)}
+    return keys, tables | {"per_layer_token_embd": (3200000, 160)}, blocks
 
 
 def gemma4(layers: int) -> Model:
@@ -179,7 +221,7 @@ def glm_flash(layers: int) -> Model:
 
 MODELS = {"llama": llama, "qwen35": qwen35, "qwen35moe": qwen35moe, "gemma4": gemma4, "gpt-oss": gpt_oss}
 MODELS |= {"qwen3": qwen3, "dflash": dspark, "qwen35+mtp": qwen35_with_mtp, "gemma4-assistant": assistant}
-MODELS |= {"llama+8b": llama_8b, "granitehybrid": granite_hybrid, "deepseek2": glm_flash}
+MODELS |= {"llama+8b": llama_8b, "granitehybrid": granite_hybrid, "deepseek2": glm_flash, "qwen4exp": qwen4exp}
 
 
 def six_bit_tensors(tables: Shapes, layers: int) -> set[str]:
@@ -250,7 +292,8 @@ def main() -> None:
     writer = gguf.GGUFWriter(arguments.file, architecture)
     for key, value in (keys | {"attention.layer_norm_rms_epsilon": 1e-6}).items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(f"{architecture}.{key}", value, kind)
+        item_kind = gguf.GGUFValueType.UINT64 if key in _LISTS_OF_64_BITS else None
+        writer.add_key_value(f"{architecture}.{key}", value, kind, item_kind)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([*sorted(ByteLevel.alphabet()), "ab", *(f"t{i}" for i in range(size - 257))])
@@ -258,7 +301,7 @@ def main() -> None:
     writer.add_token_merges(["a b"])
     writer.add_mask_token_id(size - 1)
     finer = six_bit_tensors(tables, len(layers))
-    shapes = dict(named(tables | {"output_norm": (width,)}, layers))
+    shapes = dict(named(tables if "output_hc_norm" in tables else tables | {"output_norm": (width,)}, layers))
     kinds = {
         name: stored_type(architecture, name, shape, arguments.type or (Type.Q6_K if name in finer else Type.Q4_K))
         for name, shape in shapes.items()

@@ -59,6 +59,7 @@ def test_a_file_is_read_and_gives_any_known_size(name):
         ("gpt-oss-20b", "gpt-oss-20b"),
         ("lfm2-1.2b", "lfm2.5-1.2b-finetune"),
         ("qwen3-next-80b-a3b", "qwen3-next-80b-a3b"),
+        ("qwen3.8-flash-next", "qwen3.8-flash-next"),
         ("qwen3.5-0.8b-ollama", "qwen3.5-0.8b-base"),
         ("qwen3.5-35b-a3b-ollama", "qwen3.5-35b-a3b-finetune"),
         ("gemma-4-e4b-ollama", "gemma-4-e4b-it"),

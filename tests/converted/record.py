@@ -120,6 +120,8 @@ def write_config_as_published(folder, name):
     settings = CASES[name][1]
     if "granite4" in name or name == "qwen4exp":
         config["layer_types"] = settings["layer_types"]
+    if name == "qwen4exp":
+        config["model_type"] = "unknown"  # or transformers would rename the layers, and the file would lack a key
     if "nemotron" in name:
         config |= {"hybrid_override_pattern": settings["hybrid_override_pattern"], "num_hidden_layers": 3}
         config["model_type"] = "unknown"  # or transformers would add its default experts to a dense model

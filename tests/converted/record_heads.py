@@ -28,6 +28,7 @@ _GEMMA = record.CASES["gemma4-edge"][1] | {"vocab_size": 272, "vocab_size_per_la
 CASES = {
     "mtp": (record.CASES["qwen35"][1], "mtp", 3),
     "mtp-experts": (record.CASES["qwen35moe"][1], "mtp", 3),
+    "mtp-streams": (record.CASES["qwen4exp"][1] | {"ple_embed_dim": 32, "indexer_budget": 256}, "mtp", 3),
     "assistant": (_GEMMA, "mtp", 3),
     "dflash": ({"num_hidden_layers": 4}, "dflash", 4),
     "dspark": ({"num_hidden_layers": 4}, "dspark", 5),

@@ -25,7 +25,7 @@ TESTS = [
     "tests/engine/test_same_output.py::test_every_architecture_format_and_path",
 ]
 # These families call no kernel that the others do not.
-NEAR_RELATIVES = "ministral3 or mixtral or phi3 or qwen3_next or lfm2_moe or lfm3 or muse_glimmer"
+NEAR_RELATIVES = "ministral3 or mixtral or phi3 or qwen3_next or lfm2_moe or lfm3 or muse_glimmer or qwen4_exp"
 
 
 def need(package, *files):

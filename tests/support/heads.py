@@ -5,13 +5,15 @@ logits [vocabulary] of the next draft token, computed from scratch with no cache
 """
 
 import copy
+import functools
 import json
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCache
-from transformers.modeling_layers import MtpLayer
+from transformers.masking_utils import create_compression_mask
+from transformers.modeling_layers import MtpLayer, MtpLayerHC
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
 from support.models import randomise, write_tiny
@@ -92,10 +94,38 @@ class Mtp(nn.Module):
     def save(self, folder, target_folder):
         names = {"eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden"}
         names |= {"post_norm": "norm", "mtp_block": "layers.0"}
+        names |= {"e_proj": "fc_embedding", "h_proj": "fc_hidden", "hyper_connection_mixer": "hyper_connection_mixer"}
         parts = {name: name.split(".", 1) for name in self.layer.state_dict()}
         own = {f"mtp.{names[first]}.{rest}": self.layer.state_dict()[name] for name, (first, rest) in parts.items()}
         config = json.loads((target_folder / "config.json").read_text()) | {"mtp_num_hidden_layers": 1}
         return _save(target_folder, load_file(target_folder / "model.safetensors") | own, config)
+
+
+class MtpOfStreams(Mtp):
+    """Qwen4-Exp's. Its indexer's budget is so large that it drops no token, as Forecheck's head does not."""
+
+    def __init__(self, target):
+        nn.Module.__init__(self)
+        config, model = copy.deepcopy(target.config), target.model
+        config.layer_types, config.ple_layer_ids, config.indexer_budget = ["indexed_attention"], [], 256
+        mixer = model.hyper_connection_mixer
+        self.layer = MtpLayerHC(config, type(model.layers[0]), type(mixer.hc_norm), type(mixer), 0)
+
+    def forward(self, target, text, guesses):
+        def streams_before(mixer, run):
+            inputs = []
+            with mixer.register_forward_pre_hook(lambda _, given: inputs.extend(given)):
+                return run(), inputs[0]
+
+        _, states = streams_before(target.model.hyper_connection_mixer, lambda: target.model(torch.tensor([text[:-1]])))
+        for count in range(len(guesses) + 1):
+            embedded = target.model.embed_tokens(torch.tensor([text[1:] + guesses[:count]]))
+            angles = target.model.rotary_emb(embedded, torch.arange(1, len(text) + count).expand(3, 1, -1))
+            mask = create_compression_mask(config=self.layer.config, inputs_embeds=embedded, attention_mask=None, cache=None)
+            run = functools.partial(self.layer, embedded, states, angles, mask, None, None)
+            hidden, streams = streams_before(self.layer.hyper_connection_mixer, run)
+            states = torch.cat([states, streams[:, -1:]], 1)
+        return target.lm_head(hidden[0, -1])
 
 
 class Assistant(nn.Module):
@@ -233,6 +263,7 @@ _SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding
 HEADS = {
     "mtp": ("qwen3_5_text", {}, Mtp, {}),
     "mtp-experts": ("qwen3_5_moe_text", {"num_experts_per_tok": 6}, Mtp, {}),
+    "mtp-streams": ("qwen4_exp_text", {"num_experts_per_tok": 6}, MtpOfStreams, {}),
     "assistant": ("gemma4_text", {"top_k_experts": 6}, Assistant, {}),
     "assistant-clusters": ("gemma4_text", {"top_k_experts": 6, "num_kv_shared_layers": 0}, Assistant, _CLUSTERS),
     "dflash": ("qwen3", {}, DFlash, {"trainer": "z-lab"}),

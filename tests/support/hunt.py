@@ -66,6 +66,7 @@ CACHES = [
 HEADS = {
     "llama": functools.partial(heads.Eagle3, trainer="deepspec"),
     "qwen3_5_moe_text": heads.Mtp,
+    "qwen4_exp_text": heads.MtpOfStreams,
     "gemma4_text": heads.Assistant,
 }
 GRAMMARS = [

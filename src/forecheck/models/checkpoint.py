@@ -26,7 +26,6 @@ from forecheck.models.architecture import Architecture
 from forecheck.models.architectures import find_architecture, find_gguf_architecture, parse_config
 from forecheck.models.heads import files
 from forecheck.models.heads.files import HeadFiles
-from forecheck.models.heads.mtp import Mtp
 from forecheck.models.rope import EXTENDS_CONTEXT
 
 
@@ -113,8 +112,8 @@ def _open_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = Non
     stored = {key: each for key, each in stored.items() if not key.startswith(layout.skipped_prefixes)}
     stored = fused_qkv.split_qkv(stored, layout)
     has_mtp = architecture.ships_with_mtp and any(key.endswith(".nextn.eh_proj.weight") for key in stored)
-    open_head = partial(files.head_in_gguf, name, Mtp, metadata, stored)
-    if has_mtp and "blk.0.attn_norm.weight" not in stored:
+    open_head = partial(files.head_in_gguf, name, files.mtp_kind(architecture), metadata, stored)
+    if has_mtp and not any(key.startswith("blk.0.") for key in stored):
         return open_head()
     keys = GgufSettings(metadata, metadata.get("general.architecture", str), stored)
     raw_config: dict[str, Any] = {"vocab_size": vocab.size, "tie_word_embeddings": "output.weight" not in stored}
@@ -178,7 +177,9 @@ def _open_folder(name: str | HubName) -> Checkpoint | HeadFiles:
         tensors=lambda: _read_tensors(source, architecture),
         needs_download=source.needs_download,
         builtin_head=lambda: (
-            files.mtp_in_folder(source, raw_config) if architecture and architecture.ships_with_mtp else None
+            files.mtp_in_folder(source, files.mtp_kind(architecture), raw_config)
+            if architecture and architecture.ships_with_mtp
+            else None
         ),
     )
 

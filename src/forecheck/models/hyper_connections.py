@@ -22,9 +22,11 @@ class HyperConnections:
     def repeat(self, net: Recorder, x: int) -> int:
         return functools.reduce(net.graph.concat, [x] * self.count)
 
+    def split(self, net: Recorder, hidden: int) -> list[int]:
+        return [net.graph.columns(hidden, index * net.width, net.width) for index in range(self.count)]
+
     def mean(self, net: Recorder, hidden: int) -> int:
-        streams = (net.graph.columns(hidden, index * net.width, net.width) for index in range(self.count))
-        return net.scale(functools.reduce(net.graph.add, streams), 1 / self.count)
+        return net.scale(functools.reduce(net.graph.add, self.split(net, hidden)), 1 / self.count)
 
     def normalise(self, net: Recorder, hidden: int, name: str) -> int:
         """Normalises each stream alone, with weights of its own."""

@@ -19,24 +19,21 @@ from forecheck.models.recorder import Recorder
 from forecheck.models.rope import Rope
 
 _INDEXED = "indexed_attention"
-_CONNECTION_NAMES = {
-    "norm": "hc_norm",
-    "down": "input_mix_weight_down",
-    "up": "input_mix_weight_up",
-    "inject": "block_inject_weight",
-    "down_inject": "down_and_inject",
-}
-_CONNECTIONS = {
-    "blk.N.hc_attn": "model.layers.N.attn_hyper_connection",
-    "blk.N.hc_ffn": "model.layers.N.mlp_hyper_connection",
-    "output_hc": "model.hyper_connection_mixer",
-}
+LAST_STREAMS = "last streams"  # the key in `Recorder.shared` of the last layer's output, which the MTP head reads
+_PUBLISHED_BLOCK_SIZE = 4
+
+
+def connection_names(prefix: str, module: str) -> dict[str, str]:
+    """The GGUF names of one block's hyper-connections."""
+    parts = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
+    parts |= {"inject": "block_inject_weight", "down_inject": "down_and_inject"}
+    return {f"{prefix}_{theirs}": f"{module}.{ours}" for theirs, ours in parts.items()}
+
+
 _GGUF_NAMES = {
-    **{
-        f"{prefix}_{theirs}": f"{module}.{ours}"
-        for prefix, module in _CONNECTIONS.items()
-        for theirs, ours in _CONNECTION_NAMES.items()
-    },
+    **connection_names("blk.N.hc_attn", "model.layers.N.attn_hyper_connection"),
+    **connection_names("blk.N.hc_ffn", "model.layers.N.mlp_hyper_connection"),
+    **connection_names("output_hc", "model.hyper_connection_mixer"),
     **{f"blk.N.indexer.{part}_proj": f"model.layers.N.self_attn.indexer.{part}_proj" for part in "qk"},
     **{f"blk.N.indexer.{part}_norm": f"model.layers.N.self_attn.indexer.{part}_layernorm" for part in "qk"},
     **{f"blk.N.ple_{part}": f"model.layers.N.ple.{part}_proj" for part in ("key", "value")},
@@ -115,7 +112,6 @@ class Qwen4Exp(Qwen35Moe):
         "ngram_size": 3,
         "heads_per_ngram": 8,
     }
-    ships_with_mtp = False
     output_gates = ("silu", "sigmoid")
     gguf = Qwen35Moe.gguf._replace(architecture="qwen4exp", names={**Qwen35Moe.gguf.names, **_GGUF_NAMES})
 
@@ -207,6 +203,7 @@ class Qwen4Exp(Qwen35Moe):
         return hidden
 
     def record_final_norm(self, net: Recorder, hidden: int) -> int:
+        net.shared[LAST_STREAMS] = hidden
         self._offer_to_heads(net, hidden, len(self.layers))
         return self.streams.read(net, hidden, "model.hyper_connection_mixer", has_gains=False)[0]
 
@@ -217,10 +214,9 @@ class Qwen4Exp(Qwen35Moe):
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
         config = super().from_gguf(keys)
-        ratios = keys.by_layer("attention.compress_ratios")[: config["num_hidden_layers"]]
-        period, kinds = config["full_attention_interval"], config["layer_types"]
-        attends = [kinds[index] == FULL if kinds else (index + 1) % period == 0 for index in range(len(ratios))]
-        if not max(ratios, default=0) or ratios != [max(ratios) * flag for flag in attends]:
+        # With transformers 5.27, the converter writes 0 for every layer of the model.
+        block_size, *others = set(keys.by_layer("attention.compress_ratios")) - {0} or {_PUBLISHED_BLOCK_SIZE}
+        if others:
             raise keys.unsupported("attention.compress_ratios")
         config |= {
             "output_gate_type": "sigmoid",  # GGUF does not record it.
@@ -229,7 +225,7 @@ class Qwen4Exp(Qwen35Moe):
             "indexer_n_heads": keys.size("attention.indexer.head_count"),
             "indexer_head_dim": keys.size("attention.indexer.key_length"),
             "indexer_budget": keys.size("attention.indexer.top_k"),
-            "indexer_compress_ratio": max(ratios),
+            "indexer_compress_ratio": block_size,
         }
         return config | _ngrams_from_gguf(keys) if "ple.layers" in keys else config
 

@@ -14,12 +14,14 @@ from forecheck.checkpoints.tensors import Tensor, Tensors
 from forecheck.errors import ModelError, UnsupportedModelError
 from forecheck.models.architecture import Architecture
 from forecheck.models.architectures import reporting_bad_config
+from forecheck.models.architectures.qwen4_exp import Qwen4Exp
 from forecheck.models.config import Config
 from forecheck.models.heads.assistant import Assistant
 from forecheck.models.heads.dflash import DFlash
 from forecheck.models.heads.eagle3 import Eagle3
 from forecheck.models.heads.head import Head
 from forecheck.models.heads.mtp import Mtp
+from forecheck.models.heads.qwen4_exp_mtp import Qwen4ExpMtp
 
 if TYPE_CHECKING:  # The module imports the `gguf` package, which safetensors models do not need.
     from forecheck.checkpoints.gguf.header import StoredTensor
@@ -62,16 +64,21 @@ def head_kind(config: Mapping[str, Any]) -> HeadClass | None:
     return Eagle3 if "eagle3" in names or "draft_vocab_size" in config else None
 
 
+def mtp_kind(architecture: type[Architecture]) -> type[Mtp]:
+    """The kind of MTP head that an architecture ships with."""
+    return Qwen4ExpMtp if architecture is Qwen4Exp else Mtp
+
+
 def head_in_folder(source: Source, kind: HeadClass, config: Mapping[str, Any]) -> HeadFiles:
     name = source.name
     return HeadFiles(name, kind, config, None, lambda: _head_tensors(name, read_weights(source)), source.needs_download)
 
 
-def mtp_in_folder(source: Source, config: Mapping[str, Any]) -> Callable[[], HeadFiles] | None:
+def mtp_in_folder(source: Source, kind: type[Mtp], config: Mapping[str, Any]) -> Callable[[], HeadFiles] | None:
     """A function that opens the MTP head inside a model's safetensors, or None if they hold none."""
     stored = [tensor for tensor in read_weights(source) if MTP_PREFIX.match(tensor.name)]
     own = [replace(tensor, name=MTP_PREFIX.sub("", tensor.name)) for tensor in stored]
-    head = HeadFiles(source.name, Mtp, config, None, lambda: _head_tensors(source.name, own))
+    head = HeadFiles(source.name, kind, config, None, lambda: _head_tensors(source.name, own))
     return (lambda: head) if own else None
 
 
@@ -86,7 +93,7 @@ def head_in_gguf(name: str, kind: HeadClass, metadata: Metadata, stored: Mapping
     if "d2t" in stored:
         config["draft_vocab_size"] = stored["d2t"].shape[0]
     own = {key: each for key, each in stored.items() if not key.startswith(layout.skipped_prefixes)}
-    if kind is Mtp:
+    if issubclass(kind, Mtp):
         block = f"blk.{config['num_hidden_layers']}."
         own = {
             key: each._replace(name=key.replace(block, "blk.0.")) for key, each in own.items() if key.startswith(block)

@@ -10,7 +10,7 @@ from forecheck.models.config import Config
 from forecheck.models.heads.head import Head
 from forecheck.models.heads.recorder import HeadRecorder
 
-_GGUF_NAMES = {
+GGUF_NAMES = {
     "blk.N.nextn.eh_proj": "model.fc",
     "blk.N.nextn.enorm": "model.pre_fc_norm_embedding",
     "blk.N.nextn.hnorm": "model.pre_fc_norm_hidden",
@@ -22,16 +22,20 @@ _GGUF_NAMES = {
 
 class Mtp(Head):
     kind = "MTP"
-    gguf = Qwen35.gguf._replace(names={**Qwen35.gguf.names, **_GGUF_NAMES})
+    gguf = Qwen35.gguf._replace(names={**Qwen35.gguf.names, **GGUF_NAMES})
 
     def __init__(self, config: Config, target: Architecture) -> None:
         config.require({"mtp_num_hidden_layers": [0, 1]})
-        backbone = Qwen35Moe if "moe" in str(config.values.get("model_type")) else Qwen35
+        backbone = self.backbone_for(config)
         super().__init__(config | {"num_hidden_layers": 1, "layer_types": [FULL]}, target, backbone)
         self.require_same("the architecture", backbone.model_type, target.model_type)
         self.require_same("the hidden size", self.width, target.hidden_size)
         self.require_same("the number of layers", config.size("num_hidden_layers"), len(target.layers))
         self.target_layers, self.state_width = [len(target.layers) + 1], self.width
+
+    @staticmethod
+    def backbone_for(config: Config) -> type[Qwen35]:
+        return Qwen35Moe if "moe" in str(config.values.get("model_type")) else Qwen35
 
     def record_cache_update(self, net: HeadRecorder) -> None:
         net.load_or_share_tables(self.outputs, None)
