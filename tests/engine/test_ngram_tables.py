@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from converted.record import HERE as CONVERTED
 from forecheck import Engine, ModelError, _core
+from forecheck.backends.cache_spec import CacheSpec
+from forecheck.backends.native import NativeRuntime
 from forecheck.checkpoints.gguf.header import read_header
 from forecheck.models.checkpoint import open_checkpoint
 from support.models import edited_copy
@@ -98,6 +100,13 @@ def test_the_table_does_not_count_against_memory(tiny_of, tmp_path):
     assert usual.model_info.weight_bytes == grown.model_info.weight_bytes
     sizes = {tensor.name: tensor.size for tensor in read_header(FILE).tensors}
     assert Engine(FILE, None).model_info.weight_bytes == sum(sizes.values()) - sizes["per_layer_token_embd.weight"]
+
+
+def test_the_planned_cache_is_the_cores(tiny_of):
+    checkpoint = open_checkpoint(str(tiny_of(ARCHITECTURE)))
+    backend = NativeRuntime(1).load(checkpoint, "q8_0")
+    backend.run(chain(range(128)))
+    assert backend.cache_bytes() == CacheSpec(checkpoint.architecture.layer_groups).size(128)
 
 
 @pytest.mark.parametrize("is_cut", [False, True])

@@ -54,7 +54,7 @@ def files(tmp_path):
 
 @pytest.mark.parametrize("kv_cache_dtype", ["f16", "int8"])
 @pytest.mark.parametrize(
-    "architecture", ["llama", "mistral", "gemma4_text", "qwen3_5_text", "lfm2", "gpt2", "deepseek_v3"]
+    "architecture", ["llama", "mistral", "gemma4_text", "qwen3_5_text", "lfm2", "gpt2", "deepseek_v3", "qwen4_exp_text"]
 )
 def test_a_system_prompt_survives_a_restart(restarted, tiny_of, architecture, kv_cache_dtype):
     arguments = {"draft": tiny_of(architecture, 0.1), "kv_cache_dtype": kv_cache_dtype}

@@ -121,7 +121,9 @@ class MtpOfStreams(Mtp):
         for count in range(len(guesses) + 1):
             embedded = target.model.embed_tokens(torch.tensor([text[1:] + guesses[:count]]))
             angles = target.model.rotary_emb(embedded, torch.arange(1, len(text) + count).expand(3, 1, -1))
-            mask = create_compression_mask(config=self.layer.config, inputs_embeds=embedded, attention_mask=None, cache=None)
+            mask = create_compression_mask(
+                config=self.layer.config, inputs_embeds=embedded, attention_mask=None, cache=None
+            )
             run = functools.partial(self.layer, embedded, states, angles, mask, None, None)
             hidden, streams = streams_before(self.layer.hyper_connection_mixer, run)
             states = torch.cat([states, streams[:, -1:]], 1)
