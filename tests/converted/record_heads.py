@@ -67,6 +67,8 @@ def main(source, programs, names):
             record.add_tokenizer(pair.model, "gemma" if name == "assistant" else name)
             for file in ("tokenizer.json", "tokenizer_config.json") if name == "assistant" else ():
                 shutil.copy(pair.model / file, pair.draft)
+            if name == "mtp-streams":
+                record.write_config_as_published(pair.model, "qwen4exp")
             record.run_converter(source, pair.model, model)
             flags = ["--mtp"] if pair.draft == pair.model else ["--target-model-dir", pair.model]
             record.run_converter(source, pair.draft, head, *flags)

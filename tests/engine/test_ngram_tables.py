@@ -118,6 +118,19 @@ def test_a_file_that_changes_fails_the_request(tmp_path, is_cut):
         engine.generate(PROMPT, **OPTIONS)
 
 
+def test_a_file_without_the_indexers_block_size_takes_the_published_one(tmp_path):
+    def with_ratios(*ratios):
+        path = shutil.copy(FILE, tmp_path / f"{ratios}.gguf")
+        field = gguf.GGUFReader(path, "r+").fields["qwen4exp.attention.compress_ratios"]
+        for index, ratio in zip(field.data, ratios, strict=True):
+            field.parts[index][0] = ratio
+        return outcome(Engine(path, None).generate(PROMPT, **OPTIONS))
+
+    assert with_ratios(0, 0) == with_ratios(0, 4) != with_ratios(0, 2)
+    with pytest.raises(ModelError, match="compress_ratios"):
+        with_ratios(2, 4)
+
+
 def test_a_deleted_file_is_still_read(tmp_path):
     engine = Engine(path := shutil.copy(FILE, tmp_path / "model.gguf"), None)
     path.unlink()
