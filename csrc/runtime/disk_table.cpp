@@ -16,6 +16,8 @@ namespace {
 
 // Any 64 KiB of zeros, which is the shortest hole that loading looks for, holds an aligned block of this size.
 constexpr int64_t kHoleBytes = 32 << 10;
+// With these limits, no row's offset overflows.
+constexpr int64_t kMaxRows = int64_t(1) << 38, kMaxOffset = int64_t(1) << 60;
 
 ReadError failed_read(const std::string& path) {
   return ReadError("Cannot read " + path + ": " + std::generic_category().message(errno) + ".");
@@ -79,9 +81,9 @@ int DiskTable::add_file(int descriptor, std::string path) {
 }
 
 void DiskTable::add_rows(int file, int64_t offset, int64_t count) {
-  require(file >= 0 && size_t(file) < files_.size() && offset >= 0 && count > 0 &&
-              count <= (files_[file].version.first - offset) / int64_t(row_bytes_),
-          "a table's rows must lie inside one of its files");
+  require(file >= 0 && size_t(file) < files_.size() && offset >= 0 && offset <= kMaxOffset && count > 0 &&
+              count <= kMaxRows - rows_,
+          "a table has at most 2^38 rows, which must lie in its files");
   shards_.push_back({file, rows_, offset});
   rows_ += count;
 }

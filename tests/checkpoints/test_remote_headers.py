@@ -152,3 +152,14 @@ def test_a_file_too_large_for_the_memory_is_announced_before_it_is_fetched(hub, 
     with pytest.raises(ModelError, match="HTTP 503"):
         opened.tensors()
     assert "will be streamed" in caplog.text
+
+
+def test_a_table_that_stays_on_disk_needs_no_memory_and_is_read_once_fetched(hub, monkeypatch, caplog):
+    path, options = CONVERTED / "qwen4exp.gguf", {"seed": 0, "max_tokens": 4, "logprobs": 1}
+    hub.files = {"owl.gguf": path.read_bytes()}
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "available_memory", lambda: path.stat().st_size - 1)
+        open_checkpoint(NAME).tensors()
+    assert "will be streamed" not in caplog.text
+    fetched, local = (Engine(name, None).generate("hello", **options) for name in (NAME, path))
+    assert fetched.logprobs == local.logprobs

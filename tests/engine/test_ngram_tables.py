@@ -71,8 +71,8 @@ def test_a_read_that_the_system_refuses(tmp_path):
     with (tmp_path / "table").open("wb", buffering=0) as file:  # It cannot be read through this descriptor.
         file.write(b"1234")
         table.add_rows(table.add_file(file.fileno(), "the table"), 0, 1)
-    with pytest.raises(ValueError, match="inside one of its files"):
-        table.add_rows(0, 1, 1)
+    with pytest.raises(ValueError, match="lie in its files"):
+        table.add_rows(1, 0, 1)
     with pytest.raises(ValueError, match="inside the table"):
         graph.embed_ngrams(table, [1, 1], [0], [2], 0)
     graph.embed(_core.Matrix(PATHS[0], "f16", 9, 1))

@@ -112,7 +112,7 @@ def open_gguf(source: GgufSource) -> Checkpoint | HeadFiles:
 
     @cache
     def downloaded() -> tuple[Tensors, Callable[[], HeadFiles] | None]:
-        source.download()
+        source.download(_unloaded_bytes(opened) if isinstance(opened, Checkpoint) else 0)
         local = _read_gguf(source)
         return local.tensors(), local.builtin_head() if isinstance(local, Checkpoint) else None
 
@@ -126,6 +126,10 @@ def open_gguf(source: GgufSource) -> Checkpoint | HeadFiles:
         builtin_head=lambda: downloaded()[1],
         needs_download=lambda: source.needs_download,
     )
+
+
+def _unloaded_bytes(model: Checkpoint) -> int:
+    return sum(each.rows * each.row_bytes for each in model.tensors() if model.architecture.stays_on_disk(each.name))
 
 
 def _read_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = None) -> Checkpoint | HeadFiles:

@@ -1,10 +1,14 @@
 """Checks that a model has the tensors that its architecture asks for, without reading the weights."""
 
 import math
-from contextlib import suppress
+import os
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import BinaryIO
 
 from forecheck import _core
 from forecheck.checkpoints.tensors import Tensors
+from forecheck.checkpoints.weights_file import WeightsFile
 from forecheck.models.architecture import Architecture
 from forecheck.models.recorder import Recorder
 from forecheck.models.weights import DRAFT_FORMAT, Weights
@@ -15,6 +19,10 @@ class _UnreadWeights(Weights):
 
     def vector(self, name: str, *shape: int) -> list[float]:
         return [1.0] * math.prod(self._take(name, *shape).shape)
+
+    def _open(self, file: WeightsFile) -> AbstractContextManager[BinaryIO]:
+        """A table that stays on disk gets an empty file, since its own is not there yet and no pass will run."""
+        return Path(os.devnull).open("rb")
 
 
 def check_tensors(architecture: Architecture, tensors: Tensors) -> None:

@@ -4,7 +4,9 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,7 @@ from tqdm import tqdm
 
 from forecheck._core import DiskTable, Matrix, formats
 from forecheck.checkpoints.tensors import Reordered, Tensor, Tensors, TransposedCopy
+from forecheck.checkpoints.weights_file import WeightsFile
 from forecheck.errors import ModelError
 from forecheck.models.packing import ROW_PADDING, MatrixSource, numa_initializer
 from forecheck.models.streaming import Access, WeightStreamer, read_errors_as_model_errors
@@ -150,7 +153,7 @@ class Weights:
                 )
         table = DiskTable(self._stack([first.row_range(0, 1)], STORED, None), first.format, first.row_bytes)
         for file in dict.fromkeys(tensor.file for tensor in tensors):
-            with file.versions.open(file.path) as opened, read_errors_as_model_errors():
+            with self._open(file) as opened, read_errors_as_model_errors():
                 numbers[file] = table.add_file(
                     opened.fileno(), str(file.path).encode(errors="backslashreplace").decode()
                 )
@@ -199,6 +202,9 @@ class Weights:
             for source in [self._sources[matrix]]
             for first, tensor in zip(source.first_rows, source.tensors, strict=True)
         ]
+
+    def _open(self, file: WeightsFile) -> AbstractContextManager[BinaryIO]:
+        return file.versions.open(file.path)
 
     def _take(self, name: str, *shape: int) -> Tensor:
         self._used.add(name)

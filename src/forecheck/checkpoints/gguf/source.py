@@ -54,10 +54,13 @@ class GgufSource:
             raise ModelError(f"{self.name} is split, and its shard {file} is missing. Put all shards in one folder.")
         return self._remote.get(file, path)
 
-    def download(self) -> None:
-        """Fetches the shards that were read on the Hub. Warns first if the model is larger than the free memory."""
+    def download(self, unloaded_bytes: int = 0) -> None:
+        """Fetches the shards that were read on the Hub. Warns first if the model is larger than the free memory.
+
+        `unloaded_bytes` is the size of the tensors that always stay on disk, and so need no memory.
+        """
         size, available = sum(file.size for file in self._remote.values()), machine.available_memory()
-        if size > available:
+        if size - unloaded_bytes > available:
             _log.warning(
                 "%s has %.1f GB, and %.1f GB of memory is free, so it will be streamed from disk. "
                 "A file with fewer bits per weight would be faster.",
