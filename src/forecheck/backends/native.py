@@ -1,6 +1,5 @@
 """The native backend: loads models onto the C++ core, and runs them there."""
 
-import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +16,9 @@ from forecheck.models.checkpoint import Checkpoint
 from forecheck.models.heads.files import HeadFiles
 from forecheck.models.heads.head import Head
 from forecheck.models.heads.recorder import HeadRecorder
+from forecheck.models.lora.delta_net import delta_net_arrangements
+from forecheck.models.lora.recording import LoraRecorder
+from forecheck.models.lora.updates import Updates
 from forecheck.models.recorder import Recorder
 from forecheck.models.streaming import WeightStreamer, read_errors_as_model_errors
 from forecheck.models.weights import DRAFT_FORMAT, STORED, Weights, packed_format, vocabulary_format
@@ -24,8 +26,9 @@ from forecheck.models.weights import DRAFT_FORMAT, STORED, Weights, packed_forma
 MAX_THREADS = 1024
 KV_CACHE_DTYPES = ("f16", "int8")
 
+_LORA_PADDING = 2  # about how much the zeros in their packed matrices enlarge adapters
+
 _Result = TypeVar("_Result")
-_log = logging.getLogger("forecheck")
 
 
 def _with_cache_memory_error(call: Callable[[], _Result]) -> _Result:
@@ -33,6 +36,12 @@ def _with_cache_memory_error(call: Callable[[], _Result]) -> _Result:
         return call()
     except MemoryError:
         raise CacheMemoryError("The cache ran out of memory. Use a shorter prompt or free some memory.") from None
+
+
+def _lora_format(checkpoint: Checkpoint, weights_format: str) -> str:
+    """The format of adapters' factors: as precise as the base, or as the inputs of a quantised one."""
+    base = checkpoint.gguf_format if weights_format == STORED else weights_format
+    return "f32" if base in ("f32", "f16") else "bf16" if base == "bf16" else "q8_0"
 
 
 class HeadError(ModelError):
@@ -124,6 +133,11 @@ class NativeRuntime:
         return parameters * _core.packed_bytes(self.kernel_path, packed_as, 32, 256) // (32 * 256)
 
     def weight_bytes(self, checkpoint: Checkpoint, weights_format: str) -> int:
+        adapted = _LORA_PADDING * sum(adapter.parameters for adapter in checkpoint.adapters)
+        lora_bytes = self.packed_bytes(adapted, _lora_format(checkpoint, weights_format))
+        return self._base_bytes(checkpoint, weights_format) + lora_bytes
+
+    def _base_bytes(self, checkpoint: Checkpoint, weights_format: str) -> int:
         size, architecture = self.packed_bytes, checkpoint.architecture
         if weights_format == STORED:
             loaded = (tensor for tensor in checkpoint.tensors() if not architecture.stays_on_disk(tensor.name))
@@ -142,21 +156,20 @@ class NativeRuntime:
     ) -> NativeBackend:
         """`defer` is given the function that fills the weights, and must call it before the backend runs."""
         architecture, tensors = checkpoint.architecture, checkpoint.tensors()
-        converted = {tensor.format for tensor in tensors if packed_format(tensor, STORED) != tensor.format}
-        if converted and weights_format == STORED:
-            _log.warning(
-                "%s has tensors in %s, for which there are no kernels. They are converted to q8_0, "
-                "which is larger and slower than a Q4_K_M file.",
-                checkpoint.name,
-                " and ".join(sorted(converted)),
-            )
         try:
             graph = _core.Graph(self.kernel_path, self.kv_cache_dtype)
             weights = Weights(tensors, self.kernel_path, weights_format, streamer, keeps_lm_head=bool(selected))
             net = Recorder(
                 graph, weights, architecture.hidden_size, max([0, *selected.head.target_layers]) if selected else 0
             )
+            if checkpoint.adapters:
+                updates = Updates(checkpoint.adapters, delta_net_arrangements(architecture, weights))
+                net.lora = LoraRecorder(graph, updates, self.kernel_path, _lora_format(checkpoint, weights_format))
             logits = architecture.record(net)
+            if net.lora:
+                net.lora.updates.refuse_unused(weights)
+                if streamer:
+                    streamer.fixed_bytes += net.lora.packed_bytes
             if selected:
                 logits = self._load_head(selected, net, logits)
             weights.refuse_unused()

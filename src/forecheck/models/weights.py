@@ -36,13 +36,8 @@ def vocabulary_format(weights_format: str) -> str:
 
 
 def packed_format(tensor: Tensor, weights_format: str) -> str:
-    """The format in which a tensor runs. MXFP4 is always kept, since its model was trained in it.
-
-    A stored type without kernels becomes q8_0, which has more bits and so loses next to nothing.
-    """
-    if weights_format != STORED and tensor.format != "mxfp4":
-        return weights_format
-    return tensor.format if tensor.format in FORMATS + PREQUANTISED_FORMATS else "q8_0"
+    """The format in which a tensor runs. MXFP4 is always kept, since its model was trained in it."""
+    return tensor.format if weights_format == STORED or tensor.format == "mxfp4" else weights_format
 
 
 class Weights:
@@ -67,6 +62,7 @@ class Weights:
         self._sources: dict[Matrix, MatrixSource] = {}
         self._unfilled: list[Matrix] = []
         self._used: set[str] = set()
+        self.ignored: set[str] = set()  # tensors that a file may have, but that the model never reads
         # A layer asks for the next one's router and experts too, to guess which experts to read.
         self._by_layer: dict[str, Matrix] = {}
 
@@ -90,7 +86,7 @@ class Weights:
         return self._tensors.ids(name, count)
 
     def ignore(self, *names: str) -> None:
-        self._used.update(names)
+        self.ignored.update(names)
 
     def experts(self, layers: Sequence[str], rows: int, columns: int) -> Matrix:
         """Stacks the same linear layer of every expert, for `Graph.expert_linear`."""
@@ -116,9 +112,10 @@ class Weights:
         return [value for layer in layers for value in self.vector(f"{layer}.bias", rows) + padding]
 
     def fused_matrices(self, rows_by_layer: Mapping[str, int], columns: int) -> Iterator[tuple[Matrix, list[str]]]:
-        """Fuses consecutive layers of one format into a matrix. Yields each matrix with its layers' names."""
+        """Fuses consecutive layers of one format and rotation into a matrix. Yields each with its layers' names."""
         tensors = {layer: self._take(f"{layer}.weight", rows, columns) for layer, rows in rows_by_layer.items()}
-        for _, run in itertools.groupby(tensors, lambda layer: packed_format(tensors[layer], self._format)):
+        kinds = {layer: (packed_format(tensor, self._format), tensor.rotation) for layer, tensor in tensors.items()}
+        for _, run in itertools.groupby(tensors, kinds.get):
             layers = list(run)
             yield self._stack([tensors[layer] for layer in layers], self._format, "dense"), layers
 
@@ -146,10 +143,10 @@ class Weights:
         tensors = [self._take(name, found.rows if (found := self.find(name)) else 1, columns) for name in shards]
         first, numbers = tensors[0], {}
         for tensor in tensors:
-            if tensor.format != packed_format(first, STORED):
+            if tensor.format != first.format or tensor.rotation or tensor.read_scales:
                 raise ModelError(
                     f"{tensor.path} stores {tensor.name} as {tensor.format}, which is not supported for a table that "
-                    "stays on disk. All of it must have one type that has kernels, such as BF16, Q8_0 or IQ4_NL."
+                    "stays on disk. All of it must have one type, with no rotation or scale, such as BF16, Q8_0 or IQ4_NL."
                 )
         table = DiskTable(self._stack([first.row_range(0, 1)], STORED, None), first.format, first.row_bytes)
         for file in dict.fromkeys(tensor.file for tensor in tensors):
@@ -176,7 +173,7 @@ class Weights:
         return self.vocabulary_table(embedding, *shape), lm_head()
 
     def refuse_unused(self) -> None:
-        self._tensors.refuse_unused(self._used)
+        self._tensors.refuse_unused(self._used | self.ignored)
 
     def fill(self, threads: int) -> None:
         executor, jobs = ThreadPoolExecutor(threads, initializer=numa_initializer()), self._fill_jobs()
@@ -196,7 +193,12 @@ class Weights:
         self._tensors.require_unchanged()
 
     def _fill_jobs(self) -> list[Callable[[], None]]:
-        return [
+        scales: list[Callable[[], None]] = [
+            partial(source.read_scales, matrix)
+            for matrix, source in self._sources.items()
+            if any(tensor.read_scales for tensor in source.tensors)
+        ]
+        return scales + [
             partial(source.fill, matrix, first, first + tensor.shape[0])
             for matrix in self._unfilled
             for source in [self._sources[matrix]]
@@ -223,5 +225,7 @@ class Weights:
             from forecheck.checkpoints.gguf.tensors import codebook  # Late, to spare importing `gguf`.
 
             matrix.set_codebook(codebook(source.packed_as))
+        if rotation := tensors[0].rotation:
+            matrix.set_rotation(rotation.size, rotation.signs, rotation.order)
         self._sources[matrix] = source
         return matrix

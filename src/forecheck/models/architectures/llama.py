@@ -114,11 +114,11 @@ class Llama(Architecture):
         hidden = self.record_embedding(net)  # [rows, width]
         hidden = net.wanted_rows(net.add_hidden_state(self.record_final_norm(net, self.record_layers(net, hidden))))
         # Scaling the LM head's input equals scaling the logits, and is far cheaper.
-        logits = net.graph.linear(net.scale(hidden, self.logit_scale), net.tables[1])
+        logits = net.matmul(net.scale(hidden, self.logit_scale), "lm_head", net.tables[1])
         return net.graph.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
 
     def record_embedding(self, net: Recorder) -> int:
-        return net.scale(net.graph.embed(net.tables[0]), self.embedding_scale)
+        return net.scale(net.adapt_embedding(net.graph.embed(net.tables[0])), self.embedding_scale)
 
     def record_final_norm(self, net: Recorder, hidden: int) -> int:
         return self.final_norm.record(net, net.add_hidden_state(hidden), "model.norm")
