@@ -146,7 +146,7 @@ class Weights:
             if tensor.format != first.format or tensor.rotation or tensor.read_scales:
                 raise ModelError(
                     f"{tensor.path} stores {tensor.name} as {tensor.format}, which is not supported for a table that "
-                    "stays on disk. All of it must have one type, with no rotation or scale, such as BF16, Q8_0 or IQ4_NL."
+                    "stays on disk. All of it must have one type, such as Q8_0, with no rotation or scale."
                 )
         table = DiskTable(self._stack([first.row_range(0, 1)], STORED, None), first.format, first.row_bytes)
         for file in dict.fromkeys(tensor.file for tensor in tensors):
