@@ -162,6 +162,11 @@ def test_every_architecture_on_every_path(tiny_of, monkeypatch, architecture, pa
         {"architecture": "phi3", "rope_parameters": None, "sliding_window": 8, "num_key_value_heads": 6},
         {"architecture": "phi3", "rope_parameters": LONGROPE | {"attention_factor": 0.8}, "sliding_window": 4096},
         {"architecture": "qwen3_next", "norm_topk_prob": False, "linear_num_key_heads": 3},
+        {"architecture": "qwen4_exp_text", "output_gate_type": None, "norm_topk_prob": False, "hc_count": 3}
+        | {"ple_layer_ids": [1, 3], "ngram_size": 4, "ple_embed_dim": None, "ple_conv_kernel_size": 2},
+        {"architecture": "qwen4_exp_text", "rope_parameters": YARN_ROPE | {"partial_rotary_factor": 0.5}}
+        | {"ple_layer_ids": None, "indexer_compress_ratio": 3, "indexer_budget": 30, "attention_bias": True},
+        {"architecture": "qwen4_exp_text", "dtype": torch.bfloat16, "shard_size": "2KB", "eos_token_id": 40},
         {"architecture": "lfm2_moe", "norm_topk_prob": False, "routed_scaling_factor": 1.7, "num_dense_layers": 0},
         {"architecture": "lfm2_moe", "use_expert_bias": False, "routed_scaling_factor": 0.6},
         {"architecture": "lfm3", "use_sandwich_norm": False, "use_attention_gate": False},
@@ -280,6 +285,7 @@ def test_the_text_model_of_a_gemma_with_vision(tmp_path):
     [
         ("qwen3_5_text", "qwen3_5", {"depth": 1, "num_heads": 1, "out_hidden_size": 72, "num_position_embeddings": 4}),
         ("qwen3_5_moe_text", "qwen3_5_moe", {"depth": 1, "num_heads": 1, "num_position_embeddings": 4}),
+        ("qwen4_exp_text", "qwen4_exp", {"depth": 1, "num_heads": 1, "num_position_embeddings": 4}),
         ("gemma4_text", "gemma4", {"num_hidden_layers": 1, "position_embedding_size": 4}),
         ("lfm2", "lfm2_vl", {"num_hidden_layers": 1, "num_attention_heads": 1}),
         ("lfm3", "lfm3_vl", {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}),

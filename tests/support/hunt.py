@@ -45,6 +45,7 @@ TARGETS = [
     ("lfm3", templates.PYTHONIC, "added"),
     ("nemotron_h", templates.XML, "added"),
     ("deepseek_v3", QWEN_STYLE, "added"),
+    ("qwen4_exp_text", templates.XML, "added"),
 ]
 DRAFTS = {
     "fair": {"disturbance": 0.15},
@@ -66,6 +67,7 @@ CACHES = [
 HEADS = {
     "llama": functools.partial(heads.Eagle3, trainer="deepspec"),
     "qwen3_5_moe_text": heads.Mtp,
+    "qwen4_exp_text": heads.MtpOfStreams,
     "gemma4_text": heads.Assistant,
 }
 GRAMMARS = [

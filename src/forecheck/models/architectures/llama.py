@@ -118,11 +118,13 @@ class Llama(Architecture):
 
     def record_hidden(self, net: Recorder) -> int:
         """The last hidden state, after the final norm."""
-        hidden = net.add_hidden_state(self.record_layers(net, self.record_embedding(net)))
-        return self.final_norm.record(net, hidden, "model.norm")
+        return self.record_final_norm(net, self.record_layers(net, self.record_embedding(net)))
 
     def record_embedding(self, net: Recorder) -> int:
         return net.scale(net.adapt_embedding(net.graph.embed(net.tables[0])), self.embedding_scale)
+
+    def record_final_norm(self, net: Recorder, hidden: int) -> int:
+        return self.final_norm.record(net, net.add_hidden_state(hidden), "model.norm")
 
     def record_layers(self, net: Recorder, hidden: int) -> int:
         for index in range(len(self.layers)):

@@ -52,9 +52,9 @@ class ToolListing:
 
         def forms(index: int) -> Iterator[Json]:
             yield from (tools[index], _with_default_fields(tools[index]))
-            yield from (_with_default_fields(rewritten[index]), _flattened(rewritten[index]))
+            yield from (_with_default_fields(simplified[index]), _flattened(simplified[index]))
 
-        rewritten = self._rewritten(json.dumps(tools))
+        simplified = self._rewritten(json.dumps(tools))
         return [
             next((form for form in forms(index) if probes.try_render(self._template, [probes.USER_TURN], [form])), tool)
             for index, tool in enumerate(tools)
