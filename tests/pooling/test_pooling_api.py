@@ -130,8 +130,8 @@ def test_threads_share_an_engine_until_it_is_closed(pooling_model):
 
 
 def test_a_small_request_overtakes_a_large_one_and_cancelling_stops_it(engine, monkeypatch):
-    passes, run = [], NativeBackend.run
-    monkeypatch.setattr(NativeBackend, "run", lambda *arguments: passes.append(1) or run(*arguments))
+    passes, run = [], NativeBackend.run_with_inputs
+    monkeypatch.setattr(NativeBackend, "run_with_inputs", lambda *arguments: passes.append(1) or run(*arguments))
 
     async def main():
         large = asyncio.ensure_future(engine.aembed(["a " * 14] * 16_000))

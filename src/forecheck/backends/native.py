@@ -80,7 +80,10 @@ class NativeBackend:
     def __init__(self, program: _core.Program, pool: _core.ThreadPool, vocab_size: int) -> None:
         self.program, self.pool, self.vocab_size = program, pool, vocab_size
 
-    def run(self, rows: Sequence[RowTuple], inputs: NDArray[np.float32] | None = None) -> Logits:
+    def run(self, rows: Sequence[Row]) -> Logits:
+        return self.run_with_inputs(rows, None)
+
+    def run_with_inputs(self, rows: Sequence[RowTuple], inputs: NDArray[np.float32] | None) -> Logits:
         """`inputs` is [rows, width], for a graph that reads numbers beside each row's token."""
         with read_errors_as_model_errors():
             return _with_cache_memory_error(lambda: self.program.run(rows, 0, None, inputs))

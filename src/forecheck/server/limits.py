@@ -8,6 +8,7 @@ PREDICTION_BYTES_PER_TOKEN = 64
 
 CHOICES = 128
 ANSWERS = 512  # prompts times choices
+TEXTS = 16_384  # to embed or to rerank
 STOPS = 128
 STOP_LENGTH = 256
 TOP_LOGPROBS = 100

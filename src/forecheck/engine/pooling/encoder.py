@@ -29,8 +29,9 @@ class _Frame(NamedTuple):
     has_types: bool  # whether the second text and its end are of type 1
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, *texts: str) -> "_Frame":
-        encoding, parts, passed = tokenizer.encode(*texts), [list[int]() for _ in range(len(texts) + 1)], 0
+    def of(cls, tokenizer: Tokenizer, count: int) -> "_Frame":
+        encoding = tokenizer.encode("a", "a" if count == 2 else None)
+        parts, passed = [list[int]() for _ in range(count + 1)], 0
         for token, text in zip(encoding.ids, encoding.sequence_ids, strict=True):
             if text is None:
                 parts[passed].append(token)
@@ -42,7 +43,7 @@ class _Frame(NamedTuple):
 class TextEncoder:
     def __init__(self, tokenizer: Tokenizer, pooling: Pooling, context: int, vocab_size: int) -> None:
         self._pooling, self._context, self._vocab_size = pooling, context, vocab_size
-        self._frames = {count: _Frame.of(tokenizer, *"a" * count) for count in (1, 2)}
+        self._frames = {count: _Frame.of(tokenizer, count) for count in (1, 2)}
         self._tokenizer = copy.copy(tokenizer)
         self._tokenizer.encode_special_tokens = True  # A "[SEP]" in a text is that text, and no separator.
 

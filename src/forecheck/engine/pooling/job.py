@@ -46,7 +46,7 @@ class PoolingRunner(NamedTuple):
         try:
             for start in range(0, len(rows), step):
                 with fork_guard.busy():
-                    outputs = self.backend().run(rows[start : start + step], inputs)
+                    outputs = self.backend().run_with_inputs(rows[start : start + step], inputs)
                 yield outputs
         finally:
             for sequence in sequences:
