@@ -23,6 +23,7 @@ from forecheck import Engine
 from forecheck.server import listening
 from forecheck.server.access_control import AccessControl
 from forecheck.server.app import create_app
+from forecheck.server.state.catalog import NamedCatalog
 from forecheck.server.state.model_names import ModelName
 from forecheck.server.state.served_model import ServedModel
 
@@ -151,7 +152,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     engine = Engine(arguments.model, arguments.draft, context=512, cache_gb=arguments.cache_gb)
-    server = listening.server_for(create_app([ServedModel.from_engine(engine, ModelName("soaked"))], AccessControl()))
+    server = listening.server_for(
+        create_app(NamedCatalog([ServedModel.from_engine(engine, ModelName("soaked"))]), AccessControl())
+    )
     with listening.listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()

@@ -12,7 +12,15 @@ if TYPE_CHECKING:
     from forecheck.engine.options import Options
     from forecheck.engine.pulling import PulledModel, pull
     from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result, Stats, ToolCall
-    from forecheck.errors import ContextLengthError, ForecheckError, ModelError, OptionError, PromptError
+    from forecheck.errors import (
+        ContextLengthError,
+        ContextLimitError,
+        ForecheckError,
+        ModelError,
+        OptionError,
+        PromptError,
+    )
+    from forecheck.network import offline
     from forecheck.sampling.logprobs import TokenLogprob
     from forecheck.text.chat.ollama.go_template import render_go_template
     from forecheck.text.infill import Infill
@@ -21,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Chunk",
     "ContextLengthError",
+    "ContextLimitError",
     "Drafter",
     "Engine",
     "EngineInfo",
@@ -41,12 +50,14 @@ __all__ = [
     "ToolCall",
     "ToolCallPart",
     "local_models",
+    "offline",
     "pull",
     "render_go_template",
 ]
 
 _HOMES = (
     "errors",
+    "network",
     "drafting.proposers.user",
     "engine.results",
     "text.infill",

@@ -27,6 +27,14 @@ class OptionError(ForecheckError, ValueError):
     """An option has the wrong type or is out of range."""
 
 
+class ContextLimitError(OptionError):
+    """The context that was asked for is longer than the model's `limit`."""
+
+    def __init__(self, message: str, limit: int = 0) -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
 class PromptError(ForecheckError, ValueError):
     """A prompt, or a file of prompts, cannot be used."""
 

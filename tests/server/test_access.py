@@ -8,6 +8,7 @@ from fastapi.testclient import TestClient
 from forecheck.server.access_control import AccessControl
 from forecheck.server.app import create_app
 from forecheck.server.errors import ApiError
+from forecheck.server.state.catalog import NamedCatalog
 from forecheck.server.state.model_names import ModelName
 from forecheck.server.state.served_model import ServedModel
 from support.commands import forecheck
@@ -104,7 +105,9 @@ def test_an_open_server_must_be_asked_for(flags, is_refused):
 
 
 def test_the_page_works_through_a_proxy_whose_name_is_allowed(engine):
-    app = create_app([ServedModel.from_engine(engine, ModelName("m"))], AccessControl(allowed_hosts=["llm.example"]))
+    app = create_app(
+        NamedCatalog([ServedModel.from_engine(engine, ModelName("m"))]), AccessControl(allowed_hosts=["llm.example"])
+    )
     proxy = TestClient(app, "http://127.0.0.1", headers={"Host": "llm.example"})
     origins = ["https://llm.example", "https://site.example"]
     assert [proxy.post("/v1/completions", json=BODY, headers={"Origin": each}).status_code for each in origins] == [

@@ -20,6 +20,7 @@ from forecheck import Engine
 from forecheck.server import limits, listening
 from forecheck.server.access_control import AccessControl
 from forecheck.server.app import create_app
+from forecheck.server.state.catalog import NamedCatalog
 from forecheck.server.state.model_names import ModelName
 from forecheck.server.state.served_model import ServedModel
 from support import internals
@@ -121,7 +122,7 @@ def serving(*flags, api_key=None, **variables):
 def app_of(engine, name="tiny", api_key=None, cors_origins=(), max_queue=limits.QUEUE):
     """The application around an engine, or around a list of `ServedModel`."""
     served = [ServedModel.from_engine(engine, ModelName(name))] if isinstance(engine, Engine) else engine
-    return create_app(served, AccessControl([api_key] if api_key else [], cors_origins), max_queue)
+    return create_app(NamedCatalog(served), AccessControl([api_key] if api_key else [], cors_origins), max_queue)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from forecheck import network
 from forecheck.checkpoints.model_names import HubName, is_weights_name
 from forecheck.checkpoints.zero_runs import ends_in_zeros
 from forecheck.errors import ModelError
@@ -138,6 +139,7 @@ def is_reachable(repository: str) -> bool:
     from huggingface_hub import file_exists
 
     try:
+        network.require_online(repository)
         return file_exists(repository, "config.json")
     except Exception:
         return False
@@ -147,6 +149,7 @@ def file_metadata(name: HubName, file: str) -> "HfFileMetadata | None":
     """The file's size, commit and checksum. None if the repository has no such file."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
+    network.require_online(name)
     try:
         url = hf_hub_url(name.repository, file, revision=name.revision)
         try:
@@ -169,6 +172,7 @@ def file_metadata(name: HubName, file: str) -> "HfFileMetadata | None":
 def list_files(name: HubName) -> list[str]:
     from huggingface_hub import list_repo_files
 
+    network.require_online(name)
     try:
         return list_repo_files(name.repository, revision=name.revision)
     except Exception as cause:

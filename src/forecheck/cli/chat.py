@@ -7,7 +7,7 @@ import os
 import re
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 
 import rich_click as click
 
-from forecheck import ContextLengthError, Engine, ForecheckError, ModelError, OptionError, PromptError
+from forecheck import Chunk, ContextLengthError, Engine, ForecheckError, ModelError, OptionError, PromptError
 from forecheck.cli import chat_input, flags
 from forecheck.cli.conversation import Conversation, UndoHistory
 from forecheck.cli.display import AnswerPrinter
@@ -103,7 +103,14 @@ class _ChatSession:
         try:
             self._handle(self._source.read() or chat_input.UserInput("/exit"))
         except ForecheckError as error:
-            eprint(f"error: {error}" + " /clear starts over." * isinstance(error, ContextLengthError))
+            eprint(f"error: {error}" + self._advice_on_length() * isinstance(error, ContextLengthError))
+
+    @property
+    def _could_truncate(self) -> bool:
+        return bool(self._chat.messages) and not self._chat.options.get("truncate")
+
+    def _advice_on_length(self) -> str:
+        return " /clear starts over." + " /set truncate leaves out the oldest turns." * self._could_truncate
 
     def _handle(self, entry: chat_input.UserInput) -> None:
         word, rest = _first_word(entry.text)
@@ -131,7 +138,7 @@ class _ChatSession:
         messages, pieces = [*self._chat.messages[:replace_from], {"role": "user", "content": text}], []
         printer = AnswerPrinter(self._engine, self._values)
         try:
-            with contextlib.closing(self._engine.stream(system_messages + messages, **options)) as stream:
+            with contextlib.closing(self._open_stream(system_messages + messages, options)) as stream:
                 for chunk in stream:
                     pieces.append(chunk.text)
                     printer.show(chunk)
@@ -148,6 +155,19 @@ class _ChatSession:
             printer.end_line()
             if pieces and not sys.stdout.isatty():
                 print(flush=True)
+
+    def _open_stream(self, messages: list[dict[str, str]], options: dict[str, Any]) -> Generator[Chunk, None, None]:
+        """Offers to turn `truncate` on, if that would let a conversation which is too long go on."""
+        try:
+            return self._engine.stream(messages, **options)
+        except ContextLengthError:
+            if not self._could_truncate:
+                raise
+            truncated = self._engine.stream(messages, **options | {"truncate": True})
+            if not self._source.confirm("The context is full. Let the model forget the oldest turns from now on?"):
+                raise
+        self._set_options(self._chat.options | {"truncate": True})
+        return truncated
 
     def _retry(self) -> None:
         if self._current.unanswered is not None:

@@ -2,22 +2,17 @@
 
 import logging
 import sys
-from dataclasses import replace
-from functools import partial
 from logging.handlers import WatchedFileHandler
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import rich_click as click
 
-import forecheck
 from forecheck import OptionError
 from forecheck.cli import flags, terminal
-from forecheck.cli.flags import FlagValues, command, flag, load_engine
-from forecheck.cli.models import pulled_line
+from forecheck.cli.flags import command, flag
 from forecheck.server import limits
 
-if TYPE_CHECKING:
-    from forecheck.server.state.served_model import ServedModel
+_KEEP_ALIVE_HELP = "Unload a model after this idle time, such as 10m, or never for -1. Default: 5m, or -1 with --model."
 
 
 @command(
@@ -33,7 +28,10 @@ if TYPE_CHECKING:
         "--cache-gb", float, "The KV cache's size. Default: a quarter of the memory that the weights leave.", "Server"
     ),
     flag("--log", str, "Log each request to this file, or to standard error for -.", "Server", metavar="PATH"),
-    flags.model(multiple=True),
+    flag("--keep-alive", str, _KEEP_ALIVE_HELP, "Server", metavar="TIME"),
+    flag("--allow-pull", bool, "Let clients download models, with /api/pull.", "Server"),
+    flag("--allow-delete", bool, "Let clients delete models, with /api/delete. Never those of Ollama.", "Server"),
+    flags.model(multiple=True, required=False),
     *flags.LOADING_FLAGS,
     flags.shared_lookup(False),
     *flags.PROMPT_CACHE_FLAGS,
@@ -41,8 +39,9 @@ if TYPE_CHECKING:
     flags.TEMPLATE_OPTION,
 )
 def serve(host: str, port: int, max_queue: int, **values: Any) -> None:
-    """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page."""
+    """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page. Without --model, for every local model."""
     # FastAPI is slow to import, and no other command needs it.
+    from forecheck.cli.served_models import catalog_for
     from forecheck.server import listening
     from forecheck.server.access_control import AccessControl, keys_from_environment
     from forecheck.server.app import create_app
@@ -58,36 +57,9 @@ def serve(host: str, port: int, max_queue: int, **values: Any) -> None:
                 f"With --host {host} and no key, anyone who can reach this machine could use the server. "
                 "Set --api-key, or pass --allow-unauthenticated if it is meant to be open."
             )
-        app = create_app(_prepare_models(values), access_control, max_queue)
+        app = create_app(catalog_for(values), access_control, max_queue)
         terminal.eprint(f"Serving on {listening.url_of(listener)}, with the API under /v1")
         listening.run(app, listener)
-
-
-def _prepare_models(values: FlagValues) -> "list[ServedModel]":
-    """Downloads and checks every model, so that no request waits for a download, and loads the first."""
-    from huggingface_hub import constants as hub_settings
-
-    from forecheck.server.state.model_names import model_names
-    from forecheck.server.state.served_model import ServedModel
-
-    sources, defaults = values["model"], flags.read_options(values)
-    names = model_names(sources, values["name"])
-    loads = [partial(load_engine, {**values, "model": source}, values["cache_gb"]) for source in sources]
-    if len(sources) == 1:
-        return [ServedModel.from_engine(loads[0](), names[0], defaults)]
-    models, draft = [], flags.read_draft(values["draft"])
-    for name, source, load in zip(names, sources, loads, strict=True):
-        pulled = forecheck.pull(
-            source, draft, weights=values["weights"], backend=values["backend"], context=values["context"], update=False
-        )
-        terminal.eprint(pulled_line(pulled))
-        if values["memory_gb"] and 0 < values["memory_gb"] * 1e9 < pulled.memory_bytes:
-            pulled = replace(pulled, memory_bytes=int(values["memory_gb"] * 1e9))
-        models.append(ServedModel(name, pulled, load, defaults))
-    # A later load would otherwise look for newer files, or try again for a draft.
-    hub_settings.HF_HUB_OFFLINE = True
-    models[0].load()
-    return models
 
 
 def _open_logs(path: str | None) -> None:

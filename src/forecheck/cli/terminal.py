@@ -109,5 +109,6 @@ def stats_line(stats: Stats, was_cut_off: bool) -> str:
     cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
     parts.append(f"prompt of {stats.prompt_tokens}{cached} in {stats.prefill_seconds:.2f} s")
     notes = [". Cut off by the token limit or the context"] * was_cut_off
+    notes += [f". Left out the oldest {stats.truncated_messages} messages"] * bool(stats.truncated_messages)
     notes += [". LOSSY: not what the model would write alone"] * stats.lossy
     return ", ".join(parts) + "".join(notes)

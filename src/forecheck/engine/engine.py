@@ -16,7 +16,7 @@ from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result
 from forecheck.engine.scheduling.readers import read_chunks, read_chunks_async, read_results
 from forecheck.engine.scheduling.scheduler import Scheduler, closed_error
 from forecheck.errors import PromptError
-from forecheck.text.prompts import Prompt
+from forecheck.text.prompts import Prompt, is_conversation
 
 
 class Engine:
@@ -129,7 +129,7 @@ class Engine:
     def encode(
         self, prompt: Prompt, *, must_fit: bool = False, add_special_tokens: bool = True, **options: Unpack[Options]
     ) -> list[int]:
-        """The token ids that the model would read for this prompt. Of the options, tools and the template's matter.
+        """The token ids that the model would read for this prompt. Tools, `truncate` and template options matter.
 
         With `must_fit`, a prompt that is too long is refused as `generate` would, without tokenising all of it.
         Without `add_special_tokens`, a string gets no start token.
@@ -138,7 +138,13 @@ class Engine:
         context = self.info.context if checks.boolean("must_fit", must_fit) else None
         adds_start = checks.boolean("add_special_tokens", add_special_tokens)
         with fork_guard.busy():
-            return self._texts.encoder.prepare(prompt, self._check(options).structure, context, adds_start)[0]
+            encoder, settings = self._texts.encoder, self._check(options)
+            if settings.truncate and is_conversation(prompt):
+                _, encoded = encoder.prepare_truncated(
+                    prompt, settings.structure, self.info.context, settings.max_tokens
+                )
+                return encoded[0]
+            return encoder.prepare(prompt, settings.structure, context, adds_start)[0]
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text of these tokens, special ones included."""

@@ -1,5 +1,7 @@
 """Lists the models that are on this machine, without using the network."""
 
+import hashlib
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -33,6 +35,23 @@ class LocalModel:
 
     def __repr__(self) -> str:
         return f"LocalModel({self.name!r})"
+
+    def modified(self) -> float:
+        """When the model's files last changed, in seconds since 1970."""
+        return max((status.st_mtime for status in self._file_statuses().values()), default=0.0)
+
+    def fingerprint(self) -> str:
+        """A value that changes when the model's files are replaced or deleted. No content is read for it."""
+        files = [(str(path), each.st_size, each.st_mtime_ns) for path, each in self._file_statuses().items()]
+        return hashlib.sha256(ascii((self.size_bytes, files)).encode()).hexdigest()
+
+    def _file_statuses(self) -> dict[Path, os.stat_result]:
+        """An Ollama model's manifest stands for its blobs, which it names by their checksums."""
+        location = self._location
+        path = location.manifest if isinstance(location, ollama.OllamaModel) else Path(location)
+        with suppress(OSError):
+            return {each: each.stat() for each in (sorted(path.iterdir()) if path.is_dir() else [path])}
+        return {}
 
     @property
     def runs_as(self) -> str | None:

@@ -70,6 +70,8 @@ class Options(SamplingOptions, total=False):
         template_options: Variables for the chat template, such as `{"enable_thinking": False}`.
         continue_final_message: Whether the answer goes on from the text of the last message.
         add_generation_prompt: False leaves the start of the assistant's turn out of the prompt.
+        truncate: Whether a conversation that is too long loses its oldest turns, and is not refused. The answer gets
+            room for `max_tokens`, up to a quarter of the context. `Stats.truncated_messages` says how many went.
         cache_salt: A string. The request then shares cached text and earlier answers only with requests that have the
             same salt, and reuses a cached prefix only up to a boundary, such as the end of a message.
     """
@@ -95,6 +97,9 @@ class Options(SamplingOptions, total=False):
     template_options: Mapping[str, Any] | None
     continue_final_message: bool | None
     add_generation_prompt: bool | None
+    truncate: Annotated[
+        bool | None, Option("Leave out the oldest turns of a conversation that is too long.", False, topic="Ending")
+    ]
     cache_salt: str | None
 
 
@@ -116,6 +121,7 @@ class Settings:
     prediction: str
     drafter: Drafter | None
     structure: StructureOptions
+    truncate: bool
     cache_salt: str | None
 
 
@@ -148,6 +154,7 @@ def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         prediction=_check_prediction(given.get("prediction", "")),
         drafter=given.get("drafter"),
         structure=check_structure(given),
+        truncate=declared["truncate"],
         cache_salt=_check_cache_salt(given.get("cache_salt")),
     )
 

@@ -27,6 +27,7 @@ from forecheck.engine.loading.models import (
 from forecheck.engine.loading.native_platform import CacheOptions
 from forecheck.models.checkpoint import Checkpoint, open_checkpoint, open_draft, open_gguf
 from forecheck.models.heads.files import HeadFiles
+from forecheck.models.tensor_check import check_tensors
 
 # The context that memory is estimated for: an agent's conversation. Hardly any machine fits many models' maximum.
 _TYPICAL_CONTEXT = 32768
@@ -76,6 +77,8 @@ def pull(
     found, reasons = first_usable_draft(loader, partial(_fetch_weights, loader)) if is_auto else (None, [])
     footprints += [found] if found else []
     check_sampling_defaults(target, shape)  # For a folder this comes last, so that it is complete and can be edited.
+    if platform.backend == "native":
+        check_tensors(target.architecture, target.tensors())
     encoder = prompt_encoder(target, shape.vocab_size)
     memory_context = context or min(shape.context, _TYPICAL_CONTEXT)
     return PulledModel(

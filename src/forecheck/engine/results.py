@@ -29,6 +29,7 @@ class Stats:
     decode_seconds: float  # from the first token to the last, drafting included
     draft_seconds: float  # the part of decode_seconds that went on drafting
     lossy: bool  # whether the accept rule may have changed the text
+    truncated_messages: int = 0  # left out of the prompt, under `truncate`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,11 @@ KEY_VARIABLE = "FORECHECK_API_KEY"
 # Hosts that no web site can own: an IP address, a name without a dot, or a name in a domain reserved for local use.
 _LOCAL_HOST = re.compile(r"[\d.]+|[\da-f.]*:[\da-f:.]*|[^.]*|.*\.(localhost|local|internal|home\.arpa)")
 
+# Pages that this machine serves, and desktop apps, whose schemes no site can claim. This is Ollama's list, with IPv6.
+LOCAL_ORIGINS = (
+    r"https?://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:\d+)?|(app|file|tauri|vscode-webview|vscode-file)://.*"
+)
+
 
 def keys_from_environment() -> list[str]:
     """The space-separated keys in `KEY_VARIABLE`. A blank value gives an empty key, which `AccessControl` refuses."""
@@ -74,6 +79,8 @@ class AccessControl:
         scheme, _, host = origin.partition("://")
         # Editors and browser extensions have schemes of their own, which no page can claim.
         if scheme not in ("http", "https", "null") or origin in self.cors_origins or "*" in self.cors_origins:
+            return
+        if re.fullmatch(LOCAL_ORIGINS, origin):
             return
         address, _ = request.scope.get("server") or ("", 0)
         name = _hostname(host)

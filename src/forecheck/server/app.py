@@ -1,7 +1,8 @@
 """Builds the FastAPI application: the table of routes, access control and the middleware."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Annotated
 
@@ -12,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from forecheck.server import limits
-from forecheck.server.access_control import AccessControl
+from forecheck.server.access_control import LOCAL_ORIGINS, AccessControl
 from forecheck.server.errors import ApiError
 from forecheck.server.monitoring.metrics import Metrics
 from forecheck.server.monitoring.middleware import OutcomeMiddleware
@@ -28,14 +29,15 @@ from forecheck.server.routes.llama_server.completion import CompletionHandler, I
 from forecheck.server.routes.llama_server.shared_route import completions_handler
 from forecheck.server.routes.ollama import generation as ollama
 from forecheck.server.routes.ollama import info as ollama_info
+from forecheck.server.routes.openai import models as openai_models
 from forecheck.server.routes.openai.chat import ChatHandler
 from forecheck.server.routes.openai.completions import CompletionsHandler
 from forecheck.server.routes.responses import stored
 from forecheck.server.routes.responses.create import ResponsesHandler
+from forecheck.server.state.catalog import Catalog
 from forecheck.server.state.client import Client
 from forecheck.server.state.model_pool import ModelPool
 from forecheck.server.state.queue import AnswerQueue
-from forecheck.server.state.served_model import ServedModel
 
 # Clients differ in whether they add "/v1" to the address that they are given.
 _PREFIXES = ("/v1", "")
@@ -66,28 +68,43 @@ _MODEL_NEEDS: dict[str, Callable[[Json], ModelNeed]] = {
     "/api/show": lambda body: "description",
 }
 _GETS = {
+    **{prefix + "/models": openai_models.list_models for prefix in _PREFIXES},
     "/api/tags": ollama_info.tags,
     "/api/ps": ollama_info.running,
     "/api/version": ollama_info.version,
 }
 
 
-def create_app(served: Sequence[ServedModel], access_control: AccessControl, max_queue: int = limits.QUEUE) -> FastAPI:
-    models, queue = ModelPool(served), AnswerQueue(max_queue)
+def create_app(catalog: Catalog, access_control: AccessControl, max_queue: int = limits.QUEUE) -> FastAPI:
+    models, queue = ModelPool(catalog), AnswerQueue(max_queue)
     metrics, large_bodies = Metrics(models, queue), ThreadPoolExecutor(1)
 
     def post_endpoint(path: str) -> Callable[[Client], Awaitable[Response]]:
         need: Callable[[Json], ModelNeed] = _MODEL_NEEDS.get(path, lambda body: "engine")
         only_counts = path.endswith(_TOKEN_COUNTING_ROUTES)
+        is_ollama = path.startswith("/api/")
 
         async def answer(client: Annotated[Client, Depends(access_control)]) -> Response:
             make_handler = partial(ResponsesHandler, client.store) if path.endswith("/responses") else _POSTS[path]
-            return RequestRunner(client, make_handler, only_counts, need, models, queue, metrics, large_bodies)
+            return RequestRunner(
+                client, make_handler, only_counts, need, is_ollama, models, queue, metrics, large_bodies
+            )
 
         return answer
 
-    def get_endpoint(report: Callable[[ModelPool], Json]) -> Callable[[], Response]:
-        return lambda: JSONResponse(report(models))
+    def get_endpoint(report: Callable[[ModelPool], Awaitable[Json]]) -> Callable[[], Awaitable[Response]]:
+        async def answer() -> Response:
+            return JSONResponse(await report(models))
+
+        return answer
+
+    async def get_model(name: str) -> Response:
+        return JSONResponse(await openai_models.get_model(models, name))
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        models.start()
+        yield
 
     protected = APIRouter(dependencies=[Depends(access_control)])
     for path in _POSTS:
@@ -96,54 +113,35 @@ def create_app(served: Sequence[ServedModel], access_control: AccessControl, max
         protected.api_route(path, methods=["GET", "HEAD"])(get_endpoint(report))
 
     @protected.api_route("/props", methods=["GET", "HEAD"])
-    def props(model: str = "") -> Response:
-        return Response(encode_json(llama_server.props(models.find(model))), media_type="application/json")
+    async def props(model: str = "") -> Response:
+        return Response(encode_json(llama_server.props(await models.find(model))), media_type="application/json")
 
     def stored_response(key: str, request: Request, client: Annotated[Client, Depends(access_control)]) -> Response:
         return JSONResponse((stored.retrieve if request.method == "GET" else stored.delete)(client.store, key))
 
     protected.include_router(markdown)
     for prefix in _PREFIXES:
-        _add_model_routes(protected, prefix, models)
+        protected.get(prefix + "/models/{name:path}")(get_model)
         protected.api_route(prefix + "/responses/{key}", methods=["GET", "DELETE"])(stored_response)
     protected.get("/metrics")(lambda: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST))
 
-    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
+    app = FastAPI(
+        openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route}, lifespan=lifespan
+    )
     app.include_router(protected)
     app.include_router(page)
     for prefix in _PREFIXES:
         app.api_route(prefix + "/health", methods=["GET", "HEAD"])(_health)
     app.add_middleware(OutcomeMiddleware, metrics=metrics, error_body=_error_body)
-    if access_control.cors_origins:
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=access_control.cors_origins,
-            allow_methods=["GET", "POST", "DELETE"],
-            allow_headers=["*"],
-            expose_headers=["Retry-After"],
-        )
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=access_control.cors_origins,
+        allow_origin_regex=LOCAL_ORIGINS,
+        allow_methods=["GET", "HEAD", "POST", "DELETE"],
+        allow_headers=["*"],
+        expose_headers=["Retry-After"],
+    )
     return app
-
-
-def _add_model_routes(router: APIRouter, prefix: str, models: ModelPool) -> None:
-    @router.get(prefix + "/models")
-    async def list_models() -> Response:
-        paging = {"has_more": False, "first_id": models.all[0].name, "last_id": models.all[-1].name}
-        return JSONResponse({"object": "list", "data": list(map(_model_entry, models.all)), **paging})
-
-    @router.get(prefix + "/models/{name:path}")
-    async def get_model(name: str) -> Response:
-        if not models.has_several and not models.all[0].has_name(name):
-            raise models.not_found_error(name)
-        return JSONResponse(_model_entry(models.find(name)))
-
-
-def _model_entry(served: ServedModel) -> Json:
-    """A model's entry in `/v1/models`: OpenAI's fields, Anthropic's, and vLLM's and llama-server's context size."""
-    entry = {"id": served.name, "object": "model", "created": served.created, "owned_by": "forecheck"}
-    entry |= {"max_model_len": served.context, "meta": {"n_ctx": served.context}}
-    entry |= {"type": "model", "display_name": served.name}
-    return entry | {"created_at": served.created_at, "max_input_tokens": served.context, "lifecycle": "active"}
 
 
 def _error_body(error: ApiError, path: str) -> Json:
@@ -160,6 +158,6 @@ async def _no_route(request: Request, error: HTTPException) -> Response:
     posts = ", ".join(path for path in _POSTS if path not in _VERSIONED_POSTS)
     message = (
         f"There is no {request.method} {request.scope['path']!r:.100}. This server has POST {posts} "
-        f"and GET /v1/models, /health, /metrics, /props, {', '.join(_GETS)}."
+        f"and GET /health, /metrics, /props, {', '.join(_GETS)}."
     )
     raise ApiError(message, status=error.status_code, code="unknown_url", headers=error.headers)

@@ -39,9 +39,16 @@ class ApiError(Exception):
         self.param, self.status, self.code, self.headers = param, status, code, headers
         self.overflow = overflow
 
+    @property
+    def kind(self) -> str:
+        return "server_error" if self.status >= 500 else _ERROR_TYPES.get(self.status, "invalid_request_error")
+
+    @property
+    def code_or_type(self) -> str:
+        return self.code or self.kind
+
     def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else _ERROR_TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": str(self), "type": self.kind, "param": self.param, "code": self.code}}
 
 
 def unsupported(param: str, advice: str = "Leave it out.", what: str | None = None) -> ApiError:
@@ -75,6 +82,11 @@ def to_api_error(error: Exception, fields: Collection[str] = ()) -> ApiError:
     if isinstance(error, ModelError):
         return ApiError(str(error), status=500, code="model_error")
     return ApiError(f"The server failed with {kind}. Its log shows where.", status=500)
+
+
+def without_paths(reason: str, model: str) -> str:
+    """Why a model cannot be used, for a client, which must not learn the server's paths. The log has the full text."""
+    return "the server's log says why." if os.sep in reason.replace(model, "") else reason
 
 
 def _field_name(param: str | None, fields: Collection[str]) -> str | None:

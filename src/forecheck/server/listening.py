@@ -72,7 +72,7 @@ def server_for(app: ASGIApp) -> uvicorn.Server:
         loop="asyncio",
         http=_HeaderTimeoutProtocol,
         ws="none",
-        lifespan="off",
+        lifespan="auto",
         log_config=None,
         log_level="error",  # uvicorn would warn of each request by Java's client, which offers HTTP/2.
         access_log=False,  # A URL may hold a user's text.

@@ -18,6 +18,7 @@ from forecheck.files import read_text
 from forecheck.server import limits
 from forecheck.server.access_control import KEY_VARIABLE, AccessControl, keys_from_environment
 from forecheck.server.app import create_app
+from forecheck.server.state.catalog import NamedCatalog
 from forecheck.server.state.model_names import model_names
 from forecheck.server.state.served_model import ServedModel
 
@@ -115,7 +116,7 @@ class _Replica:
         )
         logging.getLogger("ray.serve").info("Loaded %s", engine.info)
         (name,) = model_names([arguments.model], [arguments.name] if arguments.name else [])
-        return create_app([ServedModel.from_engine(engine, name)], access_control, arguments.max_queue)
+        return create_app(NamedCatalog([ServedModel.from_engine(engine, name)]), access_control, arguments.max_queue)
 
 
 def _proxy_host() -> str | None:

@@ -1,7 +1,7 @@
 """Turns any kind of prompt into token ids."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -9,12 +9,17 @@ from tokenizers import Tokenizer
 from forecheck import checks
 from forecheck.errors import OptionError, PromptError
 from forecheck.text.chat.encoder import ChatEncoder
+from forecheck.text.chat.truncation import fit_conversation
 from forecheck.text.encoding import encode, require_unicode, start_tokens, too_long, with_start_tokens
 from forecheck.text.infill import Infill, InfillEncoder
 from forecheck.text.structured.markup import AnswerFormat
 from forecheck.text.structured.settings import StructureOptions
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Infill
+
+
+def is_conversation(prompt: object) -> TypeGuard[Sequence[Mapping[str, Any]]]:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 class PromptEncoder:
@@ -44,7 +49,7 @@ class PromptEncoder:
         elif isinstance(given, str):
             tokens = self._encode_string(given, context, adds_start) if given else []
             answer_format = _plain_answer_format(structure)
-        elif given and isinstance(given[0], Mapping):
+        elif is_conversation(given):
             if self.chat is None:
                 raise PromptError("This model has no chat template. Pass the prompt as a string, or supply a template.")
             tokens, answer_format = self.chat.encode(given, structure, context)
@@ -55,6 +60,12 @@ class PromptEncoder:
         if context is not None and len(tokens) >= context:
             raise too_long(len(tokens), context)
         return self._check_ids(tokens), answer_format
+
+    def prepare_truncated(
+        self, messages: Sequence[Any], structure: StructureOptions, context: int, max_tokens: int | None
+    ) -> tuple[Sequence[Any], tuple[list[int], AnswerFormat]]:
+        """The messages that are kept of a conversation which may be too long, and what `prepare` gives for them."""
+        return fit_conversation(messages, lambda kept, limit: self.prepare(kept, structure, limit), context, max_tokens)
 
     def _encode_infill(self, infill: Infill, context: int | None) -> list[int]:
         """Prefers the template's layout. It has no place for other files, and takes an empty suffix for a chat."""

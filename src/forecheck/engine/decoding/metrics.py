@@ -14,6 +14,7 @@ _Counts = dict[Origin, list[int]]  # by depth in the draft tree
 class RequestMetrics:
     prompt_tokens: int
     lossy: bool
+    truncated_messages: int = 0
     cached_tokens: int = 0
     target_passes: int = 0
     drafted: _Counts = field(default_factory=dict)
@@ -55,6 +56,7 @@ class RequestMetrics:
             decode_seconds=time.perf_counter() - self.first_token_at if generated_tokens > 1 else 0.0,
             draft_seconds=self.draft_seconds,
             lossy=self.lossy,
+            truncated_messages=self.truncated_messages,
         )
 
 

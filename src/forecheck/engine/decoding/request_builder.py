@@ -30,7 +30,7 @@ from forecheck.sampling.penalties import Penalties
 from forecheck.sampling.rules import MatchRule, RejectionRule, Rule, ThresholdRule
 from forecheck.text.detokenizer import Detokenizer
 from forecheck.text.encoding import encode_in_pieces
-from forecheck.text.prompts import Prompt
+from forecheck.text.prompts import Prompt, is_conversation
 from forecheck.text.stops import StopScanner
 from forecheck.text.structured.constraint import GrammarConstraint
 from forecheck.text.structured.markup import AnswerFormat
@@ -44,6 +44,7 @@ class PreparedPrompt(NamedTuple):
     answer_format: AnswerFormat
     constraint: GrammarConstraint | None  # each request takes a copy
     draft_prompt: list[int]  # the prompt in the tokens of a draft model with another tokenizer
+    truncated_messages: int
 
 
 class RequestBuilder:
@@ -101,7 +102,7 @@ class RequestBuilder:
         tree_constraint = TreeConstraint(constraint, self._end_tokens)
         stats = models.client_stats.for_salt(settings.cache_salt)
         planner = Planner(proposers, tree_constraint, settings.chain_length, models.target.supports_trees, stats)
-        metrics = RequestMetrics(len(tokens), lossy=isinstance(rule, ThresholdRule))
+        metrics = RequestMetrics(len(tokens), isinstance(rule, ThresholdRule), prepared.truncated_messages)
         return Request(
             tokens, cache, planner, penalties, constraint, sampler, answer, metrics, settings.prompt_logprobs
         )
@@ -122,8 +123,13 @@ class RequestBuilder:
 
     @fork_guard.busy()
     def _prepare(self, prompt: Prompt) -> PreparedPrompt:
-        structure = self._settings.structure
-        tokens, answer_format = self._text_processor.encoder.prepare(prompt, structure, self._models.info.context)
+        structure, encoder, context = self._settings.structure, self._text_processor.encoder, self._models.info.context
+        if self._settings.truncate and is_conversation(prompt):
+            kept, encoded = encoder.prepare_truncated(prompt, structure, context, self._settings.max_tokens)
+            prompt, left_out = kept, len(prompt) - len(kept)
+        else:
+            encoded, left_out = encoder.prepare(prompt, structure, context), 0
+        tokens, answer_format = encoded
         answer_format = self._text_processor.answer_format(answer_format)
         if answer_format not in self._constraints:
             self._constraints[answer_format] = self._text_processor.constraint(
@@ -131,7 +137,7 @@ class RequestBuilder:
             )
         prompts = self._text_processor.draft_prompts
         draft_prompt = prompts.encode(prompt, structure, tokens) if prompts and self._uses_draft else []
-        return PreparedPrompt(tokens, answer_format, self._constraints[answer_format], draft_prompt)
+        return PreparedPrompt(tokens, answer_format, self._constraints[answer_format], draft_prompt, left_out)
 
     @fork_guard.busy()
     def _encode_prediction(self) -> None:

@@ -29,7 +29,7 @@ from forecheck.engine.loading.native_platform import CacheOptions, NativePlatfor
 from forecheck.engine.loading.platform import Platform
 from forecheck.engine.options import check_options
 from forecheck.engine.results import EngineInfo
-from forecheck.errors import ModelError, OptionError
+from forecheck.errors import ContextLimitError, ModelError, OptionError
 from forecheck.models.checkpoint import Checkpoint, open_checkpoint, open_draft
 from forecheck.models.heads.files import HeadFiles
 from forecheck.sampling.sampler import Sampler
@@ -211,8 +211,13 @@ def models_and_head(
 
 
 def check_context(checkpoint: Checkpoint, shape: ModelShape, context: int | None) -> None:
-    if context is not None:
-        checks.integer(f"For {checkpoint.name}, context", context, 2, shape.context)
+    try:
+        if context is not None:
+            checks.integer(f"For {checkpoint.name}, context", context, 2, shape.context)
+    except OptionError as error:
+        if checks.is_whole(context) and context > shape.context:
+            raise ContextLimitError(str(error), shape.context) from None
+        raise
 
 
 def check_sampling_defaults(checkpoint: Checkpoint, shape: ModelShape) -> None:

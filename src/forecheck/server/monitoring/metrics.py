@@ -33,17 +33,18 @@ class Metrics:
         self._prefill_seconds = seconds("prefill", "From that place to the first token.")
         self._token_seconds = seconds("token", "An answer's mean time for each token after the first.")
         self._answers = counter("answers", "Answers, by how they ended.", "ending")
-        self._prompt = counter("prompt_tokens", "Prompt tokens of finished answers.")
-        self._cached = counter("cached_tokens", "Those of them that came from the cache.")
-        self._generated = counter("generated_tokens", "Tokens of finished answers.")
-        self._drafted = counter("drafted_tokens", "Guesses checked. Position 0 is the first.", "source", "position")
-        self._accepted = counter("accepted_tokens", "Guesses kept.", "source", "position")
+        self._prompt = counter("prompt_tokens", "Prompt tokens of finished answers.", "model")
+        self._cached = counter("cached_tokens", "Those of them that came from the cache.", "model")
+        self._generated = counter("generated_tokens", "Tokens of finished answers.", "model")
+        by_guess = ("model", "source", "position")
+        self._drafted = counter("drafted_tokens", "Guesses checked. Position 0 is the first.", *by_guess)
+        self._accepted = counter("accepted_tokens", "Guesses kept.", *by_guess)
 
-    def answer_finished(self, stats: Stats, reason: str) -> None:
+    def answer_finished(self, model: str, stats: Stats, reason: str) -> None:
         self._answers.labels(reason).inc()
-        self._prompt.inc(stats.prompt_tokens)
-        self._cached.inc(stats.cached_tokens)
-        self._generated.inc(stats.generated_tokens)
+        self._prompt.labels(model).inc(stats.prompt_tokens)
+        self._cached.labels(model).inc(stats.cached_tokens)
+        self._generated.labels(model).inc(stats.generated_tokens)
         self._queue_seconds.observe(stats.queue_seconds)
         self._prefill_seconds.observe(stats.prefill_seconds)
         if stats.generated_tokens > 1:
@@ -51,7 +52,7 @@ class Metrics:
         for counter, by_source in [(self._drafted, stats.drafted_by), (self._accepted, stats.accepted_by)]:
             for source, counts in by_source.items():
                 for position, count in enumerate(counts):
-                    counter.labels(source, position).inc(count)
+                    counter.labels(model, source, position).inc(count)
 
     def answers_dropped(self, count: int, reason: str) -> None:
         self._answers.labels(reason).inc(count)
@@ -76,8 +77,9 @@ class _StatusCollector(Collector):
         ]:
             yield GaugeMetricFamily(f"forecheck_{name}", help_text, value)
         loaded = GaugeMetricFamily("forecheck_model_loaded", "1 while the model is in memory.", labels=["model"])
-        for served in self._models.all:
-            loaded.add_metric([served.name], int(bool(served.loaded)))
+        in_memory = {served.name: 1 for served in self._models.in_memory()}
+        for name, is_loaded in ({served.name: 0 for served in self._models.catalog.known} | in_memory).items():
+            loaded.add_metric([name], is_loaded)
         yield loaded
         yield CounterMetricFamily("forecheck_passes", "Passes of the target.", status["passes"])
         yield CounterMetricFamily("forecheck_preemptions", "Answers set aside to free memory.", status["preemptions"])

@@ -35,6 +35,7 @@ class OutcomeMiddleware:
             await self._app(scope, receive, send_and_track)
         except Exception as error:
             failure = to_api_error(error)
+            log_entry_of(scope).error = failure.code_or_type
             if status is None:
                 path = scope["path"].removeprefix(scope.get("root_path", ""))
                 response = JSONResponse(self._error_body(failure, path), failure.status, failure.headers)

@@ -31,7 +31,7 @@ class Usage:
         }
 
     def extra_fields(self) -> Json:
-        """The fields that Forecheck adds to a reply: llama.cpp's `timings`, and `lossy` if the answer was."""
+        """The fields that Forecheck adds to a reply: llama.cpp's `timings`, and any `caveats`."""
         answers, computed = self._answers, self.prompt - self.cached
         # An answer's first token comes from the prefill, so it is no part of the decoding rate.
         decoded = max(0, self.generated - len(answers))
@@ -42,7 +42,13 @@ class Usage:
             "draft_n": sum(stats.drafted for stats in answers),
             "draft_n_accepted": sum(stats.accepted for stats in answers),
         }
-        return {"timings": timings, "lossy": True} if answers[0].lossy else {"timings": timings}
+        return {"timings": timings, **caveats(answers[0])}
+
+
+def caveats(stats: Stats) -> Json:
+    """The fields that say when an answer is not the model's own to the whole prompt. Usually there are none."""
+    fields = {"lossy": stats.lossy, "truncated_messages": stats.truncated_messages}
+    return {name: value for name, value in fields.items() if value}
 
 
 def _phase_timings(name: str, count: int, timed: int, seconds: float) -> Json:

@@ -1,6 +1,6 @@
 """The request fields that the chat routes share: the chat template's variables, thinking and tools."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -56,6 +56,7 @@ class BaseChatRequest(GenerationRequest, TemplateFields):
     reasoning: Annotated[Reasoning | None, EmptyAsNone] = None
     thinking: Thinking | None = None
     include_reasoning: bool = True
+    truncation: Literal["auto", "disabled"] | None = None
 
     @property
     def shows_thoughts(self) -> bool:
@@ -71,6 +72,7 @@ class BaseChatRequest(GenerationRequest, TemplateFields):
             **self.model_dump(include={"continue_final_message", "add_generation_prompt"}),
             "template_options": self.template_variables(thinks, effort),
             "thinking_budget": first_given(self.budget(), reasoning.max_tokens, thinking.budget_tokens),
+            **({"truncate": self.truncation == "auto"} if self.truncation else {}),
         }
 
     def num_logprobs(self, wants_logprobs: bool) -> int | None:

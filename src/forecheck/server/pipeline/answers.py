@@ -85,6 +85,6 @@ class AnswerCollector:
             if chunk.stats and chunk.finish_reason:
                 self._unfinished -= 1
                 self._log_entry.finished[index] = chunk
-                self._metrics.answer_finished(chunk.stats, chunk.finish_reason)
+                self._metrics.answer_finished(self._log_entry.model or "", chunk.stats, chunk.finish_reason)
             self._ready[index].append(chunk)
             self._has_update.set()

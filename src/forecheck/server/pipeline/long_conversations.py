@@ -7,6 +7,7 @@ from forecheck import ContextLengthError, PromptError
 from forecheck.server import limits
 from forecheck.server.output.encoding import encode_json
 from forecheck.server.parsing.body import Json
+from forecheck.server.parsing.fields import first_given
 from forecheck.server.state.served_model import ServedModel
 
 # Validating this many messages takes a tenth of a second.
@@ -19,12 +20,18 @@ def check_long_conversation(served: ServedModel, body: Json, only_counts: bool) 
     A route that `only_counts` tokens accepts a prompt longer than the context, up to `limits.COUNTED_BYTES`.
     """
     messages = body.get("messages") or body.get("input")
-    if not isinstance(messages, list) or not served.loaded:
+    if not isinstance(messages, list) or not served.loaded or _may_truncate(served, body, only_counts):
         return
     if len(messages) > MANY_MESSAGES and not (only_counts and len(encode_json(messages)) <= limits.COUNTED_BYTES):
         _check_bare_text(served, messages)
     if len(messages) >= served.context:
         raise ContextLengthError("There are too many messages.", len(messages), served.context, is_lower_bound=True)
+
+
+def _may_truncate(served: ServedModel, body: Json, only_counts: bool) -> bool:
+    if body.get("truncation") is not None:
+        return bool(body["truncation"] == "auto")
+    return bool(first_given(body.get("truncate"), not only_counts and served.defaults.get("truncate")))
 
 
 def _check_bare_text(served: ServedModel, messages: list[object]) -> None:

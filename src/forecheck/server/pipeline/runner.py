@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -24,6 +25,7 @@ from forecheck.server.pipeline.answers import AnswerCollector
 from forecheck.server.pipeline.long_conversations import check_long_conversation
 from forecheck.server.routes.handler import ModelNeed, RouteHandler, Stream
 from forecheck.server.state.client import Client
+from forecheck.server.state.keep_alive import keep_alive_seconds
 from forecheck.server.state.model_pool import ModelPool
 from forecheck.server.state.queue import AnswerQueue
 from forecheck.server.state.served_model import ServedModel
@@ -34,6 +36,12 @@ KEEP_ALIVE_SECONDS = 1.0
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
+class _WantedModel(NamedTuple):
+    name: object = None
+    need: ModelNeed = "engine"
+    keep_alive: float | None = None
+
+
 @dataclass
 class RequestRunner(Response):
     """The ASGI application behind every POST route. FastAPI hands a `Response` the connection, body unread."""
@@ -42,6 +50,7 @@ class RequestRunner(Response):
     make_handler: Callable[[ServedModel, Json], RouteHandler]
     only_counts: bool  # whether the route takes a prompt that does not fit the context
     need: Callable[[Json], ModelNeed]
+    reads_keep_alive: bool
     models: ModelPool
     queue: AnswerQueue
     metrics: Metrics
@@ -87,20 +96,21 @@ class RequestRunner(Response):
         try:
             async with contextlib.AsyncExitStack() as stack:
                 with self.queue.reserve(1):
-                    served, need = self.models.all[0], "description"
-                    if self.models.has_several:
-                        served, need = await in_thread(partial(self._find_model, body))
+                    wanted = _WantedModel()
+                    if self.reads_keep_alive or not self.models.catalog.lone:
+                        wanted = await in_thread(partial(self._wanted_model, body))
+                    served = await self.models.find(wanted.name)
                     log_entry.model = served.name
-                    if need == "engine":
-                        await stack.enter_async_context(self.models.loaded(served))
+                    if wanted.need == "engine":
+                        await stack.enter_async_context(self.models.loaded(served, wanted.keep_alive))
                     handler, streams = await in_thread(partial(self._prepare, served, body, fields))
-                if need == "unloading":
-                    await self.models.unload_if_idle(served)
+                if wanted.need == "unloading":
+                    await self.models.stop(served)
                 log_entry.num_choices = handler.num_choices
                 stack.enter_context(self.queue.reserve(handler.num_answers))
                 answers = await stack.enter_async_context(AnswerCollector(streams, self.metrics, arrival, log_entry))
                 if handler.streamed:
-                    reply = [_body_message(await _send_stream(handler, answers, send, fields))]
+                    reply = [_body_message(await _send_stream(handler, answers, send, fields, log_entry))]
                 else:
                     reply = await _send_full_reply(handler, answers, send)
         except ClientDisconnect:
@@ -113,10 +123,11 @@ class RequestRunner(Response):
         for message in reply:
             await send(message)
 
-    def _find_model(self, body: bytes) -> tuple[ServedModel, ModelNeed]:
-        """Finds the request's model. The parsed body is dropped, since bytes take less memory while a model loads."""
+    def _wanted_model(self, body: bytes) -> _WantedModel:
+        """The parsed body is dropped, since bytes take less memory while a model loads."""
         parsed = parse_body(body)
-        return self.models.find(parsed.get("model") or parsed.get("name")), self.need(parsed)
+        keep_alive = keep_alive_seconds(parsed.get("keep_alive")) if self.reads_keep_alive else None
+        return _WantedModel(parsed.get("model") or parsed.get("name"), self.need(parsed), keep_alive)
 
     def _prepare(self, served: ServedModel, body: bytes, fields: list[str]) -> tuple[RouteHandler, list[Stream]]:
         """Validates the request and opens its streams. The body's keys go into `fields`, so an error can name one."""
@@ -162,7 +173,9 @@ async def _send_full_blocks(block: bytes, pieces: Iterator[bytes], send: Send) -
     return block
 
 
-async def _send_stream(handler: RouteHandler, answers: AnswerCollector, send: Send, fields: Collection[str]) -> bytes:
+async def _send_stream(
+    handler: RouteHandler, answers: AnswerCollector, send: Send, fields: Collection[str], log_entry: LogEntry
+) -> bytes:
     """Streams the events, all that are ready in one write. Returns the last write's bytes unsent."""
     headers = [(b"content-type", handler.stream_type), *_STREAM_HEADERS]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -180,5 +193,7 @@ async def _send_stream(handler: RouteHandler, answers: AnswerCollector, send: Se
         except ClientDisconnect:
             raise
         except Exception as error:
-            return b"".join(handler.error_events(to_api_error(error, fields)))
+            failure = to_api_error(error, fields)
+            log_entry.error = failure.code_or_type
+            return b"".join(handler.error_events(failure))
     return events

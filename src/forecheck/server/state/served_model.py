@@ -1,7 +1,9 @@
 """One of the server's models: its name, its defaults, and its engine while that is loaded."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, Self
 
 from pydantic_core import to_json
@@ -15,28 +17,53 @@ from forecheck.server.state.model_names import ModelName
 
 
 class ServedModel:
-    """A model that can be described without being loaded. `defaults` are the options for requests that omit them."""
+    """A model that can be described without being loaded.
+
+    Args:
+        defaults: The options for requests that omit them.
+        keep_alive: The seconds for which the model stays loaded while idle, unless a request says otherwise.
+        memory_bytes: Works out the memory that a load needs, where `pulled` does not say.
+        created: When the model's files were written. Default: now.
+    """
 
     def __init__(
-        self, name: ModelName, pulled: PulledModel, load: Callable[[], Engine], defaults: Json | None = None
+        self,
+        name: ModelName,
+        pulled: PulledModel,
+        load: Callable[[], Engine],
+        defaults: Json | None = None,
+        *,
+        keep_alive: float = math.inf,
+        memory_bytes: Callable[[], int] | None = None,
+        created: float | None = None,
     ) -> None:
         self.name, self.has_name = name.shown, name.matches
         self.defaults, self._load = defaults or {}, load
         self.source, self.weights, self.context = pulled.model, pulled.weights, pulled.context
-        self.model_info, self.memory_bytes = pulled.model_info, pulled.memory_bytes
-        self.created = int(time.time())
+        self.model_info, self.memory_bytes = pulled.model_info, cache(memory_bytes or (lambda: pulled.memory_bytes))
+        self.keep_alive, self.can_unload = keep_alive, True
+        self.created = int(time.time() if created is None else created)
         self.created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.created))
         self.loaded: Engine | None = None
         self._formatter: TokenFormatter | None = None
 
     @classmethod
-    def from_engine(cls, engine: Engine, name: ModelName, defaults: Json | None = None) -> Self:
-        """Wraps a loaded engine, as a server's only model, which is never unloaded."""
+    def from_engine(
+        cls,
+        engine: Engine,
+        name: ModelName,
+        defaults: Json | None = None,
+        *,
+        reload: Callable[[], Engine] | None = None,
+        keep_alive: float = math.inf,
+    ) -> Self:
+        """Wraps a loaded engine, as a server's only model. Without a way to `reload` it, it is never unloaded."""
         info = engine.info
         known = {field: getattr(info, field) for field in ("model", "weights", "context", "draft", "draft_note")}
         pulled = PulledModel(**known, memory_bytes=0, memory_context=0, model_info=engine.model_info)
-        served = cls(name, pulled, lambda: engine, defaults)
+        served = cls(name, pulled, lambda: engine, defaults, keep_alive=keep_alive if reload else math.inf)
         served.load()
+        served._load, served.can_unload = reload or served._load, reload is not None
         return served
 
     @property
@@ -82,4 +109,6 @@ class ServedModel:
     def encode(self, prompt: Any, **options: Any) -> list[int]:
         """Tokenises a prompt for counting. Only a large one must fit the context: each byte takes 150 to tokenise."""
         is_large = len(to_json(prompt)) > limits.COUNTED_BYTES
-        return self.engine.encode(prompt, must_fit=is_large, **self.with_defaults(prompt, options))
+        # A client counts tokens to learn whether they fit, so the server's default must not cut them.
+        merged = self.with_defaults(prompt, options) | {"truncate": options.get("truncate")}
+        return self.engine.encode(prompt, must_fit=is_large, **merged)

@@ -1,6 +1,5 @@
 """`/api/chat` and `/api/generate`."""
 
-import re
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
@@ -13,9 +12,11 @@ from forecheck import Chunk
 from forecheck.server.errors import ApiError
 from forecheck.server.output.encoding import encode_json, json_line, new_id
 from forecheck.server.output.segments import Segment, segments_of
+from forecheck.server.output.usage import caveats
 from forecheck.server.parsing.body import Json
 from forecheck.server.routes.handler import ModelNeed, RouteHandler
 from forecheck.server.routes.ollama.request import ChatRequest, GenerateRequest, OllamaRequest
+from forecheck.server.state.keep_alive import keep_alive_seconds
 from forecheck.server.state.served_model import ServedModel
 
 
@@ -26,11 +27,7 @@ def error_body(error: ApiError) -> Json:
 def model_need(body: Json) -> ModelNeed:
     """Recognises `ollama stop`, which asks to unload a model by sending no prompt and a `keep_alive` of 0."""
     is_empty = not any(body.get(name) for name in ("messages", "prompt", "suffix"))
-    return "unloading" if is_empty and _is_zero(body.get("keep_alive")) else "engine"
-
-
-def _is_zero(duration: object) -> bool:
-    return bool(re.fullmatch(r"0[0.]*[a-z]*", str(duration)))
+    return "unloading" if is_empty and keep_alive_seconds(body.get("keep_alive")) == 0 else "engine"
 
 
 class _OllamaHandler(RouteHandler):
@@ -49,7 +46,8 @@ class _OllamaHandler(RouteHandler):
     def full_reply(self, answers: Mapping[int, list[Chunk]]) -> Json:
         if answers:
             return self._single_line(answers[0])
-        reason = "unload" if _is_zero(self._request.keep_alive) else "load"
+        is_unloaded = self.served.can_unload and keep_alive_seconds(self._request.keep_alive) == 0
+        reason = "unload" if is_unloaded else "load"
         return self._single_line([]) | {"done": True, "done_reason": reason}
 
     def chunk_events(self, index: int, chunks: list[Chunk]) -> Iterator[bytes]:
@@ -93,7 +91,7 @@ class _OllamaHandler(RouteHandler):
         seconds = {"total": total, "load": 0, "prompt_eval": stats.prefill_seconds, "eval": stats.decode_seconds}
         line |= {f"{name}_duration": max(1, round(value * 1e9)) for name, value in seconds.items()}
         line |= {"prompt_eval_count": stats.prompt_tokens, "eval_count": stats.generated_tokens}
-        return line | {"done": True, "done_reason": last.finish_reason} | ({"lossy": True} if stats.lossy else {})
+        return line | {"done": True, "done_reason": last.finish_reason} | caveats(stats)
 
 
 def _parse_call(segment: Segment) -> Json | None:

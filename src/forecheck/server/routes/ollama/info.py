@@ -2,15 +2,15 @@
 
 import hashlib
 import json
+from datetime import UTC, datetime
 
-from forecheck import EngineInfo
 from forecheck.server.parsing.body import Json
 from forecheck.server.state.model_pool import ModelPool
 from forecheck.server.state.served_model import ServedModel
 
 # The version of Ollama whose API this follows. Clients turn off the features that older versions lacked.
 _VERSION = "0.24.0"
-_NEVER_EXPIRES = "2318-01-01T00:00:00Z"
+_NEVER_EXPIRES = datetime(2318, 1, 1, tzinfo=UTC).timestamp()
 # Continue looks for this variable of Ollama's templates, to learn that it may send a `suffix`. It is a Jinja comment.
 _INFILL_NOTE = "{# This model also fills in the middle, as Ollama does with .Suffix #}"
 _SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "seed", "stop", "presence_penalty", "frequency_penalty")
@@ -18,22 +18,26 @@ _OLLAMA_NAMES = {name: name for name in _SAME_NAMES} | {"repetition_penalty": "r
 _OLLAMA_NAMES |= {"repetition_window": "repeat_last_n", "max_tokens": "num_predict"}
 
 
-def version(models: ModelPool) -> Json:
+async def version(models: ModelPool) -> Json:
     return {"version": _VERSION}
 
 
-def tags(models: ModelPool) -> Json:
-    return {"models": [_entry(m) | {"modified_at": m.created_at, "capabilities": _capabilities(m)} for m in models.all]}
+async def tags(models: ModelPool) -> Json:
+    listed = await models.listed()
+    return {"models": [_entry(m) | {"modified_at": m.created_at, "capabilities": _capabilities(m)} for m in listed]}
 
 
-def running(models: ModelPool) -> Json:
-    return {"models": [_running(each, engine.info) for each in models.all if (engine := each.loaded)]}
+async def running(models: ModelPool) -> Json:
+    """As at Ollama, the model that will stay longest comes first."""
+    in_order = sorted(models.in_memory(), key=lambda served: (-models.expires_at(served), served.name))
+    return {"models": [_running(served, models.expires_at(served)) for served in in_order]}
 
 
-def _running(served: ServedModel, info: EngineInfo) -> Json:
-    entry = _entry(served)
+def _running(served: ServedModel, expiry: float) -> Json:
+    entry, info = _entry(served), served.engine.info
     on_gpu = 0 if info.device == "cpu" else entry["size"]
-    return entry | {"expires_at": _NEVER_EXPIRES, "size_vram": on_gpu, "context_length": info.context}
+    expires_at = datetime.fromtimestamp(min(expiry, _NEVER_EXPIRES), UTC).isoformat().replace("+00:00", "Z")
+    return entry | {"expires_at": expires_at, "size_vram": on_gpu, "context_length": info.context}
 
 
 def show(served: ServedModel, body: Json) -> Json:

@@ -46,11 +46,13 @@ class OllamaRequest(RequestBody, ThinkingBudgetFields, TemplateFields):
     think: bool | str | None = None
     logprobs: bool = False
     top_logprobs: NumLogprobs | None = None
-    keep_alive: Any = None
+    keep_alive: Any = None  # `RequestRunner` reads it.
+    truncate: bool | None = None
 
     def engine_options(self, is_chat: bool) -> Json:
         options = self.options.options() | {"logprobs": self.top_logprobs or (0 if self.logprobs else None)}
         options["thinking_budget"] = first_given(self.budget(), self.options.budget())
+        options["truncate"] = first_given(self.truncate, options["truncate"])
         if self.format:
             options |= {"json_schema": {"type": "object"} if self.format == "json" else self.format}
         if is_chat:

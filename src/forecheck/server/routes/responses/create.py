@@ -43,7 +43,7 @@ class ResponsesHandler(RouteHandler):
             "tool_choice": request.tool_choice or "auto",
             "tools": request.tools,
             "top_p": body.get("top_p"),
-            "truncation": "disabled",
+            "truncation": "auto" if served.with_defaults(None, self._options).get("truncate") else "disabled",
         }
         self._outcome: Json = {"status": "in_progress", "error": None, "incomplete_details": None, "usage": None}
         self._items: list[OutputItem] = []

@@ -1,0 +1,95 @@
+"""The catalog of every model on this machine. It follows the files, and opens a model only when it has to."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+
+import forecheck
+from forecheck import ForecheckError, LocalModel, machine
+from forecheck.server.errors import ApiError, without_paths
+from forecheck.server.state.catalog import Catalog, not_found_error, what_is_served
+from forecheck.server.state.model_names import ModelName
+from forecheck.server.state.served_model import ServedModel
+
+# Opens a model's files without loading it, and raises ForecheckError if it cannot run.
+Describe = Callable[[LocalModel], ServedModel]
+
+_log = logging.getLogger("forecheck.server.models")
+
+
+class _Entry:
+    """One version of a local model. It is described once, by the first thread to need it."""
+
+    def __init__(self, local: LocalModel, describe: Describe) -> None:
+        self.local, self.fingerprint = local, local.fingerprint()
+        self.served: ServedModel | None = None
+        self.refusal: str | None = None  # why the model cannot run
+        self._describe, self._lock = describe, threading.Lock()
+
+    def described(self) -> ServedModel | None:
+        with self._lock:
+            if not (self.served or self.refusal):
+                try:
+                    self.served = self._describe(self.local)
+                except Exception as cause:  # PyTorch raises many types, and one odd model must not hide the rest.
+                    self.refusal = str(cause) if isinstance(cause, ForecheckError) else repr(cause)
+                    _log.info("Not serving %s: %s", self.local.name, self.refusal)
+        return self.served
+
+
+class LocalCatalog(Catalog):
+    def __init__(self, describe: Describe) -> None:
+        self._describe, self._scan_lock = describe, threading.Lock()
+        self._entries: dict[str, _Entry] = {}  # replaced as a whole, so that readers need no lock
+
+    @property
+    def known(self) -> Sequence[ServedModel]:
+        return [entry.served for entry in self._entries.values() if entry.served]
+
+    def listed(self) -> Sequence[ServedModel]:
+        unopened = [entry for entry in self._scan() if not (entry.served or entry.refusal)]
+        for entry in unopened:
+            if threading.main_thread().is_alive():  # Python's exit waits for this thread.
+                entry.described()
+        if unopened:
+            machine.trim_heap()  # Each model's tokenizer was built and dropped.
+        return self.known
+
+    def find(self, name: object) -> ServedModel:
+        if name in (None, ""):
+            if len(models := self.listed()) == 1:
+                return models[0]
+            message = f"model is required. {what_is_served(each.name for each in models)}"
+            raise ApiError(message, "model", code="missing_required_parameter")
+        entry = self._entry(name)
+        if not (served := entry.described()):
+            message = f"{entry.local.name} cannot run: {without_paths(str(entry.refusal), entry.local.name)}"
+            raise ApiError(message, "model", status=404, code="model_not_found")
+        return served
+
+    def find_quickly(self, name: object) -> ServedModel | None:
+        """Only a loaded model is found without a scan, so that a load always gets the latest files."""
+        for entry in self._entries.values():
+            if (served := entry.served) and served.loaded and served.has_name(name):
+                return served if entry.local.fingerprint() == entry.fingerprint else None
+        return None
+
+    def find_local(self, name: object) -> LocalModel:
+        """The model that has this name, whether or not it can run."""
+        return self._entry(name).local
+
+    def _entry(self, name: object) -> _Entry:
+        entries = self._scan()
+        for entry in entries:
+            if ModelName(entry.local.name).matches(name):
+                return entry
+        raise not_found_error(name, (entry.local.name for entry in entries if not entry.refusal))
+
+    def _scan(self) -> list[_Entry]:
+        with self._scan_lock:
+            entries: dict[str, _Entry] = {}
+            for local in forecheck.local_models():
+                new, old = _Entry(local, self._describe), self._entries.get(local.name)
+                entries.setdefault(local.name, old if old and old.fingerprint == new.fingerprint else new)
+            self._entries = entries
+        return list(entries.values())
