@@ -1,16 +1,20 @@
 """Downloads a file into the Hub's cache. The Hub's library neither checks checksums nor resumes an earlier try."""
 
+import functools
 import hashlib
 import logging
 import re
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfFileMetadata, constants, hf_hub_url
 from huggingface_hub.file_download import http_get, xet_get
 from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
+from tqdm import tqdm
 
+from forecheck.checkpoints import progress
 from forecheck.checkpoints.hub import repository_folder
 from forecheck.checkpoints.model_names import HubName
 from forecheck.errors import ModelError
@@ -63,16 +67,21 @@ def record_commit(name: HubName, commit: str) -> None:
 
 def _download_rest(url: str, name: str, partial: Path, metadata: HfFileMetadata) -> None:
     size, headers = metadata.size, build_hf_headers()
+    bar: Any = functools.partial(tqdm, disable=True) if progress.has_callback() else None
+    shared: dict[str, Any] = {"headers": headers, "expected_size": size, "displayed_filename": name, "tqdm_class": bar}
     if (size or 0) > constants.MAX_HTTP_DOWNLOAD_SIZE and (xet := metadata.xet_file_data):
         # The Hub serves so large a file only by its Xet protocol, which cannot resume.
         partial.unlink(missing_ok=True)
-        xet_get(
-            incomplete_path=partial, xet_file_data=xet, headers=headers, expected_size=size, displayed_filename=name
-        )
+        progress.report(name, 0, size or 0)
+        xet_get(incomplete_path=partial, xet_file_data=xet, **shared)
+        progress.report(name, size or 0, size or 0)
         return
-    with partial.open("wb" if size is None else "ab") as file:
+    if size is None:
+        partial.unlink(missing_ok=True)
+    with progress.PartialFile(partial, name, size or 0) as file:
+        progress.report(name, file.tell(), size or 0)
         if size is None or file.tell() < size:
-            http_get(url, file, resume_size=file.tell(), headers=headers, expected_size=size, displayed_filename=name)
+            http_get(url, file, resume_size=file.tell(), **shared)
 
 
 def _matches_checksum(path: Path, checksum: str) -> bool:

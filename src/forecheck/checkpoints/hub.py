@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from forecheck.checkpoints import progress
 from forecheck.checkpoints.model_names import HubName, is_weights_name
 from forecheck.checkpoints.zero_runs import ends_in_zeros
 from forecheck.errors import ModelError
@@ -125,7 +126,10 @@ def _fetch(name: HubName, file: str, metadata: "HfFileMetadata") -> Path:
     from forecheck.checkpoints import blobs
 
     if not blobs.has_checksum(metadata):
-        return Path(hf_hub_download(name.repository, file, revision=name.revision))
+        progress.report(file, 0, metadata.size or 0)
+        unchecked = Path(hf_hub_download(name.repository, file, revision=name.revision))
+        progress.report(file, size := unchecked.stat().st_size, size)
+        return unchecked
     blobs.fetch_blob(name.repository, file, metadata, partial(is_repaired_by_pull, file))
     # Ask by commit: if the branch had moved since, the library would fetch other content, unchecked.
     path = hf_hub_download(name.repository, file, revision=metadata.commit_hash)

@@ -1,11 +1,12 @@
 """Lists the models that are on this machine, without using the network."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 
 from forecheck.checkpoints import gguf_choice, hub, ollama
+from forecheck.checkpoints.hub_removal import HubRemoval
 from forecheck.checkpoints.model_names import HubName
 from forecheck.checkpoints.source import Source
 from forecheck.engine.loading.backend_choice import choose_platform
@@ -28,8 +29,16 @@ class LocalModel:
     `runs_as` is "native", "torch", "head" for a draft head, or None. Finding that out may take some seconds.
     """
 
-    def __init__(self, name: str, store: str, size_bytes: int, location: str | ollama.OllamaModel) -> None:
+    def __init__(
+        self,
+        name: str,
+        store: str,
+        size_bytes: int,
+        location: str | ollama.OllamaModel,
+        plan_removal: Callable[[], HubRemoval] | None = None,
+    ) -> None:
         self.name, self.store, self.size_bytes, self._location = name, store, size_bytes, location
+        self._plan_removal = plan_removal
 
     def __repr__(self) -> str:
         return f"LocalModel({self.name!r})"
@@ -42,6 +51,27 @@ class LocalModel:
     def note(self) -> str | None:
         """Why the model does not run natively."""
         return self._runs_as_and_note[1]
+
+    def files_to_remove(self) -> dict[Path, int]:
+        """The files that `remove` would delete, with their sizes. One whose content another model keeps has 0."""
+        with self._removal() as removal:
+            return removal.files()
+
+    def remove(self) -> None:
+        """Deletes the model's files, except those that another local model uses. Ollama's store is never changed."""
+        with self._removal() as removal:
+            removal.execute()
+
+    @contextmanager
+    def _removal(self) -> Iterator[HubRemoval]:
+        if not self._plan_removal:
+            raise ModelError(
+                f"{self.name} is in Ollama's store, which Forecheck never changes. Run `ollama rm {self.name}`."
+            )
+        try:
+            yield self._plan_removal()
+        except OSError as cause:
+            raise ModelError(f"Cannot remove {self.name}: {cause.strerror} ({cause.filename}).") from None
 
     @cached_property
     def _runs_as_and_note(self) -> tuple[str | None, str | None]:
@@ -88,7 +118,8 @@ def _hub_models(repository: str, folder: Path) -> Iterator[LocalModel]:
                 if (content := frozenset(path.resolve() for path in weights)) not in seen:
                     seen.add(content)
                     size = sum(path.stat().st_size for path in content)
-                    yield LocalModel(str(name._replace(choice=choice)), "hub", size, str(location))
+                    removal = partial(HubRemoval, folder / "snapshots" / commit, weights)
+                    yield LocalModel(str(name._replace(choice=choice)), "hub", size, str(location), removal)
 
 
 def _snapshot_models(snapshot: Path) -> Iterator[tuple[str | None, Path, list[Path]]]:

@@ -8,6 +8,7 @@ from forecheck.checkpoints.gguf.source import GgufSource, download_gguf, neighbo
 from forecheck.checkpoints.gguf_choice import shards_of
 from forecheck.checkpoints.hub import cached_files, download, is_outdated
 from forecheck.checkpoints.model_names import HubName
+from forecheck.checkpoints.progress import Progress, reporting_to
 from forecheck.checkpoints.resolve import Resolved, resolve
 from forecheck.checkpoints.source import download_settings
 from forecheck.engine.decoding.text_processor import prompt_encoder
@@ -54,11 +55,22 @@ def pull(
     backend: str = "auto",
     context: int | None = None,
     update: bool = True,
+    progress: Progress | None = None,
 ) -> PulledModel:
     """Downloads what `Engine` would, resumes an earlier try, and replaces cached weights that fail their checksum.
 
-    Without `update`, what is cached is taken as it is and needs no network.
+    Without `update`, what is cached is taken as it is and needs no network. `progress` is called with a file's name
+    or digest, its bytes so far and its size, in place of the progress bars. An exception from it stops the download.
     """
+    if progress is not None and not callable(progress):
+        raise checks.invalid_value("progress", "a function of a name, the bytes so far and the size", progress)
+    with reporting_to(progress):
+        return _pull(model, draft, weights, backend, context, update)
+
+
+def _pull(
+    model: ModelName, draft: ModelName | None, weights: str | None, backend: str, context: int | None, update: bool
+) -> PulledModel:
     is_auto, update = is_auto_draft(draft), checks.boolean("update", update)
     name, was_updated = _fetch(check_name("model", model), update)
     target = open_checkpoint(name).for_context(context)
