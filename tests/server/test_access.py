@@ -41,7 +41,8 @@ def test_a_key_guards_all_but_health_and_the_page(tiny, given):
     ("origin", "host", "status"),
     [
         ("https://site.example", "127.0.0.1:8000", 403),
-        ("http://127.0.0.1:3000", "127.0.0.1:8000", 403),
+        ("http://localhost.site.example", "127.0.0.1:8000", 403),
+        ("http://192.168.1.9:3000", "127.0.0.1:8000", 403),
         ("null", "127.0.0.1:8000", 403),
         ("http://rebound.example:8000", "rebound.example:8000", 403),
         ("http://127.0.0.1:8000", "127.0.0.1:8000", 200),
@@ -55,7 +56,22 @@ def test_without_a_key_no_foreign_page_can_post(server, origin, host, status):
     headers = {"Host": host, "Content-Type": "text/plain"} | ({"Origin": origin} if origin else {})
     reply = server.http.post("/v1/completions", json=BODY, headers=headers)
     assert reply.status_code == status
-    assert "access-control-allow-origin" not in reply.headers
+    assert ("access-control-allow-origin" in reply.headers) == (status == 200 and origin is not None)
+
+
+@pytest.mark.parametrize("api_key", [None, "s3cret"])
+def test_local_pages_and_desktop_apps_may_call_by_default(engine, api_key):
+    local = ["http://localhost", "https://127.0.0.1:3000", "http://0.0.0.0:80", "app://obsidian.md", "file://"]
+    local += ["tauri://localhost", "vscode-file://vscode-app"]
+    others = ["null", "https://site.example", "http://localhost.site.example", "http://127.0.0.1:80.site.example"]
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization, content-type"}
+    with serving_engine(engine, api_key=api_key) as server:
+        for origin in local + others:
+            preflight = server.http.options("/api/chat", headers={"Origin": origin, "Authorization": ""} | asking)
+            reply = server.http.post("/v1/completions", json=BODY, headers={"Origin": origin})
+            allowed = {each.headers.get("access-control-allow-origin") for each in (preflight, reply)}
+            assert (preflight.is_success, allowed) == ((True, {origin}) if origin in local else (False, {None}))
+            assert reply.is_success == (origin in local or bool(api_key))
 
 
 @pytest.mark.filterwarnings("ignore:Duplicate Operation ID")

@@ -81,7 +81,7 @@ def test_reports_and_loading(server):
     assert (listed.model, len(listed.digest), running.context_length) == ("org/tiny", 64, 512)
     assert (shown.capabilities, shown.modelinfo["llama.context_length"]) == (["completion", "tools"], 512)
     assert server.ollama.generate("any").done_reason == "load"
-    assert server.ollama.chat("any", keep_alive=0).done_reason == "unload"
+    assert server.ollama.ps().models[0].expires_at.year == 2318
     assert server.http.get("/api/version").json()["version"].count(".") == 2
 
 

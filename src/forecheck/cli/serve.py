@@ -45,6 +45,7 @@ def serve(host: str, port: int, max_queue: int, **values: Any) -> None:
     from forecheck.server import listening
     from forecheck.server.access_control import AccessControl, keys_from_environment
     from forecheck.server.app import create_app
+    from forecheck.server.routes.ollama.management import Permissions
 
     # Loading may take minutes, so whatever else can fail comes first.
     access_control = AccessControl(
@@ -57,7 +58,8 @@ def serve(host: str, port: int, max_queue: int, **values: Any) -> None:
                 f"With --host {host} and no key, anyone who can reach this machine could use the server. "
                 "Set --api-key, or pass --allow-unauthenticated if it is meant to be open."
             )
-        app = create_app(catalog_for(values), access_control, max_queue)
+        allowed = Permissions(values["allow_pull"], values["allow_delete"])
+        app = create_app(catalog_for(values), access_control, max_queue, allowed)
         terminal.eprint(f"Serving on {listening.url_of(listener)}, with the API under /v1")
         listening.run(app, listener)
 

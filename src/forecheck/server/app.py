@@ -29,6 +29,7 @@ from forecheck.server.routes.llama_server.completion import CompletionHandler, I
 from forecheck.server.routes.llama_server.shared_route import completions_handler
 from forecheck.server.routes.ollama import generation as ollama
 from forecheck.server.routes.ollama import info as ollama_info
+from forecheck.server.routes.ollama.management import ModelManagement, Permissions
 from forecheck.server.routes.openai import models as openai_models
 from forecheck.server.routes.openai.chat import ChatHandler
 from forecheck.server.routes.openai.completions import CompletionsHandler
@@ -75,7 +76,9 @@ _GETS = {
 }
 
 
-def create_app(catalog: Catalog, access_control: AccessControl, max_queue: int = limits.QUEUE) -> FastAPI:
+def create_app(
+    catalog: Catalog, access_control: AccessControl, max_queue: int = limits.QUEUE, allowed: Permissions | None = None
+) -> FastAPI:
     models, queue = ModelPool(catalog), AnswerQueue(max_queue)
     metrics, large_bodies = Metrics(models, queue), ThreadPoolExecutor(1)
 
@@ -119,6 +122,9 @@ def create_app(catalog: Catalog, access_control: AccessControl, max_queue: int =
     def stored_response(key: str, request: Request, client: Annotated[Client, Depends(access_control)]) -> Response:
         return JSONResponse((stored.retrieve if request.method == "GET" else stored.delete)(client.store, key))
 
+    management = ModelManagement(models, allowed or Permissions())
+    protected.post("/api/pull")(management.pull)
+    protected.delete("/api/delete")(management.delete)
     protected.include_router(markdown)
     for prefix in _PREFIXES:
         protected.get(prefix + "/models/{name:path}")(get_model)

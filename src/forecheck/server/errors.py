@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import traceback
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -84,9 +85,10 @@ def to_api_error(error: Exception, fields: Collection[str] = ()) -> ApiError:
     return ApiError(f"The server failed with {kind}. Its log shows where.", status=500)
 
 
-def without_paths(reason: str, model: str) -> str:
+def without_paths(reason: str, *names: str) -> str:
     """Why a model cannot be used, for a client, which must not learn the server's paths. The log has the full text."""
-    return "the server's log says why." if os.sep in reason.replace(model, "") else reason
+    rest = re.sub("|".join(map(re.escape, names)), "", reason)  # A model's own names may have a slash.
+    return "the server's log says why." if os.sep in rest else reason
 
 
 def _field_name(param: str | None, fields: Collection[str]) -> str | None:

@@ -104,8 +104,8 @@ class RequestRunner(Response):
                     if wanted.need == "engine":
                         await stack.enter_async_context(self.models.loaded(served, wanted.keep_alive))
                     handler, streams = await in_thread(partial(self._prepare, served, body, fields))
-                if wanted.need == "unloading":
-                    await self.models.stop(served)
+                    if wanted.need == "unloading":
+                        await self.models.stop(served)
                 log_entry.num_choices = handler.num_choices
                 stack.enter_context(self.queue.reserve(handler.num_answers))
                 answers = await stack.enter_async_context(AnswerCollector(streams, self.metrics, arrival, log_entry))

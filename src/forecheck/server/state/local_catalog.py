@@ -47,7 +47,7 @@ class LocalCatalog(Catalog):
         return [entry.served for entry in self._entries.values() if entry.served]
 
     def listed(self) -> Sequence[ServedModel]:
-        unopened = [entry for entry in self._scan() if not (entry.served or entry.refusal)]
+        unopened = [entry for entry in self.scan() if not (entry.served or entry.refusal)]
         for entry in unopened:
             if threading.main_thread().is_alive():  # Python's exit waits for this thread.
                 entry.described()
@@ -74,18 +74,19 @@ class LocalCatalog(Catalog):
                 return served if entry.local.fingerprint() == entry.fingerprint else None
         return None
 
-    def find_local(self, name: object) -> LocalModel:
+    def find_exactly(self, name: object) -> LocalModel:
         """The model that has this name, whether or not it can run."""
         return self._entry(name).local
 
     def _entry(self, name: object) -> _Entry:
-        entries = self._scan()
+        entries = self.scan()
         for entry in entries:
             if ModelName(entry.local.name).matches(name):
                 return entry
         raise not_found_error(name, (entry.local.name for entry in entries if not entry.refusal))
 
-    def _scan(self) -> list[_Entry]:
+    def scan(self) -> list[_Entry]:
+        """Looks at the files again, without opening any model."""
         with self._scan_lock:
             entries: dict[str, _Entry] = {}
             for local in forecheck.local_models():
