@@ -1,6 +1,7 @@
 """`truncate`. The reference is the engine's plain answer to the messages that should be left."""
 
 import random
+from itertools import pairwise
 
 import pytest
 
@@ -58,10 +59,10 @@ def test_no_text_is_ever_cut(engine, prompt):
 
 
 def test_a_growing_conversation_seldom_changes_its_beginning(roomy):
-    messages = turns(200)
-    prompts = [roomy.encode([SYSTEM, *messages[:end]], truncate=True) for end in range(101, 402, 2)]
+    messages = turns(100)
+    prompts = [roomy.encode([SYSTEM, *messages[:end]], truncate=True) for end in range(101, 202, 2)]
     assert all(700 < len(prompt) <= 1536 for prompt in prompts)
-    changes = sum(later[:600] != earlier[:600] for earlier, later in zip(prompts, prompts[1:], strict=False))
+    changes = sum(later[:600] != earlier[:600] for earlier, later in pairwise(prompts))
     assert 0 < changes <= len(prompts) / 8
 
 

@@ -51,7 +51,6 @@ class _Turns:
     def __init__(self, messages: Sequence[Any]) -> None:
         roles = [each.get("role") if isinstance(each, Mapping) else None for each in messages]
         self._messages = messages
-        self._system = [index for index, role in enumerate(roles) if role in ("system", "developer")]
         starts, awaits_call = [], False
         for index in reversed(range(len(roles))):
             if roles[index] in ("assistant", "tool"):
@@ -59,14 +58,16 @@ class _Turns:
             elif roles[index] == "user" and not awaits_call:
                 starts.append(index)
         self._last_turn = starts[0] if starts else 0
+        system = [index for index, role in enumerate(roles) if role in ("system", "developer")]
+        self._always_kept = sorted(system + starts[:1])
         rounds = [i for i in range(self._last_turn + 1, len(roles)) if roles[i - 1 : i + 1] == ["tool", "assistant"]]
         self._cuts = sorted({0, *starts, *rounds})
-        offsets = [0, *accumulate(len(repr(each)) for each in messages)]
+        offsets = [0, *accumulate(map(_characters, messages))]
         self._offsets, self._size = [offsets[cut] for cut in self._cuts], offsets[-1]
         self.last_cut = self._cuts[-1]
 
     def kept(self, cut: int) -> list[Any]:
-        earlier = sorted(index for index in {*self._system, self._last_turn} if index < cut)
+        earlier = self._always_kept[: bisect_left(self._always_kept, cut)]
         return [*(self._messages[index] for index in earlier), *self._messages[cut:]]
 
     def coarse_cuts(self, fits: Callable[[int], bool], first_guess: int) -> list[int]:
@@ -84,3 +85,8 @@ class _Turns:
 
     def _cut_at(self, offset: int) -> int:
         return self._cuts[min(bisect_left(self._offsets, offset), len(self._cuts) - 1)]
+
+
+def _characters(message: object) -> int:
+    """A message's size. Its role's name stands for the template's markup."""
+    return 1 + sum(len(str(value)) for value in message.values() if value) if isinstance(message, Mapping) else 1
