@@ -41,12 +41,6 @@ EMULATED __m256i to_f16(__mmask16, __m512 v) {
   return in_halves<__m256i, __m256>([](__m256 half) { return _mm256_cvtps_ph(half, kRounding); }, v);
 }
 
-template <int kScale>
-EMULATED __m512i gather(__m512i, __mmask16, __m512i indices, const void* table) {
-  return in_halves<__m512i, __m256i>(
-      [=](__m256i half) { return _mm256_i32gather_epi32(static_cast<const int*>(table), half, kScale); }, indices);
-}
-
 using Ints = int __attribute__((vector_size(64)));
 using Bytes = signed char __attribute__((vector_size(16)));
 
@@ -56,7 +50,6 @@ EMULATED __m512i widen_bytes(__mmask16, __m128i v) { return __m512i(__builtin_co
 }  // namespace emulated
 
 #undef _mm512_maskz_cvtps_ph
-#undef _mm512_mask_i32gather_epi32
 
 #define _mm256_dpbusd_avx_epi32 emulated::dpbusd_256
 #define _mm256_dpwssd_avx_epi32 emulated::dpwssd_256
@@ -69,4 +62,3 @@ EMULATED __m512i widen_bytes(__mmask16, __m128i v) { return __m512i(__builtin_co
 #define _mm512_maskz_cvtepi32_epi8 emulated::narrow_to_bytes
 #define _mm512_maskz_cvtph_ps emulated::from_f16
 #define _mm512_maskz_cvtps_ph(mask, v, rounding) emulated::to_f16<rounding>(mask, v)
-#define _mm512_mask_i32gather_epi32(old, mask, indices, table, scale) emulated::gather<scale>(old, mask, indices, table)

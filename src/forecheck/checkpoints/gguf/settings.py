@@ -204,8 +204,6 @@ def architecture_name(metadata: Metadata, known: Collection[str]) -> str:
             f"{metadata.path} has the architecture {name!r:.40}, which the native backend lacks. "
             + advice.for_architecture(name)
         )
-    # A file with this key has the usual tensors, but they expect Hadamard-rotated inputs.
-    metadata.require_neutral("prism.hadamard.version")
     return name
 
 
