@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from functools import cached_property, partial
-from typing import Self, Unpack
+from typing import Literal, Self, Unpack, overload
 
 from forecheck import checks, machine
 from forecheck.engine.decoding.request import Request
@@ -15,7 +15,8 @@ from forecheck.engine.options import Options, Settings, check_options
 from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result
 from forecheck.engine.scheduling.readers import read_chunks, read_chunks_async, read_results
 from forecheck.engine.scheduling.scheduler import Scheduler, closed_error
-from forecheck.errors import PromptError
+from forecheck.engine.shortcuts import Messages, conversation, results_or_errors
+from forecheck.errors import ForecheckError, PromptError
 from forecheck.text.prompts import Prompt
 
 
@@ -102,10 +103,31 @@ class Engine:
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Result:
         """The whole answer to a string, a list of token ids, a list of chat messages or an `Infill`."""
-        return self.generate_batch([prompt], **options)[0]
+        return read_results(self._scheduler, [self._prepare([prompt], options)[0]()])[0]
 
-    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Result]:
-        """The answers that `generate` would give, in order, from passes that the prompts share."""
+    def chat(self, messages: str | Messages, *, system: str | None = None, **options: Unpack[Options]) -> Result:
+        """The answer to a user's message or to a conversation, through the chat template, after any `system` prompt."""
+        return self.generate(conversation(messages, system), **options)
+
+    @overload
+    def generate_batch(
+        self, prompts: Iterable[Prompt], *, return_exceptions: Literal[False] = False, **options: Unpack[Options]
+    ) -> list[Result]: ...
+
+    @overload
+    def generate_batch(
+        self, prompts: Iterable[Prompt], *, return_exceptions: bool, **options: Unpack[Options]
+    ) -> list[Result | ForecheckError]: ...
+
+    def generate_batch(
+        self, prompts: Iterable[Prompt], *, return_exceptions: bool = False, **options: Unpack[Options]
+    ) -> list[Result] | list[Result | ForecheckError]:
+        """The answers that `generate` would give, in order, from passes that the prompts share.
+
+        With `return_exceptions`, a prompt that fails has its error in its place, and the others are answered.
+        """
+        if checks.boolean("return_exceptions", return_exceptions):
+            return results_or_errors(self._scheduler, self._builder_for(prompts, options), prompts)
         return read_results(self._scheduler, [open_request() for open_request in self._prepare(prompts, options)])
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
@@ -174,8 +196,12 @@ class Engine:
         return check_options(options, self._models.checkpoint.sampling_defaults, self.info.vocab_size)
 
     def _prepare(self, prompts: Iterable[Prompt], options: Options, n: int = 1) -> list[Callable[[], Request]]:
+        builder = self._builder_for(prompts, options)
+        return [partial(builder.build, prepared, i) for prepared in builder.prepare(prompts) for i in range(n)]
+
+    def _builder_for(self, prompts: Iterable[Prompt], options: Options) -> RequestBuilder:
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
             raise PromptError(f"A batch is a list of prompts, not {type(prompts).__name__}.")
         builder = RequestBuilder(self._models, self._texts, self._check(options))
         self._scheduler.check_process()
-        return [partial(builder.build, prepared, i) for prepared in builder.prepare(prompts) for i in range(n)]
+        return builder

@@ -1,7 +1,7 @@
 """The options of one request, as users pass them and once they are checked."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
@@ -59,10 +59,12 @@ class Options(SamplingOptions, total=False):
         drafter: A source of guesses of your own: an object with a method `propose(tokens, limit)`.
 
     Structure:
-        json_schema: A JSON schema that the answer must fit.
+        json_schema: A JSON schema that the answer must fit, or a pydantic class or dataclass.
+        unlisted_keys: Whether an object may have keys beyond its `properties`, where the schema says nothing of others.
+            Default: True, as JSON Schema has it, but False for a class.
         strict_schema: Whether a schema with a keyword that cannot be enforced is refused. Default: True.
         grammar: A GBNF grammar that the answer must fit.
-        tools: The functions that the model may call, in OpenAI's format.
+        tools: The functions that the model may call: Python functions, or descriptions in OpenAI's format.
         tool_choice: `"auto"` (the default), `"none"`, `"required"`, or one function, in OpenAI's format.
         parallel_tool_calls: Whether one answer may have several calls. Default: True.
 
@@ -86,10 +88,11 @@ class Options(SamplingOptions, total=False):
     threshold: float | None
     prediction: str | None
     drafter: Drafter | None
-    json_schema: Mapping[str, Any] | None
+    json_schema: Mapping[str, Any] | type | None
+    unlisted_keys: bool | None
     strict_schema: bool | None
     grammar: str | None
-    tools: Sequence[Mapping[str, Any]] | None
+    tools: Sequence[Mapping[str, Any] | Callable[..., object]] | None
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     template_options: Mapping[str, Any] | None

@@ -1,9 +1,9 @@
 """What an engine returns: chunks, results, statistics and status."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import groupby
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from forecheck.backends.streaming import StreamingInfo
 from forecheck.drafting.draft_token import Origin
@@ -67,6 +67,13 @@ class Result:
     logprobs: list[TokenLogprob] | None
     prompt_logprobs: list[TokenLogprob] | None  # of the prompt's tokens after the first
     stats: Stats
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the assistant's message, to append to the conversation for its next turn."""
+        calls = [{"type": "function", "function": asdict(call)} for call in self.tool_calls]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in optional.items() if value}
 
     @classmethod
     def from_chunks(cls, stream: Iterable[Chunk]) -> Self:

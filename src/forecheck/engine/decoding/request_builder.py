@@ -68,7 +68,7 @@ class RequestBuilder:
             prepared = [by_id[id(prompt)] for prompt in prompts]
         else:
             prepared = list(map(self._prepare, prompts))
-        if self._settings.prediction and self._settings.chain_length != 0:
+        if self._settings.prediction and self._settings.chain_length != 0 and not self._predicted:
             self._encode_prediction()
         return prepared
 

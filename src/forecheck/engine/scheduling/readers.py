@@ -12,6 +12,7 @@ from forecheck.engine.decoding.request import Request
 from forecheck.engine.results import Chunk, Result
 from forecheck.engine.scheduling.handles import MAX_UNREAD_CHUNKS, RequestHandle
 from forecheck.engine.scheduling.scheduler import Scheduler
+from forecheck.errors import ForecheckError
 
 
 def read_chunks(scheduler: Scheduler, open_request: Callable[[], Request]) -> Generator[Chunk, None, None]:
@@ -49,10 +50,24 @@ async def read_chunks_async(scheduler: Scheduler, open_request: Callable[[], Req
 
 def read_results(scheduler: Scheduler, requests: Sequence[Request]) -> list[Result]:
     """Waits for whole answers. The first request to fail cancels the rest, whose answers nobody would get."""
+    return [Result.from_chunks(iter(each.take, None)) for each in _wait_for(scheduler, requests, tolerated=())]
+
+
+def read_results_or_errors(scheduler: Scheduler, requests: Sequence[Request]) -> list[Result | ForecheckError]:
+    """Waits for whole answers. A request that fails has its error in its place, and the rest go on."""
+    return [
+        error if isinstance(error := each.request.error, ForecheckError) else Result.from_chunks(iter(each.take, None))
+        for each in _wait_for(scheduler, requests, tolerated=(ForecheckError,))
+    ]
+
+
+def _wait_for(
+    scheduler: Scheduler, requests: Sequence[Request], tolerated: tuple[type[Exception], ...]
+) -> list[RequestHandle]:
     ended: SimpleQueue[Request] = SimpleQueue()
     handles = [RequestHandle(request, math.inf, partial(ended.put, request)) for request in requests]
     with scheduler.submitted(handles):
         for _ in handles:
-            if error := ended.get().error:
+            if (error := ended.get().error) and not isinstance(error, tolerated):
                 raise error
-        return [Result.from_chunks(iter(handle.take, None)) for handle in handles]
+    return handles

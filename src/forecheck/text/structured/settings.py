@@ -10,7 +10,9 @@ from forecheck import checks
 from forecheck.errors import OptionError
 from forecheck.text.structured.keywords import Json
 from forecheck.text.structured.normalising import normalised, unwrapped
+from forecheck.text.structured.python_types import schema_of, tool_of
 from forecheck.text.structured.schemas import check_limits, forbid_unlisted, without_examples
+from forecheck.text.structured.unlisted_keys import forbid_unlisted_throughout
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
@@ -61,7 +63,7 @@ class StructureOptions:
 
 def check_structure(options: Mapping[str, Any]) -> StructureOptions:
     """Validates the options, of which none may be None. The result is a deep copy."""
-    tools = _json_copy("tools", options.get("tools", []), list, "a list of tools")
+    tools = _json_copy("tools", _with_functions_described(options.get("tools", [])), list, "a list of tools")
     choice = options.get("tool_choice", "auto")
     chosen = _callable_functions(choice, _check_tools(tools))
     parallel_calls = checks.boolean("parallel_tool_calls", options.get("parallel_tool_calls", True))
@@ -72,8 +74,10 @@ def check_structure(options: Mapping[str, Any]) -> StructureOptions:
     if continues and add_generation_prompt:
         message = "continue_final_message goes on with the last turn, so add_generation_prompt must be false."
         raise OptionError(message, param="add_generation_prompt")
+    is_class = isinstance(options.get("json_schema"), type)
+    allows_unlisted = checks.boolean("unlisted_keys", options.get("unlisted_keys", not is_class))
     return StructureOptions(
-        json_schema=_check_schema(options["json_schema"]) if "json_schema" in options else None,
+        json_schema=_check_schema(options["json_schema"], allows_unlisted) if "json_schema" in options else None,
         is_strict=checks.boolean("strict_schema", options.get("strict_schema", True)),
         grammar=_json_copy("grammar", options["grammar"], str, "GBNF, as a string") if "grammar" in options else None,
         continues=continues,
@@ -118,10 +122,20 @@ def _as_dict(value: object) -> dict[Any, Any]:
 
 
 @checks.argument("json_schema")
-def _check_schema(given: object) -> Json:
-    schema = normalised(unwrapped(_json_copy("json_schema", given, dict, "a JSON schema, as a mapping")))
+def _check_schema(given: object, allows_unlisted: bool) -> Json:
+    if isinstance(given, type):
+        given = schema_of(given, f"The class {given.__name__}")
+    schema = unwrapped(_json_copy("json_schema", given, dict, "a JSON schema, as a mapping"))
+    schema = normalised(schema if allows_unlisted else forbid_unlisted_throughout(schema))
     check_limits("json_schema", schema)
     return schema
+
+
+@checks.argument("tools")
+def _with_functions_described(tools: object) -> object:
+    if not isinstance(tools, list | tuple):
+        return tools
+    return [tool_of(tool, f"tools[{index}]") if callable(tool) else tool for index, tool in enumerate(tools)]
 
 
 @checks.argument("tools")

@@ -53,6 +53,7 @@ class OllamaRequest(RequestBody, ThinkingBudgetFields, TemplateFields):
         options["thinking_budget"] = first_given(self.budget(), self.options.budget())
         if self.format:
             options |= {"json_schema": {"type": "object"} if self.format == "json" else self.format}
+            options["unlisted_keys"] = False  # Ollama's grammars allow only the keys that a schema lists.
         if is_chat:
             thinks, effort = (None, self.think) if isinstance(self.think, str) else (self.think, None)
             options["template_options"] = self.template_variables(thinks, effort)
