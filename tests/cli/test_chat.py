@@ -56,6 +56,19 @@ def test_a_message_that_does_not_fit_loses_nothing_else(tiny):
     assert re.search(r"prompt of.*context holds 512.*not valid Unicode.*cached", messages, re.DOTALL)
 
 
+def test_a_full_context_brings_an_offer_to_forget_the_oldest_turns(tiny):
+    with Terminal("chat", "-m", tiny, *GREEDY) as terminal:
+        terminal.enter("x" * 300)
+        terminal.until("prompt of")
+        for line, answer, outcome in [("y" * 300, "n", "/set truncate"), ("/retry", "y", "Left out the oldest 2 ")]:
+            terminal.enter(line)
+            terminal.until("from now on?")
+            terminal.type(answer + "\r")
+            terminal.until(outcome)
+        terminal.enter("z" * 300)
+        assert "from now on?" not in terminal.until("Left out the oldest 4 ")
+
+
 def test_problems_are_reported_before_anything_is_typed(tiny, tmp_path):
     assert "top_p" in forecheck("chat", "-m", tiny, "--top-p", 2, status=2)[1]
     bare = edited_copy(tiny, tmp_path, "tokenizer_config.json", chat_template=None)

@@ -25,7 +25,7 @@ def test_a_request_or_the_server_asks_and_the_reply_says_how_many_went(engine, i
             for fields, is_cut in [({}, is_default), ({name: yes}, True), ({name: no}, False)]:
                 reply = server.http.post(route, json=body | fields)
                 outcome = reply.status_code, reply.json().get("truncated_messages")
-                assert outcome == ((200, gone) if is_cut else (400, None))
+                assert outcome == ((200, gone) if is_cut else (400, None)), route
                 assert reply.json().get("truncation", "auto") == "auto"
             stream = server.http.post(route, json=body | {name: yes, "stream": True})
             assert f'"truncated_messages":{gone}' in stream.text

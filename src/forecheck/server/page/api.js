@@ -23,7 +23,8 @@ export const isTooLarge = ({ code, status }) => code === "context_length_exceede
 
 /** Yields the chunks of a streamed answer. `schema` is the text of a JSON schema, or empty. */
 export async function* streamChat(body, schema, signal) {
-  const fields = JSON.stringify({ ...body, stream: true, show_speculation: true });
+  // The page leaves turns out itself, and marks them, so a server's --truncate must not do it unseen.
+  const fields = JSON.stringify({ ...body, stream: true, show_speculation: true, truncate: false });
   // The schema is sent as it was typed. Parsing it here would round large integers and reorder numeric keys.
   const format = `"response_format":{"type":"json_schema","json_schema":{"name":"answer","schema":${schema}}}`;
   const response = await post("v1/chat/completions", schema ? `{${format},${fields.slice(1)}` : fields, signal);

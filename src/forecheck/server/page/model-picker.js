@@ -64,7 +64,8 @@ models.addEventListener("change", () => {
   select.value = [wanted, before].find((name) => names.includes(name)) ?? names[0];
   showChoice();
   if (before && !names.includes(before)) {
-    notify("model", `The server no longer has ${before}. New messages go to ${select.value}.`);
+    const outcome = names.length ? `New messages go to ${select.value}.` : "It has no other model.";
+    notify("model", `The server no longer has ${before}. ${outcome}`);
   }
 });
 select.addEventListener("change", () => {

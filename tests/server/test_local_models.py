@@ -1,0 +1,176 @@
+"""`serve` without `-m`. The Hub is a stand-in, and Ollama's store is written here."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+
+import ollama
+import pytest
+
+import forecheck
+from forecheck import ModelError
+from forecheck.cli.serve import serve
+from forecheck.cli.served_models import catalog_for
+from forecheck.server.access_control import AccessControl
+from forecheck.server.app import create_app
+from forecheck.server.routes.ollama.management import Permissions
+from support.apis import HELLO
+from support.gguf_files import edited_gguf, write_gguf
+from support.servers import serving, serving_app, wait_until
+
+GREEDY = {"temperature": 0, "num_predict": 12}
+
+
+@pytest.fixture(scope="module")
+def files(tiny, sibling, tmp_path_factory):
+    return [write_gguf(each, tmp_path_factory.mktemp("gguf") / "model.gguf") for each in (tiny, sibling)]
+
+
+@pytest.fixture
+def store(tmp_path, hub, monkeypatch):
+    """Empties the machine of models. `store(name, file)` puts one in Ollama's store, and returns its manifest."""
+    root = tmp_path / "ollama"
+    (root / "blobs").mkdir(parents=True)
+    for name, folder in {"OLLAMA_MODELS": "ollama", "XDG_CACHE_HOME": "cache", "FORECHECK_MODELS": "own"}.items():
+        monkeypatch.setenv(name, str(tmp_path / folder))
+    hub.connect(monkeypatch)
+
+    def add(name, file):
+        digest = hashlib.sha256(file.read_bytes()).hexdigest()
+        shutil.copy(file, root / "blobs" / f"sha256-{digest}")
+        manifest = root / "manifests/registry.ollama.ai/library" / name / "latest"
+        manifest.parent.mkdir(parents=True, exist_ok=True)
+        layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}"}
+        manifest.write_text(json.dumps({"layers": [layer]}))
+        return manifest
+
+    return add
+
+
+@contextlib.contextmanager
+def serving_all(*flags):
+    """The server of these flags, in this process."""
+    values = serve.make_context("serve", ["--threads", "1", *flags]).params
+    allowed = Permissions(values["allow_pull"], values["allow_delete"])
+    with serving_app(create_app(catalog_for(values), AccessControl(), allowed=allowed)) as server:
+        yield server
+
+
+def listed(server):
+    return [each.model for each in server.ollama.list().models]
+
+
+def test_a_real_process_pulls_answers_and_deletes(store, files, hub, cold):
+    manifest = store("owl", files[0])
+    with serving("--allow-pull", "--allow-delete", "--threads", 1, **hub.variables, HF_HUB_OFFLINE="0") as server:
+        assert (listed(server), server.ollama.ps().models, hub.requests) == (["owl:latest"], [], 0)
+        first, *updates, last = server.ollama.pull("owner/open", stream=True)
+        assert (first.status, last.status) == ("pulling manifest", "success")
+        finished = {each.status.removeprefix("pulling "): each.completed for each in updates}
+        assert {name: len(data) for name, data in hub.model.items() if name in finished} == finished
+        assert sum(name.endswith(".safetensors") for name in finished) > 1
+        assert len({each.digest for each in updates}) == len(finished)
+        assert server.ollama.pull("owner/open").status == "success"
+        assert listed(server) == ["owl:latest", "owner/open"]
+
+        expected = cold(HELLO, temperature=0, max_tokens=12).text
+        assert server.ollama.chat("owner/open", HELLO, options=GREEDY).message.content == expected
+        assert server.ollama.delete("owner/open").status == "success"
+        assert (listed(server), server.ollama.ps().models) == (["owl:latest"], [])
+        for name, words in [("owl", "Ollama's store.*403"), ("owner/open", "not found.*404")]:
+            with pytest.raises(ollama.ResponseError, match=words):
+                server.ollama.delete(name)
+        assert manifest.exists()
+        assert "Traceback" not in server.log()
+
+
+def test_the_list_follows_the_files(store, files, tmp_path):
+    broken = edited_gguf(files[0], tmp_path / "broken.gguf", {"general.architecture": "unheard-of"})
+    lacking = edited_gguf(files[0], tmp_path / "lacking.gguf", edit_tensors=lambda all: dict(list(all.items())[:-1]))
+    texts = [forecheck.Engine(file, None).generate(HELLO, temperature=0, max_tokens=12).text for file in files]
+    with serving_all("--context", "9999") as server:
+
+        def answer(name):
+            return server.ollama.chat(name, HELLO, options=GREEDY).message.content
+
+        assert (listed(server), server.http.get("/v1/models").json()["data"]) == ([], [])
+        with pytest.raises(ollama.ResponseError, match=r"no models yet.*404"):
+            answer("owl")
+        manifest = store("owl", files[0])
+        store("broken", broken), store("lacking", lacking)
+        assert answer("OWL") == texts[0]
+        assert [(each.id, each.max_model_len) for each in server.client.models.list()] == [("owl:latest", 512)]
+        assert server.http.get("/props").json()["model_alias"] == "owl:latest"
+        for name in ("broken", "lacking"):
+            with pytest.raises(ollama.ResponseError, match=r"cannot run.*404") as caught:
+                answer(name)
+            assert str(tmp_path) not in caught.value.error
+        with pytest.raises(ollama.ResponseError, match="404"):
+            answer(str(files[0]))
+
+        store("owl", files[1]), store("wren", files[0])
+        assert [answer("owl"), answer("wren")] == texts[::-1]
+        assert [each.model for each in server.ollama.ps().models] == ["wren:latest", "owl:latest"]
+        assert server.http.post("/v1/completions", json={"prompt": "a"}).json()["error"]["param"] == "model"
+        manifest.unlink()
+        with pytest.raises(ollama.ResponseError, match=r"not found.*404"):
+            answer("owl")
+        assert listed(server) == [each.model for each in server.ollama.ps().models] == ["wren:latest"]
+
+
+def test_nothing_is_downloaded_or_deleted_unasked(store, files, hub, monkeypatch):
+    monkeypatch.setattr("forecheck.engine.loading.draft_search.known_drafts", lambda *_: ["owner/open"])
+    store("owl", files[0]), store("wren", files[1])
+    with serving_all() as server:
+        assert all(server.ollama.chat(name, HELLO, options=GREEDY).done for name in ("owl", "wren"))
+        for call, status in [(server.ollama.generate, 404), (server.ollama.pull, 403), (server.ollama.delete, 403)]:
+            with pytest.raises(ollama.ResponseError, match=str(status)):
+                call("owner/open")
+    with forecheck.offline(), pytest.raises(ModelError, match="forecheck pull owner/open"):
+        forecheck.Engine("owner/open")
+    assert hub.requests == 0
+    assert forecheck.Engine("owl").info.draft == "owner/open"
+
+
+def test_a_restart_opens_only_the_models_that_have_changed(store, files, tmp_path, monkeypatch):
+    store("owl", files[0]), store("wren", files[0])
+    opened, pull = [], forecheck.pull
+    monkeypatch.setattr(
+        forecheck, "pull", lambda name, *more, **named: opened.append(name) or pull(name, *more, **named)
+    )
+
+    def restart(*flags):
+        opened.clear()
+        with serving_all(*flags) as server:
+            return server.ollama.show("owl"), len(listed(server)), sorted(opened)
+
+    shown, *_ = restart()
+    assert restart() == (shown, 2, [])
+    store("wren", files[1])
+    assert restart() == (shown, 2, ["wren:latest"])
+    for record in (tmp_path / "cache").rglob("*.json"):
+        record.write_text("[1, {")
+    assert restart() == (shown, 2, ["owl:latest", "wren:latest"])
+    assert restart("--context", "100")[0].modelinfo["llama.context_length"] == 100
+
+
+def test_a_pull_can_fail_or_be_abandoned(store, hub, tiny):
+    with serving_all("--allow-pull") as server:
+        for name in [str(tiny), "../model", f"127.0.0.1:{hub.server_port}/owner/open", "site.example/owner/open"]:
+            with pytest.raises(ollama.ResponseError, match="400"):
+                server.ollama.pull(name)
+        assert hub.requests == 0
+        with pytest.raises(ollama.ResponseError, match=r"Cannot pull owner/absent.*no such model"):
+            list(server.ollama.pull("owner/absent", stream=True))
+        hub.stalls_at = 1000
+        with server.connect("/api/pull", {"model": "owner/open", "stream": False}):
+            assert hub.stalled.wait(60)
+        wait_until(lambda: server.metric("requests_total", route="/api/pull", status="499"))
+        assert listed(server) == []
+
+
+def test_flags_that_need_the_other_kind_of_server_are_refused(tiny):
+    for flags in [["--name", "a"], ["--draft", str(tiny)], ["-m", str(tiny), "--allow-pull"], ["--keep-alive", "x"]]:
+        with pytest.raises(forecheck.OptionError, match=next(each for each in flags if each.startswith("--"))):
+            catalog_for(serve.make_context("serve", flags).params)
