@@ -14,7 +14,9 @@ from support.scripts import toy_engine
 # Otherwise the tests of the native backend would go to a GPU, in this process and in its children.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # The models of whoever runs the tests must not stand in for theirs.
-os.environ["OLLAMA_MODELS"] = os.devnull
+os.environ["OLLAMA_MODELS"] = os.environ["FORECHECK_MODELS"] = os.devnull
+# An unknown name must not reach Ollama's real registry.
+os.environ["FORECHECK_REGISTRY"] = "off"
 # A shell's background job ignores Ctrl-C, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

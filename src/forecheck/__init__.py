@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from forecheck.drafting.proposers.user import Drafter
     from forecheck.engine.description import ModelInfo
     from forecheck.engine.engine import Engine
-    from forecheck.engine.local import LocalModel, local_models
+    from forecheck.engine.local import LocalModel, local_model, local_models
     from forecheck.engine.options import Options
     from forecheck.engine.pulling import PulledModel, pull
     from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result, Stats, ToolCall
@@ -40,6 +40,7 @@ __all__ = [
     "TokenLogprob",
     "ToolCall",
     "ToolCallPart",
+    "local_model",
     "local_models",
     "pull",
     "render_go_template",

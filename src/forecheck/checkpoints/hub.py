@@ -11,8 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from forecheck.checkpoints import progress
+from forecheck.checkpoints import ollama, progress
 from forecheck.checkpoints.model_names import HubName, is_weights_name
+from forecheck.checkpoints.suggestions import did_you_mean, nearest_name
 from forecheck.checkpoints.zero_runs import ends_in_zeros
 from forecheck.errors import ModelError
 
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _FOLDER_PREFIX = "models--"
 _SERVER_ERRORS = (500, 502, 503, 504)
-_TRANSIENT_STATUSES = (408, 429, *_SERVER_ERRORS)
-_RETRY_SECONDS = (1, 2, 4, 8, 8)
+TRANSIENT_STATUSES = (408, 429, *_SERVER_ERRORS)
+RETRY_SECONDS = (1, 2, 4, 8, 8)
 
 _log = logging.getLogger("forecheck")
 
@@ -98,7 +99,7 @@ def download(name: HubName, file: str) -> Path | None:
         raise
     if not metadata:
         return None
-    waits = iter(_RETRY_SECONDS)
+    waits = iter(RETRY_SECONDS)
     while True:
         try:
             return _fetch(name, file, metadata)
@@ -158,7 +159,7 @@ def file_metadata(name: HubName, file: str) -> "HfFileMetadata | None":
         except Exception as cause:
             # A machine that is offline, and has the file, should not wait for retries.
             status = _http_status(cause)
-            is_final = file in cached_files(name) if status is None else status not in _TRANSIENT_STATUSES
+            is_final = file in cached_files(name) if status is None else status not in TRANSIENT_STATUSES
             if is_final:
                 raise
         return get_hf_file_metadata(url, retry_on_errors=True)
@@ -178,7 +179,7 @@ def list_files(name: HubName) -> list[str]:
     except Exception as cause:
         if _http_status(cause) == 404 and type(cause).__name__ == "HfHubHTTPError":
             message = f"The Hub, or its mirror, lists no files for {name}. Check it, or write a file's whole name."
-            raise ModelError(message) from cause
+            raise ModelError(message + did_you_mean(name.repository, local_names())) from cause
         raise download_failure(name, cause) from cause
 
 
@@ -204,15 +205,31 @@ def download_failure(name: HubName, error: BaseException) -> ModelError:
         return ModelError(
             f"{repository} is no folder, and the Hub has no such model open to you "
             f"(HTTP {status}). Check the name. For a private model, run `hf auth login`."
+            + did_you_mean(repository, local_names())
         )
-    if status in _TRANSIENT_STATUSES:
+    if status in TRANSIENT_STATUSES:
         remedy = "Try again later" + ", or run `hf auth login` for a higher rate limit" * (status == 429)
         return ModelError(f"Downloading {repository} failed with HTTP {status}, even after retries. {remedy}.{detail}")
     reason = str(error).strip().partition("\n")[0][:160].rstrip(".") or type(error).__name__
+    nearest = nearest_name(repository, local_names())
     return ModelError(
         f"{repository} is no folder, and downloading it failed ({reason}). "
         "Check the connection and HF_HUB_OFFLINE, or name a local folder."
+        + f" The nearest local name is {nearest}." * bool(nearest)
     )
+
+
+def is_unknown_repository(failure: ModelError) -> bool:
+    """Whether the Hub itself said that it has no such repository. A mirror's bare 404 says too little."""
+    from huggingface_hub import errors
+
+    cause = failure.__cause__
+    return isinstance(cause, errors.RepositoryNotFoundError) and not isinstance(cause, errors.GatedRepoError)
+
+
+def local_names() -> list[str]:
+    """The names to suggest for a typo: the cached repositories, and the stored models of Ollama's kind."""
+    return [*cached_repositories(), *map(str, ollama.stored_models())]
 
 
 def saving_failure(repository: str, error: BaseException) -> ModelError | None:
@@ -257,9 +274,14 @@ def _request_failure(error: BaseException) -> BaseException:
 
 
 def _server_reason(error: BaseException) -> str:
-    """The Hub's own explanation as a sentence to append, stripped of terminal control characters."""
-    text = "".join(each if each.isprintable() else " " for each in getattr(error, "server_message", None) or "")
-    return f" The Hub says: {' '.join(text.split()):.400}" if text.strip() else ""
+    """The Hub's own explanation, as a sentence to append."""
+    text = as_one_line(getattr(error, "server_message", None) or "")
+    return f" The Hub says: {text}" if text else ""
+
+
+def as_one_line(text: str) -> str:
+    """A server's words, shortened, and stripped of terminal control characters."""
+    return " ".join("".join(each if each.isprintable() else " " for each in text[:4000]).split())[:400]
 
 
 def _http_status(error: BaseException) -> int | None:

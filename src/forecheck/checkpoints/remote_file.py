@@ -1,7 +1,8 @@
-"""Reads parts of a file on the Hub by HTTP range requests, so that it can be judged before it is downloaded."""
+"""Reads parts of a file on a server by HTTP range requests, so that it can be judged before it is downloaded."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from forecheck.checkpoints import hub
@@ -12,44 +13,52 @@ _MIN_REQUEST_BYTES = 256 << 10
 
 
 class RemoteFile:
-    """One version of a file on the Hub. Its `label` stands for its path in messages."""
+    """One version of a file on a server. Its `label` stands for its path in messages."""
 
-    def __init__(self, name: HubName, commit: str, size: int) -> None:
-        self.label, self.size = Path(str(name)), size
-        self._name, self._commit = name, commit
+    def __init__(self, label: str, size: int, read_range: Callable[[int, int], bytes]) -> None:
+        """`read_range` takes the first byte and the one after the last."""
+        self.label, self.size, self._read_range = Path(label), size, read_range
 
     def open(self) -> io.BufferedReader:
         return io.BufferedReader(_RangeReader(self), _MIN_REQUEST_BYTES)
 
     def read(self, start: int, count: int) -> bytes:
-        """Up to `count` bytes from `start`. A mirror may ignore the range, and is then read only as far as needed."""
-        from huggingface_hub import constants, hf_hub_url
-        from huggingface_hub.utils import (  # type: ignore[attr-defined]
-            build_hf_headers,
-            hf_raise_for_status,
-            http_stream_backoff,
-        )
-
-        if (end := min(start + count, self.size)) <= start:
-            return b""
-        url = hf_hub_url(self._name.repository, str(self._name.choice), revision=self._commit)
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        try:
-            with http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as reply:
-                hf_raise_for_status(reply)
-                return _slice(reply.iter_bytes(), 0 if reply.status_code == 206 else start, end - start)
-        except Exception as cause:  # The HTTP client's errors share no base with the Hub's own.
-            raise hub.download_failure(self._name, cause) from cause
+        """Up to `count` bytes from `start`."""
+        return self._read_range(start, end) if (end := min(start + count, self.size)) > start else b""
 
 
-def _slice(pieces: Iterable[bytes], skipped: int, count: int) -> bytes:
-    kept = bytearray()
+def hub_file(name: HubName, commit: str, size: int) -> RemoteFile:
+    return RemoteFile(str(name), size, partial(_read_from_hub, name, commit))
+
+
+def _read_from_hub(name: HubName, commit: str, start: int, end: int) -> bytes:
+    """A mirror may ignore the range, and is then read only as far as needed."""
+    from huggingface_hub import constants, hf_hub_url
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        hf_raise_for_status,
+        http_stream_backoff,
+    )
+
+    url = hf_hub_url(name.repository, str(name.choice), revision=commit)
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+    try:
+        with http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as reply:
+            hf_raise_for_status(reply)
+            first = start if reply.status_code == 206 else 0
+            return b"".join(bytes_between(reply.iter_bytes(), start - first, end - first))
+    except Exception as cause:  # The HTTP client's errors share no base with the Hub's own.
+        raise hub.download_failure(name, cause) from cause
+
+
+def bytes_between(pieces: Iterable[bytes], start: int, end: int) -> Iterator[bytes]:
+    """Yields a stream's bytes from `start` to `end`, and stops reading at the first piece that passes `end`."""
+    position = 0
     for piece in pieces:
-        kept += piece[skipped:]
-        skipped = max(0, skipped - len(piece))
-        if len(kept) >= count:
-            break
-    return bytes(kept[:count])
+        if wanted := piece[max(0, start - position) : end - position]:
+            yield wanted
+        if (position := position + len(piece)) > end:
+            return
 
 
 class _RangeReader(io.RawIOBase):

@@ -11,6 +11,7 @@ from forecheck.checkpoints import adapters, gguf_choice, hub
 from forecheck.checkpoints.model_names import HubName, is_gguf_name, local_path
 from forecheck.checkpoints.ollama import OllamaModel
 from forecheck.checkpoints.resolve import Resolved
+from forecheck.checkpoints.suggestions import did_you_mean
 from forecheck.checkpoints.versions import FileVersions
 from forecheck.checkpoints.zero_runs import ends_in_zeros
 from forecheck.errors import ModelError
@@ -212,6 +213,7 @@ def download_settings(name: HubName) -> Path:
     if not config:
         raise ModelError(
             f"{name} is no folder, and the Hub has no config.json for it. Check the name, or add a GGUF file's."
+            + did_you_mean(name.repository, hub.local_names())
         )
     for file in ["tokenizer.json", *_OPTIONAL]:
         hub.download(name._replace(revision=config.parent.name), file)

@@ -6,14 +6,20 @@ import sys
 import rich_click as click
 
 from forecheck import ForecheckError
-from forecheck.cli import bench, chat, completion, generate, models, serve, terminal, verify
+from forecheck.cli import bench, chat, completion, generate, models, running, serve, show, terminal, verify
+from forecheck.cli.run import run as run_command
 
 _COMMANDS = [
+    run_command,
     generate.generate,
     chat.chat,
     serve.serve,
     models.pull,
     models.list_models,
+    show.show,
+    models.rm,
+    running.ps,
+    running.stop,
     bench.bench,
     verify.verify,
     completion.completion,

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,22 @@ def escape_controls(text: str) -> str:
 
 def eprint(text: str) -> None:
     print(escape_controls(text), file=sys.stderr, flush=True)
+
+
+def as_cell(text: str) -> str:
+    """Text for one line of a listing, in which a line break or a tab could pass for another row or column."""
+    return escape_controls(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    cells = [list(map(as_cell, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def size_text(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
 class WarningHandler(logging.Handler):

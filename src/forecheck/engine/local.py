@@ -7,11 +7,15 @@ from pathlib import Path
 
 from forecheck.checkpoints import gguf_choice, hub, ollama
 from forecheck.checkpoints.hub_removal import HubRemoval
-from forecheck.checkpoints.model_names import HubName
+from forecheck.checkpoints.model_names import HubName, is_local
+from forecheck.checkpoints.model_store import StoreRemoval
+from forecheck.checkpoints.resolve import local_meanings
+from forecheck.checkpoints.short_names import ambiguous
+from forecheck.checkpoints.suggestions import did_you_mean
 from forecheck.checkpoints.source import Source
 from forecheck.engine.loading.backend_choice import choose_platform
 from forecheck.engine.loading.memory_plan import MemoryLimits
-from forecheck.engine.loading.models import check_sampling_defaults
+from forecheck.engine.loading.models import check_name, check_sampling_defaults
 from forecheck.engine.loading.native_platform import CacheOptions
 from forecheck.errors import ModelError
 from forecheck.models.architectures import find_architecture
@@ -24,7 +28,7 @@ _CAUSAL_LM_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForMultimodalLM")
 
 
 class LocalModel:
-    """A model in the Hub's cache or in Ollama's store. `Engine` takes its `name`.
+    """A model in the Hub's cache, in Forecheck's store or in Ollama's. `Engine` takes its `name`.
 
     `runs_as` is "native", "torch", "head" for a draft head, or None. Finding that out may take some seconds.
     """
@@ -35,7 +39,7 @@ class LocalModel:
         store: str,
         size_bytes: int,
         location: str | ollama.OllamaModel,
-        plan_removal: Callable[[], HubRemoval] | None = None,
+        plan_removal: Callable[[], HubRemoval | StoreRemoval] | None = None,
     ) -> None:
         self.name, self.store, self.size_bytes, self._location = name, store, size_bytes, location
         self._plan_removal = plan_removal
@@ -63,7 +67,7 @@ class LocalModel:
             removal.execute()
 
     @contextmanager
-    def _removal(self) -> Iterator[HubRemoval]:
+    def _removal(self) -> Iterator[HubRemoval | StoreRemoval]:
         if not self._plan_removal:
             raise ModelError(
                 f"{self.name} is in Ollama's store, which Forecheck never changes. Run `ollama rm {self.name}`."
@@ -102,8 +106,23 @@ def local_models() -> list[LocalModel]:
         size = 0
         with suppress(ModelError):
             size = stored.weights().stat().st_size
-        models.append(LocalModel(str(stored), "ollama", size, stored))
+        removal = partial(StoreRemoval, stored.manifest) if stored.is_own else None
+        models.append(LocalModel(str(stored), "forecheck" if stored.is_own else "ollama", size, stored, removal))
     return sorted(models, key=lambda model: model.name.lower())
+
+
+def local_model(name: str) -> LocalModel:
+    """The one local model that a name, or the end of one, means. It never uses the network."""
+    name, models = check_name("name", name).strip(), {model.name: model for model in local_models()}
+    if name not in models and is_local(name):
+        raise ModelError(f"{name} is a path, and no model that `forecheck list` shows.")
+    meanings = [name] if name in models else [each for each in local_meanings(name) if each in models]
+    if len(meanings) > 1:
+        raise ambiguous(name, meanings)
+    if not meanings:
+        advice = did_you_mean(name, models) or " `forecheck list` shows them all."
+        raise ModelError(f"There is no local model {name!r}.{advice}")
+    return models[meanings[0]]
 
 
 def _hub_models(repository: str, folder: Path) -> Iterator[LocalModel]:

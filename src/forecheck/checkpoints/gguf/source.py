@@ -1,17 +1,20 @@
-"""Finds the files of a GGUF model: on disk, in Ollama's store or on the Hub."""
+"""Finds the files of a GGUF model: on disk, in a store, on the Hub or in Ollama's library."""
 
 import logging
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from forecheck import machine
 from forecheck.checkpoints import gguf_choice, hub
+from forecheck.checkpoints.library import LibraryModel
 from forecheck.checkpoints.model_names import HubName, is_gguf_name, local_path
 from forecheck.checkpoints.ollama import OllamaModel
-from forecheck.checkpoints.remote_file import RemoteFile
+from forecheck.checkpoints.remote_file import RemoteFile, hub_file
 from forecheck.checkpoints.resolve import Resolved
 from forecheck.checkpoints.source import false_on_os_error
+from forecheck.checkpoints.suggestions import did_you_mean
 from forecheck.checkpoints.versions import FileVersions
 from forecheck.errors import ModelError
 
@@ -28,19 +31,25 @@ class GgufSource:
         self.name, self._on_hub = str(name), name if isinstance(name, HubName) else None
         self._remote: dict[str, RemoteFile] = {}  # by the shards' file names
         self._is_new, self.versions = False, FileVersions()
+        self._in_library = name if isinstance(name, LibraryModel) else None
         if isinstance(name, HubName):
             cached = None if asks_hub else hub.cached_files(name).get(str(name.choice))
             self.path = cached or self._find_on_hub(name)
         else:
             self.path = name.weights() if isinstance(name, OllamaModel) else local_path(name)
+        if library_model := self._in_library:
+            self._remote[self.path.name] = library_model.weights_file()
         if not (self._remote or false_on_os_error(self.path.is_file)):
-            raise ModelError(f"There is no file {name!r}. For a file on the Hub, write owner/repository:file.gguf.")
+            raise ModelError(
+                f"There is no file {name!r}. For a file on the Hub, write owner/repository:file.gguf."
+                + did_you_mean(self.name, _cached_ggufs())
+            )
         for file in gguf_choice.shards_of(self.path.name):
             self.versions.pin(self.path.with_name(file))
 
     @property
     def needs_download(self) -> bool:
-        """Whether any shard that has been asked for is only on the Hub."""
+        """Whether any shard that has been asked for is yet to be downloaded."""
         return bool(self._remote)
 
     def shard(self, file: str) -> Path | RemoteFile:
@@ -49,7 +58,7 @@ class GgufSource:
         if self._on_hub and file not in self._remote and not path.is_file():
             name = self._shard_name(file)
             if metadata := hub.file_metadata(name._replace(revision=self._commit), str(name.choice)):
-                self._remote[file] = RemoteFile(name, self._commit, metadata.size or 0)
+                self._remote[file] = hub_file(name, self._commit, metadata.size or 0)
         if file not in self._remote and not path.is_file():
             raise ModelError(f"{self.name} is split, and its shard {file} is missing. Put all shards in one folder.")
         return self._remote.get(file, path)
@@ -63,6 +72,10 @@ class GgufSource:
                 "A file with fewer bits per weight would be faster.",
                 *(self.name, size / 1e9, available / 1e9),
             )
+        if self._in_library:
+            self._in_library.download()
+            self._remote.clear()
+            self.versions = FileVersions()  # A damaged file may have been replaced.
         for file in list(self._remote):
             # Only the named file is asked for by its branch, which the cache then records.
             name = self._shard_name(file)
@@ -83,7 +96,7 @@ class GgufSource:
         if not (re.fullmatch(r"\w+", commit := metadata.commit_hash or "") and metadata.size):
             return download_gguf(name)  # A mirror that says too little to be read in parts.
         path, self._is_new = hub.repository_folder(name.repository) / "snapshots" / commit / file, True
-        self._remote[path.name] = RemoteFile(name, commit, metadata.size)
+        self._remote[path.name] = hub_file(name, commit, metadata.size)
         return path
 
     @property
@@ -107,6 +120,12 @@ def neighbours(name: HubName) -> list[str]:
     with suppress(ModelError):
         return [str(name._replace(choice=file)) for file in hub.list_files(name) if is_gguf_name(file)]
     return []
+
+
+def _cached_ggufs() -> Iterator[str]:
+    for repository in hub.cached_repositories():
+        with suppress(ModelError):
+            yield from (f"{repository}:{file}" for file in hub.cached_files(HubName(repository)) if is_gguf_name(file))
 
 
 def _no_such_file(name: HubName) -> ModelError:
