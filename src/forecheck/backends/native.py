@@ -16,12 +16,17 @@ from forecheck.models.checkpoint import Checkpoint
 from forecheck.models.heads.files import HeadFiles
 from forecheck.models.heads.head import Head
 from forecheck.models.heads.recorder import HeadRecorder
+from forecheck.models.lora.delta_net import delta_net_arrangements
+from forecheck.models.lora.recording import LoraRecorder
+from forecheck.models.lora.updates import Updates
 from forecheck.models.recorder import Recorder
 from forecheck.models.streaming import WeightStreamer
 from forecheck.models.weights import DRAFT_FORMAT, STORED, Weights, packed_format, vocabulary_format
 
 MAX_THREADS = 1024
 KV_CACHE_DTYPES = ("f16", "int8")
+
+_LORA_PADDING = 2  # about how much the zeros in their packed matrices enlarge adapters
 
 _Result = TypeVar("_Result")
 
@@ -31,6 +36,12 @@ def _with_cache_memory_error(call: Callable[[], _Result]) -> _Result:
         return call()
     except MemoryError:
         raise CacheMemoryError("The cache ran out of memory. Use a shorter prompt or free some memory.") from None
+
+
+def _lora_format(checkpoint: Checkpoint, weights_format: str) -> str:
+    """The format of adapters' factors: as precise as the base, or as the inputs of a quantised one."""
+    base = checkpoint.gguf_format if weights_format == STORED else weights_format
+    return "f32" if base in ("f32", "f16") else "bf16" if base == "bf16" else "q8_0"
 
 
 class HeadError(ModelError):
@@ -121,6 +132,11 @@ class NativeRuntime:
         return parameters * _core.packed_bytes(self.kernel_path, packed_as, 32, 256) // (32 * 256)
 
     def weight_bytes(self, checkpoint: Checkpoint, weights_format: str) -> int:
+        adapted = _LORA_PADDING * sum(adapter.parameters for adapter in checkpoint.adapters)
+        lora_bytes = self.packed_bytes(adapted, _lora_format(checkpoint, weights_format))
+        return self._base_bytes(checkpoint, weights_format) + lora_bytes
+
+    def _base_bytes(self, checkpoint: Checkpoint, weights_format: str) -> int:
         size = self.packed_bytes
         if weights_format == STORED:
             return sum(size(math.prod(tensor.shape), packed_format(tensor, STORED)) for tensor in checkpoint.tensors())
@@ -145,7 +161,14 @@ class NativeRuntime:
             net = Recorder(
                 graph, weights, architecture.hidden_size, max([0, *selected.head.target_layers]) if selected else 0
             )
+            if checkpoint.adapters:
+                updates = Updates(checkpoint.adapters, delta_net_arrangements(architecture, weights))
+                net.lora = LoraRecorder(graph, updates, self.kernel_path, _lora_format(checkpoint, weights_format))
             logits = architecture.record(net)
+            if net.lora:
+                net.lora.updates.refuse_unused(weights)
+                if streamer:
+                    streamer.fixed_bytes += net.lora.packed_bytes
             if selected:
                 logits = self._load_head(selected, net, logits)
             weights.refuse_unused()

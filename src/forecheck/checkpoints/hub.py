@@ -138,12 +138,12 @@ def _fetch(name: HubName, file: str, metadata: "HfFileMetadata") -> Path:
     return Path(path)
 
 
-def is_reachable(repository: str) -> bool:
+def is_reachable(repository: str, file: str = "config.json") -> bool:
     """Probes the repository with a single request. A failing download would retry for half a minute."""
     from huggingface_hub import file_exists
 
     try:
-        return file_exists(repository, "config.json")
+        return file_exists(repository, file)
     except Exception:
         return False
 
@@ -215,7 +215,8 @@ def download_failure(name: HubName, error: BaseException) -> ModelError:
     return ModelError(
         f"{repository} is no folder, and downloading it failed ({reason}). "
         "Check the connection and HF_HUB_OFFLINE, or name a local folder."
-        + f" The nearest local name is {nearest}." * bool(nearest)
+        + f" The nearest local name is {nearest}."
+        * bool(nearest)
     )
 
 

@@ -38,7 +38,7 @@ class LibraryModel(ollama.OllamaModel):
 
     def weights_file(self) -> RemoteFile:
         """The GGUF file, to be judged by its header. It is read from this machine if either store has it."""
-        model_store.check_version(self._store)
+        model_store.check_version(ollama.own_store())
         return RemoteFile(str(self), self._sizes[blob := self.weights()], partial(self._read_range, blob))
 
     def download(self) -> None:

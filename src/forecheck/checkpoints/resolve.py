@@ -17,7 +17,7 @@ _log = logging.getLogger("forecheck")
 
 
 def resolve(given: str, asks_hub: bool = False) -> Resolved:
-    """With `asks_hub`, a tag is looked up on the Hub, or in Ollama's library, even if this machine has a file for it."""
+    """With `asks_hub`, a tag is looked up on the Hub, or in Ollama's library, even if it is on this machine."""
     if is_local(given):
         return given
     name = given.strip()

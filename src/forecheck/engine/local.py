@@ -11,8 +11,8 @@ from forecheck.checkpoints.model_names import HubName, is_local
 from forecheck.checkpoints.model_store import StoreRemoval
 from forecheck.checkpoints.resolve import local_meanings
 from forecheck.checkpoints.short_names import ambiguous
-from forecheck.checkpoints.suggestions import did_you_mean
 from forecheck.checkpoints.source import Source
+from forecheck.checkpoints.suggestions import did_you_mean
 from forecheck.engine.loading.backend_choice import choose_platform
 from forecheck.engine.loading.memory_plan import MemoryLimits
 from forecheck.engine.loading.models import check_name, check_sampling_defaults

@@ -132,7 +132,7 @@ class _Parser:
         if number == _OLLAMA_FIRST_MXFP4 and "_exps" in name:
             raise ModelError(
                 f"{self._path} stores its experts as Ollama's first files of gpt-oss did, which is not supported. "
-                "Get the current file with `ollama pull`."
+                "Get the current file with `ollama pull` or `forecheck pull`."
             )
         if (kind := TYPES_BY_NUMBER.get(number)) is None:
             raise ModelError(
