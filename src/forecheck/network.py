@@ -19,6 +19,10 @@ def offline() -> Iterator[None]:
         _is_offline.reset(token)
 
 
+def is_offline() -> bool:
+    return _is_offline.get()
+
+
 def require_online(model: object) -> None:
-    if _is_offline.get():
+    if is_offline():
         raise ModelError(f"{model} is not wholly on this machine. `forecheck pull {model}` fetches it.")

@@ -76,6 +76,9 @@ def test_a_real_process_pulls_answers_and_deletes(store, files, hub, cold):
 
         expected = cold(HELLO, temperature=0, max_tokens=12).text
         assert server.ollama.chat("owner/open", HELLO, options=GREEDY).message.content == expected
+        assert {server.ollama.generate(name).model for name in ("open", "hf.co/owner/open:latest")} == {"owner/open"}
+        with pytest.raises(ollama.ResponseError, match=r"Did you mean owner/open\?"):
+            server.ollama.delete("open")
         assert server.ollama.delete("owner/open").status == "success"
         assert (listed(server), server.ollama.ps().models) == (["owl:latest"], [])
         for name, words in [("owl", "Ollama's store.*403"), ("owner/open", "not found.*404")]:
@@ -100,6 +103,8 @@ def test_the_list_follows_the_files(store, files, tmp_path):
         manifest = store("owl", files[0])
         store("broken", broken), store("lacking", lacking)
         assert answer("OWL") == texts[0]
+        with pytest.raises(ollama.ResponseError, match=r"Did you mean owl:latest\?"):
+            answer("owll")
         assert [(each.id, each.max_model_len) for each in server.client.models.list()] == [("owl:latest", 512)]
         assert server.http.get("/props").json()["model_alias"] == "owl:latest"
         for name in ("broken", "lacking"):

@@ -18,15 +18,16 @@ ROUTES = {
 
 @pytest.mark.parametrize("is_default", [False, True])
 def test_a_request_or_the_server_asks_and_the_reply_says_how_many_went(engine, is_default):
-    gone = engine.generate(MESSAGES, truncate=True, **GREEDY).stats.truncated_messages
     with serving_engine([ServedModel.from_engine(engine, ModelName("m"), {"truncate": is_default})]) as server:
         for route, body in ROUTES.items():
             name, yes, no = ("truncation", "auto", "disabled") if "input" in body else ("truncate", True, False)
             for fields, is_cut in [({}, is_default), ({name: yes}, True), ({name: no}, False)]:
-                reply = server.http.post(route, json=body | fields)
-                outcome = reply.status_code, reply.json().get("truncated_messages")
-                assert outcome == ((200, gone) if is_cut else (400, None)), route
-                assert reply.json().get("truncation", "auto") == "auto"
+                before, reply = server.metric("prompt_tokens_total"), server.http.post(route, json=body | fields)
+                assert reply.status_code == (200 if is_cut else 400)
+                if is_cut:
+                    gone, read = reply.json()["truncated_messages"], server.metric("prompt_tokens_total") - before
+                    assert 200 < read == len(engine.encode(MESSAGES[gone:]))
+                    assert reply.json().get("truncation", "auto") == "auto"
             stream = server.http.post(route, json=body | {name: yes, "stream": True})
             assert f'"truncated_messages":{gone}' in stream.text
         counted = server.http.post("/tokenize", json={"messages": MESSAGES[:101]}).json()["count"]

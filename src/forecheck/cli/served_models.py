@@ -2,10 +2,11 @@
 
 import logging
 import math
+from contextlib import suppress
 from functools import partial
 
 import forecheck
-from forecheck import ContextLimitError, Engine, LocalModel, OptionError, PulledModel
+from forecheck import ContextLimitError, Engine, LocalModel, ModelError, OptionError, PulledModel
 from forecheck.cli import flags, terminal
 from forecheck.cli.flags import FlagValues
 from forecheck.cli.models import pulled_line
@@ -21,7 +22,9 @@ _log = logging.getLogger("forecheck")
 
 def catalog_for(values: FlagValues) -> Catalog:
     factory = _ModelFactory(values)
-    if not (sources := values["model"]):
+    if len(sources := values["model"]) != 1 and (values["lora"] or values["lora_scaled"]):
+        raise OptionError("--lora goes with one --model. To serve several, name each adapter's folder as a --model.")
+    if not sources:
         given = {"--name": values["name"], "--chat-template": values["chat_template"]}
         given["--draft with a model's name"] = flags.read_draft(values["draft"]) not in ("auto", None)
         if misplaced := next(filter(given.get, given), None):
@@ -36,6 +39,13 @@ def catalog_for(values: FlagValues) -> Catalog:
     models = list(map(factory.named, names, sources))
     models[0].load()
     return NamedCatalog(models)
+
+
+def _full_name(source: str) -> str:
+    """A name that needs no network. The end of a name counts only once Ollama's library has said that it lacks it."""
+    with suppress(ModelError):
+        return forecheck.local_model(source).name
+    return source
 
 
 class _ModelFactory:
@@ -54,7 +64,7 @@ class _ModelFactory:
         except ContextLimitError as error:
             engine = self._load(source, context := error.limit)
         self._warn_if_shorter(name, context)
-        reload = partial(self._load_offline, source, context)
+        reload = partial(self._load_offline, _full_name(source), context)
         return ServedModel.from_engine(engine, name, self._defaults, reload=reload, keep_alive=self._keep_alive)
 
     def named(self, name: ModelName, source: str) -> ServedModel:
@@ -62,7 +72,7 @@ class _ModelFactory:
         pulled = self._pull(source, self._draft)
         terminal.eprint(pulled_line(pulled))
         self._warn_if_shorter(name, pulled.context)
-        load = partial(self._load_offline, source, self._values["context"] and pulled.context)
+        load = partial(self._load_offline, _full_name(source), self._values["context"] and pulled.context)
         memory = partial(self._within_limit, pulled)
         return ServedModel(name, pulled, load, self._defaults, keep_alive=self._keep_alive, memory_bytes=memory)
 

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,22 @@ def escape_controls(text: str) -> str:
 
 def eprint(text: str) -> None:
     print(escape_controls(text), file=sys.stderr, flush=True)
+
+
+def as_cell(text: str) -> str:
+    """Text for one line of a listing, in which a line break or a tab could pass for another row or column."""
+    return escape_controls(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    cells = [list(map(as_cell, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def size_text(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
 class WarningHandler(logging.Handler):
@@ -83,7 +99,8 @@ def load_line(info: EngineInfo) -> str:
     draft = f"{kind}{info.draft} ({info.draft_weights})" if info.draft else "no draft model, lookup only"
     threads = f"{info.threads} thread" + "s" * (info.threads != 1)
     runner = f"{info.kernel_path} kernels" if info.backend == "native" else f"PyTorch on {info.device}"
-    line = f"{info.model}: {info.weights} weights, {runner}, {threads}, context {info.context}, {draft}"
+    adapters = "".join(f", LoRA {name}" + f" at scale {scale:g}" * (scale != 1) for name, scale in info.lora.items())
+    line = f"{info.model}: {info.weights} weights{adapters}, {runner}, {threads}, context {info.context}, {draft}"
     if info.streaming:
         return f"{line}. {_streaming_note(info.streaming)}"
     return f"{line}. Why PyTorch: {info.backend_note}" if info.backend_note else line

@@ -3,6 +3,7 @@
 BODY_BYTES = 8 << 20
 NESTING = 100
 FIELDS = 256
+NAME_LENGTH = 512  # of a model that is looked for or pulled
 # Bytes of a request's `prediction` for each token of context. Real text has about 4.
 PREDICTION_BYTES_PER_TOKEN = 64
 

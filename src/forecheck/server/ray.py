@@ -43,6 +43,7 @@ class Arguments(BaseModel):
     gpus: NonNegativeFloat = 0
     replicas: PositiveInt = 1
     draft: str | None = "auto"
+    lora: str | None = None
     weights: str | None = None
     backend: str = "auto"
     context: int | None = None

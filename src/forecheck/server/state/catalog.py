@@ -49,7 +49,7 @@ class NamedCatalog(Catalog):
     def find(self, name: object) -> ServedModel:
         if served := self.find_quickly(name):
             return served
-        raise not_found_error(name, (each.name for each in self._models))
+        raise not_found_error(name, [each.name for each in self._models])
 
     def find_quickly(self, name: object) -> ServedModel | None:
         if self.lone or name in (None, ""):
@@ -57,11 +57,10 @@ class NamedCatalog(Catalog):
         return next((each for each in self._models if each.has_name(name)), None)
 
 
-def not_found_error(name: object, names: Iterable[str]) -> ApiError:
+def not_found_error(name: object, names: Sequence[str], advice: str = "") -> ApiError:
     """Clients of Ollama look for the words "not found"."""
-    return ApiError(
-        f"The model {name!r:.100} was not found. {what_is_served(names)}", "model", status=404, code="model_not_found"
-    )
+    message = f"The model {name!r:.100} was not found.{advice} {what_is_served(names)}"
+    return ApiError(message, "model", status=404, code="model_not_found")
 
 
 def what_is_served(names: Iterable[str]) -> str:

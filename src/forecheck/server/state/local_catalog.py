@@ -1,11 +1,13 @@
 """The catalog of every model on this machine. It follows the files, and opens a model only when it has to."""
 
 import logging
+import re
 import threading
 from collections.abc import Callable, Sequence
 
 import forecheck
 from forecheck import ForecheckError, LocalModel, machine
+from forecheck.server import limits
 from forecheck.server.errors import ApiError, without_paths
 from forecheck.server.state.catalog import Catalog, not_found_error, what_is_served
 from forecheck.server.state.model_names import ModelName
@@ -14,6 +16,8 @@ from forecheck.server.state.served_model import ServedModel
 # Opens a model's files without loading it, and raises ForecheckError if it cannot run.
 Describe = Callable[[LocalModel], ServedModel]
 
+# The parts of `local_model`'s errors that a client may see. The rest would tell it whether a path exists.
+_ADVICE = re.compile(r"Did you mean .*|\S+ may mean .*")
 _log = logging.getLogger("forecheck.server.models")
 
 
@@ -74,16 +78,24 @@ class LocalCatalog(Catalog):
                 return served if entry.local.fingerprint() == entry.fingerprint else None
         return None
 
-    def find_exactly(self, name: object) -> LocalModel:
-        """The model that has this name, whether or not it can run."""
-        return self._entry(name).local
+    def find_for_deletion(self, name: str) -> LocalModel:
+        """The model that has this name, whether or not it can run. The end of a name is not enough to lose one by."""
+        return self._entry(name, may_be_short="/" in name).local
 
-    def _entry(self, name: object) -> _Entry:
-        entries = self.scan()
-        for entry in entries:
-            if ModelName(entry.local.name).matches(name):
-                return entry
-        raise not_found_error(name, (entry.local.name for entry in entries if not entry.refusal))
+    def _entry(self, name: object, may_be_short: bool = True) -> _Entry:
+        entries = {entry.local.name: entry for entry in self.scan()}
+        if listed := next((each for each in entries if ModelName(each).matches(name)), None):
+            return entries[listed]
+        advice = ""
+        if isinstance(name, str) and len(name) <= limits.NAME_LENGTH:
+            try:
+                meant = forecheck.local_model(name).name
+                if may_be_short and meant in entries:
+                    return entries[meant]
+                advice = f" Did you mean {meant}?"
+            except ForecheckError as error:
+                advice = "".join(f" {found}" for found in _ADVICE.findall(str(error)))
+        raise not_found_error(name, [each for each, entry in entries.items() if not entry.refusal], advice)
 
     def scan(self) -> list[_Entry]:
         """Looks at the files again, without opening any model."""

@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 
 import forecheck
 from forecheck import ForecheckError, ModelError
+from forecheck.server import limits
 from forecheck.server.errors import ApiError, to_api_error, without_paths
 from forecheck.server.monitoring.request_log import log_entry_of
 from forecheck.server.output.encoding import json_line
@@ -31,7 +32,6 @@ _PULLABLE = re.compile(
     r"(?P<repository>(\w[\w-]*/)?\w[\w.-]*)(@\w[\w.+-]*)?(:\w[\w.+-]*(/\w[\w.+-]*)*)?",
     re.ASCII | re.IGNORECASE,
 )
-_MAX_NAME_LENGTH = 512
 _CONCURRENT_PULLS = 2
 _PROGRESS_SECONDS = 0.1
 
@@ -57,7 +57,7 @@ class ModelManagement:
     async def pull(self, request: Request) -> Response:
         self._require(self._allowed.pull, "pull", "`forecheck pull`")
         name, is_streamed = await _read(request)
-        found = _PULLABLE.fullmatch(name) if len(name) <= _MAX_NAME_LENGTH else None
+        found = _PULLABLE.fullmatch(name) if len(name) <= limits.NAME_LENGTH else None
         if not found or os.path.exists(name):  # noqa: PTH110 - Path's raises for a name that is too long.
             message = f"{name!r:.100} is no name of a model on the Hugging Face Hub or in Ollama's library."
             raise ApiError(message, "model", code="invalid_value")
@@ -73,7 +73,7 @@ class ModelManagement:
     async def delete(self, request: Request) -> Response:
         catalog = self._require(self._allowed.delete, "delete", "`forecheck rm`")
         name, _ = await _read(request)
-        local = await asyncio.to_thread(catalog.find_exactly, name)
+        local = await asyncio.to_thread(catalog.find_for_deletion, name)
         log_entry_of(request.scope).model = local.name
         try:
             await asyncio.to_thread(local.remove)
