@@ -58,6 +58,11 @@ def test_no_text_is_ever_cut(engine, prompt):
         engine.generate(prompt, truncate=True)
 
 
+def test_a_conversation_of_long_tokens_is_not_cut_for_its_characters(real_engine):
+    messages = [each | {"content": " internationalisation" * 60} for each in turns(20)]
+    assert real_engine.encode(messages, truncate=True) == real_engine.encode(messages)
+
+
 def test_a_growing_conversation_seldom_changes_its_beginning(roomy):
     messages = turns(100)
     prompts = [roomy.encode([SYSTEM, *messages[:end]], truncate=True) for end in range(101, 202, 2)]

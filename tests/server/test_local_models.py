@@ -17,6 +17,7 @@ from forecheck.server.app import create_app
 from forecheck.server.routes.ollama.management import Permissions
 from support.apis import HELLO
 from support.gguf_files import edited_gguf, write_gguf
+from support.registry import serving_registry
 from support.servers import serving, serving_app, wait_until
 
 GREEDY = {"temperature": 0, "num_predict": 12}
@@ -173,6 +174,23 @@ def test_a_pull_can_fail_or_be_abandoned(store, hub, tiny):
             assert hub.stalled.wait(60)
         wait_until(lambda: server.metric("requests_total", route="/api/pull", status="499"))
         assert listed(server) == []
+
+
+def test_a_model_of_ollamas_library_is_pulled_by_its_digest(store, files, monkeypatch):
+    with serving_registry() as registry, serving_all("--allow-pull", "--allow-delete") as server:
+        monkeypatch.setenv("FORECHECK_REGISTRY", registry.address)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        registry.publish("library/owl:1b", model=(data := files[0].read_bytes()))
+        with pytest.raises(ollama.ResponseError, match="404"):
+            server.ollama.generate("owl:1b")
+        with forecheck.offline(), pytest.raises(ModelError, match="was not asked"):
+            forecheck.Engine("owl:1b")
+        assert not registry.asked
+        updates = [(each.status, each.digest, each.completed) for each in server.ollama.pull("owl:1b", stream=True)]
+        digest = hashlib.sha256(data).hexdigest()
+        assert (f"pulling {digest[:12]}", f"sha256:{digest}", len(data)) in updates
+        assert server.ollama.generate("owl:1b", "hi", options=GREEDY).done
+        assert (server.ollama.delete("owl:1b").status, listed(server)) == ("success", [])
 
 
 def test_flags_that_need_the_other_kind_of_server_are_refused(tiny):

@@ -1,8 +1,7 @@
 """Builds the FastAPI application: the table of routes, access control and the middleware."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
 from functools import partial
 from typing import Annotated
 
@@ -104,11 +103,6 @@ def create_app(
     async def get_model(name: str) -> Response:
         return JSONResponse(await openai_models.get_model(models, name))
 
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        models.start()
-        yield
-
     protected = APIRouter(dependencies=[Depends(access_control)])
     for path in _POSTS:
         protected.post(path)(post_endpoint(path))
@@ -132,7 +126,10 @@ def create_app(
     protected.get("/metrics")(lambda: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST))
 
     app = FastAPI(
-        openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route}, lifespan=lifespan
+        openapi_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _no_route},
+        lifespan=lambda app: models.running(),
     )
     app.include_router(protected)
     app.include_router(page)

@@ -10,7 +10,7 @@ _MAX_NAMES_SHOWN = 20
 
 
 class Catalog(ABC):
-    """Any thread may use a catalog. Only `listed` and `find` may take long."""
+    """Any thread may use a catalog. `known` and `find_quickly` never take long."""
 
     lone: ServedModel | None = None  # the model that answers to any name, if there is one
 
@@ -22,6 +22,10 @@ class Catalog(ABC):
     @abstractmethod
     def listed(self) -> Sequence[ServedModel]:
         """The models as they are now."""
+
+    def describe_next(self) -> bool:
+        """Does a step of the work that `listed` would have to do. False once there is none left."""
+        return False
 
     @abstractmethod
     def find(self, name: object) -> ServedModel:

@@ -51,13 +51,19 @@ class LocalCatalog(Catalog):
         return [entry.served for entry in self._entries.values() if entry.served]
 
     def listed(self) -> Sequence[ServedModel]:
-        unopened = [entry for entry in self.scan() if not (entry.served or entry.refusal)]
-        for entry in unopened:
-            if threading.main_thread().is_alive():  # Python's exit waits for this thread.
-                entry.described()
-        if unopened:
-            machine.trim_heap()  # Each model's tokenizer was built and dropped.
+        self.scan()
+        while threading.main_thread().is_alive() and self.describe_next():  # Python's exit waits for this thread.
+            pass
         return self.known
+
+    def describe_next(self) -> bool:
+        entries = self._entries.values() or self.scan()
+        if not (unopened := [entry for entry in entries if not (entry.served or entry.refusal)]):
+            return False
+        unopened[0].described()
+        if len(unopened) == 1:
+            machine.trim_heap()  # Each model's tokenizer was built and dropped.
+        return True
 
     def find(self, name: object) -> ServedModel:
         if name in (None, ""):

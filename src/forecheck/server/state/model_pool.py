@@ -44,12 +44,18 @@ class ModelPool:
         self._thread = ThreadPoolExecutor(1)
         # Opening new models takes seconds, which must not hold up the threads that prepare requests.
         self._listing_thread, self._finding_threads = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
+        self._open_questions = 0  # those that these threads are answering
 
-    def start(self) -> None:
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
         """Starts the clocks of the models that are loaded, and has the others described before a client asks."""
         for served in self.in_memory():
             self._restart_clock(served)
-        self._listing_thread.submit(self.catalog.listed)
+        describing = asyncio.create_task(self._describe_while_idle())
+        try:
+            yield
+        finally:
+            describing.cancel()
 
     def in_memory(self) -> list[ServedModel]:
         return list(self._residents)
@@ -103,10 +109,19 @@ class ModelPool:
             self._restart_clock(served)
 
     async def _ask_catalog(self, threads: ThreadPoolExecutor, question: Callable[[], _Result]) -> _Result:
+        self._open_questions += 1
         try:
             return await asyncio.get_running_loop().run_in_executor(threads, question)
         finally:
+            self._open_questions -= 1
             self.drop_outdated()
+            self._notify()
+
+    async def _describe_while_idle(self) -> None:
+        """Building a tokenizer holds the GIL, and would make a request that runs beside it ten times slower."""
+        while await self._ask_catalog(self._listing_thread, self.catalog.describe_next):
+            while self._open_questions or self._waiting or any(each.in_flight for each in self._residents.values()):
+                await self._changed.wait()
 
     def _set_keep_alive(self, served: ServedModel, seconds: float | None) -> None:
         if seconds is not None and served.can_unload:

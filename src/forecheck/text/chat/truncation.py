@@ -15,26 +15,26 @@ from forecheck.errors import ContextLengthError
 _Encoded = TypeVar("_Encoded")
 # The most of the context that is kept free for the answer.
 _ANSWER_SHARE = 0.25
+_USUAL_CHARACTERS_PER_TOKEN = 6  # or fewer
 
 
 def fit_conversation(
     messages: Sequence[Any], encode: Callable[[Sequence[Any], int], _Encoded], context: int, max_tokens: int | None
 ) -> tuple[Sequence[Any], _Encoded]:
     """The messages to keep, and their encoding. `encode` raises ContextLengthError for messages that fill a limit."""
-    limit = context - min(max_tokens or context, int(context * _ANSWER_SHARE)) + 1
-    try:
-        return messages, encode(messages, min(limit, context))
-    except ContextLengthError:
-        turns = _Turns(messages)
+    limit = min(context, context - min(max_tokens or context, int(context * _ANSWER_SHARE)) + 1)
+    turns = _Turns(messages)
 
     @cache
     def encoded(cut: int) -> _Encoded | None:
         try:
-            return encode(turns.kept(cut), limit) if cut else None
+            return encode(turns.kept(cut), limit)
         except ContextLengthError:
             return None
 
-    for cut in turns.coarse_cuts(lambda cut: encoded(cut) is not None, first_guess=2 * limit):
+    # A conversation that is unlikely to fit is not tokenised whole just to learn that.
+    is_whole = turns.size < _USUAL_CHARACTERS_PER_TOKEN * limit and encoded(0) is not None
+    for cut in [0] if is_whole else turns.coarse_cuts(lambda cut: encoded(cut) is not None, first_guess=2 * limit):
         if (found := encoded(cut)) is not None:
             return turns.kept(cut), found
     shortest = turns.kept(turns.last_cut)  # It may take the answer's share too.
@@ -63,7 +63,7 @@ class _Turns:
         rounds = [i for i in range(self._last_turn + 1, len(roles)) if roles[i - 1 : i + 1] == ["tool", "assistant"]]
         self._cuts = sorted({0, *starts, *rounds})
         offsets = [0, *accumulate(map(_characters, messages))]
-        self._offsets, self._size = [offsets[cut] for cut in self._cuts], offsets[-1]
+        self._offsets, self.size = [offsets[cut] for cut in self._cuts], offsets[-1]
         self.last_cut = self._cuts[-1]
 
     def kept(self, cut: int) -> list[Any]:
@@ -73,14 +73,14 @@ class _Turns:
     def coarse_cuts(self, fits: Callable[[int], bool], first_guess: int) -> list[int]:
         """The cuts to try, in order. They are a quarter to a half of what fits apart."""
         span = 1 << first_guess.bit_length()  # A power of two, so that the grid stays as the kind of text varies.
-        while span and not fits(self._cut_at(self._size - span)):
+        while span and not fits(self._cut_at(self.size - span)):
             span //= 2
         if not span:
             return []
-        while fits(self._cut_at(self._size - 2 * span)):
+        while span < self.size and fits(self._cut_at(self.size - 2 * span)):
             span *= 2
         step = max(1, span // 2)
-        grid = range(((self._size - 2 * span) // step + 1) * step, self._size + step, step)
+        grid = range(((self.size - 2 * span) // step + 1) * step, self.size + step, step)
         return sorted({*map(self._cut_at, grid), self._last_turn})
 
     def _cut_at(self, offset: int) -> int:

@@ -29,7 +29,7 @@ from forecheck.server.state.model_pool import ModelPool
 # A model of the Hub or of Ollama's library. A client can name no other host, and no file of the server's.
 _PULLABLE = re.compile(
     r"((https://)?(hf\.co|huggingface\.co|ollama\.com|registry\.ollama\.ai)/)?"
-    r"(?P<repository>(\w[\w-]*/)?\w[\w.-]*)(@\w[\w.+-]*)?(:\w[\w.+-]*(/\w[\w.+-]*)*)?",
+    r"(?P<repository>(?P<owner>\w[\w-]*/)?\w[\w.-]*)(@\w[\w.+-]*)?(:(?(owner)(\w[\w.+-]*/)*)\w[\w.+-]*)?",
     re.ASCII | re.IGNORECASE,
 )
 _CONCURRENT_PULLS = 2
