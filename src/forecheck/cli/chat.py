@@ -163,7 +163,8 @@ class _ChatSession:
         except ContextLengthError:
             if not self._could_truncate:
                 raise
-            truncated = self._engine.stream(messages, **options | {"truncate": True})
+            truncating: dict[str, Any] = options | {"truncate": True}
+            truncated = self._engine.stream(messages, **truncating)
             if not self._source.confirm("The context is full. Let the model forget the oldest turns from now on?"):
                 raise
         self._set_options(self._chat.options | {"truncate": True})

@@ -53,6 +53,11 @@ class _ModelFactory:
         self._values, self._draft = values, flags.read_draft(values["draft"])
         self._defaults = flags.read_options(values)
         self._arguments = {name: values[name] for name in ("weights", "backend", "context")}  # those of `pull`
+        # A model that these flags rule out must fail when it is described, and so stay unlisted.
+        if values["backend"] == "auto" and values["device"] not in (None, "cpu"):
+            self._arguments["backend"] = "torch"
+        elif values["backend"] == "auto" and (values["kv_cache_dtype"] or values["prompt_cache"]):
+            self._arguments["backend"] = "native"
         given = keep_alive_seconds(values["keep_alive"], "--keep-alive")
         self._keep_alive = given if given is not None else math.inf if values["model"] else DEFAULT_SECONDS
 

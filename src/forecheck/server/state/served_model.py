@@ -110,5 +110,5 @@ class ServedModel:
         """Tokenises a prompt for counting. Only a large one must fit the context: each byte takes 150 to tokenise."""
         is_large = len(to_json(prompt)) > limits.COUNTED_BYTES
         # A client counts tokens to learn whether they fit, so the server's default must not cut them.
-        merged = self.with_defaults(prompt, options) | {"truncate": options.get("truncate")}
+        merged: Json = self.with_defaults(prompt, options) | {"truncate": options.get("truncate")}
         return self.engine.encode(prompt, must_fit=is_large, **merged)

@@ -93,7 +93,7 @@ class ModelManagement:
         return catalog
 
     async def _updates(self, name: str, repository: str) -> AsyncGenerator[Json | None, None]:
-        """Downloads a model, and yields Ollama's progress, or None while there is none. Closing this stops it."""
+        """Downloads a model, and yields Ollama's progress, and None after each look. Closing this stops it."""
         progress: dict[str, tuple[int, int]] = {}
         is_closed = False
 
@@ -110,10 +110,10 @@ class ModelManagement:
             while not download.done() or sent != progress:
                 await asyncio.wait([download], timeout=_PROGRESS_SECONDS)
                 before, sent = sent, progress.copy()
-                for update in [_progress(file, *sent[file]) for file in sent if sent[file] != before.get(file)] or [
-                    None
-                ]:
-                    yield update
+                for file, counts in sent.items():
+                    if counts != before.get(file):
+                        yield _progress(file, *counts)
+                yield None
             _log.info("Pulled %s", download.result().model)
             yield {"status": "success"}
         except ForecheckError as cause:
