@@ -8,12 +8,20 @@ if TYPE_CHECKING:
     from forecheck.drafting.proposers.user import Drafter
     from forecheck.engine.description import ModelInfo
     from forecheck.engine.engine import Engine
-    from forecheck.engine.local import LocalModel, local_models
+    from forecheck.engine.local import LocalModel, local_model, local_models
     from forecheck.engine.options import Options
     from forecheck.engine.pooling.results import Embeddings, RankedDocument
     from forecheck.engine.pulling import PulledModel, pull
     from forecheck.engine.results import Chunk, EngineInfo, EngineStatus, Result, Stats, ToolCall
-    from forecheck.errors import ContextLengthError, ForecheckError, ModelError, OptionError, PromptError
+    from forecheck.errors import (
+        ContextLengthError,
+        ContextLimitError,
+        ForecheckError,
+        ModelError,
+        OptionError,
+        PromptError,
+    )
+    from forecheck.network import offline
     from forecheck.sampling.logprobs import TokenLogprob
     from forecheck.text.chat.ollama.go_template import render_go_template
     from forecheck.text.infill import Infill
@@ -22,6 +30,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Chunk",
     "ContextLengthError",
+    "ContextLimitError",
     "Drafter",
     "Embeddings",
     "Engine",
@@ -43,13 +52,16 @@ __all__ = [
     "TokenLogprob",
     "ToolCall",
     "ToolCallPart",
+    "local_model",
     "local_models",
+    "offline",
     "pull",
     "render_go_template",
 ]
 
 _HOMES = (
     "errors",
+    "network",
     "drafting.proposers.user",
     "engine.results",
     "text.infill",

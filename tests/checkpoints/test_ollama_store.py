@@ -396,5 +396,5 @@ def test_a_damaged_store(create, tmp_path):
 def test_another_tag_is_suggested(create, name, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     create("registry.ollama.ai/library/owl/1b")
-    with pytest.raises(ModelError, match=f"It has owl:1b. Run `ollama pull {name}`"):
+    with pytest.raises(ModelError, match=f"no folder, file or local model '{name}'.* This machine has owl:1b"):
         Engine(name)

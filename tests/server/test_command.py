@@ -38,7 +38,7 @@ def test_metrics_count_what_the_library_counts(server, engine):
         ("requests_total", {"route": "other", "status": "404"}, 1),
         ("answers_total", {"ending": "length"}, 1),
         ("prompt_tokens_total", {}, stats.prompt_tokens),
-        ("generated_tokens_total", {}, 50),
+        ("generated_tokens_total", {"model": "org/tiny"}, 50),
         ("request_seconds_count", route, 1),
         *((f"{name}_seconds_count", {}, 1) for name in ("first_token", "queue", "prefill", "token")),
     ]

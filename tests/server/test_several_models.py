@@ -235,4 +235,5 @@ def test_the_log_has_figures_and_no_text(tiny, tmp_path):
     assert {name: good[name] for name in wanted} == wanted
     assert 0 < good["first_token_seconds"] <= good["seconds"]
     assert (bad["status"], unknown["method"], unknown["route"]) == (400, "other", "other")
+    assert [line.get("error") for line in (good, bad, unknown)] == [None, "invalid_value", "unknown_url"]
     assert "cannot write" in run("serve", "-m", tiny, "--log", tmp_path, status=2)[1]

@@ -1,6 +1,7 @@
-"""Reads Ollama's store, where a model is a manifest that lists a GGUF file and its settings. Nothing is written."""
+"""Reads Ollama's store and Forecheck's, where a model is a manifest that lists a GGUF file and its settings."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -8,14 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from forecheck.checkpoints import model_store
 from forecheck.checkpoints.stored_sampling import StoredSampling, active_settings
 from forecheck.errors import ModelError
-from forecheck.files import read_text, read_verbatim
+from forecheck.files import read_text, read_verbatim, with_line_feeds
 
 _HOST, _NAMESPACE, _TAG = "registry.ollama.ai", "library", "latest"
 _NAME = re.compile(r"(?:(?:(?:https?://)?(\w[\w.:-]*)/)?(\w[\w-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
+_MAX_NAME = 250  # so that each part can name a file
 _HOST_ALIASES = {"ollama.com": _HOST, "huggingface.co": "hf.co"}
 # The user's own store, and that of the system service which Ollama's installer sets up on Linux.
 _STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
@@ -25,6 +28,21 @@ _OPTIONS |= {"num_predict": "max_tokens", "seed": "seed", "stop": "stop"}
 # The one sampler that Ollama applies and Forecheck lacks, with the values that turn it off. Ollama has dropped
 # Mirostat and `tfs_z`, and ignores them in the models that still store them.
 _UNSUPPORTED = {"typical_p": (0, 1)}
+
+_log = logging.getLogger("forecheck")
+
+
+class Place(NamedTuple):
+    """A model's whole name, which is also the path of its manifest."""
+
+    host: str
+    namespace: str
+    model: str
+    tag: str
+
+    @property
+    def is_in_library(self) -> bool:
+        return self.host == _HOST
 
 
 @dataclass(frozen=True)
@@ -47,10 +65,17 @@ class ChatSettings:
 @dataclass(frozen=True)
 class OllamaModel:
     manifest: Path  # STORE/manifests/HOST/NAMESPACE/MODEL/TAG
+    is_own: bool = False  # whether the store is Forecheck's
 
     def __str__(self) -> str:
         """The model's name as `ollama list` shows it."""
         return "{}/{}/{}:{}".format(*self.manifest.parts[-4:]).removeprefix(f"{_HOST}/").removeprefix(f"{_NAMESPACE}/")
+
+    @property
+    def place(self) -> Place:
+        """The name in lower case, for comparing."""
+        host, *rest = map(str.lower, self.manifest.parts[-4:])
+        return Place(_HOST_ALIASES.get(host, host), *rest)
 
     def weights(self) -> Path:
         if "model" not in self._layers:
@@ -81,7 +106,7 @@ class OllamaModel:
             renderer += "-large" if _is_large_gemma4(str(self), str(config.get("model_type"))) else "-small"
         # Early versions called the template's layer "prompt".
         blobs = (self._layers[kind] for kind in ("template", "prompt") if kind in self._layers)
-        template = next((read_verbatim(blob, ModelError) for blob in blobs), None)
+        template = next(map(self._verbatim, blobs), None)
         drops_old_reasoning = family == "qwen3" or self.manifest.parent.name == "deepseek-r1"
         return ChatSettings(template, renderer, parser, family, drops_old_reasoning)
 
@@ -106,7 +131,7 @@ class OllamaModel:
     def _blobs(self) -> list[tuple[str, Path]]:
         """The manifest's "config" blob, and its layers with the last word of their media type, such as "model"."""
         try:
-            manifest = json.loads(read_text(self.manifest, ModelError))
+            manifest = json.loads(self._manifest_text())
             digests = [(layer["mediaType"].rpartition(".")[2], layer["digest"]) for layer in manifest["layers"] or []]
             if config := (manifest.get("config") or {}).get("digest"):
                 digests.append(("config", config))
@@ -116,8 +141,14 @@ class OllamaModel:
             raise self._damaged(f"{self.manifest} is no manifest") from None
         return [(kind, self.manifest.parents[4] / "blobs" / digest.replace(":", "-")) for kind, digest in digests]
 
+    def _manifest_text(self) -> str:
+        return read_text(self.manifest, ModelError)
+
+    def _verbatim(self, blob: Path) -> str:
+        return read_verbatim(blob, ModelError)
+
     def _text(self, kind: str) -> str:
-        return read_text(self._layers[kind], ModelError) if kind in self._layers else ""
+        return with_line_feeds(self._verbatim(self._layers[kind])) if kind in self._layers else ""
 
     def _json(self, kind: str, shape: type) -> Any:
         with suppress(ValueError, RecursionError):
@@ -126,7 +157,8 @@ class OllamaModel:
         raise self._damaged(f"its {kind} cannot be read")
 
     def _damaged(self, reason: str) -> ModelError:
-        return ModelError(f"Ollama's {self} is damaged: {reason}. Pull or create it again with Ollama.")
+        remedy = f"Run `forecheck pull {self}`." if self.is_own else "Pull or create it again with Ollama."
+        return ModelError(f"Ollama's {self} is damaged: {reason}. {remedy}")
 
 
 def _is_large_gemma4(name: str, parameters: str) -> bool:
@@ -137,23 +169,45 @@ def _is_large_gemma4(name: str, parameters: str) -> bool:
     return bool(re.search("(12|26|31)b", name.lower()) or (billions and float(billions[1]) >= 12))
 
 
+def ollama_stores() -> list[Path]:
+    stores = [named] if (named := os.environ.get("OLLAMA_MODELS")) else _STORES
+    return [Path(os.path.expanduser(store)).absolute() for store in stores]  # noqa: PTH111 - Path's raises.
+
+
 def stored_models() -> Iterator[OllamaModel]:
-    for store in [named] if (named := os.environ.get("OLLAMA_MODELS")) else _STORES:
+    """The models in Forecheck's store and in Ollama's. A name that both have means Forecheck's."""
+    stores, seen = dict.fromkeys(ollama_stores(), False), set()
+    try:
+        model_store.check_version(own := own_store())
+        stores = {own: True} | stores
+    except ModelError as cause:
+        _log.warning("The models in Forecheck's store are left out. %s", cause)
+    for store, is_own in stores.items():
         with suppress(OSError):
-            paths = sorted(Path(os.path.expanduser(store)).absolute().glob("manifests/*/*/*/[!.]*"))  # noqa: PTH111
-            yield from (OllamaModel(path) for path in paths if path.is_file())
+            for path in sorted(store.glob(model_store.MANIFESTS)):
+                if path.is_file() and (model := OllamaModel(path, is_own)).place not in seen:
+                    seen.add(model.place)
+                    yield model
+
+
+def own_store() -> Path:
+    """Forecheck's store. It cannot be Ollama's too, since each program deletes blobs from its own."""
+    if os.path.isdir(own := model_store.folder()) and own.resolve() in map(Path.resolve, ollama_stores()):  # noqa: PTH112
+        raise ModelError(f"{own} is Ollama's store. Set {model_store.VARIABLE} to another folder.")
+    return own
+
+
+def place_of(name: str) -> Place | None:
+    """Fills in the parts that a name leaves out. The tag keeps its letter case, for the registry."""
+    if not (found := _NAME.fullmatch(name)) or len(name) > _MAX_NAME:
+        return None
+    host, namespace, model = ((part or "").lower() for part in found.groups()[:3])
+    return Place(_HOST_ALIASES.get(host, host or _HOST), namespace or _NAMESPACE, model, found[4] or _TAG)
 
 
 def find(name: str, any_tag: bool = False) -> list[OllamaModel]:
     """The stored models with this name, ignoring letter case as Ollama does."""
-    if not (found := _NAME.fullmatch(name.lower())):
+    if not (place := place_of(name.lower())):
         return []
-    host, namespace, model, tag = found.groups()
-    parts = (_HOST_ALIASES.get(host, host or _HOST), namespace or _NAMESPACE, model, tag or _TAG)
-    wanted = parts[:3] if any_tag else parts
-
-    def key(path: Path) -> tuple[str, ...]:
-        host, *rest = map(str.lower, path.parts[-4:])
-        return (_HOST_ALIASES.get(host, host), *rest)[: len(wanted)]
-
-    return [each for each in stored_models() if key(each.manifest) == wanted]
+    wanted = place[:3] if any_tag else place
+    return [each for each in stored_models() if each.place[: len(wanted)] == wanted]

@@ -36,6 +36,13 @@ _structure_flag = partial(flag, panel="Structure")
 model = partial(_model_flag, "--model -m", str, MODEL_HELP, required=True, shell_complete=complete_model_name)
 
 
+def model_argument(name: str, text: str = MODEL_HELP, nargs: int = 1) -> click.Argument:
+    metavar = "MODEL" if nargs == 1 else "MODEL..."
+    return click.RichArgument(
+        [name], required=True, nargs=nargs, metavar=metavar, help=text, shell_complete=complete_model_name
+    )
+
+
 def command(*parameters: click.Parameter, name: str | None = None) -> Callable[[Callable[..., None]], click.Command]:
     """A decorator that makes a command of a function, which gets each flag's value as a keyword argument."""
     return lambda function: click.command(name, params=[*parameters, QUIET])(terminal.exit_without_traceback(function))

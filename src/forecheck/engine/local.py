@@ -1,16 +1,23 @@
 """Lists the models that are on this machine, without using the network."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import cached_property
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 
 from forecheck.checkpoints import gguf_choice, hub, ollama
-from forecheck.checkpoints.model_names import HubName
+from forecheck.checkpoints.hub_removal import HubRemoval
+from forecheck.checkpoints.model_names import HubName, is_local
+from forecheck.checkpoints.model_store import StoreRemoval
+from forecheck.checkpoints.resolve import local_meanings
+from forecheck.checkpoints.short_names import ambiguous
 from forecheck.checkpoints.source import Source, is_classifier
+from forecheck.checkpoints.suggestions import did_you_mean
 from forecheck.engine.loading.backend_choice import choose_platform
 from forecheck.engine.loading.memory_plan import MemoryLimits
-from forecheck.engine.loading.models import check_sampling_defaults
+from forecheck.engine.loading.models import check_name, check_sampling_defaults
 from forecheck.engine.loading.native_platform import CacheOptions
 from forecheck.errors import ModelError
 from forecheck.models.architectures import find_architecture
@@ -24,16 +31,41 @@ _CAUSAL_LM_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForMultimodalLM")
 
 
 class LocalModel:
-    """A model in the Hub's cache or in Ollama's store. `Engine` takes its `name`.
+    """A model in the Hub's cache, in Forecheck's store or in Ollama's. `Engine` takes its `name`.
 
     `runs_as` is "native", "torch", "head" for a draft head, or None. Finding that out may take some seconds.
     """
 
-    def __init__(self, name: str, store: str, size_bytes: int, location: str | ollama.OllamaModel) -> None:
+    def __init__(
+        self,
+        name: str,
+        store: str,
+        size_bytes: int,
+        location: str | ollama.OllamaModel,
+        plan_removal: Callable[[], HubRemoval | StoreRemoval] | None = None,
+    ) -> None:
         self.name, self.store, self.size_bytes, self._location = name, store, size_bytes, location
+        self._plan_removal = plan_removal
 
     def __repr__(self) -> str:
         return f"LocalModel({self.name!r})"
+
+    def modified(self) -> float:
+        """When the model's files last changed, in seconds since 1970."""
+        return max((status.st_mtime for status in self._file_statuses().values()), default=0.0)
+
+    def fingerprint(self) -> str:
+        """A value that changes when the model's files are replaced or deleted. No content is read for it."""
+        files = [(str(path), each.st_size, each.st_mtime_ns) for path, each in self._file_statuses().items()]
+        return hashlib.sha256(ascii((self.size_bytes, files)).encode()).hexdigest()
+
+    def _file_statuses(self) -> dict[Path, os.stat_result]:
+        """An Ollama model's manifest stands for its blobs, which it names by their checksums."""
+        location = self._location
+        path = location.manifest if isinstance(location, ollama.OllamaModel) else Path(location)
+        with suppress(OSError):
+            return {each: each.stat() for each in (sorted(path.iterdir()) if path.is_dir() else [path])}
+        return {}
 
     @property
     def runs_as(self) -> str | None:
@@ -43,6 +75,27 @@ class LocalModel:
     def note(self) -> str | None:
         """Why the model does not run natively."""
         return self._runs_as_and_note[1]
+
+    def files_to_remove(self) -> dict[Path, int]:
+        """The files that `remove` would delete, with their sizes. One whose content another model keeps has 0."""
+        with self._removal() as removal:
+            return removal.files()
+
+    def remove(self) -> None:
+        """Deletes the model's files, except those that another local model uses. Ollama's store is never changed."""
+        with self._removal() as removal:
+            removal.execute()
+
+    @contextmanager
+    def _removal(self) -> Iterator[HubRemoval | StoreRemoval]:
+        if not self._plan_removal:
+            raise ModelError(
+                f"{self.name} is in Ollama's store, which Forecheck never changes. Run `ollama rm {self.name}`."
+            )
+        try:
+            yield self._plan_removal()
+        except OSError as cause:
+            raise ModelError(f"Cannot remove {self.name}: {cause.strerror} ({cause.filename}).") from None
 
     @cached_property
     def _runs_as_and_note(self) -> tuple[str | None, str | None]:
@@ -76,8 +129,23 @@ def local_models() -> list[LocalModel]:
         size = 0
         with suppress(ModelError):
             size = stored.weights().stat().st_size
-        models.append(LocalModel(str(stored), "ollama", size, stored))
+        removal = partial(StoreRemoval, stored.manifest) if stored.is_own else None
+        models.append(LocalModel(str(stored), "forecheck" if stored.is_own else "ollama", size, stored, removal))
     return sorted(models, key=lambda model: model.name.lower())
+
+
+def local_model(name: str) -> LocalModel:
+    """The one local model that a name, or the end of one, means. It never uses the network."""
+    name, models = check_name("name", name).strip(), {model.name: model for model in local_models()}
+    if name not in models and is_local(name):
+        raise ModelError(f"{name} is a path, and no model that `forecheck list` shows.")
+    meanings = [name] if name in models else [each for each in local_meanings(name) if each in models]
+    if len(meanings) > 1:
+        raise ambiguous(name, meanings)
+    if not meanings:
+        advice = did_you_mean(name, models) or " `forecheck list` shows them all."
+        raise ModelError(f"There is no local model {name!r}.{advice}")
+    return models[meanings[0]]
 
 
 def _hub_models(repository: str, folder: Path) -> Iterator[LocalModel]:
@@ -92,7 +160,8 @@ def _hub_models(repository: str, folder: Path) -> Iterator[LocalModel]:
                 if (content := frozenset(path.resolve() for path in weights)) not in seen:
                     seen.add(content)
                     size = sum(path.stat().st_size for path in content)
-                    yield LocalModel(str(name._replace(choice=choice)), "hub", size, str(location))
+                    removal = partial(HubRemoval, folder / "snapshots" / commit, weights)
+                    yield LocalModel(str(name._replace(choice=choice)), "hub", size, str(location), removal)
 
 
 def _snapshot_models(snapshot: Path) -> Iterator[tuple[str | None, Path, list[Path]]]:

@@ -1,7 +1,7 @@
 """The options of one request, as users pass them and once they are checked."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
@@ -59,10 +59,12 @@ class Options(SamplingOptions, total=False):
         drafter: A source of guesses of your own: an object with a method `propose(tokens, limit)`.
 
     Structure:
-        json_schema: A JSON schema that the answer must fit.
+        json_schema: A JSON schema that the answer must fit, or a pydantic class or dataclass.
+        unlisted_keys: Whether an object may have keys beyond its `properties`, where the schema says nothing of others.
+            Default: True, as JSON Schema has it, but False for a class.
         strict_schema: Whether a schema with a keyword that cannot be enforced is refused. Default: True.
         grammar: A GBNF grammar that the answer must fit.
-        tools: The functions that the model may call, in OpenAI's format.
+        tools: The functions that the model may call: Python functions, or descriptions in OpenAI's format.
         tool_choice: `"auto"` (the default), `"none"`, `"required"`, or one function, in OpenAI's format.
         parallel_tool_calls: Whether one answer may have several calls. Default: True.
 
@@ -70,6 +72,8 @@ class Options(SamplingOptions, total=False):
         template_options: Variables for the chat template, such as `{"enable_thinking": False}`.
         continue_final_message: Whether the answer goes on from the text of the last message.
         add_generation_prompt: False leaves the start of the assistant's turn out of the prompt.
+        truncate: Whether a conversation that is too long loses its oldest turns, and is not refused. The answer gets
+            room for `max_tokens`, up to a quarter of the context. `Stats.truncated_messages` says how many went.
         cache_salt: A string. The request then shares cached text and earlier answers only with requests that have the
             same salt, and reuses a cached prefix only up to a boundary, such as the end of a message.
     """
@@ -86,15 +90,19 @@ class Options(SamplingOptions, total=False):
     threshold: float | None
     prediction: str | None
     drafter: Drafter | None
-    json_schema: Mapping[str, Any] | None
+    json_schema: Mapping[str, Any] | type | None
+    unlisted_keys: bool | None
     strict_schema: bool | None
     grammar: str | None
-    tools: Sequence[Mapping[str, Any]] | None
+    tools: Sequence[Mapping[str, Any] | Callable[..., object]] | None
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     template_options: Mapping[str, Any] | None
     continue_final_message: bool | None
     add_generation_prompt: bool | None
+    truncate: Annotated[
+        bool | None, Option("Leave out the oldest turns of a conversation that is too long.", False, topic="Ending")
+    ]
     cache_salt: str | None
 
 
@@ -116,6 +124,7 @@ class Settings:
     prediction: str
     drafter: Drafter | None
     structure: StructureOptions
+    truncate: bool
     cache_salt: str | None
 
 
@@ -148,6 +157,7 @@ def check_options(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         prediction=_check_prediction(given.get("prediction", "")),
         drafter=given.get("drafter"),
         structure=check_structure(given),
+        truncate=declared["truncate"],
         cache_salt=_check_cache_salt(given.get("cache_salt")),
     )
 

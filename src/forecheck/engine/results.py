@@ -1,9 +1,9 @@
 """What an engine returns: chunks, results, statistics and status."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import groupby
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from forecheck.backends.streaming import StreamingInfo
 from forecheck.drafting.draft_token import Origin
@@ -31,6 +31,7 @@ class Stats:
     decode_seconds: float  # from the first token to the last, drafting included
     draft_seconds: float  # the part of decode_seconds that went on drafting
     lossy: bool  # whether the accept rule may have changed the text
+    truncated_messages: int = 0  # left out of the prompt, under `truncate`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +70,13 @@ class Result:
     logprobs: list[TokenLogprob] | None
     prompt_logprobs: list[TokenLogprob] | None  # of the prompt's tokens after the first
     stats: Stats
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the assistant's message, to append to the conversation for its next turn."""
+        calls = [{"type": "function", "function": asdict(call)} for call in self.tool_calls]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in optional.items() if value}
 
     @classmethod
     def from_chunks(cls, stream: Iterable[Chunk]) -> Self:

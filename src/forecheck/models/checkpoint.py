@@ -132,24 +132,26 @@ def open_draft(name: Resolved) -> Checkpoint | HeadFiles:
     found = resolve(name) if isinstance(name, str) else name
     if not isinstance(found, ollama.OllamaModel):
         return open_gguf(GgufSource(found)) if is_gguf_model(found) else _open_folder(found)
-    if isinstance(opened := _read_gguf(GgufSource(found), found), HeadFiles):
+    if isinstance(opened := open_gguf(GgufSource(found), found), HeadFiles):
         return opened
     opened = replace(
         opened, ollama_chat=found.chat_settings(), opening_messages=found.messages(), bundled_draft=found.draft()
     )
+    if found.adapters():
+        opened.tensors()  # An adapter is read from its file, which is downloaded with the model.
     return reduce(Checkpoint.with_adapter, map(str, found.adapters()), opened)
 
 
-def open_gguf(source: GgufSource) -> Checkpoint | HeadFiles:
-    """A model on the Hub is opened from its headers alone, and is downloaded when its tensors are asked for."""
-    opened = _read_gguf(source)
+def open_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = None) -> Checkpoint | HeadFiles:
+    """A model on a server is opened from its headers alone, and is downloaded when its tensors are asked for."""
+    opened = _read_gguf(source, ollama_model)
     if not source.needs_download:
         return opened
 
     @cache
     def downloaded() -> tuple[Tensors, Callable[[], HeadFiles] | None]:
         source.download(_unloaded_bytes(opened) if isinstance(opened, Checkpoint) else 0)
-        local = _read_gguf(source)
+        local = _read_gguf(source, ollama_model)
         return local.tensors(), local.builtin_head() if isinstance(local, Checkpoint) else None
 
     if isinstance(opened, HeadFiles):
@@ -168,7 +170,7 @@ def _unloaded_bytes(model: Checkpoint) -> int:
     return sum(each.rows * each.row_bytes for each in model.tensors() if model.architecture.stays_on_disk(each.name))
 
 
-def _read_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = None) -> Checkpoint | HeadFiles:
+def _read_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None) -> Checkpoint | HeadFiles:
     # Imported late, because these modules import the `gguf` package, which safetensors models do not need.
     from forecheck.checkpoints.gguf import fused_qkv, shards, tensors, vocabulary
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forecheck.server.errors import ApiError, to_api_error
@@ -33,8 +34,11 @@ class OutcomeMiddleware:
 
         try:
             await self._app(scope, receive, send_and_track)
+        except ClientDisconnect:
+            pass
         except Exception as error:
             failure = to_api_error(error)
+            log_entry_of(scope).error = failure.code_or_type
             if status is None:
                 path = scope["path"].removeprefix(scope.get("root_path", ""))
                 response = JSONResponse(self._error_body(failure, path), failure.status, failure.headers)

@@ -50,6 +50,10 @@ class RouteHandler(ABC):
         options = self.served.with_defaults(self._prompts[0], self._options | {"cache_salt": cache_salt})
         return self.served.engine.astream_batch(self._prompts, self.num_choices, **options)
 
+    async def compute(self) -> int:
+        """Does the work of a request that has no streams, such as embedding. Returns the number of tokens read."""
+        return 0
+
     def finish(self, index: int, stats: Stats) -> Usage | None:
         """Records that an answer has ended. Returns the request's usage once all have, and None until then."""
         self._stats[index] = stats
