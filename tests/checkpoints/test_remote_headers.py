@@ -114,7 +114,7 @@ def test_a_long_header_and_settings_in_tensors_are_read_as_on_disk(hub, publish,
 )
 def test_each_converters_files_pass_the_check_of_tensors(path):
     opened = open_checkpoint(str(path))
-    check_tensors(opened.architecture, opened.tensors())
+    check_tensors(opened.architecture, None, opened.tensors())
 
 
 def test_an_accepted_file_is_fetched_once_and_pull_gives_its_memory(hub, publish):

@@ -46,6 +46,9 @@ def _overview(model: PulledModel) -> list[list[str]]:
     info = model.model_info
     abilities = {"chat": info.chat_template, "tools": info.can_call_tools, "thinking": info.can_think}
     abilities["infill"] = info.can_infill
+    task = {"generate": "completion", "embed": f"embedding, with {info.dimensions} dimensions"}.get(
+        info.task, info.task
+    )
     return [
         ["name", model.model],
         ["architecture", info.architecture],
@@ -53,5 +56,5 @@ def _overview(model: PulledModel) -> list[list[str]]:
         ["context", f"{model.context:,}"],
         ["weights", f"{model.weights}, {size_text(info.weight_bytes)}"],
         ["memory", f"{size_text(model.memory_bytes)} for {model.memory_context:,} tokens, without a draft"],
-        ["can do", ", ".join(["completion", *(ability for ability, has in abilities.items() if has)])],
+        ["can do", ", ".join([task, *(ability for ability, has in abilities.items() if has)])],
     ]

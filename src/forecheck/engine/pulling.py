@@ -23,6 +23,7 @@ from forecheck.engine.loading.models import (
     check_sampling_defaults,
     first_usable_draft,
     is_auto_draft,
+    memory_limits,
     models_and_head,
 )
 from forecheck.engine.loading.native_platform import CacheOptions
@@ -79,7 +80,7 @@ def _pull(
     if isinstance(name, HubName) and name.has_file_name and was_updated:
         target = replace(target, fetchable_neighbours=partial(neighbours, name))
     if target.pooling:
-        return _pulled_pooling(plan_pooling(target, target.pooling, weights, 1, MemoryLimits(context)))
+        return _pulled_pooling(plan_pooling(target, target.pooling, weights, 1, memory_limits(context, None, None)))
     named_draft = None if draft is None or is_auto else open_draft(_fetch(check_name("draft", draft), update)[0])
     platform = choose_platform(
         *models_and_head(target, named_draft), backend, None, weights, 1, MemoryLimits(context), CacheOptions()
@@ -93,7 +94,7 @@ def _pull(
     footprints += [found] if found else []
     check_sampling_defaults(target, shape)  # For a folder this comes last, so that it is complete and can be edited.
     if platform.backend == "native":
-        check_tensors(target.architecture, target.tensors())
+        check_tensors(target.architecture, None, target.tensors())
     encoder = prompt_encoder(target, shape.vocab_size)
     memory_context = context or min(shape.context, _TYPICAL_CONTEXT)
     return PulledModel(

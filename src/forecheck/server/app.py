@@ -67,6 +67,8 @@ _POSTS: dict[str, Callable[..., RouteHandler]] = {
     "/apply-template": partial(InfoHandler, llama_server.apply_template),
 }
 _TOKEN_COUNTING_ROUTES = ("/count_tokens", "/tokenize", "/apply-template")
+# The kind of model that a route needs, by the end of its path. All others need one that generates.
+_TASKS = {"embed": "embed", "embeddings": "embed", "rerank": "rerank", "tokenize": None}
 _MODEL_NEEDS: dict[str, Callable[[Json], ModelNeed]] = {
     "/api/chat": ollama.model_need,
     "/api/generate": ollama.model_need,
@@ -89,12 +91,12 @@ def create_app(
     def post_endpoint(path: str) -> Callable[[Client], Awaitable[Response]]:
         need: Callable[[Json], ModelNeed] = _MODEL_NEEDS.get(path, lambda body: "engine")
         only_counts = path.endswith(_TOKEN_COUNTING_ROUTES)
-        is_ollama = path.startswith("/api/")
+        is_ollama, task = path.startswith("/api/"), _TASKS.get(path.rpartition("/")[2], "generate")
 
         async def answer(client: Annotated[Client, Depends(access_control)]) -> Response:
             make_handler = partial(ResponsesHandler, client.store) if path.endswith("/responses") else _POSTS[path]
             return RequestRunner(
-                client, make_handler, only_counts, need, is_ollama, models, queue, metrics, large_bodies
+                client, make_handler, task, only_counts, need, is_ollama, models, queue, metrics, large_bodies
             )
 
         return answer

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from forecheck import checks, machine
+from forecheck import machine
 from forecheck.backends.cache_spec import CacheSpec
 from forecheck.backends.native import NativeRuntime
 from forecheck.checkpoints.pooling import Pooling
@@ -10,7 +10,7 @@ from forecheck.engine.description import ModelInfo
 from forecheck.engine.loading.loader import format_name
 from forecheck.engine.loading.memory_plan import MemoryLimits
 from forecheck.engine.loading.native_platform import target_weights
-from forecheck.errors import ModelError
+from forecheck.errors import ContextLimitError, ModelError
 from forecheck.models.checkpoint import Checkpoint
 
 # Short texts share a pass up to this many rows: enough to amortise the weights, and few enough for the CPU's cache.
@@ -40,8 +40,10 @@ def plan_pooling(
 ) -> PoolingPlan:
     """Downloads the weights, after every check that can be made without them."""
     architecture, weights = checkpoint.architecture, target_weights(checkpoint, weights)
-    context = limits.context or min(pooling.max_tokens or architecture.context, architecture.context)
-    checks.integer(f"For {checkpoint.name}, context", context, 2, architecture.context)
+    usual = min(pooling.max_tokens or architecture.context, architecture.context)
+    if (context := limits.context or usual) > architecture.context:
+        message = f"For {checkpoint.name}, context must be at most {architecture.context}, not {context}."
+        raise ContextLimitError(message, usual)
     weight_bytes = NativeRuntime(1).weight_bytes(checkpoint, weights)
     # Only the last token of a causal model can stand for rows that have left the batch.
     is_chunked = architecture.is_causal and pooling.mode == "last"

@@ -33,7 +33,7 @@ class Metrics:
         self._prefill_seconds = seconds("prefill", "From that place to the first token.")
         self._token_seconds = seconds("token", "An answer's mean time for each token after the first.")
         self._answers = counter("answers", "Answers, by how they ended.", "ending")
-        self._prompt = counter("prompt_tokens", "Prompt tokens of finished answers.", "model")
+        self._prompt = counter("prompt_tokens", "Prompt tokens of finished answers and embeddings.", "model")
         self._cached = counter("cached_tokens", "Those of them that came from the cache.", "model")
         self._generated = counter("generated_tokens", "Tokens of finished answers.", "model")
         by_guess = ("model", "source", "position")
@@ -53,6 +53,9 @@ class Metrics:
             for source, counts in by_source.items():
                 for position, count in enumerate(counts):
                     counter.labels(model, source, position).inc(count)
+
+    def texts_pooled(self, model: str, tokens: int) -> None:
+        self._prompt.labels(model).inc(tokens)
 
     def answers_dropped(self, count: int, reason: str) -> None:
         self._answers.labels(reason).inc(count)

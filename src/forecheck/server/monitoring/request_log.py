@@ -28,6 +28,7 @@ class LogEntry:
     num_choices: int = 1  # for each prompt
     finished: dict[int, Chunk] = field(default_factory=dict)  # the last chunk of each finished answer
     unfinished: int = 0
+    pooled_tokens: int | None = None  # of the texts that were embedded or reranked
 
 
 def log_entry_of(scope: Scope) -> LogEntry:
@@ -42,6 +43,7 @@ def log_request(scope: Scope, route: str, status: int, seconds: float) -> None:
     line: dict[str, Any] = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "method": method}
     line |= {"route": route, "status": status, "seconds": seconds, "error": log_entry.error, "model": log_entry.model}
     line |= {"first_token_seconds": log_entry.first_token_seconds, "unfinished": log_entry.unfinished or None}
+    line["prompt_tokens"] = log_entry.pooled_tokens
     by_index = {index: last.stats for index, last in log_entry.finished.items() if last.stats}
     if answers := by_index.values():
         prompts = {index // log_entry.num_choices: stats for index, stats in reversed(by_index.items())}.values()

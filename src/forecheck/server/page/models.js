@@ -8,6 +8,7 @@ export const models = Object.assign(new EventTarget(), { contexts: new Map() });
 export const contextOf = (name) => models.contexts.get(name) ?? null;
 
 export async function refreshModels(signal) {
-  models.contexts = new Map((await listModels(signal)).map((model) => [model.id, model.max_model_len]));
+  const writers = (await listModels(signal)).filter((model) => !["embed", "rerank"].includes(model.task));
+  models.contexts = new Map(writers.map((model) => [model.id, model.max_model_len]));
   models.dispatchEvent(new Event("change"));
 }

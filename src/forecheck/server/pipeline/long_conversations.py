@@ -20,7 +20,12 @@ def check_long_conversation(served: ServedModel, body: Json, only_counts: bool) 
     A route that `only_counts` tokens accepts a prompt longer than the context, up to `limits.COUNTED_BYTES`.
     """
     messages = body.get("messages") or body.get("input")
-    if not isinstance(messages, list) or not served.loaded or _may_truncate(served, body, only_counts):
+    if (
+        not isinstance(messages, list)
+        or not served.loaded
+        or served.model_info.task != "generate"
+        or _may_truncate(served, body, only_counts)
+    ):
         return
     if len(messages) > MANY_MESSAGES and not (only_counts and len(encode_json(messages)) <= limits.COUNTED_BYTES):
         _check_bare_text(served, messages)

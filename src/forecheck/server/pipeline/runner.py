@@ -16,7 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from forecheck import Chunk, machine
 from forecheck.server import limits
-from forecheck.server.errors import to_api_error
+from forecheck.server.errors import ApiError, to_api_error
 from forecheck.server.monitoring.metrics import Metrics
 from forecheck.server.monitoring.request_log import LogEntry, log_entry_of
 from forecheck.server.output.json_blocks import BLOCK_BYTES, json_pieces, next_block
@@ -34,6 +34,12 @@ from forecheck.server.state.served_model import ServedModel
 LARGE_BODY_BYTES = 1 << 16
 KEEP_ALIVE_SECONDS = 1.0
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+# What each kind of model does, and its main route.
+_TASKS = {
+    "generate": ("chat and completion", "/v1/chat/completions"),
+    "embed": ("embeddings", "/v1/embeddings"),
+    "rerank": ("reranking", "/v1/rerank"),
+}
 
 
 class _WantedModel(NamedTuple):
@@ -48,6 +54,7 @@ class RequestRunner(Response):
 
     client: Client
     make_handler: Callable[[ServedModel, Json], RouteHandler]
+    task: str | None  # the kind of model that the route needs, if it matters
     only_counts: bool  # whether the route takes a prompt that does not fit the context
     need: Callable[[Json], ModelNeed]
     reads_keep_alive: bool
@@ -102,8 +109,12 @@ class RequestRunner(Response):
                     served = await self.models.find(wanted.name)
                     log_entry.model = served.name
                     if wanted.need == "engine":
+                        _require_task(served, self.task)
                         await stack.enter_async_context(self.models.loaded(served, wanted.keep_alive))
                     handler, streams = await in_thread(partial(self._prepare, served, body, fields))
+                    if tokens := await handler.compute():
+                        log_entry.pooled_tokens = tokens
+                        self.metrics.texts_pooled(served.name, tokens)
                     if wanted.need == "unloading":
                         await self.models.stop(served)
                 log_entry.num_choices = handler.num_choices
@@ -136,6 +147,12 @@ class RequestRunner(Response):
         check_long_conversation(served, parsed, self.only_counts)
         handler = self.make_handler(served, parsed)
         return handler, handler.open_streams(self.client.cache_salt(parsed.get("cache_salt")))
+
+
+def _require_task(served: ServedModel, task: str | None) -> None:
+    if task and task != (own := served.model_info.task):
+        message = f"{served.name} does not support {_TASKS[task][0]}. It is for {_TASKS[own][0]}, at {_TASKS[own][1]}."
+        raise ApiError(message, "model", code="model_not_supported")
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

@@ -86,7 +86,8 @@ class ServedModel:
             return
         engine = self._load()
         try:
-            engine.encode([0], **self.with_defaults([0], {}))
+            if engine.info.task == "generate":
+                engine.encode([0], **self.with_defaults([0], {}))
         except ForecheckError:
             engine.close()
             raise

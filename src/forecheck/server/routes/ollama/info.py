@@ -55,6 +55,7 @@ def show(served: ServedModel, body: Json) -> Json:
             "general.architecture": model.architecture,
             "general.parameter_count": model.parameters,
             f"{model.architecture}.context_length": served.context,
+            **({f"{model.architecture}.embedding_length": model.dimensions} if model.task == "embed" else {}),
         },
         "capabilities": _capabilities(served),
         "modified_at": served.created_at,
@@ -98,5 +99,7 @@ def _details(served: ServedModel) -> Json:
 
 def _capabilities(served: ServedModel) -> list[str]:
     model = served.model_info
+    if model.task != "generate":
+        return ["embedding" if model.task == "embed" else "rerank"]
     offered = {"tools": model.can_call_tools, "insert": model.can_infill, "thinking": model.can_think}
     return ["completion", *(name for name, is_there in offered.items() if is_there)]

@@ -22,5 +22,5 @@ def _entry(served: ServedModel) -> Json:
     """A model's entry in `/v1/models`: OpenAI's fields, Anthropic's, and vLLM's and llama-server's context size."""
     entry = {"id": served.name, "object": "model", "created": served.created, "owned_by": "forecheck"}
     entry |= {"max_model_len": served.context, "meta": {"n_ctx": served.context}}
-    entry |= {"type": "model", "display_name": served.name}
+    entry |= {"type": "model", "display_name": served.name, "task": served.model_info.task}
     return entry | {"created_at": served.created_at, "max_input_tokens": served.context, "lifecycle": "active"}
