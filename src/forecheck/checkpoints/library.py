@@ -8,6 +8,7 @@ import shutil
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from forecheck.checkpoints import model_store, ollama, progress
 from forecheck.checkpoints.remote_file import RemoteFile
@@ -61,7 +62,7 @@ class LibraryModel(ollama.OllamaModel):
         """Each blob's size, the smallest first."""
         blobs, manifest = [blob for _, blob in self._blobs], json.loads(self._manifest_text())
         sizes = [layer.get("size") for layer in [*(manifest["layers"] or []), manifest.get("config") or {}]]
-        listed = dict(zip(blobs, sizes, strict=False))
+        listed: dict[Path, Any] = dict(zip(blobs, sizes, strict=False))
         if not all(type(size) is int and size >= 0 for size in listed.values()):
             raise self._damaged("its manifest lacks the size of a layer")
         return dict(sorted(listed.items(), key=lambda pair: pair[1]))
@@ -99,7 +100,8 @@ class LibraryModel(ollama.OllamaModel):
             held = self._in_memory.get(blob)
             is_hidden = progress.has_callback() or held is not None or None  # None shows it on a terminal only.
             label = f"{self} {digest[7:19]}"
-            with tqdm(desc=label, total=size, initial=start, unit="B", unit_scale=True, disable=is_hidden) as bar:
+            settings = {"desc": label, "total": size, "initial": start, "unit": "B", "unit_scale": True}
+            with tqdm(**settings, disable=is_hidden) as bar:  # type: ignore[no-untyped-call]
                 for piece in self._repository.blob(digest, start, size) if held is None else [held[start:]]:
                     checksum.update(piece)
                     file.write(piece)

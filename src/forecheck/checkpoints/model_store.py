@@ -107,7 +107,8 @@ def _unshared_blobs(manifest: Path) -> set[Path]:
 
 def _listed_blobs(manifest: Path) -> set[Path]:
     """Searches the text for digests, so that a manifest which is no longer valid JSON still keeps its blobs."""
-    digests = re.findall("sha256[:-]([0-9a-fA-F]{64})", read_text(manifest, ModelError))
+    text = manifest.read_text("latin-1").replace("\0", "")  # Digests are ASCII, so this reads any encoding.
+    digests = re.findall("sha256[:-]([0-9a-fA-F]{64})", text)
     return {manifest.parents[4] / "blobs" / f"sha256-{digest}" for digest in digests}
 
 

@@ -7,14 +7,15 @@ _LEAST_SIMILARITY = 0.75
 
 
 def nearest_name(given: str, names: Iterable[str]) -> str | None:
-    """Compares with each whole name, and with its parts: without its owner, without its tag or file, and that alone."""
+    """Compares with each whole name, and with what is left of it without its owner, its tag or its repository."""
     wanted, scores = given.lower()[:200], {}
     for name in names:
         repository, _, choice = name.lower().partition(":")
         end = repository.rpartition("/")[2]
         parts = {name.lower(), repository, end, f"{end}:{choice}", choice if choice.endswith(".gguf") else end}
         scores[name] = max(difflib.SequenceMatcher(None, wanted, part).ratio() for part in parts)
-    scores.pop(given, None)
+    if given in scores:  # The name is right, and something else is wrong.
+        return None
     return max((name for name in scores if scores[name] >= _LEAST_SIMILARITY), key=scores.__getitem__, default=None)
 
 

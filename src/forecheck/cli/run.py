@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import rich_click as click
+from click import get_current_context
 
 from forecheck.cli import flags
 from forecheck.cli.chat import chat
@@ -17,7 +18,7 @@ from forecheck.cli.generate import generate
 )
 def run(words: tuple[str, ...], **values: Any) -> None:
     """Chat with a model, or answer one prompt or piped input. The model is downloaded first if need be."""
-    context = click.get_current_context()
+    context = get_current_context()
     if not words and sys.stdin.isatty():
         context.invoke(chat, **values)
     else:
