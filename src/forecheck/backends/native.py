@@ -20,7 +20,7 @@ from forecheck.models.lora.delta_net import delta_net_arrangements
 from forecheck.models.lora.recording import LoraRecorder
 from forecheck.models.lora.updates import Updates
 from forecheck.models.recorder import Recorder
-from forecheck.models.streaming import WeightStreamer
+from forecheck.models.streaming import WeightStreamer, read_errors_as_model_errors
 from forecheck.models.weights import DRAFT_FORMAT, STORED, Weights, packed_format, vocabulary_format
 
 MAX_THREADS = 1024
@@ -79,7 +79,8 @@ class NativeBackend:
         self.program, self.pool, self.vocab_size = program, pool, vocab_size
 
     def run(self, rows: Sequence[Row]) -> Logits:
-        return _with_cache_memory_error(lambda: self.program.run(rows))
+        with read_errors_as_model_errors():
+            return _with_cache_memory_error(lambda: self.program.run(rows))
 
     def run_head(self, stage: int, rows: Sequence[Row], shortlists: NDArray[np.uint8] | None) -> Logits:
         """Runs one stage of the draft head. The rows must be dropped before the next `run`.
@@ -137,10 +138,10 @@ class NativeRuntime:
         return self._base_bytes(checkpoint, weights_format) + lora_bytes
 
     def _base_bytes(self, checkpoint: Checkpoint, weights_format: str) -> int:
-        size = self.packed_bytes
+        size, architecture = self.packed_bytes, checkpoint.architecture
         if weights_format == STORED:
-            return sum(size(math.prod(tensor.shape), packed_format(tensor, STORED)) for tensor in checkpoint.tensors())
-        architecture = checkpoint.architecture
+            loaded = (tensor for tensor in checkpoint.tensors() if not architecture.stays_on_disk(tensor.name))
+            return sum(size(math.prod(tensor.shape), packed_format(tensor, STORED)) for tensor in loaded)
         vocabulary, mxfp4 = architecture.vocabulary_parameters, architecture.mxfp4_parameters
         rest = size(architecture.parameters - vocabulary - mxfp4, weights_format)
         return rest + size(vocabulary, vocabulary_format(weights_format)) + size(mxfp4, "mxfp4")
