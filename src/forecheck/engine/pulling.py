@@ -80,7 +80,9 @@ def _pull(
     if isinstance(name, HubName) and name.has_file_name and was_updated:
         target = replace(target, fetchable_neighbours=partial(neighbours, name))
     if target.pooling:
-        return _pulled_pooling(plan_pooling(target, target.pooling, weights, 1, memory_limits(context, None, None)))
+        plan = plan_pooling(target, target.pooling, weights, 1, memory_limits(context, None, None))
+        check_tensors(target.architecture, target.pooling, target.tensors())
+        return _pulled_pooling(plan)
     named_draft = None if draft is None or is_auto else open_draft(_fetch(check_name("draft", draft), update)[0])
     platform = choose_platform(
         *models_and_head(target, named_draft), backend, None, weights, 1, MemoryLimits(context), CacheOptions()

@@ -170,7 +170,7 @@ def _unloaded_bytes(model: Checkpoint) -> int:
     return sum(each.rows * each.row_bytes for each in model.tensors() if model.architecture.stays_on_disk(each.name))
 
 
-def _read_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None) -> Checkpoint | HeadFiles:
+def _read_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = None) -> Checkpoint | HeadFiles:
     # Imported late, because these modules import the `gguf` package, which safetensors models do not need.
     from forecheck.checkpoints.gguf import fused_qkv, shards, tensors, vocabulary
 
