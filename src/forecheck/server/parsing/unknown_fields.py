@@ -89,7 +89,7 @@ def _check_spelling(name: str, known: Mapping[str, FieldInfo]) -> None:
 
 def _check_messages(name: str, messages: list[object], field: FieldInfo) -> None:
     """Refuses a message with content under a key that this route does not read."""
-    read = getattr(get_args(field.annotation)[0], "model_fields", None)  # The input of an embedding route has none.
+    read = getattr(get_args(field.annotation)[0], "model_fields", {})  # The input of an embedding route has none.
     for index, message in enumerate(messages if read else []):
         if isinstance(message, dict) and (key := unread_content(message, read)):
             advice = "The model would answer without seeing it. Put any text in content, or leave it out."
