@@ -53,9 +53,9 @@ METRICS = {
     "answers_total": "ending",
     "request_seconds_bucket": "route le",
     **dict.fromkeys([f"{name}_seconds_bucket" for name in ("first_token", "queue", "prefill", "token")], "le"),
-    **dict.fromkeys(["drafted_tokens_total", "accepted_tokens_total"], "source position"),
-    **dict.fromkeys(["prompt_tokens_total", "cached_tokens_total", "generated_tokens_total", "passes_total"], ""),
-    **dict.fromkeys(["preemptions_total", "running", "waiting", "queue_length", "queue_capacity"], ""),
+    **dict.fromkeys(["drafted_tokens_total", "accepted_tokens_total"], "model source position"),
+    **dict.fromkeys(["prompt_tokens_total", "cached_tokens_total", "generated_tokens_total"], "model"),
+    **dict.fromkeys(["passes_total", "preemptions_total", "running", "waiting", "queue_length", "queue_capacity"], ""),
     **dict.fromkeys(["cache_bytes", "cache_budget_bytes", "cached_texts"], ""),
 }
 CHAT = [{"role": "user", "content": "hello"}]
