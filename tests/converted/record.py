@@ -41,6 +41,8 @@ _LATENT = LATENT | {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora
 _LATENT = {key: value for key, value in _LATENT.items() if not key.endswith("_size")}
 _YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 32.0, "original_max_position_embeddings": 16}
 _YARN |= {"mscale": 0.7, "mscale_all_dim": 0.7}
+_QWEN4_EXP = _DELTA | _FEW_EXPERTS | {"num_hidden_layers": 2, "layer_types": _QWEN3_NEXT["layer_types"]}
+_QWEN4_EXP |= {"indexer_head_dim": 8, "hc_lowrank": 8}
 # Each file's architecture, its settings, and flags for the converter.
 CASES = {
     "granitemoe": ("granitemoe", {}, []),
@@ -56,6 +58,7 @@ CASES = {
     "mixtral": ("mixtral", {"num_local_experts": 3, "num_experts_per_tok": 2}, []),
     "phi4": ("phi3", {"vocab_size": 272}, []),
     "qwen3next": ("qwen3_next", _DELTA | _FEW_EXPERTS | _QWEN3_NEXT, ["--no-mtp", "--fuse-qkv"]),
+    "qwen4exp": ("qwen4_exp_text", _QWEN4_EXP, ["--no-mtp"]),
     "lfm2moe": ("lfm2_moe", _FEW_EXPERTS | {"tie_word_embeddings": True}, []),
     "lfm3": ("lfm3", {"head_dim": 8}, []),
     "granite4-hybrid": ("granitemoehybrid", _GRANITE_4 | {"num_local_experts": 3, "num_experts_per_tok": 2}, []),
@@ -92,10 +95,12 @@ def write_folder(name, width, folder, **changes):
     sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": 4}
     if "gemma" in name:
         sizes |= {"vocab_size": 272, "vocab_size_per_layer_input": 272}
-    if any(word in name for word in ("moe", "experts", "next", "deepseek")):
+    if any(word in name for word in ("moe", "experts", "next", "deepseek", "qwen4exp")):
         sizes["moe_intermediate_size"] = width
     if "granite4" in name:
         sizes["shared_intermediate_size"] = width
+    if name == "qwen4exp":  # llama.cpp takes no other width.
+        sizes["ple_embed_dim"] = width
     if name == "phi4":  # RoPE turns three quarters of each head, and has a factor for each pair.
         factors = {key: LONGROPE[key] * (width // 32) for key in ("short_factor", "long_factor")}
         sizes["rope_parameters"] = LONGROPE | factors | {"partial_rotary_factor": 0.75}
@@ -114,11 +119,13 @@ def add_tokenizer(folder, name):
 
 
 def write_config_as_published(folder, name):
-    """The converter reads Granite 4's and Nemotron's layers only under the names that their makers use."""
+    """The converter reads some families' layers only under the names that their makers use."""
     config = json.loads((folder / "config.json").read_text())
     settings = CASES[name][1]
-    if "granite4" in name:
+    if "granite4" in name or name == "qwen4exp":
         config["layer_types"] = settings["layer_types"]
+    if name == "qwen4exp":
+        config["model_type"] = "unknown"  # or transformers would rename the layers, and the file would lack a key
     if "nemotron" in name:
         config |= {"hybrid_override_pattern": settings["hybrid_override_pattern"], "num_hidden_layers": 3}
         config["model_type"] = "unknown"  # or transformers would add its default experts to a dense model

@@ -292,6 +292,13 @@ def test_the_picker_follows_a_restart(user, stage, engine):
     user.run("dispatchEvent(new Event('focus'))")
     eventually(lambda: user.value("Model"), "fifth")
 
+    stage.list_models()
+    user.run("dispatchEvent(new Event('focus'))")
+    user.sees("#notices", "It has no other model.")
+    stage.list_models(sixth=100)
+    user.run("dispatchEvent(new Event('focus'))")
+    eventually(lambda: user.value("Model"), "sixth")
+
 
 def test_a_chosen_model_outlasts_a_reload(user, stage):
     user.ask("hello")
