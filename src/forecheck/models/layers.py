@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from forecheck import _core
+from forecheck import _core, checks
 from forecheck.checkpoints.source import unfinished
 from forecheck.models.recorder import Recorder
 from forecheck.models.rope import Rope
+
+_MAX_STATE_BYTES = 4 << 24  # of one recurrent layer, for which the core allows 2^24 floats
 
 
 class LayerGroup(NamedTuple):
@@ -167,6 +169,12 @@ def linear_attention_cache(conv_dim: int, kernel_size: int, heads: int, key_dim:
     convolution = convolution_cache(conv_dim, kernel_size)
     per_token, state = (heads * size for size in _core.linear_head_bytes(key_dim, value_dim))
     return LayerGroup(convolution.bytes_per_token + per_token, 1, convolution.state_bytes + state)
+
+
+def check_state_size(heads: int, key_dim: int, value_dim: int) -> None:
+    """Refuses a delta net or Mamba-2 whose recurrent state is larger than the core allows."""
+    state_bytes = heads * _core.linear_head_bytes(key_dim, value_dim)[1]
+    checks.integer("The size in bytes of a layer's recurrent state", state_bytes, 1, _MAX_STATE_BYTES)
 
 
 def decay_rates(net: Recorder, name: str, heads: int) -> list[float]:

@@ -6,8 +6,8 @@ from typing import Any
 
 from forecheck import checks
 from forecheck.checkpoints.gguf.settings import GgufSettings
-from forecheck.models.config import MAX_SIZE, Config
-from forecheck.models.layers import LayerGroup, decay_rates, linear_attention_cache
+from forecheck.models.config import Config
+from forecheck.models.layers import LayerGroup, check_state_size, decay_rates, linear_attention_cache
 from forecheck.models.recorder import Recorder
 
 # Where a file's tensors go within the module. A key with a colon has no ".weight".
@@ -81,8 +81,9 @@ def parse_mamba(config: Config, epsilon: float) -> Mamba2:
     heads, head_dim, groups, state_size = (
         config.size(f"mamba_{key}") for key in ("n_heads", "d_head", "n_groups", "d_state")
     )
-    if heads % groups or heads * state_size * (head_dim + 32) > MAX_SIZE:
-        raise checks.invalid_value("The number of Mamba heads", f"a small multiple of {groups}", heads)
+    if heads % groups:
+        raise checks.invalid_value("The number of Mamba heads", f"a multiple of {groups}", heads)
+    check_state_size(heads, state_size, head_dim)
     kernel_size = checks.integer("The Mamba convolution's size", config.values.get("mamba_d_conv"), 2, 64)
     biases = config.flag("mamba_conv_bias", True), config.flag("mamba_proj_bias")
     return Mamba2(heads, head_dim, groups, state_size, kernel_size, epsilon, *biases)

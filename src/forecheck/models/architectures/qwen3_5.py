@@ -12,9 +12,9 @@ from forecheck.checkpoints.tensors import Tensor
 from forecheck.models import experts
 from forecheck.models.architecture import KnownDraft
 from forecheck.models.architectures.llama import FULL, GGUF_NAMES, LINEAR, Llama
-from forecheck.models.config import MAX_SIZE, Config
+from forecheck.models.config import Config
 from forecheck.models.delta_net import DeltaNet
-from forecheck.models.layers import Attention, GatedMlp, Mixer, RmsNorm
+from forecheck.models.layers import Attention, GatedMlp, Mixer, RmsNorm, check_state_size
 from forecheck.models.recorder import Recorder
 from forecheck.models.rope import Rope, parse_partial_rope
 
@@ -124,8 +124,9 @@ class Qwen35(Llama):
             config.size(f"linear_{key}")
             for key in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
         )
-        if heads % key_heads or heads * key_dim * (value_dim + 32) > MAX_SIZE:
-            raise checks.invalid_value("linear_num_value_heads", f"a small multiple of {key_heads}", heads)
+        if heads % key_heads:
+            raise checks.invalid_value("linear_num_value_heads", f"a multiple of {key_heads}", heads)
+        check_state_size(heads, key_dim, value_dim)
         kernel_size = checks.integer("linear_conv_kernel_dim", config.values.get("linear_conv_kernel_dim"), 2, 64)
         norm, is_tiled = RmsNorm(self.norm.epsilon), config.flag("tiled_value_heads")
         return DeltaNet(key_heads, heads, key_dim, value_dim, kernel_size, norm, is_tiled)
