@@ -82,6 +82,13 @@ def joining_key_and_value_maps(tensors):
     return tensors
 
 
+def keeping_both_kinds_of_maps(tensors):
+    """ik_llama.cpp's converter keeps the joined matrix too, and stacks the heads of the other two in two dimensions."""
+    apart = {name: entry for name, entry in tensors.items() if "attn_k_b" in name or "attn_v_b" in name}
+    flat = {name: (kind, maps.reshape(-1, maps.shape[-1])) for name, (kind, maps) in apart.items()}
+    return joining_key_and_value_maps(tensors) | flat
+
+
 def grouping_by_key_head(tensors):
     (kind, qkv), (_, gate) = tensors.pop("blk.0.attn_qkv.weight"), tensors.pop("blk.0.attn_gate.weight")
     parts = [part.reshape(2, -1, 32) for part in (*np.split(qkv, [16, 32]), gate)]  # [key heads, rows, width]
@@ -92,6 +99,7 @@ def grouping_by_key_head(tensors):
     ("name", "metadata", "edit_tensors"),
     [
         ("deepseek-v2", WHOLE_HEADS, joining_key_and_value_maps),
+        ("deepseek-v2", WHOLE_HEADS, keeping_both_kinds_of_maps),
         ("deepseek-v3", {"deepseek2.expert_gating_func": None}, dict),
         ("lfm2", {"lfm2.feed_forward_length": 48}, renaming("token_embd_norm", "output_norm")),
         ("ollama/gemma4", {}, renaming("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")),
@@ -108,6 +116,7 @@ def grouping_by_key_head(tensors):
     ],
     ids=[
         "DeepSeek V2",
+        "ik_llama.cpp's DeepSeek",
         "GLM",
         "LFM2",
         "Gemma 4",

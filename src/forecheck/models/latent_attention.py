@@ -86,6 +86,7 @@ class LatentAttention:
         if f"{name}.k_b_proj.weight" in weights:  # GGUF stores the two apart, with the first transposed.
             keys = weights.head_slices(f"{name}.k_b_proj", heads, latent, nope)
             values = weights.head_slices(f"{name}.v_b_proj", heads, self.value_dim, latent)
+            weights.ignore(f"{name}.kv_b_proj.weight")  # ik_llama.cpp's converter keeps the joined matrix as well.
         else:
             both = weights.head_slices(f"{name}.kv_b_proj", heads, nope + self.value_dim, latent)
             keys = [TransposedCopy.of(head.row_range(0, nope)) for head in both]
