@@ -61,6 +61,11 @@ class Architecture(ABC):
         """Translates GGUF keys to a config.json. The caller refuses any key left unread that is not turned off."""
 
     @classmethod
+    def gguf_layout(cls, keys: GgufSettings) -> GgufLayout:
+        """The layout of one file, where that depends on which converter wrote it."""
+        return cls.gguf
+
+    @classmethod
     def restate_gguf(cls, metadata: Metadata) -> Metadata:
         """Rewrites another converter's metadata to follow llama.cpp's conventions."""
         is_named = metadata.get("tokenizer.ggml.pre", str, "default") != "default"

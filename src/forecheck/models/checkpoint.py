@@ -199,6 +199,7 @@ def _read_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = Non
     # Blocks past the model's own layers belong to its MTP head.
     extra = tuple(f"blk.{index}." for index in range(raw_config.get("num_hidden_layers", keys.layers), keys.layers))
     stored = {key: each for key, each in stored.items() if not (key.startswith(extra) or key in keys.settings_tensors)}
+    layout = architecture.gguf_layout(keys)
     layout = layout._replace(names={**layout.names, **POOLING_GGUF_NAMES}) if pooling else layout
     weights = tensors.translate(name, layout, stored, head_dim)
     sampling = gguf_sampling(metadata, ollama_model)

@@ -28,7 +28,8 @@ class GraniteHybrid(Granite):
         "mamba_d_conv": 4,
         "mamba_expand": 2,
     }
-    gguf = GgufLayout("granitehybrid", _GGUF_NAMES, interleaves_rope=True)
+    # llama.cpp's converter calls a model without Mamba "granite". The alias is for such a model's adapters.
+    gguf = GgufLayout("granitehybrid", _GGUF_NAMES, interleaves_rope=True, aliases=("granite",))
 
     def mixers(self, config: Config, count: int) -> Sequence[Mixer]:
         config.require({"normalization_function": ["rmsnorm"], "position_embedding_type": ["rope", "nope"]})

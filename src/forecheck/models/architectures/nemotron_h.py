@@ -156,6 +156,14 @@ class NemotronH(Llama):
         return renamed(own, {"backbone.": "model.", "embeddings.": "embed_tokens.", "norm_f.": "norm."})
 
     @classmethod
+    def gguf_layout(cls, keys: GgufSettings) -> GgufLayout:
+        """llama.cpp's converter permutes Q and K, and always writes this key. Ollama's does neither.
+
+        Without RoPE the order changes no score, but an adapter's rows must match it.
+        """
+        return cls.gguf._replace(interleaves_rope="rope.scaling.finetuned" in keys)
+
+    @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
         """In GGUF, a layer with neither KV heads nor a feed-forward size is Mamba-2."""
         kv_heads, ffn_sizes = keys.by_layer("attention.head_count_kv"), keys.by_layer("feed_forward_length")
