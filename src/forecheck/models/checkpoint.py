@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial, reduce
+from functools import cache, cached_property, reduce
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +14,20 @@ from forecheck.checkpoints import ollama, tokenizer_files
 from forecheck.checkpoints.adapters import MERGE_REMEDY
 from forecheck.checkpoints.generation_config import generation_sampling
 from forecheck.checkpoints.gguf.sampling import gguf_sampling
-from forecheck.checkpoints.gguf.settings import GgufSettings, infill_end_tokens
+from forecheck.checkpoints.gguf.settings import infill_end_tokens
 from forecheck.checkpoints.gguf.source import GgufSource
 from forecheck.checkpoints.infill_tokens import file_end_tokens
 from forecheck.checkpoints.lora.adapter import Adapter
 from forecheck.checkpoints.lora.peft import PeftSource
 from forecheck.checkpoints.model_names import HubName
-from forecheck.checkpoints.pooling import (
-    POOLING_GGUF_NAMES,
-    Pooling,
-    pooling_in_folder,
-    pooling_in_gguf,
-    with_pooling_tensors,
-)
+from forecheck.checkpoints.pooling import Pooling, pooling_in_folder, with_pooling_tensors
 from forecheck.checkpoints.resolve import Resolved, resolve
 from forecheck.checkpoints.safetensors import MISMATCH_REMEDY, read_weights
 from forecheck.checkpoints.source import MODULES, Source, is_gguf_model
 from forecheck.checkpoints.tensors import Tensors
 from forecheck.errors import ModelError, UnsupportedModelError
 from forecheck.models.architecture import Architecture
-from forecheck.models.architectures import find_architecture, find_gguf_architecture, parse_config, reporting_bad_config
+from forecheck.models.architectures import find_architecture, parse_config, reporting_bad_config
 from forecheck.models.heads import files
 from forecheck.models.heads.files import HeadFiles
 from forecheck.models.lora import opening, replacements
@@ -171,53 +165,27 @@ def _unloaded_bytes(model: Checkpoint) -> int:
 
 
 def _read_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = None) -> Checkpoint | HeadFiles:
-    # Imported late, because these modules import the `gguf` package, which safetensors models do not need.
-    from forecheck.checkpoints.gguf import fused_qkv, shards, tensors, vocabulary
+    from forecheck.models import gguf_model  # Late, to spare importing `gguf`, which safetensors models do not need.
 
-    name, header = source.name, shards.first_shard(source)
-    if kind := files.GGUF_KINDS.get(str(header.metadata.values.get("general.architecture"))):
-        return files.head_in_gguf(name, kind, header.metadata, shards.stored_tensors(source, header))
-    # The first shard is enough to refuse most models, so the others are read last.
-    architecture = find_gguf_architecture(header.metadata)
-    layout, metadata = architecture.gguf, architecture.restate_gguf(header.metadata)
-    vocab = vocabulary.Vocabulary(metadata)
-    stored = shards.stored_tensors(source, header)
-    stored = {key: each for key, each in stored.items() if not key.startswith(layout.skipped_prefixes)}
-    stored = fused_qkv.split_qkv(stored, layout)
-    has_mtp = architecture.ships_with_mtp and any(key.endswith(".nextn.eh_proj.weight") for key in stored)
-    open_head = partial(files.head_in_gguf, name, files.mtp_kind(architecture), metadata, stored)
-    if has_mtp and not any(key.startswith("blk.0.") for key in stored):
-        return open_head()
-    keys = GgufSettings(metadata, metadata.get("general.architecture", str), stored)
-    raw_config: dict[str, Any] = {"vocab_size": vocab.size, "tie_word_embeddings": "output.weight" not in stored}
-    pooling = pooling_in_gguf(name, keys)
-    tokenizer = vocab.tokenizer(is_pooling=bool(pooling))
-    raw_config |= architecture.from_gguf(keys)
-    keys.refuse_unread()
-    head_dim = raw_config.get("head_dim", 0)
-    raw_config["rope_divisors"] = tensors.rope_divisors(stored, raw_config.get("global_head_dim", head_dim))
-    # Blocks past the model's own layers belong to its MTP head.
-    extra = tuple(f"blk.{index}." for index in range(raw_config.get("num_hidden_layers", keys.layers), keys.layers))
-    stored = {key: each for key, each in stored.items() if not (key.startswith(extra) or key in keys.settings_tensors)}
-    layout = architecture.gguf_layout(keys)
-    layout = layout._replace(names={**layout.names, **POOLING_GGUF_NAMES}) if pooling else layout
-    weights = tensors.translate(name, layout, stored, head_dim)
+    if isinstance(model := gguf_model.read_model(source), HeadFiles):
+        return model
+    metadata, vocab = model.metadata, model.vocabulary
     sampling = gguf_sampling(metadata, ollama_model)
     return Checkpoint(
-        name=name,
+        name=source.name,
         path=metadata.path,
-        raw_config=raw_config,
-        gguf_format=tensors.format_label(metadata, stored),
-        tokenizer=tokenizer,
+        raw_config=model.raw_config,
+        gguf_format=model.format,
+        tokenizer=model.tokenizer,
         chat_template=vocab.chat_template,
         tool_template=metadata.get("tokenizer.chat_template.tool_use", str, "") or None,
         named_tokens=vocab.named_tokens,
-        end_tokens=vocab.end_tokens | file_end_tokens(tokenizer) | infill_end_tokens(metadata, vocab.size),
+        end_tokens=vocab.end_tokens | file_end_tokens(model.tokenizer) | infill_end_tokens(metadata, vocab.size),
         sampling_defaults=sampling.defaults,
         unsupported_sampling=sampling.unsupported,
-        tensors=lambda: weights,
-        pooling=pooling,
-        builtin_head=lambda: open_head if has_mtp else None,
+        tensors=lambda: model.tensors,
+        pooling=model.pooling,
+        builtin_head=lambda: model.open_head,
         fetchable_neighbours=source.fetchable_neighbours,
     )
 
