@@ -36,6 +36,7 @@ _GGUF_NAMES = {
 }
 _ROPE_DIM_UNIT = 16
 _V3_EXPERTS = 256
+_GROUPED_TOP_K = "group_limited_greedy"  # the routing of the 236B V2, which is not implemented
 _OLLAMA_GLM = "glm4moelite"
 
 
@@ -144,7 +145,7 @@ class DeepseekV2(Llama):
             config |= {key: DeepseekV3.defaults[key] for key in ("n_group", "topk_group")}
         if has_biases:
             return config | {"model_type": DeepseekV3.model_type}
-        return config | {"topk_method": "greedy" if config["topk_group"] == config["n_group"] else "grouped"}
+        return config | {"topk_method": "greedy" if config["topk_group"] == config["n_group"] else _GROUPED_TOP_K}
 
 
 class DeepseekV3(DeepseekV2):

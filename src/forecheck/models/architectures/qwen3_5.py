@@ -33,7 +33,7 @@ _DELTA_NAMES = {
 _GGUF_NAMES = {
     **GGUF_NAMES,
     **experts.gguf_names(),
-    **{f"blk.N.ffn_{part}_shexp": f"model.layers.N.mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
+    **experts.shared_gguf_names("mlp.shared_expert"),
     "blk.N.ffn_gate_inp_shexp": "model.layers.N.mlp.shared_expert_gate",
     "blk.N.post_attention_norm": "model.layers.N.post_attention_layernorm",
 }
@@ -68,17 +68,16 @@ class QueryGatedAttention(Attention):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _WithSharedExpert(experts.MixtureOfExperts):
-    shared: GatedMlp
+class _WithGatedSharedExpert(experts.MixtureOfExperts):
+    """Qwen's shared expert has another name than DeepSeek's, and a sigmoid gate on its output."""
 
-    def parameters(self, width: int) -> int:
-        return super().parameters(width) + self.shared.parameters(width)
+    shared_experts: GatedMlp
 
     def record(self, net: Recorder, x: int, name: str) -> int:
-        graph, shared = net.graph, self.shared.record(net, x, f"{name}.shared_expert")
+        graph, shared = net.graph, self.shared_experts.record(net, x, f"{name}.shared_expert")
         layer = f"{name}.shared_expert_gate"
         gate = net.matmul(x, layer, net.weights.unquantised_matrix(layer, 1, net.width))  # [rows, 1]
-        return graph.add(super().record(net, x, name), graph.multiply(shared, graph.sigmoid(gate)))
+        return graph.add(self.run_experts(net, x, x, name), graph.multiply(shared, graph.sigmoid(gate)))
 
 
 class Qwen35(Llama):
@@ -167,7 +166,7 @@ class Qwen35Moe(Qwen35):
 
     def feed_forward(self, config: Config) -> experts.MixtureOfExperts:
         shared = GatedMlp(config.size("shared_expert_intermediate_size"))
-        return _WithSharedExpert(*experts.read_sizes(config, "moe_intermediate_size"), shared=shared)
+        return _WithGatedSharedExpert(*experts.read_sizes(config, "moe_intermediate_size"), shared_experts=shared)
 
     @classmethod
     def from_gguf(cls, keys: GgufSettings) -> dict[str, Any]:
