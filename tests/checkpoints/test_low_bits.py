@@ -6,7 +6,7 @@ import struct
 import numpy as np
 import pytest
 
-from converted.record import TEXT, logprob_errors, our_logprobs
+from converted.record import CONTEXT, TEXT, logprob_errors, our_logprobs
 from converted.record_low_bits import CASES, HERE
 from forecheck import Engine, ModelError
 from forecheck.models.checkpoint import open_checkpoint
@@ -107,3 +107,20 @@ def test_a_bad_scale_is_refused(tmp_path, name, values, message):
 
     with pytest.raises(ModelError, match=message):
         Engine(edited_gguf(HERE / "nvfp4.gguf", tmp_path / "model.gguf", edit_tensors=edit), None)
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [("deepseek-v3", ("attn_k_b", "attn_v_b", "ffn_gate_inp")), ("nemotron-moe", ("ssm_in", "ssm_out", "ssm_conv1d"))],
+)
+def test_a_scale_applies_to_heads_maps_routers_and_mamba(tmp_path, name, parts):
+    def scaling(tensors):
+        for key in [key for key in tensors if key.endswith(tuple(f"{part}.weight" for part in parts))]:
+            kind, values = tensors[key]
+            tensors |= {key: (kind, values * -2), key.replace(".weight", ".scale"): ("f32", np.float32([-0.5]))}
+        return tensors
+
+    plain, tokens = HERE.parent / f"{name}.gguf", range(CONTEXT)
+    scaled = edited_gguf(plain, tmp_path / "model.gguf", edit_tensors=scaling)
+    assert scaled.read_bytes().count(b".scale") >= len(parts)
+    np.testing.assert_allclose(our_logprobs(scaled, tokens), our_logprobs(plain, tokens), atol=1e-4)

@@ -10,6 +10,7 @@ from converted import record, record_ollama
 from converted.record import logprob_errors, our_logprobs
 from forecheck import Engine, ModelError
 from forecheck.models.checkpoint import open_checkpoint
+from support import internals
 from support.gguf_files import edited_gguf
 from support.scripts import fix_costs, outcome
 from support.streaming import streamed_engine
@@ -132,6 +133,13 @@ def test_an_earlier_layout_gives_the_same_bits(tmp_path, name, metadata, edit_te
     current = record.HERE / f"{name}.gguf"
     earlier = edited_gguf(current, tmp_path / "earlier.gguf", metadata, edit_tensors)
     np.testing.assert_array_equal(our_logprobs(earlier, TOKENS), our_logprobs(current, TOKENS))
+
+
+def test_transposing_the_key_maps_of_a_float_file_takes_no_more_memory(tmp_path):
+    current = record.HERE / "deepseek-v2.gguf"
+    joined = edited_gguf(current, tmp_path / "joined.gguf", WHOLE_HEADS, joining_key_and_value_maps)
+    first, second = (internals.models(streamed_engine(path, None)).target.backend for path in (current, joined))
+    assert first.streamer.fixed_bytes == second.streamer.fixed_bytes
 
 
 @pytest.mark.parametrize("kind", ["", "default"])

@@ -103,9 +103,11 @@ class Weights:
 
     def head_matrices(self, slices: Sequence[Tensor]) -> Matrix:
         """Stacks a matrix for each head, for `Graph.head_linear`. They are small, and stay in memory."""
+        if not isinstance(first := slices[0], TransposedCopy):
+            return self._stack(slices, self._format, None)
         # Transposing undoes a quantised tensor's blocks, and q8_0 then loses the least for its size.
-        is_requantised = isinstance(first := slices[0], TransposedCopy) and first.source.format not in _FLOAT_FORMATS
-        return self._stack(slices, "q8_0" if is_requantised else self._format, None)
+        is_float = first.source.format in _FLOAT_FORMATS
+        return self._stack(slices, packed_format(first.source, self._format) if is_float else "q8_0", None)
 
     def expert_biases(self, layers: Sequence[str], rows: int) -> list[float]:
         padding = [0.0] * (-rows % ROW_PADDING)
