@@ -155,7 +155,7 @@ def test_random_damage_raises_nothing_else(valid_file, path, capfd):
         ({"llama.rope.dimension_count": 6}, "dimension_count to 6"),
         ({"llama.rope.scaling.type": "longrope"}, "'longrope'"),
         ({"llama.rope.scaling.attn_factor": 1.2}, "attn_factor to 1.2"),
-        ({"llama.pooling_type": 1}, "pooling_type"),
+        ({"llama.pooling_type": 9}, "pooling_type"),
         ({"llama.novel": 0}, "llama.novel to 0"),
         ({"llama.novel": False}, "llama.novel to False"),
         ({"llama.attention.rope_pattern": [True, False]}, "rope_pattern to a list of 2"),

@@ -84,6 +84,11 @@ class Vocabulary:
     def tokenizer(self, is_pooling: bool = False) -> Tokenizer:
         """For a pooling model, the tokenizer also ends each text, and joins a pair of them, as the model expects."""
         if self._model in _ENCODER_IDS:
+            if not is_pooling:  # These tokenizers have no decoder, so an answer would be garbled.
+                raise ModelError(
+                    f"{self._metadata.path} has a tokenizer of the kind {self._model!r}, with which a model cannot "
+                    "write text. Nor does it say how to pool a text, in pooling_type."
+                )
             tokenizer, adds_bos = self._encoder_tokenizer(), True
         elif self._is_sentencepiece:
             unknown = self.named_tokens.get("unk_token")
