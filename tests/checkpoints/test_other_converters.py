@@ -10,6 +10,7 @@ from converted import record, record_ollama
 from converted.record import logprob_errors, our_logprobs
 from forecheck import Engine, ModelError
 from forecheck.models.checkpoint import open_checkpoint
+from support import internals
 from support.gguf_files import edited_gguf
 from support.scripts import fix_costs, outcome
 from support.streaming import streamed_engine
@@ -82,6 +83,13 @@ def joining_key_and_value_maps(tensors):
     return tensors
 
 
+def keeping_both_kinds_of_maps(tensors):
+    """ik_llama.cpp's converter keeps the joined matrix too, and stacks the heads of the other two in two dimensions."""
+    apart = {name: entry for name, entry in tensors.items() if "attn_k_b" in name or "attn_v_b" in name}
+    flat = {name: (kind, maps.reshape(-1, maps.shape[-1])) for name, (kind, maps) in apart.items()}
+    return joining_key_and_value_maps(tensors) | flat
+
+
 def grouping_by_key_head(tensors):
     (kind, qkv), (_, gate) = tensors.pop("blk.0.attn_qkv.weight"), tensors.pop("blk.0.attn_gate.weight")
     parts = [part.reshape(2, -1, 32) for part in (*np.split(qkv, [16, 32]), gate)]  # [key heads, rows, width]
@@ -92,6 +100,7 @@ def grouping_by_key_head(tensors):
     ("name", "metadata", "edit_tensors"),
     [
         ("deepseek-v2", WHOLE_HEADS, joining_key_and_value_maps),
+        ("deepseek-v2", WHOLE_HEADS, keeping_both_kinds_of_maps),
         ("deepseek-v3", {"deepseek2.expert_gating_func": None}, dict),
         ("lfm2", {"lfm2.feed_forward_length": 48}, renaming("token_embd_norm", "output_norm")),
         ("ollama/gemma4", {}, renaming("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")),
@@ -108,6 +117,7 @@ def grouping_by_key_head(tensors):
     ],
     ids=[
         "DeepSeek V2",
+        "ik_llama.cpp's DeepSeek",
         "GLM",
         "LFM2",
         "Gemma 4",
@@ -123,6 +133,13 @@ def test_an_earlier_layout_gives_the_same_bits(tmp_path, name, metadata, edit_te
     current = record.HERE / f"{name}.gguf"
     earlier = edited_gguf(current, tmp_path / "earlier.gguf", metadata, edit_tensors)
     np.testing.assert_array_equal(our_logprobs(earlier, TOKENS), our_logprobs(current, TOKENS))
+
+
+def test_transposing_the_key_maps_of_a_float_file_takes_no_more_memory(tmp_path):
+    current = record.HERE / "deepseek-v2.gguf"
+    joined = edited_gguf(current, tmp_path / "joined.gguf", WHOLE_HEADS, joining_key_and_value_maps)
+    first, second = (internals.models(streamed_engine(path, None)).target.backend for path in (current, joined))
+    assert first.streamer.fixed_bytes == second.streamer.fixed_bytes
 
 
 @pytest.mark.parametrize("kind", ["", "default"])
