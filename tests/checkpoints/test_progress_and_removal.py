@@ -1,11 +1,13 @@
 """`pull`'s callback and `LocalModel.remove`, for the Hub's cache."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 
 import forecheck
 from forecheck import ModelError, OptionError
+from support.pooling import write_pooling_model
 
 
 def listed():
@@ -81,3 +83,25 @@ def test_other_programs_weights_and_the_targets_of_links_stay(hub, monkeypatch, 
     listed()["owner/open"].remove()
     assert listed() == {}
     assert all(path.is_file() for path in (outside, snapshot / "pytorch_model.bin", snapshot / "config.json"))
+
+
+@pytest.mark.parametrize("way", ["link", "reference"])
+def test_a_folder_that_the_cache_only_points_to_stays(hub, monkeypatch, tiny, tmp_path, way):
+    hub.connect(monkeypatch)
+    mine, empty = shutil.copytree(tiny, tmp_path / "home/models/mine"), tmp_path / "home/empty"
+    for folder in (empty, cache_of(hub) / "refs", cache_of(hub) / "snapshots"):
+        folder.mkdir(parents=True)
+    (cache_of(hub) / "refs/main").write_text("abc" if way == "link" else str(mine))
+    if way == "link":
+        (cache_of(hub) / "snapshots/abc").symlink_to(mine)
+    with pytest.raises(ModelError, match="outside the cache"):
+        listed()["owner/open"].remove()
+    assert (empty.exists(), listed()["owner/open"].runs_as) == (True, "native")
+
+
+def test_an_embedding_model_goes_with_its_dense_layers(hub, monkeypatch):
+    hub.connect(monkeypatch)
+    (snapshot := cache_of(hub) / "snapshots/abc").mkdir(parents=True)
+    write_pooling_model(snapshot, "bert-cls")
+    listed()["owner/open@abc"].remove()
+    assert not cache_of(hub).exists()

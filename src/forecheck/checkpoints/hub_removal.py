@@ -17,6 +17,10 @@ class HubRemoval:
     """The plan for deleting the model whose `weights` are in `snapshot`."""
 
     def __init__(self, snapshot: Path, weights: Collection[Path]) -> None:
+        if snapshot.is_symlink() or not hub.is_snapshot(
+            snapshot
+        ):  # A cache that was filled by hand may point anywhere.
+            raise ModelError(f"The model is in {snapshot.resolve()}, outside the cache, so Forecheck leaves it alone.")
         self._folder = folder = snapshot.parent.parent
         refs = {path: path.read_text() for path in hub.files_under(folder / "refs").values()}
         snapshots = {each: hub.files_under(each) for each in folder.glob("snapshots/*")}
@@ -26,7 +30,7 @@ class HubRemoval:
         for each, files in snapshots.items():
             # An earlier commit with the same weights would go on loading under the same name.
             has_same = all(name in files and files[name].resolve() == blob for name, blob in content.items())
-            if has_same and (each == snapshot or each.name not in refs.values()):
+            if has_same and not each.is_symlink() and (each == snapshot or each.name not in refs.values()):
                 is_last = all(Path(name).suffix in _SETTINGS_SUFFIXES for name in files.keys() - content.keys())
                 self._entries |= {files[name] for name in (files if is_last else content)}
                 self._emptied |= {each} if is_last else set()

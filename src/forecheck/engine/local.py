@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -167,9 +168,10 @@ def _hub_models(repository: str, folder: Path) -> Iterator[LocalModel]:
 def _snapshot_models(snapshot: Path) -> Iterator[tuple[str | None, Path, list[Path]]]:
     """The `HubName.choice`, the path and the weight files of each model in a Hub snapshot."""
     files = hub.files_under(snapshot)
-    weights = [path for name, path in files.items() if name.startswith("model") and name.endswith(".safetensors")]
+    weights = [path for name, path in files.items() if re.fullmatch(r"model[^/]*\.safetensors", name)]
     if weights and _is_language_model(snapshot):
-        yield None, snapshot, weights
+        dense_layers = [path for name, path in files.items() if re.fullmatch(r"\d+_Dense/model\.safetensors", name)]
+        yield None, snapshot, weights + dense_layers
     for file in gguf_choice.model_files(files):
         yield file, files[file], [files[shard] for shard in gguf_choice.shards_of(file) if shard in files]
 
