@@ -21,11 +21,10 @@ def resolve(given: str, asks_hub: bool = False) -> Resolved:
     if is_local(given):
         return given
     name = given.strip()
-    if name.count("/") > 1 and (place := ollama.place_of(name)):
-        if stored := _in_store(name, asks_hub):
-            return stored
-        if place.is_in_library:
-            return LibraryModel(place)
+    if _is_ollamas_first(name) and (stored := _in_store(name, asks_hub)):
+        return stored
+    if name.count("/") > 1 and (place := ollama.place_of(name)) and place.is_in_library:
+        return LibraryModel(place)
     found = hub_name(name)
     is_short = bool(re.fullmatch(r"\w[\w.-]*(@[^:]+)?:.+", name)) and "://" not in name
     if is_gguf_name(name) and not (is_short or (found and found.choice)):
@@ -46,6 +45,11 @@ def resolve(given: str, asks_hub: bool = False) -> Resolved:
     # The cache may have only the GGUF files of a repository that has safetensors too.
     is_sure = found.choice or cached == found or "gguf" in found.repository.lower()
     return cached if is_sure and not asks_hub else _on_hub(found, cached, name)
+
+
+def _is_ollamas_first(name: str) -> bool:
+    """With a host or a tag, a name means a stored model before a Hub repository that happens to be spelt the same."""
+    return name.count("/") > 1 or (":" in name and not is_gguf_name(name))
 
 
 def _is_ownerless_repository(name: str) -> bool:
@@ -140,7 +144,7 @@ def _without_owner(name: str, asks_hub: bool) -> Resolved:
 def local_meanings(name: str) -> list[str]:
     """The full names of the local models that a name may mean, in the order of `resolve`, without the network."""
     stored = [str(each) for each in ollama.find(name)[:1]]
-    if stored and name.count("/") > 1:
+    if stored and _is_ollamas_first(name):
         return stored
     if (found := hub_name(name)) and (cached := _cached_meanings(found)):
         return cached

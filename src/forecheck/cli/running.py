@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
+from urllib.parse import quote
 
 import rich_click as click
 
@@ -50,6 +51,12 @@ class _Server:
             raise ForecheckError(f"{self.address} does not list its models as a Forecheck server does.")
         return models
 
+    def listed_name(self, name: str) -> str:
+        """The name under which the server lists the model that a request would get by this one."""
+        with suppress(ForecheckError):
+            return str(self.request(f"/v1/models/{quote(name, safe='')}").get("id", name))
+        return name
+
     def request(self, path: str, body: object = None) -> dict[str, Any]:
         import httpx2
 
@@ -86,7 +93,7 @@ def ps(as_json: bool, **address: Any) -> None:
 def stop(name: str, **address: Any) -> None:
     """Unload a model from a running server."""
     server = _Server(**address)
-    name = _loaded_name(name, [str(each["name"]) for each in server.running()])
+    name = _loaded_name(server.listed_name(name), [str(each["name"]) for each in server.running()])
     server.request("/api/generate", {"model": name, "keep_alive": 0, "stream": False})
     if any(each["name"] == name for each in server.running()):
         eprint(f"{name} is still loaded. It is answering a request, or the server keeps it.")
@@ -98,7 +105,7 @@ def _loaded_name(given: str, loaded: list[str]) -> str:
     """The name is checked here, since a server with one model would take any name for it."""
     plain = {name: name.lower().removesuffix(":latest") for name in loaded}
     wanted = given.lower().removesuffix(":latest")
-    matches = [name for name in loaded if plain[name] == wanted]
+    matches = [given] if given in loaded else [name for name in loaded if plain[name] == wanted]
     if len(matches := matches or [name for name in loaded if plain[name].endswith(f"/{wanted}")]) != 1:
         problem = "may mean several models" if matches else "is not loaded"
         raise OptionError(f"{given} {problem}. The server has {', '.join(matches or loaded) or 'none'} loaded.")

@@ -3,7 +3,7 @@
 import logging
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import forecheck
 from forecheck import ForecheckError, LocalModel, machine
@@ -39,6 +39,13 @@ class _Entry:
                     self.refusal = str(cause) if isinstance(cause, ForecheckError) else repr(cause)
                     _log.info("Not serving %s: %s", self.local.name, self.refusal)
         return self.served
+
+
+def _listed_as(name: object, entries: Mapping[str, _Entry]) -> _Entry | None:
+    """The Hub's owner/model and Ollama's owner/model:latest answer to both names, so the exact one comes first."""
+    matching = (each for each in entries if ModelName(each).matches(name))
+    nearest = min(matching, key=lambda each: each.lower() != str(name).lower(), default=None)
+    return entries[nearest] if nearest else None
 
 
 class LocalCatalog(Catalog):
@@ -79,9 +86,9 @@ class LocalCatalog(Catalog):
 
     def find_quickly(self, name: object) -> ServedModel | None:
         """Only a loaded model is found without a scan, so that a load always gets the latest files."""
-        for entry in self._entries.values():
-            if (served := entry.served) and served.loaded and served.has_name(name):
-                return served if entry.local.fingerprint() == entry.fingerprint else None
+        entry = _listed_as(name, self._entries)
+        if entry and (served := entry.served) and served.loaded and entry.local.fingerprint() == entry.fingerprint:
+            return served
         return None
 
     def find_for_deletion(self, name: str) -> LocalModel:
@@ -90,8 +97,8 @@ class LocalCatalog(Catalog):
 
     def _entry(self, name: object, may_be_short: bool = True) -> _Entry:
         entries = {entry.local.name: entry for entry in self.scan()}
-        if listed := next((each for each in entries if ModelName(each).matches(name)), None):
-            return entries[listed]
+        if listed := _listed_as(name, entries):
+            return listed
         advice = ""
         if isinstance(name, str) and len(name) <= limits.NAME_LENGTH:
             try:
