@@ -40,11 +40,11 @@ def test_openais_client_gets_the_librarys_vectors(server, embedder, options):
     assert ([each.index for each in reply.data], reply.usage.total_tokens) == ([0, 1, 2], expected.prompt_tokens)
 
 
-def test_ollamas_client_gets_unit_vectors_cut_to_fit_and_raw_ones_from_the_older_route(server, embedder):
+def test_ollamas_client_gets_unit_vectors_cut_to_fit(server, embedder):
     reply, expected = server.ollama.embed("embedder", TEXTS * 20), embedder.embed(TEXTS * 20, truncate=True)
     assert same_bits(reply.embeddings, expected.vectors)
     assert reply.prompt_eval_count == expected.prompt_tokens
-    assert same_bits(server.ollama.embeddings("embedder", "a").embedding, embedder.embed("a", normalize=False).vectors)
+    assert same_bits(server.ollama.embeddings("embedder", "a").embedding, embedder.embed("a").vectors)
     assert server.ollama.embed("embedder", "").embeddings == server.ollama.embeddings("embedder", "").embedding == []
     shown = server.ollama.show("embedder")
     assert (shown.capabilities, shown.modelinfo["bert.embedding_length"]) == (["embedding"], 32)

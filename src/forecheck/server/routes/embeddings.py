@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Awaitable, Mapping
 from typing import Any, Generic, Literal, TypeVar
 
-from forecheck import Chunk, ContextLengthError, Embeddings, RankedDocument
+from forecheck import Chunk, ContextLengthError, Embeddings, ModelInfo, RankedDocument
 from forecheck.server import limits
 from forecheck.server.errors import ApiError
 from forecheck.server.parsing.body import Json
@@ -113,14 +113,21 @@ class _OllamaEmbeddingsRequest(_OllamaRequest):
 
 
 class OllamaEmbeddingsHandler(_PoolingHandler[Embeddings]):
-    """Ollama's older route, for one text. It does not normalise, and indexes that were built on it rely on that."""
+    """Ollama's older route, for one text. Indexes that were built on it rely on the length of its vectors."""
 
     def start(self, body: Json) -> Awaitable[Embeddings]:
         prompt = _OllamaEmbeddingsRequest.parse(body).prompt
-        return self.served.engine.aembed([prompt] if prompt else [], normalize=False)
+        normalize = False if _is_raw_in_ollama(self.served.model_info) else None
+        return self.served.engine.aembed([prompt] if prompt else [], normalize=normalize)
 
     def reply(self, result: Embeddings) -> Json:
         return {"embedding": iter(result.vectors.ravel().tolist())}
+
+
+def _is_raw_in_ollama(model: ModelInfo) -> bool:
+    """Whether `/api/embeddings` leaves out the normalising: for nomic-bert, and for a BERT without WordPiece."""
+    is_bert = model.architecture in ("bert", "roberta", "xlm-roberta")
+    return model.architecture == "nomic_bert" or (is_bert and model.named_tokens.get("sep_token") != "[SEP]")
 
 
 class _Document(JsonModel):
