@@ -1,5 +1,6 @@
 """Fetches a model and its draft without loading them."""
 
+import sys
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -80,7 +81,9 @@ def _pull(
     if isinstance(name, HubName) and name.has_file_name and was_updated:
         target = replace(target, fetchable_neighbours=partial(neighbours, name))
     if target.pooling:
-        plan = plan_pooling(target, target.pooling, weights, 1, memory_limits(context, None, None))
+        # The memory that is free now does not count, since a server unloads other models to make room.
+        limits = memory_limits(context, None, None)._replace(total_bytes=sys.maxsize)
+        plan = plan_pooling(target, target.pooling, weights, 1, limits)
         check_tensors(target.architecture, target.pooling, target.tensors())
         return _pulled_pooling(plan)
     named_draft = None if draft is None or is_auto else open_draft(_fetch(check_name("draft", draft), update)[0])

@@ -1,5 +1,6 @@
 """Decides the format and the context of an embedding model or a reranker, without loading it."""
 
+import logging
 from typing import NamedTuple
 
 from forecheck import machine
@@ -18,6 +19,8 @@ PASS_ROWS = 256
 # A row's activations take at most about this many bytes for each dimension of the hidden state.
 _ACTIVATION_BYTES = 160
 _MIN_CONTEXT = 512
+
+_log = logging.getLogger("forecheck")
 
 
 class PoolingPlan(NamedTuple):
@@ -61,6 +64,8 @@ def plan_pooling(
             f"{checkpoint.name} needs {needed_bytes(context) / 1e9:.2f} GB for a context of {context} tokens, and "
             f"{free_bytes / 1e9:.2f} GB can be used. Use a shorter context, smaller weights or a smaller model."
         )
+    if context < usual and not limits.context:
+        _log.warning("Memory is short, so %s reads %d tokens of a text, and not %d.", checkpoint.name, context, usual)
     tensors = checkpoint.tensors()
     last_layer = tensors.find(f"{pooling.dense[-1].name}.weight") if pooling.dense else None
     description = ModelInfo(
