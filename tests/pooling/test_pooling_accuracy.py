@@ -1,12 +1,15 @@
 """Embedding models and rerankers against transformers, and their independence of batches and threads."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 
 from converted import record_pooling
 from forecheck import Engine, ModelError
+from forecheck.checkpoints.gguf.header import read_header
+from support.gguf_files import edited_gguf
 from support.models import edited_copy
 from support.pooling import (
     EMBEDDERS,
@@ -38,6 +41,22 @@ def test_a_file_from_the_converter_matches_transformers(pooling_model, name):
     converted, original = Engine(record_pooling.HERE / f"{name}.gguf"), pooling_model(name)
     assert [converted.encode(text) for text in TEXTS] == list(map(Engine(original).encode, TEXTS))
     np.testing.assert_allclose(our_outputs(converted), reference_outputs(original, name), rtol=0, atol=3e-3)
+
+
+def test_ollamas_layout_of_embedding_gemma_means_the_same(tmp_path):
+    file, names = (
+        record_pooling.HERE / "gemma.gguf",
+        {"dense_2": "dense.0", "dense_3": "dense.1", "output_norm": "norm"},
+    )
+    own = {key: value for key, value in read_header(file).metadata.values.items() if key.startswith("gemma-embedding.")}
+    keys = {key.replace("gemma-embedding", "gemma3"): value for key, value in own.items() if ".dense_" not in key}
+
+    def renamed(tensors):
+        return {re.sub(r"^\w+", lambda part: names.get(part[0], part[0]), name): each for name, each in tensors.items()}
+
+    metadata = dict.fromkeys(own) | keys | {"general.architecture": "gemma3"}
+    theirs = edited_gguf(file, tmp_path / "theirs.gguf", metadata, renamed)
+    assert our_outputs(Engine(theirs)).tobytes() == our_outputs(Engine(file)).tobytes()
 
 
 def test_a_converted_bert_reranker_is_refused_since_it_lacks_a_layer():

@@ -10,9 +10,11 @@ import pytest
 from tokenizers import Tokenizer
 
 import forecheck
+from converted import record_pooling
 from forecheck import ContextLengthError, Engine, ForecheckError, ModelError, OptionError, PromptError
 from forecheck.backends.native import NativeBackend
 from support import commands
+from support.gguf_files import edited_gguf
 from support.models import edited_copy
 from support.pooling import RERANKERS, TEXTS, write_json
 
@@ -65,6 +67,35 @@ def test_prefixes_and_the_length_come_from_the_models_files(engine, pooling_mode
     for name, text in [("query", "cat: a"), ("document", "old: a"), (None, "low a")]:
         assert prefixed.embed("a", prompt_name=name).vectors.tobytes() == engine.embed(text).vectors.tobytes()
     assert engine.embed("a", prompt_name="query").vectors.tobytes() == engine.embed("a").vectors.tobytes()
+
+
+def test_a_missing_prefix_or_length_falls_back_as_in_sentence_transformers(engine, pooling_model, tmp_path):
+    shutil.copytree(pooling_model("bert"), tmp_path, dirs_exist_ok=True)
+    write_json(tmp_path / "config_sentence_transformers.json", {"prompts": {"x": "low "}, "default_prompt_name": "x"})
+    write_json(tmp_path / "tokenizer_config.json", {"model_max_length": 24})
+    prefixed = Engine(tmp_path)
+    assert prefixed.embed("a", prompt_name="query").vectors.tobytes() == engine.embed("low a").vectors.tobytes()
+    assert prefixed.info.context == 24
+
+
+def test_a_context_that_is_cut_for_memory_gets_a_warning(pooling_model, tmp_path, caplog):
+    folder = edited_copy(pooling_model("nomic-bert"), tmp_path, max_position_embeddings=8192)
+    assert Engine(folder, memory_gb=0.03).info.context == 4096
+    assert "reads 4096 tokens of a text, and not 8192" in caplog.text
+
+
+def test_a_reranker_that_is_a_language_model_still_generates(tiny_of, tmp_path):
+    folder = edited_copy(tiny_of("llama"), tmp_path)
+    write_json(folder / "modules.json", [{"type": "Transformer"}, {"type": "LogitScore", "path": "1_LogitScore"}])
+    assert Engine(folder, None).generate("hello", max_tokens=1).token_ids
+
+
+def test_a_decoder_with_a_classifier_is_refused_as_such(pooling_model, tmp_path):
+    folder = edited_copy(pooling_model("qwen3"), tmp_path / "folder", architectures=["Qwen3ForSequenceClassification"])
+    file = edited_gguf(record_pooling.HERE / "qwen3.gguf", tmp_path / "file.gguf", {"qwen3.pooling_type": 4})
+    for model in (folder, file):
+        with pytest.raises(ModelError, match="only rerankers that are encoders"):
+            Engine(model)
 
 
 @pytest.mark.parametrize(

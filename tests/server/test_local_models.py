@@ -2,9 +2,9 @@
 
 import contextlib
 import hashlib
-import json
-import shutil
+from pathlib import Path
 
+import numpy as np
 import ollama
 import pytest
 
@@ -17,10 +17,11 @@ from forecheck.server.app import create_app
 from forecheck.server.routes.ollama.management import Permissions
 from support.apis import HELLO
 from support.gguf_files import edited_gguf, write_gguf
-from support.registry import serving_registry
+from support.registry import image_of, serving_registry
 from support.servers import serving, serving_app, wait_until
 
 GREEDY = {"temperature": 0, "num_predict": 12}
+EMBEDDERS = Path(__file__).parents[1] / "converted" / "pooling"
 
 
 @pytest.fixture(scope="module")
@@ -37,13 +38,13 @@ def store(tmp_path, hub, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / folder))
     hub.connect(monkeypatch)
 
-    def add(name, file):
-        digest = hashlib.sha256(file.read_bytes()).hexdigest()
-        shutil.copy(file, root / "blobs" / f"sha256-{digest}")
-        manifest = root / "manifests/registry.ollama.ai/library" / name / "latest"
+    def add(name, file, namespace="library", **layers):
+        content, blobs = image_of(model=file.read_bytes(), **layers)
+        for digest, data in blobs.items():
+            (root / "blobs" / digest.replace(":", "-")).write_bytes(data)
+        manifest = root / "manifests/registry.ollama.ai" / namespace / name / "latest"
         manifest.parent.mkdir(parents=True, exist_ok=True)
-        layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}"}
-        manifest.write_text(json.dumps({"layers": [layer]}))
+        manifest.write_bytes(content)
         return manifest
 
     return add
@@ -197,3 +198,43 @@ def test_flags_that_need_the_other_kind_of_server_are_refused(tiny):
     for flags in [["--name", "a"], ["--draft", str(tiny)], ["-m", str(tiny), "--allow-pull"], ["--keep-alive", "x"]]:
         with pytest.raises(forecheck.OptionError, match=next(each for each in flags if each.startswith("--"))):
             catalog_for(serve.make_context("serve", flags).params)
+
+
+def test_a_name_that_the_hub_and_ollama_both_have_means_the_model_that_is_listed_so(store, files, hub):
+    forecheck.pull("owner/open", None)
+    store("open", files[1], namespace="owner")
+    with serving_all("--allow-delete") as server:
+        assert listed(server) == ["owner/open", "owner/open:latest"]
+        with pytest.raises(ollama.ResponseError, match="Ollama's store"):
+            server.ollama.delete("owner/open:latest")
+        for name, kind in [("owner/open:latest", "gguf"), ("owner/open", "safetensors")] * 2:
+            assert (server.ollama.generate(name).model, server.ollama.show(name).details.format) == (name, kind)
+        stopped = hub.run_in_process("stop", "hf.co/owner/open", "--host", server.url)
+        assert (stopped.returncode, [each.model for each in server.ollama.ps().models]) == (0, ["owner/open:latest"])
+
+
+@pytest.mark.parametrize(
+    ("name", "is_unit"),
+    [("bert", True), ("gemma", True), ("qwen3", True), ("nomic-bert", False), ("xlm-roberta", False)],
+)
+def test_the_older_embedding_route_normalises_where_ollamas_does(store, name, is_unit):
+    store(name, EMBEDDERS / f"{name}.gguf")
+    with serving_all() as server:
+        assert np.isclose(np.linalg.norm(server.ollama.embeddings(name, "hello").embedding), 1) == is_unit
+
+
+def test_an_embedding_model_of_ollamas_reads_its_num_ctx_within_its_positions(store):
+    store("short", EMBEDDERS / "bert.gguf", params={"num_ctx": 20})
+    store("long", EMBEDDERS / "nomic-bert.gguf", params={"num_ctx": 8192}, template="{{ .Prompt }}")
+    with serving_all() as server:
+        assert [server.ollama.embed(name, "a " * 600).prompt_eval_count for name in ("short", "long")] == [20, 512]
+
+
+def test_an_embedding_model_is_served_although_memory_was_short_when_it_was_listed(store, monkeypatch):
+    store("owl", EMBEDDERS / "bert.gguf")
+    with monkeypatch.context() as patched:
+        patched.setattr("forecheck.machine.available_memory", lambda: 1000)
+        with serving_all() as server:
+            assert listed(server) == ["owl:latest"]
+            patched.undo()
+            assert server.ollama.embed("owl", "a").embeddings

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forecheck import checks
 from forecheck.checkpoints import model_store
 from forecheck.checkpoints.stored_sampling import StoredSampling, active_settings
 from forecheck.errors import ModelError
@@ -90,6 +91,11 @@ class OllamaModel:
             if options.get(name) in unset:
                 del options[name]
         return StoredSampling(options, active_settings(stored, _UNSUPPORTED))
+
+    def context(self) -> int | None:
+        """The parameter `num_ctx`, at which Ollama cuts an embedding model's texts."""
+        length = self._json("params", dict).get("num_ctx")
+        return length if checks.is_integer(length) and length > 1 else None
 
     def messages(self) -> list[dict[str, str]]:
         """The model's system message, and any other messages that open each conversation."""

@@ -47,8 +47,9 @@ class Pooling:
 def pooling_in_folder(source: Source, config: Mapping[str, Any]) -> Pooling | None:
     """Reads sentence-transformers' files. Returns None for a model that writes text."""
     if is_classifier(config):
+        _require_encoder(source.name, str(config.get("model_type")))
         pooling = Pooling("rerank", "cls", _CLASSIFIER, _has_sigmoid(source, config))
-    elif modules := source.modules():
+    elif (modules := source.modules()) and modules[-1][0] != "LogitScore":  # That one reads a language model's logits.
         pooling = _from_modules(source, modules)
     else:
         return None
@@ -57,6 +58,9 @@ def pooling_in_folder(source: Source, config: Mapping[str, Any]) -> Pooling | No
     if not isinstance(prompts, dict) or not all(isinstance(prompt, str) for prompt in prompts.values()):
         raise checks.invalid_value("prompts", "an object of strings", prompts)
     length = encoder.get("max_seq_length")
+    stated = source.json("tokenizer_config.json").get("model_max_length")
+    if length is None and checks.is_integer(stated) and stated > 1:
+        length = stated
     return replace(
         pooling,
         max_tokens=None if length is None else checks.integer("max_seq_length", length, 2),
@@ -64,6 +68,14 @@ def pooling_in_folder(source: Source, config: Mapping[str, Any]) -> Pooling | No
         default_prompt=prompts[checks.choice("default_prompt_name", default, prompts)] if default else "",
         lowercase=checks.boolean("do_lower_case", encoder.get("do_lower_case", False)),
     )
+
+
+def _require_encoder(model: str, architecture: str) -> None:
+    if "bert" not in architecture:
+        raise ModelError(
+            f"{model} is a classifier of the architecture {architecture!r:.40}. "
+            "Forecheck runs only rerankers that are encoders of BERT's family."
+        )
 
 
 def _from_modules(source: Source, modules: list[tuple[str, str]]) -> Pooling:
@@ -121,10 +133,11 @@ def with_pooling_tensors(stored: Iterable[Tensor], source: Source, pooling: Pool
             yield replace(tensor, name=tensor.name.replace("linear", layer.name))
 
 
-def pooling_in_gguf(model: str, keys: GgufSettings) -> Pooling | None:
+def pooling_in_gguf(model: str, architecture: str, keys: GgufSettings) -> Pooling | None:
     """Returns None for a model that writes text. GGUF has no prefixes, and llama.cpp normalises every vector."""
     kind = keys.get("pooling_type", int, 0)
     if kind == _GGUF_RANK or "cls.output.weight" in keys.tensors:
+        _require_encoder(model, architecture)
         if "cls.weight" not in keys.tensors:
             raise ModelError(
                 f"{model} is a reranker without the dense layer that BERT has before its classifier. "

@@ -137,6 +137,8 @@ def open_draft(name: Resolved) -> Checkpoint | HeadFiles:
     opened = replace(
         opened, ollama_chat=found.chat_settings(), opening_messages=found.messages(), bundled_draft=found.draft()
     )
+    if opened.pooling:
+        opened = replace(opened, pooling=replace(opened.pooling, max_tokens=found.context()))
     if found.adapters():
         opened.tensors()  # An adapter is read from its file, which is downloaded with the model.
     return reduce(Checkpoint.with_adapter, map(str, found.adapters()), opened)
@@ -190,7 +192,7 @@ def _read_gguf(source: GgufSource, ollama_model: ollama.OllamaModel | None = Non
         return open_head()
     keys = GgufSettings(metadata, metadata.get("general.architecture", str), stored)
     raw_config: dict[str, Any] = {"vocab_size": vocab.size, "tie_word_embeddings": "output.weight" not in stored}
-    pooling = pooling_in_gguf(name, keys)
+    pooling = pooling_in_gguf(name, layout.architecture, keys)
     tokenizer = vocab.tokenizer(is_pooling=bool(pooling))
     raw_config |= architecture.from_gguf(keys)
     keys.refuse_unread()

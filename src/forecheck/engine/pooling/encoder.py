@@ -12,7 +12,7 @@ from forecheck.checkpoints.pooling import Pooling
 from forecheck.errors import ContextLengthError, PromptError
 from forecheck.text.encoding import encode_in_pieces, require_unicode
 
-# Clients send these to any model, so one that has no such prefix goes without. Each lists its other names.
+# Clients send these to any model, so one that has no such prefix uses its default. Each lists its other names.
 _USUAL_PROMPTS = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
@@ -48,11 +48,11 @@ class TextEncoder:
         self._tokenizer.encode_special_tokens = True  # A "[SEP]" in a text is that text, and no separator.
 
     def prefix(self, prompt_name: object) -> str:
-        prompts = self._pooling.prompts
+        prompts, default = self._pooling.prompts, self._pooling.default_prompt
         if prompt_name is None:
-            return self._pooling.default_prompt
+            return default
         name = checks.choice("prompt_name", prompt_name, dict.fromkeys([*_USUAL_PROMPTS, *prompts]))
-        return next((prompts[each] for each in _USUAL_PROMPTS.get(name, [name]) if each in prompts), "")
+        return next((prompts[each] for each in _USUAL_PROMPTS.get(name, [name]) if each in prompts), default)
 
     def tokenize(self, text: object, label: str, prefix: str = "") -> list[int]:
         """The text's own tokens. Those of a long text end somewhere past the context."""
