@@ -92,3 +92,16 @@ def test_ps_without_a_server(hub):
         unserved.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unserved.getsockname()[1]}"
         assert f"No server answers at http://{address} " in hub.run_in_process("ps", "--host", address).stderr
+
+
+def test_show_does_not_finish_a_download(hub, monkeypatch):
+    hub.connect(monkeypatch)
+    forecheck.pull("owner/open", None)
+    next(Path(hub.variables["HF_HOME"]).rglob("generation_config.json")).unlink()
+    before = hub.requests
+    assert (hub.run_in_process("show", "owner/open").returncode, hub.requests) == (0, before)
+
+
+def test_run_names_the_command_for_an_embedding_model(hub):
+    refused = hub.run_in_process("run", str(STORE.parents[1] / "converted/pooling/bert.gguf"), "hello")
+    assert (refused.returncode, "`forecheck embed`" in refused.stderr) == (2, True)

@@ -27,7 +27,7 @@ def generate_batch(values: FlagValues, options: dict[str, Any]) -> None:
     path = values["prompts"]
     name = standard_input.name_of(path)
     prompts = parse_prompts(standard_input.read(path), name, values["prompts_format"], values["raw"])
-    with flags.load_engine(values) as engine:
+    with flags.load_language_model(values) as engine:
         if standard_input.is_piped(values.values()) and standard_input.has_unread_bytes():
             raise OptionError(
                 "--prompts gives all the prompts, so the piped text would not reach the model. "

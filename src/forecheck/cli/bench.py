@@ -19,7 +19,17 @@ from tqdm import tqdm
 from forecheck.bench.plot import check_plot, save_plot
 from forecheck.bench.prompts import read_prompts
 from forecheck.bench.speed import TaskReport, diagnose, run_benchmark
-from forecheck.cli.flags import FILE, JSON, MODEL_FLAGS, PROMPTS, PROMPTS_FORMAT, RAW, command, flag, load_engine
+from forecheck.cli.flags import (
+    FILE,
+    JSON,
+    MODEL_FLAGS,
+    PROMPTS,
+    PROMPTS_FORMAT,
+    RAW,
+    command,
+    flag,
+    load_language_model,
+)
 from forecheck.cli.terminal import escape_controls
 
 # A head that suits its target gets well over half right, and one that knows only common words up to this share.
@@ -48,7 +58,7 @@ def bench(prompts: Path | None, chain: int, raw: bool, as_json: bool, plot: Path
     chosen = read_prompts(prompts, values["prompts_format"], raw)
     if plot:
         check_plot(plot)
-    engine = load_engine(values)
+    engine = load_language_model(values)
     checked = [(prompt.task, prompt.checked(engine, raw)) for prompt in chosen] * values["rounds"]
     options = {name: values[name] for name in ("max_tokens", "temperature", "seed")}
     with tqdm(total=len(checked), unit="prompt", leave=False, disable=None) as progress:

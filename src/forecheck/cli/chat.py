@@ -45,7 +45,7 @@ def chat(system: str | None, **values: Any) -> None:
     """Hold a conversation in the terminal."""
     options = flags.read_options(values)
     with _open_source() as source:
-        engine = flags.load_engine(values)
+        engine = flags.load_language_model(values)
         if not engine.info.has_chat_template:
             raise ModelError(f"{engine.info.model} has no chat template. Use `forecheck generate`, or a chat model.")
         session = _ChatSession(engine, values, Chat(system, options), source)

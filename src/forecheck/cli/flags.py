@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 import rich_click as click
 
-from forecheck import Engine, OptionError, Options
+from forecheck import Engine, ModelError, OptionError, Options
 from forecheck.bench.prompts import FORMATS
 from forecheck.cli import structured_output, terminal
 from forecheck.cli.completion import complete_model_name
@@ -140,6 +140,14 @@ def load_engine(values: FlagValues, cache_gb: float | None = None) -> Engine:
         arguments["chat_template"] = read_text(values["chat_template"], OptionError)
     engine = Engine(**arguments, cache_gb=cache_gb)
     terminal.eprint(terminal.load_line(engine.info))
+    return engine
+
+
+def load_language_model(values: FlagValues) -> Engine:
+    """As `load_engine`, for a command that writes text."""
+    if (engine := load_engine(values)).info.task != "generate":
+        way = "`forecheck embed`" if engine.info.task == "embed" else "/v1/rerank of `forecheck serve`"
+        raise ModelError(f"{engine.info.model} writes no text. It is for {way}.")
     return engine
 
 

@@ -46,7 +46,7 @@ def generate(**values: Any) -> None:
 
 def _generate_one(values: FlagValues, options: dict[str, Any]) -> None:
     piped, argument, file_text = _read_prompt_parts(values)
-    engine = flags.load_engine(values)
+    engine = flags.load_language_model(values)
     prompt = build_prompt(_join_prompt_parts(piped, argument, file_text), engine, values["raw"], values["system"])
     if not isinstance(prompt, str):
         # A file's kind of line ending, and whether it ends with one, is its editor's choice and no part of a message.

@@ -23,7 +23,8 @@ def show(name: str, template: bool, system: bool, parameters: bool, as_json: boo
     if template + system + parameters + as_json > 1:
         raise OptionError("Give only one of --template, --system, --parameters and --json.")
     is_path = os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 - Path's may raise.
-    model = forecheck.pull(name if is_path else forecheck.local_model(name).name, None, update=False)
+    with forecheck.offline():
+        model = forecheck.pull(name if is_path else forecheck.local_model(name).name, None, update=False)
     info = model.model_info
     system_prompt = "\n\n".join(each["content"] for each in info.opening_messages if each["role"] == "system")
     defaults = [[option, json.dumps(value, ensure_ascii=False)] for option, value in info.sampling_defaults.items()]

@@ -10,7 +10,17 @@ from tqdm import tqdm
 
 from forecheck.bench import verify as checks
 from forecheck.bench.prompts import read_prompts
-from forecheck.cli.flags import JSON, MODEL_FLAGS, PROMPTS, PROMPTS_FORMAT, RAW, THRESHOLD, command, flag, load_engine
+from forecheck.cli.flags import (
+    JSON,
+    MODEL_FLAGS,
+    PROMPTS,
+    PROMPTS_FORMAT,
+    RAW,
+    THRESHOLD,
+    command,
+    flag,
+    load_language_model,
+)
 from forecheck.cli.terminal import eprint, escape_controls
 
 
@@ -29,7 +39,7 @@ from forecheck.cli.terminal import eprint, escape_controls
 def verify(prompts: Path | None, max_tokens: int, samples: int, seed: int, as_json: bool, **values: Any) -> None:
     """Check that speculation does not change the model's output. Exits with 1 if it does."""
     chosen = read_prompts(prompts, values["prompts_format"], values["raw"])
-    engine = load_engine(values)
+    engine = load_language_model(values)
     encoded = [engine.encode(prompt.checked(engine, values["raw"])) for prompt in chosen]
     accept, threshold = values["accept"], values["threshold"]
     rule = None if accept is None and threshold is None else {"accept": accept, "threshold": threshold}
