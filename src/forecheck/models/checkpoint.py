@@ -131,6 +131,8 @@ def open_draft(name: Resolved) -> Checkpoint | HeadFiles:
     opened = replace(
         opened, ollama_chat=found.chat_settings(), opening_messages=found.messages(), bundled_draft=found.draft()
     )
+    if opened.pooling:
+        opened = replace(opened, pooling=replace(opened.pooling, max_tokens=found.context()))
     if found.adapters():
         opened.tensors()  # An adapter is read from its file, which is downloaded with the model.
     return reduce(Checkpoint.with_adapter, map(str, found.adapters()), opened)

@@ -47,7 +47,7 @@ def read_model(source: GgufSource) -> GgufModel | HeadFiles:
 
     keys = GgufSettings(metadata, metadata.get("general.architecture", str), stored)
     raw_config: dict[str, Any] = {"vocab_size": vocabulary.size, "tie_word_embeddings": "output.weight" not in stored}
-    pooling = pooling_in_gguf(name, keys)
+    pooling = pooling_in_gguf(name, architecture.gguf.architecture, keys)
     tokenizer = vocabulary.tokenizer(is_pooling=bool(pooling))
     raw_config |= architecture.from_gguf(keys)
     keys.refuse_unread()
