@@ -66,7 +66,8 @@ def test_every_imported_package_is_declared_with_a_lower_bound():
                 imported |= {module.partition(".")[0] for module in modules}
     requirements = RUNTIME + [each for name, extra in EXTRAS.items() if name != "dev" for each in extra]
     declared = {canonicalize_name(Requirement(each).name) for each in requirements if ">=" in each}
-    outside, providers = imported - sys.stdlib_module_names - {"forecheck"}, packages_distributions()
+    outside = imported - sys.stdlib_module_names - {"forecheck", "_typeshed"}  # which only type checkers import
+    providers = packages_distributions()
     assert {canonicalize_name(providers[module][0]) for module in outside} == declared
 
 

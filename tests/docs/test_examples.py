@@ -6,7 +6,8 @@ What runs, page by page and from top to bottom, in an empty folder:
     ```sh         Each block is a bash script. `$MODEL` is set, and only the programs in `PROGRAMS` are on the path.
     ```console    The same, for the lines that begin with "$ ". The other lines are sample output, and are not compared.
 
-A tiny model stands in for every name that begins with "HuggingFaceTB/", and a running server for 127.0.0.1:8000.
+Tiny models stand in for the names that begin with "HuggingFaceTB/", "sentence-transformers/" or "cross-encoder/", and
+a running server for 127.0.0.1:8000.
 `forecheck serve` is started on a free loopback port, and stopped once it listens.
 
 A comment on the line above a block changes what is done with the block:
@@ -37,6 +38,7 @@ from forecheck import Engine
 from forecheck.cli.main import app
 from support.commands import FORECHECK
 from support.models import END, byte_tokenizer, edited_copy, write_tiny
+from support.pooling import write_pooling_model
 from support.servers import serving_engine
 from support.structures import QWEN_STYLE
 
@@ -100,13 +102,21 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def stand_ins(model, tmp_path_factory):
+    """The tiny model for each organisation on the Hub."""
+    kinds = {"sentence-transformers": "bert", "cross-encoder": "bert-reranker"}
+    encoders = {owner: write_pooling_model(tmp_path_factory.mktemp(kind), kind) for owner, kind in kinds.items()}
+    return encoders | {"HuggingFaceTB": model}
+
+
+@pytest.fixture(scope="module")
 def address(model):
     with Engine(model) as engine, serving_engine(engine) as server:
         yield f"127.0.0.1:{server.port}"
 
 
 @pytest.fixture
-def run_page(model, address, tmp_path, monkeypatch):
+def run_page(model, stand_ins, address, tmp_path, monkeypatch):
     (programs := tmp_path / ".bin").mkdir()
     for path in [FORECHECK, *filter(None, map(shutil.which, PROGRAMS))]:
         (programs / Path(path).name).symlink_to(path)
@@ -121,7 +131,7 @@ def run_page(model, address, tmp_path, monkeypatch):
     environment |= {"PATH": str(programs), "MODEL": str(model), "HF_HUB_OFFLINE": "1"}
 
     def run(language, code, variables):
-        code = re.sub(r"HuggingFaceTB/[\w.-]+", str(model), code)
+        code = re.sub(rf"({'|'.join(stand_ins)})/[\w.-]+", lambda name: str(stand_ins[name[1]]), code)
         code = re.sub(r"(127\.0\.0\.1|localhost):8000", address, code)
         if language == "python":
             outcome = eval(compile(code, "example", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), variables)

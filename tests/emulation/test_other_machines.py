@@ -26,7 +26,10 @@ TESTS = [
     "tests/engine/test_same_output.py::test_every_architecture_format_and_path",
 ]
 # These families call no kernel that the others do not.
-NEAR_RELATIVES = "ministral3 or mixtral or phi3 or qwen3_next or lfm2_moe or lfm3 or muse_glimmer or qwen4_exp"
+NEAR_RELATIVES = [
+    *("mistral", "ministral3", "mixtral", "phi3", "smollm3", "granite", "gemma3", "muse_glimmer", "lfm2_moe", "lfm3"),
+    *("qwen2", "qwen3-", "qwen3_moe", "qwen3_5_text", "qwen3_next", "qwen4_exp"),
+]
 
 
 def need(package, *files):
@@ -50,7 +53,7 @@ def build(folder, target, **settings):
 
 def run_kernel_tests(paths, server, tests=TESTS):
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "emulation.remote_core", "-rp", *tests]
-    command += ["-k", f"not ({NEAR_RELATIVES})"]
+    command += ["-k", f"not ({' or '.join(NEAR_RELATIVES)})"]
     report = run(*command, CORE_SERVER=server, CORE_SERVER_PATHS=" ".join(paths), LOCAL_CORE=_core.__file__)
     assert all(f"test_product_matches_float64[70-1280-q6_k-{path}]" in report for path in paths)
 

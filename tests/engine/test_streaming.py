@@ -13,6 +13,7 @@ import threading
 import time
 from types import SimpleNamespace
 
+import gguf
 import pytest
 
 from converted.record import HERE as CONVERTED
@@ -82,8 +83,9 @@ def test_files_of_the_converter(file):
 def test_every_format_on_every_path(wide, tmp_path, monkeypatch, path):
     """Buffers are reused between formats, so a packer that expected zeros would show here."""
     monkeypatch.setenv("FORECHECK_ISA", path)
-    formats = [*PREQUANTISED_FORMATS, "q8_0", "q5_0", "q4_0", "bf16", "f16", "f32", "tq2_0"]
-    for first in (0, 12):
+    formats = [*PREQUANTISED_FORMATS, "q8_0", "q5_0", "q4_0", "bf16", "f16", "f32"]
+    formats = [name for name in formats if hasattr(gguf.GGMLQuantizationType, name.upper())]  # that it can write
+    for first in range(0, len(formats), 14):  # the matrices of the model's layers
         assert_streams_exactly(write_gguf(wide, tmp_path / f"{first}.gguf", " ".join(formats[first:])))
 
 

@@ -68,9 +68,10 @@ def replicas(ray):
 
 
 def metrics(http, *names):
-    """These metrics, from whichever replica Ray chooses."""
+    """These metrics, each summed over its labels, from whichever replica Ray chooses."""
     text = http.get("metrics").text
-    return [float(re.search(rf"^{name} (\S+)", text, re.M)[1]) for name in names]
+    assert all(f"# TYPE {name} " in text for name in names)
+    return [sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)", text, re.M))) for name in names]
 
 
 def metric_of_replicas(http, name):

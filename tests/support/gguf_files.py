@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, TokenType
 
 from forecheck.checkpoints.gguf.header import read_header
+from support.block_layouts import dequantise
 
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
 # `gguf` cannot quantise to these types, so they get random blocks. Each maps a scale's offset to its relative size.
@@ -20,6 +21,7 @@ RANDOM_BLOCK_SCALES = {
     "q6_k": {208: 1},
     **{name: {0: 1} for name in ("iq4_nl", "iq4_xs", "iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_s")},
 }
+DRAWN_BLOCK_TYPES = ("iq1_m", "nvfp4", "q1_0")  # which it cannot quantise to either
 YARN_KEYS = {
     "original_max_position_embeddings": "original_context_length",
     "attention_factor": "yarn_attn_factor",
@@ -203,6 +205,7 @@ def _quantised_weights(folder, types):
             kind, matrices = types[matrices % len(types)], matrices + 1
             kind = "f16" if values.shape[1] % gguf.GGML_QUANT_SIZES[_type(kind)][0] else kind
         quantise = _random_blocks if kind in RANDOM_BLOCK_SCALES else gguf.quantize
+        quantise = _drawn_blocks if kind in DRAWN_BLOCK_TYPES else quantise
         weights[name] = (kind, quantise(values, _type(kind)))
     return weights
 
@@ -220,6 +223,15 @@ def _random_blocks(values, kind):
 
     spread(values.std() / spread(1))
     return stored
+
+
+def _drawn_blocks(values, kind):
+    """Blocks drawn from those of many random ones whose standard deviation is nearest to that of `values`."""
+    random, (columns, size) = np.random.default_rng(zlib.crc32(values)), gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(127, size=(4096, size), dtype=np.uint8)  # Larger bytes are no scales in NVFP4.
+    with np.errstate(all="ignore"):
+        nearest = np.argsort(np.abs(dequantise(blocks, kind.name.lower()).std(1) - values.std()))[:64]
+    return blocks[random.choice(nearest, values.size // columns)].reshape(len(values), -1)
 
 
 def _is_conv1d(name):

@@ -38,7 +38,7 @@ def test_the_advice_for_a_gguf_architecture_works(tiny, tmp_path, architecture, 
     assert len(engine.generate("hi", max_tokens=2, ignore_eos=True).token_ids) == 2
 
 
-@pytest.mark.parametrize("architecture", ["mamba2", "rwkv7", "nomic-bert", "t5"])
+@pytest.mark.parametrize("architecture", ["mamba2", "rwkv7", "modern-bert", "t5"])
 def test_other_architectures_get_no_such_advice(tiny, tmp_path, architecture):
     assert "lacks. Use another model" in refusal_of(architecture, tiny, tmp_path)
 

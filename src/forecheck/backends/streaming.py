@@ -72,7 +72,8 @@ class StreamedBackend(NativeBackend):
         )
 
     def run(self, rows: Sequence[Row]) -> Logits:
-        self.streamer.cache.set_budget(max(0, self.budget - self._draft_cache_bytes()))
+        with read_errors_as_model_errors():
+            self.streamer.cache.set_budget(max(0, self.budget - self._draft_cache_bytes()))
         return super().run(rows)
 
     def run_head(self, stage: int, rows: Sequence[Row], shortlists: NDArray[np.uint8] | None) -> Logits:
@@ -105,7 +106,8 @@ class StreamedCostModel(CostModel):
         return _StreamedCostTable(self, super().table(contexts, is_repeat))
 
     def unbooked_wait_seconds(self) -> float:
-        return self._backend.streamer.cache.stats().dense_wait_seconds - self._backend.booked_wait_seconds
+        with read_errors_as_model_errors():
+            return self._backend.streamer.cache.stats().dense_wait_seconds - self._backend.booked_wait_seconds
 
     def book_wait(self, waited: float, seconds: float) -> None:
         """Records that a step of `seconds` has `waited` for dense weights, and updates the disk's rate."""
