@@ -238,3 +238,16 @@ def test_an_embedding_model_is_served_although_memory_was_short_when_it_was_list
             assert listed(server) == ["owl:latest"]
             patched.undo()
             assert server.ollama.embed("owl", "a").embeddings
+
+
+def test_the_end_of_a_loaded_models_name_is_searched_for_once(store, files, monkeypatch):
+    store("owl-gguf", files[0], "birds")
+    with serving_all() as server:
+        server.ollama.chat("owl-gguf", HELLO, options=GREEDY)
+        with monkeypatch.context() as patch:
+            patch.setattr(forecheck, "local_model", None)
+            assert server.ollama.chat("owl-gguf", HELLO, options=GREEDY).done
+        store("owl-gguf", files[1], "night")
+        assert len(listed(server)) == 2
+        with pytest.raises(ollama.ResponseError, match="may mean"):
+            server.ollama.chat("owl-gguf", HELLO, options=GREEDY)

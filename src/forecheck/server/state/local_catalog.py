@@ -28,6 +28,7 @@ class _Entry:
         self.local, self.fingerprint = local, local.fingerprint()
         self.served: ServedModel | None = None
         self.refusal: str | None = None  # why the model cannot run
+        self.short_name: str | None = None  # the last one to mean this model, since a search takes longer than a query
         self._describe, self._lock = describe, threading.Lock()
 
     def described(self) -> ServedModel | None:
@@ -86,7 +87,8 @@ class LocalCatalog(Catalog):
 
     def find_quickly(self, name: object) -> ServedModel | None:
         """Only a loaded model is found without a scan, so that a load always gets the latest files."""
-        entry = _listed_as(name, self._entries)
+        by_short_name = {each.short_name: each for each in self._entries.values() if each.short_name}
+        entry = _listed_as(name, self._entries) or by_short_name.get(str(name))
         if entry and (served := entry.served) and served.loaded and entry.local.fingerprint() == entry.fingerprint:
             return served
         return None
@@ -104,6 +106,7 @@ class LocalCatalog(Catalog):
             try:
                 meant = forecheck.local_model(name).name
                 if may_be_short and meant in entries:
+                    entries[meant].short_name = name
                     return entries[meant]
                 advice = f" Did you mean {meant}?"
             except ForecheckError as error:
@@ -117,5 +120,8 @@ class LocalCatalog(Catalog):
             for local in forecheck.local_models():
                 new, old = _Entry(local, self._describe), self._entries.get(local.name)
                 entries.setdefault(local.name, old if old and old.fingerprint == new.fingerprint else new)
+            if entries.keys() != self._entries.keys():
+                for entry in entries.values():
+                    entry.short_name = None  # It may no longer be unique.
             self._entries = entries
         return list(entries.values())
