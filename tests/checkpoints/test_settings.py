@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from converted.record import HERE
 from forecheck import Engine, ModelError
+from support.gguf_files import edited_gguf
 from support.models import LONGROPE, edited_copy
 
 
@@ -68,3 +70,10 @@ def test_a_setting_of_muse_glimmer_is_refused_by_name(tiny_of, tmp_path, changes
     text = json.loads((tiny_of("muse_glimmer") / "config.json").read_text())["text_config"]
     with pytest.raises(ModelError, match=next(iter(changes))):
         Engine(edited_copy(tiny_of("muse_glimmer"), tmp_path, text_config=text | changes), None, backend="native")
+
+
+def test_an_older_file_of_the_large_deepseek_v2_is_refused_for_its_groups(tmp_path):
+    older = {"expert_count": 160, "expert_group_count": None, "expert_group_used_count": None}
+    metadata = {f"deepseek2.{key}": value for key, value in older.items()}
+    with pytest.raises(ModelError, match="group_limited_greedy"):
+        Engine(edited_gguf(HERE / "deepseek-v2.gguf", tmp_path / "model.gguf", metadata), None)

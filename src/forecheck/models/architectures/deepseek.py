@@ -36,6 +36,7 @@ _GGUF_NAMES = {
 }
 _ROPE_DIM_UNIT = 16
 _V3_EXPERTS = 256
+_LARGE_V2_EXPERTS = 160
 _GROUPED_TOP_K = "group_limited_greedy"  # the routing of the 236B V2, which is not implemented
 _OLLAMA_GLM = "glm4moelite"
 
@@ -145,7 +146,10 @@ class DeepseekV2(Llama):
             config |= {key: DeepseekV3.defaults[key] for key in ("n_group", "topk_group")}
         if has_biases:
             return config | {"model_type": DeepseekV3.model_type}
-        return config | {"topk_method": "greedy" if config["topk_group"] == config["n_group"] else _GROUPED_TOP_K}
+        # Nor do older files of the 236B V2, which would otherwise run with the wrong experts.
+        is_large = "expert_group_count" not in keys and config["num_local_experts"] == _LARGE_V2_EXPERTS
+        is_grouped = is_large or config["topk_group"] != config["n_group"]
+        return config | {"topk_method": _GROUPED_TOP_K if is_grouped else "greedy"}
 
 
 class DeepseekV3(DeepseekV2):
