@@ -14,6 +14,8 @@ TRUE, FALSE = 1, -1
 _CONFLICTS_PER_QUERY = 2_000_000
 # CaDiCaL's inprocessing passes. Each visits the whole formula, which is wasted on thousands of small queries.
 _INPROCESSING_PASSES = ("compact", "decompose", "elim", "lucky", "probe", "subsume", "ternary", "vivify", "walk")
+# Its two ways to backtrack less far. With them, the same queries take a third longer.
+_LAZY_BACKTRACKING = ("chrono", "ilb")
 
 
 def constant(value: int, width: int) -> Word:
@@ -36,7 +38,7 @@ class Formula:
         """`simplifies` turns on the solver's inprocessing, which suits a few hard queries about the whole formula."""
         self._solver = Cadical195()
         if not simplifies:
-            self._solver.configure(dict.fromkeys(_INPROCESSING_PASSES, 0))
+            self._solver.configure(dict.fromkeys(_INPROCESSING_PASSES + _LAZY_BACKTRACKING, 0))
         self._variables = 1
         self._gates: dict[_Gate, Bit] = {}
         self._not_in_solver: dict[Bit, _Gate] = {}
