@@ -30,10 +30,10 @@ add_library(forecheck_core STATIC
   sampling/filters.cpp
 )
 set_target_properties(forecheck_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
-# The tests' builds set CMAKE_UNITY_BUILD. A kernel path needs a translation unit of its own, for `#pragma once`.
-set_target_properties(forecheck_core PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+# The runtime compiles in half the time as one translation unit. Each kernel path needs its own, for `#pragma once`,
+# and so does the file that includes windows.h, whose macros take common names.
+set_target_properties(forecheck_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 file(GLOB paths isa/*.cpp)
-# So does the file that includes windows.h, whose macros take common names.
 set_source_files_properties(${paths} runtime/system.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_features(forecheck_core PUBLIC cxx_std_17)
 target_include_directories(forecheck_core PUBLIC .)

@@ -32,7 +32,7 @@ def test_it_runs_outside_the_checkout_on_its_oldest_dependencies_without_pytorch
     run(sys.executable, "-m", "venv", "--without-pip", "new")
     programs = tmp_path / "new" / "bin"
     # The other tests run the optimised core, which takes minutes to compile. Optimising changes no bit of an answer.
-    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0;CMAKE_UNITY_BUILD=ON;FORECHECK_WERROR=ON")
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0;FORECHECK_WERROR=ON")
     # They also run GCC's build, so this one shows that Clang compiles every kernel path without a warning.
     if shutil.which("clang++") or os.environ.get("CI"):
         monkeypatch.setenv("CXX", "clang++")
