@@ -25,7 +25,8 @@ lint: .venv/.installed-for-tests
 check: lint
 	HF_HUB_OFFLINE=1 $(PYTEST) @tests/quick.txt
 
-# The halves run at once, so that no core idles while one of them downloads, installs or lints.
+# The halves run at once. The engine's leaves a core idle whenever it installs, lints, or waits for a browser or a
+# server, so the hardware's tests have the lowest priority and fill those gaps.
 test:
 	@$(MAKE) --jobs --no-print-directory test-engine test-hardware
 
@@ -89,22 +90,20 @@ test-hardware: $(HARDWARE)/.installed simulator cells
 	$(HARDWARE)/bin/ruff check hardware
 	$(HARDWARE)/bin/ruff format --check hardware
 	cd hardware && ../$(HARDWARE)/bin/mypy
-	cd hardware && ../$(HARDWARE)/bin/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+	cd hardware && nice -n 19 ../$(HARDWARE)/bin/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
-# Debian's packages $(1), for testing $(2), with apt's options $(3). Only root and CI install them: others are told how.
+# Debian's packages $(1), for testing $(2). Only root and CI install them: others are told how.
 # apt fails if another apt is running, so parallel jobs take turns.
 define install-packages
 if ! command -v apt-get >/dev/null || dpkg -s $(1) >/dev/null 2>&1; then :; \
 elif [ "$$(id -u)" = 0 ] || [ -n "$$CI" ]; then \
-	$$([ "$$(id -u)" = 0 ] || echo sudo) flock --close Makefile sh -c 'apt-get update -qq && apt-get install -qq -y $(3) $(1)' >/dev/null; \
+	$$([ "$$(id -u)" = 0 ] || echo sudo) flock --close Makefile sh -c 'apt-get update -qq && apt-get install -qq -y --no-install-recommends $(1)' >/dev/null; \
 else echo "To test $(2) too: sudo apt-get install $(1)" >&2; fi
 endef
 
 emulators:
 	@[ "$$(uname -m)" != x86_64 ] || \
-	$(call install-packages,g++-aarch64-linux-gnu qemu-user libsimde-dev clang,the other kernel paths)
-	@[ "$$(uname -m)" != x86_64 ] || \
-	$(call install-packages,wine wine64 g++-mingw-w64-x86-64-posix,the core for Windows,--no-install-recommends)
+	$(call install-packages,g++-aarch64-linux-gnu qemu-user libsimde-dev clang wine wine64 g++-mingw-w64-x86-64-posix,the core for other machines)
 
 # Debian has no driver for Firefox, so that comes from conda-forge.
 browser: | $(BIN)/pip
@@ -118,7 +117,7 @@ simulator:
 	@$(call install-packages,verilator qemu-user picolibc-riscv64-unknown-elf,the checked core)
 
 cells:
-	@$(call install-packages,opensta qflow-tech-osu018,the checked core as standard cells,--no-install-recommends)
+	@$(call install-packages,opensta qflow-tech-osu018,the checked core as standard cells)
 
 clean:
 	rm -rf .venv build dist
