@@ -3,35 +3,37 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
-from forecheck.backends.boundaries import ReuseBoundaries
 from forecheck.backends.kv_cache import Allocation
 from forecheck.backends.protocol import Row
 from forecheck.backends.runner import ModelRunner
+from forecheck.backends.sequence_cache import SequenceCache
 from forecheck.drafting.draft_token import DraftToken
 from forecheck.drafting.proposers.stepping import SteppingProposer
+from forecheck.models.checkpoint import Checkpoint
 from forecheck.sampling.sampler import Sampler
+from forecheck.text.translation import Translator
+
+
+class LoadedDraft(NamedTuple):
+    checkpoint: Checkpoint
+    runner: ModelRunner
+    context: int
+    translator: Translator | None  # set if the draft's tokenizer differs from the target's
 
 
 class DraftModelProposer(SteppingProposer):
     """Keeps a draft model's KV cache in step with one request, and expands the request's tree with the model."""
 
     def __init__(
-        self,
-        prompt: list[int],
-        max_length: int,
-        model: ModelRunner,
-        context: int,
-        sampler: Sampler,
-        boundaries: ReuseBoundaries | None,
+        self, prompt: list[int], max_length: int, draft: LoadedDraft, sampler: Sampler, cache: SequenceCache
     ) -> None:
-        super().__init__(
-            max_length, model.costs, model.supports_trees, model.kv_cache.new_sequence(boundaries), sampler
-        )
+        """`cache` is a new sequence in the draft model's KV cache."""
+        super().__init__(max_length, draft.runner.costs, draft.runner.supports_trees, cache, sampler)
         self._text = prompt  # in the draft model's tokens; a list of its own, which `extend` lengthens
-        self._kv_cache, self._loading = model.kv_cache, model.loading
-        self._context = context
+        self._kv_cache, self._loading = draft.runner.kv_cache, draft.runner.loading
+        self._context = draft.context
 
     @classmethod
     def expand(cls, batch: Mapping[Self, Sequence[DraftToken]]) -> None:

@@ -16,17 +16,16 @@ from typing import Self
 
 import numpy as np
 
-from forecheck.backends.boundaries import ReuseBoundaries
 from forecheck.backends.protocol import Logits, Row
-from forecheck.backends.runner import ModelRunner
+from forecheck.backends.sequence_cache import SequenceCache
 from forecheck.drafting.draft_token import DraftToken
-from forecheck.drafting.proposers.draft_model import DraftModelProposer
+from forecheck.drafting.proposers.draft_model import DraftModelProposer, LoadedDraft
 from forecheck.sampling.filters import filtered
 from forecheck.sampling.host import HostSampler, has_finite_max
 from forecheck.sampling.rules import GREEDY_MAX_GAP, MatchRule
 from forecheck.sampling.sampler import Sampler
 from forecheck.sampling.settings import SamplingParams
-from forecheck.text.translation import OPEN_TARGET_TOKENS, Tokens, Translator
+from forecheck.text.translation import OPEN_TARGET_TOKENS, Tokens
 
 _CANDIDATE_FILTER = SamplingParams(temperature=1, top_k=48)
 # Only a candidate this likely is worth tokenising again in its context.
@@ -40,20 +39,14 @@ class TranslatedProposer(DraftModelProposer):
     lookahead = 1
 
     def __init__(
-        self,
-        prompt: list[int],
-        max_length: int,
-        model: ModelRunner,
-        context: int,
-        sampler: Sampler,
-        boundaries: ReuseBoundaries | None,
-        translator: Translator,
+        self, prompt: list[int], max_length: int, draft: LoadedDraft, sampler: Sampler, cache: SequenceCache
     ) -> None:
-        """`prompt` and `boundaries` are in the draft model's tokens. The list `prompt` becomes this proposer's text."""
-        super().__init__(prompt, max_length, model, context, sampler, boundaries)
-        self._translator = translator
+        """`prompt` is in the draft model's tokens, and becomes this proposer's text."""
+        super().__init__(prompt, max_length, draft, sampler, cache)
+        assert draft.translator
+        self._translator = draft.translator
         # The text's last few tokens may merge with what follows, so they stay out of `_text` and the cache.
-        settled, self._unsettled = translator.split_stable(tuple(prompt))
+        settled, self._unsettled = self._translator.split_stable(tuple(prompt))
         del self._text[len(settled) :]
         # Translated probabilities get the target's noise. Nothing is drawn, so `rejection` sees fixed proposals.
         rule = sampler.rule if isinstance(sampler.rule, MatchRule) else MatchRule(SamplingParams(temperature=0), 0)

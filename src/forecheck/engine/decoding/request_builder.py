@@ -103,15 +103,15 @@ class RequestBuilder:
             proposer_class = BlockProposer if head.head.block_inputs else HeadProposer
             model = proposer_class(len(tokens) + answer.limit, head, cache, sampler)
         elif draft and uses_draft and not (draft.runner.loading and draft.runner.loading.has_failed):
-            common = len(tokens) + answer.limit, draft.runner, draft.context, sampler
             if draft.translator:
                 prompt = prepared.draft_prompt.copy()
                 draft_boundaries = self._boundaries(prompt, self._draft_closing_tokens)
-                model = TranslatedProposer(prompt, *common, draft_boundaries, draft.translator)
             else:
                 prompt = without_images(tokens, spans)
                 draft_boundaries = self._boundaries(prompt, self._closing_tokens) if images else boundaries
-                model = DraftModelProposer(prompt, *common, draft_boundaries)
+            draft_class = TranslatedProposer if draft.translator else DraftModelProposer
+            draft_cache = draft.runner.kv_cache.new_sequence(draft_boundaries)
+            model = draft_class(prompt, len(tokens) + answer.limit, draft, sampler, draft_cache)
         proposers = self._proposers(len(tokens), model)
         tree_constraint = TreeConstraint(constraint, self._end_tokens)
         stats = models.client_stats.for_salt(settings.cache_salt)

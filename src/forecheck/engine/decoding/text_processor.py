@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from forecheck import checks
-from forecheck.engine.loading.loader import LoadedDraft
+from forecheck.drafting.proposers.draft_model import LoadedDraft
 from forecheck.models.checkpoint import Checkpoint
 from forecheck.models.vision.tower import Tower
 from forecheck.text.chat.encoder import ChatEncoder

@@ -10,6 +10,7 @@ from forecheck.backends.kv_cache import KVCacheManager
 from forecheck.backends.native import HeadError
 from forecheck.backends.runner import ModelRunner
 from forecheck.backends.streaming import StreamingPlan
+from forecheck.drafting.proposers.draft_model import LoadedDraft
 from forecheck.drafting.proposers.head import LoadedHead
 from forecheck.engine.loading.background import load_in_background
 from forecheck.engine.loading.memory_plan import (
@@ -32,14 +33,6 @@ from forecheck.text.translation import Translator
 from forecheck.text.vocabulary import have_same_ids
 
 _log = logging.getLogger("forecheck")
-
-
-@dataclass(frozen=True)
-class LoadedDraft:
-    checkpoint: Checkpoint
-    runner: ModelRunner
-    context: int
-    translator: Translator | None  # set if the draft's tokenizer differs from the target's
 
 
 class LoadResult(NamedTuple):

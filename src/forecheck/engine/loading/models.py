@@ -19,10 +19,11 @@ from forecheck.checkpoints.stored_sampling import refuse_unsupported
 from forecheck.drafting.answer_index import AnswerIndexes
 from forecheck.drafting.known_drafts import TOO_SMALL_FOR_A_DRAFT
 from forecheck.drafting.planner import ClientStatsBySalt
+from forecheck.drafting.proposers.draft_model import LoadedDraft
 from forecheck.drafting.proposers.head import LoadedHead
 from forecheck.engine.loading.backend_choice import BackendChoice, choose_platform, gpu_failure_note
 from forecheck.engine.loading.draft_search import draft_candidates
-from forecheck.engine.loading.loader import LoadedDraft, Loader, LoadResult, format_name
+from forecheck.engine.loading.loader import Loader, LoadResult, format_name
 from forecheck.engine.loading.memory_limit import within_memory_limit
 from forecheck.engine.loading.memory_plan import MemoryLimits
 from forecheck.engine.loading.native_platform import CacheOptions, NativePlatform
