@@ -77,7 +77,7 @@ struct Q8_0 {
   }
 };
 
-// GGUF's rule for Q4_0 and Q5_0: the first value of the largest magnitude becomes level -kZero.
+// GGUF's rule for Q4_0 and Q5_0: the first value of the largest magnitude becomes level -kZeroPoint.
 template <int kZeroPoint>
 FORECHECK_INLINE float quantise_symmetric(const Segment& segment, int8_t* levels) {
   const float largest = segment.abs_max();

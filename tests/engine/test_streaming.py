@@ -22,14 +22,13 @@ from forecheck.backends.costs import CostTable
 from forecheck.backends.streaming import StreamingPlan
 from forecheck.models import streaming
 from forecheck.models.checkpoint import open_checkpoint
-from forecheck.models.weights import PREQUANTISED_FORMATS
 from forecheck.server.errors import to_api_error
 from support import internals
 from support.commands import forecheck
 from support.gguf_files import write_gguf
 from support.heads import Pair
 from support.models import ARCHITECTURES, SMALL, write_tiny
-from support.operations import PATHS
+from support.operations import PATHS, PREQUANTISED_FORMATS
 from support.scripts import Replay, outcome
 from support.streaming import cache_stats, set_budget, streamed_engine
 

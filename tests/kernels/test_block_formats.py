@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from forecheck import _core
-from forecheck.models.weights import PREQUANTISED_FORMATS
 from support.block_layouts import F16_OFFSETS, block_sizes, dequantise
 from support.numbers import edge_case_rows, quantised_inputs, rounds_by_quads
-from support.operations import PATHS, apply, chain, dequantised_rows, gguf_matrix, matrix, program
+from support.operations import PATHS, PREQUANTISED_FORMATS, apply, chain, dequantised_rows, gguf_matrix, matrix, program
 
 pytestmark = pytest.mark.parametrize("path", PATHS)
 every_format = pytest.mark.parametrize("name", ["q8_0", "q5_0", "q4_0", *PREQUANTISED_FORMATS])

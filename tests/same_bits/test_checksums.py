@@ -7,11 +7,11 @@ import pytest
 
 from forecheck import Engine
 from forecheck.bench.fingerprint import fingerprint
-from forecheck.models.weights import FORMATS, PREQUANTISED_FORMATS
+from forecheck.models.weights import FORMATS
 from support.block_layouts import F16_OFFSETS, block_sizes
 from support.checksums import check, raw_bytes, uniform
 from support.numbers import rounds_by_quads
-from support.operations import PATHS, apply, gguf_matrix, matrix
+from support.operations import PATHS, PREQUANTISED_FORMATS, apply, gguf_matrix, matrix
 
 HERE = Path(__file__).parent
 CONVERTED = sorted(path.stem for path in (HERE.parent / "converted").glob("*.gguf"))

@@ -6,6 +6,7 @@ from forecheck import _core
 from forecheck.checkpoints.gguf.tensors import codebook
 
 PATHS = _core.kernel_paths()
+PREQUANTISED_FORMATS = [name for name, is_converted, *_ in _core.formats() if not is_converted]
 
 
 def matrix(path, weights_format, values):

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Protocol, Self
 from forecheck import _core, checks
 from forecheck.checkpoints.source import unfinished
 from forecheck.models.config import TANH_GELU, Config
-from forecheck.models.recorder import Recorder
+from forecheck.models.recorder import AttentionInputs, Recorder
 from forecheck.models.rope import Rope
 from forecheck.portable_math import exp
 
@@ -120,10 +120,11 @@ class Attention:
     def attend(self, net: Recorder, name: str, queries: int, keys: int, values: int) -> int:
         queries = self.norm_and_rope(net, queries, f"{name}.q_norm")
         keys = self.norm_and_rope(net, keys, f"{name}.k_norm")
+        inputs = AttentionInputs(queries, keys, values, self.head_dim, self.scale, self.window)
         if not self.is_causal:
-            return net.attend_both_ways((queries, keys, values), self.head_dim, self.scale, self.window)
+            return net.attend_both_ways(inputs)
         sinks = net.weights.vector(f"{name}.sinks", self.heads) if self.has_sinks else []
-        return net.attend(name, (queries, keys, values), self.head_dim, self.scale, self.window, sinks, self.view)
+        return net.attend(name, inputs, sinks, self.view)
 
     def norm_and_rope(self, net: Recorder, heads: int, norm: str) -> int:
         if self.qk_norm:

@@ -1,11 +1,21 @@
 """Builds a forward pass as a compute graph for the core. An `int` such as `x` or `hidden` is a node of that graph."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from forecheck._core import Graph, Matrix
 from forecheck.models.lora.recording import LoraRecorder
 from forecheck.models.weights import Weights
+
+
+class AttentionInputs(NamedTuple):
+    queries: int
+    keys: int
+    values: int
+    head_dim: int
+    scale: float
+    window: int | None
 
 
 class Recorder:
@@ -33,23 +43,14 @@ class Recorder:
         had_dropped, self._has_dropped_rows = self._has_dropped_rows, True
         return x if had_dropped else self.graph.wanted_rows(x)
 
-    def attend(
-        self,
-        name: str,
-        parts: Sequence[int],
-        head_dim: int,
-        scale: float,
-        window: int | None,
-        sinks: list[float],
-        view: str,
-    ) -> int:
-        """Caches the keys and values of the layer `name`, and attends. `parts` is (queries, keys, values)."""
-        queries, keys, values = parts
-        return self.graph.attend(queries, keys, values, head_dim, scale, window, sinks, view)
+    def attend(self, name: str, inputs: AttentionInputs, sinks: list[float], view: str) -> int:
+        """Caches the keys and values of the layer `name`, and attends."""
+        return self.graph.attend(*inputs, sinks, view)
 
-    def attend_both_ways(self, parts: Sequence[int], head_dim: int, scale: float, window: int | None) -> int:
+    def attend_both_ways(self, inputs: AttentionInputs) -> int:
         """Attends to a text that is whole in the pass. No later pass reads the cache, so all layers reuse one's."""
-        (queries, keys, values), kind = parts, f"{self.graph.width(parts[1])} columns of {head_dim} within {window}"
+        queries, keys, values, head_dim, scale, window = inputs
+        kind = f"{self.graph.width(keys)} columns of {head_dim} within {window}"
         self.shared[kind] = self.graph.store(keys, values, head_dim, window, self.shared.get(kind))
         return self.graph.attend_shared(queries, self.shared[kind], scale, "both_ways")
 

@@ -19,9 +19,8 @@ from forecheck.errors import ModelError
 from forecheck.models.packing import ROW_PADDING, MatrixSource, numa_initializer
 from forecheck.models.streaming import Access, WeightStreamer, read_errors_as_model_errors
 
-# The formats that weights can be quantised to on load, and those that can only be read from a GGUF file.
+# The formats that weights can be quantised to on load. The others can only be read from a GGUF file.
 FORMATS = tuple(name for name, is_converted, *_ in formats() if is_converted)
-PREQUANTISED_FORMATS = tuple(name for name, is_converted, *_ in formats() if not is_converted)
 _CODEBOOK_FORMATS = tuple(name for name, *_, has_codebook in formats() if has_codebook)
 FLOAT_FORMATS = ("f32", "f16", "bf16")
 # At 4 bits a small draft is wrong so much more often that its quicker steps do not make up for it.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from forecheck._core import Matrix
 from forecheck.checkpoints.tensors import Tensor
 from forecheck.models.layers import Attention
-from forecheck.models.recorder import Recorder
+from forecheck.models.recorder import AttentionInputs, Recorder
 from forecheck.models.weights import Weights
 
 # Two quantisations of one row, at 3 bits or more, have at least this cosine similarity.
@@ -36,19 +36,9 @@ class HeadRecorder(Recorder):
         keys = attention.norm_and_rope(self, keys, f"{name}.k_norm")
         self.shared[name], self.views[name] = self.graph.store(keys, values, attention.head_dim, attention.window), view
 
-    def attend(
-        self,
-        name: str,
-        parts: Sequence[int],
-        head_dim: int,
-        scale: float,
-        window: int | None,
-        sinks: list[float],
-        view: str,
-    ) -> int:
-        queries, keys, values = parts
-        self.graph.store(keys, values, head_dim, window, self.shared[name])
-        return self.graph.attend_shared(queries, self.shared[name], scale, self.views[name])
+    def attend(self, name: str, inputs: AttentionInputs, sinks: list[float], view: str) -> int:
+        self.graph.store(inputs.keys, inputs.values, inputs.head_dim, inputs.window, self.shared[name])
+        return self.graph.attend_shared(inputs.queries, self.shared[name], inputs.scale, self.views[name])
 
     def attend_shared(self, queries: int, kind: str, scale: float, view: str) -> int:
         return self.graph.attend_shared(queries, self.shared[kind], scale, "context")
