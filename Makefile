@@ -103,7 +103,7 @@ endef
 
 emulators:
 	@[ "$$(uname -m)" != x86_64 ] || \
-	$(call install-packages,g++-aarch64-linux-gnu qemu-user libsimde-dev clang wine wine64 g++-mingw-w64-x86-64-posix,the core for other machines)
+	$(call install-packages,g++-aarch64-linux-gnu qemu-user libsimde-dev clang lld wine wine64 g++-mingw-w64-x86-64-posix,the core for other machines)
 
 # Debian has no driver for Firefox, so that comes from conda-forge.
 browser: | $(BIN)/pip

@@ -97,9 +97,10 @@ def test_vnni_through_emulated_intrinsics(tmp_path):
 @pytest.mark.skipif("avx2" not in PATHS or sys.platform != "linux", reason="Wine runs the AVX2 path on Linux")
 def test_the_core_for_windows_under_wine(tmp_path):
     """`make test-windows` tests the real wheel. This links MinGW's C++ library, since Zig must compile its own."""
-    need("wine, clang and g++-mingw-w64-x86-64-posix", "wine", "clang++", "x86_64-w64-mingw32-g++-posix")
+    need("wine, clang, lld and g++-mingw-w64-x86-64-posix", "wine", "clang++", "lld", "x86_64-w64-mingw32-g++-posix")
     library = Path(run("x86_64-w64-mingw32-g++-posix", "-print-libgcc-file-name").strip()).parent
-    linking = f"-static -L{library} -Wl,--allow-multiple-definition"  # Both sides define type_info's ==.
+    # MinGW's own linker takes ten seconds. Clang's objects and the library both define type_info's ==.
+    linking = f"-fuse-ld=lld -static -L{library} -Wl,--allow-multiple-definition"
     windows = {"CMAKE_SYSTEM_NAME": "Windows", "CMAKE_SYSTEM_PROCESSOR": "AMD64", "CMAKE_CXX_COMPILER": "clang++"}
     windows |= {"CMAKE_CXX_COMPILER_TARGET": "x86_64-w64-mingw32", "CMAKE_EXE_LINKER_FLAGS": linking}
     headers = f"-nostdinc++ -isystem {library}/include/c++ -isystem {library}/include/c++/x86_64-w64-mingw32"
