@@ -1,4 +1,4 @@
-"""Each test runs in both browsers. Streams that a random model cannot be made to write are scripted."""
+"""A test runs in both browsers by default. Streams that a random model cannot be made to write are scripted."""
 
 import contextlib
 import functools

@@ -9,7 +9,7 @@ from starlette.responses import HTMLResponse
 
 from page.stage import CHAT, DONE, KEY, MARKUP, MODELS, PREFIX, Stream, ending, refusal, token
 from page.user import contents
-from support.browsers import eventually
+from support.browsers import eventually, in_one_browser
 
 SHORT = {"Seed": "7", "Most tokens": "40"}
 HELLO = {"role": "user", "content": "hello"}
@@ -36,6 +36,7 @@ def test_a_conversation_equals_the_librarys(user, engine):
     assert user.ask("again")["messages"] == [messages[0], {"role": "user", "content": "again"}]
 
 
+@in_one_browser
 def test_origins_and_discarded_guesses_are_the_engines(user, stage, engine):
     user.set_settings(SHORT)
     # A fixed length, because what the planner drafts depends on the clock.
@@ -54,6 +55,7 @@ def test_origins_and_discarded_guesses_are_the_engines(user, stage, engine):
     assert user.texts(".tokens del") == []
 
 
+@in_one_browser
 def test_a_prediction_and_a_schema_reach_the_engine(user, stage):
     user.set_settings(SHORT)
     user.click("Show guesses")
@@ -70,6 +72,7 @@ def test_a_prediction_and_a_schema_reach_the_engine(user, stage):
     assert json.loads(user.texts(".prose pre")[0]) == f"*{MARKUP}*"
 
 
+@in_one_browser
 def test_the_comparison_repeats_the_request_without_speculation(user, stage):
     user.set_settings({"Most tokens": "40"})
     stage.chat_overrides = {"ignore_eos": True}
@@ -83,6 +86,7 @@ def test_the_comparison_repeats_the_request_without_speculation(user, stage):
     assert len(user.ask("world")["messages"]) == 3
 
 
+@in_one_browser
 def test_the_verdict_leaves_out_prefill_and_sees_a_difference(user, stage):
     stage.stream(token("a"), ending(per_second=30, prompt_ms=9000), DONE)
     user.ask("hello")
@@ -93,6 +97,7 @@ def test_the_verdict_leaves_out_prefill_and_sees_a_difference(user, stage):
     user.sees(".answer h2", [f"Speculation on · {MARKUP}", f"Speculation off · {MARKUP}"])
 
 
+@in_one_browser
 def test_the_guide_explains_each_mark_and_figure_after_the_first_answer(user, stage):
     stage.chat_overrides = {"speculation": 3, "ignore_eos": True, "max_tokens": 20}
     user.ask("hello")
@@ -207,6 +212,7 @@ def test_failures_are_shown_and_retrying_leaves_no_copies(user, stage):
     user.sees(".facts", "seed 7")
 
 
+@in_one_browser
 def test_what_a_failure_leaves_on_the_screen_is_sent(user, stage):
     stage.stream(token("Half"), None)
     user.ask("first")
@@ -255,6 +261,7 @@ def test_stop_works_while_the_list_of_models_hangs(visitor, stage):
     assert visitor.choose("Retry")["model"] == MARKUP
 
 
+@in_one_browser
 def test_a_model_is_picked_and_can_be_stopped_while_it_loads(visitor, stage):
     stage.list_models(small=100, large=None, **{"a/alone": None, "a/twin": None, "b/twin": None})
     visitor.open()
@@ -274,6 +281,7 @@ def test_a_model_is_picked_and_can_be_stopped_while_it_loads(visitor, stage):
     eventually(lambda: visitor.value("Model"), "small")
 
 
+@in_one_browser
 def test_the_picker_follows_a_restart(user, stage, engine):
     stage.restart(engine, "second")
     user.set_settings(SHORT)
@@ -314,6 +322,7 @@ def test_a_chosen_model_outlasts_a_reload(user, stage):
     eventually(lambda: user.value("Model"), "other")
 
 
+@in_one_browser
 def test_a_full_context_offers_ways_on(visitor, stage, engine):
     context = engine.info.context
     stage.restart(engine, "short")
@@ -347,6 +356,7 @@ def test_a_full_context_offers_ways_on(visitor, stage, engine):
     assert (visitor.texts(".facts"), len(visitor.texts(".left-out"))) == (cut_off, 2)
 
 
+@in_one_browser
 def test_making_room_keeps_the_answer_that_was_cut_off(visitor, stage):
     stage.list_models(small=100)
     visitor.open()
@@ -362,6 +372,7 @@ def test_making_room_keeps_the_answer_that_was_cut_off(visitor, stage):
     visitor.sees(".prose", ["One", "Cut"])
 
 
+@in_one_browser
 def test_a_context_that_fills_is_known_for_a_model_that_has_just_loaded(visitor, stage):
     stage.list_models(large=None)
     visitor.open()
@@ -394,6 +405,7 @@ def test_the_key_is_asked_for_until_it_is_right(visitor, stage):
     assert visitor.value("Model") == MARKUP
 
 
+@in_one_browser
 def test_it_works_under_a_path_prefix(visitor, stage):
     stage.paths.clear()
     visitor.open(f"{PREFIX}/")

@@ -4,11 +4,12 @@ from selenium.webdriver import Keys
 
 from page.stage import DONE, MARKUP, ending, token
 from page.user import contents
-from support.browsers import eventually
+from support.browsers import eventually, in_one_browser
 
 SHOWN = ".question, .versions span, .prose"
 
 
+@in_one_browser
 def test_every_version_stays_and_the_one_on_the_screen_is_sent(user, stage):
     for text in ["One", "Two", "Three", "Four"]:
         stage.say(text)
@@ -40,6 +41,7 @@ def test_every_version_stays_and_the_one_on_the_screen_is_sent(user, stage):
     user.sees(SHOWN, ["first", "3 of 3", "Three"])
 
 
+@in_one_browser
 def test_an_earlier_turn_can_be_retried_while_the_server_is_down(user, stage):
     for question, answer in [("first", "One"), ("second", "Two")]:
         stage.say(answer)
