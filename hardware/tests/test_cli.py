@@ -52,11 +52,14 @@ def test_the_governor_spends_a_margin_with_no_ratio_given(tmp_path):
     assert 0.48 < json.loads(stats.read_text())["shortest_period"] < 0.5
 
 
-def test_a_short_period_corrupts_an_unchecked_run():
-    flags = ["--machine", "practical", "--period", 0.75, "--no-check", "--max-instructions", 200_000]
-    done = command("run", EXAMPLE, *flags)
-    assert b"Timing the fast core's gates" in done.stderr and b"Traceback" not in done.stderr
-    assert done.stdout != PRIMES
+def test_a_short_period_makes_errors_that_only_the_checkers_remove(tmp_path):
+    stats = tmp_path / "stats.json"
+    assert command("run", EXAMPLE, "--machine", "practical", "--period", 0.75, "--stats", stats).stdout == PRIMES
+    assert json.loads(stats.read_text())["recoveries"] > 100
+    unchecked = command(
+        "run", EXAMPLE, "--machine", "practical", "--period", 0.75, "--no-check", "--max-instructions", 200_000
+    )
+    assert unchecked.stdout != PRIMES
 
 
 @pytest.mark.parametrize(

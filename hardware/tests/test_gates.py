@@ -125,11 +125,6 @@ def late_bits():
     return sample(load_workload("chain", scale=3), PRACTICAL, fast_side()).late
 
 
-def test_the_checkers_remove_the_errors_of_a_short_period():
-    stats = exact_stats(load_workload("chain", scale=3), PRACTICAL, overclock=Overclock(late_bits(), period=0.75))
-    assert stats.recoveries > 100
-
-
 def governed(target, margin=1):
     clock = Overclock(late_bits(), error_target=target, margin=margin)
     return exact_stats(load_workload("chain", scale=30), DEFAULT, overclock=clock)
