@@ -261,7 +261,6 @@ def test_stop_works_while_the_list_of_models_hangs(visitor, stage):
     assert visitor.choose("Retry")["model"] == MARKUP
 
 
-@in_one_browser
 def test_a_model_is_picked_and_can_be_stopped_while_it_loads(visitor, stage):
     stage.list_models(small=100, large=None, **{"a/alone": None, "a/twin": None, "b/twin": None})
     visitor.open()

@@ -14,7 +14,7 @@ from selenium.webdriver.common.actions.action_builder import ActionBuilder
 from selenium.webdriver.common.actions.pointer_input import PointerInput
 
 BROWSERS = ["chromium", "firefox"]
-# For a test of the page's own logic, which meets no browser behaviour that the tests of both browsers do not.
+# For tests of the page's own logic, where the browser makes no difference.
 in_one_browser = pytest.mark.parametrize("browser_name", BROWSERS[:1], indirect=True)
 PATIENCE = 60  # seconds, after which a test fails rather than hangs
 QUOTA = 4 << 20  # bytes of IndexedDB, which a test can fill in a moment

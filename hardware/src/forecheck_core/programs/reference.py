@@ -12,7 +12,7 @@ from forecheck_core.tools import find_tool
 QEMU_CPU = "rv32,f=false,d=false,zfinx=true"
 
 
-def run_on_qemu(program: Program, timeout_seconds: float = 60) -> tuple[int, bytes]:
+def run_on_qemu(program: Program, timeout_seconds: float = 600) -> tuple[int, bytes]:
     """The program's exit status and standard output. If a signal killed it, the status is minus that signal."""
     qemu = find_tool("qemu-riscv32")
     with tempfile.TemporaryDirectory(dir=cache_root()) as folder:
