@@ -1,12 +1,15 @@
+import contextlib
 import functools
+import warnings
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from forecheck import Engine
-from forecheck.backends.torch import devices
+from forecheck.backends.torch import cuda_graphs, devices
 from forecheck.engine.scheduling.scheduler import Scheduler
 from support.models import write_tiny
 
@@ -107,9 +110,12 @@ class PretendGpu(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.waits = []  # the name of each such call, and how many numbers it fetched
+        self.sync_debug_mode = 0
 
     def wait(self, name, size=0):
         self.waits.append((name, size))
+        if self.sync_debug_mode:
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__, kwargs or {}
@@ -160,6 +166,29 @@ class PretendGpu(TorchFunctionMode):
         return vars(tensor).get("is_pretending", False)
 
 
+class PretendGraph(TorchDispatchMode):
+    """Like a CUDA graph, it repeats the captured operations on the same memory, without the code that made them."""
+
+    def capture_begin(self, pool, capture_error_mode):
+        self.calls = []
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.calls.append((functools.partial(function, *args, **kwargs or {}), leaves_of([result])))
+        return result
+
+    def replay(self):
+        with torch._C.DisableTorchFunction():
+            for call, targets in self.calls:
+                for target, result in zip(targets, leaves_of([call()]), strict=True):
+                    if isinstance(target, torch.Tensor) and target.data_ptr() != result.data_ptr():
+                        target.copy_(result)
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     pretend_gpu = PretendGpu()
@@ -175,6 +204,10 @@ def gpu(monkeypatch):
     monkeypatch.setattr(devices, "present_devices", lambda: ["cuda:0", "cpu"])
     monkeypatch.setattr(devices, "available_memory", lambda device: 10**10)
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: pretend_gpu.wait("synchronize"))
+    monkeypatch.setattr(cuda_graphs, "_side_stream", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", PretendGraph)
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: pretend_gpu.sync_debug_mode)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", functools.partial(setattr, pretend_gpu, "sync_debug_mode"))
 
     def step(self, real=Scheduler._step):
         with pretend_gpu:  # A mode applies to one thread only, and passes run in the worker's.

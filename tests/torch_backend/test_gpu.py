@@ -70,6 +70,26 @@ def test_a_pass_waits_once_for_a_few_numbers_a_row(zoo, gpu, passes, model, way)
         )
 
 
+@pytest.mark.parametrize(
+    ("model", "has_graphs"),
+    [("llama", True), ("mixed windows", True), ("chunks", True), ("dynamic rope", False), ("one key head", False)],
+)
+def test_short_passes_are_replayed_unless_a_model_waits_or_has_its_own_attention(zoo, gpu, model, has_graphs):
+    folders, calls = (zoo(model), zoo(model, disturbance=0.1)), []
+    engine = fix_costs(Engine(*folders, device="cuda", threads=1))
+    internals.torch_model(engine).register_forward_hook(lambda *arguments: calls.append(1))
+    result = engine.generate(PROMPT[:20], logprobs=0, **OPTIONS)
+    assert bool(calls) != has_graphs
+    on_cpu = Engine(folders[0], None, backend="torch", device="cpu", threads=1)
+    expected = on_cpu.generate(PROMPT[:20], logprobs=0, speculation="off", **OPTIONS).logprobs
+    assert [each.logprob for each in result.logprobs] == pytest.approx([each.logprob for each in expected], abs=3e-4)
+
+
+def test_graphs_that_change_the_output_are_dropped(tiny, gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
+    assert internals.target(Engine(tiny, None, device="cuda", threads=1)).backend.graphs is None
+
+
 def test_a_masked_pass_copies_no_keys(tiny, monkeypatch):
     shared = []
 

@@ -14,8 +14,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from forecheck.backends.protocol import ImageRows, Row
 from forecheck.backends.torch.cache import AttentionSpan, CacheView, SlotCache
+from forecheck.backends.torch.cuda_graphs import MAX_GRAPH_ROWS, CudaGraphs, capture_graphs
 from forecheck.backends.torch.devices import inference_mode, release_memory, synchronize, upload
-from forecheck.backends.torch.masks import tree_masks
+from forecheck.backends.torch.masks import layer_masks, tree_masks
 from forecheck.backends.torch.model_spec import configured_context
 from forecheck.backends.torch.slots import SlotTree
 
@@ -43,11 +44,16 @@ class TorchBackend:
     """Calls the model once for each sequence in a pass, and without `supports_trees` once for each branch of a tree."""
 
     def __init__(
-        self, model: PreTrainedModel, spans: Sequence[AttentionSpan], supports_trees: bool, threads: int
+        self,
+        model: PreTrainedModel,
+        spans: Sequence[AttentionSpan],
+        supports_trees: bool,
+        threads: int,
+        graphs: CudaGraphs | None = None,
     ) -> None:
         config = model.config.get_text_config(decoder=True)
         self.vocab_size: int = config.vocab_size
-        self.supports_trees = supports_trees
+        self.supports_trees, self.graphs = supports_trees, graphs
         self._model, self._device, self._dtype = model, model.device, model.dtype
         self._spans = spans
         self._threads = threads
@@ -83,7 +89,7 @@ class TorchBackend:
         slots.keep(length, branch)
 
     def close(self) -> None:
-        del self._model, self._sequences
+        del self._model, self._sequences, self.graphs
         release_memory()
 
     def release(self, sequence: int, length: int) -> int:
@@ -99,6 +105,12 @@ class TorchBackend:
     def cache_bytes(self) -> int:
         return sum(buffer.nbytes for _, cache in self._sequences.values() for buffer in cache.buffers())
 
+    @inference_mode()
+    def capture_graphs(self) -> CudaGraphs | str:
+        """CUDA graphs for a model that supports trees, or the reason why it can have none."""
+        with exclusive_model_call(self._threads):
+            return capture_graphs(self._call_model, self._spans, self._device, self._dtype)
+
     def add_dummy_slots(self, sequence: int, count: int) -> None:
         """Appends dummy slots that nothing attends to, without running the model. Only the self-check needs them."""
         for _ in range(count):
@@ -109,25 +121,42 @@ class TorchBackend:
         for row in rows:
             slots.append(row.parent)
         positions = [slots.lineage(slot).position for slot in range(start, len(slots))]
-        tokens, position_ids = upload(np.array([[row.token for row in rows], positions]), self._device)
-        arguments: dict[str, Any] = {self._cache_argument: cache, "use_cache": True}
+        inputs = upload(np.array([[row.token for row in rows], positions]), self._device)
+        wanted = [index - len(rows) for index, row in enumerate(rows) if row.wants_logits]  # counted from the end
+        count = -wanted[0] if wanted else 1
+        if self.graphs and len(rows) <= MAX_GRAPH_ROWS:
+            cache.set_view(CacheView(start, min(positions), start))
+            logits = self.graphs.run(inputs, cache, layer_masks(slots, inputs[1], self._spans, self._dtype))
+        else:
+            arguments = self._show_history(slots, cache, positions, inputs[1])
+            logits = self._call_model(inputs[0], cache, count, **arguments)
+        return logits[-count:] if len(wanted) == count else logits[upload(np.array(wanted, np.int64), self._device)]
+
+    def _show_history(
+        self, slots: SlotTree, cache: SlotCache, positions: list[int], position_ids: Tensor
+    ) -> dict[str, Any]:
+        """Sets the cache's view for the last slots, and returns any further arguments that the model needs."""
+        start = len(slots) - len(positions)
         if slots.trunk == len(slots):
             cache.set_view(CacheView(start, start, start))
         elif self.supports_trees:
             cache.set_view(CacheView(start, min(positions), self._decoy_length))
             masks = tree_masks(slots, position_ids, set(self._spans), self._dtype)
-            arguments |= {"position_ids": position_ids[None], "attention_mask": masks}
+            mask = masks if len(masks) > 1 else masks.popitem()[1]
+            return {"position_ids": position_ids[None], "attention_mask": mask}
         else:
             # The branch and its ancestors are gathered, so that the model sees an ordinary sequence.
             history = upload(slots.lineage(len(slots) - 1).slots(), self._device)
             cache.set_view(CacheView(start, positions[0], positions[0], history))
+        return {}
 
-        wanted = [index - len(rows) for index, row in enumerate(rows) if row.wants_logits]  # counted from the end
-        count = -wanted[0] if wanted else 1
+    def _call_model(self, tokens: Tensor, cache: SlotCache, last_rows: int = 0, **arguments: Any) -> Tensor:
+        """The logits of at least the `last_rows`, or of all rows if that is 0."""
+        arguments[self._cache_argument] = cache
         if self._can_skip_logits:
-            arguments["logits_to_keep"] = count
-        logits: Tensor = self._model(input_ids=tokens[None], **arguments).logits[0, -count:]
-        return logits if len(wanted) == count else logits[upload(np.array(wanted, np.int64), self._device)]
+            arguments["logits_to_keep"] = last_rows
+        logits: Tensor = self._model(input_ids=tokens[None], use_cache=True, **arguments).logits[0]
+        return logits
 
 
 def _decoy_length(config: PreTrainedConfig) -> int:

@@ -1,6 +1,6 @@
-"""The attention masks of a tree. A model makes its own for a chain."""
+"""The attention masks of a tree. For a chain a model makes its own, unless its pass is replayed from CUDA graphs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -10,11 +10,24 @@ from forecheck.backends.torch.cache import AttentionSpan
 from forecheck.backends.torch.devices import upload
 from forecheck.backends.torch.slots import SlotTree
 
+# CUDA's fused attention copies a mask, in every layer, unless its rows start at multiples of this many values.
+_MASK_ALIGNMENT = 16
+
+
+def layer_masks(
+    slots: SlotTree, positions: Tensor, spans: Sequence[AttentionSpan], dtype: torch.dtype
+) -> Sequence[Tensor | None]:
+    """Each layer's mask for the last slots, or None where a lone row attends to all that the cache shows it."""
+    if len(positions) == 1 and slots.trunk == len(slots) and all(span.kind != "chunked_attention" for span in spans):
+        return [None] * len(spans)
+    masks = tree_masks(slots, positions, set(spans), dtype)
+    return [masks[span.kind] for span in spans]
+
 
 def tree_masks(
     slots: SlotTree, positions: Tensor, spans: Iterable[AttentionSpan], dtype: torch.dtype
-) -> Tensor | dict[str, Tensor]:
-    """The masks for the last slots, whose `positions` [rows] are on the device. A dict if layer types differ.
+) -> dict[str, Tensor]:
+    """The masks for the last slots, whose `positions` [rows] are on the device, by type of layer.
 
     A mask is [1, 1, rows, the slots visible to that type of layer], and is added to the attention scores.
     """
@@ -37,5 +50,7 @@ def tree_masks(
         elif span.window:
             is_visible = is_visible & (keys > queries - span.window)
         is_visible = is_visible[None, None, :, span.first_visible_position(first_position) :]
-        masks[span.kind] = torch.zeros_like(is_visible, dtype=dtype).masked_fill_(~is_visible, torch.finfo(dtype).min)
-    return masks if len(masks) > 1 else masks.popitem()[1]
+        width = is_visible.shape[-1]
+        padded = is_visible.new_zeros(1, 1, len(lineages), width + -width % _MASK_ALIGNMENT, dtype=dtype)
+        masks[span.kind] = padded[..., :width].masked_fill_(~is_visible, torch.finfo(dtype).min)
+    return masks

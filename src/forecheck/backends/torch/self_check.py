@@ -3,6 +3,7 @@
 A list of supported architectures would be out of date with the next release of transformers.
 """
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from forecheck.backends.protocol import Row
 from forecheck.backends.torch.backend import TorchBackend, exclusive_model_call
 from forecheck.backends.torch.cache import AttentionSpan
+from forecheck.backends.torch.cuda_graphs import CudaGraphs
 from forecheck.backends.torch.devices import inference_mode, matmul_epsilon, upload
 from forecheck.backends.torch.model_spec import TorchModelSpec, layer_spans
 from forecheck.errors import ModelError
@@ -23,6 +25,8 @@ _WINDOW = 3
 # Unused slots between the prefix and the branch, so that a model that takes slots for positions goes far wrong.
 _GAP_SLOTS = 512
 
+_log = logging.getLogger("forecheck")
+
 
 def checked_backend(model_spec: TorchModelSpec, model: PreTrainedModel, threads: int) -> TorchBackend:
     tokens = np.random.default_rng(0).integers(model_spec.vocab_size, size=_PREFIX + _BRANCH + _DECOYS).tolist()
@@ -30,8 +34,8 @@ def checked_backend(model_spec: TorchModelSpec, model: PreTrainedModel, threads:
     with _narrow_windows(model.config.get_text_config(decoder=True)):
         expected = _uncached_logits(model_spec.name, model, tokens[:-_DECOYS], threads)[_PREFIX:]
 
-        def error(spans: Sequence[AttentionSpan], as_tree: bool) -> float:
-            return _branch_error(TorchBackend(model, spans, as_tree, threads), tokens, expected)
+        def error(spans: Sequence[AttentionSpan], as_tree: bool, graphs: CudaGraphs | None = None) -> float:
+            return _branch_error(TorchBackend(model, spans, as_tree, threads, graphs), tokens, expected)
 
         windowed = layer_spans(model.config)
         full = [AttentionSpan()] * len(windowed)
@@ -41,8 +45,16 @@ def checked_backend(model_spec: TorchModelSpec, model: PreTrainedModel, threads:
         tolerance = 3 * noise + rounding
         # A config may name a window that its model ignores.
         has_windows = windowed != full and error(windowed, as_tree=False) <= tolerance
-        supports_trees = error(windowed if has_windows else full, as_tree=True) <= tolerance
-    return TorchBackend(model, layer_spans(model.config) if has_windows else full, supports_trees, threads)
+        spans = windowed if has_windows else full
+        supports_trees, graphs = error(spans, as_tree=True) <= tolerance, None
+        if supports_trees and model.device.type == "cuda":
+            captured = TorchBackend(model, spans, True, threads).capture_graphs()
+            if isinstance(captured, CudaGraphs) and error(spans, True, captured) <= tolerance:
+                graphs = captured
+            else:
+                reason = captured if isinstance(captured, str) else "they change its output"
+                _log.info("%s runs without CUDA graphs, since %s.", model_spec.name, reason)
+    return TorchBackend(model, layer_spans(model.config) if has_windows else full, supports_trees, threads, graphs)
 
 
 @contextmanager
