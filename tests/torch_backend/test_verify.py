@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from forecheck.bench.near_ties import tie_margin
 from forecheck.bench.verify import verify
 from support import internals
 from support.scripts import ToyModel, ids_of
@@ -44,3 +45,13 @@ def test_an_error_in_the_rows_of_guesses(torch_engine, monkeypatch, lead, error,
     greedy, _ = equalities(torch_engine)
     assert greedy.passed == passes
     assert finding in greedy.detail
+
+
+@pytest.mark.parametrize(("actual", "margin"), [("b", 0.0005), ("c", None), ("d", None)])
+def test_a_near_tie_in_the_middle_of_a_schema(torch_engine, monkeypatch, actual, margin):
+    """The schema forbids c, which the model likes best, and d is far behind."""
+    weights = dict(zip(ids_of('"xabcd'), [1, 1, 1.0004, 1, 2, 0.5], strict=True))
+    toy, options = ToyModel(lambda history: weights), {"temperature": 0, "json_schema": {"enum": ["xa", "xb", "xd"]}}
+    for name in ("run", "keep", "fork"):
+        monkeypatch.setattr(internals.target(torch_engine).backend, name, getattr(toy, name))
+    assert tie_margin(torch_engine, ids_of("hello"), ids_of('"x'), A, *ids_of(actual), options) == margin

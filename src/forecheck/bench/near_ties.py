@@ -9,15 +9,21 @@ from forecheck import Engine
 LOGPROB_TOLERANCE = {"bf16": 1.0, "f16": 0.125, "f32": 0.002}
 
 
-def tie_margin(engine: Engine, text: list[int], expected: int, actual: int, options: dict[str, Any]) -> float | None:
-    """The smallest shift of the logits after `text` that makes plain decoding pick `actual` over `expected`.
+def tie_margin(
+    engine: Engine, prompt: list[int], answer: list[int], expected: int, actual: int, options: dict[str, Any]
+) -> float | None:
+    """The smallest shift of the logits after `answer` that makes plain decoding pick `actual` over `expected`.
 
     Returns None if the shift exceeds rounding. Real decoding is used, so the seed's noise and the filters count.
     """
+    # A schema starts anew after any prompt, so under a schema the answer is written again.
+    text, rewritten = (prompt, answer) if "json_schema" in options else (prompt + answer, [])
     limit = LOGPROB_TOLERANCE[engine.info.weights]
     for margin in (limit / 16, limit / 8, limit / 4, limit / 2, limit):
-        bias = {actual: margin / 2, expected: -margin / 2}
-        nudged: dict[str, Any] = options | {"max_tokens": 1, "logit_bias": bias}
-        if engine.generate(text, **nudged).token_ids == [actual]:
-            return margin
+        # A bias may also change an earlier token of that answer, so each of the two tokens gets its turn.
+        for bias in ({actual: margin}, {expected: -margin}):
+            nudged: dict[str, Any] = options | {"max_tokens": len(rewritten) + 1, "logit_bias": bias}
+            engine.clear_cache()
+            if engine.generate(text, speculation="off", **nudged).token_ids == [*rewritten, actual]:
+                return margin
     return None

@@ -137,8 +137,8 @@ def _check_equality(
             index, expected, actual = difference
             found = f"{_describe_token(engine, actual)} instead of {_describe_token(engine, expected)}"
             if rounding and expected and actual and expected.token_id != actual.token_id:
-                text = tokens + plain.token_ids[:index]
-                if margin := tie_margin(engine, text, expected.token_id, actual.token_id, options):
+                answer = plain.token_ids[:index]
+                if margin := tie_margin(engine, tokens, answer, expected.token_id, actual.token_id, options):
                     margins.append(margin)
                     continue
                 found += ", which is no near-tie"
