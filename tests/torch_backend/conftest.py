@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 
 from forecheck import Engine
 from forecheck.backends.torch import cuda_graphs, devices
+from forecheck.backends.torch.model_spec import without_hub_kernels
 from forecheck.engine.scheduling.scheduler import Scheduler
 from support.models import write_tiny
 
@@ -76,7 +77,8 @@ def zoo(tmp_path_factory):
     @functools.cache
     def write(kind, **changes):
         architecture, settings = ZOO[kind]
-        return write_tiny(tmp_path_factory.mktemp("zoo"), architecture, **settings | changes)
+        with without_hub_kernels():
+            return write_tiny(tmp_path_factory.mktemp("zoo"), architecture, **settings | changes)
 
     return write
 

@@ -10,7 +10,6 @@ import torch
 from forecheck import Engine, ModelError, OptionError
 from forecheck.backends.torch import devices
 from forecheck.engine.loading import backend_choice
-from support.commands import forecheck
 from support.gguf_files import write_gguf
 
 INSTALL = r'python[\d.]* -m pip install "torch>=2.11" "transformers>=5.27,<6"'
@@ -31,11 +30,14 @@ def test_an_architecture_or_setting_that_is_not_native_goes_to_pytorch(zoo, tiny
             Engine(*models, backend="native")
 
 
-def test_the_load_line_says_why(zoo):
-    flags = ["--draft", "none", "--device", "cpu", "--max-tokens", 2, "--seed", 0, "--json"]
-    load_line, _ = forecheck("generate", "hi", "-m", zoo("alibi"), *flags)[1].splitlines()
+def test_the_load_line_says_why_and_no_kernel_is_fetched(zoo, hub):
+    """transformers looks for kernels on the Hub once, when a process first imports GPT-Neo's module."""
+    hub.failures.append(unused_reply := ("kernels-community", 404))
+    flags = ["--draft", "none", "--device", "cpu", "--max-tokens", "2", "--seed", "0", "--json"]
+    load_line, _ = hub.run("generate", "hi", "-m", str(zoo("window by slot")), *flags).stderr.splitlines()
     assert "PyTorch on cpu" in load_line
-    assert "architecture 'bloom'" in load_line
+    assert "architecture 'gpt_neo'" in load_line
+    assert hub.failures == [unused_reply]
 
 
 def test_a_gpu_is_taken_unless_something_asks_for_the_cpu(tiny, gpu, monkeypatch):

@@ -2,9 +2,11 @@
 
 import copy
 import logging
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -23,6 +25,8 @@ _DEFAULT_CONTEXT = 2048
 _MAX_LAYERS = 1024
 # With these keys a config could make transformers fetch a kernel's code, read a pickle, or return another type.
 _IGNORED_KEYS = ("auto_map", "transformers_weights", "_implementation", "_implementation_internal", "return_dict")
+
+_patch_lock = threading.RLock()  # One thread must not undo a patch while another is still loading.
 
 
 class TorchModelSpec:
@@ -64,14 +68,29 @@ def configured_context(config: PreTrainedConfig) -> int | None:
 
 
 @contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Keeps transformers from downloading a kernel and running its code, as it does on importing GPT-Neo's module.
+
+    Its switch `USE_HUB_KERNELS` does not stop that, so it is told that the `kernels` package is missing.
+    """
+    with (
+        _patch_lock,
+        mock.patch("transformers.integrations.hub_kernels.is_kernels_available", return_value=False),
+        mock.patch("transformers.utils.import_utils.is_kernels_available", return_value=False),
+    ):
+        yield
+
+
+@contextmanager
 def guard_transformers(name: str) -> Iterator[None]:
-    """Silences transformers' logging and progress bars, and turns its errors into `ModelError`."""
+    """Silences transformers' logging and progress bars, keeps it off the Hub, and turns errors into `ModelError`."""
     hf_logging: Any = transformers.logging
     verbosity, had_bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
     hf_logging.set_verbosity(logging.CRITICAL)
     hf_logging.disable_progress_bar()
     try:
-        yield
+        with without_hub_kernels():
+            yield
     except ModelError:
         raise
     except Exception as cause:  # transformers raises many types.
