@@ -48,10 +48,12 @@ def test_an_error_in_the_rows_of_guesses(torch_engine, monkeypatch, lead, error,
 
 
 @pytest.mark.parametrize(("actual", "margin"), [("b", 0.0005), ("c", None), ("d", None)])
-def test_a_near_tie_in_the_middle_of_a_schema(torch_engine, monkeypatch, actual, margin):
-    """The schema forbids c, which the model likes best, and d is far behind."""
+@pytest.mark.parametrize("start", ["x", "a"])
+def test_a_near_tie_in_the_middle_of_a_schema(torch_engine, monkeypatch, start, actual, margin):
+    """The schema forbids c, which the model likes best, and d is far behind. After a, the same tie comes twice."""
     weights = dict(zip(ids_of('"xabcd'), [1, 1, 1.0004, 1, 2, 0.5], strict=True))
-    toy, options = ToyModel(lambda history: weights), {"temperature": 0, "json_schema": {"enum": ["xa", "xb", "xd"]}}
+    values = [first + second for first in ("x" if start == "x" else "abd") for second in "abd"]
+    toy, options = ToyModel(lambda history: weights), {"temperature": 0, "json_schema": {"enum": values}}
     for name in ("run", "keep", "fork"):
         monkeypatch.setattr(internals.target(torch_engine).backend, name, getattr(toy, name))
-    assert tie_margin(torch_engine, ids_of("hello"), ids_of('"x'), A, *ids_of(actual), options) == margin
+    assert tie_margin(torch_engine, ids_of("hello"), ids_of('"' + start), A, *ids_of(actual), options) == margin
