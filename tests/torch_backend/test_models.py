@@ -274,3 +274,8 @@ def test_requests_that_overlap_and_share_a_prefix_equal_their_solo_runs(zoo, kin
         assert result.token_ids == alone.token_ids
     expected = reference(zoo(kind))(prompt)[-2].log_softmax(-1)[prompt[-1]]
     assert alone.prompt_logprobs[-1].logprob == pytest.approx(expected.item(), abs=3e-4)
+
+
+@pytest.mark.parametrize(("model", "has_trees"), [("scale by slot", False), ("chunks", True), ("experts", True)])
+def test_rounding_does_not_hide_a_scale_that_follows_the_caches_length(zoo, model, has_trees):
+    assert internals.target(on_torch(zoo(model), weights="bf16")).supports_trees == has_trees

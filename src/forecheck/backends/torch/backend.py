@@ -57,7 +57,7 @@ class TorchBackend:
         self._model, self._device, self._dtype = model, model.device, model.dtype
         self._spans = spans
         self._threads = threads
-        self._decoy_length = _decoy_length(config)
+        self.decoy_length = _decoy_length(config)
         forward_parameters = inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if "cache" in forward_parameters else "past_key_values"
         self._can_skip_logits = "logits_to_keep" in forward_parameters
@@ -140,7 +140,7 @@ class TorchBackend:
         if slots.trunk == len(slots):
             cache.set_view(CacheView(start, start, start))
         elif self.supports_trees:
-            cache.set_view(CacheView(start, min(positions), self._decoy_length))
+            cache.set_view(CacheView(start, min(positions), self.decoy_length))
             masks = tree_masks(slots, position_ids, set(self._spans), self._dtype)
             mask = masks if len(masks) > 1 else masks.popitem()[1]
             return {"position_ids": position_ids[None], "attention_mask": mask}

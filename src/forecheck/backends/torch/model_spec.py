@@ -84,12 +84,8 @@ def without_hub_kernels() -> Iterator[None]:
 @contextmanager
 def guard_transformers(name: str) -> Iterator[None]:
     """Silences transformers' logging and progress bars, keeps it off the Hub, and turns errors into `ModelError`."""
-    hf_logging: Any = transformers.logging
-    verbosity, had_bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
-    hf_logging.set_verbosity(logging.CRITICAL)
-    hf_logging.disable_progress_bar()
     try:
-        with without_hub_kernels():
+        with without_hub_kernels(), _silenced():
             yield
     except ModelError:
         raise
@@ -98,6 +94,16 @@ def guard_transformers(name: str) -> Iterator[None]:
             raise ModelError(f"{name} does not fit in memory. Use 16-bit weights or a smaller model.") from None
         reason = " ".join(str(cause).split())[:200].rstrip(".") or type(cause).__name__
         raise ModelError(f"transformers cannot load {name} ({reason}). Check its config.json and weights.") from cause
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    hf_logging: Any = transformers.logging
+    verbosity, had_bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
+    hf_logging.set_verbosity(logging.CRITICAL)
+    hf_logging.disable_progress_bar()
+    try:
+        yield
     finally:
         hf_logging.set_verbosity(verbosity)
         if had_bars:

@@ -5,8 +5,9 @@ A list of supported architectures would be out of date with the next release of 
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -46,15 +47,31 @@ def checked_backend(model_spec: TorchModelSpec, model: PreTrainedModel, threads:
         # A config may name a window that its model ignores.
         has_windows = windowed != full and error(windowed, as_tree=False) <= tolerance
         spans = windowed if has_windows else full
-        supports_trees, graphs = error(spans, as_tree=True) <= tolerance, None
+        tree_backend, graphs = partial(TorchBackend, model, spans, True, threads), None
+        supports_trees = _reads_trees(tree_backend, tokens, expected, tolerance)
         if supports_trees and model.device.type == "cuda":
-            captured = TorchBackend(model, spans, True, threads).capture_graphs()
+            captured = tree_backend().capture_graphs()
             if isinstance(captured, CudaGraphs) and error(spans, True, captured) <= tolerance:
                 graphs = captured
             else:
                 reason = captured if isinstance(captured, str) else "they change its output"
                 _log.info("%s runs without CUDA graphs, since %s.", model_spec.name, reason)
     return TorchBackend(model, layer_spans(model.config) if has_windows else full, supports_trees, threads, graphs)
+
+
+def _reads_trees(
+    new_backend: Callable[[], TorchBackend], tokens: list[int], expected: Tensor, tolerance: float
+) -> bool:
+    """Whether a tree's logits are right, and do not depend on the length that the cache reports.
+
+    16-bit rounding can hide that dependence, as it does Llama 4's. But passes of one shape round alike, so they are
+    compared exactly, unless the model's kernels do not even repeat their own results.
+    """
+    if (error := _branch_error(new_backend(), tokens, expected)) > tolerance:
+        return False
+    shorter = new_backend()
+    shorter.decoy_length = _PREFIX
+    return _branch_error(shorter, tokens, expected) == error or _branch_error(new_backend(), tokens, expected) != error
 
 
 @contextmanager
