@@ -35,23 +35,23 @@ def checked_backend(model_spec: TorchModelSpec, model: PreTrainedModel, threads:
     with _narrow_windows(model.config.get_text_config(decoder=True)):
         expected = _uncached_logits(model_spec.name, model, tokens[:-_DECOYS], threads)[_PREFIX:]
 
-        def error(spans: Sequence[AttentionSpan], as_tree: bool, graphs: CudaGraphs | None = None) -> float:
-            return _branch_error(TorchBackend(model, spans, as_tree, threads, graphs), tokens, expected)
+        def chain_error(spans: Sequence[AttentionSpan]) -> float:
+            return _branch_error(TorchBackend(model, spans, False, threads), tokens, expected)
 
         windowed = layer_spans(model.config)
         full = [AttentionSpan()] * len(windowed)
         # Given a chain and its whole past, the model does its own masking, so any error here is rounding noise.
-        if (noise := error(full, as_tree=False)) > 3 * rounding or _is_bidirectional(model_spec, model, threads):
+        if (noise := chain_error(full)) > 3 * rounding or _is_bidirectional(model_spec, model, threads):
             raise model_spec.rollback_error()
         tolerance = 3 * noise + rounding
         # A config may name a window that its model ignores.
-        has_windows = windowed != full and error(windowed, as_tree=False) <= tolerance
+        has_windows = windowed != full and chain_error(windowed) <= tolerance
         spans = windowed if has_windows else full
-        tree_backend, graphs = partial(TorchBackend, model, spans, True, threads), None
-        supports_trees = _reads_trees(tree_backend, tokens, expected, tolerance)
+        for_trees, graphs = partial(TorchBackend, model, spans, True, threads), None
+        supports_trees = _reads_trees(for_trees, tokens, expected, tolerance)
         if supports_trees and model.device.type == "cuda":
-            captured = tree_backend().capture_graphs()
-            if isinstance(captured, CudaGraphs) and error(spans, True, captured) <= tolerance:
+            captured = for_trees().capture_graphs()
+            if isinstance(captured, CudaGraphs) and _branch_error(for_trees(captured), tokens, expected) <= tolerance:
                 graphs = captured
             else:
                 reason = captured if isinstance(captured, str) else "they change its output"
